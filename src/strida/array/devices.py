@@ -1,0 +1,28 @@
+"""The devices that this process can use."""
+
+from strida.backends.cpu.device import CpuDevice
+from strida.core.device import Device
+from strida.core.errors import DeviceError
+
+CPU = CpuDevice()
+
+
+def devices() -> list[Device]:
+    return [CPU]
+
+
+def device(name: str) -> Device:
+    for found in devices():
+        if found.name == name:
+            return found
+    known = ", ".join(found.name for found in devices())
+    raise DeviceError(f"no device is named {name!r}; this process has: {known}")
+
+
+def set_num_threads(n: int) -> None:
+    """Use up to `n` threads, the calling one included. Results do not depend on it."""
+    CPU.set_num_threads(n)
+
+
+def get_num_threads() -> int:
+    return CPU.get_num_threads()

@@ -1,0 +1,180 @@
+"""The one place where an operator is applied.
+
+All that depends only on shapes, strides, types and options (checking, planning, compiling) is
+done once and remembered, so a repeated call is a look-up, an allocation and a native call.
+"""
+
+import functools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from strida import ops
+from strida.array.devices import CPU
+from strida.array.tensor import Tensor, addressable, is_addressable, read
+from strida.core import settings
+from strida.core.device import Runner
+from strida.core.dtypes import Array
+from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
+from strida.core.spec import Spec, Strided
+from strida.core.storage import Storage
+
+# Checks a public function's options and returns the operator's attributes.
+Parser: TypeAlias = Callable[..., Any]
+
+REMEMBERED_PLANS = 1024
+# Deciding whether two strided arrays share a byte is NP-hard; past this effort, assume they do.
+OVERLAP_EFFORT = 100_000
+
+
+class Plan(NamedTuple):
+    run: Runner
+    allocators: tuple[Callable[[], Array], ...]
+    outputs: tuple[Strided, ...]
+    inputs: tuple[Strided, ...]
+    attributes: Any
+
+
+def apply(
+    name: str, inputs: Sequence[Any], parse: Parser, options: tuple[Any, ...], out: Any = None
+) -> Any:
+    """Run an operator. The result is a tensor, or a tuple if the operator has several."""
+    arrays: tuple[Array, ...] = ()
+    forms: tuple[Any, ...] = ()
+    for value in inputs:
+        array = value if type(value) is np.ndarray else _read(name, value)
+        arrays += (array,)
+        forms += (array.shape, array.dtype, array.strides)
+    try:
+        plan = _plan(name, parse, forms, *options)
+    except TypeError:
+        plan = _plan_unhashable(name, parse, forms, options)
+    if plan is None:
+        return apply(name, [addressable(array) for array in arrays], parse, options, out)
+    if out is not None:
+        with blame(name):
+            return _run_into(name, plan, arrays, out)
+    run, allocators, _, _, _ = plan
+    if len(allocators) == 1:
+        result = allocators[0]()
+        run((*arrays, result))
+        return Tensor(Storage(result))
+    results = tuple(allocate() for allocate in allocators)
+    run(arrays + results)
+    return tuple(Tensor(Storage(result)) for result in results)
+
+
+def emit(name: str, inputs: Sequence[Any], attributes: Any) -> Any:
+    """Apply an operator for a gradient rule."""
+    return apply(name, inputs, _unchanged, (attributes,))
+
+
+def _unchanged(attributes: Any) -> Any:
+    return attributes
+
+
+def _read(name: str, value: Any) -> Array:
+    if type(value) is Tensor:
+        return value._storage.read()
+    with blame(name):
+        return read(value)
+
+
+def _make_plan(name: str, parse: Parser, forms: tuple[Any, ...], *options: Any) -> Plan | None:
+    """The plan, or None if an input must first be copied into a form that kernels can read."""
+    inputs = []
+    for start in range(0, len(forms), 3):
+        shape, dtype, strides = forms[start : start + 3]
+        if not is_addressable(dtype, strides):
+            return None
+        inputs.append(Strided(shape, dtype, tuple(s // (dtype.itemsize or 1) for s in strides)))
+    with blame(name):
+        operator, attributes = ops.get(name), parse(*options)
+        specs = operator.infer([tensor.spec for tensor in inputs], attributes)
+        outputs = tuple(Strided.dense(spec, inputs[0].memory_order()) for spec in specs)
+        allocators = tuple(CPU.allocator(output) for output in outputs)
+        run = _runner(name, tuple(inputs), outputs, attributes)
+    return Plan(run, allocators, outputs, tuple(inputs), attributes)
+
+
+# `typed` keeps a refused option, such as window=True, from matching the plan of window=1.
+_plan = functools.lru_cache(REMEMBERED_PLANS, typed=True)(_make_plan)
+
+
+def _plan_unhashable(
+    name: str, parse: Parser, forms: tuple[Any, ...], options: tuple[Any, ...]
+) -> Plan | None:
+    """Options such as lists cannot be a key, but the attributes parsed from them can."""
+    with blame(name):
+        attributes = parse(*options)
+    return _plan(name, _unchanged, forms, attributes)
+
+
+@functools.lru_cache(REMEMBERED_PLANS)
+def _runner(
+    name: str, inputs: tuple[Strided, ...], outputs: tuple[Strided, ...], attributes: Any
+) -> Runner:
+    if not any(output.spec.nbytes for output in outputs):
+        return lambda arrays: None
+    if CPU.has_kernel(name):
+        run = CPU.prepare(name, inputs, outputs, attributes)
+    else:
+        run = functools.partial(_host_step, ops.get(name), attributes, len(inputs))
+    if settings.debug_level() >= settings.DEBUG_TIMINGS:
+        return functools.partial(_timed, name, run)
+    return run
+
+
+def _host_step(op: ops.Operator, attributes: Any, inputs: int, arrays: tuple[Array, ...]) -> None:
+    for output, result in zip(
+        arrays[inputs:], op.reference(arrays[:inputs], attributes), strict=True
+    ):
+        output[...] = result
+
+
+def _timed(name: str, run: Runner, arrays: tuple[Array, ...]) -> None:
+    start = time.perf_counter()
+    run(arrays)
+    elapsed = (time.perf_counter() - start) * 1e3
+    print(f"strida: {name} {arrays[0].shape} ran in {elapsed:.3f} ms", file=sys.stderr)
+
+
+def _run_into(name: str, plan: Plan, arrays: tuple[Array, ...], out: Any) -> Any:
+    """Write the first results into `out`, which is one array or a tuple of them."""
+    given = out if isinstance(out, tuple) else (out,)
+    if not 1 <= len(given) <= len(plan.outputs):
+        raise ArgumentError(f"out has {len(given)} arrays for {len(plan.outputs)} results")
+    results: tuple[Array, ...] = ()
+    for value, expected in zip(given, plan.outputs, strict=False):
+        results += (_checked_out(value, expected, arrays + results),)
+    results += tuple(allocate() for allocate in plan.allocators[len(given) :])
+    _runner(name, plan.inputs, tuple(map(Strided.of, results)), plan.attributes)(arrays + results)
+    tensors = [Tensor(Storage(result.view())) for result in results]
+    for position, value in enumerate(given):
+        if isinstance(value, Tensor):
+            tensors[position] = value
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def _checked_out(value: Any, expected: Strided, others: tuple[Array, ...]) -> Array:
+    if not isinstance(value, np.ndarray | memoryview) and not hasattr(value, "__dlpack__"):
+        raise DTypeError(f"out must be an array to write into, not a {type(value).__name__}")
+    array = (value._storage if isinstance(value, Tensor) else Storage(read(value))).write()
+    if array.shape != expected.shape:
+        raise ShapeError(f"out has shape {array.shape}, but the result has {expected.shape}")
+    if array.dtype != expected.dtype:
+        raise DTypeError(f"out has type {array.dtype}, but the result has {expected.dtype}")
+    if not is_addressable(array.dtype, array.strides):
+        raise ArgumentError(f"out has byte strides {array.strides}, which are not whole elements")
+    if Strided.of(array).may_overlap_itself():
+        raise ArgumentError(f"out has byte strides {array.strides}, so it may overlap itself")
+    if any(_overlap(array, other) for other in others):
+        raise ArgumentError("out overlaps an input or another result; give it memory of its own")
+    return array
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    return bool(np.may_share_memory(a, b, max_work=OVERLAP_EFFORT))  # type: ignore[arg-type]

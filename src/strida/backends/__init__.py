@@ -1,0 +1,1 @@
+"""Devices, and the kernels that each of them runs."""

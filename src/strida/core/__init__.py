@@ -1,0 +1,1 @@
+"""Data types, tensor specs, window geometry, storage, devices and errors."""

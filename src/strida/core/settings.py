@@ -1,0 +1,22 @@
+"""Settings that come from the environment."""
+
+import os
+
+from strida.core.errors import ArgumentError
+
+DEBUG_TIMINGS = 1
+DEBUG_SOURCE = 3
+DEBUG_ASSEMBLY = 4
+
+
+def whole_number(name: str, default: int, least: int) -> int:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return default
+    if not text.isdecimal() or int(text) < least:
+        raise ArgumentError(f"{name} must be a whole number of at least {least}, not {text!r}")
+    return int(text)
+
+
+def debug_level() -> int:
+    return whole_number("STRIDA_DEBUG", 0, least=0)

@@ -1,0 +1,66 @@
+"""What is known about a tensor without its data."""
+
+import math
+from typing import NamedTuple, TypeAlias
+
+from strida.core.dtypes import Array, DType
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Spec(NamedTuple):
+    """A shape and a type: all that an operator's meaning depends on."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Strided(NamedTuple):
+    """A spec with a place in memory for each element: all that a kernel depends on."""
+
+    shape: Shape
+    dtype: DType
+    strides: tuple[int, ...]  # In elements.
+
+    @classmethod
+    def of(cls, array: Array) -> "Strided":
+        return cls(array.shape, array.dtype, tuple(s // array.itemsize for s in array.strides))
+
+    @classmethod
+    def dense(cls, spec: Spec, order: tuple[int, ...]) -> "Strided":
+        """`spec` without gaps, with its axes nested as in `order`, outermost first."""
+        strides = [0] * len(order)
+        step = 1
+        for axis in reversed(order):
+            strides[axis] = step
+            step *= max(spec.shape[axis], 1)
+        return cls(spec.shape, spec.dtype, tuple(strides))
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    def memory_order(self) -> tuple[int, ...]:
+        """The axes from outermost to innermost in memory.
+
+        A broadcast axis, or one of length 1, has no telling stride and keeps its position.
+        """
+        order = list(range(len(self.shape)))
+        telling = [axis for axis in order if self.shape[axis] > 1 and self.strides[axis]]
+        by_stride = sorted(telling, key=lambda axis: -abs(self.strides[axis]))
+        for position, axis in zip(telling, by_stride, strict=True):
+            order[position] = axis
+        return tuple(order)
+
+    def may_overlap_itself(self) -> bool:
+        """False when each axis steps over all the memory that the finer axes span."""
+        span = 1
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride < span:
+                return 0 not in self.shape
+            span += stride * (size - 1)
+        return False

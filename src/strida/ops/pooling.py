@@ -1,0 +1,86 @@
+"""The pooling operators and their gradients.
+
+A gradient operator takes (x, dy). It may also be given y, which a back end is free to use or to
+work out again, and it may take dy alone where `Pooling.gradient_reads_x` is false.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from strida.core import dtypes
+from strida.core.errors import ArgumentError, ShapeError
+from strida.core.spec import Spec
+from strida.core.window import Geometry
+from strida.ops import pooling_reference
+from strida.ops.pooling_attributes import Pooling
+from strida.ops.registry import Emit, Operator, add
+
+MOST_TAPS = 2**53
+# Exact means of wide integers divide in 64-bit steps, with 32 bits to spare for the divisor.
+MOST_TAPS_OF_WIDE_INTEGERS = 2**31 - 1
+
+
+def _checked_geometry(x: Spec, pooling: Pooling) -> Geometry:
+    dtypes.require(x.dtype, dtypes.ORDERED if pooling.selects else dtypes.NUMBERS, "x")
+    pooling.nodata_in(x.dtype)
+    geometry = pooling.geometry(x.shape)
+    wide_mean = pooling.reducer == "avg" and x.dtype.kind in "iu" and x.dtype.itemsize > 1
+    limit = MOST_TAPS_OF_WIDE_INTEGERS if wide_mean else MOST_TAPS
+    if geometry.volume > limit:
+        raise ShapeError(
+            f"a window has {geometry.volume} cells, but the limit for {x.dtype} is {limit}"
+        )
+    return geometry
+
+
+def _infer(inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...]:
+    (x,) = inputs
+    shape = _checked_geometry(x, pooling).output_shape
+    y = Spec(shape, pooling.result_type(x.dtype))
+    return (y, Spec(shape, np.dtype("int64"))) if pooling.return_indices else (y,)
+
+
+def _infer_gradient(inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...]:
+    dy = inputs[:2][-1]
+    dtypes.require(dy.dtype, dtypes.FLOATS, "dy")
+    if len(inputs) > 1:
+        x = inputs[0]
+    elif pooling.input_shape is None or pooling.gradient_reads_x:
+        raise ArgumentError("this gradient depends on the values of x, so its shape is not enough")
+    else:
+        x = Spec(pooling.input_shape, dy.dtype)
+    expected = _checked_geometry(x, pooling).output_shape
+    if dy.shape != expected:
+        raise ShapeError(f"dy has shape {dy.shape}, but pooling {x.shape} gives {expected}")
+    return (Spec(x.shape, dy.dtype),)
+
+
+def _gradient(
+    name: str, emit: Emit, saved: Mapping[str, Any], inputs: Sequence[Spec], pooling: Pooling
+) -> tuple[Any, ...]:
+    operands = [saved["x"], saved["dy"]] if pooling.gradient_reads_x else [saved["dy"]]
+    if pooling.selects:
+        operands.append(saved["y"])
+    attributes = pooling._replace(return_indices=False, input_shape=inputs[0].shape)
+    return (emit(f"{name}_grad", operands, attributes),)
+
+
+# With `nodata`, the gradients of sums and averages read "x" too, to find the missing cells.
+FAMILY = {
+    "max_pool": ("The largest cell of each window", {"dy", "x", "y"}),
+    "min_pool": ("The smallest cell of each window", {"dy", "x", "y"}),
+    "avg_pool": ("The mean of each window", {"dy"}),
+    "sum_pool": ("The sum of each window", {"dy"}),
+    "lp_pool": ("The p-norm of each window", {"dy", "x"}),
+    "adaptive_max_pool": ("The largest cell of each bin", {"dy", "x", "y"}),
+    "adaptive_avg_pool": ("The mean of each bin", {"dy"}),
+}
+
+for _name, (_summary, _needs) in FAMILY.items():
+    _rule = partial(_gradient, _name)
+    add(Operator(_name, _summary, _infer, pooling_reference.forward, _rule, frozenset(_needs)))
+    _summary = f"The gradient of {_name}"
+    add(Operator(f"{_name}_grad", _summary, _infer_gradient, pooling_reference.backward))

@@ -1,0 +1,48 @@
+"""The attributes that the pooling operators and their gradients share."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from strida.core import dtypes
+from strida.core.dtypes import DType, Number
+from strida.core.pool_config import AdaptiveConfig, PoolConfig, geometry_of
+from strida.core.spec import Shape
+from strida.core.window import Geometry
+
+TIE_RULES = ("first", "all", "split")
+
+
+class Pooling(NamedTuple):
+    reducer: str  # max, min, avg, sum or lp.
+    config: PoolConfig | AdaptiveConfig
+    nodata: Number | None = None
+    return_indices: bool = False
+    ties: str = "first"
+    count_include_pad: bool = False
+    p: float = 2.0
+    # For a gradient that is not given x. Shapes cannot be worked back from dy: pooling 161
+    # and 162 cells with window 3 and stride 2 both give 80.
+    input_shape: Shape | None = None
+
+    @property
+    def selects(self) -> bool:
+        """Whether each result is one of the window's own cells."""
+        return self.reducer in ("max", "min")
+
+    @property
+    def gradient_reads_x(self) -> bool:
+        return self.reducer not in ("avg", "sum") or self.nodata is not None
+
+    def geometry(self, shape: Shape) -> Geometry:
+        return geometry_of(self.config, shape)
+
+    def nodata_in(self, dtype: DType) -> Number | None:
+        return None if self.nodata is None else dtypes.held_as(self.nodata, dtype, "nodata")
+
+    def result_type(self, dtype: DType) -> DType:
+        if self.reducer == "lp" and not dtypes.is_float(dtype):
+            return np.dtype("float64")
+        if self.reducer == "sum" and not dtypes.is_float(dtype):
+            return np.dtype("int64" if dtype.kind == "i" else "uint64")
+        return dtype

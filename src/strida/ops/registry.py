@@ -1,0 +1,51 @@
+"""The table of operators."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from strida.core.dtypes import Array
+from strida.core.errors import ArgumentError
+from strida.core.spec import Spec
+
+# emit(operator, inputs, attributes) applies an operator and returns its first result. Gradient
+# rules are handed one, so they work on concrete and traced values alike.
+Emit: TypeAlias = Callable[[str, Sequence[Any], Any], Any]
+# rule(emit, saved, input specs, attributes) gives one gradient, or None, for each input.
+GradientRule: TypeAlias = Callable[[Emit, Mapping[str, Any], Sequence[Spec], Any], tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """An operator's meaning, apart from any device.
+
+    Each rule takes the inputs and a hashable value with the operator's attributes.
+    """
+
+    name: str
+    summary: str
+    # The shape rule, which also refuses inputs that make no sense.
+    infer: Callable[[Sequence[Spec], Any], tuple[Spec, ...]]
+    reference: Callable[[Sequence[Array], Any], tuple[Array, ...]]
+    gradient: GradientRule | None = None
+    # The keys of `saved` that the gradient rule reads: "dy", "x", "y" or "indices".
+    grad_needs: frozenset[str] = frozenset()
+
+
+_OPERATORS: dict[str, Operator] = {}
+
+
+def add(operator: Operator) -> None:
+    if operator.name in _OPERATORS:
+        raise ArgumentError(f"there is already an operator named {operator.name!r}")
+    _OPERATORS[operator.name] = operator
+
+
+def get(name: str) -> Operator:
+    if name not in _OPERATORS:
+        raise ArgumentError(f"no operator is named {name!r}; there are {', '.join(names())}")
+    return _OPERATORS[name]
+
+
+def names() -> list[str]:
+    return sorted(_OPERATORS)

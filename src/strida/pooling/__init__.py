@@ -1,0 +1,1 @@
+"""Pooling as users call it."""

@@ -1,0 +1,47 @@
+"""The entry point: the list of commands, and the one place where errors become messages."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+import strida as sd
+from strida.cli import listings, pool
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(pool.pool)
+app.command()(listings.ops)
+app.command()(listings.devices)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"strida {sd.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """A tensor engine that compiles its kernels on the spot."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="strida")
+    except (sd.StridaError, OSError) as error:
+        _fail(str(error))
+    except MemoryError as error:
+        _fail(f"out of memory. {error}")
+
+
+def _fail(message: str) -> NoReturn:
+    # Text, not a string: rich would read the brackets in a file's name as markup.
+    Console(stderr=True).print(Text.assemble(("error: ", "bold red"), message), soft_wrap=True)
+    sys.exit(1)

@@ -1,0 +1,45 @@
+import shlex
+from pathlib import Path
+
+import pytest
+
+from strida.cli.main import main
+
+
+class Command:
+    """Runs `strida` in this process, where an exception that would be a traceback fails a test."""
+
+    def __init__(self, capture):
+        self.capture = capture
+
+    def run(self, line):
+        with pytest.raises(SystemExit) as stop:
+            main(shlex.split(line))
+        return stop.value.code, *self.capture.readouterr()
+
+    def succeeds(self, line):
+        """What the command printed."""
+        code, out, err = self.run(line)
+        assert (code, err) == (0, "")
+        return out
+
+    def fails(self, line):
+        """The error message, after checking that no file was made or changed."""
+        before = folder_contents()
+        code, out, err = self.run(line)
+        assert code != 0
+        assert out == ""
+        assert folder_contents() == before
+        return " ".join(err.replace("│", " ").split())
+
+
+def folder_contents():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+@pytest.fixture
+def strida(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    return Command(capfd)

@@ -1,0 +1,202 @@
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import ExifTags, Image
+
+from strida.cli import files, pictures
+
+RGBA = np.random.default_rng(0).integers(0, 256, (6, 8, 4), dtype=np.uint8)
+RGB, GREY = RGBA[..., :3], RGBA[..., 0]
+DEEP = RGB.astype(np.uint16) * 256 + 7
+PALETTE = np.uint8([[200, 0, 0], [0, 90, 0], [10, 20, 250]])
+LOSSLESS = [
+    (suffix, dtype, channels)
+    for suffix, form in pictures.WRITABLE.items()
+    for dtype, counts in form.holds.items()
+    for channels in counts
+    if suffix not in (".jpg", ".jpeg") and dtype != "bool"
+]
+
+
+def assert_pools_like(strida, name, pixels):
+    strida.succeeds(f"pool {name} --window 2 -o y.npy")
+    height, width, *channels = pixels.shape
+    expected = pixels.reshape(height // 2, 2, width // 2, 2, *channels).max(axis=(1, 3))
+    assert_array_equal(np.load("y.npy"), expected, strict=True)
+
+
+def palette_picture():
+    image = Image.fromarray(GREY % 3)
+    image.putpalette(PALETTE.tobytes())
+    return image
+
+
+def deep_png(pixels):
+    """A 16-bit RGB file, which Pillow cannot write."""
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)),
+        b"IEND",
+    ]
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels"),
+    [
+        ("grey.png", GREY),
+        ("grey.gif", GREY),
+        ("grey-alpha.png", RGBA[..., :2]),
+        ("rgb.png", RGB),
+        ("RGB.PNG", RGB),
+        ("rgb.bmp", RGB),
+        ("rgb.ppm", RGB),
+        ("rgba.png", RGBA),
+        ("rgba.tif", RGBA),
+        ("deep.png", DEEP[..., 0]),
+        ("deep.pgm", DEEP[..., 0]),
+        ("deep.tif", DEEP[..., 0]),
+        ("heights.tif", GREY / np.float32(7)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_plain_pictures(strida, name, pixels):
+    Image.fromarray(pixels).save(name)
+    assert_pools_like(strida, name, pixels)
+
+
+def test_a_big_endian_tiff(strida):
+    tifffile.imwrite("x.tif", DEEP[..., 0], byteorder=">")
+    assert_pools_like(strida, "x.tif", DEEP[..., 0])
+
+
+@pytest.mark.parametrize("name", ["x.png", "x.gif", "x.bmp", "x.tif"])
+def test_a_palette_is_pooled_as_its_colours(strida, name):
+    palette_picture().save(name)
+    assert_pools_like(strida, name, PALETTE[GREY % 3])
+
+
+def test_a_transparent_palette_entry_becomes_alpha(strida):
+    palette_picture().save("x.png", transparency=1)
+    colours = np.column_stack([PALETTE, np.uint8([255, 0, 255])])
+    assert_pools_like(strida, "x.png", colours[GREY % 3])
+
+
+@pytest.mark.parametrize("name", ["x.png", "x.tif", "x.pbm"])
+def test_one_bit_is_black_and_white(strida, name):
+    Image.fromarray(GREY > 200).save(name)
+    assert_pools_like(strida, name, (GREY > 200) * np.uint8(255))
+
+
+def test_cmyk_is_not_taken_for_rgba(strida):
+    Image.fromarray(RGB).convert("CMYK").save("x.tif")
+    assert_pools_like(strida, "x.tif", RGB)
+
+
+@pytest.mark.parametrize("name", ["x.png", "x.tif"])
+@pytest.mark.parametrize("upright", [GREY, RGB, DEEP[..., 0]], ids=["grey", "rgb", "deep"])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
+def test_a_rotated_picture_is_set_upright(strida, name, upright, orientation, turns):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(np.rot90(upright, turns)).save(name, exif=exif)
+    assert_pools_like(strida, name, upright)
+
+
+def test_a_phone_photo_with_a_preview_is_one_picture(strida):
+    photo = Image.fromarray(RGB)
+    photo.save("x.jpg", "MPO", save_all=True, append_images=[photo.reduce(2)])
+    photo.save("plain.jpg")
+    assert_pools_like(strida, "x.jpg", files.read(Path("plain.jpg")))
+
+
+def test_the_content_decides_the_format(strida):
+    Image.fromarray(RGB).save("x.jpg", "PNG")
+    assert_pools_like(strida, "x.jpg", RGB)
+
+
+@pytest.mark.parametrize("name", ["x.gif", "x.png", "x.webp", "x.tif"])
+def test_several_frames_are_ambiguous(strida, name):
+    Image.fromarray(RGB).save(name, save_all=True, append_images=[Image.fromarray(255 - RGB)])
+    assert "it has 2 frames" in strida.fails(f"pool {name} --window 2 -o y.npy")
+
+
+@pytest.mark.parametrize("name", ["x.png", "x.tif", "x.ppm"])
+def test_deep_colour_is_not_cut_to_8_bits(strida, name):
+    Path("x.png").write_bytes(deep_png(DEEP))
+    Path("x.ppm").write_bytes(b"P6 8 6 65535\n" + DEEP.astype(">u2").tobytes())
+    tifffile.imwrite("x.tif", DEEP, photometric="rgb")
+    assert "more than 8 bits" in strida.fails(f"pool {name} --window 2 -o y.npy")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint32"])
+def test_samples_do_not_change_sign(strida, dtype):
+    tifffile.imwrite("x.tif", GREY.astype(dtype))
+    assert f"its {dtype} samples" in strida.fails("pool x.tif --window 2 -o y.npy")
+
+
+@pytest.mark.parametrize("name", ["x.png", "x.jpg", "x.tif", "x.webp"])
+@pytest.mark.parametrize("share", [0, 0.1, 0.6])
+def test_a_truncated_picture_is_refused(strida, name, share):
+    Image.fromarray(RGB).resize((64, 64)).save(name)
+    whole = Path(name).read_bytes()
+    Path(name).write_bytes(whole[: int(len(whole) * share)])
+    assert strida.fails(f"pool {name} --window 2 -o y.npy").startswith(f"error: cannot read {name}")
+
+
+def test_layout_hwc_serves_a_grey_picture_too(strida):
+    Image.fromarray(GREY).save("x.png")
+    assert_pools_like(strida, "x.png --layout HWC", GREY)
+
+
+def test_a_picture_has_no_other_layout(strida):
+    Image.fromarray(RGB).save("x.png")
+    assert "not 'CHW'" in strida.fails("pool x.png --window 2 --layout CHW -o y.png")
+
+
+@pytest.mark.parametrize(("suffix", "dtype", "channels"), LOSSLESS)
+def test_each_format_holds_what_it_claims(tmp_path, suffix, dtype, channels):
+    # Three rows, which an encoder could take for colours; and one transparent pixel.
+    pixels = np.random.default_rng(1).integers(-70000, 70000, (3, 4, channels)).astype(dtype)
+    pixels[0, 0, -1] = 0
+    path = tmp_path / f"y{suffix}"
+    pictures.write(path, pixels, "HWC")
+    assert_array_equal(files.read(path), pixels.squeeze(), strict=True)
+
+
+def test_a_mask_is_written_black_and_white(tmp_path):
+    pictures.write(tmp_path / "y.png", GREY > 99, "HW")
+    assert_array_equal(files.read(tmp_path / "y.png"), (GREY > 99) * 255)
+
+
+def test_a_photo_to_a_jpeg(strida):
+    Image.new("RGB", (8, 6), (200, 90, 30)).save("x.png")
+    strida.succeeds("pool x.png --window 2 -o Y.JPG")
+    with Image.open("Y.JPG") as result:
+        assert result.format == "JPEG"
+        assert_allclose(np.asarray(result), np.full((3, 4, 3), (200, 90, 30)), atol=2)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "flags", "cause"),
+    [
+        (GREY, "--layout HW --op sum -o y.png", ".png cannot hold grey pixels of type uint64"),
+        (GREY / 255, "--layout HW -o y.png", "grey pixels of type float64"),
+        (DEEP, "--layout HWC -o y.png", "RGB pixels of type uint16"),
+        (DEEP[..., 0], "--layout HW -o y.jpg", ".jpg cannot hold grey pixels of type uint16"),
+        (RGBA, "--layout HWC -o y.jpg", ".jpg cannot hold RGBA"),
+        (np.dstack([RGB, RGB]), "--layout HWC -o y.png", "6-channel"),
+        (RGB, "--layout CHW -o y.png", "needs layout HW or HWC"),
+    ],
+    ids=["sum", "floats", "deep colour", "deep grey", "alpha", "six channels", "channels first"],
+)
+def test_a_result_is_never_clipped_to_fit(strida, pixels, flags, cause):
+    np.save("x.npy", pixels)
+    Path("y.png").write_bytes(b"an earlier result")
+    assert cause in strida.fails(f"pool x.npy --window 2 {flags}")

@@ -38,7 +38,8 @@ def as_number(value: Any, role: str) -> Number:
     number = value.item() if is_numpy_scalar else value
     if not isinstance(number, int | float):
         raise DTypeError(f"{role} must be a number, not {value!r}")
-    return number
+    # A NaN equals no other, so keys that hold one match only if it is the very same object.
+    return math.nan if number != number else number
 
 
 def held_as(number: Number, dtype: DType, role: str) -> Number:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from strida.core.errors import ArgumentError, ShapeError, blame
-from strida.core.layout import check_layout, pooled_axes
+from strida.core.layout import MOST_POOLED_AXES, check_layout, pooled_axes
 from strida.core.spec import Shape
 from strida.core.window import Geometry, Windows, bins, same_padding, sliding
 
@@ -61,7 +61,10 @@ class PoolConfig:
             named = {"input_size": input_size, "output_size": output_size, "window": window}
             given = {name: sizes(value, name) for name, value in named.items()}
             lengths = [len(value) for value in given.values() if isinstance(value, tuple)]
-            columns = [per_axis(value, max(lengths, default=1), n) for n, value in given.items()]
+            rank = max(lengths, default=1)
+            if not 1 <= rank <= MOST_POOLED_AXES:
+                raise ShapeError(f"sizes must cover the one to three pooled axes only, not {rank}")
+            columns = [per_axis(value, rank, name) for name, value in given.items()]
             strides, paddings = zip(*map(_infer_axis, *columns), strict=True)
         if not lengths:
             return cls(window, stride=strides[0], padding=paddings)

@@ -1,0 +1,36 @@
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer
+from PIL import Image
+
+from strida.cli import files
+from strida.cli.main import app, main
+
+
+@pytest.fixture
+def text(pytestconfig):
+    return (pytestconfig.rootpath / "docs" / "cli.md").read_text(encoding="utf-8")
+
+
+def test_the_example_commands_run(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.new("RGB", (8, 6), "teal").save("photo.jpg")
+    np.save("x.npy", np.ones((1, 2, 14, 14), np.float32))
+    np.save("dy.npy", np.ones((1, 2, 7, 7), np.float32))
+    np.save("heights.npy", np.ones((8, 8), np.int16))
+    commands = re.findall(r"^strida (pool .* -o (\S+).*)$", text, re.MULTILINE)
+    assert commands
+    for line, output in commands:
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main(shlex.split(line))
+        assert Path(output).exists()
+
+
+def test_every_option_and_format_is_described(text):
+    parameters = typer.main.get_command(app).commands["pool"].params
+    flags = [flag for parameter in parameters for flag in parameter.opts if flag.startswith("-")]
+    assert [name for name in [*flags, *files.OUTPUT_SUFFIXES] if f"`{name}`" not in text] == []

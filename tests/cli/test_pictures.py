@@ -150,6 +150,13 @@ def test_a_truncated_picture_is_refused(strida, name, share):
     assert strida.fails(f"pool {name} --window 2 -o y.npy").startswith(f"error: cannot read {name}")
 
 
+def test_damaged_pixels_are_named_as_the_cause(strida):
+    Image.fromarray(RGB).save("x.tif", compression="tiff_lzw")
+    whole = Path("x.tif").read_bytes()
+    Path("x.tif").write_bytes(whole[:20] + b"\xff" * 80 + whole[100:])
+    assert "x.tif: it is damaged" in strida.fails("pool x.tif --window 2 -o y.npy")
+
+
 def test_layout_hwc_serves_a_grey_picture_too(strida):
     Image.fromarray(GREY).save("x.png")
     assert_pools_like(strida, "x.png --layout HWC", GREY)

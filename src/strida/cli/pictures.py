@@ -48,6 +48,7 @@ def read(file: BinaryIO) -> Array:
     with warnings.catch_warnings(action="ignore"), _open(file) as image:
         _require_one_frame(image)
         _require_exact_samples(image)
+        _decode(image)
         pixels = np.asarray(ImageOps.exif_transpose(image).convert(_plain_mode(image)))
         # Pillow widens a 16-bit PGM to int32.
         return pixels.astype(np.uint16) if (image.format, image.mode) == ("PPM", "I") else pixels
@@ -75,6 +76,13 @@ def _open(file: BinaryIO) -> Image.Image:
         raise FileError(
             f"it is not named .npy, nor a kind of {', '.join(READABLE)} picture that can be decoded"
         ) from None
+
+
+def _decode(image: Image.Image) -> None:
+    try:
+        image.load()
+    except OSError as error:
+        raise FileError(f"it is damaged or incomplete ({error})") from error
 
 
 def _require_one_frame(image: Image.Image) -> None:

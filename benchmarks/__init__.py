@@ -1,0 +1,1 @@
+"""strida's pooling beside other libraries. Run `python -m benchmarks --help`."""

@@ -1,0 +1,71 @@
+"""Time strida's pooling beside other libraries, and print the results as Markdown tables."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from benchmarks import backward, forward, images, latency, peers, scaling
+from benchmarks.checks import Mismatch
+from benchmarks.options import Options
+from benchmarks.report import Report
+
+SUITES = {
+    "forward": forward.run,
+    "backward": backward.run,
+    "images": images.run,
+    "latency": latency.run,
+    "scaling": scaling.run,
+}
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a positive number, got {text}")
+    return int(text)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
+    add("--threads", nargs="+", type=positive, default=[1, 2], metavar="N", help="default: 1 2")
+    add("--only", default="", metavar="SUBSTRING", help="run the cases whose name contains this")
+    add("--batch", nargs="+", type=positive, default=[1, 32], metavar="N", help="default: 1 32")
+    add("--peers", nargs="+", choices=[*peers.TITLES, "none"], default=[*peers.TITLES])
+    add("--json", type=Path, metavar="FILE", help="also write every figure to this file")
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = make_parser()
+    arguments = parser.parse_args()
+    for suite in arguments.suites:
+        if suite not in SUITES:
+            parser.error(f"unknown suite {suite!r}; choose from {', '.join(SUITES)}")
+    if "none" in arguments.peers and len(arguments.peers) > 1:
+        parser.error("--peers none cannot be combined with a peer")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {arguments.json.parent}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    chosen = [name for name in peers.TITLES if name in arguments.peers]
+    options = Options(arguments.threads, arguments.batch, arguments.only, chosen)
+    report = Report()
+    try:
+        for suite in arguments.suites or SUITES:
+            SUITES[suite](options, report)
+    except (Mismatch, peers.MissingPeer) as error:
+        sys.exit(f"error: {error}")
+    finally:
+        # A full run is long, so keep what was measured before a failure or an interrupt.
+        if arguments.json and report.tables:
+            report.save(arguments.json)
+    if not report.tables:
+        sys.exit(f"error: no case's name contains {options.only!r}")
+
+
+if __name__ == "__main__":
+    main()

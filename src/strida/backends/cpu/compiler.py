@@ -1,0 +1,133 @@
+"""Turns the kernel language into machine code in this process, by way of the disk cache."""
+
+import functools
+import hashlib
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import llvmlite
+
+from strida.backends.cpu.printer import print_module
+from strida.backends.cpu.target import Target, host, llvm
+from strida.core import settings
+from strida.kernel import cache
+from strida.kernel.tree import Module
+
+# build(symbol) gives the code, and the names of the sizes that it takes.
+Build: TypeAlias = Callable[[str], tuple[Module, list[str]]]
+
+# Every package whose source can change the code that is generated.
+GENERATING_PACKAGES = ("core", "kernel", "backends/cpu")
+
+
+class Compiled(NamedTuple):
+    address: int
+    size_names: list[str]
+
+
+_loaded: dict[tuple[str, Target], Compiled] = {}
+
+# A child must not inherit LLVM in the middle of another thread's work.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
+    )
+
+
+def load(identity: str, target: Target, build: Build) -> Compiled:
+    """The code that `identity` stands for. `build` is called only if no cache has it."""
+    with _lock:
+        if (identity, target) not in _loaded:
+            _loaded[identity, target] = _load(identity, target, build)
+        return _loaded[identity, target]
+
+
+def _load(identity: str, target: Target, build: Build) -> Compiled:
+    key = hashlib.sha256(f"{identity} {target} {_generator_digest()}".encode()).hexdigest()
+    symbol = f"strida_{key}"
+    entry = None if settings.debug_level() >= settings.DEBUG_SOURCE else cache.read(key)
+    if entry is None:
+        start = time.perf_counter()
+        module, size_names = build(symbol)
+        entry = json.dumps(size_names).encode() + b"\n" + object_code(module, target)
+        elapsed = (time.perf_counter() - start) * 1e3
+        _debug(settings.DEBUG_TIMINGS, lambda: f"strida: compiled in {elapsed:.0f} ms: {identity}")
+        cache.write(key, entry)
+    names, code = entry.split(b"\n", 1)
+    _engine().add_object_file(llvm().ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    return Compiled(_engine().get_function_address(symbol), json.loads(names))
+
+
+def object_code(module: Module, target: Target) -> bytes:
+    source = print_module(module, target)
+    _debug(settings.DEBUG_SOURCE, lambda: source)
+    machine = _machine(target)
+    # A context of its own, since a context never frees the constants made in it.
+    with llvm().create_context() as context, llvm().parse_assembly(source, context) as parsed:
+        parsed.verify()
+        parsed.data_layout = str(machine.target_data)
+        _tidy(parsed, machine)
+        _debug(settings.DEBUG_ASSEMBLY, lambda: machine.emit_assembly(parsed.clone()))
+        return bytes(machine.emit_object(parsed))
+
+
+def _tidy(module: Any, machine: Any) -> None:
+    """Generators vectorise, unroll and hoist for themselves, so few passes are worth their time."""
+    passes = llvm().create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm().create_pass_builder(machine, llvm().create_pipeline_tuning_options()))
+
+
+def _new_machine(target: Target) -> Any:
+    llvm().initialize_all_targets()
+    llvm().initialize_all_asmprinters()
+    features = [f"+{name}" for name in target.features]
+    if target.is_x86:
+        # A virtual machine may hide features that its processor's name implies.
+        features[:0] = [f"-{name}" for name, on in llvm().get_host_cpu_features().items() if not on]
+    return (
+        llvm()
+        .Target.from_triple(target.triple)
+        .create_target_machine(
+            target.processor, ",".join(features), opt=2, reloc="pic", codemodel="small", jit=True
+        )
+    )
+
+
+_machine = functools.cache(_new_machine)
+
+
+@functools.cache
+def _engine() -> Any:
+    # llvmlite's memory manager keeps code and constants close, as the small code model needs.
+    engine = llvm().create_mcjit_compiler(
+        llvm().parse_assembly(""), _new_machine(host()), use_lmm=True
+    )
+    # Workers are still inside this code when the interpreter exits, so it must never be freed.
+    engine.close = lambda: None
+    return engine
+
+
+@functools.cache
+def _generator_digest() -> str:
+    root = Path(__file__).parents[2]
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for package in GENERATING_PACKAGES:
+        for path in sorted((root / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _debug(level: int, text: Callable[[], str]) -> None:
+    if settings.debug_level() >= level:
+        print(text(), file=sys.stderr)

@@ -1,0 +1,299 @@
+"""The native half of the thread pool, which is itself written in the kernel language.
+
+Each thread starts with a run of consecutive chunks, so that it streams through memory and meets
+the same data on the next call. A thread that runs out takes chunks from the far end of another's
+run. The caller takes part, and waits for the chunks rather than for the workers, so a worker that
+the system does not schedule delays nobody unless it holds a chunk.
+"""
+
+import enum
+from collections.abc import Callable
+
+from strida.kernel import calling
+from strida.kernel.control import (
+    address_of,
+    call_at,
+    define,
+    finish,
+    forever,
+    leave,
+    loop,
+    otherwise,
+    subroutine,
+    when,
+)
+from strida.kernel.memory import Pointer, Variable, local_array, pause
+from strida.kernel.tree import Module
+from strida.kernel.types import ADDRESS, INT32, INT64, UINT8, VOID, Type
+from strida.kernel.values import Index, Value, constant, minimum, where
+
+MOST_THREADS = 256
+MOST_CHUNKS = 2**31 - 1  # A run's two ends share one word.
+MOST_BUFFERS = 16
+OUT_OF_MEMORY = -1
+CACHE_LINE = 64
+# About 0.1 ms, which bridges the Python code between two calls. Waking a sleeper takes far longer
+# than a small kernel.
+SPINS = 4000
+# Added to Pool.UNFINISHED by a caller that goes to sleep.
+CALLER_ASLEEP = 1 << 40
+
+# Python's own portable functions, none of which needs the GIL.
+SERVICES = (
+    "PyMem_RawMalloc",
+    "PyMem_RawFree",
+    "PyThread_start_new_thread",
+    "PyThread_allocate_lock",
+    "PyThread_acquire_lock",
+    "PyThread_release_lock",
+)
+
+
+class Pool(enum.IntEnum):
+    """Positions in the pool's table of words. What threads fight over has lines to itself."""
+
+    THREADS = 0
+    SERVICES = 1
+    BUSY = 16  # From here on, a pool that has not started is all zeros.
+    STARTED = 17
+    JOB_NUMBER = 32
+    LAUNCH = 33
+    BUFFERS = 34
+    TEAM = 35
+    UNFINISHED = 48
+    STATUS = 49
+    SEATS = 64
+
+
+class Seat(enum.IntEnum):
+    """Each thread's words. Seat 0 is the caller's."""
+
+    RUN = 0  # The next chunk in the low half, and the end of the run in the high half.
+    ASLEEP = 1
+    LOCK = 2
+    NUMBER = 3
+    WORDS = 16
+
+
+class Launch(enum.IntEnum):
+    KERNEL = 0
+    CHUNKS = 1
+    SCRATCH_BYTES = 2
+    SIZES = 3
+    FIRST_BUFFER = 4  # Where the kernel's buffers start in the program's table of them.
+    WORDS = 5
+
+
+class Program(enum.IntEnum):
+    POOL = 0
+    LAUNCH_COUNT = 1
+    LAUNCHES = 2
+
+
+POOL_WORDS = Pool.SEATS + MOST_THREADS * Seat.WORDS
+
+
+def build(symbol: str) -> tuple[Module, list[str]]:
+    return define(symbol, (ADDRESS, ADDRESS), _run_on_arrays), []
+
+
+def _run_on_arrays(program: Value, arrays: Value) -> Value:
+    """Run a program on a tuple of NumPy arrays, whose addresses would be slow to get in Python."""
+    items = Pointer((Pointer(arrays, UINT8) + tuple.__basicsize__).address, ADDRESS)
+    buffers = local_array(INT64.vector(MOST_BUFFERS)).to(ADDRESS)
+    with loop(0, _first_field(arrays, INT64)) as position:
+        buffers[position] = _first_field(items[position], ADDRESS)
+    return _run_program(_words(program), buffers)
+
+
+def _first_field(python_object: Value, type: Type) -> Value:
+    """A tuple's length or an array's data, which both follow the header of every object."""
+    return (Pointer(python_object, UINT8) + object.__basicsize__).to(type).load()
+
+
+def _run_program(program: Pointer, buffers: Pointer) -> Value:
+    pool = _words(program[Program.POOL])
+    with loop(0, program[Program.LAUNCH_COUNT]) as position:
+        launch = program + Program.LAUNCHES + position * Launch.WORDS
+        status = _run_launch(pool, launch, (buffers + launch[Launch.FIRST_BUFFER]).address)
+        with when(status != 0):
+            finish(status)
+    return constant(0)
+
+
+def _run_launch(pool: Pointer, launch: Pointer, buffers: Value) -> Value:
+    team = minimum(pool[Pool.THREADS], launch[Launch.CHUNKS])
+    status, has_pool = Variable(0), Variable(False)
+    with when(team > 1):
+        # Callers that find the pool taken are already running side by side.
+        has_pool.set((pool + Pool.BUSY).atomic_swap(1) == 0)
+    with when(has_pool.get()):
+        status.set(_run_together(pool, launch, buffers, _start_workers(pool, team)))
+        (pool + Pool.BUSY).atomic_swap(0)
+    with otherwise():
+        job = _Job(pool, launch, buffers)
+        status.set(job.run(0, launch[Launch.CHUNKS]))
+        job.close()
+    return status.get()
+
+
+def _start_workers(pool: Pointer, team: Value) -> Value:
+    """Returns the size of the team, which is smaller if the system has no more threads."""
+    with loop(pool[Pool.STARTED], team) as number:
+        seat = _seat(pool, number)
+        seat[Seat.NUMBER] = number
+        lock = _service(pool, "PyThread_allocate_lock", INT64)
+        seat[Seat.LOCK] = lock
+        # Threads are started in order, so after a failure the later seats stay empty too.
+        with when((lock != 0) & (pool[Pool.STARTED] == number)):
+            _sleep(pool, seat)  # A new lock is free: taking it makes the next attempt wait.
+            pool[Pool.STARTED] = number + 1
+            with when(number > 0):
+                worker = address_of(_worker, [ADDRESS])
+                thread = _service(pool, "PyThread_start_new_thread", INT32, worker, seat.address)
+                pool[Pool.STARTED] = where(thread == -1, number, number + 1)
+    return minimum(team, pool[Pool.STARTED])
+
+
+def _run_together(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -> Value:
+    with when(team == 0):
+        (pool + Pool.BUSY).atomic_swap(0)
+        finish(OUT_OF_MEMORY)
+    chunks = launch[Launch.CHUNKS]
+    pool[Pool.LAUNCH], pool[Pool.BUFFERS] = launch.address.to(INT64), buffers.to(INT64)
+    pool[Pool.TEAM], pool[Pool.UNFINISHED], pool[Pool.STATUS] = team, chunks, 0
+    with loop(0, team) as number:
+        first, end = chunks * number // team, chunks * (number + 1) // team
+        (_seat(pool, number) + Seat.RUN).atomic_swap(end << 32 | first)
+    (pool + Pool.JOB_NUMBER).atomic_add(1)
+    with loop(1, team) as number:
+        with when((_seat(pool, number) + Seat.ASLEEP).atomic_swap(0) == 1):
+            _wake(pool, _seat(pool, number))
+    _take_part(pool.address, 0)
+    unfinished = pool + Pool.UNFINISHED
+    with when(~_spin_until(lambda: unfinished.atomic_load() == 0)):
+        with when(unfinished.atomic_add(CALLER_ASLEEP) != 0):
+            _sleep(pool, _seat(pool, 0))  # Which frees this core for the thread that is late.
+    return pool[Pool.STATUS]
+
+
+def _worker(address: Value) -> None:
+    seat = _words(address)
+    number = seat[Seat.NUMBER]
+    pool = seat + (-Pool.SEATS - number * Seat.WORDS)
+    job_number, asleep = pool + Pool.JOB_NUMBER, seat + Seat.ASLEEP
+    with forever():
+        seen = job_number.atomic_load()
+        _take_part(pool.address, number)
+
+        def is_wanted() -> Value:
+            return (job_number.atomic_load() != seen) & (number < (pool + Pool.TEAM).atomic_load())
+
+        with when(~_spin_until(is_wanted)):
+            asleep.atomic_swap(1)
+            # A job may have come just before the flag was set. Whoever clears the flag decides:
+            # a caller that does so also releases the lock, which must then be taken.
+            stays_up = Variable(False)
+            with when(is_wanted()):
+                stays_up.set(asleep.atomic_swap(0) == 1)
+            with when(~stays_up.get()):
+                _sleep(pool, seat)
+
+
+@subroutine
+def _take_part(address: Value, number: Value) -> None:
+    pool = _words(address)
+    chunk = Variable(_claim(address, number))
+    with when(chunk.get() < 0):
+        finish()
+    # The job cannot end while this thread holds a chunk, so only now is it safe to read.
+    job = _Job(pool, _words(pool[Pool.LAUNCH]), pool[Pool.BUFFERS].to(ADDRESS))
+    done = Variable(0)
+    with forever():
+        status = job.run(chunk.get(), chunk.get() + 1)
+        with when(status != 0):
+            (pool + Pool.STATUS).atomic_swap(status)
+        done.set(done.get() + 1)
+        chunk.set(_claim(address, number))
+        with when(chunk.get() < 0):
+            leave()
+    job.close()
+    with when((pool + Pool.UNFINISHED).atomic_add(-done.get()) == CALLER_ASLEEP + done.get()):
+        _wake(pool, _seat(pool, 0))
+
+
+@subroutine
+def _claim(address: Value, number: Value) -> Value:
+    """A chunk that is now this thread's to do, or -1."""
+    pool = _words(address)
+    team = (pool + Pool.TEAM).atomic_load()
+    with loop(number, number + team) as turn:
+        owner = where(turn < team, turn, turn - team)
+        run = _seat(pool, owner) + Seat.RUN
+        with forever():
+            old = run.atomic_load()
+            first, end = old & 0xFFFFFFFF, old >> 32
+            with when(first >= end):
+                leave()
+            new = where(owner == number, old + 1, old - (1 << 32))
+            with when(run.atomic_replace(old, new) == old):
+                finish(where(owner == number, first, end - 1))
+    return constant(-1)
+
+
+class _Job:
+    """One thread's arguments for one launch, with scratch memory of its own."""
+
+    def __init__(self, pool: Pointer, launch: Pointer, buffers: Value) -> None:
+        self.pool = pool
+        self.kernel = launch[Launch.KERNEL].to(ADDRESS)
+        self.memory = Variable(0)
+        scratch_bytes = launch[Launch.SCRATCH_BYTES]
+        with when(scratch_bytes > 0):
+            self.memory.set(_service(pool, "PyMem_RawMalloc", INT64, scratch_bytes + CACHE_LINE))
+        self.is_ready = (scratch_bytes == 0) | (self.memory.get() != 0)
+        self.arguments = local_array(INT64.vector(calling.ARGUMENT_COUNT))
+        self.arguments[calling.SCRATCH] = (self.memory.get() + CACHE_LINE - 1) & -CACHE_LINE
+        self.arguments[calling.SIZES] = launch[Launch.SIZES]
+        self.arguments[calling.BUFFERS] = buffers.to(INT64)
+
+    def run(self, first_chunk: Index, last_chunk: Index) -> Value:
+        status = Variable(OUT_OF_MEMORY)
+        with when(self.is_ready):
+            status.set(call_at(self.kernel, INT64, self.arguments.address, first_chunk, last_chunk))
+        return status.get()
+
+    def close(self) -> None:
+        with when(self.memory.get() != 0):
+            _service(self.pool, "PyMem_RawFree", VOID, self.memory.get())
+
+
+def _spin_until(condition: Callable[[], Value]) -> Value:
+    """Whether the condition came true in time."""
+    spins = Variable(0)
+    with forever():
+        with when(condition() | (spins.get() == SPINS)):
+            leave()
+        spins.set(spins.get() + 1)
+        pause()
+    return spins.get() < SPINS
+
+
+def _words(address: Value) -> Pointer:
+    return Pointer(address.to(ADDRESS), INT64)
+
+
+def _seat(pool: Pointer, number: Index) -> Pointer:
+    return pool + Pool.SEATS + number * Seat.WORDS
+
+
+def _service(pool: Pointer, name: str, result: Type, *arguments: Index) -> Value:
+    return call_at(pool[Pool.SERVICES + SERVICES.index(name)].to(ADDRESS), result, *arguments)
+
+
+def _sleep(pool: Pointer, seat: Pointer) -> None:
+    _service(pool, "PyThread_acquire_lock", INT32, seat[Seat.LOCK], constant(1, INT32))
+
+
+def _wake(pool: Pointer, seat: Pointer) -> None:
+    _service(pool, "PyThread_release_lock", VOID, seat[Seat.LOCK])

@@ -1,0 +1,111 @@
+"""Loads and stores of vectors that are partial or strided, in the best way that a target has."""
+
+from typing import NamedTuple
+
+from strida.backends.cpu.target import Target
+from strida.kernel.control import loop, otherwise, subroutine, when
+from strida.kernel.memory import Pointer, Variable, local_array
+from strida.kernel.types import BOOL, UINT8, UINT64, Type
+from strida.kernel.values import Index, Value, as_value, clamp, constant
+
+
+class Lanes(NamedTuple):
+    """The lanes of a vector that matter: from `first` up to `stop`, which may lie outside it."""
+
+    count: int
+    first: Index = 0
+    stop: "Index | None" = None
+
+    def bounds(self) -> tuple[Value, Value]:
+        stop = self.count if self.stop is None else self.stop
+        return clamp(self.first, 0, self.count), clamp(stop, 0, self.count)
+
+    @property
+    def is_full(self) -> bool:
+        first, stop = self.bounds()
+        return bool(first.known == 0 and stop.known == self.count)
+
+    def mask(self, target: Target) -> Value:
+        first, stop = self.bounds()
+        # Compare lanes as wide as the data's, so that the mask needs no widening.
+        type = Type("int", min(max(target.vector_bits // self.count, 8), 32))
+        lane = constant(range(self.count), type)
+        mask = constant(True, BOOL)
+        if first.known != 0:
+            mask &= lane >= first.to(type)
+        if stop.known != self.count:
+            mask &= lane < stop.to(type)
+        return mask.spread(self.count)
+
+
+class Extent(NamedTuple):
+    """The memory of an array, from its lowest element to just past its highest."""
+
+    low: Pointer
+    high: Pointer
+
+    def holds(self, pointer: Pointer, lanes: int) -> Value:
+        start, stop = pointer.address.to(UINT64), (pointer + lanes).address.to(UINT64)
+        return (start >= self.low.address.to(UINT64)) & (stop <= self.high.address.to(UINT64))
+
+
+def load(target: Target, pointer: Pointer, step: Value, lanes: Lanes, extent: Extent) -> Value:
+    """Lanes that do not matter hold anything, but nothing outside `extent` is read."""
+    if (step.known == 1 or lanes.count == 1) and lanes.is_full:
+        return pointer.load(lanes.count)
+    if step.known == 0:
+        return pointer.load().spread(lanes.count)
+    if step.known != 1:
+        return _load_one_by_one(pointer, step, lanes)
+    if target.has_masks and lanes.count > 1:
+        return pointer.load(lanes.count, lanes.mask(target))
+    vector = Variable(pointer.element.vector(lanes.count))
+    with when(extent.holds(pointer, lanes.count), likely=True):
+        vector.set(pointer.load(lanes.count))
+    with otherwise():
+        vector.set(_load_one_by_one(pointer, step, lanes))
+    return vector.get()
+
+
+def _load_one_by_one(pointer: Pointer, step: Value, lanes: Lanes) -> Value:
+    type = pointer.element.vector(lanes.count)
+    return _gather(pointer.address, step, *lanes.bounds(), type=type)
+
+
+@subroutine
+def _gather(address: Value, step: Value, first: Value, stop: Value, *, type: Type) -> Value:
+    source, spare = Pointer(address, type.vector(1)), local_array(type)
+    spare.to(UINT8).store(constant(0, UINT8.vector(type.bytes)))
+    with loop(first, stop) as lane:
+        spare[lane] = source[lane * step]
+    return spare.load(type.lanes)
+
+
+def store(target: Target, pointer: Pointer, step: Value, lanes: Lanes, vector: Value) -> None:
+    if (step.known == 1 or lanes.count == 1) and lanes.is_full:
+        pointer.store(vector)
+    elif step.known == 1 and lanes.count > 1 and target.masks_stores_of(pointer.element):
+        pointer.store(vector, lanes.mask(target))
+    elif step.known == 1 and as_value(lanes.first).known == 0:
+        _store_start(pointer.address, vector, lanes.bounds()[1])
+    else:
+        _scatter(pointer.address, vector, step, *lanes.bounds())
+
+
+@subroutine
+def _store_start(address: Value, vector: Value, count: Value) -> None:
+    """One piece for each bit of the count."""
+    destination, spare = Pointer(address, vector.type.vector(1)), local_array(vector.type)
+    spare.store(vector)
+    for bit in reversed(range(vector.lanes.bit_length())):
+        with when(count & (1 << bit) != 0):
+            done = count & -(2 << bit)
+            (destination + done).store((spare + done).load(1 << bit))
+
+
+@subroutine
+def _scatter(address: Value, vector: Value, step: Value, first: Value, stop: Value) -> None:
+    destination, spare = Pointer(address, vector.type.vector(1)), local_array(vector.type)
+    spare.store(vector)
+    with loop(first, stop) as lane:
+        destination[lane * step] = spare[lane]

@@ -1,0 +1,122 @@
+"""Vectors across the channels, for channels-last data. With one lane, it serves any geometry."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from strida.backends.cpu.vectors import Lanes
+from strida.backends.cpu.window.fold import Fold, Problem, Schedule
+from strida.backends.cpu.window.nest import Nest, Six
+from strida.backends.cpu.window.tiles import Box, power_of_two_from, power_of_two_within, round_up
+from strida.backends.cpu.window.views import Spot, StateBuffer
+from strida.kernel.control import loop
+from strida.kernel.memory import Variable
+from strida.kernel.values import Value, maximum, minimum
+from strida.kernel.window.reducer import State
+
+MOST_VECTORS = 4
+LARGEST_RING_BYTES = 2**20
+
+
+class ChannelBlocks(NamedTuple):
+    """The last block moves back to end with the channels, so no load or store needs a mask.
+
+    The channels that it does again come out with the same bits, whichever thread had them.
+    """
+
+    lanes: int
+    vectors: int
+
+    @classmethod
+    def of(cls, channels: int, widest: int) -> "ChannelBlocks":
+        lanes = min(widest, power_of_two_within(channels))
+        for vectors in range(MOST_VECTORS, 1, -1):
+            if (
+                lanes * vectors <= channels
+                and round_up(channels, lanes * vectors) <= channels * 9 // 8
+            ):
+                return cls(lanes, vectors)
+        return cls(lanes, 1)
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    @contextmanager
+    def each(self, box: Box, position: Six[Value]) -> Iterator[tuple[Value, list[Spot]]]:
+        """Gives each block's distance from the box's first channel, and its vectors."""
+        with loop(box.start.c, box.stop.c, self.width) as c:
+            block = position._replace(c=minimum(c, box.stop.c - self.width))
+            skips = range(0, self.width, self.lanes)
+            yield c - box.start.c, [Spot(block, Lanes(self.lanes), skip) for skip in skips]
+
+
+@dataclass(frozen=True)
+class Channels(Schedule):
+    blocks: ChannelBlocks
+    # Where windows overlap much along w, each column is folded once and kept in a ring this long.
+    ring: int | None
+
+    @classmethod
+    def choose(cls, problem: Problem) -> "Channels":
+        nest, w = problem.nest, problem.nest.windows.w
+        ring = power_of_two_from(w.extent)
+        ring_bytes = StateBuffer.bytes(problem.reducer.fields, ring * nest.inputs.c)
+        overlaps = (nest.forms.w.window or 0) >= 3 * w.stride and w.dilation == 1
+        has_ring = overlaps and nest.volume > w.window and 0 < ring_bytes <= LARGEST_RING_BYTES
+        return cls(ChannelBlocks.of(nest.inputs.c, problem.lanes), ring if has_ring else None)
+
+    def steps(self, nest: Nest) -> list[int]:
+        return [strides.c for strides in nest.strides]
+
+    def grain(self, nest: Nest) -> Six[int]:
+        return Six(1, 1, 1, 1, 8 * (self.ring or 0) or 1, self.blocks.width)
+
+    def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
+        slot = round_up(tile.c, self.blocks.width)
+        return StateBuffer.bytes(problem.reducer.fields, slot * (self.ring or 0)), {"slot": slot}
+
+    def emit(self, fold: Fold, box: Box) -> None:
+        with box.each_row() as row:
+            if self.ring:
+                self._row_with_ring(fold, box, row, self.ring)
+            else:
+                self._row(fold, box, row)
+
+    def _row(self, fold: Fold, box: Box, row: Six[Value]) -> None:
+        with loop(box.start.w, box.stop.w) as w, self.blocks.each(box, row._replace(w=w)) as block:
+            _, spots = block
+
+            def read(d: Value, h: Value, w: Value) -> list[State]:
+                cell = spots[0].position._replace(d=d, h=h, w=w)
+                return [fold.read(s._replace(position=cell), fold.space.index(cell)) for s in spots]
+
+            taps = [*fold.row_taps(row), fold.space.axes.w.taps(w)]
+            states = fold.over(taps, read, [self.blocks.lanes] * len(spots), fold.is_row_major)
+            for spot, state in zip(spots, states, strict=True):
+                fold.deliver(spot, state)
+
+    def _row_with_ring(self, fold: Fold, box: Box, row: Six[Value], length: int) -> None:
+        slot, lanes = fold.space.size("slot"), self.blocks.lanes
+        ring = StateBuffer(fold.scratch, fold.reducer.fields, slot * length)
+        unfolded = Variable(0)
+        with loop(box.start.w, box.stop.w) as w:
+            taps = fold.space.axes.w.taps(w)
+            with loop(maximum(unfolded.get(), taps.first), taps.first + taps.count) as column:
+                further = column * fold.space.weights.w
+                with self.blocks.each(box, row._replace(w=column)) as (c, spots):
+                    for spot, state in zip(
+                        spots, fold.columns(fold.row_taps(row), spots), strict=True
+                    ):
+                        moved = fold.reducer.moved(state, further.to)
+                        ring.store(column % length * slot, c + spot.skip, moved)
+            unfolded.set(taps.first + taps.count)
+            with self.blocks.each(box, row._replace(w=w)) as (c, spots):
+
+                def read(column: Value) -> list[State]:
+                    return [ring.load(column % length * slot, c + s.skip, lanes) for s in spots]
+
+                states = fold.over([taps], read, [lanes] * len(spots), in_order=False)
+                for spot, state in zip(spots, states, strict=True):
+                    fold.deliver(spot, state)

@@ -1,0 +1,65 @@
+"""The kernel of every forward pooling operator."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from strida.backends.cpu.target import Target
+from strida.backends.cpu.window import schedules
+from strida.backends.cpu.window.fold import Fold, Problem, Schedule, Space
+from strida.backends.cpu.window.nest import Nest, Six
+from strida.backends.cpu.window.tiles import Box, Tiling
+from strida.backends.cpu.window.views import ArrayView, Spot, ViewForm, view_sizes
+from strida.core.spec import Strided
+from strida.kernel.calling import Arguments, Launch
+from strida.kernel.types import Type
+from strida.kernel.values import Value
+from strida.kernel.window.axis import AxisForm
+from strida.kernel.window.choice import reducer_for
+from strida.kernel.window.reducer import Reducer, State
+from strida.ops.pooling_attributes import Pooling
+
+ARRAYS = ("x", "y", "indices")
+
+
+class Form(NamedTuple):
+    reducer: Reducer
+    schedule: Schedule
+    axes: Six[AxisForm]
+    views: tuple[ViewForm, ...]
+    is_row_major: bool
+
+
+def plan(
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling
+) -> list[Launch]:
+    arrays = x, *_ = [*inputs, *outputs]
+    geometry = pooling.geometry(x.shape)
+    nest, reducer = Nest.of(geometry, arrays), reducer_for(pooling, geometry, x.dtype)
+    lanes = schedules.lanes_for(target, [Type.of(x.dtype), *reducer.fields])
+    problem = Problem(target, nest, reducer, lanes)
+    schedule = schedules.choose(problem)
+    steps = schedule.steps(nest)
+    tiling = Tiling.of(nest.outputs, schedule.grain(nest), sum(a.spec.nbytes for a in arrays))
+    scratch_bytes, sizes = schedule.scratch(problem, tiling.tile)
+    sizes |= nest.sizes() | tiling.sizes()
+    for view in zip(ARRAYS, arrays, nest.strides, steps, strict=False):
+        sizes |= view_sizes(*view)
+    views = tuple(map(ViewForm.of, arrays, steps))
+    form = Form(reducer, schedule, nest.forms, views, nest.is_row_major)
+    return [Launch(generate, form, sizes, tiling.chunks, scratch_bytes)]
+
+
+def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+    x, *results = (
+        ArrayView(target, arguments, buffer, ARRAYS[buffer], view)
+        for buffer, view in enumerate(form.views)
+    )
+
+    def store(spot: Spot, values: State) -> None:
+        for view, value in zip(results, values, strict=True):
+            view.store(spot, value)
+
+    space = Space(arguments, form.axes)
+    box = Box.of_chunk(arguments, chunk, Six(*(axis.outputs for axis in space.axes)))
+    fold = Fold(target, space, form.reducer, x, store, arguments.scratch, form.is_row_major)
+    form.schedule.emit(fold, box)

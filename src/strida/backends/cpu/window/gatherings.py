@@ -1,0 +1,242 @@
+"""The backward schedules, and the table that picks one."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from strida.backends.cpu.vectors import Lanes
+from strida.backends.cpu.window import schedules
+from strida.backends.cpu.window.channels import ChannelBlocks
+from strida.backends.cpu.window.fold import Fold, Problem, Schedule, Space
+from strida.backends.cpu.window.gather import Gather, Gathering, Total
+from strida.backends.cpu.window.nest import Nest, Six
+from strida.backends.cpu.window.packing import Packing, dense_spots, pixels_for_whole_vectors
+from strida.backends.cpu.window.tiles import Box, power_of_two_from
+from strida.backends.cpu.window.views import Spot
+from strida.core.window import Windows, ceil_div
+from strida.kernel.control import loop, otherwise, when
+from strida.kernel.types import BOOL, FLOAT64, INT32
+from strida.kernel.values import Value, clamp, constant
+from strida.kernel.window.axis import FAR, AxisForm
+from strida.kernel.window.gradients import Gradient
+from strida.kernel.window.reducer import State, take_lanes
+from strida.kernel.window.sums import Sum
+
+MOST_WINDOWS_OVER_A_CELL = 16
+VECTORS_PER_BLOCK = 4
+
+
+def choose(problem: Problem, gradient: Gradient) -> Gathering:
+    """The problem's first array is x if the gradient reads it; the others are dy and dx."""
+    return (
+        Mirrored.choose(problem, gradient)
+        or AlongRows.choose(problem)
+        or AlongSpans.choose(problem)
+        or AcrossChannels(ChannelBlocks.of(problem.nest.inputs.c, problem.lanes))
+    )
+
+
+@dataclass(frozen=True)
+class AcrossChannels(Gathering):
+    blocks: ChannelBlocks
+
+    def steps(self, nest: Nest) -> list[int]:
+        return [strides.c for strides in nest.strides]
+
+    def grain(self, nest: Nest) -> Six[int]:
+        return Six(1, 1, 1, 1, 1, self.blocks.width)
+
+    def emit(self, gather: Gather, box: Box) -> None:
+        with box.each_row() as row, loop(box.start.w, box.stop.w) as w:
+            with (
+                self.blocks.each(box, row._replace(w=w)) as (_, spots),
+                gather.totals(spots) as totals,
+            ):
+                with gather.each_row_of_windows(spots[0].position) as windows:
+                    with gather.space.axes.w.each_window_with(w) as window:
+                        position = windows._replace(w=window)
+                        for total in totals:
+                            total.add(gather.note(total.spot._replace(position=position)))
+
+
+@dataclass(frozen=True)
+class _InBlocks(Gathering):
+    """Vectors run along rows, a block of pixels at a time."""
+
+    packing: Packing
+    lanes: int
+    pixels: int
+    is_one_block: bool
+
+    def steps(self, nest: Nest) -> list[int]:
+        return self.packing.steps(nest)
+
+    def grain(self, nest: Nest) -> Six[int]:
+        return Six(1, 1, 1, 1, self.pixels, nest.inputs.c)
+
+    def emit(self, gather: Gather, box: Box) -> None:
+        with box.each_row() as row:
+            if self.is_one_block:
+                self._block(gather, row, gather.space.axes.w.size)
+                return
+            with loop(box.start.w, box.stop.w, self.pixels) as first:
+                with when(self._is_inside(gather, first) & (first + self.pixels <= box.stop.w)):
+                    self._block(gather, row._replace(w=first), None)
+                with otherwise():
+                    self._block(gather, row._replace(w=first), box.stop.w)
+
+    def _block(self, gather: Gather, block: Six[Value], stop: Value | None) -> None:
+        spots = list(dense_spots(block, self.pixels, self.packing.channels, self.lanes, stop))
+        with gather.totals(spots) as totals, gather.each_row_of_windows(block) as windows:
+            self._add_row(gather, totals, windows)
+
+    def _is_inside(self, gather: Gather, first: Value) -> Value | bool:
+        """Whether every window that the block's pattern calls for exists."""
+        return True
+
+    @abstractmethod
+    def _add_row(self, gather: Gather, totals: list[Total], windows: Six[Value]) -> None:
+        """Add the shares from one row of windows. `windows.w` is the block's first cell."""
+
+    def _notes(self, gather: Gather, window: Six[Value], spot: Spot, further: list[int]) -> State:
+        """For each lane, the note for its channel of the window that lies `further` on."""
+        assert isinstance(spot.skip, int)
+        channels = self.packing.channels
+        places = [n * channels + (spot.skip + lane) % channels for lane, n in enumerate(further)]
+        first = min(places)
+        count = min(power_of_two_from(max(places) - first + 1), spot.lanes.count)
+        skips = range(first, max(places) + 1, count)
+        notes = [gather.note(Spot(window, Lanes(count), skip)) for skip in skips]
+        return take_lanes(notes, [place - first for place in places])
+
+
+@dataclass(frozen=True)
+class AlongRows(_InBlocks):
+    """For small windows. Blocks start at multiples of the stride, so all have one pattern."""
+
+    phase: int  # The padding before a row, modulo the stride.
+
+    @classmethod
+    def choose(cls, problem: Problem) -> "AlongRows | None":
+        nest, w, lanes = problem.nest, problem.nest.windows.w, problem.lanes
+        packing = Packing.of(nest, lanes, dense=True)
+        overlap = ceil_div(w.extent, w.stride)
+        if packing is None or not nest.forms.w.window or overlap > MOST_WINDOWS_OVER_A_CELL:
+            return None
+        room = max(power_of_two_from(w.size * packing.channels), lanes // 2)
+        if room <= VECTORS_PER_BLOCK * lanes:
+            return cls(packing, lanes, room // packing.channels, True, w.before % w.stride)
+        vectors = VECTORS_PER_BLOCK if overlap <= 4 else 1
+        pixels = pixels_for_whole_vectors(w.stride, packing.channels, lanes, vectors)
+        return cls(packing, lanes, pixels, False, w.before % w.stride)
+
+    def _is_inside(self, gather: Gather, first: Value) -> Value:
+        w = gather.space.axes.w
+        overlap = ceil_div(w.extent.known, w.stride.known)
+        last_window = (first + self.pixels - 1 + w.before) // w.stride
+        return ((first + w.before) // w.stride >= overlap - 1) & (last_window < w.outputs)
+
+    def _add_row(self, gather: Gather, totals: list[Total], windows: Six[Value]) -> None:
+        w = gather.space.axes.w
+        stride, extent = w.stride.known, w.extent.known
+        # The last window that starts at or before the block's first cell.
+        nearest = windows._replace(w=(windows.w + w.before) // stride)
+        for back in reversed(range(ceil_div(extent, stride))):
+            for total in totals:
+                cells = [divmod(pixel + self.phase, stride) for pixel in total.spot.pixels]
+                further = [window - back for window, _ in cells]
+                offsets = (offset + back * stride for _, offset in cells)
+                is_tap = [offset < extent and offset % w.form.dilation == 0 for offset in offsets]
+                if not any(is_tap):
+                    continue
+                is_in_window = constant(is_tap, BOOL)
+                if not total.spot.is_inside:
+                    is_in_window &= _within(further, -nearest.w, w.outputs - nearest.w)
+                total.add(self._notes(gather, nearest, total.spot, further), is_in_window)
+
+
+@dataclass(frozen=True)
+class AlongSpans(_InBlocks):
+    """For any window without dilation: each one's note is spread over the cells that it spans."""
+
+    @classmethod
+    def choose(cls, problem: Problem) -> "AlongSpans | None":
+        packing = Packing.of(problem.nest, problem.lanes, dense=True)
+        if packing is None or problem.nest.windows.w.dilation > 1:
+            return None
+        is_whole = problem.nest.forms.w.kind == "whole"
+        vectors = VECTORS_PER_BLOCK if is_whole else 1
+        pixels = pixels_for_whole_vectors(1, packing.channels, problem.lanes, vectors)
+        return cls(packing, problem.lanes, pixels, is_whole and problem.nest.inputs.w <= pixels)
+
+    def _add_row(self, gather: Gather, totals: list[Total], windows: Six[Value]) -> None:
+        w, first = gather.space.axes.w, windows.w
+        stop = clamp(first + self.pixels, 0, w.size)
+        with loop(*w.windows_over(first, stop)) as window:
+            taps = w.taps(window)
+            for total in totals:
+                spot = total.spot
+                note = self._notes(gather, windows._replace(w=window), spot, [0] * spot.lanes.count)
+                start = taps.first - first
+                total.add(
+                    note, w.form.kind == "whole" or _within(spot.pixels, start, start + taps.count)
+                )
+
+
+def _within(numbers: "list[int] | tuple[int, ...]", start: Value, stop: Value) -> Value:
+    lanes = constant(numbers, INT32)
+    return (lanes >= clamp(start, -FAR, FAR).to(INT32)) & (lanes < clamp(stop, -FAR, FAR).to(INT32))
+
+
+@dataclass(frozen=True)
+class Mirrored(Gathering):
+    """At stride 1, adding up the notes over each cell is itself sum pooling, of the notes.
+
+    So it borrows a forward schedule, whose cost grows far more slowly than the window's area.
+    """
+
+    PREFIX = "mirrored."
+
+    schedule: Schedule
+    axes: Six[AxisForm]
+
+    @classmethod
+    def choose(cls, problem: Problem, gradient: Gradient) -> "Mirrored | None":
+        slides = all(w.stride == w.dilation == 1 and not w.adaptive for w in problem.nest.windows)
+        if not gradient.is_linear or not slides:
+            return None
+        mirrored = _mirrored(problem.nest)
+        summing = problem._replace(nest=mirrored, reducer=Sum(gradient.total, gradient.total))
+        return cls(schedules.choose(summing), mirrored.forms)
+
+    def steps(self, nest: Nest) -> list[int]:
+        return self.schedule.steps(_mirrored(nest))[1:]
+
+    def grain(self, nest: Nest) -> Six[int]:
+        return self.schedule.grain(_mirrored(nest))
+
+    def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
+        nest = _mirrored(problem.nest)
+        widest = Sum(FLOAT64, FLOAT64)
+        nbytes, sizes = self.schedule.scratch(problem._replace(nest=nest, reducer=widest), tile)
+        return nbytes, {self.PREFIX + name: size for name, size in (sizes | nest.sizes()).items()}
+
+    def emit(self, gather: Gather, box: Box) -> None:
+        def store(spot: Spot, results: State) -> None:
+            gather.store(spot, results[0], gather.values(spot))
+
+        space = Space(gather.space.arguments, self.axes, self.PREFIX)
+        summing = Sum(gather.gradient.total, gather.gradient.total)
+        fold = Fold(gather.target, space, summing, gather.notes[0], store, gather.scratch, False)
+        self.schedule.emit(fold, box)
+
+
+def _mirrored(nest: Nest) -> Nest:
+    """The nest that pools the notes. Its first array stands for them, and is dense."""
+
+    def mirror(w: Windows) -> Windows:
+        before = w.window - 1 - w.before
+        after = max(w.size + w.window - 1 - before - w.outputs, 0)
+        return Windows(w.outputs, w.size, w.window, before=before, after=after)
+
+    notes = Six(0, 0, 0, 0, nest.inputs.c, 1)
+    return Nest(Six(*map(mirror, nest.windows)), nest.weights, (notes, *nest.strides))

@@ -1,0 +1,229 @@
+"""Wide windows at small strides, for a cost that hardly depends on their size.
+
+Along h, rows are cut into blocks one window high. A window is then the end of one block combined
+with the start of the next, and both are running folds (van Herk; Gil and Werman). Nothing is ever
+subtracted, so a NaN stays in its own windows.
+
+Along w, a running fold would not vectorise. Instead each pass over a line in scratch memory makes
+runs several times longer than the last: 63 taps are 7 runs of 9, which are each 3 runs of 3.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from strida.backends.cpu.vectors import Lanes
+from strida.backends.cpu.window.fold import Fold, Problem, Schedule, split_run
+from strida.backends.cpu.window.nest import Nest, Six
+from strida.backends.cpu.window.packing import Packing, dense_spots, pixels_for_whole_vectors
+from strida.backends.cpu.window.tiles import Box, round_up
+from strida.backends.cpu.window.views import Spot, StateBuffer
+from strida.core.window import ceil_div
+from strida.kernel.control import loop, otherwise, when
+from strida.kernel.types import Type
+from strida.kernel.values import Index, Value, clamp, constant, maximum, minimum
+from strida.kernel.window.axis import Taps
+from strida.kernel.window.reducer import State, take_lanes
+
+WIDEST_EXTENT = 2**16
+MOST_PIECES = 8
+# A pass also stores its result and runs a loop, which costs about as much as this many loads.
+LOADS_PER_PASS = 2
+# Lines of this many vectors stay in the nearest cache, and a block of them in the next.
+VECTORS_PER_LINE = 96
+WINDOWS_PER_TILE = 4
+LOWEST_RUNNING_WINDOW = 5
+HIGHEST_RUNNING_WINDOW = 2**10
+
+# Lines in scratch memory. The first holds the cells of one output row, folded along d and h.
+CELLS, RUNS, OTHER_RUNS, PREFIX, SUFFIXES = range(5)
+
+
+@dataclass(frozen=True)
+class Scan(Schedule):
+    packing: Packing
+    lanes: int
+    pixels: int  # The results that the last pass makes at a time.
+    runs_along_h: bool
+
+    @classmethod
+    def choose(cls, problem: Problem) -> "Scan | None":
+        nest, lanes = problem.nest, problem.lanes
+        packing, h = Packing.of(nest, lanes), nest.windows.h
+        if packing is None or not nest.forms.w.window or nest.windows.w.extent > WIDEST_EXTENT:
+            return None
+        height = nest.forms.h.window or 0
+        runs = LOWEST_RUNNING_WINDOW * h.stride <= height <= HIGHEST_RUNNING_WINDOW
+        pixels = pixels_for_whole_vectors(1, packing.channels, lanes, 2)
+        return cls(packing, lanes, pixels, runs and h.dilation == 1)
+
+    def steps(self, nest: Nest) -> list[int]:
+        return self.packing.steps(nest)
+
+    def grain(self, nest: Nest) -> Six[int]:
+        h, w = nest.windows.h, nest.windows.w
+        cells = max(
+            VECTORS_PER_LINE * self.lanes // self.packing.pitch, WINDOWS_PER_TILE * w.extent
+        )
+        columns = ceil_div(w.outputs, ceil_div(w.outputs * w.stride, cells))
+        rows = WINDOWS_PER_TILE * h.window if self.runs_along_h else 1
+        return Six(1, 1, 1, rows, round_up(columns, self.pixels), nest.inputs.c)
+
+    def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
+        h, w = problem.nest.windows.h, problem.nest.windows.w
+        cells = (tile.w + self.pixels) * w.stride + w.extent
+        # Whole vectors overshoot the end of a line, and so does the padding that follows them.
+        line = round_up(cells * self.packing.pitch, self.lanes) + 3 * self.lanes
+        lines = SUFFIXES + h.window if self.runs_along_h else PREFIX
+        return StateBuffer.bytes(problem.reducer.fields, line * lines), {"line": line}
+
+    def emit(self, fold: Fold, box: Box) -> None:
+        lines = _Lines(self, fold, box)
+        with box.each_slice() as position:
+            if self.runs_along_h:
+                lines.run_along_h(position)
+                return
+            with loop(box.start.h, box.stop.h) as h:
+                row = position._replace(h=h)
+                lines.fill(lambda spot: fold.columns(fold.row_taps(row), [spot])[0], row)
+                lines.fold_along_w(row)
+
+
+class _Lines:
+    """The scratch lines of one box. Lane 0 of a line lies under the box's first window."""
+
+    def __init__(self, scan: Scan, fold: Fold, box: Box) -> None:
+        self.scan, self.fold, self.box = scan, fold, box
+        self.reducer, self.lanes = fold.reducer, scan.lanes
+        w, packing = fold.space.axes.w, scan.packing
+        self.line = fold.space.size("line")
+        count = SUFFIXES + fold.space.axes.h.window if scan.runs_along_h else PREFIX
+        self.buffer = StateBuffer(fold.scratch, fold.reducer.fields, self.line * count)
+        start, stop = w.start(box.start.w), w.start(box.stop.w - 1) + w.extent
+        self.length = packing.lanes_of(stop - start)
+        self.first_real = maximum(start, 0)
+        self.padding = (self.first_real - start) * packing.pitch
+        self.real_length = packing.lanes_of(minimum(stop, w.size) - self.first_real)
+
+    def load(self, line: Index, lane: Index) -> State:
+        return self.buffer.load(line * self.line, lane, self.lanes)
+
+    def store(self, line: Index, lane: Index, state: State) -> None:
+        self.buffer.store(line * self.line, lane, state)
+
+    def clear(self, line: Index, start: Index, stop: Index) -> None:
+        with loop(start, stop, self.lanes) as lane:
+            self.store(line, lane, self.reducer.empty(self.lanes))
+
+    def each_vector(self, row: Six[Value], do: Callable[[Spot, Value], None]) -> None:
+        """Go over the real cells of an input row. `do` also gets each spot's first lane."""
+        position, origin = row._replace(w=self.first_real), self.scan.packing.origin
+        whole = self.real_length // self.lanes * self.lanes
+        with loop(0, whole, self.lanes) as lane:
+            do(Spot(position, Lanes(self.lanes), lane + origin), lane)
+        rest = Lanes(self.lanes, 0, self.real_length - whole)
+        with when(whole < self.real_length):
+            do(Spot(position, rest, whole + origin), whole)
+
+    def fill(self, column: Callable[[Spot], State], row: Six[Value]) -> None:
+        """Write the line of cells, with the identity for padding."""
+
+        def write(spot: Spot, lane: Value) -> None:
+            def along_w(type: Type) -> Value:
+                lanes = constant(range(self.lanes), type) + lane.to(type)
+                pixels = lanes // self.scan.packing.pitch + self.first_real.to(type)
+                return pixels * self.fold.space.weights.w.to(type)
+
+            self.store(CELLS, self.padding + lane, self.reducer.moved(column(spot), along_w))
+
+        self.clear(CELLS, 0, self.padding)
+        self.each_vector(row, write)
+        self.clear(CELLS, self.padding + self.real_length, self.length)
+
+    def run_along_h(self, position: Six[Value]) -> None:
+        h, box = self.fold.space.axes.h, self.box
+        first, last = h.start(box.start.h), h.start(box.stop.h - 1)
+        self.clear(SUFFIXES + h.window - 1, 0, self.real_length)
+        with loop(first, last + 1, h.window) as top:
+            # Suffix j folds the rows from top + j to the last but one of the first window.
+            with loop(1, h.window) as back:
+                j = h.window - 1 - back
+
+                def extend_suffix(spot: Spot, lane: Value) -> None:
+                    cells = self._read(position, top + j, spot)
+                    self.store(SUFFIXES + j, lane, self._with(cells, SUFFIXES + j + 1, lane))
+
+                self.each_vector(position, extend_suffix)
+            self.clear(PREFIX, 0, self.real_length)
+            with loop(0, minimum(h.window, last + 1 - top)) as j:
+
+                def extend_prefix(spot: Spot) -> State:
+                    lane = spot.skip - self.scan.packing.origin
+                    prefix = self._with(
+                        self._read(position, top + j + h.window - 1, spot), PREFIX, lane
+                    )
+                    self.store(PREFIX, lane, prefix)
+                    return self._with(prefix, SUFFIXES + j, lane)
+
+                self.fill(extend_prefix, position)
+                with when((top + j - first) % h.stride == 0):
+                    self.fold_along_w(
+                        position._replace(h=box.start.h + (top + j - first) // h.stride)
+                    )
+
+    def _with(self, state: State, line: Index, lane: Index) -> State:
+        return self.reducer.combine(self.load(line, lane), state)
+
+    def _read(self, position: Six[Value], row: Value, spot: Spot) -> State:
+        """One input row, which may be padding, folded along d."""
+        axes = self.fold.space.axes
+        nearest = clamp(row, 0, axes.h.size - 1)
+        taps = [axes.d.taps(position.d), Taps(nearest, constant(1), 1, 1)]
+        (state,) = self.fold.columns(taps, [spot])
+        return self.reducer.only(row == nearest, state) if axes.h.form.clipped else state
+
+    def fold_along_w(self, row: Six[Value]) -> None:
+        w, box, scan = self.fold.space.axes.w, self.box, self.scan
+        windows = self._runs(w.window.known, RUNS)
+
+        def deliver(block: Six[Value], stop: Value | None) -> None:
+            start = (block.w - box.start.w) * w.stride * scan.packing.pitch
+            for spot in dense_spots(block, scan.pixels, scan.packing.channels, self.lanes, stop):
+                lanes = scan.packing.source_lanes(spot, w.stride.known)
+                first = min(lanes)
+                offsets = range(first, max(lanes) + 1, self.lanes)
+                vectors = [windows(start + offset) for offset in offsets]
+                self.fold.deliver(spot, take_lanes(vectors, [lane - first for lane in lanes]))
+
+        with loop(box.start.w, box.stop.w, scan.pixels) as first:
+            last = first + scan.pixels - 1
+            is_inside = (w.start(first) >= 0) & (w.start(last) + w.extent <= w.size)
+            with when(is_inside & (last < box.stop.w)):
+                deliver(row._replace(w=first), None)
+            with otherwise():
+                deliver(row._replace(w=first), box.stop.w)
+
+    def _runs(self, taps: int, spare: int) -> Callable[[Value], State]:
+        """Make the shorter runs in line `spare`; the result folds `taps` taps from any lane."""
+        gap = self.fold.space.axes.w.form.dilation * self.scan.packing.pitch
+        pieces = _cheapest_split(taps, self.reducer.idempotent)[1]
+        length = pieces[0][1]
+        if length > 1:
+            shorter = self._runs(length, RUNS + OTHER_RUNS - spare)
+            with loop(0, self.length - (length - 1) * gap, self.lanes) as lane:
+                self.store(spare, lane, shorter(lane))
+        return lambda lane: self.reducer.fold(
+            self.load(CELLS if size == 1 else spare, lane + first * gap) for first, size in pieces
+        )
+
+
+@functools.cache
+def _cheapest_split(taps: int, idempotent: bool) -> tuple[int, list[tuple[int, int]]]:
+    """The least cost, in loads, of folding a run of taps, and the pieces that give it."""
+    if taps == 1:
+        return -LOADS_PER_PASS, [(0, 1)]
+    splits = (split_run(taps, n, idempotent) for n in range(2, min(taps, MOST_PIECES) + 1))
+    return min(
+        (len(pieces) + LOADS_PER_PASS + _cheapest_split(pieces[0][1], idempotent)[0], pieces)
+        for pieces in splits
+    )

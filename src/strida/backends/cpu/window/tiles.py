@@ -1,0 +1,104 @@
+"""Cuts a nest into tiles, each of which is one chunk for the thread pool.
+
+Tiles do not depend on the number of threads, so neither do results.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from strida.backends.cpu.runtime import MOST_CHUNKS
+from strida.backends.cpu.window.nest import Six
+from strida.core.window import ceil_div
+from strida.kernel.calling import Arguments
+from strida.kernel.control import loop
+from strida.kernel.values import Value, constant, minimum
+
+# Less than this is done before another thread could be told of it.
+SMALLEST_SHARED_BYTES = 96 * 2**10
+SMALLEST_TILE_BYTES = 16 * 2**10
+LARGEST_TILE_BYTES = 128 * 2**10
+WANTED_TILES = 32
+# Cutting rows makes for short runs in memory, so it waits until tiles are this much too large.
+ROW_ALLOWANCE = 4
+
+
+class Tiling(NamedTuple):
+    extents: Six[int]
+    tile: Six[int]
+
+    @classmethod
+    def of(cls, extents: Six[int], grain: Six[int], total_bytes: int) -> "Tiling":
+        """Cuts the outer axes first, at multiples of `grain`."""
+        if total_bytes < SMALLEST_SHARED_BYTES:
+            return cls(extents, extents)
+        target = min(max(total_bytes // WANTED_TILES, SMALLEST_TILE_BYTES), LARGEST_TILE_BYTES)
+        target = max(target, total_bytes * 2**6 // MOST_CHUNKS)
+        tile = []
+        for name, extent, multiple in zip(Six._fields, extents, grain, strict=True):
+            pieces = ceil_div(total_bytes, target * (ROW_ALLOWANCE if name in ("w", "c") else 1))
+            tile.append(min(round_up(ceil_div(extent, pieces), multiple), extent))
+            total_bytes = max(total_bytes * tile[-1] // extent, 1)
+        return cls(extents, Six(*tile))
+
+    @property
+    def counts(self) -> Six[int]:
+        return Six(*map(ceil_div, self.extents, self.tile))
+
+    @property
+    def chunks(self) -> int:
+        return math.prod(self.counts)
+
+    def sizes(self) -> dict[str, int]:
+        named = zip(Six._fields, self.tile, self.counts, strict=True)
+        return {
+            f"{axis}.{name}": value
+            for axis, tile, count in named
+            for name, value in (("tile", tile), ("tiles", count))
+        }
+
+
+class Box(NamedTuple):
+    """A range along each axis."""
+
+    start: Six[Value]
+    stop: Six[Value]
+
+    @classmethod
+    def of_chunk(cls, arguments: Arguments, chunk: Value, extents: Six[Value]) -> "Box":
+        start, stop = {}, {}
+        for axis, extent in reversed(extents._asdict().items()):
+            if extent.known is not None:
+                start[axis], stop[axis] = constant(0), extent
+                continue
+            tile, tiles = arguments.size(f"{axis}.tile"), arguments.size(f"{axis}.tiles")
+            start[axis] = chunk % tiles * tile
+            stop[axis] = minimum(start[axis] + tile, extent)
+            chunk //= tiles
+        return cls(Six(**start), Six(**stop))
+
+    @contextmanager
+    def each_slice(self) -> Iterator[Six[Value]]:
+        """Loop over the axes outside h. The other coordinates are zero."""
+        start, stop, zero = self.start, self.stop, constant(0)
+        with loop(start.outer, stop.outer) as outer, loop(start.plane, stop.plane) as plane:
+            with loop(start.d, stop.d) as d:
+                yield Six(outer, plane, d, zero, zero, zero)
+
+    @contextmanager
+    def each_row(self) -> Iterator[Six[Value]]:
+        with self.each_slice() as position, loop(self.start.h, self.stop.h) as h:
+            yield position._replace(h=h)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+def power_of_two_from(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def power_of_two_within(number: int) -> int:
+    return 1 << number.bit_length() - 1

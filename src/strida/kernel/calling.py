@@ -1,0 +1,71 @@
+"""The one calling form: `status = kernel(arguments, first_chunk, last_chunk)`.
+
+The kernel does chunks `first_chunk` up to, but not including, `last_chunk`, and returns zero
+unless its data is at fault. `arguments` holds three addresses: scratch memory that is the
+calling thread's alone, a table of int64 sizes, and a table with the address of each buffer.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from strida.kernel.control import define, loop
+from strida.kernel.memory import Pointer
+from strida.kernel.tree import Module, builder
+from strida.kernel.types import ADDRESS, INT64, UINT8, Type
+from strida.kernel.values import Value, constant
+
+SCRATCH, SIZES, BUFFERS = range(3)
+ARGUMENT_COUNT = 3
+
+
+class Arguments:
+    """A generator's access to what is given at run time. It asks for sizes by name."""
+
+    def __init__(self, address: Value) -> None:
+        table = Pointer(address, ADDRESS)
+        self.scratch = Pointer(table[SCRATCH], UINT8)
+        self._sizes = Pointer(table[SIZES], INT64)
+        self._buffers = Pointer(table[BUFFERS], ADDRESS)
+        self.named: dict[str, Value] = {}
+
+    def size(self, name: str) -> Value:
+        if name not in self.named:
+            self.named[name] = _read_once(self._sizes, len(self.named))
+        return self.named[name]
+
+    def buffer(self, position: int, element: Type) -> Pointer:
+        return Pointer(_read_once(self._buffers, position), element)
+
+
+def _read_once(table: Pointer, position: int) -> Value:
+    place = Value("offset", ADDRESS, (table.address, constant(position)), table.element)
+    return builder().add_first(Value("load", table.element, (builder().add_first(place),)))
+
+
+# generator(target, form, arguments, chunk) builds the code for one chunk. The form holds all that
+# is fixed while compiling, and its repr identifies the kernel.
+Generator: TypeAlias = Callable[[Any, Any, Arguments, Value], None]
+
+
+class Launch(NamedTuple):
+    """A kernel with all that it needs but the buffers."""
+
+    generator: Generator
+    form: Any
+    sizes: dict[str, int]
+    chunks: int
+    scratch_bytes: int = 0
+
+
+def build_kernel(name: str, target: Any, launch: Launch) -> tuple[Module, list[str]]:
+    """The kernel, and the names of the sizes in the order of its table."""
+    names: list[str] = []
+
+    def kernel(address: Value, first_chunk: Value, last_chunk: Value) -> Value:
+        arguments = Arguments(address)
+        with loop(first_chunk, last_chunk) as chunk:
+            launch.generator(target, launch.form, arguments, chunk)
+        names.extend(arguments.named)
+        return constant(0)
+
+    return define(name, (ADDRESS, INT64, INT64), kernel), names

@@ -1,0 +1,106 @@
+"""Variables, and typed pointers into memory."""
+
+from dataclasses import dataclass
+
+from strida.kernel.tree import Node, builder
+from strida.kernel.types import ADDRESS, Type
+from strida.kernel.values import Index, Operand, Value, as_value, constant, pure
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """`pointer + n` lies n elements on, and `pointer[n]` is the element there."""
+
+    address: Value
+    element: Type
+
+    def __add__(self, elements: Index) -> "Pointer":
+        offset = as_value(elements)
+        if offset.known == 0:
+            return self
+        moved = pure("offset", ADDRESS, self.address, offset, detail=self.element)
+        return Pointer(moved, self.element)
+
+    def __getitem__(self, index: Index) -> Value:
+        return (self + index).load()
+
+    def __setitem__(self, index: Index, value: Operand) -> None:
+        (self + index).store(value)
+
+    def to(self, element: Type) -> "Pointer":
+        return Pointer(self.address, element)
+
+    def load(self, lanes: int = 1, mask: Value | None = None) -> Value:
+        """Memory under a false lane of the mask is not touched, and the lane is zero."""
+        type = self.element.vector(lanes)
+        if mask is None:
+            return builder().add(Value("load", type, (self.address,)))
+        return builder().add(Value("masked_load", type, (self.address, mask)))
+
+    def store(self, value: Operand, mask: Value | None = None) -> None:
+        stored = self._element(value)
+        if mask is None:
+            builder().add(Node("store", operands=(self.address, stored)))
+        else:
+            builder().add(Node("masked_store", operands=(self.address, stored, mask)))
+
+    def prefetch(self) -> None:
+        """Start to bring this line into the cache. Any address is allowed."""
+        builder().add(Node("prefetch", operands=(self.address,)))
+
+    # Atomic operations are sequentially consistent, and those that write return the old value.
+
+    def atomic_load(self) -> Value:
+        return builder().add(Value("atomic_load", self.element, (self.address,)))
+
+    def atomic_add(self, value: Operand) -> Value:
+        return self._atomic("atomic_add", value)
+
+    def atomic_swap(self, value: Operand) -> Value:
+        return self._atomic("atomic_swap", value)
+
+    def atomic_replace(self, expected: Operand, value: Operand) -> Value:
+        """Write `value` only if the old one is `expected`."""
+        return self._atomic("atomic_replace", expected, value)
+
+    def _atomic(self, op: str, *values: Operand) -> Value:
+        operands = (self.address, *map(self._element, values))
+        return builder().add(Value(op, self.element, operands))
+
+    def _element(self, value: Operand) -> Value:
+        if not isinstance(value, Value):
+            return constant(value, self.element)
+        if value.type.vector(1) != self.element:
+            raise TypeError(f"cannot store {value.type} as {self.element}")
+        return value
+
+
+def local_array(type: Type) -> Pointer:
+    """Room for one vector, private to the function."""
+    address = builder().add_first(Value("local", ADDRESS, (), type))
+    return Pointer(address, type.vector(1))
+
+
+def pause() -> None:
+    """Tell the processor that this loop only waits."""
+    builder().add(Node("pause"))
+
+
+class Variable:
+    """A value that loops and conditions can change."""
+
+    def __init__(self, initial: "Operand | Type") -> None:
+        self.type = initial if isinstance(initial, Type) else as_value(initial).type
+        self._slot = local_array(self.type)
+        if not isinstance(initial, Type):
+            self.set(initial)
+
+    def get(self) -> Value:
+        return self._slot.load(self.type.lanes)
+
+    def set(self, value: Operand) -> None:
+        self._slot.store(
+            value.spread(self.type.lanes)
+            if isinstance(value, Value)
+            else constant(value, self.type)
+        )

@@ -1,0 +1,114 @@
+"""The tree that a generator builds and a printer reads.
+
+A pure node is made once, and is placed outside every loop that it does not depend on. So
+generators compute what they need where they need it, and the compiler's slow passes can stay off.
+It also means that a condition does not guard a pure node: a divisor must never be zero.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from strida.kernel.types import VOID, Type
+
+
+class Node:
+    __slots__ = ("bodies", "depth", "detail", "op", "operands", "type")
+
+    def __init__(
+        self, op: str, type: Type = VOID, operands: tuple["Node", ...] = (), detail: Any = None
+    ) -> None:
+        self.op = op
+        self.type = type
+        self.operands = operands
+        self.detail = detail  # What is known while compiling, such as a constant's value.
+        self.bodies: tuple[list[Node], ...] = ()
+        self.depth = 0  # How many bodies lie around it.
+
+
+@dataclass
+class Function:
+    name: str
+    parameters: tuple[Node, ...]
+    result: Type = VOID
+    body: list[Node] = field(default_factory=list)
+
+
+@dataclass
+class Module:
+    """The first function is the entry point; the others are its subroutines."""
+
+    functions: dict[Any, Function] = field(default_factory=dict)
+
+
+@dataclass
+class _Scope:
+    nodes: list[Node]
+    repeats: bool
+    known: dict[Any, Any] = field(default_factory=dict)
+
+
+N = TypeVar("N", bound=Node)
+
+
+class Builder:
+    """Adds nodes to one function."""
+
+    def __init__(self, module: Module, function: Function) -> None:
+        self.module = module
+        self.function = function
+        self.scopes = [_Scope(function.body, repeats=False)]
+
+    def add(self, node: N) -> N:
+        """Add a node that reads or changes state, at the current position."""
+        node.depth = len(self.scopes) - 1
+        self.scopes[-1].nodes.append(node)
+        return node
+
+    def add_first(self, node: N) -> N:
+        """Add a node that the whole function can use."""
+        self.scopes[0].nodes.append(node)
+        return node
+
+    def add_pure(self, node: N) -> N:
+        depth = max(operand.depth for operand in node.operands)
+        key = (node.op, node.type, node.detail, *map(_identity, node.operands))
+        while key not in self.scopes[depth].known:
+            if depth + 1 == len(self.scopes) or self.scopes[depth + 1].repeats:
+                node.depth = depth
+                self.scopes[depth].nodes.append(node)
+                self.scopes[depth].known[key] = node
+            else:
+                depth += 1
+        existing: N = self.scopes[depth].known[key]
+        return existing
+
+    @contextmanager
+    def body(self, repeats: bool) -> Iterator[list[Node]]:
+        """Collect nodes in a new body. Its owner is added afterwards, behind what was hoisted."""
+        self.scopes.append(_Scope([], repeats))
+        yield self.scopes[-1].nodes
+        self.scopes.pop()
+
+
+def _identity(node: Node) -> Any:
+    # repr tells 0.0 from -0.0, and finds a NaN equal to itself.
+    return (node.type, repr(node.detail)) if node.op == "constant" else id(node)
+
+
+_BUILDER: ContextVar[Builder] = ContextVar("builder")
+
+
+def builder() -> Builder:
+    return _BUILDER.get()
+
+
+@contextmanager
+def building(module: Module, function: Function) -> Iterator[None]:
+    token = _BUILDER.set(Builder(module, function))
+    try:
+        yield
+    finally:
+        _BUILDER.reset(token)

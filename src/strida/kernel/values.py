@@ -1,0 +1,227 @@
+"""Scalars and vectors, with Python's operators.
+
+A Python number takes the type of the value beside it, or else int64. A scalar beside a vector
+is repeated in every lane. Any other mix of types is an error: `.to` converts. Integer `//` and
+`%` are for operands that are not negative. Arithmetic on known integers is done on the spot.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from strida.core.dtypes import Number
+from strida.kernel.tree import Node, builder
+from strida.kernel.types import BOOL, FLOAT32, FLOAT64, INT64, UINT16, UINT32, Type
+
+Operand: TypeAlias = "Value | Number"
+Index: TypeAlias = "Value | int"
+
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_FOLDS: dict[str, Callable[[Any, Any], Any]] = {"min": min, "max": max} | {
+    name: getattr(operator, name)
+    for name in ("add", "sub", "mul", "floordiv", "mod", "and_", "or_", *COMPARISONS)
+}
+
+
+def _method(op: str, reflected: bool = False) -> Callable[["Value", Operand], "Value"]:
+    if reflected:
+        return lambda self, other: _binary(op, other, self)
+    return lambda self, other: _binary(op, self, other)
+
+
+class Value(Node):
+    __slots__ = ()
+
+    __add__, __radd__ = _method("add"), _method("add", reflected=True)
+    __sub__, __rsub__ = _method("sub"), _method("sub", reflected=True)
+    __mul__, __rmul__ = _method("mul"), _method("mul", reflected=True)
+    __truediv__, __rtruediv__ = _method("truediv"), _method("truediv", reflected=True)
+    __floordiv__, __rfloordiv__ = _method("floordiv"), _method("floordiv", reflected=True)
+    __mod__, __rmod__ = _method("mod"), _method("mod", reflected=True)
+    __and__, __rand__ = _method("and_"), _method("and_", reflected=True)
+    __or__, __ror__ = _method("or_"), _method("or_", reflected=True)
+    __xor__, __lshift__, __rshift__ = _method("xor"), _method("lshift"), _method("rshift")
+    __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
+    __eq__: Callable[[Any, Any], Any] = _method("eq")
+    __ne__: Callable[[Any, Any], Any] = _method("ne")
+    __hash__ = Node.__hash__
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value has no truth while it is built; use `when` or `where`")
+
+    def __neg__(self) -> "Value":
+        return (-0.0 if self.type.is_float else 0) - self
+
+    def __invert__(self) -> "Value":
+        if self.type == BOOL and self.known is not None:
+            return constant(not self.known, BOOL)
+        return self ^ (True if self.type.kind == "bool" else -1)
+
+    def __abs__(self) -> "Value":
+        return pure("abs", self.type, self) if self.type.is_float else maximum(self, -self)
+
+    @property
+    def known(self) -> Any:
+        """The number in every lane, if that is known while compiling; otherwise None."""
+        return self.detail if self.op == "constant" and type(self.detail) is not tuple else None
+
+    @property
+    def lanes(self) -> int:
+        return self.type.lanes
+
+    def to(self, element: Type) -> "Value":
+        """Convert each lane. Floats round to nearest, or toward zero into integers."""
+        type = element.vector(self.lanes)
+        if type == self.type:
+            return self
+        if self.known is not None and not self.type.is_float and not type.is_half:
+            return constant(self.known, type)
+        if self.type.kind == "bfloat":
+            return (self.bits_as(UINT16).to(UINT32) << 16).bits_as(FLOAT32).to(type)
+        if type.kind == "bfloat":
+            return _round_to_bfloat(self.to(FLOAT32)).bits_as(type)
+        if (self.type.is_half or type.is_half) and FLOAT32.vector(self.lanes) not in (
+            type,
+            self.type,
+        ):
+            return self.to(FLOAT32).to(type)
+        return pure("convert", type, self)
+
+    def bits_as(self, element: Type) -> "Value":
+        return pure("reinterpret", element.vector(self.lanes), self)
+
+    def spread(self, lanes: int) -> "Value":
+        """A scalar in each of `lanes` lanes."""
+        if self.lanes == lanes:
+            return self
+        if self.lanes != 1:
+            raise TypeError(f"{self.type} cannot be spread over {lanes} lanes")
+        if self.known is not None:
+            return constant(self.known, self.type.vector(lanes))
+        return pure("spread", self.type.vector(lanes), self)
+
+
+def pure(op: str, type: Type, *operands: Value, detail: Any = None) -> Value:
+    return builder().add_pure(Value(op, type, operands, detail))
+
+
+def constant(number: Number | Sequence[Number], type: Type = INT64) -> Value:
+    """One number in every lane of `type`, or a sequence with a number for each lane."""
+    if isinstance(number, int | float):
+        return Value("constant", type, (), number)
+    if len(set(number)) == 1:
+        return Value("constant", type.vector(len(number)), (), number[0])
+    return Value("constant", type.vector(len(number)), (), tuple(number))
+
+
+def as_value(operand: Operand) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    if isinstance(operand, bool):
+        return constant(operand, BOOL)
+    return constant(operand, INT64 if isinstance(operand, int) else FLOAT64)
+
+
+def _alike(*operands: Operand, lanes: int = 1) -> list[Value]:
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    values = values or [as_value(operands[0])]
+    type = values[0].type.vector(max(lanes, *(value.lanes for value in values)))
+    alike = [o.spread(type.lanes) if isinstance(o, Value) else constant(o, type) for o in operands]
+    if any(value.type != type for value in alike):
+        raise TypeError(f"the types {[value.type for value in alike]} do not match")
+    return alike
+
+
+def _binary(op: str, left: Operand, right: Operand) -> Value:
+    a, b = _alike(left, right)
+    type = BOOL.vector(a.lanes) if op in COMPARISONS else a.type
+    if a.type.is_half:
+        raise TypeError(f"{a.type} is for storage only")
+    if not a.type.is_float and (simpler := _simplified(op, a, b, type)) is not None:
+        return simpler
+    return pure(op, type, a, b)
+
+
+def _simplified(op: str, a: Value, b: Value, type: Type) -> Value | None:
+    if a.known is not None and b.known is not None and op in _FOLDS:
+        return constant(_FOLDS[op](a.known, b.known), type)
+    if a.known is not None and op in ("add", "mul", "and_", "or_"):
+        a, b = b, a
+    if b.known == 0 and op in ("add", "sub", "or_", "lshift", "rshift"):
+        return a
+    if b.known == 0 and op in ("mul", "and_"):
+        return b
+    if b.known == 1 and (op in ("mul", "floordiv") or (op == "and_" and type.kind == "bool")):
+        return a
+    if b.known == 1 and op == "mod":
+        return constant(0, type)
+    return None
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    """The smaller one, or NaN if either is."""
+    return _binary("min", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    """The larger one, or NaN if either is."""
+    return _binary("max", a, b)
+
+
+def clamp(value: Operand, low: Operand, high: Operand) -> Value:
+    return minimum(maximum(value, low), high)
+
+
+def divide_up(a: Index, b: Index) -> Value:
+    return (as_value(a) + (b - 1)) // b
+
+
+def where(condition: Value | bool, chosen: Operand, otherwise: Operand) -> Value:
+    condition = as_value(condition)
+    a, b = _alike(chosen, otherwise, lanes=condition.lanes)
+    if condition.known is not None:
+        return a if condition.known else b
+    return pure("where", a.type, condition.spread(a.lanes), a, b)
+
+
+def is_nan(value: Value) -> Value:
+    return value != value if value.type.is_float else constant(False, BOOL)
+
+
+def sqrt(value: Value) -> Value:
+    return pure("sqrt", value.type, value)
+
+
+def multiply_add(a: Operand, b: Operand, c: Operand) -> Value:
+    """a * b + c for floats, with one rounding where the processor can."""
+    operands = _alike(a, b, c)
+    return pure("multiply_add", operands[0].type, *operands)
+
+
+def take(vectors: Sequence[Value], lanes: Sequence[int | None]) -> Value:
+    """Pick lanes out of vectors laid end to end. None stands for a lane of no interest."""
+    width = vectors[0].lanes
+    used = sorted({lane // width for lane in lanes if lane is not None}) or [0]
+    if len(used) == 1 and width == 1:
+        return vectors[used[0]].spread(len(lanes))
+    if len(used) <= 2 and width > 1:
+        picks = [n if n is None else used.index(n // width) * width + n % width for n in lanes]
+        return _shuffle(vectors[used[0]], vectors[used[-1]], picks)
+    # A shuffle has two sources, so gather from each half of the vectors and merge the results.
+    middle = used[len(used) // 2] * width
+    low = take(vectors, [n if n is not None and n < middle else None for n in lanes])
+    high = take(vectors, [n if n is not None and n >= middle else None for n in lanes])
+    merged = [n if n is None else i + len(lanes) * (n >= middle) for i, n in enumerate(lanes)]
+    return _shuffle(low, high, merged)
+
+
+def _shuffle(a: Value, b: Value, picks: Sequence[int | None]) -> Value:
+    if len(picks) == a.lanes and all(pick in (None, lane) for lane, pick in enumerate(picks)):
+        return a
+    return pure("shuffle", a.type.vector(len(picks)), a, b, detail=tuple(picks))
+
+
+def _round_to_bfloat(value: Value) -> Value:
+    bits = value.bits_as(UINT32)
+    to_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return where(is_nan(value), 0x7FC0, to_even).to(UINT16)

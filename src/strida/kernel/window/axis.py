@@ -1,0 +1,126 @@
+"""Window geometry along one axis, as arithmetic in a kernel."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from strida.core.window import Windows
+from strida.kernel.control import loop, when
+from strida.kernel.types import INT32
+from strida.kernel.values import (
+    Index,
+    Value,
+    as_value,
+    clamp,
+    constant,
+    divide_up,
+    maximum,
+    minimum,
+)
+
+# Larger strides tend to come from the image's size, as in pooling to 7x7, so they are passed at
+# run time and do not each get a kernel.
+LARGEST_FIXED_STRIDE = 4
+# Further than any lane's window lies from its block's first, and small enough for 32-bit lanes.
+FAR = 2**30
+
+
+class AxisForm(NamedTuple):
+    """What a kernel knows of an axis while it is compiled. None stands for a run-time value."""
+
+    kind: str  # absent, sliding, adaptive, or whole: one window over every cell.
+    window: int | None = None
+    stride: int | None = None
+    dilation: int = 1
+    clipped: bool = False  # Some taps are not real.
+    overhangs: bool = False  # Some lie beyond the padding too.
+
+    @classmethod
+    def of(cls, windows: Windows) -> "AxisForm":
+        if windows.adaptive:
+            return cls("adaptive")
+        if windows.window == windows.size and windows.outputs == 1 and not windows.clipped:
+            return cls("absent", 1, 1) if windows.size == 1 else cls("whole")
+        overhangs = windows.taps(windows.outputs - 1).stop > windows.size + windows.after
+        form = cls("sliding", None, None, windows.dilation, windows.clipped, overhangs)
+        if windows.stride > LARGEST_FIXED_STRIDE:
+            return form
+        return form._replace(window=windows.window, stride=windows.stride)
+
+
+class Taps(NamedTuple):
+    """The real taps of one window: `count` cells, `step` apart, from cell `first`."""
+
+    first: Value
+    count: Value
+    step: int
+    most: int | None  # A bound on the count, if one is known while compiling.
+
+
+class Axis:
+    def __init__(self, form: AxisForm, size_of: Callable[[str], Value]) -> None:
+        def field(name: str, fixed: int | None) -> Value:
+            return size_of(name) if fixed is None else constant(fixed)
+
+        self.form = form
+        self.size = field("size", 1 if form.kind == "absent" else None)
+        self.outputs = field("outputs", 1 if form.kind in ("absent", "whole") else None)
+        self.window = self.size if form.kind == "whole" else field("window", form.window)
+        self.stride = self.size if form.kind == "whole" else field("stride", form.stride)
+        self.before = field("before", None if form.clipped else 0)
+        self.after = field("after", None if form.overhangs else 0)
+        self.extent = (self.window - 1) * form.dilation + 1
+
+    def start(self, output: Index) -> Value:
+        """The cell under a sliding window's first tap, which is negative in the padding."""
+        return output * self.stride - self.before
+
+    def taps(self, output: Index) -> Taps:
+        form = self.form
+        if form.kind == "adaptive":
+            first = output * self.size // self.outputs
+            return Taps(first, divide_up((output + 1) * self.size, self.outputs) - first, 1, None)
+        start = self.start(output)
+        if not form.clipped:
+            return Taps(start, self.window, form.dilation, form.window)
+        skipped = self._taps_within(-start)
+        count = minimum(self._taps_within(self.size - start), self.window) - skipped
+        return Taps(start + skipped * form.dilation, count, form.dilation, form.window)
+
+    def count(self, output: Index, padding_too: bool, further: Sequence[int] = (0,)) -> Value:
+        """The number of taps in each of the windows that lie `further` on from `output`."""
+        if self.form.kind == "adaptive":
+            return self.taps(output).count
+        if not (self.form.overhangs if padding_too else self.form.clipped):
+            return self.window
+
+        def taps_before(cell: Index) -> Value:
+            distance = cell - self.start(output)
+            if any(further):
+                lane_starts = constant(further, INT32) * self.stride.to(INT32)
+                distance = clamp(distance, 0, FAR).to(INT32) - lane_starts
+            return minimum(self._taps_within(distance), self.window.to(distance.type))
+
+        if padding_too:
+            return maximum(taps_before(self.size + self.after), 1)
+        return maximum(taps_before(self.size) - taps_before(0), 1)
+
+    def _taps_within(self, distance: Value) -> Value:
+        return divide_up(maximum(distance, 0), self.form.dilation)
+
+    def windows_over(self, first_cell: Index, stop_cell: Index) -> tuple[Value, Value]:
+        """The range of the windows whose extent includes any of these cells."""
+        if self.form.kind in ("absent", "whole"):
+            return constant(0), constant(1)
+        if self.form.kind == "adaptive":
+            stop = divide_up(stop_cell * self.outputs, self.size)
+            return first_cell * self.outputs // self.size, stop
+        first = divide_up(maximum(first_cell + self.before - self.extent + 1, 0), self.stride)
+        return first, minimum(divide_up(stop_cell + self.before, self.stride), self.outputs)
+
+    @contextmanager
+    def each_window_with(self, cell: Index) -> Iterator[Value]:
+        """Loop over the windows that have a tap on this cell."""
+        with loop(*self.windows_over(cell, cell + 1)) as output:
+            with when((as_value(cell) - self.start(output)) % self.form.dilation == 0):
+                yield output

@@ -1,0 +1,164 @@
+"""How each window's gradient is shared among its cells.
+
+A backward kernel folds each window into a small *note*. Each cell then adds up its shares from
+the notes of the windows over it, so it has one writer and a fixed order of summation.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from strida.core.dtypes import Number
+from strida.kernel.maths import power
+from strida.kernel.types import BOOL, Type
+from strida.kernel.values import Value, constant, maximum, where
+from strida.kernel.window.extremes import holds
+from strida.kernel.window.reducer import Reducer, State, is_present
+
+
+class Cells(NamedTuple):
+    """A vector of input cells. Where a gradient does not read their values, they are zero."""
+
+    values: Value
+    index: Callable[[Type], Value]  # Their row-major positions in their plane, in a given type.
+
+
+class Share(NamedTuple):
+    amount: Value
+    is_due: Value = constant(True, BOOL)
+
+
+@dataclass(frozen=True)
+class Gradient(ABC):
+    reducer: Reducer
+    total: Type  # In which shares are added.
+    nodata: Number | None
+
+    @property
+    def fields(self) -> tuple[Type, ...]:
+        """The types of a note's parts."""
+        return self.reducer.fields[0], self.total
+
+    @property
+    def reads_values(self) -> bool:
+        """Whether `share` or `settle` looks at the cells' values."""
+        return True
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether each cell's share is simply the note."""
+        return False
+
+    def note(self, results: State, dy: Value) -> State:
+        """From the reducer's results and the window's gradient, which has type `total`."""
+        return results[0], dy
+
+    @abstractmethod
+    def share(self, note: State, cells: Cells) -> Share: ...
+
+    def settle(self, total: Value, values: Value) -> Value:
+        """A cell's gradient, from the sum of its shares."""
+        if self.nodata is None:
+            return total
+        return where(is_present(values, self.nodata), total, 0)
+
+
+@dataclass(frozen=True)
+class ToFirst(Gradient):
+    @property
+    def fields(self) -> tuple[Type, ...]:
+        return self.reducer.fields[1], self.total
+
+    @property
+    def reads_values(self) -> bool:
+        return False
+
+    def note(self, results: State, dy: Value) -> State:
+        return results[1], dy
+
+    def share(self, note: State, cells: Cells) -> Share:
+        return Share(note[1], note[0] == cells.index(self.fields[0]))
+
+    def settle(self, total: Value, values: Value) -> Value:
+        return total  # A missing cell is never the first extreme.
+
+
+@dataclass(frozen=True)
+class ToAllTies(Gradient):
+    def share(self, note: State, cells: Cells) -> Share:
+        return Share(note[1], holds(cells.values.to(note[0].type), note[0]))
+
+
+@dataclass(frozen=True)
+class SplitAmongTies(ToAllTies):
+    def note(self, results: State, dy: Value) -> State:
+        return results[0], dy / maximum(results[1], 1).to(self.total)
+
+
+@dataclass(frozen=True)
+class Evenly(Gradient):
+    """For sums and means."""
+
+    @property
+    def fields(self) -> tuple[Type, ...]:
+        return (self.total,)
+
+    @property
+    def reads_values(self) -> bool:
+        return self.nodata is not None
+
+    @property
+    def is_linear(self) -> bool:
+        return True
+
+    def note(self, results: State, dy: Value) -> State:
+        return (dy / results[0].to(self.total) if results else dy,)
+
+    def share(self, note: State, cells: Cells) -> Share:
+        return Share(note[0])
+
+
+@dataclass(frozen=True)
+class OfNorm(Gradient):
+    """A cell's share is dy * (|x| / norm) ** (p - 1), with the sign of x."""
+
+    p: float
+
+    def share(self, note: State, cells: Cells) -> Share:
+        norm, dy = note
+        return Share(dy * power(abs(cells.values.to(norm.type)) / norm, self.p - 1))
+
+    def settle(self, total: Value, values: Value) -> Value:
+        x = values.to(values.type.computed)
+        return super().settle(where(x == 0, 0, where(x < 0, -total, total)), values)
+
+
+@dataclass(frozen=True)
+class OfSmallNorm(OfNorm):
+    """Divides once for each window, where dy / norm ** (p - 1) cannot overflow."""
+
+    @property
+    def fields(self) -> tuple[Type, ...]:
+        return (self.total,)
+
+    @property
+    def is_linear(self) -> bool:
+        return self.p == 1
+
+    def note(self, results: State, dy: Value) -> State:
+        return (dy / power(results[0], self.p - 1) if results else dy,)
+
+    def share(self, note: State, cells: Cells) -> Share:
+        return Share(note[0] * power(abs(cells.values.to(self.total)), self.p - 1))
+
+
+@dataclass(frozen=True)
+class OfLargestMagnitude(OfNorm):
+    """The limit for infinite p: the largest magnitudes split the gradient."""
+
+    def note(self, results: State, dy: Value) -> State:
+        return results[0], dy / maximum(results[1], 1).to(self.total)
+
+    def share(self, note: State, cells: Cells) -> Share:
+        return Share(note[1], holds(abs(cells.values.to(note[0].type)), note[0]))

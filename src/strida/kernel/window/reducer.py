@@ -1,0 +1,151 @@
+"""A reducer is a fold: it lifts cells into states, combines states, and finishes the last one.
+
+Schedules know nothing else about it. Reducers are frozen, since they are part of a kernel's key.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple, TypeAlias
+
+from strida.core.dtypes import Number
+from strida.kernel.memory import Variable
+from strida.kernel.types import Type
+from strida.kernel.values import Value, constant, is_nan, maximum, take, where
+
+State: TypeAlias = tuple[Value, ...]
+
+
+class Counts(NamedTuple):
+    """The number of taps in each lane's window. Few reducers ask, so they are functions."""
+
+    real: Callable[[], Value]
+    padded: Callable[[], Value]
+
+
+class Reducer(ABC):
+    @property
+    @abstractmethod
+    def identity(self) -> State:
+        """The state of no cells, as scalar constants."""
+
+    @property
+    def idempotent(self) -> bool:
+        """Whether a cell may be combined twice."""
+        return False
+
+    @abstractmethod
+    def lift(self, cells: Value, index: Value) -> State:
+        """`index` is the cells' row-major position in their plane, or a part of it."""
+
+    def moved(self, state: State, further: Callable[[Type], Value]) -> State:
+        """The state if its cells' indices were larger by `further(their type)`."""
+        return state
+
+    @abstractmethod
+    def combine(self, a: State, b: State, in_order: bool = False) -> State:
+        """`in_order` promises that a has real cells, and that b has no new ones before a's."""
+
+    def finish(self, state: State, counts: Counts) -> State:
+        """The results, which whoever stores them converts to their arrays' types."""
+        return state
+
+    @property
+    def fields(self) -> tuple[Type, ...]:
+        return tuple(value.type for value in self.identity)
+
+    def empty(self, lanes: int) -> State:
+        return tuple(value.spread(lanes) for value in self.identity)
+
+    def only(self, condition: Value, state: State) -> State:
+        """The state in lanes where the condition holds, and the identity elsewhere."""
+        pairs = zip(state, self.identity, strict=True)
+        return tuple(where(condition, value, identity) for value, identity in pairs)
+
+    def fold(self, states: Iterable[State], in_order: bool = False) -> State:
+        return reduce(lambda a, b: self.combine(a, b, in_order), states)
+
+
+class StateVariable:
+    def __init__(self, initial: State) -> None:
+        self._variables = [Variable(value) for value in initial]
+
+    def get(self) -> State:
+        return tuple(variable.get() for variable in self._variables)
+
+    def set(self, state: State) -> None:
+        for variable, value in zip(self._variables, state, strict=True):
+            variable.set(value)
+
+
+def take_lanes(states: Sequence[State], lanes: Sequence[int | None]) -> State:
+    return tuple(take(field, lanes) for field in zip(*states, strict=True))
+
+
+def is_present(cells: Value, nodata: Number) -> Value:
+    cells = cells.to(cells.type.computed)
+    return ~is_nan(cells) if nodata != nodata else cells != nodata
+
+
+@dataclass(frozen=True)
+class Magnitudes(Reducer):
+    """Folds absolute values."""
+
+    inner: Reducer
+
+    @property
+    def identity(self) -> State:
+        return self.inner.identity
+
+    @property
+    def idempotent(self) -> bool:
+        return self.inner.idempotent
+
+    def lift(self, cells: Value, index: Value) -> State:
+        return self.inner.lift(abs(cells.to(self.fields[0])), index)
+
+    def combine(self, a: State, b: State, in_order: bool = False) -> State:
+        return self.inner.combine(a, b, in_order)
+
+
+@dataclass(frozen=True)
+class Skipping(Reducer):
+    """Leaves out the cells that hold `nodata`, and counts the others in a last field."""
+
+    inner: Reducer
+    nodata: Number
+    count: Type
+    # The results of a window with no other cell. Empty if nothing will read them.
+    fallback: tuple[Number, ...] = ()
+
+    @property
+    def identity(self) -> State:
+        return (*self.inner.identity, constant(0, self.count))
+
+    @property
+    def idempotent(self) -> bool:
+        return self.inner.idempotent
+
+    def lift(self, cells: Value, index: Value) -> State:
+        state = (*self.inner.lift(cells, index), constant(1, self.count))
+        return self.only(is_present(cells, self.nodata), state)
+
+    def moved(self, state: State, further: Callable[[Type], Value]) -> State:
+        return (*self.inner.moved(state[:-1], further), state[-1])
+
+    def combine(self, a: State, b: State, in_order: bool = False) -> State:
+        # Reducers that may see a cell twice need only know whether they saw any.
+        count = a[-1] | b[-1] if self.idempotent else a[-1] + b[-1]
+        return (*self.inner.combine(a[:-1], b[:-1]), count)
+
+    def finish(self, state: State, counts: Counts) -> State:
+        present = state[-1]
+
+        def with_padding() -> Value:
+            padding = counts.padded().to(self.count) - counts.real().to(self.count)
+            return maximum(present + padding, 1)
+
+        results = self.inner.finish(state[:-1], Counts(lambda: maximum(present, 1), with_padding))
+        replaced = zip(self.fallback, results, strict=False)
+        return tuple(where(present == 0, *pair) for pair in replaced) or results

@@ -44,6 +44,10 @@ class Pointer:
         else:
             builder().add(Node("masked_store", operands=(self.address, stored, mask)))
 
+    def store_past_cache(self, value: Value) -> None:
+        """The address must be a multiple of the value's size, and a `fence` must follow."""
+        builder().add(Node("store_past_cache", operands=(self.address, self._element(value))))
+
     def prefetch(self) -> None:
         """Start to bring this line into the cache. Any address is allowed."""
         builder().add(Node("prefetch", operands=(self.address,)))
@@ -79,6 +83,11 @@ def local_array(type: Type) -> Pointer:
     """Room for one vector, private to the function."""
     address = builder().add_first(Value("local", ADDRESS, (), type))
     return Pointer(address, type.vector(1))
+
+
+def fence() -> None:
+    """Let other threads see all that was stored past the cache."""
+    builder().add(Node("fence"))
 
 
 def pause() -> None:

@@ -114,6 +114,9 @@ def constant(number: Number | Sequence[Number], type: Type = INT64) -> Value:
     return Value("constant", type.vector(len(number)), (), tuple(number))
 
 
+TRUE = constant(True, BOOL)
+
+
 def as_value(operand: Operand) -> Value:
     if isinstance(operand, Value):
         return operand

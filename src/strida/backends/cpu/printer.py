@@ -38,7 +38,9 @@ INTRINSICS = {
 }
 ATOMIC_UPDATES = {"atomic_add": "add", "atomic_swap": "xchg"}
 BRANCH_WEIGHTS = {None: "", True: ", !prof !0", False: ", !prof !1"}
-METADATA = '!0 = !{!"branch_weights", i32 1000, i32 1}\n!1 = !{!"branch_weights", i32 1, i32 1000}'
+METADATA = """!0 = !{!"branch_weights", i32 1000, i32 1}
+!1 = !{!"branch_weights", i32 1, i32 1000}
+!2 = !{i32 1}"""
 # Without these, LLVM splits 512-bit vectors in two on many of the processors that have them.
 ATTRIBUTES = 'nounwind noinline "prefer-vector-width"="512" "min-legal-vector-width"="512"'
 
@@ -277,10 +279,22 @@ class _FunctionPrinter:
         name = f"masked.store.{_suffix(node.operands[1].type)}.p0"
         self.intrinsic(name, "void", value, address, ("i32", "1"), mask)
 
+    def _print_store_past_cache(self, node: Node) -> None:
+        alignment = node.operands[1].type.bytes
+        self.do(
+            f"store {self.all_typed(reversed(node.operands))}, align {alignment}, !nontemporal !2"
+        )
+
+    def _print_fence(self, node: Node) -> None:
+        if self.target.is_x86:
+            self.intrinsic("x86.sse.sfence", "void")
+        else:
+            self.do("fence release")
+
     def _print_prefetch(self, node: Node) -> None:
-        to_read, into_nearest_cache, as_data = ("i32", "0"), ("i32", "3"), ("i32", "1")
+        to_read, into_second_cache, as_data = ("i32", "0"), ("i32", "2"), ("i32", "1")
         address = self.argument(node.operands[0])
-        self.intrinsic("prefetch.p0", "void", address, to_read, into_nearest_cache, as_data)
+        self.intrinsic("prefetch.p0", "void", address, to_read, into_second_cache, as_data)
 
     def _print_atomic_load(self, node: Node) -> str:
         operands = f"{_type(node.type)}, {self.all_typed(node.operands)}"
@@ -336,6 +350,9 @@ class _FunctionPrinter:
         self.jump(self.exits[-1], *self.new_labels("unreached"))
 
     def _print_when(self, node: Node) -> None:
+        if node.operands[0].op == "constant":
+            self.body(node.bodies[0 if node.operands[0].detail else 1])
+            return
         yes, no, after = self.new_labels("yes", "no", "after")
         weights = BRANCH_WEIGHTS[node.detail]
         self.do(f"br {self.all_typed(node.operands)}, label %{yes}, label %{no}{weights}")

@@ -35,6 +35,10 @@ class Target(NamedTuple):
         return 512 if "avx512bw" in self.features else 256 if "avx2" in self.features else 128
 
     @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bits < 512 else 32
+
+    @property
     def instruction_set(self) -> str:
         names = {512: "AVX-512", 256: "AVX2", 128: "SSE" if self.is_x86 else "NEON"}
         return names[self.vector_bits]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from strida.backends.cpu.target import Target
 from strida.kernel.control import loop, otherwise, subroutine, when
 from strida.kernel.memory import Pointer, Variable, local_array
-from strida.kernel.types import BOOL, UINT8, UINT64, Type
-from strida.kernel.values import Index, Value, as_value, clamp, constant
+from strida.kernel.types import UINT8, UINT64, Type
+from strida.kernel.values import TRUE, Index, Value, as_value, clamp, constant
 
 
 class Lanes(NamedTuple):
@@ -20,17 +20,21 @@ class Lanes(NamedTuple):
         stop = self.count if self.stop is None else self.stop
         return clamp(self.first, 0, self.count), clamp(stop, 0, self.count)
 
+    def are_all(self) -> Value:
+        first, stop = self.bounds()
+        return (first == 0) & (stop == self.count)
+
     @property
     def is_full(self) -> bool:
-        first, stop = self.bounds()
-        return bool(first.known == 0 and stop.known == self.count)
+        """Whether every lane is known to matter."""
+        return bool(self.are_all().known)
 
     def mask(self, target: Target) -> Value:
         first, stop = self.bounds()
         # Compare lanes as wide as the data's, so that the mask needs no widening.
         type = Type("int", min(max(target.vector_bits // self.count, 8), 32))
         lane = constant(range(self.count), type)
-        mask = constant(True, BOOL)
+        mask = TRUE
         if first.known != 0:
             mask &= lane >= first.to(type)
         if stop.known != self.count:

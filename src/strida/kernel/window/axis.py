@@ -8,6 +8,7 @@ from strida.core.window import Windows
 from strida.kernel.control import loop, when
 from strida.kernel.types import INT32
 from strida.kernel.values import (
+    TRUE,
     Index,
     Value,
     as_value,
@@ -23,6 +24,7 @@ from strida.kernel.values import (
 LARGEST_FIXED_STRIDE = 4
 # Further than any lane's window lies from its block's first, and small enough for 32-bit lanes.
 FAR = 2**30
+LONGEST_LISTED_WINDOW = 16
 
 
 class AxisForm(NamedTuple):
@@ -48,13 +50,30 @@ class AxisForm(NamedTuple):
         return form._replace(window=windows.window, stride=windows.stride)
 
 
+class Tap(NamedTuple):
+    """A tap in the padding gets one of the window's real cells, which saves a branch."""
+
+    cell: Value
+    is_real: Value = TRUE
+
+
 class Taps(NamedTuple):
     """The real taps of one window: `count` cells, `step` apart, from cell `first`."""
 
     first: Value
     count: Value
-    step: int
-    most: int | None  # A bound on the count, if one is known while compiling.
+    step: int = 1
+    # Every tap, real or not, for a window that is short enough to unroll.
+    listed: Sequence[Tap] = ()
+
+    @classmethod
+    def single(cls, cell: Value) -> "Taps":
+        return cls(cell, constant(1), 1, [Tap(cell)])
+
+
+def nearest(cell: Value, low: Index, high: Index) -> Tap:
+    real = clamp(cell, low, high)
+    return Tap(real, real == cell)
 
 
 class Axis:
@@ -79,13 +98,19 @@ class Axis:
         form = self.form
         if form.kind == "adaptive":
             first = output * self.size // self.outputs
-            return Taps(first, divide_up((output + 1) * self.size, self.outputs) - first, 1, None)
+            return Taps(first, divide_up((output + 1) * self.size, self.outputs) - first)
         start = self.start(output)
+        window = form.window if form.window and form.window <= LONGEST_LISTED_WINDOW else 0
+        cells = [start + tap * form.dilation for tap in range(window)]
         if not form.clipped:
-            return Taps(start, self.window, form.dilation, form.window)
+            return Taps(start, self.window, form.dilation, [Tap(cell) for cell in cells])
         skipped = self._taps_within(-start)
         count = minimum(self._taps_within(self.size - start), self.window) - skipped
-        return Taps(start + skipped * form.dilation, count, form.dilation, form.window)
+        first = start + skipped * form.dilation
+        last = first + (count - 1) * form.dilation
+        # Without dilation, the real cell nearest to a tap is at the axis's own end.
+        low, high = (0, self.size - 1) if form.dilation == 1 else (first, last)
+        return Taps(first, count, form.dilation, [nearest(cell, low, high) for cell in cells])
 
     def count(self, output: Index, padding_too: bool, further: Sequence[int] = (0,)) -> Value:
         """The number of taps in each of the windows that lie `further` on from `output`."""

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from strida.core.dtypes import Number
 from strida.kernel.maths import power
-from strida.kernel.types import BOOL, Type
-from strida.kernel.values import Value, constant, maximum, where
+from strida.kernel.types import Type
+from strida.kernel.values import TRUE, Value, maximum, where
 from strida.kernel.window.extremes import holds
 from strida.kernel.window.reducer import Reducer, State, is_present
 
@@ -26,7 +26,7 @@ class Cells(NamedTuple):
 
 class Share(NamedTuple):
     amount: Value
-    is_due: Value = constant(True, BOOL)
+    is_due: Value = TRUE
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ from strida.backends.cpu.window.gather import Gather, Gathering
 from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.tiles import Box, Tiling, round_up
 from strida.backends.cpu.window.views import (
+    Access,
     ArrayView,
     ScratchView,
     Spot,
     StateBuffer,
     ViewForm,
-    view_sizes,
 )
 from strida.core.spec import Strided
 from strida.core.window import Windows, ceil_div
@@ -74,9 +74,10 @@ def plan(
     sizes |= nest.sizes() | tiling.sizes() | {"c.grain": grain.c}
     steps = [*schedule.steps(nest)[:2], *gathering.steps(nest)[::2]]
     viewed, strides = [x, dy, x, dx], [nest.strides[n] for n in (0, 1, 0, 2)]
-    for view in zip(VIEWS, viewed, strides, steps, strict=True):
-        sizes |= view_sizes(*view)
-    views, buffers = tuple(map(ViewForm.of, viewed, steps)), (at_x, at_dy, at_x, at_dx)
+    accesses = [Access(*view) for view in zip(VIEWS, viewed, strides, steps, strict=True)]
+    for access in accesses:
+        sizes |= access.sizes()
+    views, buffers = tuple(access.form for access in accesses), (at_x, at_dy, at_x, at_dx)
     form = Form(gradient, schedule, gathering, nest.forms, views, buffers, nest.is_row_major)
     return [Launch(generate, form, sizes, tiling.chunks, scratch_bytes)]
 
@@ -125,7 +126,7 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
     ranges = (axis.windows_over(*ends) for axis, *ends in zip(space.axes, *cells, strict=True))
     windows = Box(*(Six(*ends) for ends in zip(*ranges, strict=True)))
     buffer = StateBuffer(arguments.scratch, gradient.fields, space.size("notes.length"))
-    notes = [_notes_view(space, field, windows) for field in buffer.fields]
+    notes = [_notes_view(target, space, field, windows) for field in buffer.fields]
 
     def write_note(spot: Spot, results: State) -> None:
         note = gradient.note(results, dy.load(spot).to(gradient.total))
@@ -139,6 +140,7 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
     with when((windows.start.h < windows.stop.h) & (windows.start.w < windows.stop.w)):
         form.schedule.emit(fold, windows)
     form.gathering.emit(Gather(target, space, gradient, notes, gathered_x, dx, buffer.end), cells)
+    dx.close()
 
 
 def _cells_of(space: Space, chunk: Value) -> Box:
@@ -150,7 +152,7 @@ def _cells_of(space: Space, chunk: Value) -> Box:
     return Box(box.start._replace(c=c), box.stop)
 
 
-def _notes_view(space: Space, memory: Pointer, windows: Box) -> ScratchView:
+def _notes_view(target: Target, space: Space, memory: Pointer, windows: Box) -> ScratchView:
     strides = Six(*(space.size(f"notes.{axis}") for axis in Six._fields))._replace(c=constant(1))
     corner = sum(start * stride for start, stride in zip(windows.start, strides, strict=True))
-    return ScratchView(memory + (MARGIN - corner), strides)
+    return ScratchView(target, memory + (MARGIN - corner), strides)

@@ -1,6 +1,8 @@
 """What every forward schedule is given, and the steps that they share."""
 
+import functools
 import itertools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -15,8 +17,8 @@ from strida.kernel.calling import Arguments
 from strida.kernel.control import loop
 from strida.kernel.memory import Pointer
 from strida.kernel.types import INT32, Type
-from strida.kernel.values import Value, constant, minimum
-from strida.kernel.window.axis import Axis, AxisForm, Taps
+from strida.kernel.values import TRUE, Value, constant
+from strida.kernel.window.axis import Axis, AxisForm, Taps, nearest
 from strida.kernel.window.reducer import Counts, Reducer, State, StateVariable
 
 # Loops over taps are unrolled up to this many loads. More would only slow the compiler down.
@@ -46,6 +48,11 @@ class Schedule(ABC):
     @abstractmethod
     def grain(self, nest: Nest) -> Six[int]:
         """Boxes are best cut at multiples of this."""
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether each load moves on by one short stride, which the hardware prefetches best."""
+        return False
 
     def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
         """The bytes of scratch memory for a box of this size, and sizes that describe them."""
@@ -122,6 +129,16 @@ class Fold:
 
         return self.over(taps, read, [spot.lanes.count for spot in spots], self.is_row_major)
 
+    def input_row(
+        self, position: Six[Value], row: Value, last: Value, spots: Sequence[Spot]
+    ) -> list[State]:
+        """One row along h, folded along d. Rows before 0 or after `last` add nothing new."""
+        tap = nearest(row, 0, last)
+        states = self.columns([self.space.axes.d.taps(position.d), Taps.single(tap.cell)], spots)
+        if self.reducer.idempotent or not self.space.axes.h.form.clipped:
+            return states
+        return [self.reducer.only(tap.is_real, state) for state in states]
+
     def over(
         self,
         taps: Sequence[Taps],
@@ -157,13 +174,10 @@ class Fold:
         read: Callable[..., list[State]],
         in_order: bool,
     ) -> list[State]:
-        """A tap past the last real one reads that one again, which saves a branch."""
         totals: list[State] = []
-        for numbers in itertools.product(*(range(axis.most or 0) for axis in taps)):
-            cells, is_real = [], constant(0) == 0
-            for number, axis in zip(numbers, taps, strict=True):
-                cells.append(axis.first + (number and minimum(number, axis.count - 1) * axis.step))
-                is_real &= number == 0 or number < axis.count
+        for combination in itertools.product(*(axis.listed for axis in taps)):
+            cells = (tap.cell for tap in combination)
+            is_real = functools.reduce(operator.and_, (tap.is_real for tap in combination), TRUE)
             states = read(*outer_cells, *cells)
             if not self.reducer.idempotent:
                 states = [self.reducer.only(is_real, state) for state in states]
@@ -178,8 +192,8 @@ def _axes_to_loop(taps: Sequence[Taps], vectors: int) -> int:
     """How many of the outer axes get a loop. The rest are unrolled."""
     loads = vectors
     for position in reversed(range(len(taps))):
-        most = taps[position].most
-        if most is None or (most > 1 and loads * most > MOST_UNROLLED_LOADS):
+        most = len(taps[position].listed)
+        if not most or (most > 1 and loads * most > MOST_UNROLLED_LOADS):
             return position + 1
         loads *= most
     return 0

@@ -8,7 +8,7 @@ from strida.backends.cpu.window import schedules
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule, Space
 from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.tiles import Box, Tiling
-from strida.backends.cpu.window.views import ArrayView, Spot, ViewForm, view_sizes
+from strida.backends.cpu.window.views import Access, ArrayView, Spot, ViewForm
 from strida.core.spec import Strided
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.types import Type
@@ -42,9 +42,13 @@ def plan(
     tiling = Tiling.of(nest.outputs, schedule.grain(nest), sum(a.spec.nbytes for a in arrays))
     scratch_bytes, sizes = schedule.scratch(problem, tiling.tile)
     sizes |= nest.sizes() | tiling.sizes()
-    for view in zip(ARRAYS, arrays, nest.strides, steps, strict=False):
-        sizes |= view_sizes(*view)
-    views = tuple(map(ViewForm.of, arrays, steps))
+    accesses = [
+        Access(*view, schedule.is_regular)
+        for view in zip(ARRAYS, arrays, nest.strides, steps, strict=False)
+    ]
+    for access in accesses:
+        sizes |= access.sizes()
+    views = tuple(access.form for access in accesses)
     form = Form(reducer, schedule, nest.forms, views, nest.is_row_major)
     return [Launch(generate, form, sizes, tiling.chunks, scratch_bytes)]
 
@@ -63,3 +67,5 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
     box = Box.of_chunk(arguments, chunk, Six(*(axis.outputs for axis in space.axes)))
     fold = Fold(target, space, form.reducer, x, store, arguments.scratch, form.is_row_major)
     form.schedule.emit(fold, box)
+    for view in results:
+        view.close()

@@ -9,13 +9,13 @@ from strida.backends.cpu.window.channels import ChannelBlocks
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule, Space
 from strida.backends.cpu.window.gather import Gather, Gathering, Total
 from strida.backends.cpu.window.nest import Nest, Six
-from strida.backends.cpu.window.packing import Packing, dense_spots, pixels_for_whole_vectors
+from strida.backends.cpu.window.packing import LONGEST_WHOLE_ROW, Block, Packing
 from strida.backends.cpu.window.tiles import Box, power_of_two_from
 from strida.backends.cpu.window.views import Spot
 from strida.core.window import Windows, ceil_div
-from strida.kernel.control import loop, otherwise, when
+from strida.kernel.control import loop
 from strida.kernel.types import BOOL, FLOAT64, INT32
-from strida.kernel.values import Value, clamp, constant
+from strida.kernel.values import TRUE, Value, clamp, constant
 from strida.kernel.window.axis import FAR, AxisForm
 from strida.kernel.window.gradients import Gradient
 from strida.kernel.window.reducer import State, take_lanes
@@ -63,35 +63,28 @@ class _InBlocks(Gathering):
     """Vectors run along rows, a block of pixels at a time."""
 
     packing: Packing
-    lanes: int
-    pixels: int
-    is_one_block: bool
+    block: Block
 
     def steps(self, nest: Nest) -> list[int]:
         return self.packing.steps(nest)
 
     def grain(self, nest: Nest) -> Six[int]:
-        return Six(1, 1, 1, 1, self.pixels, nest.inputs.c)
+        return Six(1, 1, 1, 1, self.block.pixels, nest.inputs.c)
 
     def emit(self, gather: Gather, box: Box) -> None:
         with box.each_row() as row:
-            if self.is_one_block:
-                self._block(gather, row, gather.space.axes.w.size)
-                return
-            with loop(box.start.w, box.stop.w, self.pixels) as first:
-                with when(self._is_inside(gather, first) & (first + self.pixels <= box.stop.w)):
-                    self._block(gather, row._replace(w=first), None)
-                with otherwise():
-                    self._block(gather, row._replace(w=first), box.stop.w)
 
-    def _block(self, gather: Gather, block: Six[Value], stop: Value | None) -> None:
-        spots = list(dense_spots(block, self.pixels, self.packing.channels, self.lanes, stop))
-        with gather.totals(spots) as totals, gather.each_row_of_windows(block) as windows:
-            self._add_row(gather, totals, windows)
+            def emit_block(first: Value, stop: Value | None) -> None:
+                position = row._replace(w=first)
+                with gather.totals(self.block.spots(position, stop)) as totals:
+                    with gather.each_row_of_windows(position) as windows:
+                        self._add_row(gather, totals, windows)
 
-    def _is_inside(self, gather: Gather, first: Value) -> Value | bool:
+            self.block.each(box, lambda first: self._is_inside(gather, first), emit_block)
+
+    def _is_inside(self, gather: Gather, first: Value) -> Value:
         """Whether every window that the block's pattern calls for exists."""
-        return True
+        return TRUE
 
     @abstractmethod
     def _add_row(self, gather: Gather, totals: list[Total], windows: Six[Value]) -> None:
@@ -122,17 +115,16 @@ class AlongRows(_InBlocks):
         overlap = ceil_div(w.extent, w.stride)
         if packing is None or not nest.forms.w.window or overlap > MOST_WINDOWS_OVER_A_CELL:
             return None
-        room = max(power_of_two_from(w.size * packing.channels), lanes // 2)
-        if room <= VECTORS_PER_BLOCK * lanes:
-            return cls(packing, lanes, room // packing.channels, True, w.before % w.stride)
-        vectors = VECTORS_PER_BLOCK if overlap <= 4 else 1
-        pixels = pixels_for_whole_vectors(w.stride, packing.channels, lanes, vectors)
-        return cls(packing, lanes, pixels, False, w.before % w.stride)
+        block = Block.of_row(w.size, packing.channels, lanes)
+        if block.vectors > LONGEST_WHOLE_ROW:
+            vectors = VECTORS_PER_BLOCK if overlap <= 4 else 1
+            block = Block.of_about(vectors, packing.channels, lanes, multiple=w.stride)
+        return cls(packing, block, w.before % w.stride)
 
     def _is_inside(self, gather: Gather, first: Value) -> Value:
         w = gather.space.axes.w
         overlap = ceil_div(w.extent.known, w.stride.known)
-        last_window = (first + self.pixels - 1 + w.before) // w.stride
+        last_window = (first + self.block.pixels - 1 + w.before) // w.stride
         return ((first + w.before) // w.stride >= overlap - 1) & (last_window < w.outputs)
 
     def _add_row(self, gather: Gather, totals: list[Total], windows: Six[Value]) -> None:
@@ -163,14 +155,17 @@ class AlongSpans(_InBlocks):
         packing = Packing.of(problem.nest, problem.lanes, dense=True)
         if packing is None or problem.nest.windows.w.dilation > 1:
             return None
-        is_whole = problem.nest.forms.w.kind == "whole"
-        vectors = VECTORS_PER_BLOCK if is_whole else 1
-        pixels = pixels_for_whole_vectors(1, packing.channels, problem.lanes, vectors)
-        return cls(packing, problem.lanes, pixels, is_whole and problem.nest.inputs.w <= pixels)
+        w, lanes = problem.nest.windows.w, problem.lanes
+        if problem.nest.forms.w.kind != "whole":
+            return cls(packing, Block.of_about(1, packing.channels, lanes))
+        block = Block.of_row(w.size, packing.channels, lanes)
+        if block.vectors > LONGEST_WHOLE_ROW:
+            block = Block.of_about(VECTORS_PER_BLOCK, packing.channels, lanes)
+        return cls(packing, block)
 
     def _add_row(self, gather: Gather, totals: list[Total], windows: Six[Value]) -> None:
         w, first = gather.space.axes.w, windows.w
-        stop = clamp(first + self.pixels, 0, w.size)
+        stop = clamp(first + self.block.pixels, 0, w.size)
         with loop(*w.windows_over(first, stop)) as window:
             taps = w.taps(window)
             for total in totals:

@@ -1,15 +1,16 @@
 """Vectors that run along a row, across pixels and the few channels that each one has."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.nest import Nest, Six
-from strida.backends.cpu.window.tiles import power_of_two_from
+from strida.backends.cpu.window.tiles import Box, power_of_two_from, round_up
 from strida.backends.cpu.window.views import Spot
 from strida.core.window import ceil_div
-from strida.kernel.values import Value, minimum
+from strida.kernel.control import loop, otherwise, when
+from strida.kernel.values import Value, constant, minimum
 
 Count = TypeVar("Count", int, Value)
 
@@ -17,6 +18,8 @@ MOST_CHANNELS = 8
 # Loading the gaps between pixels too beats picking the cells out one by one, up to this pitch.
 LARGEST_PITCH = 4
 MOST_VECTORS_FOR_WHOLE_PIXELS = 6
+# In vectors. Each length up to this one is a kernel of its own.
+LONGEST_WHOLE_ROW = 8
 
 
 class Packing(NamedTuple):
@@ -62,28 +65,68 @@ class Packing(NamedTuple):
         """From the first lane of a run of pixels to just past its last."""
         return (pixels - 1) * self.pitch + max(self.offsets) + 1
 
-    def source_lanes(self, spot: Spot, stride: int) -> list[int | None]:
+    def source_lanes(self, spot: Spot, stride: int) -> list[int]:
         """For each lane of a spot of results, the lane of its window's first tap."""
         assert isinstance(spot.skip, int)
         cells = (divmod(spot.skip + lane, self.channels) for lane in range(spot.lanes.count))
         return [pixel * stride * self.pitch + self.offsets[channel] for pixel, channel in cells]
 
 
-def pixels_for_whole_vectors(unit: int, channels: int, lanes: int, vectors: int) -> int:
-    """A multiple of `unit` pixels that takes about this many vectors, if it can with no lane idle."""
-    cells = math.lcm(unit * channels, lanes)
-    if cells > MOST_VECTORS_FOR_WHOLE_PIXELS * lanes:
-        cells = unit * channels
-    return max(vectors * lanes // cells, 1) * cells // channels
+class Block(NamedTuple):
+    """A run of pixels along a dense row, which a kernel takes at one time."""
+
+    pixels: int
+    channels: int
+    lanes: int
+    # A short row is one block, whose masks are worked out once and cover only its last vector.
+    is_whole_row: bool = False
+
+    @classmethod
+    def of_row(cls, pixels: int, channels: int, lanes: int) -> "Block":
+        """All rows that take as many vectors get the same block, and so the same kernel."""
+        lanes = lanes_for_row(pixels * channels, lanes)
+        return cls(round_up(pixels * channels, lanes) // channels, channels, lanes, True)
+
+    @classmethod
+    def of_about(cls, vectors: int, channels: int, lanes: int, multiple: int = 1) -> "Block":
+        """A multiple of some number of pixels, with no lane idle if that takes few vectors."""
+        cells = math.lcm(multiple * channels, lanes)
+        if cells > MOST_VECTORS_FOR_WHOLE_PIXELS * lanes:
+            cells = multiple * channels
+        return cls(max(vectors * lanes // cells, 1) * cells // channels, channels, lanes)
+
+    @property
+    def vectors(self) -> int:
+        return ceil_div(self.pixels * self.channels, self.lanes)
+
+    def spots(self, position: Six[Value], stop: Value | None) -> list[Spot]:
+        """`stop` is where along w the block is cut short. None is for a block inside its row."""
+        pixels = self.pixels if stop is None else minimum(stop - position.w, self.pixels)
+        spots = []
+        for vector in range(self.vectors):
+            skip = vector * self.lanes
+            is_full = self.is_whole_row and vector < self.vectors - 1
+            lanes = Lanes(self.lanes, 0, None if is_full else pixels * self.channels - skip)
+            along = tuple((skip + lane) // self.channels for lane in range(self.lanes))
+            spots.append(Spot(position, lanes, skip, along, is_inside=stop is None))
+        return spots
+
+    def each(
+        self,
+        box: Box,
+        is_inside: Callable[[Value], Value],
+        emit: Callable[[Value, Value | None], None],
+    ) -> None:
+        """Loop along w. `emit` takes a block's first pixel and `stop`, as `spots` does."""
+        if self.is_whole_row:
+            emit(constant(0), box.stop.w)
+            return
+        with loop(box.start.w, box.stop.w, self.pixels) as first:
+            with when(is_inside(first) & (first + self.pixels <= box.stop.w)):
+                emit(first, None)
+            with otherwise():
+                emit(first, box.stop.w)
 
 
-def dense_spots(
-    position: Six[Value], pixels: int, channels: int, lanes: int, stop: Value | None
-) -> Iterator[Spot]:
-    """The vectors of a run of pixels. `stop` is where along w it is cut short, if it may be."""
-    cells = pixels * channels
-    count = min(lanes, power_of_two_from(cells))
-    for skip in range(0, ceil_div(cells, count) * count, count):
-        left = cells if stop is None else minimum(stop - position.w, pixels) * channels
-        along = tuple((skip + lane) // channels for lane in range(count))
-        yield Spot(position, Lanes(count, 0, left - skip), skip, along, is_inside=stop is None)
+def lanes_for_row(cells: int, widest: int) -> int:
+    return min(max(power_of_two_from(cells), widest // 4, 2), widest)

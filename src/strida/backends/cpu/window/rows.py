@@ -5,35 +5,37 @@ registers then supply the taps along w.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule, split_run
 from strida.backends.cpu.window.nest import Nest, Six
-from strida.backends.cpu.window.packing import Packing, dense_spots, pixels_for_whole_vectors
-from strida.backends.cpu.window.tiles import Box, power_of_two_from
+from strida.backends.cpu.window.packing import LONGEST_WHOLE_ROW, Block, Packing, lanes_for_row
+from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import Spot
-from strida.core.window import Windows, ceil_div
-from strida.kernel.control import loop, otherwise, when
+from strida.core.window import ceil_div
+from strida.kernel.control import when
 from strida.kernel.types import Type
-from strida.kernel.values import Value
+from strida.kernel.values import Value, minimum
 from strida.kernel.window.reducer import Reducer, State, take_lanes
 
 WIDEST_WINDOW = 16
 VECTORS_PER_BLOCK = 4
 MOST_VECTORS_UNDER_A_WINDOW = 8
-# A row that fits in one of these numbers of vectors is a single block, whose masks are worked
-# out once. Each is a kernel of its own, so there are few.
-SHORT_ROWS = (1, 2, 4, 8)
+TALLEST_GROUP = 4
 
 
 @dataclass(frozen=True)
 class Rows(Schedule):
     packing: Packing
+    block: Block  # Of results.
     lanes: int
-    pixels: int  # The results in one block.
-    is_one_block: bool
+    vectors: int  # Of input, for one block.
+    # The lanes of padding before the first of them. Only a whole row leaves its padding unloaded.
+    padding: int
+    group: int  # Output rows that are made together, and share the input rows common to them.
 
     @classmethod
     def choose(cls, problem: Problem) -> "Rows | None":
@@ -43,79 +45,130 @@ class Rows(Schedule):
             return None
         if packing.lanes_of(w.extent) > MOST_VECTORS_UNDER_A_WINDOW * lanes:
             return None
-        needed = _lanes_under(packing, w, w.outputs)
-        if needed <= SHORT_ROWS[-1] * lanes // max(len(problem.reducer.fields), 1):
-            room = max(power_of_two_from(needed), lanes // 2)
-            pixels = (room - packing.lanes_of(w.extent)) // (w.stride * packing.pitch) + 1
-            return cls(packing, min(lanes, room), pixels, is_one_block=True)
-        vectors = max(VECTORS_PER_BLOCK // w.stride, 1)
-        pixels = pixels_for_whole_vectors(1, packing.channels, lanes, vectors)
-        return cls(packing, lanes, pixels, is_one_block=False)
+        cells, padding = packing.lanes_of(w.size), w.before * packing.pitch
+        # At stride 1, the registers are better spent on a group of rows.
+        longest = problem.target.registers // 2 if w.stride > 1 else LONGEST_WHOLE_ROW
+        if cells * max(len(problem.reducer.fields), 1) <= longest * lanes:
+            block = Block.of_row(w.outputs, packing.channels, lanes)
+            lanes = lanes_for_row(cells, lanes)
+        else:
+            block = Block.of_about(max(VECTORS_PER_BLOCK // w.stride, 1), packing.channels, lanes)
+            cells, padding = packing.lanes_of((block.pixels - 1) * w.stride + w.extent), 0
+        vectors = ceil_div(cells, lanes)
+        return cls(packing, block, lanes, vectors, padding, _group(problem, vectors))
+
+    @property
+    def is_regular(self) -> bool:
+        return self.block.is_whole_row and self.vectors <= LONGEST_WHOLE_ROW
 
     def steps(self, nest: Nest) -> list[int]:
         return self.packing.steps(nest)
 
     def grain(self, nest: Nest) -> Six[int]:
-        return Six(1, 1, 1, 1, self.pixels, nest.inputs.c)
+        return Six(1, 1, 1, self.group, self.block.pixels, nest.inputs.c)
 
     def emit(self, fold: Fold, box: Box) -> None:
         w = fold.space.axes.w
-        with box.each_row() as row:
-            if self.is_one_block:
-                self._block(fold, row, w.outputs)
-                return
-            with loop(box.start.w, box.stop.w, self.pixels) as first:
-                start, block = w.start(first), row._replace(w=first)
-                room = self.packing.lanes_of(w.size - start)
-                fits = (start >= 0) & (room >= self._vectors(fold) * self.lanes)
-                with when(fits & (first + self.pixels <= box.stop.w)):
-                    self._block(fold, block, None)
-                with otherwise():
-                    self._block(fold, block, box.stop.w)
 
-    def _vectors(self, fold: Fold) -> int:
-        w = fold.space.axes.w
-        cells = (self.pixels - 1) * w.stride.known + w.extent.known
-        return ceil_div(self.packing.lanes_of(cells), self.lanes)
+        def is_inside(first: Value) -> Value:
+            room = self.packing.lanes_of(w.size - w.start(first))
+            return (w.start(first) >= 0) & (room >= self.vectors * self.lanes)
 
-    def _block(self, fold: Fold, block: Six[Value], stop: Value | None) -> None:
-        """`stop` is None for a block that is complete, and whose loads all lie in the row."""
-        w = fold.space.axes.w
-        columns = self._columns(fold, block, at_edge=stop is not None)
-        taps = _Taps(fold.reducer, columns, self.lanes, w.form.dilation * self.packing.pitch)
-        for spot in dense_spots(block, self.pixels, self.packing.channels, self.lanes, stop):
-            starts = self.packing.source_lanes(spot, w.stride.known)
-            used = self.pixels * self.packing.channels - spot.skip
-            starts[used:] = [None] * len(starts[used:])
-            fold.deliver(spot, taps.fold(starts, w.window.known, w.stride.known))
+        with box.each_row(self.group) as position:
+            h = position.h
 
-    def _columns(self, fold: Fold, block: Six[Value], at_edge: bool) -> list[State]:
-        """The block's input cells, folded along d and h. Padding is the reducer's identity."""
+            def emit_block(first: Value, stop: Value | None) -> None:
+                block = position._replace(w=first)
+                spots = self._input_spots(fold, block, at_edge=stop is not None)
+                for row, columns in enumerate(self._columns(fold, box, block, spots)):
+                    with when(row == 0 or h + row < box.stop.h):
+                        placed = [_placed(fold, *pair) for pair in zip(spots, columns, strict=True)]
+                        self._fold_along_w(fold, block._replace(h=h + row), stop, placed)
+
+            self.block.each(box, is_inside, emit_block)
+
+    def _input_spots(self, fold: Fold, block: Six[Value], at_edge: bool) -> list[Spot]:
         w, packing = fold.space.axes.w, self.packing
-        start = w.start(block.w)
+        start = block.w if self.block.is_whole_row else w.start(block.w)
         spots = []
-        for skip in range(0, self._vectors(fold) * self.lanes, self.lanes):
-            first, stop = -start * packing.pitch - skip, packing.lanes_of(w.size - start) - skip
-            lanes = Lanes(self.lanes, first if w.form.clipped else 0, stop)
+        for vector in range(self.vectors):
+            skip, lanes = vector * self.lanes, Lanes(self.lanes)
+            if at_edge and (vector == self.vectors - 1 or not self.block.is_whole_row):
+                first = -start * packing.pitch - skip if w.form.clipped else 0
+                lanes = Lanes(self.lanes, first, packing.lanes_of(w.size - start) - skip)
             pixels = tuple((skip + lane) // packing.pitch for lane in range(self.lanes))
-            spot = Spot(block._replace(w=start), Lanes(self.lanes), skip + packing.origin, pixels)
-            spots.append(spot._replace(lanes=lanes) if at_edge else spot)
-        states = fold.columns(fold.row_taps(block), spots)
-        return [self._placed(fold, *pair) for pair in zip(spots, states, strict=True)]
+            spots.append(Spot(block._replace(w=start), lanes, skip + packing.origin, pixels))
+        return spots
 
-    def _placed(self, fold: Fold, spot: Spot, state: State) -> State:
-        def along_w(type: Type) -> Value:
-            start = (spot.position.w * fold.space.weights.w).to(type)
-            return fold.space.lane_indices(spot.pixels, type) + start
+    def _columns(
+        self, fold: Fold, box: Box, block: Six[Value], spots: list[Spot]
+    ) -> Sequence[Sequence[State]]:
+        """For each output row of the group, the spots folded along d and h."""
+        if self.group == 1:
+            return [fold.columns(fold.row_taps(block), spots)]
+        h = fold.space.axes.h
+        last = minimum(h.start(box.stop.h - 1) + h.window, h.size) - 1
+        rows = [h.start(block.h) + row for row in range(h.window.known + self.group - 1)]
+        by_spot = (
+            _overlapping_folds(
+                fold, [fold.input_row(block, r, last, [spot])[0] for r in rows], self.group
+            )
+            for spot in spots
+        )
+        return list(zip(*by_spot, strict=True))
 
-        state = fold.reducer.moved(state, along_w)
-        if not fold.space.axes.w.form.clipped:
-            return state  # Lanes past the row's end feed only results that are not stored.
-        return fold.reducer.only(spot.lanes.mask(fold.target), state)
+    def _fold_along_w(
+        self, fold: Fold, block: Six[Value], stop: Value | None, columns: list[State]
+    ) -> None:
+        w = fold.space.axes.w
+        gap = w.form.dilation * self.packing.pitch
+        taps = _Taps(
+            fold.reducer, columns, self.lanes, gap, w.form.clipped and self.block.is_whole_row
+        )
+        cells = self.block.pixels * self.block.channels
+        for vector, spot in enumerate(self.block.spots(block, stop)):
+            starts = self.packing.source_lanes(spot, w.stride.known)
+            used = [start - self.padding for start in starts[: cells - vector * len(starts)]]
+            unused = [None] * (len(starts) - len(used))
+            fold.deliver(spot, taps.fold([*used, *unused], w.window.known, w.stride.known))
 
 
-def _lanes_under(packing: Packing, w: Windows, results: int) -> int:
-    return packing.lanes_of((results - 1) * w.stride + w.extent)
+def _group(problem: Problem, vectors: int) -> int:
+    h, fields = problem.nest.forms.h, len(problem.reducer.fields)
+    if not fields or h.stride != 1 or h.dilation > 1 or not 3 <= (h.window or 0) <= WIDEST_WINDOW:
+        return 1
+    # A third of the registers are left for constants and work in progress.
+    fitting = problem.target.registers * 2 // 3 // (vectors * fields)
+    return max(min(fitting, h.window or 1, TALLEST_GROUP), 1)
+
+
+def _overlapping_folds(fold: Fold, rows: list[State], count: int) -> list[State]:
+    """Fold each of `count` runs of rows, which start one apart, from the rows they all share."""
+
+    def combine(a: State, b: State) -> State:
+        return fold.reducer.combine(a, b, fold.is_row_major)
+
+    above, shared, below = rows[: count - 1], rows[count - 1 : 1 - count], rows[1 - count :]
+    upwards = itertools.accumulate(
+        reversed(above),
+        lambda run, row: combine(row, run),
+        initial=functools.reduce(combine, shared),
+    )
+    tops = list(upwards)[::-1]
+    return [tops[0], *map(combine, tops[1:], itertools.accumulate(below, combine))]
+
+
+def _placed(fold: Fold, spot: Spot, state: State) -> State:
+    """Complete the indices of folded columns, and put the identity where they are padding."""
+
+    def along_w(type: Type) -> Value:
+        start = (spot.position.w * fold.space.weights.w).to(type)
+        return fold.space.lane_indices(spot.pixels, type) + start
+
+    state = fold.reducer.moved(state, along_w)
+    if not fold.space.axes.w.form.clipped:
+        return state  # Lanes past the row's end feed only results that are not stored.
+    return fold.reducer.only(spot.lanes.mask(fold.target), state)
 
 
 class _Taps:
@@ -125,8 +178,11 @@ class _Taps:
     13 taps take four steps and not twelve.
     """
 
-    def __init__(self, reducer: Reducer, columns: list[State], lanes: int, gap: int) -> None:
+    def __init__(
+        self, reducer: Reducer, columns: list[State], lanes: int, gap: int, is_padded: bool
+    ) -> None:
         self.reducer, self.columns, self.lanes, self.gap = reducer, columns, lanes, gap
+        self.is_padded = is_padded  # Otherwise, no lane outside the registers matters.
         self._runs = functools.cache(self._runs_in_vector)
 
     def fold(self, starts: Sequence[int | None], taps: int, stride: int = 1) -> State:
@@ -137,18 +193,22 @@ class _Taps:
         )
 
     def _pick(self, starts: Sequence[int | None], length: int) -> State:
-        wanted = sorted({start // self.lanes for start in starts if start is not None})
-        vectors = [self._runs(vector, length) for vector in wanted]
-        lanes = [
-            n if n is None else wanted.index(n // self.lanes) * self.lanes + n % self.lanes
-            for n in starts
-        ]
-        return take_lanes(vectors, lanes)
+        """The runs of this length that begin at these lanes."""
+        reach, end = (length - 1) * self.gap, len(self.columns) * self.lanes
+        # Runs of a level are laid out from the first one that touches a register.
+        lead = reach if self.is_padded else 0
+        places = {n: n + lead for n in starts if n is not None and -lead <= n < end}
+        wanted = sorted({place // self.lanes for place in places.values()})
+        vectors = [self._runs(vector * self.lanes - lead, length) for vector in wanted]
+        outside = len(vectors) * self.lanes if self.is_padded else None
+        lanes = {
+            start: wanted.index(place // self.lanes) * self.lanes + place % self.lanes
+            for start, place in places.items()
+        }
+        picks = [start if start is None else lanes.get(start, outside) for start in starts]
+        return take_lanes([*vectors, self.reducer.empty(self.lanes)], picks)
 
-    def _runs_in_vector(self, vector: int, length: int) -> State:
-        """The run of this length that starts in each lane."""
+    def _runs_in_vector(self, first: int, length: int) -> State:
         if length == 1:
-            return self.columns[vector]
-        limit = len(self.columns) * self.lanes - (length - 1) * self.gap
-        starts = range(vector * self.lanes, (vector + 1) * self.lanes)
-        return self.fold([start if start < limit else None for start in starts], length)
+            return self.columns[first // self.lanes]
+        return self.fold(range(first, first + self.lanes), length)

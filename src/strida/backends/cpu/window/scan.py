@@ -15,14 +15,13 @@ from dataclasses import dataclass
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule, split_run
 from strida.backends.cpu.window.nest import Nest, Six
-from strida.backends.cpu.window.packing import Packing, dense_spots, pixels_for_whole_vectors
+from strida.backends.cpu.window.packing import Block, Packing
 from strida.backends.cpu.window.tiles import Box, round_up
 from strida.backends.cpu.window.views import Spot, StateBuffer
 from strida.core.window import ceil_div
-from strida.kernel.control import loop, otherwise, when
+from strida.kernel.control import loop, when
 from strida.kernel.types import Type
-from strida.kernel.values import Index, Value, clamp, constant, maximum, minimum
-from strida.kernel.window.axis import Taps
+from strida.kernel.values import Index, Value, constant, maximum, minimum
 from strida.kernel.window.reducer import State, take_lanes
 
 WIDEST_EXTENT = 2**16
@@ -42,8 +41,7 @@ CELLS, RUNS, OTHER_RUNS, PREFIX, SUFFIXES = range(5)
 @dataclass(frozen=True)
 class Scan(Schedule):
     packing: Packing
-    lanes: int
-    pixels: int  # The results that the last pass makes at a time.
+    block: Block  # Of the last pass.
     runs_along_h: bool
 
     @classmethod
@@ -54,8 +52,11 @@ class Scan(Schedule):
             return None
         height = nest.forms.h.window or 0
         runs = LOWEST_RUNNING_WINDOW * h.stride <= height <= HIGHEST_RUNNING_WINDOW
-        pixels = pixels_for_whole_vectors(1, packing.channels, lanes, 2)
-        return cls(packing, lanes, pixels, runs and h.dilation == 1)
+        return cls(packing, Block.of_about(2, packing.channels, lanes), runs and h.dilation == 1)
+
+    @property
+    def lanes(self) -> int:
+        return self.block.lanes
 
     def steps(self, nest: Nest) -> list[int]:
         return self.packing.steps(nest)
@@ -67,11 +68,11 @@ class Scan(Schedule):
         )
         columns = ceil_div(w.outputs, ceil_div(w.outputs * w.stride, cells))
         rows = WINDOWS_PER_TILE * h.window if self.runs_along_h else 1
-        return Six(1, 1, 1, rows, round_up(columns, self.pixels), nest.inputs.c)
+        return Six(1, 1, 1, rows, round_up(columns, self.block.pixels), nest.inputs.c)
 
     def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
         h, w = problem.nest.windows.h, problem.nest.windows.w
-        cells = (tile.w + self.pixels) * w.stride + w.extent
+        cells = (tile.w + self.block.pixels) * w.stride + w.extent
         # Whole vectors overshoot the end of a line, and so does the padding that follows them.
         line = round_up(cells * self.packing.pitch, self.lanes) + 3 * self.lanes
         lines = SUFFIXES + h.window if self.runs_along_h else PREFIX
@@ -176,32 +177,25 @@ class _Lines:
 
     def _read(self, position: Six[Value], row: Value, spot: Spot) -> State:
         """One input row, which may be padding, folded along d."""
-        axes = self.fold.space.axes
-        nearest = clamp(row, 0, axes.h.size - 1)
-        taps = [axes.d.taps(position.d), Taps(nearest, constant(1), 1, 1)]
-        (state,) = self.fold.columns(taps, [spot])
-        return self.reducer.only(row == nearest, state) if axes.h.form.clipped else state
+        return self.fold.input_row(position, row, self.fold.space.axes.h.size - 1, [spot])[0]
 
     def fold_along_w(self, row: Six[Value]) -> None:
         w, box, scan = self.fold.space.axes.w, self.box, self.scan
         windows = self._runs(w.window.known, RUNS)
 
-        def deliver(block: Six[Value], stop: Value | None) -> None:
-            start = (block.w - box.start.w) * w.stride * scan.packing.pitch
-            for spot in dense_spots(block, scan.pixels, scan.packing.channels, self.lanes, stop):
+        def deliver(first: Value, stop: Value | None) -> None:
+            start = (first - box.start.w) * w.stride * scan.packing.pitch
+            for spot in scan.block.spots(row._replace(w=first), stop):
                 lanes = scan.packing.source_lanes(spot, w.stride.known)
-                first = min(lanes)
-                offsets = range(first, max(lanes) + 1, self.lanes)
-                vectors = [windows(start + offset) for offset in offsets]
-                self.fold.deliver(spot, take_lanes(vectors, [lane - first for lane in lanes]))
+                lowest = min(lanes)
+                vectors = [windows(start + n) for n in range(lowest, max(lanes) + 1, self.lanes)]
+                self.fold.deliver(spot, take_lanes(vectors, [lane - lowest for lane in lanes]))
 
-        with loop(box.start.w, box.stop.w, scan.pixels) as first:
-            last = first + scan.pixels - 1
-            is_inside = (w.start(first) >= 0) & (w.start(last) + w.extent <= w.size)
-            with when(is_inside & (last < box.stop.w)):
-                deliver(row._replace(w=first), None)
-            with otherwise():
-                deliver(row._replace(w=first), box.stop.w)
+        def is_inside(first: Value) -> Value:
+            end = w.start(first + scan.block.pixels - 1) + w.extent
+            return (w.start(first) >= 0) & (end <= w.size)
+
+        scan.block.each(box, is_inside, deliver)
 
     def _runs(self, taps: int, spare: int) -> Callable[[Value], State]:
         """Make the shorter runs in line `spare`; the result folds `taps` taps from any lane."""

@@ -11,7 +11,7 @@ from strida.backends.cpu.window.spans import Spans
 from strida.kernel.types import Type
 
 # From this many rows per step along h, running folds beat reading each row again.
-TALL_WINDOW = 9
+TALL_WINDOW = 12
 
 
 def lanes_for(target: Target, types: Iterable[Type]) -> int:
@@ -19,8 +19,8 @@ def lanes_for(target: Target, types: Iterable[Type]) -> int:
 
 
 def choose(problem: Problem) -> Schedule:
-    h = problem.nest.windows.h
     rows, scan = Rows.choose(problem), Scan.choose(problem)
-    if rows and scan and scan.runs_along_h and not rows.is_one_block:
+    if rows and scan and scan.runs_along_h and not rows.block.is_whole_row:
+        h = problem.nest.windows.h
         return scan if h.window >= TALL_WINDOW * h.stride else rows
     return rows or scan or Spans.choose(problem) or Channels.choose(problem)

@@ -35,11 +35,14 @@ class Tiling(NamedTuple):
             return cls(extents, extents)
         target = min(max(total_bytes // WANTED_TILES, SMALLEST_TILE_BYTES), LARGEST_TILE_BYTES)
         target = max(target, total_bytes * 2**6 // MOST_CHUNKS)
-        tile = []
-        for name, extent, multiple in zip(Six._fields, extents, grain, strict=True):
-            pieces = ceil_div(total_bytes, target * (ROW_ALLOWANCE if name in ("w", "c") else 1))
-            tile.append(min(round_up(ceil_div(extent, pieces), multiple), extent))
-            total_bytes = max(total_bytes * tile[-1] // extent, 1)
+        tile = list(extents)
+        for axis, (extent, multiple) in enumerate(zip(extents, grain, strict=True)):
+            is_in_row = Six._fields[axis] in ("w", "c")
+            pieces = ceil_div(total_bytes, target * (ROW_ALLOWANCE if is_in_row else 1))
+            tile[axis] = min(round_up(ceil_div(extent, pieces), multiple), extent)
+            if pieces * multiple <= extent:
+                break  # Whatever rounding left over, cutting further would break up a run of memory.
+            total_bytes = max(total_bytes * tile[axis] // extent, 1)
         return cls(extents, Six(*tile))
 
     @property
@@ -87,8 +90,9 @@ class Box(NamedTuple):
                 yield Six(outer, plane, d, zero, zero, zero)
 
     @contextmanager
-    def each_row(self) -> Iterator[Six[Value]]:
-        with self.each_slice() as position, loop(self.start.h, self.stop.h) as h:
+    def each_row(self, step: int = 1) -> Iterator[Six[Value]]:
+        """Loop over the axes outside w, taking `step` along h."""
+        with self.each_slice() as position, loop(self.start.h, self.stop.h, step) as h:
             yield position._replace(h=h)
 
 

@@ -12,10 +12,17 @@ from strida.backends.cpu.window.nest import Six
 from strida.backends.cpu.window.tiles import round_up
 from strida.core.spec import Strided
 from strida.kernel.calling import Arguments
-from strida.kernel.memory import Pointer
-from strida.kernel.types import Type
+from strida.kernel.control import otherwise, when
+from strida.kernel.memory import Pointer, fence
+from strida.kernel.types import INT64, UINT8, Type
 from strida.kernel.values import Index, Value, constant
 from strida.kernel.window.reducer import State
+
+# Smaller arrays are likely to be in some cache already.
+SMALLEST_PREFETCHED_BYTES = 8 * 2**20
+PREFETCH_DISTANCE = 4096
+# A result this large will have left the cache before it is read.
+SMALLEST_UNCACHED_BYTES = 24 * 2**20
 
 
 class Spot(NamedTuple):
@@ -39,20 +46,44 @@ class Source(Protocol):
 class ViewForm(NamedTuple):
     element: Type
     step: int | None  # From one lane to the next, if that is known while compiling.
-
-    @classmethod
-    def of(cls, array: Strided, step: int) -> "ViewForm":
-        return cls(Type.of(array.dtype), step if step in (0, 1) else None)
+    prefetches: bool
+    bypasses_cache: bool
 
 
-def view_sizes(name: str, array: Strided, strides: Six[int], step: int) -> dict[str, int]:
-    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    sizes = strides._asdict() | {
-        "step": step,
-        "low": sum(reach for reach in reaches if reach < 0),
-        "high": sum(reach for reach in reaches if reach > 0) + 1,
-    }
-    return {f"{name}.{key}": value for key, value in sizes.items()}
+class Access(NamedTuple):
+    """How a kernel goes through one array."""
+
+    name: str
+    array: Strided
+    strides: Six[int]
+    step: int  # From one lane to the next.
+    is_regular: bool = False  # Whether the processor's own prefetcher keeps up.
+
+    @property
+    def form(self) -> ViewForm:
+        nbytes = self.array.spec.nbytes if self.step == 1 else 0
+        return ViewForm(
+            Type.of(self.array.dtype),
+            self.step if self.step in (0, 1) else None,
+            prefetches=nbytes >= SMALLEST_PREFETCHED_BYTES and not self.is_regular,
+            bypasses_cache=nbytes >= SMALLEST_UNCACHED_BYTES and self._has_whole_lines(),
+        )
+
+    def _has_whole_lines(self) -> bool:
+        """Mixing the two kinds of store within a row is slower than either."""
+        line = CACHE_LINE // self.array.dtype.itemsize
+        *between_rows, w, _ = self.strides
+        return not any(stride % line for stride in between_rows) and (w % line == 0 or 0 < w <= 4)
+
+    def sizes(self) -> dict[str, int]:
+        shape, _, strides = self.array
+        reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+        sizes = self.strides._asdict() | {
+            "step": self.step,
+            "low": sum(reach for reach in reaches if reach < 0),
+            "high": sum(reach for reach in reaches if reach > 0) + 1,
+        }
+        return {f"{self.name}.{key}": value for key, value in sizes.items()}
 
 
 def _pointer_at(origin: Pointer, position: Six[Value], strides: Six[Value]) -> Pointer:
@@ -69,7 +100,7 @@ class ArrayView:
         def size(key: str) -> Value:
             return arguments.size(f"{name}.{key}")
 
-        self.target = target
+        self.target, self.form = target, form
         self.origin = arguments.buffer(buffer, form.element)
         self.strides = Six(*map(size, Six._fields))
         self.step = size("step") if form.step is None else constant(form.step)
@@ -79,21 +110,36 @@ class ArrayView:
         return _pointer_at(self.origin, spot.position, self.strides) + spot.skip * self.step
 
     def load(self, spot: Spot) -> Value:
-        return vectors.load(self.target, self.pointer(spot), self.step, spot.lanes, self.extent)
+        pointer = self.pointer(spot)
+        self._prefetch(pointer)
+        return vectors.load(self.target, pointer, self.step, spot.lanes, self.extent)
 
     def store(self, spot: Spot, value: Value) -> None:
-        stored = value.to(self.origin.element).spread(spot.lanes.count)
-        vectors.store(self.target, self.pointer(spot), self.step, spot.lanes, stored)
+        pointer, stored = self.pointer(spot), value.to(self.form.element).spread(spot.lanes.count)
+        # A line that is written whole need not be read first, which saves a third of the traffic.
+        may_bypass = self.form.bypasses_cache and stored.type.bytes == CACHE_LINE
+        is_line = (pointer.address.to(INT64) % CACHE_LINE == 0) & spot.lanes.are_all()
+        with when(may_bypass & is_line):
+            pointer.store_past_cache(stored)
+        with otherwise():
+            self._prefetch(pointer)
+            vectors.store(self.target, pointer, self.step, spot.lanes, stored)
+
+    def close(self) -> None:
+        """Call this after the last store."""
+        if self.form.bypasses_cache:
+            fence()
+
+    def _prefetch(self, pointer: Pointer) -> None:
+        if self.form.prefetches:
+            (pointer.to(UINT8) + PREFETCH_DISTANCE).prefetch()
 
 
 @dataclass
 class ScratchView:
-    """A dense box with a margin at each end, so that whole vectors can always be moved.
+    """A dense box with a margin at each end, so that whole vectors can always be loaded."""
 
-    It must be written from low addresses to high: the lanes of a store that do not matter land on
-    cells that are still to come.
-    """
-
+    target: Target
     origin: Pointer
     strides: Six[Value]
 
@@ -101,7 +147,8 @@ class ScratchView:
         return self._pointer(spot).load(spot.lanes.count)
 
     def store(self, spot: Spot, value: Value) -> None:
-        self._pointer(spot).store(value.spread(spot.lanes.count))
+        stored = value.spread(spot.lanes.count)
+        vectors.store(self.target, self._pointer(spot), constant(1), spot.lanes, stored)
 
     def _pointer(self, spot: Spot) -> Pointer:
         return _pointer_at(self.origin, spot.position, self.strides) + spot.skip

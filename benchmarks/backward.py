@@ -1,8 +1,8 @@
 """The forward plus the backward pass of each network layer, as in a training step."""
 
 import numpy as np
-import strida as sd
 
+import strida as sd
 from benchmarks import calls, peers
 from benchmarks.cases import Case, selected_cases
 from benchmarks.checks import SUM_TOLERANCE, check_close, check_output, checked_note

@@ -1,8 +1,8 @@
 """strida's public calls for a layer, written as a user would: results are allocated each time."""
 
 import numpy as np
-import strida as sd
 
+import strida as sd
 from benchmarks.cases import Layer
 from benchmarks.timing import Call
 

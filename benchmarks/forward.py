@@ -3,8 +3,8 @@
 from contextlib import nullcontext
 
 import numpy as np
-import strida as sd
 
+import strida as sd
 from benchmarks import calls, peers
 from benchmarks.cases import Case, selected_cases
 from benchmarks.checks import check_output, checked_note

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-import strida as sd
 
+import strida as sd
 from benchmarks import peers
 from benchmarks.arrays import aligned_copy
 from benchmarks.checks import SUM_TOLERANCE, check_close, checked_note

@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from tempfile import TemporaryDirectory
 
 import strida as sd
-
 from benchmarks import peers, probes
 from benchmarks.cases import Case, Layer
 from benchmarks.checks import check_output, checked_note

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import strida as sd
 
+import strida as sd
 from benchmarks import calls, peers, probes
 from benchmarks.cases import DENSENET_TRANSITION, LAYERS, ORDERS, RESNET_STEM, Case
 from benchmarks.checks import SUM_TOLERANCE, check_close, checked_note

@@ -56,13 +56,18 @@ def generate(_target, form, arguments, chunk):
     write(first_write)  # so that no read is dead code
 
 
-def streamer(source: np.ndarray, result_bytes: int) -> Call:
-    """`source` must be contiguous. Bytes short of a whole cache line are left out."""
-    reads, writes = source.nbytes // (4 * LINE), max(result_bytes // (4 * LINE), 1)
+def launch(reads: int, writes: int) -> Launch:
+    """For these numbers of cache lines."""
     steps = min(reads, writes)
     chunks = min(max((reads + writes) // LINES_PER_CHUNK, 1), steps)
     sizes = {"steps": steps, "chunks": chunks, "source lines": reads, "result lines": writes}
+    return Launch(generate, Form(reads // steps, writes // steps), sizes, chunks)
+
+
+def streamer(source: np.ndarray, result_bytes: int) -> Call:
+    """`source` must be contiguous. Bytes short of a whole cache line are left out."""
+    reads, writes = source.nbytes // (4 * LINE), max(result_bytes // (4 * LINE), 1)
     cpu = sd.device("cpu")
-    program = cpu.program([Launch(generate, Form(reads // steps, writes // steps), sizes, chunks)])
+    program = cpu.program([launch(reads, writes)])
     allocate = cpu.allocator(Strided.dense(Spec((writes * LINE,), np.dtype("uint32")), (0,)))
-    return lambda: program.run((source, allocate()))
+    return lambda: program((source, allocate()))

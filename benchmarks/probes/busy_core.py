@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import strida as sd
-
 from benchmarks import calls
 from benchmarks.cases import RESNET_STEM, Case
 from benchmarks.probes import usable_cores

@@ -7,16 +7,38 @@ from dataclasses import dataclass
 import numpy as np
 
 import strida as sd
+from strida.backends.cpu.kernels import PLANNERS
+from strida.backends.cpu.threads import ThreadPool
 from strida.core import dtypes
 from strida.core.pool_config import AdaptiveConfig
 from strida.core.spec import Spec, Strided
 from strida.ops.pooling_attributes import Pooling
+from strida.ops.unpool import Unpooling
 from tests.support.guarded import FILLER, guarded
 
-LAYOUTS = "NCHW NCHW NHWC NHWC HWC HWC HW NCL NLC L NCDHW NDHWC DHW WHCN HCW".split()
+LAYOUTS = [
+    "NCHW",
+    "NCHW",
+    "NHWC",
+    "NHWC",
+    "HWC",
+    "HWC",
+    "HW",
+    "NCL",
+    "NLC",
+    "L",
+    "NCDHW",
+    "NDHWC",
+    "DHW",
+    "WHCN",
+    "HCW",
+]
 CHANNELS = [1, 2, 3, 3, 3, 4, 5, 8, 12, 16, 19, 64, 70]
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-12}
 MOST_REFERENCE_TAPS = 1_500_000
+
+POOL = ThreadPool()
+POOL.resize(3)
 
 
 @dataclass
@@ -34,13 +56,19 @@ class Problem:
     def strided(self):
         return [[Strided.of(array) for array in arrays] for arrays in (self.inputs, self.outputs)]
 
+    def launches(self, target):
+        return PLANNERS[self.operator](target, *self.strided(), self.attributes)
+
+    def run(self, target):
+        assert POOL.program(self.launches(target), target)((*self.inputs, *self.outputs)) == 0
+
     def check(self):
         """Compare the outputs with the reference, and see that the gaps in them are untouched."""
         expected = sd.ops.get(self.operator).reference(self.inputs, self.attributes)
         for output, wanted, memory in zip(self.outputs, expected, self.output_memory, strict=True):
             self._compare(output, wanted)
-            output[...] = np.full(output.itemsize, FILLER, np.uint8).view(output.dtype)[0]
-            assert (memory == FILLER).all() or output.dtype == bool, f"stray write: {self}"
+            output.view(f"u{output.itemsize}")[...] = int.from_bytes([FILLER] * output.itemsize)
+            assert (memory == FILLER).all(), f"stray write: {self}"
 
     def _compare(self, output, wanted):
         moves_only = self.operator == "max_unpool" or self.operator.endswith(
@@ -76,6 +104,21 @@ def random_problem(number, backward):
     dy_type = dtype if dtypes.is_float(dtype) else named_type(rng.choice(dtypes.FLOATS))
     dy = random_values(rng, pooling.geometry(shape).output_shape, dy_type)
     return placed(rng, f"{operator}_grad", pooling, [x, dy])
+
+
+def random_unpooling(number):
+    rng = random.Random(number)
+    layout = rng.choice(LAYOUTS)
+    sizes = {"N": rng.randint(1, 3), "C": rng.choice([1, 3, 20])}
+    shape = tuple(sizes.get(letter) or rng.randint(1, 6) for letter in layout)
+    output_size = tuple(rng.randint(1, 30) for letter in layout if letter in "DHWL")
+    index_type = np.dtype(rng.choice(["int64", "int64", "int32", "uint16", "uint64", "int8"]))
+    stop = min(math.prod(output_size), np.iinfo(index_type).max)
+    indices = np.random.default_rng(number).integers(
+        -(index_type.kind == "i"), stop, shape, index_type
+    )
+    y = random_values(rng, shape, named_type(rng.choice(dtypes.ORDERED)))
+    return placed(rng, "max_unpool", Unpooling(output_size, layout), [y, indices], True)
 
 
 def placed(rng, operator, attributes, values, dense_outputs=False):
@@ -162,7 +205,7 @@ def _ties(rng):
 def random_values(rng, shape, dtype):
     """Often with ties and with the ends of the type's range; for floats, NaN and infinity."""
     generator = np.random.default_rng(rng.getrandbits(32))
-    if dtype == bool:
+    if dtype.kind == "b":
         return generator.random(shape) < 0.3
     if not dtypes.is_float(dtype):
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max

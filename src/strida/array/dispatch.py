@@ -14,12 +14,12 @@ import numpy as np
 
 from strida import ops
 from strida.array.devices import CPU
-from strida.array.tensor import Tensor, addressable, is_addressable, read
+from strida.array.tensor import Tensor, addressable, addressable_form, is_addressable, read
 from strida.core import settings
 from strida.core.device import Runner
 from strida.core.dtypes import Array
-from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
-from strida.core.spec import Spec, Strided
+from strida.core.errors import ArgumentError, DTypeError, ShapeError, StridaError, name_culprit
+from strida.core.spec import Strided
 from strida.core.storage import Storage
 
 # Checks a public function's options and returns the operator's attributes.
@@ -36,35 +36,39 @@ class Plan(NamedTuple):
     outputs: tuple[Strided, ...]
     inputs: tuple[Strided, ...]
     attributes: Any
+    copies_inputs: bool  # Into a form that kernels can read.
 
 
 def apply(
     name: str, inputs: Sequence[Any], parse: Parser, options: tuple[Any, ...], out: Any = None
 ) -> Any:
-    """Run an operator. The result is a tensor, or a tuple if the operator has several."""
-    arrays: tuple[Array, ...] = ()
-    forms: tuple[Any, ...] = ()
-    for value in inputs:
-        array = value if type(value) is np.ndarray else _read(name, value)
-        arrays += (array,)
-        forms += (array.shape, array.dtype, array.strides)
+    """Run an operator. The result is a tensor, or a tuple if the operator has several.
+
+    Tiny calls spend most of their time here, so the usual path is written out in one function.
+    """
     try:
-        plan = _plan(name, parse, forms, *options)
-    except TypeError:
-        plan = _plan_unhashable(name, parse, forms, options)
-    if plan is None:
-        return apply(name, [addressable(array) for array in arrays], parse, options, out)
-    if out is not None:
-        with blame(name):
+        arrays: tuple[Array, ...] = ()
+        forms: tuple[Any, ...] = ()
+        for value in inputs:
+            array = value if type(value) is np.ndarray else read(value)
+            arrays += (array,)
+            forms += (array.shape, array.dtype, array.strides)
+        try:
+            plan = _plan(name, parse, forms, *options)
+        except StridaError:
+            raise
+        except TypeError:
+            # Options such as lists cannot be a key, but the attributes parsed from them can.
+            plan = _plan(name, _unchanged, forms, parse(*options))
+        if plan.copies_inputs:
+            arrays = tuple(map(addressable, arrays))
+        if out is not None or len(plan.allocators) > 1:
             return _run_into(name, plan, arrays, out)
-    run, allocators, _, _, _ = plan
-    if len(allocators) == 1:
-        result = allocators[0]()
-        run((*arrays, result))
+        result = plan.allocators[0]()
+        plan.run(arrays + (result,))  # noqa: RUF005  (Unpacking is slower.)
         return Tensor(Storage(result))
-    results = tuple(allocate() for allocate in allocators)
-    run(arrays + results)
-    return tuple(Tensor(Storage(result)) for result in results)
+    except StridaError as error:
+        raise name_culprit(error, name) from None
 
 
 def emit(name: str, inputs: Sequence[Any], attributes: Any) -> Any:
@@ -76,48 +80,28 @@ def _unchanged(attributes: Any) -> Any:
     return attributes
 
 
-def _read(name: str, value: Any) -> Array:
-    if type(value) is Tensor:
-        return value._storage.read()
-    with blame(name):
-        return read(value)
-
-
-def _make_plan(name: str, parse: Parser, forms: tuple[Any, ...], *options: Any) -> Plan | None:
-    """The plan, or None if an input must first be copied into a form that kernels can read."""
-    inputs = []
-    for start in range(0, len(forms), 3):
-        shape, dtype, strides = forms[start : start + 3]
-        if not is_addressable(dtype, strides):
-            return None
-        inputs.append(Strided(shape, dtype, tuple(s // (dtype.itemsize or 1) for s in strides)))
-    with blame(name):
-        operator, attributes = ops.get(name), parse(*options)
-        specs = operator.infer([tensor.spec for tensor in inputs], attributes)
-        outputs = tuple(Strided.dense(spec, inputs[0].memory_order()) for spec in specs)
-        allocators = tuple(CPU.allocator(output) for output in outputs)
-        run = _runner(name, tuple(inputs), outputs, attributes)
-    return Plan(run, allocators, outputs, tuple(inputs), attributes)
+def _make_plan(name: str, parse: Parser, forms: tuple[Any, ...], *options: Any) -> Plan:
+    given = [forms[start : start + 3] for start in range(0, len(forms), 3)]
+    inputs = tuple(addressable_form(*form) for form in given)
+    attributes = parse(*options)
+    specs = ops.get(name).infer([tensor.spec for tensor in inputs], attributes)
+    outputs = tuple(Strided.dense(spec, inputs[0].memory_order()) for spec in specs)
+    allocators = tuple(CPU.allocator(output) for output in outputs)
+    copies = not all(is_addressable(dtype, strides) for _, dtype, strides in given)
+    return Plan(
+        _runner(name, inputs, outputs, attributes), allocators, outputs, inputs, attributes, copies
+    )
 
 
 # `typed` keeps a refused option, such as window=True, from matching the plan of window=1.
 _plan = functools.lru_cache(REMEMBERED_PLANS, typed=True)(_make_plan)
 
 
-def _plan_unhashable(
-    name: str, parse: Parser, forms: tuple[Any, ...], options: tuple[Any, ...]
-) -> Plan | None:
-    """Options such as lists cannot be a key, but the attributes parsed from them can."""
-    with blame(name):
-        attributes = parse(*options)
-    return _plan(name, _unchanged, forms, attributes)
-
-
 @functools.lru_cache(REMEMBERED_PLANS)
 def _runner(
     name: str, inputs: tuple[Strided, ...], outputs: tuple[Strided, ...], attributes: Any
 ) -> Runner:
-    if not any(output.spec.nbytes for output in outputs):
+    if not any(tensor.spec.nbytes for tensor in inputs + outputs):
         return lambda arrays: None
     if CPU.has_kernel(name):
         run = CPU.prepare(name, inputs, outputs, attributes)
@@ -143,15 +127,16 @@ def _timed(name: str, run: Runner, arrays: tuple[Array, ...]) -> None:
 
 
 def _run_into(name: str, plan: Plan, arrays: tuple[Array, ...], out: Any) -> Any:
-    """Write the first results into `out`, which is one array or a tuple of them."""
-    given = out if isinstance(out, tuple) else (out,)
-    if not 1 <= len(given) <= len(plan.outputs):
+    """Write the first results into `out`, which is None, one array or a tuple of them."""
+    given = out if isinstance(out, tuple) else () if out is None else (out,)
+    if len(given) > len(plan.outputs):
         raise ArgumentError(f"out has {len(given)} arrays for {len(plan.outputs)} results")
     results: tuple[Array, ...] = ()
     for value, expected in zip(given, plan.outputs, strict=False):
         results += (_checked_out(value, expected, arrays + results),)
     results += tuple(allocate() for allocate in plan.allocators[len(given) :])
-    _runner(name, plan.inputs, tuple(map(Strided.of, results)), plan.attributes)(arrays + results)
+    outputs = tuple(map(Strided.of, results[: len(given)])) + plan.outputs[len(given) :]
+    _runner(name, plan.inputs, outputs, plan.attributes)(arrays + results)
     tensors = [Tensor(Storage(result.view())) for result in results]
     for position, value in enumerate(given):
         if isinstance(value, Tensor):
@@ -160,7 +145,9 @@ def _run_into(name: str, plan: Plan, arrays: tuple[Array, ...], out: Any) -> Any
 
 
 def _checked_out(value: Any, expected: Strided, others: tuple[Array, ...]) -> Array:
-    if not isinstance(value, np.ndarray | memoryview) and not hasattr(value, "__dlpack__"):
+    if not isinstance(value, np.ndarray | memoryview | bytearray) and not hasattr(
+        value, "__dlpack__"
+    ):
         raise DTypeError(f"out must be an array to write into, not a {type(value).__name__}")
     array = (value._storage if isinstance(value, Tensor) else Storage(read(value))).write()
     if array.shape != expected.shape:

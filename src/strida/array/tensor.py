@@ -9,8 +9,8 @@ from strida.array.devices import CPU
 from strida.core import dtypes
 from strida.core.device import Device
 from strida.core.dtypes import Array, DType
-from strida.core.errors import DTypeError, ShapeError, blame
-from strida.core.spec import Shape, Strided
+from strida.core.errors import DTypeError, ShapeError, StridaError, blame
+from strida.core.spec import Shape, Spec, Strided
 from strida.core.storage import Storage
 
 
@@ -24,7 +24,8 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
-        return self._storage.read().shape
+        shape: Shape = self._storage.read().shape
+        return shape
 
     @property
     def dtype(self) -> DType:
@@ -56,6 +57,11 @@ class Tensor:
     def tolist(self) -> Any:
         return self._storage.read().tolist()
 
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ShapeError(f"a tensor of shape {self.shape} is neither true nor false")
+        return bool(self._storage.read())
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         # A view, so that setting the shape or flags of the result leaves this tensor alone.
         return np.asarray(self._storage.read().view(), dtype=dtype, copy=copy)
@@ -74,13 +80,21 @@ class Tensor:
 def asarray(obj: object, /, *, dtype: Any = None) -> Tensor:
     """A tensor over an array, DLPack object, buffer or nested list, sharing memory if it can."""
     with blame("asarray"):
-        array = read(obj)
-        if dtype is not None:
-            array = array.astype(dtype, copy=False)
+        array = read(obj) if dtype is None else _converted(obj, dtype)
         dtypes.require(array.dtype, dtypes.ORDERED, "the array")
     if isinstance(obj, Tensor) and array.dtype == obj.dtype:
         return obj
     return Tensor(Storage(addressable(array).view()))
+
+
+def _converted(obj: object, dtype: Any) -> Array:
+    """Arrays are cast as NumPy casts them, but a Python integer that does not fit is an error."""
+    try:
+        return np.asarray(obj if isinstance(obj, list | tuple | int) else read(obj), dtype)
+    except StridaError:
+        raise
+    except (OverflowError, TypeError, ValueError) as error:
+        raise DTypeError(f"cannot convert this {type(obj).__name__} to {dtype}: {error}") from None
 
 
 def read(value: Any) -> Array:
@@ -106,8 +120,19 @@ def is_addressable(dtype: DType, byte_strides: tuple[int, ...]) -> bool:
     return dtype.isnative and not any(stride % (dtype.itemsize or 1) for stride in byte_strides)
 
 
+def addressable_form(shape: Shape, dtype: DType, byte_strides: tuple[int, ...]) -> Strided:
+    """The form of what `addressable` gives for such an array."""
+    if is_addressable(dtype, byte_strides):
+        return Strided(shape, dtype, tuple(s // (dtype.itemsize or 1) for s in byte_strides))
+    order = Strided(shape, dtype, byte_strides).memory_order()
+    return Strided.dense(Spec(shape, dtype.newbyteorder("=")), order)
+
+
 def addressable(array: Array) -> Array:
     """The array itself if kernels can read it, or else a copy that they can."""
     if is_addressable(array.dtype, array.strides):
         return array
-    return array.astype(array.dtype.newbyteorder("="))
+    shape, dtype, strides = addressable_form(array.shape, array.dtype, array.strides)
+    copy = np.ndarray(shape, dtype, strides=[stride * dtype.itemsize for stride in strides])
+    copy[...] = array
+    return copy

@@ -21,7 +21,8 @@ ORDERED = ("bool", *NUMBERS)
 def bfloat16() -> DType:
     import ml_dtypes  # Slow to import, so only programs that use the type pay for it.
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def is_float(dtype: DType) -> bool:

@@ -32,11 +32,16 @@ class ModelError(StridaError):
     """A model or saved program that cannot be used."""
 
 
+def name_culprit(error: StridaError, culprit: str) -> StridaError:
+    error.args = (f"{culprit}: {error}",)
+    return error
+
+
 @contextmanager
 def blame(operator: str) -> Iterator[None]:
     """Put the operator's name in front of any deliberate error raised inside."""
     try:
         yield
     except StridaError as error:
-        error.args = (f"{operator}: {error}",)
+        name_culprit(error, operator)
         raise

@@ -118,7 +118,8 @@ class AdaptiveConfig:
 
     def _geometry(self, shape: Shape) -> Geometry:
         axes = pooled_axes(shape, self.layout)
-        wanted: tuple[int | None, ...] = per_axis(self.output_size, len(axes), "output_size")
+        given: Any = self.output_size
+        wanted = per_axis(given, len(axes), "output_size")
         windows = []
         for axis, outputs in zip(axes, wanted, strict=True):
             with blame(f"axis {axis} of shape {shape}"):

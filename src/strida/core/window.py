@@ -94,6 +94,8 @@ def bins(size: int, outputs: int) -> Windows:
     """Adaptive windows. Where they come out even, they are ordinary sliding windows."""
     if size == 0:
         raise ShapeError("no window fits: the axis has no cells")
+    if size * outputs >= 2**62:
+        raise ShapeError(f"{outputs} bins times {size} cells is past the limit of 2**62")
     if size % outputs == 0:
         return Windows(size, outputs, size // outputs, size // outputs)
     longest = min(ceil_div(size, outputs) + 1, size)

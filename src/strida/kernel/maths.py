@@ -1,4 +1,4 @@
-"""Elementary functions on float64 vectors, made of plain arithmetic so that they need no library."""
+"""Elementary functions on float64 vectors, in plain arithmetic that needs no library."""
 
 import math
 from collections.abc import Sequence

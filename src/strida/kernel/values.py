@@ -42,9 +42,13 @@ class Value(Node):
     __or__, __ror__ = _method("or_"), _method("or_", reflected=True)
     __xor__, __lshift__, __rshift__ = _method("xor"), _method("lshift"), _method("rshift")
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
-    __eq__: Callable[[Any, Any], Any] = _method("eq")
-    __ne__: Callable[[Any, Any], Any] = _method("ne")
     __hash__ = Node.__hash__
+
+    def __eq__(self, other: Operand) -> "Value":  # type: ignore[override]
+        return _binary("eq", self, other)
+
+    def __ne__(self, other: Operand) -> "Value":  # type: ignore[override]
+        return _binary("ne", self, other)
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value has no truth while it is built; use `when` or `where`")

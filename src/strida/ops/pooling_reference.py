@@ -101,7 +101,7 @@ def _exact_mean(zeroed: Array, divisor: Array) -> Array:
     total, count = zeroed.astype(object).sum(axis=-1), divisor.astype(object)
     quotient, twice_remainder = total // count, total % count * 2
     round_up = (twice_remainder > count) | ((twice_remainder == count) & (quotient % 2 == 1))
-    return np.where(round_up, quotient + 1, quotient)
+    return np.asarray(np.where(round_up, quotient + 1, quotient))
 
 
 def _reduce(windows: _Gathered, pooling: Pooling, dtype: dtypes.DType) -> Array:

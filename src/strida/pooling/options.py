@@ -1,7 +1,9 @@
 """Checks the options of the pooling functions and turns them into operator attributes."""
 
 import dataclasses
+import math
 import numbers
+import sys
 from typing import Any
 
 import numpy as np
@@ -72,9 +74,10 @@ def _ties(value: Any, name: str) -> str:
 
 
 def _exponent(value: Any, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not value > 0:
         raise ArgumentError(f"{name} must be a number above zero, or inf, but got {value!r}")
-    return float(value)
+    return math.inf if value > sys.float_info.max else float(value)
 
 
 _CHECKS = {"ties": _ties, "p": _exponent, "return_indices": flag, "count_include_pad": flag}

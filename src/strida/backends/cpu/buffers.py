@@ -57,7 +57,8 @@ class BufferPool:
         shape, dtype, nbytes = tensor.shape, tensor.dtype, tensor.spec.nbytes
         strides = tuple(stride * dtype.itemsize for stride in tensor.strides)
         if nbytes < SMALLEST_POOLED:
-            return functools.partial(np.ndarray, shape, dtype, None, 0, strides)
+            construct: Callable[..., Array] = np.ndarray
+            return functools.partial(construct, shape, dtype, None, 0, strides)
         size = _rounded(nbytes)
 
         def allocate() -> Array:

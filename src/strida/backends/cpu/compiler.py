@@ -34,10 +34,10 @@ class Compiled(NamedTuple):
 _loaded: dict[tuple[str, Target], Compiled] = {}
 
 # A child must not inherit LLVM in the middle of another thread's work.
-_lock = threading.RLock()
+_lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
 
 

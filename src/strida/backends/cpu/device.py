@@ -59,14 +59,14 @@ class CpuDevice:
         program = self.program(PLANNERS[operator](target.current(), inputs, outputs, attributes))
 
         def run(arrays: tuple[Array, ...]) -> None:
-            if status := program.run(arrays):
+            if status := program(arrays):
                 _explain(status, operator, arrays[: len(inputs)], attributes)
 
         return run
 
     def program(self, launches: Sequence[Launch]) -> Program:
         self._pool.resize(self.get_num_threads())
-        return Program(self._pool, launches, target.current())
+        return self._pool.program(launches, target.current())
 
 
 def _explain(status: int, operator: str, inputs: Sequence[Array], attributes: Any) -> None:

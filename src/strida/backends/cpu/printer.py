@@ -1,7 +1,7 @@
 """Prints the kernel language as LLVM IR."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from strida.backends.cpu.target import Target
 from strida.core.dtypes import Number
@@ -98,7 +98,7 @@ def _elements(type: str, numbers: Iterable[object]) -> str:
     return "<" + ", ".join(f"{type} {number}" for number in numbers) + ">"
 
 
-def _variant(table: dict[str, tuple[str | None, ...]], node: Node) -> str:
+def _variant(table: Mapping[str, tuple[str | None, ...]], node: Node) -> str:
     type = node.operands[0].type
     name = table[node.op][0 if type.is_float else 1 if type.kind == "int" else 2]
     if name is None:

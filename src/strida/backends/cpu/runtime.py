@@ -35,17 +35,22 @@ CACHE_LINE = 64
 # About 0.1 ms, which bridges the Python code between two calls. Waking a sleeper takes far longer
 # than a small kernel.
 SPINS = 4000
+SPINS_PER_YIELD = 200
 # Added to Pool.UNFINISHED by a caller that goes to sleep.
 CALLER_ASLEEP = 1 << 40
 
-# Python's own portable functions, none of which needs the GIL.
+# Functions of the interpreter's process. All but the first three run without the GIL.
 SERVICES = (
+    "PyEval_SaveThread",
+    "PyEval_RestoreThread",
+    "PyLong_FromLongLong",
     "PyMem_RawMalloc",
     "PyMem_RawFree",
     "PyThread_start_new_thread",
     "PyThread_allocate_lock",
     "PyThread_acquire_lock",
     "PyThread_release_lock",
+    "sched_yield",
 )
 
 
@@ -97,13 +102,22 @@ def build(symbol: str) -> tuple[Module, list[str]]:
     return define(symbol, (ADDRESS, ADDRESS), _run_on_arrays), []
 
 
-def _run_on_arrays(program: Value, arrays: Value) -> Value:
-    """Run a program on a tuple of NumPy arrays, whose addresses would be slow to get in Python."""
-    items = Pointer((Pointer(arrays, UINT8) + tuple.__basicsize__).address, ADDRESS)
+def _run_on_arrays(table: Value, arrays: Value) -> Value:
+    """A built-in method of a program's table, which takes a tuple of NumPy arrays.
+
+    Going through ctypes, and getting the arrays' addresses in Python, would take longer than a
+    small kernel does.
+    """
+    program = _words(_first_field(table, ADDRESS))
+    pool = _words(program[Program.POOL])
+    items = (Pointer(arrays, UINT8) + tuple.__basicsize__).to(ADDRESS)
     buffers = local_array(INT64.vector(MOST_BUFFERS)).to(ADDRESS)
     with loop(0, _first_field(arrays, INT64)) as position:
         buffers[position] = _first_field(items[position], ADDRESS)
-    return _run_program(_words(program), buffers)
+    thread_state = _service(pool, "PyEval_SaveThread", ADDRESS)
+    status = _run_program(program.address, buffers.address)
+    _service(pool, "PyEval_RestoreThread", VOID, thread_state)
+    return _service(pool, "PyLong_FromLongLong", ADDRESS, status)
 
 
 def _first_field(python_object: Value, type: Type) -> Value:
@@ -111,7 +125,9 @@ def _first_field(python_object: Value, type: Type) -> Value:
     return (Pointer(python_object, UINT8) + object.__basicsize__).to(type).load()
 
 
-def _run_program(program: Pointer, buffers: Pointer) -> Value:
+@subroutine
+def _run_program(address: Value, buffer_table: Value) -> Value:
+    program, buffers = _words(address), Pointer(buffer_table, ADDRESS)
     pool = _words(program[Program.POOL])
     with loop(0, program[Program.LAUNCH_COUNT]) as position:
         launch = program + Program.LAUNCHES + position * Launch.WORDS
@@ -171,7 +187,7 @@ def _run_together(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -
             _wake(pool, _seat(pool, number))
     _take_part(pool.address, 0)
     unfinished = pool + Pool.UNFINISHED
-    with when(~_spin_until(lambda: unfinished.atomic_load() == 0)):
+    with when(~_spin_until(pool, lambda: unfinished.atomic_load() == 0)):
         with when(unfinished.atomic_add(CALLER_ASLEEP) != 0):
             _sleep(pool, _seat(pool, 0))  # Which frees this core for the thread that is late.
     return pool[Pool.STATUS]
@@ -189,7 +205,7 @@ def _worker(address: Value) -> None:
         def is_wanted() -> Value:
             return (job_number.atomic_load() != seen) & (number < (pool + Pool.TEAM).atomic_load())
 
-        with when(~_spin_until(is_wanted)):
+        with when(~_spin_until(pool, is_wanted)):
             asleep.atomic_swap(1)
             # A job may have come just before the flag was set. Whoever clears the flag decides:
             # a caller that does so also releases the lock, which must then be taken.
@@ -268,7 +284,7 @@ class _Job:
             _service(self.pool, "PyMem_RawFree", VOID, self.memory.get())
 
 
-def _spin_until(condition: Callable[[], Value]) -> Value:
+def _spin_until(pool: Pointer, condition: Callable[[], Value]) -> Value:
     """Whether the condition came true in time."""
     spins = Variable(0)
     with forever():
@@ -276,6 +292,9 @@ def _spin_until(condition: Callable[[], Value]) -> Value:
             leave()
         spins.set(spins.get() + 1)
         pause()
+        # On a busy machine, the thread that this one waits for may be queued on the same core.
+        with when(spins.get() % SPINS_PER_YIELD == 0):
+            _service(pool, "sched_yield", INT32)
     return spins.get() < SPINS
 
 

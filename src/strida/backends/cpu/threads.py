@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,21 +13,37 @@ from strida.backends.cpu.target import Target, host
 from strida.core.dtypes import Array
 from strida.kernel.calling import Launch, build_kernel
 
-_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)
+# Takes a tuple of arrays, and returns the first status that is not zero.
+Program: TypeAlias = Callable[[tuple[Array, ...]], int]
+
+T = TypeVar("T")
+
+TAKES_ONE_OBJECT = 0x8  # METH_O
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_method = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 class ThreadPool:
     """Workers start when a launch first has chunks for them, and sleep when there is no work."""
 
     def __init__(self) -> None:
-        words = (ctypes.c_int64 * (runtime.POOL_WORDS + runtime.CACHE_LINE))()
-        # Workers may read the table until the process ends, so it is never freed.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(words))
-        start = -ctypes.addressof(words) % (2 * runtime.CACHE_LINE) // 8
-        self.table = np.frombuffer(words, np.int64)[start:]
+        words = _immortal(np.zeros(runtime.POOL_WORDS + runtime.CACHE_LINE, np.int64))
+        self.table = words[-words.ctypes.data % (2 * runtime.CACHE_LINE) // words.itemsize :]
         for position, name in enumerate(runtime.SERVICES, runtime.Pool.SERVICES):
             service = getattr(ctypes.pythonapi, name)
-            self.table[position] = ctypes.cast(service, ctypes.c_void_p).value
+            self.table[position] = ctypes.cast(service, ctypes.c_void_p).value or 0
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
 
@@ -36,24 +53,32 @@ class ThreadPool:
     def _forget_workers(self) -> None:
         self.table[runtime.Pool.BUSY :] = 0
 
+    def program(self, launches: Sequence[Launch], target: Target) -> Program:
+        """Launches that run one after another on the same buffers, in one call without the GIL."""
+        kernels = [compile_kernel(launch, target) for launch in launches]
+        sizes_at = runtime.Program.LAUNCHES + len(launches) * runtime.Launch.WORDS
+        table = np.zeros(sizes_at + sum(len(kernel.size_names) for kernel in kernels), np.int64)
+        words = [self.table.ctypes.data, len(launches)]
+        sizes: list[int] = []
+        for launch, kernel in zip(launches, kernels, strict=True):
+            address = table[sizes_at + len(sizes) :].ctypes.data
+            words += [kernel.address, launch.chunks, launch.scratch_bytes, address, 0]
+            sizes += [launch.sizes[name] for name in kernel.size_names]
+        table[:] = words + sizes
+        program: Program = _new_method(ctypes.addressof(_entry()), table, None)
+        return program
 
-class Program:
-    """Launches that run one after another on the same buffers, in one call without the GIL."""
 
-    def __init__(self, pool: ThreadPool, launches: Sequence[Launch], target: Target) -> None:
-        words = [pool.table.ctypes.data, len(launches)]
-        self._tables: list[Array] = []
-        for launch in launches:
-            kernel = compile_kernel(launch, target)
-            sizes = self._keep([launch.sizes[name] for name in kernel.size_names])
-            words += [kernel.address, launch.chunks, launch.scratch_bytes, sizes, 0]
-        entry = _ENTRY(compiler.load("thread pool", host(), runtime.build).address)
-        # Takes a tuple of arrays and returns a status.
-        self.run = functools.partial(entry, ctypes.c_void_p(self._keep(words)))
+@functools.cache
+def _entry() -> _MethodDefinition:
+    code = compiler.load("thread pool", host(), runtime.build)
+    return _immortal(_MethodDefinition(b"run", code.address, TAKES_ONE_OBJECT))
 
-    def _keep(self, words: list[int]) -> int:
-        self._tables.append(np.array(words, np.int64))
-        return self._tables[-1].ctypes.data
+
+def _immortal(value: T) -> T:
+    """For what native code may read until the process ends."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
 
 
 def compile_kernel(launch: Launch, target: Target) -> compiler.Compiled:

@@ -25,7 +25,7 @@ ARRAYS = ("y", "indices", "result")
 
 class Form(NamedTuple):
     value: Type  # Values are only moved, so their width is all that matters.
-    index: Type
+    indices: Type
     loops: int  # Inside the one over blocks.
     # The number of pooled axes that an index is split into: 1 where a plane has a single stride.
     plane_axes: int
@@ -42,7 +42,7 @@ def plan(
     (y, indices), (result,) = inputs, outputs
     pooled = pooled_axes(y.shape, unpooling.layout)
     blocks, inner = _loops(y, indices, result, pooled)
-    block_length = math.prod(result.shape) // blocks.size
+    block_length = math.prod(result.shape) // max(blocks.size, 1)
     per_chunk = ceil_div(CHUNK_BYTES, max(block_length * result.dtype.itemsize, 1))
     plane = _plane(result, pooled)
     sizes = {"per chunk": per_chunk, "block length": block_length}
@@ -65,7 +65,7 @@ def _loops(
         step = 0 if axis in pooled else result.strides[axis]
         return _Loop(y.shape[axis], (y.strides[axis], indices.strides[axis], step))
 
-    order = [axis for axis in result.memory_order() if axis in pooled or y.shape[axis] > 1]
+    order = [axis for axis in result.memory_order() if axis in pooled or y.shape[axis] != 1]
     blocks = _Loop(1, (0, 0, 0))
     while order[0] not in pooled:
         following = along(order[0])
@@ -94,7 +94,7 @@ def _plane(result: Strided, pooled: tuple[int, ...]) -> list[tuple[int, int]]:
 def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
     size = arguments.size
     pointers = [
-        arguments.buffer(n, type) for n, type in enumerate([form.value, form.index, form.value])
+        arguments.buffer(n, type) for n, type in enumerate([form.value, form.indices, form.value])
     ]
     first = chunk * size("per chunk")
     stop = minimum(first + size("per chunk"), size("size 0"))
@@ -110,7 +110,7 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
         index = indices.load().to(INT64)
         with when(index.to(UINT64) < size("cells").to(UINT64), likely=True):
             plane[_offset(form, arguments, index)] = y.load()
-        with otherwise(), when(index != -1 if form.index.kind == "int" else True):
+        with otherwise(), when(index != -1 if form.indices.kind == "int" else True):
             finish(INDEX_OUT_OF_RANGE)
 
 

@@ -12,17 +12,17 @@ from strida.kernel.values import TRUE, Index, Value, as_value, clamp, constant
 class Lanes(NamedTuple):
     """The lanes of a vector that matter: from `first` up to `stop`, which may lie outside it."""
 
-    count: int
+    width: int
     first: Index = 0
     stop: "Index | None" = None
 
     def bounds(self) -> tuple[Value, Value]:
-        stop = self.count if self.stop is None else self.stop
-        return clamp(self.first, 0, self.count), clamp(stop, 0, self.count)
+        stop = self.width if self.stop is None else self.stop
+        return clamp(self.first, 0, self.width), clamp(stop, 0, self.width)
 
     def are_all(self) -> Value:
         first, stop = self.bounds()
-        return (first == 0) & (stop == self.count)
+        return (first == 0) & (stop == self.width)
 
     @property
     def is_full(self) -> bool:
@@ -32,14 +32,14 @@ class Lanes(NamedTuple):
     def mask(self, target: Target) -> Value:
         first, stop = self.bounds()
         # Compare lanes as wide as the data's, so that the mask needs no widening.
-        type = Type("int", min(max(target.vector_bits // self.count, 8), 32))
-        lane = constant(range(self.count), type)
+        type = Type("int", min(max(target.vector_bits // self.width, 8), 32))
+        lane = constant(range(self.width), type)
         mask = TRUE
         if first.known != 0:
             mask &= lane >= first.to(type)
-        if stop.known != self.count:
+        if stop.known != self.width:
             mask &= lane < stop.to(type)
-        return mask.spread(self.count)
+        return mask.spread(self.width)
 
 
 class Extent(NamedTuple):
@@ -55,24 +55,24 @@ class Extent(NamedTuple):
 
 def load(target: Target, pointer: Pointer, step: Value, lanes: Lanes, extent: Extent) -> Value:
     """Lanes that do not matter hold anything, but nothing outside `extent` is read."""
-    if (step.known == 1 or lanes.count == 1) and lanes.is_full:
-        return pointer.load(lanes.count)
+    if (step.known == 1 or lanes.width == 1) and lanes.is_full:
+        return pointer.load(lanes.width)
     if step.known == 0:
-        return pointer.load().spread(lanes.count)
+        return pointer.load().spread(lanes.width)
     if step.known != 1:
         return _load_one_by_one(pointer, step, lanes)
-    if target.has_masks and lanes.count > 1:
-        return pointer.load(lanes.count, lanes.mask(target))
-    vector = Variable(pointer.element.vector(lanes.count))
-    with when(extent.holds(pointer, lanes.count), likely=True):
-        vector.set(pointer.load(lanes.count))
+    if target.has_masks and lanes.width > 1:
+        return pointer.load(lanes.width, lanes.mask(target))
+    vector = Variable(pointer.element.vector(lanes.width))
+    with when(extent.holds(pointer, lanes.width), likely=True):
+        vector.set(pointer.load(lanes.width))
     with otherwise():
         vector.set(_load_one_by_one(pointer, step, lanes))
     return vector.get()
 
 
 def _load_one_by_one(pointer: Pointer, step: Value, lanes: Lanes) -> Value:
-    type = pointer.element.vector(lanes.count)
+    type = pointer.element.vector(lanes.width)
     return _gather(pointer.address, step, *lanes.bounds(), type=type)
 
 
@@ -86,9 +86,9 @@ def _gather(address: Value, step: Value, first: Value, stop: Value, *, type: Typ
 
 
 def store(target: Target, pointer: Pointer, step: Value, lanes: Lanes, vector: Value) -> None:
-    if (step.known == 1 or lanes.count == 1) and lanes.is_full:
+    if (step.known == 1 or lanes.width == 1) and lanes.is_full:
         pointer.store(vector)
-    elif step.known == 1 and lanes.count > 1 and target.masks_stores_of(pointer.element):
+    elif step.known == 1 and lanes.width > 1 and target.masks_stores_of(pointer.element):
         pointer.store(vector, lanes.mask(target))
     elif step.known == 1 and as_value(lanes.first).known == 0:
         _store_start(pointer.address, vector, lanes.bounds()[1])

@@ -58,10 +58,10 @@ class Tap(NamedTuple):
 
 
 class Taps(NamedTuple):
-    """The real taps of one window: `count` cells, `step` apart, from cell `first`."""
+    """The real taps of one window: `length` cells, `step` apart, from cell `first`."""
 
     first: Value
-    count: Value
+    length: Value
     step: int = 1
     # Every tap, real or not, for a window that is short enough to unroll.
     listed: Sequence[Tap] = ()
@@ -115,7 +115,7 @@ class Axis:
     def count(self, output: Index, padding_too: bool, further: Sequence[int] = (0,)) -> Value:
         """The number of taps in each of the windows that lie `further` on from `output`."""
         if self.form.kind == "adaptive":
-            return self.taps(output).count
+            return self.taps(output).length
         if not (self.form.overhangs if padding_too else self.form.clipped):
             return self.window
 

@@ -21,7 +21,7 @@ class Cells(NamedTuple):
     """A vector of input cells. Where a gradient does not read their values, they are zero."""
 
     values: Value
-    index: Callable[[Type], Value]  # Their row-major positions in their plane, in a given type.
+    indices: Callable[[Type], Value]  # Their row-major positions in their plane, in a given type.
 
 
 class Share(NamedTuple):
@@ -78,7 +78,7 @@ class ToFirst(Gradient):
         return results[1], dy
 
     def share(self, note: State, cells: Cells) -> Share:
-        return Share(note[1], note[0] == cells.index(self.fields[0]))
+        return Share(note[1], note[0] == cells.indices(self.fields[0]))
 
     def settle(self, total: Value, values: Value) -> Value:
         return total  # A missing cell is never the first extreme.

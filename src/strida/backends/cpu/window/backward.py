@@ -10,26 +10,30 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from strida.backends.cpu.target import Target
-from strida.backends.cpu.window import gatherings, schedules
+from strida.backends.cpu.window import schedules
+from strida.backends.cpu.window.channels import ChannelBlocks
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule, Space
 from strida.backends.cpu.window.gather import Gather, Gathering
+from strida.backends.cpu.window.gatherings import AcrossChannels, AlongRows, AlongSpans
 from strida.backends.cpu.window.nest import Nest, Six
+from strida.backends.cpu.window.overlaps import Mirrored, Scattered
 from strida.backends.cpu.window.tiles import Box, Tiling, round_up
 from strida.backends.cpu.window.views import (
+    MARGIN,
     Access,
     ArrayView,
     ScratchView,
     Spot,
     StateBuffer,
     ViewForm,
+    dense_strides,
 )
 from strida.core.spec import Strided
 from strida.core.window import Windows, ceil_div
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import when
-from strida.kernel.memory import Pointer
 from strida.kernel.types import Type
-from strida.kernel.values import Value, constant, minimum
+from strida.kernel.values import Value, minimum
 from strida.kernel.window.axis import AxisForm
 from strida.kernel.window.choice import gradient_for
 from strida.kernel.window.gradients import Gradient
@@ -38,10 +42,10 @@ from strida.ops.pooling_attributes import Pooling
 
 # x is read in both halves of the kernel, whose vectors may run in different ways.
 VIEWS = ("folded x", "dy", "gathered x", "dx")
-# Lanes before and after the notes: more than any block of vectors reaches past them.
-MARGIN = 2048
 # Where windows overlap, tiles are at least this many windows long, so that little is done twice.
 WINDOWS_PER_TILE = 6
+# Small enough for the notes to stay in the nearest cache.
+TILE_BYTES = 32 * 2**10
 
 
 class Form(NamedTuple):
@@ -66,12 +70,12 @@ def plan(
     nest, gradient = Nest.of(geometry, arrays), gradient_for(pooling, geometry, x.dtype, dy.dtype)
     types = [Type.of(x.dtype), gradient.total, *gradient.fields, *gradient.reducer.fields]
     problem = Problem(target, nest, gradient.reducer, schedules.lanes_for(target, types))
-    schedule, gathering = schedules.choose(problem), gatherings.choose(problem, gradient)
+    schedule, gathering = schedules.choose(problem), _choose_gathering(problem, gradient)
 
     grain = _grain(nest, schedule, gathering)
-    tiling = Tiling.of(nest.inputs, grain, sum(array.spec.nbytes for array in arrays))
+    tiling = Tiling.of(nest.inputs, grain, sum(a.spec.nbytes for a in arrays), TILE_BYTES)
     scratch_bytes, sizes = _scratch(problem, gradient, schedule, gathering, tiling.tile)
-    sizes |= nest.sizes() | tiling.sizes() | {"c.grain": grain.c}
+    sizes = nest.sizes() | tiling.sizes() | {"c.grain": grain.c} | sizes
     steps = [*schedule.steps(nest)[:2], *gathering.steps(nest)[::2]]
     viewed, strides = [x, dy, x, dx], [nest.strides[n] for n in (0, 1, 0, 2)]
     accesses = [Access(*view) for view in zip(VIEWS, viewed, strides, steps, strict=True)]
@@ -80,6 +84,16 @@ def plan(
     views, buffers = tuple(access.form for access in accesses), (at_x, at_dy, at_x, at_dx)
     form = Form(gradient, schedule, gathering, nest.forms, views, buffers, nest.is_row_major)
     return [Launch(generate, form, sizes, tiling.chunks, scratch_bytes)]
+
+
+def _choose_gathering(problem: Problem, gradient: Gradient) -> Gathering:
+    return (
+        Mirrored.choose(problem, gradient)
+        or Scattered.choose(problem, gradient)
+        or AlongRows.choose(problem)
+        or AlongSpans.choose(problem)
+        or AcrossChannels(ChannelBlocks.of(problem.nest.inputs.c, problem.lanes))
+    )
 
 
 def _grain(nest: Nest, schedule: Schedule, gathering: Gathering) -> Six[int]:
@@ -105,7 +119,7 @@ def _scratch(
     length = math.prod(notes) + 2 * MARGIN
     folding_bytes, folding_sizes = schedule.scratch(problem, notes)
     gathering_bytes, gathering_sizes = gathering.scratch(problem, tile)
-    sizes = {f"notes.{axis}": math.prod(notes[n + 1 :]) for n, axis in enumerate(Six._fields)}
+    sizes = {f"notes.{axis}": stride for axis, stride in dense_strides(notes)._asdict().items()}
     sizes |= folding_sizes | gathering_sizes | {"notes.length": length}
     return StateBuffer.bytes(gradient.fields, length) + max(folding_bytes, gathering_bytes), sizes
 
@@ -123,10 +137,10 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
     )
     gradient, space = form.gradient, Space(arguments, form.axes)
     cells = _cells_of(space, chunk)
-    ranges = (axis.windows_over(*ends) for axis, *ends in zip(space.axes, *cells, strict=True))
-    windows = Box(*(Six(*ends) for ends in zip(*ranges, strict=True)))
+    windows = space.windows_over(cells)
     buffer = StateBuffer(arguments.scratch, gradient.fields, space.size("notes.length"))
-    notes = [_notes_view(target, space, field, windows) for field in buffer.fields]
+    strides = Six(*(space.size(f"notes.{axis}") for axis in Six._fields))
+    notes = [ScratchView.of(target, field, strides, windows.start) for field in buffer.fields]
 
     def write_note(spot: Spot, results: State) -> None:
         note = gradient.note(results, dy.load(spot).to(gradient.total))
@@ -150,9 +164,3 @@ def _cells_of(space: Space, chunk: Value) -> Box:
         return box
     c = minimum(box.start.c, box.stop.c - space.size("c.grain"))
     return Box(box.start._replace(c=c), box.stop)
-
-
-def _notes_view(target: Target, space: Space, memory: Pointer, windows: Box) -> ScratchView:
-    strides = Six(*(space.size(f"notes.{axis}") for axis in Six._fields))._replace(c=constant(1))
-    corner = sum(start * stride for start, stride in zip(windows.start, strides, strict=True))
-    return ScratchView(target, memory + (MARGIN - corner), strides)

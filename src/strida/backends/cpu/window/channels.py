@@ -103,7 +103,7 @@ class Channels(Schedule):
         unfolded = Variable(0)
         with loop(box.start.w, box.stop.w) as w:
             taps = fold.space.axes.w.taps(w)
-            with loop(maximum(unfolded.get(), taps.first), taps.first + taps.count) as column:
+            with loop(maximum(unfolded.get(), taps.first), taps.first + taps.length) as column:
                 further = column * fold.space.weights.w
                 with self.blocks.each(box, row._replace(w=column)) as (c, spots):
                     for spot, state in zip(
@@ -111,7 +111,7 @@ class Channels(Schedule):
                     ):
                         moved = fold.reducer.moved(state, further.to)
                         ring.store(column % length * slot, c + spot.skip, moved)
-            unfolded.set(taps.first + taps.count)
+            unfolded.set(taps.first + taps.length)
             with self.blocks.each(box, row._replace(w=w)) as (c, spots):
 
                 def read(column: Value) -> list[State]:

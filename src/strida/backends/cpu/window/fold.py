@@ -73,6 +73,10 @@ class Space:
     def size(self, name: str) -> Value:
         return self.arguments.size(self.prefix + name)
 
+    def windows_over(self, cells: Box) -> Box:
+        ranges = (axis.windows_over(*ends) for axis, *ends in zip(self.axes, *cells, strict=True))
+        return Box(*(Six(*ends) for ends in zip(*ranges, strict=True)))
+
     def index(self, position: Six[Value]) -> Value:
         """A cell's row-major position in its plane."""
         weights = self.weights
@@ -127,7 +131,7 @@ class Fold:
             moved = (spot._replace(position=spot.position._replace(d=d, h=h)) for spot in spots)
             return [self.read(spot, index) for spot in moved]
 
-        return self.over(taps, read, [spot.lanes.count for spot in spots], self.is_row_major)
+        return self.over(taps, read, [spot.lanes.width for spot in spots], self.is_row_major)
 
     def input_row(
         self, position: Six[Value], row: Value, last: Value, spots: Sequence[Spot]
@@ -159,7 +163,7 @@ class Fold:
         totals = [StateVariable(state) for state in initial]
         with ExitStack() as loops:
             cells = tuple(
-                axis.first + loops.enter_context(loop(0, axis.count)) * axis.step
+                axis.first + loops.enter_context(loop(0, axis.length)) * axis.step
                 for axis in taps[:looped]
             )
             states = self._unrolled(cells, taps[looped:], read, in_order)

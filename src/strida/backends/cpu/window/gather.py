@@ -78,7 +78,7 @@ class Total:
 
         self.gradient, self.spot = gather.gradient, spot
         self.cells = Cells(gather.values(spot), index)
-        self.sum = Variable(constant(0, self.gradient.total.vector(spot.lanes.count)))
+        self.sum = Variable(constant(0, self.gradient.total.vector(spot.lanes.width)))
 
     def add(self, note: State, is_in_window: Value | bool = True) -> None:
         amount, is_due = self.gradient.share(note, self.cells)

@@ -1,38 +1,25 @@
-"""The backward schedules, and the table that picks one."""
+"""Backward schedules in which each cell visits every window that lies over it."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
 
 from strida.backends.cpu.vectors import Lanes
-from strida.backends.cpu.window import schedules
 from strida.backends.cpu.window.channels import ChannelBlocks
-from strida.backends.cpu.window.fold import Fold, Problem, Schedule, Space
+from strida.backends.cpu.window.fold import Problem
 from strida.backends.cpu.window.gather import Gather, Gathering, Total
 from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.packing import LONGEST_WHOLE_ROW, Block, Packing
 from strida.backends.cpu.window.tiles import Box, power_of_two_from
 from strida.backends.cpu.window.views import Spot
-from strida.core.window import Windows, ceil_div
+from strida.core.window import ceil_div
 from strida.kernel.control import loop
-from strida.kernel.types import BOOL, FLOAT64, INT32
+from strida.kernel.types import BOOL, INT32
 from strida.kernel.values import TRUE, Value, clamp, constant
-from strida.kernel.window.axis import FAR, AxisForm
-from strida.kernel.window.gradients import Gradient
+from strida.kernel.window.axis import FAR
 from strida.kernel.window.reducer import State, take_lanes
-from strida.kernel.window.sums import Sum
 
 MOST_WINDOWS_OVER_A_CELL = 16
 VECTORS_PER_BLOCK = 4
-
-
-def choose(problem: Problem, gradient: Gradient) -> Gathering:
-    """The problem's first array is x if the gradient reads it; the others are dy and dx."""
-    return (
-        Mirrored.choose(problem, gradient)
-        or AlongRows.choose(problem)
-        or AlongSpans.choose(problem)
-        or AcrossChannels(ChannelBlocks.of(problem.nest.inputs.c, problem.lanes))
-    )
 
 
 @dataclass(frozen=True)
@@ -96,7 +83,7 @@ class _InBlocks(Gathering):
         channels = self.packing.channels
         places = [n * channels + (spot.skip + lane) % channels for lane, n in enumerate(further)]
         first = min(places)
-        count = min(power_of_two_from(max(places) - first + 1), spot.lanes.count)
+        count = min(power_of_two_from(max(places) - first + 1), spot.lanes.width)
         skips = range(first, max(places) + 1, count)
         notes = [gather.note(Spot(window, Lanes(count), skip)) for skip in skips]
         return take_lanes(notes, [place - first for place in places])
@@ -170,68 +157,13 @@ class AlongSpans(_InBlocks):
             taps = w.taps(window)
             for total in totals:
                 spot = total.spot
-                note = self._notes(gather, windows._replace(w=window), spot, [0] * spot.lanes.count)
+                note = self._notes(gather, windows._replace(w=window), spot, [0] * spot.lanes.width)
                 start = taps.first - first
                 total.add(
-                    note, w.form.kind == "whole" or _within(spot.pixels, start, start + taps.count)
+                    note, w.form.kind == "whole" or _within(spot.pixels, start, start + taps.length)
                 )
 
 
 def _within(numbers: "list[int] | tuple[int, ...]", start: Value, stop: Value) -> Value:
     lanes = constant(numbers, INT32)
     return (lanes >= clamp(start, -FAR, FAR).to(INT32)) & (lanes < clamp(stop, -FAR, FAR).to(INT32))
-
-
-@dataclass(frozen=True)
-class Mirrored(Gathering):
-    """At stride 1, adding up the notes over each cell is itself sum pooling, of the notes.
-
-    So it borrows a forward schedule, whose cost grows far more slowly than the window's area.
-    """
-
-    PREFIX = "mirrored."
-
-    schedule: Schedule
-    axes: Six[AxisForm]
-
-    @classmethod
-    def choose(cls, problem: Problem, gradient: Gradient) -> "Mirrored | None":
-        slides = all(w.stride == w.dilation == 1 and not w.adaptive for w in problem.nest.windows)
-        if not gradient.is_linear or not slides:
-            return None
-        mirrored = _mirrored(problem.nest)
-        summing = problem._replace(nest=mirrored, reducer=Sum(gradient.total, gradient.total))
-        return cls(schedules.choose(summing), mirrored.forms)
-
-    def steps(self, nest: Nest) -> list[int]:
-        return self.schedule.steps(_mirrored(nest))[1:]
-
-    def grain(self, nest: Nest) -> Six[int]:
-        return self.schedule.grain(_mirrored(nest))
-
-    def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
-        nest = _mirrored(problem.nest)
-        widest = Sum(FLOAT64, FLOAT64)
-        nbytes, sizes = self.schedule.scratch(problem._replace(nest=nest, reducer=widest), tile)
-        return nbytes, {self.PREFIX + name: size for name, size in (sizes | nest.sizes()).items()}
-
-    def emit(self, gather: Gather, box: Box) -> None:
-        def store(spot: Spot, results: State) -> None:
-            gather.store(spot, results[0], gather.values(spot))
-
-        space = Space(gather.space.arguments, self.axes, self.PREFIX)
-        summing = Sum(gather.gradient.total, gather.gradient.total)
-        fold = Fold(gather.target, space, summing, gather.notes[0], store, gather.scratch, False)
-        self.schedule.emit(fold, box)
-
-
-def _mirrored(nest: Nest) -> Nest:
-    """The nest that pools the notes. Its first array stands for them, and is dense."""
-
-    def mirror(w: Windows) -> Windows:
-        before = w.window - 1 - w.before
-        after = max(w.size + w.window - 1 - before - w.outputs, 0)
-        return Windows(w.outputs, w.size, w.window, before=before, after=after)
-
-    notes = Six(0, 0, 0, 0, nest.inputs.c, 1)
-    return Nest(Six(*map(mirror, nest.windows)), nest.weights, (notes, *nest.strides))

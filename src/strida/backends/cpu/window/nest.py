@@ -48,12 +48,12 @@ class Nest(NamedTuple):
         absent = _Axis(ABSENT, 0, (0,) * len(arrays))
         pooled = [axes[axis] for axis in order if axis in geometry.axes]
         others = [axes[axis] for axis in order if axis not in geometry.axes and shape[axis] > 1]
-        if len(others) == 2 and _are_contiguous(*others, range(len(arrays))):
+        if len(others) == 2 and _are_contiguous(others[0], others[1], range(len(arrays))):
             others = [_merged(*others)]
         has_channels = order[-1] not in geometry.axes and others
         channels = others.pop() if has_channels else absent
         input_shaped = [n for n, array in enumerate(arrays) if array.shape == shape]
-        while len(pooled) > 1 and _form_one_window(*pooled[-2:], input_shaped):
+        while len(pooled) > 1 and _form_one_window(pooled[-2], pooled[-1], input_shaped):
             pooled[-2:] = [_merged(*pooled[-2:])]
         six = [*[absent, absent, *others][-2:], *[absent, absent, *pooled][-3:], channels]
         windows, weights, strides = zip(*six, strict=True)
@@ -85,7 +85,7 @@ class Nest(NamedTuple):
 
     def sizes(self) -> dict[str, int]:
         """The run-time values of the geometry, by name."""
-        sizes = {}
+        sizes: dict[str, int] = {}
         for axis, windows, weight in zip(Six._fields, self.windows, self.weights, strict=True):
             sizes |= {f"{axis}.{name}": value for name, value in windows._asdict().items()}
             sizes[f"{axis}.weight"] = weight

@@ -68,7 +68,7 @@ class Packing(NamedTuple):
     def source_lanes(self, spot: Spot, stride: int) -> list[int]:
         """For each lane of a spot of results, the lane of its window's first tap."""
         assert isinstance(spot.skip, int)
-        cells = (divmod(spot.skip + lane, self.channels) for lane in range(spot.lanes.count))
+        cells = (divmod(spot.skip + lane, self.channels) for lane in range(spot.lanes.width))
         return [pixel * stride * self.pitch + self.offsets[channel] for pixel, channel in cells]
 
 

@@ -146,7 +146,10 @@ def _overlapping_folds(fold: Fold, rows: list[State], count: int) -> list[State]
     """Fold each of `count` runs of rows, which start one apart, from the rows they all share."""
 
     def combine(a: State, b: State) -> State:
-        return fold.reducer.combine(a, b, fold.is_row_major)
+        return fold.reducer.combine(a, b, in_order)
+
+    # Rows that are each folded along d first do not come in the order of their indices.
+    in_order = fold.is_row_major and fold.space.axes.d.form.window == 1
 
     above, shared, below = rows[: count - 1], rows[count - 1 : 1 - count], rows[1 - count :]
     upwards = itertools.accumulate(

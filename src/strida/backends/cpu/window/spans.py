@@ -51,15 +51,15 @@ class Spans(Schedule):
                 return [self._span(fold, row._replace(d=d, h=h), taps)]
 
             (state,) = fold.over(fold.row_taps(row), read, [self.lanes], in_order=False)
-            picks = [*self.packing.offsets, *[None] * (lanes.count - channels)]
+            picks = [*self.packing.offsets, *[None] * (lanes.width - channels)]
             fold.deliver(
                 Spot(row._replace(w=w), lanes), take_lanes([self._halved(fold, state)], picks)
             )
 
     def _span(self, fold: Fold, row: Six[Value], taps: Taps) -> State:
         """Fold one row of a window into one vector."""
-        whole = 0 if self.is_one_vector else (taps.count - 1) // self.pixels * self.pixels
-        rest = Lanes(self.lanes, 0, self.packing.lanes_of(taps.count - whole))
+        whole = 0 if self.is_one_vector else (taps.length - 1) // self.pixels * self.pixels
+        rest = Lanes(self.lanes, 0, self.packing.lanes_of(taps.length - whole))
         last = self._read(fold, row._replace(w=taps.first + whole), rest)
         total = StateVariable(fold.reducer.only(rest.mask(fold.target), last))
         with loop(0, whole, self.pixels) as offset:

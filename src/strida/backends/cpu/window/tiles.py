@@ -20,8 +20,9 @@ SMALLEST_SHARED_BYTES = 96 * 2**10
 SMALLEST_TILE_BYTES = 16 * 2**10
 LARGEST_TILE_BYTES = 128 * 2**10
 WANTED_TILES = 32
-# Cutting rows makes for short runs in memory, so it waits until tiles are this much too large.
-ROW_ALLOWANCE = 4
+# Cutting rows makes for short runs in memory, so it waits for one of these limits.
+FEWEST_TILES = 4
+LONGEST_ROW_BYTES = 512 * 2**10
 
 
 class Tiling(NamedTuple):
@@ -29,19 +30,22 @@ class Tiling(NamedTuple):
     tile: Six[int]
 
     @classmethod
-    def of(cls, extents: Six[int], grain: Six[int], total_bytes: int) -> "Tiling":
+    def of(
+        cls, extents: Six[int], grain: Six[int], total_bytes: int, largest: int = LARGEST_TILE_BYTES
+    ) -> "Tiling":
         """Cuts the outer axes first, at multiples of `grain`."""
         if total_bytes < SMALLEST_SHARED_BYTES:
             return cls(extents, extents)
-        target = min(max(total_bytes // WANTED_TILES, SMALLEST_TILE_BYTES), LARGEST_TILE_BYTES)
+        target = min(max(total_bytes // WANTED_TILES, SMALLEST_TILE_BYTES), largest)
         target = max(target, total_bytes * 2**6 // MOST_CHUNKS)
+        longest_row = min(total_bytes // FEWEST_TILES, LONGEST_ROW_BYTES)
         tile = list(extents)
         for axis, (extent, multiple) in enumerate(zip(extents, grain, strict=True)):
             is_in_row = Six._fields[axis] in ("w", "c")
-            pieces = ceil_div(total_bytes, target * (ROW_ALLOWANCE if is_in_row else 1))
+            pieces = ceil_div(total_bytes, max(target, longest_row) if is_in_row else target)
             tile[axis] = min(round_up(ceil_div(extent, pieces), multiple), extent)
             if pieces * multiple <= extent:
-                break  # Whatever rounding left over, cutting further would break up a run of memory.
+                break  # A cut further in would break up runs of memory, and halve their speed.
             total_bytes = max(total_bytes * tile[axis] // extent, 1)
         return cls(extents, Six(*tile))
 

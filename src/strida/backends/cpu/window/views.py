@@ -1,5 +1,6 @@
 """How window kernels reach memory: arrays by their coordinates, and rows of states in scratch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -23,6 +24,8 @@ SMALLEST_PREFETCHED_BYTES = 8 * 2**20
 PREFETCH_DISTANCE = 4096
 # A result this large will have left the cache before it is read.
 SMALLEST_UNCACHED_BYTES = 24 * 2**20
+# Lanes before and after a box in scratch memory: more than any block of vectors reaches past it.
+MARGIN = 2048
 
 
 class Spot(NamedTuple):
@@ -115,7 +118,7 @@ class ArrayView:
         return vectors.load(self.target, pointer, self.step, spot.lanes, self.extent)
 
     def store(self, spot: Spot, value: Value) -> None:
-        pointer, stored = self.pointer(spot), value.to(self.form.element).spread(spot.lanes.count)
+        pointer, stored = self.pointer(spot), value.to(self.form.element).spread(spot.lanes.width)
         # A line that is written whole need not be read first, which saves a third of the traffic.
         may_bypass = self.form.bypasses_cache and stored.type.bytes == CACHE_LINE
         is_line = (pointer.address.to(INT64) % CACHE_LINE == 0) & spot.lanes.are_all()
@@ -143,15 +146,28 @@ class ScratchView:
     origin: Pointer
     strides: Six[Value]
 
+    @classmethod
+    def of(
+        cls, target: Target, memory: Pointer, strides: Six[Value], corner: Six[Value]
+    ) -> "ScratchView":
+        """The box that starts at the coordinates `corner`."""
+        strides = strides._replace(c=constant(1))
+        offset = sum(start * stride for start, stride in zip(corner, strides, strict=True))
+        return cls(target, memory + (MARGIN - offset), strides)
+
     def load(self, spot: Spot) -> Value:
-        return self._pointer(spot).load(spot.lanes.count)
+        return self.pointer(spot).load(spot.lanes.width)
 
     def store(self, spot: Spot, value: Value) -> None:
-        stored = value.spread(spot.lanes.count)
-        vectors.store(self.target, self._pointer(spot), constant(1), spot.lanes, stored)
+        stored = value.spread(spot.lanes.width)
+        vectors.store(self.target, self.pointer(spot), constant(1), spot.lanes, stored)
 
-    def _pointer(self, spot: Spot) -> Pointer:
+    def pointer(self, spot: Spot) -> Pointer:
         return _pointer_at(self.origin, spot.position, self.strides) + spot.skip
+
+
+def dense_strides(extents: Six[int]) -> Six[int]:
+    return Six(*(math.prod(extents[axis + 1 :]) for axis in range(len(extents))))
 
 
 class StateBuffer:

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+# The NEON tests assemble, link and emulate AArch64 programs.
+EMULATION_TOOLS := qemu-aarch64 aarch64-linux-gnu-as aarch64-linux-gnu-ld
+EMULATION_PACKAGES := qemu-user binutils-aarch64-linux-gnu
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: run test lint bench emulator
+.PRECIOUS: $(VENV)/with-%
+
+run: $(VENV)/with-examples
+	$(BIN)/python examples/pool_photo.py
+
+test: $(VENV)/with-dev emulator
+	$(BIN)/pytest -q -n auto $(ARGS)
+
+lint: $(VENV)/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/with-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+emulator:
+	@for tool in $(EMULATION_TOOLS); do \
+	  command -v $$tool >/dev/null || { \
+	    echo "The tests need $$tool; installing $(EMULATION_PACKAGES)."; \
+	    $(AS_ROOT) apt-get update -qq && \
+	    $(AS_ROOT) apt-get install -y -qq --no-install-recommends $(EMULATION_PACKAGES); \
+	  } || exit 1; \
+	done
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	@touch $@

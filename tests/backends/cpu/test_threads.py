@@ -1,0 +1,152 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import strida as sd
+from strida.backends.cpu import runtime, target
+from strida.backends.cpu.threads import ThreadPool
+from strida.kernel.control import finish, loop, when
+from strida.kernel.types import INT64
+from tests.support.kernels import launch_of, python
+
+
+@pytest.fixture(scope="module")
+def pool():
+    return ThreadPool()
+
+
+@pytest.fixture
+def restore_threads():
+    threads = sd.get_num_threads()
+    yield
+    sd.set_num_threads(threads)
+
+
+def count_visits(_arguments, chunk, visits):
+    (visits + chunk).atomic_add(1)
+
+
+@pytest.mark.parametrize("chunks", [0, 1, 2, 7, 1000])
+def test_each_chunk_runs_once_as_the_team_changes(pool, chunks):
+    visits = np.zeros(chunks + 1, np.int64)
+    program = pool.program([launch_of(count_visits, [visits], chunks)], target.host())
+    for turn in range(600):
+        pool.resize([2, 9, 1, 4][turn % 4])
+        assert program((visits,)) == 0
+        if turn % 50 == 0:
+            time.sleep(0.002)  # Long enough for the workers to fall asleep.
+    assert visits.tolist() == [600] * chunks + [0]
+
+
+def test_a_launch_sees_all_of_the_one_before(pool):
+    def number(_arguments, chunk, first, _second):
+        first[chunk] = chunk
+
+    def reverse(_arguments, chunk, first, second):
+        second[chunk] = first[999 - chunk]
+
+    arrays = (np.zeros(1000, np.int64), np.zeros(1000, np.int64))
+    pool.resize(4)
+    launches = [launch_of(number, arrays, 1000), launch_of(reverse, arrays, 1000)]
+    assert pool.program(launches, target.host())(arrays) == 0
+    assert arrays[1].tolist() == list(range(999, -1, -1))
+
+
+def test_scratch_is_aligned_and_private(pool):
+    def fill_and_check(arguments, chunk):
+        scratch = arguments.scratch.to(INT64)
+        with loop(0, 4096) as n:
+            scratch[n] = chunk
+        with (
+            loop(0, 4096) as n,
+            when((scratch[n] != chunk) | (scratch.address.to(INT64) % 64 != 0)),
+        ):
+            finish(1)
+
+    pool.resize(4)
+    launch = launch_of(fill_and_check, [], chunks=5000, scratch_bytes=4096 * 8)
+    assert pool.program([launch], target.host())(()) == 0
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_status_reaches_the_caller(pool, threads):
+    def fail_once(_arguments, chunk):
+        with when(chunk == 77):
+            finish(5)
+
+    pool.resize(threads)
+    assert pool.program([launch_of(fail_once, [], 100)], target.host())(()) == 5
+    greedy = launch_of(fail_once, [], 100, scratch_bytes=2**60)
+    assert pool.program([greedy], target.host())(()) == runtime.OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 300, 200), (300, 200, 3), (1, 60, 50, 64)])
+@pytest.mark.parametrize("window", [3, 21])
+def test_bits_do_not_depend_on_the_number_of_threads(shape, window, restore_threads):
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    layout = {2: "NCHW", 300: "HWC", 1: "NHWC"}[shape[0]]
+    config = sd.PoolConfig(window, stride=1, padding="same", layout=layout)
+    results = set()
+    for threads in (1, 2, 5):
+        sd.set_num_threads(threads)
+        tensors = (
+            sd.avg_pool(x, config),
+            sd.avg_pool_grad(x, x, config),
+            sd.max_pool_grad(x, x, config),
+        )
+        results.add(b"".join(np.asarray(tensor).tobytes() for tensor in tensors))
+    assert len(results) == 1
+
+
+def test_eight_python_threads_at_once():
+    def work(number):
+        """Each thread has a window of its own, so they also compile side by side."""
+        x = np.random.default_rng(number).integers(0, 1000, (4, 8, 120, 90), np.int16)
+        window = number % 4 + 1, number // 4 + 2
+        blocks = x.reshape(4, 8, -1, window[0], 90 // window[1], window[1])
+        expected = blocks.max(axis=(3, 5))
+        return all(np.array_equal(sd.max_pool(x, window), expected) for _ in range(100))
+
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(work, range(8)))
+
+
+def test_after_a_fork_in_the_middle_of_other_calls():
+    python(
+        """
+        import os, threading
+        x = np.arange(2**20, dtype=np.float32).reshape(1, 16, 256, 256)
+        def is_right(window):
+            last = x[:, :, window - 1 :: window, window - 1 :: window]
+            return np.array_equal(sd.max_pool(x, window), last)
+        def keep_busy():
+            for turn in range(10**9):
+                is_right(turn % 4 + 1)
+        threading.Thread(target=keep_busy, daemon=True).start()
+        for _ in range(8):
+            assert is_right(2)
+            if (child := os.fork()) == 0:
+                is_fine = is_right(2) and is_right(8) and len(os.listdir("/proc/self/task")) == 3
+                os._exit(0 if is_fine else 1)
+            assert os.waitpid(child, 0)[1] == 0
+        """,
+        STRIDA_NUM_THREADS=3,
+    )
+
+
+def test_idle_workers_use_no_processor_time():
+    done = python(
+        """
+        import time
+        sd.max_pool(np.zeros((1, 16, 256, 256)), 2)
+        time.sleep(0.3)
+        before = time.process_time()
+        time.sleep(0.5)
+        print(time.process_time() - before)
+        """,
+        STRIDA_NUM_THREADS=4,
+        OPENBLAS_NUM_THREADS=1,
+    )
+    assert float(done.stdout) < 0.02

@@ -1,0 +1,77 @@
+"""Runs a kernel as AArch64 code under qemu-user, with unmapped pages around its arrays."""
+
+import ctypes
+import subprocess
+
+from numpy.lib.array_utils import byte_bounds
+
+from strida.backends.cpu.compiler import object_code
+from strida.backends.cpu.target import Target
+from strida.kernel.calling import build_kernel
+from tests.support.guarded import PAGE
+
+NEON = Target("aarch64-unknown-linux-gnu", "generic", ("neon",))
+REGION_SPACING = 2**28
+
+# Calls the kernel on every chunk, then writes the pages of each array to standard output.
+START = """
+.text
+.global _start
+_start:
+    ldr x0, =arguments
+    mov x1, 0
+    ldr x2, ={chunks}
+    bl kernel
+    mov x19, x0
+{writes}
+    mov x0, x19
+    mov x8, 93
+    svc 0
+.data
+.balign 8
+arguments: .quad scratch, sizes, buffers
+sizes: .quad {sizes}
+buffers: .quad {buffers}
+.bss
+.balign 64
+scratch: .zero {scratch_bytes}
+{regions}
+"""
+WRITE = "mov x0, 1; ldr x1, =region{n}; ldr x2, ={length}; mov x8, 64; svc 0"
+REGION = '.section .region{n}, "aw"; region{n}: .incbin "region{n}"'
+
+
+def run_as_neon(problem, folder):
+    (launch,) = problem.launches(NEON)
+    module, names = build_kernel("kernel", NEON, launch)
+    (folder / "kernel.o").write_bytes(object_code(module, NEON))
+    arrays = problem.inputs + problem.outputs
+    pages = list(enumerate(map(_pages, arrays)))
+    for n, (start, length) in pages:
+        (folder / f"region{n}").write_bytes(ctypes.string_at(start, length))
+    source = START.format(
+        chunks=launch.chunks,
+        scratch_bytes=launch.scratch_bytes + 1,
+        sizes=", ".join(str(int(launch.sizes[name])) for name in names),
+        buffers=", ".join(f"region{n} + {arrays[n].ctypes.data - at}" for n, (at, _) in pages),
+        writes="\n".join(WRITE.format(n=n, length=length) for n, (_, length) in pages),
+        regions="\n".join(REGION.format(n=n) for n, _ in pages),
+    )
+    (folder / "start.s").write_text(source)
+    places = [f"--section-start=.region{n}={(n + 1) * REGION_SPACING:#x}" for n, _ in pages]
+    with (folder / "memory").open("w+b") as memory:
+        for command in (
+            ["aarch64-linux-gnu-as", "start.s", "-o", "start.o"],
+            ["aarch64-linux-gnu-ld", *places, "start.o", "kernel.o", "-o", "program"],
+            ["qemu-aarch64", "./program"],
+        ):
+            subprocess.run(command, cwd=folder, check=True, stdout=memory)
+        memory.seek(0)
+        for _, (start, length) in pages:
+            ctypes.memmove(start, memory.read(length), length)
+
+
+def _pages(array):
+    low, high = byte_bounds(array)
+    start = low // PAGE * PAGE
+    return start, -(-(high - start) // PAGE) * PAGE

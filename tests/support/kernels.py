@@ -1,0 +1,51 @@
+"""Running small kernels and fresh interpreters."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import uuid
+
+import strida as sd
+from strida.backends.cpu import target
+from strida.kernel.calling import Launch
+from strida.kernel.types import Type
+from tests.support.problems import POOL
+
+
+def _runnable(name):
+    try:
+        return target.named(name)
+    except sd.DeviceError:
+        return None
+
+
+# The host, and each lesser instruction set that it can run.
+TARGETS = [target.host(), *filter(None, map(_runnable, ["skylake-avx512", "haswell"]))]
+
+
+def launch_of(body, arrays, chunks=1, scratch_bytes=0):
+    """`body(arguments, chunk, *pointers)` as a kernel that no cache has seen."""
+
+    def generate(_target, _form, arguments, chunk):
+        pointers = [arguments.buffer(n, Type.of(array.dtype)) for n, array in enumerate(arrays)]
+        body(arguments, chunk, *pointers)
+
+    return Launch(generate, uuid.uuid4(), {}, chunks, scratch_bytes)
+
+
+def run(body, *arrays):
+    """Run `body(*pointers)` once, and return its status."""
+    launch = launch_of(lambda _arguments, _chunk, *pointers: body(*pointers), arrays)
+    return POOL.program([launch], target.host())(arrays)
+
+
+def python(source, **environment):
+    """Run a script that has `np` and `sd`, and return its completed process."""
+    script = "import numpy as np, strida as sd\n" + textwrap.dedent(source)
+    settings = os.environ | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=settings, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    return done

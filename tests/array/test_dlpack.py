@@ -60,3 +60,15 @@ def test_an_export_outlives_its_tensor():
 def test_a_refused_export_keeps_its_reason(device_type, error):
     with pytest.raises(error, match="max_pool: cannot read this Unreadable: not for export"):
         sd.max_pool(Unreadable(device_type), 2)
+
+
+def test_a_pending_negation_is_applied():
+    class Negated:
+        """Exports its storage as PyTorch does, without the flag."""
+
+        __dlpack__ = np.float32([2, 4]).__dlpack__
+
+        def resolve_neg(self):
+            return np.float32([-2, -4])
+
+    assert sd.max_pool(Negated(), 2, layout="L").tolist() == [-2]

@@ -51,3 +51,13 @@ def test_pure_values_are_made_once_and_outside_loops():
     (function,) = define("f", [INT64, INT64], body).functions.values()
     assert [node.op for node in function.body] == ["mul", "loop", "return"]
     assert [node.op for node in function.body[1].bodies[0]] == ["add", "return"]
+
+
+def test_a_value_does_not_outlive_its_loop():
+    def body(stop):
+        with loop(0, stop) as n:
+            square = n * n
+        return square + 1
+
+    with pytest.raises(TypeError, match="used after its loop"):
+        define("f", [INT64], body)

@@ -5,7 +5,7 @@ import pytest
 
 import strida as sd
 from strida.kernel import values
-from strida.kernel.types import INT32, Type
+from strida.kernel.types import INT32, UINT8, Type
 from strida.kernel.values import constant, take
 from tests.support.kernels import run
 
@@ -58,3 +58,20 @@ def test_types_do_not_mix_silently():
 def test_a_value_cannot_steer_python():
     with pytest.raises(TypeError, match="use `when` or `where`"):
         bool(constant(1) < 2)
+
+
+def test_a_fraction_is_not_an_integer():
+    with pytest.raises(TypeError, match="is not a value of int32"):
+        constant(10, INT32) * 1.5
+
+
+def test_known_integers_wrap_as_they_do_at_run_time():
+    assert (constant(200, UINT8) + 100).known == 44
+    assert constant(200).to(Type("int", 8)).known == -56
+
+
+@pytest.mark.parametrize("x", [SPECIALS, INTEGERS, INTEGERS.view(np.uint8)])
+def test_abs(x):
+    result = np.empty_like(x)
+    run(lambda x, out: out.store(abs(x.load(8))), x, result)
+    np.testing.assert_array_equal(result, np.abs(x))

@@ -24,14 +24,15 @@ def _runnable(name):
 TARGETS = [target.host(), *filter(None, map(_runnable, ["skylake-avx512", "haswell"]))]
 
 
+def _generate(_target, form, arguments, chunk):
+    _, body, types = form
+    body(arguments, chunk, *(arguments.buffer(n, type) for n, type in enumerate(types)))
+
+
 def launch_of(body, arrays, chunks=1, scratch_bytes=0):
     """`body(arguments, chunk, *pointers)` as a kernel that no cache has seen."""
-
-    def generate(_target, _form, arguments, chunk):
-        pointers = [arguments.buffer(n, Type.of(array.dtype)) for n, array in enumerate(arrays)]
-        body(arguments, chunk, *pointers)
-
-    return Launch(generate, uuid.uuid4(), {}, chunks, scratch_bytes)
+    form = (uuid.uuid4(), body, [Type.of(array.dtype) for array in arrays])
+    return Launch(_generate, form, {}, chunks, scratch_bytes)
 
 
 def run(body, *arrays):

@@ -178,7 +178,7 @@ def _random_pooling(rng, layout, shape):
         config = AdaptiveConfig(rng.choice([1, outputs]), layout)
         return Pooling(rng.choice(["max", "avg"]), config, ties=_ties(rng))
     widths = rng.choice([[2, 3], [1, 2, 3, 4, 5], [1, 3, 7, 9, 13], [1, 10, 17, 22, 40]])
-    steps = rng.choice([[1], [1], [2], [1, 2, 3, 4], [1, 5, 8, 21]])
+    steps = rng.choice([[1], [1], [2], [1, 2, 3, 4], [1, 5, 8, 21], [5, 7]])
     window = [rng.choice(widths) for _ in sizes]
     uneven = [(rng.randrange(width), rng.randrange(width)) for width in window]
     config = sd.PoolConfig(

@@ -48,13 +48,21 @@ class _Relabelled:
 
 
 def borrow(producer: Any) -> Array:
-    source = _Relabelled(producer)
+    # PyTorch can hold a negation as a flag, which its DLPack export leaves out.
+    source = _Relabelled(producer.resolve_neg() if hasattr(producer, "resolve_neg") else producer)
     try:
         array: Array = np.from_dlpack(source)
-    except (BufferError, RuntimeError) as error:
-        kind = DTypeError if producer.__dlpack_device__()[0] == CPU_DEVICE else DeviceError
+    except (BufferError, RuntimeError, ValueError) as error:
+        kind = DTypeError if _is_on_cpu(producer) else DeviceError
         raise kind(f"cannot read this {type(producer).__name__}: {error}") from None
     return array.view(dtypes.bfloat16()) if source.was_bfloat else array
+
+
+def _is_on_cpu(producer: Any) -> bool:
+    try:
+        return bool(producer.__dlpack_device__()[0] == CPU_DEVICE)
+    except ValueError:  # A device that DLPack has no name for.
+        return False
 
 
 def export(array: Array, options: dict[str, Any]) -> object:

@@ -55,6 +55,7 @@ class Launch(NamedTuple):
     sizes: dict[str, int]
     chunks: int
     scratch_bytes: int = 0
+    first_buffer: int = 0  # Where its buffers start among those of the whole program.
 
 
 def build_kernel(name: str, target: Any, launch: Launch) -> tuple[Module, list[str]]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from strida.kernel.tree import Function, Module, Node, builder, building
+from strida.kernel.tree import OUT_OF_SCOPE, Function, Module, Node, builder, building
 from strida.kernel.types import ADDRESS, INT64, VOID, Type
 from strida.kernel.values import Index, Value, as_value
 
@@ -82,6 +82,7 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
     if trips != 0:
         index.bodies = (body,)
         builder().add(index)
+    index.depth = OUT_OF_SCOPE
 
 
 @contextmanager

@@ -5,6 +5,7 @@ generators compute what they need where they need it, and the compiler's slow pa
 It also means that a condition does not guard a pure node: a divisor must never be zero.
 """
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from strida.kernel.types import VOID, Type
+
+OUT_OF_SCOPE = sys.maxsize
 
 
 class Node:
@@ -63,6 +66,7 @@ class Builder:
 
     def add(self, node: N) -> N:
         """Add a node that reads or changes state, at the current position."""
+        _deepest(node.operands)
         node.depth = len(self.scopes) - 1
         self.scopes[-1].nodes.append(node)
         return node
@@ -73,7 +77,7 @@ class Builder:
         return node
 
     def add_pure(self, node: N) -> N:
-        depth = max(operand.depth for operand in node.operands)
+        depth = _deepest(node.operands)
         key = (node.op, node.type, node.detail, *map(_identity, node.operands))
         while key not in self.scopes[depth].known:
             if depth + 1 == len(self.scopes) or self.scopes[depth + 1].repeats:
@@ -90,7 +94,15 @@ class Builder:
         """Collect nodes in a new body. Its owner is added afterwards, behind what was hoisted."""
         self.scopes.append(_Scope([], repeats))
         yield self.scopes[-1].nodes
-        self.scopes.pop()
+        for node in self.scopes.pop().nodes:
+            node.depth = OUT_OF_SCOPE
+
+
+def _deepest(operands: tuple[Node, ...]) -> int:
+    depth = max((operand.depth for operand in operands), default=0)
+    if depth == OUT_OF_SCOPE:
+        raise TypeError("a value is used after its loop or condition; keep it in a `Variable`")
+    return depth
 
 
 def _identity(node: Node) -> Any:

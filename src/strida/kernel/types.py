@@ -52,6 +52,14 @@ class Type(NamedTuple):
     def highest(self) -> Number:
         return math.inf if self.is_float else self.lowest + (1 << self.bits) - 1
 
+    def held(self, number: Number) -> Number:
+        """The number as this type holds it. Integers wrap, as they do at run time."""
+        if self.is_float:
+            return number
+        if isinstance(number, float):
+            raise TypeError(f"{number} is not a value of {self}; convert with `.to` first")
+        return (number - self.lowest) % (1 << self.bits) + self.lowest
+
 
 VOID = Type("void", 0)
 BOOL = Type("bool", 1)

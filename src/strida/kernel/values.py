@@ -62,7 +62,9 @@ class Value(Node):
         return self ^ (True if self.type.kind == "bool" else -1)
 
     def __abs__(self) -> "Value":
-        return pure("abs", self.type, self) if self.type.is_float else maximum(self, -self)
+        if self.type.is_float:
+            return pure("abs", self.type, self)
+        return maximum(self, -self) if self.type.kind == "int" else self
 
     @property
     def known(self) -> Any:
@@ -112,10 +114,10 @@ def pure(op: str, type: Type, *operands: Value, detail: Any = None) -> Value:
 def constant(number: Number | Sequence[Number], type: Type = INT64) -> Value:
     """One number in every lane of `type`, or a sequence with a number for each lane."""
     if isinstance(number, int | float):
-        return Value("constant", type, (), number)
-    if len(set(number)) == 1:
-        return Value("constant", type.vector(len(number)), (), number[0])
-    return Value("constant", type.vector(len(number)), (), tuple(number))
+        return Value("constant", type, (), type.held(number))
+    numbers = tuple(map(type.held, number))
+    is_uniform = len(set(numbers)) == 1
+    return Value("constant", type.vector(len(numbers)), (), numbers[0] if is_uniform else numbers)
 
 
 TRUE = constant(True, BOOL)

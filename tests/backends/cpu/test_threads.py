@@ -150,3 +150,21 @@ def test_idle_workers_use_no_processor_time():
         OPENBLAS_NUM_THREADS=1,
     )
     assert float(done.stdout) < 0.02
+
+
+def test_launches_can_have_different_buffers(pool):
+    arrays = (np.zeros(1, np.int64), np.zeros(1, np.int64))
+    launch = launch_of(count_visits, arrays[:1])
+    second = launch._replace(first_buffer=1)
+    assert pool.program([launch, second, second], target.host())(arrays) == 0
+    assert [array[0] for array in arrays] == [1, 2]
+
+
+def test_too_many_arrays_are_refused(pool):
+    assert pool.program([], target.host())((np.zeros(1),) * 64) == runtime.TOO_MANY_BUFFERS
+
+
+def test_a_generator_cannot_hide_state_from_the_cache(pool):
+    launch = launch_of(count_visits, [])._replace(generator=lambda *_: pool)
+    with pytest.raises(TypeError, match="is a closure"):
+        pool.program([launch], target.host())

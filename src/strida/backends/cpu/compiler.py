@@ -22,7 +22,7 @@ from strida.kernel.tree import Module
 # build(symbol) gives the code, and the names of the sizes that it takes.
 Build: TypeAlias = Callable[[str], tuple[Module, list[str]]]
 
-# Every package whose source can change the code that is generated.
+# The packages that generators are built from.
 GENERATING_PACKAGES = ("core", "kernel", "backends/cpu")
 
 
@@ -119,13 +119,15 @@ def _engine() -> Any:
 
 
 @functools.cache
+def file_digest(path: str | Path) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+
+
+@functools.cache
 def _generator_digest() -> str:
     root = Path(__file__).parents[2]
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for package in GENERATING_PACKAGES:
-        for path in sorted((root / package).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    paths = (path for package in GENERATING_PACKAGES for path in (root / package).rglob("*.py"))
+    return " ".join([llvmlite.__version__, *map(file_digest, sorted(paths))])
 
 
 def _debug(level: int, text: Callable[[], str]) -> None:

@@ -9,7 +9,7 @@ from strida import ops
 from strida.backends.cpu import target
 from strida.backends.cpu.buffers import BufferPool
 from strida.backends.cpu.kernels import PLANNERS
-from strida.backends.cpu.runtime import OUT_OF_MEMORY
+from strida.backends.cpu.runtime import MOST_BUFFERS, OUT_OF_MEMORY, TOO_MANY_BUFFERS
 from strida.backends.cpu.threads import Program, ThreadPool
 from strida.core import settings
 from strida.core.device import Runner
@@ -72,6 +72,8 @@ class CpuDevice:
 def _explain(status: int, operator: str, inputs: Sequence[Array], attributes: Any) -> None:
     if status == OUT_OF_MEMORY:
         raise DeviceError("out of memory for the kernel's scratch space")
+    if status == TOO_MANY_BUFFERS:
+        raise DeviceError(f"one call takes at most {MOST_BUFFERS} arrays")
     # A kernel only says that its data is at fault. The reference raises the error that says how.
     ops.get(operator).reference(inputs, attributes)
     raise DeviceError("an input changed while the kernel was reading it")

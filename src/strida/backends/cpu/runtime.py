@@ -30,13 +30,15 @@ from strida.kernel.values import Index, Value, constant, minimum, where
 MOST_THREADS = 256
 MOST_CHUNKS = 2**31 - 1  # A run's two ends share one word.
 MOST_BUFFERS = 16
+# Statuses below zero are the runtime's own.
 OUT_OF_MEMORY = -1
+TOO_MANY_BUFFERS = -2
 CACHE_LINE = 64
 # About 0.1 ms, which bridges the Python code between two calls. Waking a sleeper takes far longer
 # than a small kernel.
 SPINS = 4000
 SPINS_PER_YIELD = 200
-# Added to Pool.UNFINISHED by a caller that goes to sleep.
+# Added to PoolWord.UNFINISHED by a caller that goes to sleep.
 CALLER_ASLEEP = 1 << 40
 
 # Functions of the interpreter's process. All but the first three run without the GIL.
@@ -54,7 +56,7 @@ SERVICES = (
 )
 
 
-class Pool(enum.IntEnum):
+class PoolWord(enum.IntEnum):
     """Positions in the pool's table of words. What threads fight over has lines to itself."""
 
     THREADS = 0
@@ -70,7 +72,7 @@ class Pool(enum.IntEnum):
     SEATS = 64
 
 
-class Seat(enum.IntEnum):
+class SeatWord(enum.IntEnum):
     """Each thread's words. Seat 0 is the caller's."""
 
     RUN = 0  # The next chunk in the low half, and the end of the run in the high half.
@@ -80,7 +82,7 @@ class Seat(enum.IntEnum):
     WORDS = 16
 
 
-class Launch(enum.IntEnum):
+class LaunchWord(enum.IntEnum):
     KERNEL = 0
     CHUNKS = 1
     SCRATCH_BYTES = 2
@@ -89,13 +91,13 @@ class Launch(enum.IntEnum):
     WORDS = 5
 
 
-class Program(enum.IntEnum):
+class ProgramWord(enum.IntEnum):
     POOL = 0
     LAUNCH_COUNT = 1
     LAUNCHES = 2
 
 
-POOL_WORDS = Pool.SEATS + MOST_THREADS * Seat.WORDS
+POOL_WORDS = PoolWord.SEATS + MOST_THREADS * SeatWord.WORDS
 
 
 def build(symbol: str) -> tuple[Module, list[str]]:
@@ -109,10 +111,13 @@ def _run_on_arrays(table: Value, arrays: Value) -> Value:
     small kernel does.
     """
     program = _words(_first_field(table, ADDRESS))
-    pool = _words(program[Program.POOL])
+    pool = _words(program[ProgramWord.POOL])
     items = (Pointer(arrays, UINT8) + tuple.__basicsize__).to(ADDRESS)
+    count = _first_field(arrays, INT64)
+    with when(count > MOST_BUFFERS):
+        finish(_service(pool, "PyLong_FromLongLong", ADDRESS, TOO_MANY_BUFFERS))
     buffers = local_array(INT64.vector(MOST_BUFFERS)).to(ADDRESS)
-    with loop(0, _first_field(arrays, INT64)) as position:
+    with loop(0, count) as position:
         buffers[position] = _first_field(items[position], ADDRESS)
     thread_state = _service(pool, "PyEval_SaveThread", ADDRESS)
     status = _run_program(program.address, buffers.address)
@@ -128,82 +133,84 @@ def _first_field(python_object: Value, type: Type) -> Value:
 @subroutine
 def _run_program(address: Value, buffer_table: Value) -> Value:
     program, buffers = _words(address), Pointer(buffer_table, ADDRESS)
-    pool = _words(program[Program.POOL])
-    with loop(0, program[Program.LAUNCH_COUNT]) as position:
-        launch = program + Program.LAUNCHES + position * Launch.WORDS
-        status = _run_launch(pool, launch, (buffers + launch[Launch.FIRST_BUFFER]).address)
+    pool = _words(program[ProgramWord.POOL])
+    with loop(0, program[ProgramWord.LAUNCH_COUNT]) as position:
+        launch = program + ProgramWord.LAUNCHES + position * LaunchWord.WORDS
+        status = _run_launch(pool, launch, (buffers + launch[LaunchWord.FIRST_BUFFER]).address)
         with when(status != 0):
             finish(status)
     return constant(0)
 
 
 def _run_launch(pool: Pointer, launch: Pointer, buffers: Value) -> Value:
-    team = minimum(pool[Pool.THREADS], launch[Launch.CHUNKS])
+    team = minimum(pool[PoolWord.THREADS], launch[LaunchWord.CHUNKS])
     status, has_pool = Variable(0), Variable(False)
     with when(team > 1):
         # Callers that find the pool taken are already running side by side.
-        has_pool.set((pool + Pool.BUSY).atomic_swap(1) == 0)
+        has_pool.set((pool + PoolWord.BUSY).atomic_swap(1) == 0)
     with when(has_pool.get()):
         status.set(_run_together(pool, launch, buffers, _start_workers(pool, team)))
-        (pool + Pool.BUSY).atomic_swap(0)
+        (pool + PoolWord.BUSY).atomic_swap(0)
     with otherwise():
         job = _Job(pool, launch, buffers)
-        status.set(job.run(0, launch[Launch.CHUNKS]))
+        status.set(job.run(0, launch[LaunchWord.CHUNKS]))
         job.close()
     return status.get()
 
 
 def _start_workers(pool: Pointer, team: Value) -> Value:
     """Returns the size of the team, which is smaller if the system has no more threads."""
-    with loop(pool[Pool.STARTED], team) as number:
+    with loop(pool[PoolWord.STARTED], team) as number:
         seat = _seat(pool, number)
-        seat[Seat.NUMBER] = number
+        seat[SeatWord.NUMBER] = number
         lock = _service(pool, "PyThread_allocate_lock", INT64)
-        seat[Seat.LOCK] = lock
+        seat[SeatWord.LOCK] = lock
         # Threads are started in order, so after a failure the later seats stay empty too.
-        with when((lock != 0) & (pool[Pool.STARTED] == number)):
+        with when((lock != 0) & (pool[PoolWord.STARTED] == number)):
             _sleep(pool, seat)  # A new lock is free: taking it makes the next attempt wait.
-            pool[Pool.STARTED] = number + 1
+            pool[PoolWord.STARTED] = number + 1
             with when(number > 0):
                 worker = address_of(_worker, [ADDRESS])
                 thread = _service(pool, "PyThread_start_new_thread", INT32, worker, seat.address)
-                pool[Pool.STARTED] = where(thread == -1, number, number + 1)
-    return minimum(team, pool[Pool.STARTED])
+                pool[PoolWord.STARTED] = where(thread == -1, number, number + 1)
+    return minimum(team, pool[PoolWord.STARTED])
 
 
 def _run_together(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -> Value:
     with when(team == 0):
-        (pool + Pool.BUSY).atomic_swap(0)
+        (pool + PoolWord.BUSY).atomic_swap(0)
         finish(OUT_OF_MEMORY)
-    chunks = launch[Launch.CHUNKS]
-    pool[Pool.LAUNCH], pool[Pool.BUFFERS] = launch.address.to(INT64), buffers.to(INT64)
-    pool[Pool.TEAM], pool[Pool.UNFINISHED], pool[Pool.STATUS] = team, chunks, 0
+    chunks = launch[LaunchWord.CHUNKS]
+    pool[PoolWord.LAUNCH], pool[PoolWord.BUFFERS] = launch.address.to(INT64), buffers.to(INT64)
+    pool[PoolWord.TEAM], pool[PoolWord.UNFINISHED], pool[PoolWord.STATUS] = team, chunks, 0
     with loop(0, team) as number:
         first, end = chunks * number // team, chunks * (number + 1) // team
-        (_seat(pool, number) + Seat.RUN).atomic_swap(end << 32 | first)
-    (pool + Pool.JOB_NUMBER).atomic_add(1)
+        (_seat(pool, number) + SeatWord.RUN).atomic_swap(end << 32 | first)
+    (pool + PoolWord.JOB_NUMBER).atomic_add(1)
     with loop(1, team) as number:
-        with when((_seat(pool, number) + Seat.ASLEEP).atomic_swap(0) == 1):
+        with when((_seat(pool, number) + SeatWord.ASLEEP).atomic_swap(0) == 1):
             _wake(pool, _seat(pool, number))
     _take_part(pool.address, 0)
-    unfinished = pool + Pool.UNFINISHED
+    unfinished = pool + PoolWord.UNFINISHED
     with when(~_spin_until(pool, lambda: unfinished.atomic_load() == 0)):
         with when(unfinished.atomic_add(CALLER_ASLEEP) != 0):
             _sleep(pool, _seat(pool, 0))  # Which frees this core for the thread that is late.
-    return pool[Pool.STATUS]
+    return pool[PoolWord.STATUS]
 
 
 def _worker(address: Value) -> None:
     seat = _words(address)
-    number = seat[Seat.NUMBER]
-    pool = seat + (-Pool.SEATS - number * Seat.WORDS)
-    job_number, asleep = pool + Pool.JOB_NUMBER, seat + Seat.ASLEEP
+    number = seat[SeatWord.NUMBER]
+    pool = seat + (-PoolWord.SEATS - number * SeatWord.WORDS)
+    job_number, asleep = pool + PoolWord.JOB_NUMBER, seat + SeatWord.ASLEEP
     with forever():
         seen = job_number.atomic_load()
         _take_part(pool.address, number)
 
         def is_wanted() -> Value:
-            return (job_number.atomic_load() != seen) & (number < (pool + Pool.TEAM).atomic_load())
+            return (job_number.atomic_load() != seen) & (
+                number < (pool + PoolWord.TEAM).atomic_load()
+            )
 
         with when(~_spin_until(pool, is_wanted)):
             asleep.atomic_swap(1)
@@ -223,18 +230,18 @@ def _take_part(address: Value, number: Value) -> None:
     with when(chunk.get() < 0):
         finish()
     # The job cannot end while this thread holds a chunk, so only now is it safe to read.
-    job = _Job(pool, _words(pool[Pool.LAUNCH]), pool[Pool.BUFFERS].to(ADDRESS))
+    job = _Job(pool, _words(pool[PoolWord.LAUNCH]), pool[PoolWord.BUFFERS].to(ADDRESS))
     done = Variable(0)
     with forever():
         status = job.run(chunk.get(), chunk.get() + 1)
         with when(status != 0):
-            (pool + Pool.STATUS).atomic_swap(status)
+            (pool + PoolWord.STATUS).atomic_swap(status)
         done.set(done.get() + 1)
         chunk.set(_claim(address, number))
         with when(chunk.get() < 0):
             leave()
     job.close()
-    with when((pool + Pool.UNFINISHED).atomic_add(-done.get()) == CALLER_ASLEEP + done.get()):
+    with when((pool + PoolWord.UNFINISHED).atomic_add(-done.get()) == CALLER_ASLEEP + done.get()):
         _wake(pool, _seat(pool, 0))
 
 
@@ -242,10 +249,10 @@ def _take_part(address: Value, number: Value) -> None:
 def _claim(address: Value, number: Value) -> Value:
     """A chunk that is now this thread's to do, or -1."""
     pool = _words(address)
-    team = (pool + Pool.TEAM).atomic_load()
+    team = (pool + PoolWord.TEAM).atomic_load()
     with loop(number, number + team) as turn:
         owner = where(turn < team, turn, turn - team)
-        run = _seat(pool, owner) + Seat.RUN
+        run = _seat(pool, owner) + SeatWord.RUN
         with forever():
             old = run.atomic_load()
             first, end = old & 0xFFFFFFFF, old >> 32
@@ -262,15 +269,15 @@ class _Job:
 
     def __init__(self, pool: Pointer, launch: Pointer, buffers: Value) -> None:
         self.pool = pool
-        self.kernel = launch[Launch.KERNEL].to(ADDRESS)
+        self.kernel = launch[LaunchWord.KERNEL].to(ADDRESS)
         self.memory = Variable(0)
-        scratch_bytes = launch[Launch.SCRATCH_BYTES]
+        scratch_bytes = launch[LaunchWord.SCRATCH_BYTES]
         with when(scratch_bytes > 0):
             self.memory.set(_service(pool, "PyMem_RawMalloc", INT64, scratch_bytes + CACHE_LINE))
         self.is_ready = (scratch_bytes == 0) | (self.memory.get() != 0)
         self.arguments = local_array(INT64.vector(calling.ARGUMENT_COUNT))
         self.arguments[calling.SCRATCH] = (self.memory.get() + CACHE_LINE - 1) & -CACHE_LINE
-        self.arguments[calling.SIZES] = launch[Launch.SIZES]
+        self.arguments[calling.SIZES] = launch[LaunchWord.SIZES]
         self.arguments[calling.BUFFERS] = buffers.to(INT64)
 
     def run(self, first_chunk: Index, last_chunk: Index) -> Value:
@@ -303,16 +310,16 @@ def _words(address: Value) -> Pointer:
 
 
 def _seat(pool: Pointer, number: Index) -> Pointer:
-    return pool + Pool.SEATS + number * Seat.WORDS
+    return pool + PoolWord.SEATS + number * SeatWord.WORDS
 
 
 def _service(pool: Pointer, name: str, result: Type, *arguments: Index) -> Value:
-    return call_at(pool[Pool.SERVICES + SERVICES.index(name)].to(ADDRESS), result, *arguments)
+    return call_at(pool[PoolWord.SERVICES + SERVICES.index(name)].to(ADDRESS), result, *arguments)
 
 
 def _sleep(pool: Pointer, seat: Pointer) -> None:
-    _service(pool, "PyThread_acquire_lock", INT32, seat[Seat.LOCK], constant(1, INT32))
+    _service(pool, "PyThread_acquire_lock", INT32, seat[SeatWord.LOCK], constant(1, INT32))
 
 
 def _wake(pool: Pointer, seat: Pointer) -> None:
-    _service(pool, "PyThread_release_lock", VOID, seat[Seat.LOCK])
+    _service(pool, "PyThread_release_lock", VOID, seat[SeatWord.LOCK])

@@ -41,28 +41,34 @@ class ThreadPool:
     def __init__(self) -> None:
         words = _immortal(np.zeros(runtime.POOL_WORDS + runtime.CACHE_LINE, np.int64))
         self.table = words[-words.ctypes.data % (2 * runtime.CACHE_LINE) // words.itemsize :]
-        for position, name in enumerate(runtime.SERVICES, runtime.Pool.SERVICES):
+        for position, name in enumerate(runtime.SERVICES, runtime.PoolWord.SERVICES):
             service = getattr(ctypes.pythonapi, name)
             self.table[position] = ctypes.cast(service, ctypes.c_void_p).value or 0
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
 
     def resize(self, threads: int) -> None:
-        self.table[runtime.Pool.THREADS] = min(threads, runtime.MOST_THREADS)
+        self.table[runtime.PoolWord.THREADS] = min(threads, runtime.MOST_THREADS)
 
     def _forget_workers(self) -> None:
-        self.table[runtime.Pool.BUSY :] = 0
+        self.table[runtime.PoolWord.BUSY :] = 0
 
     def program(self, launches: Sequence[Launch], target: Target) -> Program:
         """Launches that run one after another on the same buffers, in one call without the GIL."""
         kernels = [compile_kernel(launch, target) for launch in launches]
-        sizes_at = runtime.Program.LAUNCHES + len(launches) * runtime.Launch.WORDS
+        sizes_at = runtime.ProgramWord.LAUNCHES + len(launches) * runtime.LaunchWord.WORDS
         table = np.zeros(sizes_at + sum(len(kernel.size_names) for kernel in kernels), np.int64)
         words = [self.table.ctypes.data, len(launches)]
         sizes: list[int] = []
         for launch, kernel in zip(launches, kernels, strict=True):
             address = table[sizes_at + len(sizes) :].ctypes.data
-            words += [kernel.address, launch.chunks, launch.scratch_bytes, address, 0]
+            words += [
+                kernel.address,
+                launch.chunks,
+                launch.scratch_bytes,
+                address,
+                launch.first_buffer,
+            ]
             sizes += [launch.sizes[name] for name in kernel.size_names]
         table[:] = words + sizes
         program: Program = _new_method(ctypes.addressof(_entry()), table, None)
@@ -82,6 +88,9 @@ def _immortal(value: T) -> T:
 
 
 def compile_kernel(launch: Launch, target: Target) -> compiler.Compiled:
-    generator, form = launch.generator, launch.form
-    identity = f"{generator.__module__}.{generator.__name__} {form!r}"
+    generator = launch.generator
+    if generator.__closure__:
+        raise TypeError(f"{generator.__qualname__} is a closure; what varies belongs in the form")
+    source = compiler.file_digest(generator.__code__.co_filename)
+    identity = f"{generator.__module__}.{generator.__qualname__} {launch.form!r} {source}"
     return compiler.load(identity, target, lambda symbol: build_kernel(symbol, target, launch))

@@ -22,6 +22,9 @@ from strida.kernel.values import (
 # Larger strides tend to come from the image's size, as in pooling to 7x7, so they are passed at
 # run time and do not each get a kernel.
 LARGEST_FIXED_STRIDE = 4
+# But windows that overlap much must share their work, which takes a stride known while compiling.
+MUCH_OVERLAP = 4
+LARGEST_FIXED_STRIDE_WITH_OVERLAP = 16
 # Further than any lane's window lies from its block's first, and small enough for 32-bit lanes.
 FAR = 2**30
 LONGEST_LISTED_WINDOW = 16
@@ -45,7 +48,10 @@ class AxisForm(NamedTuple):
             return cls("absent", 1, 1) if windows.size == 1 else cls("whole")
         overhangs = windows.taps(windows.outputs - 1).stop > windows.size + windows.after
         form = cls("sliding", None, None, windows.dilation, windows.clipped, overhangs)
-        if windows.stride > LARGEST_FIXED_STRIDE:
+        overlaps = windows.window >= MUCH_OVERLAP * windows.stride
+        if windows.stride > (
+            LARGEST_FIXED_STRIDE_WITH_OVERLAP if overlaps else LARGEST_FIXED_STRIDE
+        ):
             return form
         return form._replace(window=windows.window, stride=windows.stride)
 

@@ -62,26 +62,33 @@ def plan(
     target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling
 ) -> list[Launch]:
     operands = [*inputs, *outputs]
-    at_dx, at_dy = len(inputs), min(len(inputs) - 1, 1)
+    at_dy = 1 if len(inputs) > 1 else 0  # The inputs are (x, dy, y), (x, dy) or dy alone.
+    at_dx = len(inputs)
     # Where x is not read, dx stands in for it, so that its strides do not matter.
     at_x = 0 if pooling.gradient_reads_x else at_dx
     x, dy, dx = arrays = [operands[at_x], operands[at_dy], operands[at_dx]]
     geometry = pooling.geometry(x.shape)
-    nest, gradient = Nest.of(geometry, arrays), gradient_for(pooling, geometry, x.dtype, dy.dtype)
-    types = [Type.of(x.dtype), gradient.total, *gradient.fields, *gradient.reducer.fields]
-    problem = Problem(target, nest, gradient.reducer, schedules.lanes_for(target, types))
+    gradient = gradient_for(pooling, geometry, x.dtype, dy.dtype)
+    types = [Type.of(x.dtype), gradient.total, *gradient.fields]
+    problem = schedules.problem_of(target, Nest.of(geometry, arrays), gradient.reducer, types)
+    nest = problem.nest
     schedule, gathering = schedules.choose(problem), _choose_gathering(problem, gradient)
 
-    grain = _grain(nest, schedule, gathering)
-    tiling = Tiling.of(nest.inputs, grain, sum(a.spec.nbytes for a in arrays), TILE_BYTES)
+    grain, traffic = _grain(nest, schedule, gathering), sum(a.spec.nbytes for a in arrays)
+    tiling = Tiling.of(nest.inputs, grain, traffic, TILE_BYTES)
     scratch_bytes, sizes = _scratch(problem, gradient, schedule, gathering, tiling.tile)
     sizes = nest.sizes() | tiling.sizes() | {"c.grain": grain.c} | sizes
-    steps = [*schedule.steps(nest)[:2], *gathering.steps(nest)[::2]]
-    viewed, strides = [x, dy, x, dx], [nest.strides[n] for n in (0, 1, 0, 2)]
-    accesses = [Access(*view) for view in zip(VIEWS, viewed, strides, steps, strict=True)]
+    folding_steps, gathering_steps = schedule.steps(nest), gathering.steps(nest)
+    x_strides, dy_strides, dx_strides = nest.strides
+    accesses = [
+        Access(VIEWS[0], x, x_strides, folding_steps[0]),
+        Access(VIEWS[1], dy, dy_strides, folding_steps[1]),
+        Access(VIEWS[2], x, x_strides, gathering_steps[0]),
+        Access(VIEWS[3], dx, dx_strides, gathering_steps[2]),
+    ]
     for access in accesses:
         sizes |= access.sizes()
-    views, buffers = tuple(access.form for access in accesses), (at_x, at_dy, at_x, at_dx)
+    views, buffers = tuple(access.form(traffic) for access in accesses), (at_x, at_dy, at_x, at_dx)
     form = Form(gradient, schedule, gathering, nest.forms, views, buffers, nest.is_row_major)
     return [Launch(generate, form, sizes, tiling.chunks, scratch_bytes)]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule
 from strida.backends.cpu.window.nest import Nest, Six
-from strida.backends.cpu.window.tiles import Box, power_of_two_from, power_of_two_within, round_up
+from strida.backends.cpu.window.tiles import Box, power_of_two_from, round_up
 from strida.backends.cpu.window.views import Spot, StateBuffer
 from strida.kernel.control import loop
 from strida.kernel.memory import Variable
@@ -20,28 +20,22 @@ LARGEST_RING_BYTES = 2**20
 
 
 class ChannelBlocks(NamedTuple):
-    """The last block moves back to end with the channels, so no load or store needs a mask.
+    """The last block moves back to end with the channels, so that it needs no mask.
 
     The channels that it does again come out with the same bits, whichever thread had them.
     """
 
     lanes: int
-    vectors: int
+    width: int  # Less than one vector only if that is all the channels.
 
     @classmethod
-    def of(cls, channels: int, widest: int) -> "ChannelBlocks":
-        lanes = min(widest, power_of_two_within(channels))
-        for vectors in range(MOST_VECTORS, 1, -1):
-            if (
-                lanes * vectors <= channels
-                and round_up(channels, lanes * vectors) <= channels * 9 // 8
-            ):
-                return cls(lanes, vectors)
-        return cls(lanes, 1)
-
-    @property
-    def width(self) -> int:
-        return self.lanes * self.vectors
+    def of(cls, channels: int, lanes: int, most_vectors: int = MOST_VECTORS) -> "ChannelBlocks":
+        if channels < lanes:
+            return cls(power_of_two_from(channels), channels)
+        for width in range(most_vectors * lanes, lanes, -lanes):
+            if width <= channels and round_up(channels, width) <= channels * 9 // 8:
+                return cls(lanes, width)
+        return cls(lanes, lanes)
 
     @contextmanager
     def each(self, box: Box, position: Six[Value]) -> Iterator[tuple[Value, list[Spot]]]:
@@ -49,7 +43,10 @@ class ChannelBlocks(NamedTuple):
         with loop(box.start.c, box.stop.c, self.width) as c:
             block = position._replace(c=minimum(c, box.stop.c - self.width))
             skips = range(0, self.width, self.lanes)
-            yield c - box.start.c, [Spot(block, Lanes(self.lanes), skip) for skip in skips]
+            yield (
+                c - box.start.c,
+                [Spot(block, Lanes(self.lanes, 0, self.width), skip) for skip in skips],
+            )
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,11 @@ class Channels(Schedule):
         ring_bytes = StateBuffer.bytes(problem.reducer.fields, ring * nest.inputs.c)
         overlaps = (nest.forms.w.window or 0) >= 3 * w.stride and w.dilation == 1
         has_ring = overlaps and nest.volume > w.window and 0 < ring_bytes <= LARGEST_RING_BYTES
-        return cls(ChannelBlocks.of(nest.inputs.c, problem.lanes), ring if has_ring else None)
+        # Large windows visit each pixel once for each block, so wider blocks read longer runs.
+        accumulators = problem.target.registers // 2 // max(len(problem.reducer.fields), 1)
+        vectors = MOST_VECTORS if nest.forms.w.window else accumulators
+        blocks = ChannelBlocks.of(nest.inputs.c, problem.lanes, vectors)
+        return cls(blocks, ring if has_ring else None)
 
     def steps(self, nest: Nest) -> list[int]:
         return [strides.c for strides in nest.strides]
@@ -74,7 +75,7 @@ class Channels(Schedule):
         return Six(1, 1, 1, 1, 8 * (self.ring or 0) or 1, self.blocks.width)
 
     def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
-        slot = round_up(tile.c, self.blocks.width)
+        slot = max(round_up(tile.c, self.blocks.width), self.blocks.lanes)
         return StateBuffer.bytes(problem.reducer.fields, slot * (self.ring or 0)), {"slot": slot}
 
     def emit(self, fold: Fold, box: Box) -> None:

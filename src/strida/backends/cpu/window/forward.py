@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window import schedules
-from strida.backends.cpu.window.fold import Fold, Problem, Schedule, Space
+from strida.backends.cpu.window.fold import Fold, Schedule, Space
 from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.tiles import Box, Tiling
 from strida.backends.cpu.window.views import Access, ArrayView, Spot, ViewForm
@@ -34,21 +34,17 @@ def plan(
 ) -> list[Launch]:
     arrays = x, *_ = [*inputs, *outputs]
     geometry = pooling.geometry(x.shape)
-    nest, reducer = Nest.of(geometry, arrays), reducer_for(pooling, geometry, x.dtype)
-    lanes = schedules.lanes_for(target, [Type.of(x.dtype), *reducer.fields])
-    problem = Problem(target, nest, reducer, lanes)
-    schedule = schedules.choose(problem)
-    steps = schedule.steps(nest)
-    tiling = Tiling.of(nest.outputs, schedule.grain(nest), sum(a.spec.nbytes for a in arrays))
+    reducer = reducer_for(pooling, geometry, x.dtype)
+    problem = schedules.problem_of(target, Nest.of(geometry, arrays), reducer, [Type.of(x.dtype)])
+    nest, schedule = problem.nest, schedules.choose(problem)
+    traffic = sum(array.spec.nbytes for array in arrays)
+    tiling = Tiling.of(nest.outputs, schedule.grain(nest), traffic)
     scratch_bytes, sizes = schedule.scratch(problem, tiling.tile)
     sizes |= nest.sizes() | tiling.sizes()
-    accesses = [
-        Access(*view, schedule.is_regular)
-        for view in zip(ARRAYS, arrays, nest.strides, steps, strict=False)
-    ]
+    accesses = list(map(Access, ARRAYS, arrays, nest.strides, schedule.steps(nest)))
     for access in accesses:
         sizes |= access.sizes()
-    views = tuple(access.form for access in accesses)
+    views = tuple(access.form(traffic, schedule.is_regular) for access in accesses)
     form = Form(reducer, schedule, nest.forms, views, nest.is_row_major)
     return [Launch(generate, form, sizes, tiling.chunks, scratch_bytes)]
 

@@ -47,7 +47,7 @@ class Gather:
         return tuple(view.load(spot) for view in self.notes)
 
     def values(self, spot: Spot) -> Value:
-        return self.x.load(spot) if self.gradient.reads_values else constant(0.0)
+        return self.x.load(spot) if self.gradient.reads_values else constant(0, self.gradient.total)
 
     def store(self, spot: Spot, total: Value, values: Value) -> None:
         self.dx.store(spot, self.gradient.settle(total, values))

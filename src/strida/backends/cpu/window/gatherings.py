@@ -15,7 +15,7 @@ from strida.core.window import ceil_div
 from strida.kernel.control import loop
 from strida.kernel.types import BOOL, INT32
 from strida.kernel.values import TRUE, Value, clamp, constant
-from strida.kernel.window.axis import FAR
+from strida.kernel.window.axis import FAR, LARGEST_FIXED_STRIDE
 from strida.kernel.window.reducer import State, take_lanes
 
 MOST_WINDOWS_OVER_A_CELL = 16
@@ -100,7 +100,8 @@ class AlongRows(_InBlocks):
         nest, w, lanes = problem.nest, problem.nest.windows.w, problem.lanes
         packing = Packing.of(nest, lanes, dense=True)
         overlap = ceil_div(w.extent, w.stride)
-        if packing is None or not nest.forms.w.window or overlap > MOST_WINDOWS_OVER_A_CELL:
+        is_small = w.stride <= LARGEST_FIXED_STRIDE and overlap <= MOST_WINDOWS_OVER_A_CELL
+        if packing is None or not nest.forms.w.window or not is_small:
             return None
         block = Block.of_row(w.size, packing.channels, lanes)
         if block.vectors > LONGEST_WHOLE_ROW:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from strida.core.spec import Strided
-from strida.core.window import Geometry, Windows
+from strida.core.window import Geometry, Windows, ceil_div
 from strida.kernel.window.axis import AxisForm
 
 T = TypeVar("T")
@@ -70,6 +70,18 @@ class Nest(NamedTuple):
     @property
     def volume(self) -> int:
         return math.prod(windows.window for windows in self.windows)
+
+    @property
+    def overlap(self) -> int:
+        """The most windows that lie over one cell."""
+        return math.prod(ceil_div(windows.window, windows.stride) for windows in self.windows)
+
+    def with_channels_as_planes(self) -> "Nest":
+        def moved(six: Six[T]) -> Six[T]:
+            # With channels inside, at most one other axis is not pooled, so `outer` is absent.
+            return six._replace(outer=six.plane, plane=six.c, c=six.outer)
+
+        return Nest(moved(self.windows), moved(self.weights), tuple(map(moved, self.strides)))
 
     @property
     def forms(self) -> Six[AxisForm]:

@@ -15,7 +15,7 @@ from strida.backends.cpu.window.gather import Gather, Gathering
 from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import MARGIN, ScratchView, Spot, StateBuffer, dense_strides
-from strida.core.window import Windows, ceil_div
+from strida.core.window import Windows
 from strida.kernel.control import loop, when
 from strida.kernel.memory import Pointer
 from strida.kernel.types import FLOAT64, INT32, INT64
@@ -99,10 +99,9 @@ class Scattered(_ByPooling):
     @classmethod
     def choose(cls, problem: Problem, gradient: Gradient) -> "Scattered | None":
         nest = problem.nest
-        overlap = math.prod(ceil_div(w.window, w.stride) for w in nest.windows)
         offsets_fit = math.prod(nest.inputs[2:]) < INT32.highest // 2 and nest.is_row_major
         slides = not any(w.adaptive for w in nest.windows)
-        is_worthwhile = isinstance(gradient, ToFirst) and overlap >= SCATTERED_OVERLAP
+        is_worthwhile = isinstance(gradient, ToFirst) and nest.overlap >= SCATTERED_OVERLAP
         return cls._of(problem, gradient) if is_worthwhile and slides and offsets_fit else None
 
     @staticmethod
@@ -114,6 +113,7 @@ class Scattered(_ByPooling):
         extents = Six(*(min(cells + 2 * (w.extent - 1), w.size) for w, cells in pairs))
         nbytes, sizes = super().scratch(problem, tile)
         strides = dense_strides(extents)._asdict()
+        # These replace the nest's own weights, in the fold as well. They keep the cells' order.
         sizes |= {f"{axis}.weight": stride for axis, stride in strides.items()}
         sizes["totals"] = math.prod(extents)
         return nbytes + StateBuffer.bytes([FLOAT64], sizes["totals"] + 2 * MARGIN), sizes

@@ -18,21 +18,23 @@ from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.packing import Block, Packing
 from strida.backends.cpu.window.tiles import Box, round_up
 from strida.backends.cpu.window.views import Spot, StateBuffer
-from strida.core.window import ceil_div
+from strida.core.window import Windows, ceil_div
 from strida.kernel.control import loop, when
 from strida.kernel.types import Type
 from strida.kernel.values import Index, Value, constant, maximum, minimum
+from strida.kernel.window.axis import MUCH_OVERLAP
 from strida.kernel.window.reducer import State, take_lanes
 
-WIDEST_EXTENT = 2**16
+# Lanes along a line are counted in 32 bits.
+WIDEST_EXTENT = 2**25
+# Scratch memory grows with the window, so one that is mostly padding may be only this long.
+LONGEST_PADDED_WINDOW = 2**10
 MOST_PIECES = 8
 # A pass also stores its result and runs a loop, which costs about as much as this many loads.
 LOADS_PER_PASS = 2
 # Lines of this many vectors stay in the nearest cache, and a block of them in the next.
 VECTORS_PER_LINE = 96
 WINDOWS_PER_TILE = 4
-LOWEST_RUNNING_WINDOW = 5
-HIGHEST_RUNNING_WINDOW = 2**10
 
 # Lines in scratch memory. The first holds the cells of one output row, folded along d and h.
 CELLS, RUNS, OTHER_RUNS, PREFIX, SUFFIXES = range(5)
@@ -47,12 +49,12 @@ class Scan(Schedule):
     @classmethod
     def choose(cls, problem: Problem) -> "Scan | None":
         nest, lanes = problem.nest, problem.lanes
-        packing, h = Packing.of(nest, lanes), nest.windows.h
-        if packing is None or not nest.forms.w.window or nest.windows.w.extent > WIDEST_EXTENT:
+        packing, h, w = Packing.of(nest, lanes), nest.windows.h, nest.windows.w
+        if packing is None or not nest.forms.w.window or not _fits(w):
             return None
-        height = nest.forms.h.window or 0
-        runs = LOWEST_RUNNING_WINDOW * h.stride <= height <= HIGHEST_RUNNING_WINDOW
-        return cls(packing, Block.of_about(2, packing.channels, lanes), runs and h.dilation == 1)
+        overlaps = (nest.forms.h.window or 0) >= MUCH_OVERLAP * h.stride and h.dilation == 1
+        block = Block.of_about(2 if w.stride == 1 else 1, packing.channels, lanes)
+        return cls(packing, block, runs_along_h=overlaps and _fits(h))
 
     @property
     def lanes(self) -> int:
@@ -88,6 +90,10 @@ class Scan(Schedule):
                 row = position._replace(h=h)
                 lines.fill(lambda spot: fold.columns(fold.row_taps(row), [spot])[0], row)
                 lines.fold_along_w(row)
+
+
+def _fits(windows: Windows) -> bool:
+    return windows.extent <= min(max(2 * windows.size, LONGEST_PADDED_WINDOW), WIDEST_EXTENT)
 
 
 class _Lines:

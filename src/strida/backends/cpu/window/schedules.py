@@ -5,22 +5,35 @@ from collections.abc import Iterable
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window.channels import Channels
 from strida.backends.cpu.window.fold import Problem, Schedule
+from strida.backends.cpu.window.nest import Nest
+from strida.backends.cpu.window.packing import MOST_CHANNELS, Packing
 from strida.backends.cpu.window.rows import Rows
 from strida.backends.cpu.window.scan import Scan
 from strida.backends.cpu.window.spans import Spans
 from strida.kernel.types import Type
+from strida.kernel.window.axis import MUCH_OVERLAP
+from strida.kernel.window.reducer import Reducer
 
 # From this many rows per step along h, running folds beat reading each row again.
 TALL_WINDOW = 12
+TALL_WINDOW_ON_SHORT_ROWS = 17
 
 
-def lanes_for(target: Target, types: Iterable[Type]) -> int:
-    return target.vector_bits // max(type.computed.bits for type in types)
+def problem_of(target: Target, nest: Nest, reducer: Reducer, types: Iterable[Type]) -> Problem:
+    """`types` are those that the kernel computes with, beside the reducer's."""
+    lanes = target.vector_bits // max(type.computed.bits for type in (*types, *reducer.fields))
+    # A flipped or rotated photo cannot be loaded by whole vectors. Where windows overlap much, it
+    # is still far quicker to pick out each channel's cells once than to fold pixel by pixel.
+    is_uneven = 1 < nest.inputs.c <= MOST_CHANNELS and Packing.of(nest, MOST_CHANNELS * 2) is None
+    if is_uneven and nest.overlap >= MUCH_OVERLAP**2:
+        nest = nest.with_channels_as_planes()
+    return Problem(target, nest, reducer, lanes)
 
 
 def choose(problem: Problem) -> Schedule:
     rows, scan = Rows.choose(problem), Scan.choose(problem)
-    if rows and scan and scan.runs_along_h and not rows.block.is_whole_row:
+    if rows and scan and scan.runs_along_h:
         h = problem.nest.windows.h
-        return scan if h.window >= TALL_WINDOW * h.stride else rows
+        tall = TALL_WINDOW_ON_SHORT_ROWS if rows.block.is_whole_row else TALL_WINDOW
+        return scan if h.window >= tall * h.stride else rows
     return rows or scan or Spans.choose(problem) or Channels.choose(problem)

@@ -19,11 +19,11 @@ from strida.kernel.types import INT64, UINT8, Type
 from strida.kernel.values import Index, Value, constant
 from strida.kernel.window.reducer import State
 
-# Smaller arrays are likely to be in some cache already.
-SMALLEST_PREFETCHED_BYTES = 8 * 2**20
+# These two apply to the bytes that one launch reads and writes in all. Below the first, its arrays
+# are likely to be in a cache already. From the second, it pushes its own results out of the cache.
+SMALLEST_PREFETCHED_BYTES = 16 * 2**20
+SMALLEST_UNCACHED_BYTES = 44 * 2**20
 PREFETCH_DISTANCE = 4096
-# A result this large will have left the cache before it is read.
-SMALLEST_UNCACHED_BYTES = 24 * 2**20
 # Lanes before and after a box in scratch memory: more than any block of vectors reaches past it.
 MARGIN = 2048
 
@@ -60,15 +60,14 @@ class Access(NamedTuple):
     array: Strided
     strides: Six[int]
     step: int  # From one lane to the next.
-    is_regular: bool = False  # Whether the processor's own prefetcher keeps up.
 
-    @property
-    def form(self) -> ViewForm:
-        nbytes = self.array.spec.nbytes if self.step == 1 else 0
+    def form(self, traffic: int, is_regular: bool = False) -> ViewForm:
+        """`traffic` is the launch's bytes. The processor prefetches a regular walk by itself."""
+        nbytes = traffic if self.step == 1 else 0
         return ViewForm(
             Type.of(self.array.dtype),
             self.step if self.step in (0, 1) else None,
-            prefetches=nbytes >= SMALLEST_PREFETCHED_BYTES and not self.is_regular,
+            prefetches=nbytes >= SMALLEST_PREFETCHED_BYTES and not is_regular,
             bypasses_cache=nbytes >= SMALLEST_UNCACHED_BYTES and self._has_whole_lines(),
         )
 

@@ -217,7 +217,12 @@ class _FunctionPrinter:
         first_wins = self.assign(f"fcmp {order} {self.typed(a)}, {self.name(b)}")
         plain = self.assign(f"select {mask} {first_wins}, {self.all_typed(node.operands)}")
         is_number = self.assign(f"fcmp ord {self.typed(a)}, {self.name(a)}")
-        return self.assign(f"select {mask} {is_number}, {type} {plain}, {self.typed(a)}")
+        nan = self.typed(a)
+        if not self.target.has_masks:
+            # All ones is a NaN too. It makes the blend an OR, which more ports can run.
+            bits = f"i{a.type.bits * a.type.lanes}"
+            nan = f"{type} {self.assign(f'bitcast {bits} -1 to {type}')}"
+        return self.assign(f"select {mask} {is_number}, {type} {plain}, {nan}")
 
     def _print_where(self, node: Node) -> str:
         return self.assign(f"select {self.all_typed(node.operands)}")

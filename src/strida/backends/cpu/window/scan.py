@@ -32,8 +32,9 @@ LONGEST_PADDED_WINDOW = 2**10
 MOST_PIECES = 8
 # A pass also stores its result and runs a loop, which costs about as much as this many loads.
 LOADS_PER_PASS = 2
-# Lines of this many vectors stay in the nearest cache, and a block of them in the next.
-VECTORS_PER_LINE = 96
+# Long lines make long runs in memory, so they are as long as lets them all fit a core's own cache.
+VECTORS_IN_ALL_LINES = 12 * 2**10
+SHORTEST_LINE = 96  # In vectors.
 WINDOWS_PER_TILE = 4
 
 # Lines in scratch memory. The first holds the cells of one output row, folded along d and h.
@@ -65,19 +66,21 @@ class Scan(Schedule):
 
     def grain(self, nest: Nest) -> Six[int]:
         h, w = nest.windows.h, nest.windows.w
-        cells = max(
-            VECTORS_PER_LINE * self.lanes // self.packing.pitch, WINDOWS_PER_TILE * w.extent
-        )
+        vectors = max(VECTORS_IN_ALL_LINES // self._lines(nest), SHORTEST_LINE)
+        cells = max(vectors * self.lanes // self.packing.pitch, WINDOWS_PER_TILE * w.extent)
         columns = ceil_div(w.outputs, ceil_div(w.outputs * w.stride, cells))
         rows = WINDOWS_PER_TILE * h.window if self.runs_along_h else 1
         return Six(1, 1, 1, rows, round_up(columns, self.block.pixels), nest.inputs.c)
 
+    def _lines(self, nest: Nest) -> int:
+        return SUFFIXES + nest.windows.h.window if self.runs_along_h else PREFIX
+
     def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
-        h, w = problem.nest.windows.h, problem.nest.windows.w
+        w = problem.nest.windows.w
         cells = (tile.w + self.block.pixels) * w.stride + w.extent
         # Whole vectors overshoot the end of a line, and so does the padding that follows them.
         line = round_up(cells * self.packing.pitch, self.lanes) + 3 * self.lanes
-        lines = SUFFIXES + h.window if self.runs_along_h else PREFIX
+        lines = self._lines(problem.nest)
         return StateBuffer.bytes(problem.reducer.fields, line * lines), {"line": line}
 
     def emit(self, fold: Fold, box: Box) -> None:

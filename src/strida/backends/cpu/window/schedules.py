@@ -16,6 +16,7 @@ from strida.kernel.window.reducer import Reducer
 
 # From this many rows per step along h, running folds beat reading each row again.
 TALL_WINDOW = 12
+TALL_WINDOW_WITHOUT_SHARING = 7
 TALL_WINDOW_ON_SHORT_ROWS = 17
 
 
@@ -34,6 +35,11 @@ def choose(problem: Problem) -> Schedule:
     rows, scan = Rows.choose(problem), Scan.choose(problem)
     if rows and scan and scan.runs_along_h:
         h = problem.nest.windows.h
-        tall = TALL_WINDOW_ON_SHORT_ROWS if rows.block.is_whole_row else TALL_WINDOW
-        return scan if h.window >= tall * h.stride else rows
+        return scan if h.window >= _tall_window(rows) * h.stride else rows
     return rows or scan or Spans.choose(problem) or Channels.choose(problem)
+
+
+def _tall_window(rows: Rows) -> int:
+    if rows.block.is_whole_row:
+        return TALL_WINDOW_ON_SHORT_ROWS
+    return TALL_WINDOW if rows.group > 1 else TALL_WINDOW_WITHOUT_SHARING

@@ -52,6 +52,11 @@ class Target(NamedTuple):
         return self.has_masks or (self.vector_bits == 256 and element.bits >= 32)
 
     @property
+    def prefetches_regular_walks(self) -> bool:
+        """Whether the hardware alone does best on short rows. On Zen 5 it takes twice as long."""
+        return self.processor != "znver5"
+
+    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or "f16c" in self.features
 

@@ -44,7 +44,8 @@ def plan(
     accesses = list(map(Access, ARRAYS, arrays, nest.strides, schedule.steps(nest)))
     for access in accesses:
         sizes |= access.sizes()
-    views = tuple(access.form(traffic, schedule.is_regular) for access in accesses)
+    is_left_to_hardware = schedule.is_regular and target.prefetches_regular_walks
+    views = tuple(access.form(traffic, is_left_to_hardware) for access in accesses)
     form = Form(reducer, schedule, nest.forms, views, nest.is_row_major)
     return [Launch(generate, form, sizes, tiling.chunks, scratch_bytes)]
 

@@ -61,13 +61,13 @@ class Access(NamedTuple):
     strides: Six[int]
     step: int  # From one lane to the next.
 
-    def form(self, traffic: int, is_regular: bool = False) -> ViewForm:
-        """`traffic` is the launch's bytes. The processor prefetches a regular walk by itself."""
+    def form(self, traffic: int, is_left_to_hardware: bool = False) -> ViewForm:
+        """`traffic` is the launch's bytes."""
         nbytes = traffic if self.step == 1 else 0
         return ViewForm(
             Type.of(self.array.dtype),
             self.step if self.step in (0, 1) else None,
-            prefetches=nbytes >= SMALLEST_PREFETCHED_BYTES and not is_regular,
+            prefetches=nbytes >= SMALLEST_PREFETCHED_BYTES and not is_left_to_hardware,
             bypasses_cache=nbytes >= SMALLEST_UNCACHED_BYTES and self._has_whole_lines(),
         )
 

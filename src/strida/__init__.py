@@ -1,40 +1,48 @@
-"""strida: a tensor engine in pure Python that compiles its kernels on the spot."""
+"""strida: a tensor engine in pure Python that compiles its kernels on the spot.
+
+Each module that is imported with a star lists its public names in `__all__`.
+"""
+
+# ruff: noqa: F403
+
+import builtins as _builtins
+import importlib as _importlib
+import math as _math
+import typing as _typing
 
 import numpy as _np
 
-from strida import ops
-from strida.array.devices import device, devices, get_num_threads, set_num_threads
-from strida.array.tensor import Tensor, asarray
+from strida import ops as ops
+from strida.array import info as _info
+from strida.array import methods as _methods  # noqa: F401  (It completes Tensor.)
+from strida.array.arithmetic import *
+from strida.array.arranging import *
+from strida.array.creation import *
+from strida.array.devices import *
+from strida.array.distances import *
+from strida.array.indexing import *
+from strida.array.mapping import *
+from strida.array.products import *
+from strida.array.reductions import *
+from strida.array.searching import *
+from strida.array.tensor import Tensor as Tensor
+from strida.array.types import *
+from strida.array.views import *
+from strida.array.writing import *
 from strida.core import dtypes as _dtypes
-from strida.core.errors import (
-    ArgumentError,
-    BoundsError,
-    DeviceError,
-    DTypeError,
-    ModelError,
-    ShapeError,
-    StridaError,
-)
-from strida.core.pool_config import PoolConfig
-from strida.pooling.functions import (
-    adaptive_avg_pool,
-    adaptive_avg_pool_grad,
-    adaptive_max_pool,
-    adaptive_max_pool_grad,
-    avg_pool,
-    avg_pool_grad,
-    lp_pool,
-    lp_pool_grad,
-    max_pool,
-    max_pool_grad,
-    max_unpool,
-    min_pool,
-    min_pool_grad,
-    sum_pool,
-    sum_pool_grad,
-)
+from strida.core.errors import *
+from strida.core.pool_config import PoolConfig as PoolConfig
+from strida.pooling.functions import *
 
 __version__ = "0.1.0"
+__array_api_version__ = _info.VERSIONS[-1]
+__array_namespace_info__ = _info.NamespaceInfo
+
+e = _math.e
+inf = _math.inf
+nan = _math.nan
+pi = _math.pi
+newaxis = None
 
 bool = _np.dtype("bool")
 int8 = _np.dtype("int8")
@@ -48,54 +56,30 @@ uint64 = _np.dtype("uint64")
 float16 = _np.dtype("float16")
 float32 = _np.dtype("float32")
 float64 = _np.dtype("float64")
+complex64 = _np.dtype("complex64")
+complex128 = _np.dtype("complex128")
 
-# `bool` is left out so that a star import keeps the builtin, and `bfloat16` so that it stays fast.
-__all__ = [
-    "ArgumentError",
-    "BoundsError",
-    "DTypeError",
-    "DeviceError",
-    "ModelError",
-    "PoolConfig",
-    "ShapeError",
-    "StridaError",
-    "Tensor",
-    "adaptive_avg_pool",
-    "adaptive_avg_pool_grad",
-    "adaptive_max_pool",
-    "adaptive_max_pool_grad",
-    "asarray",
-    "avg_pool",
-    "avg_pool_grad",
-    "device",
-    "devices",
-    "float16",
-    "float32",
-    "float64",
-    "get_num_threads",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "lp_pool",
-    "lp_pool_grad",
-    "max_pool",
-    "max_pool_grad",
-    "max_unpool",
-    "min_pool",
-    "min_pool_grad",
-    "ops",
-    "set_num_threads",
-    "sum_pool",
-    "sum_pool_grad",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-]
+_SUBMODULES = ("linalg",)
+_LAYERS = ("array", "backends", "core", "kernel", "pooling")
 
+if _typing.TYPE_CHECKING:
+    from strida import linalg as linalg
 
-def __getattr__(name: str) -> _dtypes.DType:
-    if name == "bfloat16":
-        return _dtypes.bfloat16()
-    raise AttributeError(f"module 'strida' has no attribute {name!r}")
+    bfloat16: _dtypes.DType
+else:
+    # A star import keeps the builtins, such as `sum`, and loads nothing more.
+    __all__ = [
+        name
+        for name in list(globals())
+        if not name.startswith("_") and name not in _LAYERS and not hasattr(_builtins, name)
+    ]
+
+    def __getattr__(name):
+        if name == "bfloat16":
+            return _dtypes.bfloat16()
+        if name in _SUBMODULES:
+            return _importlib.import_module(f"strida.{name}")
+        raise AttributeError(f"module 'strida' has no attribute {name!r}")
+
+    def __dir__():
+        return [name for name in (*globals(), *_SUBMODULES) if name not in _LAYERS]

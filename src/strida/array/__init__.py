@@ -1,1 +1,4 @@
-"""Tensors, and the one place where operators are applied to them."""
+"""Tensors, the functions on them, and the two places where operators are applied.
+
+`eager.py` runs the operators that NumPy has, and `dispatch.py` those with generated kernels.
+"""

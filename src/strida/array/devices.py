@@ -1,8 +1,12 @@
 """The devices that this process can use."""
 
+from typing import Any
+
 from strida.backends.cpu.device import CpuDevice
 from strida.core.device import Device
 from strida.core.errors import DeviceError
+
+__all__ = ["device", "devices", "get_num_threads", "set_num_threads"]
 
 CPU = CpuDevice()
 
@@ -17,6 +21,11 @@ def device(name: str) -> Device:
             return found
     known = ", ".join(found.name for found in devices())
     raise DeviceError(f"no device is named {name!r}; this process has: {known}")
+
+
+def as_device(value: Any) -> Device:
+    """A device, its name, or None for the CPU."""
+    return CPU if value is None or value is CPU else device(value)
 
 
 def set_num_threads(n: int) -> None:

@@ -1,4 +1,4 @@
-"""The one place where an operator is applied.
+"""Runs the operators that have generated kernels.
 
 All that depends only on shapes, strides, types and options (checking, planning, compiling) is
 done once and remembered, so a repeated call is a look-up, an allocation and a native call.
@@ -14,20 +14,20 @@ import numpy as np
 
 from strida import ops
 from strida.array.devices import CPU
-from strida.array.tensor import Tensor, addressable, addressable_form, is_addressable, read
+from strida.array.eager import compute_all
+from strida.array.memory import addressable, addressable_form, is_addressable, overlap
+from strida.array.tensor import Tensor, read, wrap, writable
 from strida.core import settings
 from strida.core.device import Runner
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, StridaError, name_culprit
 from strida.core.spec import Strided
-from strida.core.storage import Storage
+from strida.ops.registry import ArrayOperator
 
 # Checks a public function's options and returns the operator's attributes.
 Parser: TypeAlias = Callable[..., Any]
 
 REMEMBERED_PLANS = 1024
-# Deciding whether two strided arrays share a byte is NP-hard; past this effort, assume they do.
-OVERLAP_EFFORT = 100_000
 
 
 class Plan(NamedTuple):
@@ -66,13 +66,15 @@ def apply(
             return _run_into(name, plan, arrays, out)
         result = plan.allocators[0]()
         plan.run(arrays + (result,))  # noqa: RUF005  (Unpacking is slower.)
-        return Tensor(Storage(result))
+        return wrap(result)
     except StridaError as error:
         raise name_culprit(error, name) from None
 
 
 def emit(name: str, inputs: Sequence[Any], attributes: Any) -> Any:
-    """Apply an operator for a gradient rule."""
+    """Apply an operator of either kind, as gradient rules do."""
+    if isinstance(operator := ops.get(name), ArrayOperator):
+        return compute_all(operator, inputs, *attributes)
     return apply(name, inputs, _unchanged, (attributes,))
 
 
@@ -137,7 +139,7 @@ def _run_into(name: str, plan: Plan, arrays: tuple[Array, ...], out: Any) -> Any
     results += tuple(allocate() for allocate in plan.allocators[len(given) :])
     outputs = tuple(map(Strided.of, results[: len(given)])) + plan.outputs[len(given) :]
     _runner(name, plan.inputs, outputs, plan.attributes)(arrays + results)
-    tensors = [Tensor(Storage(result.view())) for result in results]
+    tensors = [wrap(result.view()) for result in results]
     for position, value in enumerate(given):
         if isinstance(value, Tensor):
             tensors[position] = value
@@ -145,11 +147,7 @@ def _run_into(name: str, plan: Plan, arrays: tuple[Array, ...], out: Any) -> Any
 
 
 def _checked_out(value: Any, expected: Strided, others: tuple[Array, ...]) -> Array:
-    if not isinstance(value, np.ndarray | memoryview | bytearray) and not hasattr(
-        value, "__dlpack__"
-    ):
-        raise DTypeError(f"out must be an array to write into, not a {type(value).__name__}")
-    array = (value._storage if isinstance(value, Tensor) else Storage(read(value))).write()
+    array = writable(value, "out")
     if array.shape != expected.shape:
         raise ShapeError(f"out has shape {array.shape}, but the result has {expected.shape}")
     if array.dtype != expected.dtype:
@@ -158,10 +156,6 @@ def _checked_out(value: Any, expected: Strided, others: tuple[Array, ...]) -> Ar
         raise ArgumentError(f"out has byte strides {array.strides}, which are not whole elements")
     if Strided.of(array).may_overlap_itself():
         raise ArgumentError(f"out has byte strides {array.strides}, so it may overlap itself")
-    if any(_overlap(array, other) for other in others):
+    if any(overlap(array, other) for other in others):
         raise ArgumentError("out overlaps an input or another result; give it memory of its own")
     return array
-
-
-def _overlap(a: Array, b: Array) -> bool:
-    return bool(np.may_share_memory(a, b, max_work=OVERLAP_EFFORT))  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ import numpy as np
 
 from strida.core import dtypes
 from strida.core.dtypes import Array
-from strida.core.errors import DeviceError, DTypeError
+from strida.core.errors import DeviceError, DTypeError, ExchangeError
 
 CPU_DEVICE = 1
 UNSIGNED_CODE = 1
@@ -66,8 +66,11 @@ def _is_on_cpu(producer: Any) -> bool:
 
 
 def export(array: Array, options: dict[str, Any]) -> object:
-    if array.dtype.name != "bfloat16":
-        return array.__dlpack__(**options)
-    capsule = array.view(np.uint16).__dlpack__(**options)
-    _type_code(capsule).value = BFLOAT_CODE
+    is_bfloat = array.dtype.kind == "V"
+    try:
+        capsule = (array.view(np.uint16) if is_bfloat else array).__dlpack__(**options)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise ExchangeError(f"cannot export this tensor through DLPack: {error}") from None
+    if is_bfloat:
+        _type_code(capsule).value = BFLOAT_CODE
     return capsule

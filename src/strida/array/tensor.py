@@ -1,138 +1,231 @@
-"""The strided array that users hold."""
+"""The strided array that users hold: what it knows of itself, and how its data gets in and out.
 
-from typing import Any
+Its operators and most of its methods are functions of other modules, which `methods.py` attaches.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from strida.array import dlpack
+from strida.array import dlpack, memory
 from strida.array.devices import CPU
 from strida.core import dtypes
 from strida.core.device import Device
 from strida.core.dtypes import Array, DType
-from strida.core.errors import DTypeError, ShapeError, StridaError, blame
-from strida.core.spec import Shape, Spec, Strided
-from strida.core.storage import Storage
+from strida.core.errors import ArgumentError, DTypeError, ShapeError
+from strida.core.spec import Shape, Strided
 
 
 class Tensor:
     """A strided N-d array. Make one with `asarray`; `np.asarray` and DLPack share its memory."""
 
-    __slots__ = ("__weakref__", "_storage")
+    __slots__ = ("__weakref__", "_array", "_is_view")
+    _array: Array
+    _is_view: bool
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, data: Any) -> None:
+        self._array = as_array(data).view()
+        self._is_view = isinstance(data, Tensor)
 
     @property
     def shape(self) -> Shape:
-        shape: Shape = self._storage.read().shape
+        shape: Shape = self._array.shape
         return shape
 
     @property
     def dtype(self) -> DType:
-        return self._storage.read().dtype
+        return self._array.dtype
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return self._array.ndim
 
     @property
     def size(self) -> int:
-        return self._storage.read().size
+        return self._array.size
 
     @property
-    def strides(self) -> tuple[int, ...]:
-        """The step along each axis, in elements."""
-        return Strided.of(self._storage.read()).strides
-
-    @property
-    def order(self) -> str | None:
-        """Whether the elements are dense in "C" or "F" order; None for any other arrangement."""
-        flags = self._storage.read().flags
-        return "C" if flags.c_contiguous else "F" if flags.f_contiguous else None
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     @property
     def device(self) -> Device:
         return CPU
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The step along each axis, in elements."""
+        return Strided.of(self._array).strides
+
+    @property
+    def order(self) -> str | None:
+        """Whether the elements are dense in "C" or "F" order; None for any other arrangement."""
+        flags = self._array.flags
+        if flags.c_contiguous and flags.f_contiguous:
+            # Both hold for a single row or column, but its strides still say how it was made.
+            strides = self._array.strides
+            return "F" if strides and strides[0] < strides[-1] and self.size > 1 else "C"
+        return "C" if flags.c_contiguous else "F" if flags.f_contiguous else None
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it was made from another array by indexing or rearranging, without a copy."""
+        return self._is_view
+
+    @property
+    def is_scalar(self) -> bool:
+        """One element, whatever the number of axes."""
+        return self.size == 1
+
+    @property
+    def is_row_vector(self) -> bool:
+        return not self.is_scalar and (self.ndim == 1 or self.shape[:-1] == (1,))
+
+    @property
+    def is_column_vector(self) -> bool:
+        return not self.is_scalar and self.shape[1:] == (1,)
+
+    @property
+    def is_vector(self) -> bool:
+        return self.is_row_vector or self.is_column_vector
+
+    @property
+    def is_matrix(self) -> bool:
+        """Two axes, and neither of extent 1."""
+        return self.ndim == 2 and 1 not in self.shape
+
     def tolist(self) -> Any:
-        return self._storage.read().tolist()
+        return self._array.tolist()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        array = self._array
+        if array.size != 1:
+            raise ShapeError(f"a tensor of shape {array.shape} is not a single number")
+        return array.item()
 
     def __bool__(self) -> bool:
         if self.size != 1:
-            raise ShapeError(f"a tensor of shape {self.shape} is neither true nor false")
-        return bool(self._storage.read())
+            raise ShapeError(
+                f"a tensor of shape {self.shape} is neither true nor false; use any, all or where"
+            )
+        return bool(self._array)
+
+    def __int__(self) -> int:
+        return int(self._real_item())
+
+    def __float__(self) -> float:
+        return float(self._real_item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def _real_item(self) -> Any:
+        if isinstance(value := self.item(), complex):
+            raise DTypeError(f"{value} is not a real number; use real or abs")
+        return value
+
+    def __index__(self) -> int:
+        array = self._array
+        if array.ndim or array.dtype.kind not in "iu":
+            raise DTypeError(f"a {array.dtype} tensor of shape {array.shape} is not an integer")
+        return int(array)
+
+    def __len__(self) -> int:
+        if not (shape := self.shape):
+            raise DTypeError("a tensor without axes has no length, and cannot be iterated")
+        return shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(self.__getitem__, range(len(self)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         # A view, so that setting the shape or flags of the result leaves this tensor alone.
-        return np.asarray(self._storage.read().view(), dtype=dtype, copy=copy)
+        return np.asarray(self._array.view(), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> object:
-        return dlpack.export(self._storage.read(), options)
+        return dlpack.export(self._array, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._storage.read().__dlpack_device__()
+        return self._array.__dlpack_device__()
 
     def __repr__(self) -> str:
-        body = np.array2string(self._storage.read(), separator=", ", prefix="Tensor(")
-        return f"Tensor({body}, dtype={self.dtype})"
+        array = self._array
+        body = np.array2string(array, separator=", ", prefix="Tensor(")
+        hides_shape = array.size == 0 or array.size > np.get_printoptions()["threshold"]
+        shape = f", shape={array.shape}" if hides_shape else ""
+        return f"Tensor({body}{shape}, dtype={array.dtype})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    __hash__: ClassVar[None] = None  # type: ignore[assignment]
+
+    if TYPE_CHECKING:
+
+        def _unary(self) -> "Tensor": ...
+        def _binary(self, other: Any, /) -> "Tensor": ...
+        def _method(self, *arguments: Any, **options: Any) -> "Tensor": ...
+        def subtensors(self, axes: Any) -> Sequence["Tensor"]: ...
+        def __setitem__(self, key: Any, value: Any) -> None: ...
+        def __eq__(self, other: object) -> "Tensor": ...  # type: ignore[override]
+        def __ne__(self, other: object) -> "Tensor": ...  # type: ignore[override]
+
+        T: "Tensor"
+        mT: "Tensor"
+        real: "Tensor"
+        imag: "Tensor"
+        flat: Any
+        __abs__ = __invert__ = __neg__ = __pos__ = _unary
+        __getitem__ = __lt__ = __le__ = __gt__ = __ge__ = _binary
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _binary
+        __matmul__ = __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _binary
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _binary
+        __rpow__ = __rmatmul__ = __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _binary
+        all = any = argmax = argmin = max = mean = min = prod = std = sum = var = _method
+        astype = copy = reshape = squeeze = to_device = _method
+        assign = permute_ = reshape_ = tile_ = transpose_ = _method
 
 
-def asarray(obj: object, /, *, dtype: Any = None) -> Tensor:
-    """A tensor over an array, DLPack object, buffer or nested list, sharing memory if it can."""
-    with blame("asarray"):
-        array = read(obj) if dtype is None else _converted(obj, dtype)
-        dtypes.require(array.dtype, dtypes.ORDERED, "the array")
-    if isinstance(obj, Tensor) and array.dtype == obj.dtype:
-        return obj
-    return Tensor(Storage(addressable(array).view()))
+def wrap(array: Array, is_view: bool = False) -> Tensor:
+    """A tensor over an array that is addressable, of a supported type, and no one else's object."""
+    tensor = _new(Tensor)
+    tensor._array = array
+    tensor._is_view = is_view
+    return tensor
 
 
-def _converted(obj: object, dtype: Any) -> Array:
-    """Arrays are cast as NumPy casts them, but a Python integer that does not fit is an error."""
-    try:
-        return np.asarray(obj if isinstance(obj, list | tuple | int) else read(obj), dtype)
-    except StridaError:
-        raise
-    except (OverflowError, TypeError, ValueError) as error:
-        raise DTypeError(f"cannot convert this {type(obj).__name__} to {dtype}: {error}") from None
+_new = object.__new__
 
 
 def read(value: Any) -> Array:
-    """The elements of anything that strida takes as an array."""
+    """The elements of anything that strida takes as an array, unchecked."""
+    return value._array if isinstance(value, Tensor) else memory.borrow(value)
+
+
+def as_array(value: Any) -> Array:
+    """The same, of a supported type and in addressable form."""
     if isinstance(value, Tensor):
-        return value._storage.read()
-    if isinstance(value, np.ndarray):
-        if hasattr(value, "mask"):
-            raise DTypeError(
-                "a masked array would lose its mask; pass x.filled(value) with nodata=value"
-            )
-        return np.asarray(value)
-    if hasattr(value, "__dlpack__"):
-        return dlpack.borrow(value)
-    try:
-        return np.asarray(memoryview(value) if isinstance(value, bytes) else value)
-    except ValueError as error:
-        raise ShapeError(f"cannot make an array of this {type(value).__name__}: {error}") from None
+        return value._array
+    array = value if type(value) is np.ndarray else memory.borrow(value)
+    if not dtypes.is_supported(array.dtype):
+        dtypes.require(array.dtype, dtypes.ALL, f"this {type(value).__name__}")
+    return memory.addressable(array)
 
 
-def is_addressable(dtype: DType, byte_strides: tuple[int, ...]) -> bool:
-    """Kernels need native byte order, and strides that are whole elements."""
-    return dtype.isnative and not any(stride % (dtype.itemsize or 1) for stride in byte_strides)
+def as_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else wrap(as_array(value).view())
 
 
-def addressable_form(shape: Shape, dtype: DType, byte_strides: tuple[int, ...]) -> Strided:
-    """The form of what `addressable` gives for such an array."""
-    if is_addressable(dtype, byte_strides):
-        return Strided(shape, dtype, tuple(s // (dtype.itemsize or 1) for s in byte_strides))
-    order = Strided(shape, dtype, byte_strides).memory_order()
-    return Strided.dense(Spec(shape, dtype.newbyteorder("=")), order)
-
-
-def addressable(array: Array) -> Array:
-    """The array itself if kernels can read it, or else a copy that they can."""
-    if is_addressable(array.dtype, array.strides):
-        return array
-    shape, dtype, strides = addressable_form(array.shape, array.dtype, array.strides)
-    copy = np.ndarray(shape, dtype, strides=[stride * dtype.itemsize for stride in strides])
-    copy[...] = array
-    return copy
+def writable(value: Any, role: str = "the target") -> Array:
+    """The memory of an array that is about to be changed."""
+    if type(value) is Tensor:
+        array = value._array
+    elif isinstance(value, memoryview | bytearray) or hasattr(value, "__dlpack__"):
+        array = read(value)
+    else:
+        raise DTypeError(f"{role} must be an array to write into, not a {type(value).__name__}")
+    if not array.flags.writeable:
+        raise ArgumentError("cannot write into a read-only array; copy it first")
+    return array

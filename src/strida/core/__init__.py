@@ -1,1 +1,1 @@
-"""Data types, tensor specs, window geometry, storage, devices and errors."""
+"""Data types, tensor specs, window geometry, devices and errors."""

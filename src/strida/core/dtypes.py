@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from strida.core.errors import DTypeError
+from strida.core.errors import DTypeError, blame
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, DType]
@@ -16,6 +16,19 @@ UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 NUMBERS = SIGNED + UNSIGNED + FLOATS
 ORDERED = ("bool", *NUMBERS)
+COMPLEX = ("complex64", "complex128")
+ALL = ORDERED + COMPLEX
+
+BOOL = np.dtype("bool")
+INT64 = np.dtype("int64")
+FLOAT32 = np.dtype("float32")
+FLOAT64 = np.dtype("float64")
+
+# Python's numbers are weakly typed: they take the type of the array beside them where they can.
+PYTHON_NUMBERS = frozenset({bool, int, float, complex})
+# Looking up a dtype's name takes longer than a small operation does.
+_USUAL = frozenset(np.dtype(name) for name in ALL if name != "bfloat16")
+_BFLOAT_CODE = "E"
 
 
 def bfloat16() -> DType:
@@ -26,7 +39,69 @@ def bfloat16() -> DType:
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.name in FLOATS
+    return dtype.kind == "f" or dtype.char == _BFLOAT_CODE
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
+def is_supported(dtype: DType) -> bool:
+    return dtype in _USUAL or dtype.name in ALL
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type in which values of this one are summed or multiplied."""
+    return FLOAT32 if is_half(dtype) else dtype
+
+
+def inexact(dtype: DType) -> DType:
+    """The type of a mean of such values."""
+    return FLOAT64 if dtype.kind in "biu" else dtype
+
+
+def promoted(*types_and_numbers: Any) -> DType:
+    """As `np.result_type`, but bfloat16 follows the rules that its arithmetic does."""
+    types = [value for value in types_and_numbers if isinstance(value, np.dtype)]
+    if all(dtype.kind != "V" for dtype in types):
+        return np.result_type(*types_and_numbers)
+    total: Any = np.zeros(1, bfloat16())
+    for value in types_and_numbers:
+        total = total + (np.zeros(1, value) if isinstance(value, np.dtype) else type(value)())
+    result: DType = total.dtype
+    return result
+
+
+def float_info(dtype: DType) -> Any:
+    if dtype.kind != "V":
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
+def kind_rank(dtype: DType) -> int:
+    """Bool, integer, real, complex. A cast to a lower rank drops part of each value's meaning."""
+    return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)
+
+
+def as_dtype(value: Any) -> DType:
+    if isinstance(value, np.dtype) and value in _USUAL:
+        return value
+    try:
+        dtype = bfloat16() if isinstance(value, str) and value == "bfloat16" else np.dtype(value)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None or value is None or not is_supported(dtype):
+        raise DTypeError(f"dtype must be one of {', '.join(ALL)}, not {value!r}")
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def optional_dtype(value: Any, function: str) -> DType | None:
+    if value is None:
+        return None
+    with blame(function):
+        return as_dtype(value)
 
 
 def require(dtype: DType, allowed: tuple[str, ...], role: str) -> None:

@@ -3,9 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
+__all__ = [
+    "ArgumentError", "BoundsError", "DTypeError", "DeviceError", "ExchangeError", "LinAlgError",
+    "ModelError", "ShapeError", "StridaError",
+]  # fmt: skip
+
 
 class StridaError(Exception):
     """Base of every deliberate error."""
+
+    culprit = ""  # The name that stands in front of the message.
 
 
 class ShapeError(StridaError, ValueError):
@@ -24,6 +33,14 @@ class BoundsError(ShapeError, IndexError):
     """An index that lies outside its array."""
 
 
+class LinAlgError(StridaError, np.linalg.LinAlgError):
+    """A matrix whose values rule the operation out, such as a singular one."""
+
+
+class ExchangeError(StridaError, BufferError):
+    """Memory that cannot be shared with another library in the way that was asked."""
+
+
 class DeviceError(StridaError):
     """A device is missing, lacks a feature or is out of memory."""
 
@@ -32,9 +49,35 @@ class ModelError(StridaError):
     """A model or saved program that cannot be used."""
 
 
+# What NumPy raises, and what that means. The first match counts.
+_FROM_NUMPY: dict[type[Exception], type[StridaError]] = {
+    np.linalg.LinAlgError: LinAlgError,
+    IndexError: BoundsError,
+    ValueError: ShapeError,
+    TypeError: DTypeError,
+    OverflowError: DTypeError,
+    MemoryError: DeviceError,
+}
+NUMPY_ERRORS: tuple[type[Exception], ...] = (StridaError, *_FROM_NUMPY)
+
+
+def translated(error: Exception, context: str = "") -> StridaError:
+    """One of `NUMPY_ERRORS` as strida's own, with `context` after NumPy's words."""
+    if isinstance(error, StridaError):
+        return error
+    kind = next(ours for theirs, ours in _FROM_NUMPY.items() if isinstance(error, theirs))
+    return kind(f"{str(error).strip()}; {context}" if context else str(error))
+
+
 def name_culprit(error: StridaError, culprit: str) -> StridaError:
-    error.args = (f"{culprit}: {error}",)
+    error.args, error.culprit = (f"{culprit}: {error}",), culprit
     return error
+
+
+def rename_culprit(error: StridaError, culprit: str) -> StridaError:
+    """Name the function that the user called, in place of one that it is built from."""
+    error.args = (str(error).removeprefix(f"{error.culprit}: "),)
+    return name_culprit(error, culprit)
 
 
 @contextmanager

@@ -7,12 +7,25 @@ from strida.core.dtypes import Array, DType
 
 Shape: TypeAlias = tuple[int, ...]
 
+UNKNOWN = -1  # An extent that depends on the data, such as the number of nonzero elements.
+
 
 class Spec(NamedTuple):
     """A shape and a type: all that an operator's meaning depends on."""
 
     shape: Shape
     dtype: DType
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape}"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:

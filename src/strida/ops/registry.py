@@ -1,5 +1,6 @@
 """The table of operators."""
 
+import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -8,7 +9,7 @@ from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError
 from strida.core.spec import Spec
 
-# emit(operator, inputs, attributes) applies an operator and returns its first result. Gradient
+# emit(operator, inputs, attributes) applies an operator and returns its results. Gradient
 # rules are handed one, so they work on concrete and traced values alike.
 Emit: TypeAlias = Callable[[str, Sequence[Any], Any], Any]
 # rule(emit, saved, input specs, attributes) gives one gradient, or None, for each input.
@@ -19,7 +20,7 @@ GradientRule: TypeAlias = Callable[[Emit, Mapping[str, Any], Sequence[Spec], Any
 class Operator:
     """An operator's meaning, apart from any device.
 
-    Each rule takes the inputs and a hashable value with the operator's attributes.
+    Each rule takes the inputs and one value with the operator's attributes.
     """
 
     name: str
@@ -28,8 +29,20 @@ class Operator:
     infer: Callable[[Sequence[Spec], Any], tuple[Spec, ...]]
     reference: Callable[[Sequence[Array], Any], tuple[Array, ...]]
     gradient: GradientRule | None = None
-    # The keys of `saved` that the gradient rule reads: "dy", "x", "y" or "indices".
+    # The keys of `saved` that the gradient rule reads: "dy", "x", "y" or "indices". Further inputs
+    # and results are "x2", "y2", "dy2" and so on, and are declared under the name of the first.
     grad_needs: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrayOperator(Operator):
+    """An operator that NumPy has. Its attributes are a tuple with a value for each option."""
+
+    # function(*arrays, *options) is what an eager call runs on the CPU.
+    function: Callable[..., Any]
+    options: tuple[str, ...] = ()
+    is_elementwise: bool = False
+    is_view: bool = False
 
 
 _OPERATORS: dict[str, Operator] = {}
@@ -43,8 +56,15 @@ def add(operator: Operator) -> None:
 
 def get(name: str) -> Operator:
     if name not in _OPERATORS:
-        raise ArgumentError(f"no operator is named {name!r}; there are {', '.join(names())}")
+        similar = ", ".join(difflib.get_close_matches(str(name), names())) or "none"
+        raise ArgumentError(f"no operator is named {name!r}; similar names: {similar}")
     return _OPERATORS[name]
+
+
+def array_operator(name: str) -> ArrayOperator:
+    operator = get(name)
+    assert isinstance(operator, ArrayOperator)
+    return operator
 
 
 def names() -> list[str]:

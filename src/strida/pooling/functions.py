@@ -13,6 +13,12 @@ from strida.core.dtypes import Number
 from strida.core.pool_config import Padding, PoolConfig, Sizes
 from strida.pooling.options import adaptive, sliding, unpooling, with_input_shape
 
+__all__ = [
+    "adaptive_avg_pool", "adaptive_avg_pool_grad", "adaptive_max_pool", "adaptive_max_pool_grad",
+    "avg_pool", "avg_pool_grad", "lp_pool", "lp_pool_grad", "max_pool", "max_pool_grad",
+    "max_unpool", "min_pool", "min_pool_grad", "sum_pool", "sum_pool_grad",
+]  # fmt: skip
+
 Window: TypeAlias = Sizes | PoolConfig
 
 _MAX = sliding("max", "ties", "return_indices")

@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,10 @@ class CpuDevice:
 
     def __repr__(self) -> str:
         return "device('cpu')"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, or a pickle, stands for the process's own device of this name."""
+        return sys.modules["strida"].device, (self.name,)
 
     @property
     def description(self) -> str:

@@ -1,0 +1,86 @@
+"""Runs the operators that NumPy has.
+
+A tiny call must not pay for checks, so NumPy's function is tried first. Only when it refuses does
+the operator's shape rule run, to say why in strida's words.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from strida.array.tensor import Tensor, as_array, wrap
+from strida.core.dtypes import PYTHON_NUMBERS, Array
+from strida.core.errors import NUMPY_ERRORS, StridaError, name_culprit, rename_culprit, translated
+from strida.core.spec import Spec
+from strida.ops.definition import received
+from strida.ops.registry import ArrayOperator
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def compute(operator: ArrayOperator, x: Any, *options: Any) -> Tensor:
+    """Apply an operator with one input and one result."""
+    if type(x) is Tensor:
+        try:
+            result = operator.function(x._array, *options)
+        except NUMPY_ERRORS:
+            pass
+        else:
+            return wrap(np.asarray(result), operator.is_view)
+    tensor: Tensor = compute_all(operator, (x,), *options)
+    return tensor
+
+
+def compute_all(operator: ArrayOperator, inputs: Sequence[Any], *options: Any) -> Any:
+    """Apply any operator. The result is a tensor, or a tuple if the operator has several."""
+    arrays: list[Any] = []
+    try:
+        for x in inputs:
+            arrays.append(x._array if type(x) is Tensor else _operand(operator, x, inputs))
+        result = operator.function(*arrays, *options)
+    except NUMPY_ERRORS as error:
+        if any(type(option) is list for option in options):
+            frozen = (tuple(option) if type(option) is list else option for option in options)
+            return compute_all(operator, inputs, *frozen)
+        cause = explained(error, operator, arrays, options) if len(arrays) == len(inputs) else error
+        raise name_culprit(translated(cause), operator.name) from None
+    if isinstance(result, tuple):
+        return tuple([wrap(np.asarray(part)) for part in result])
+    return wrap(np.asarray(result), operator.is_view)
+
+
+def _operand(operator: ArrayOperator, value: Any, inputs: Sequence[Any]) -> Any:
+    """A Python number stays weakly typed if there is an array whose type it can take."""
+    if type(value) in PYTHON_NUMBERS and operator.is_elementwise:
+        for other in inputs:
+            if type(other) not in PYTHON_NUMBERS:
+                return value
+    return as_array(value)
+
+
+def explained(
+    error: Exception, operator: ArrayOperator, arrays: Sequence[Array], options: tuple[Any, ...]
+) -> StridaError:
+    specs = [Spec(array.shape, array.dtype) for array in map(np.asarray, arrays)]
+    if not isinstance(error, OverflowError):
+        try:
+            operator.infer(specs, options)
+        except StridaError as reason:
+            return reason
+    return translated(error, received(specs))
+
+
+def composite(function: Callable[P, R]) -> Callable[P, R]:
+    """For a function made of other operators: its errors carry its own name."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> R:
+        try:
+            return function(*arguments, **options)
+        except StridaError as error:
+            raise rename_culprit(error, function.__name__.strip("_")) from None
+
+    return call

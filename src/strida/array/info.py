@@ -1,0 +1,44 @@
+"""What the Array API standard lets a library ask about a namespace."""
+
+from typing import Any
+
+import numpy as np
+
+from strida.array.devices import CPU, as_device, devices
+from strida.array.types import isdtype
+from strida.core import dtypes
+from strida.core.device import Device
+from strida.core.dtypes import DType
+
+VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+MOST_AXES = 64
+
+
+class NamespaceInfo:
+    def capabilities(self) -> dict[str, Any]:
+        return {
+            "boolean indexing": True,
+            "data-dependent shapes": True,
+            "max dimensions": MOST_AXES,
+        }
+
+    def default_device(self) -> Device:
+        return CPU
+
+    def devices(self) -> tuple[Device, ...]:
+        return tuple(devices())
+
+    def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
+        as_device(device)
+        return {
+            "real floating": dtypes.FLOAT64,
+            "complex floating": np.dtype("complex128"),
+            "integral": dtypes.INT64,
+            "indexing": dtypes.INT64,
+        }
+
+    def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
+        """The standard's types. It has no place for float16 and bfloat16."""
+        as_device(device)
+        standard = [name for name in dtypes.ALL if name not in ("float16", "bfloat16")]
+        return {name: np.dtype(name) for name in standard if kind is None or isdtype(name, kind)}

@@ -1,0 +1,69 @@
+"""Other libraries' memory as NumPy arrays, in a form that kernels can address."""
+
+from typing import Any
+
+import numpy as np
+
+from strida.array import dlpack
+from strida.core.dtypes import Array, DType
+from strida.core.errors import DTypeError, ShapeError, StridaError
+from strida.core.spec import Shape, Spec, Strided
+
+# Deciding whether two strided arrays share a byte is NP-hard; past this effort, assume they do.
+OVERLAP_EFFORT = 100_000
+
+
+def borrow(value: Any) -> Array:
+    """An array, DLPack object or buffer without a copy, or a new array of numbers or lists."""
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask"):
+            raise DTypeError(
+                "a masked array would lose its mask; pass x.filled(value), and pool it with "
+                "nodata=value"
+            )
+        return np.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        return dlpack.borrow(value)
+    try:
+        return np.asarray(memoryview(value) if isinstance(value, bytes) else value)
+    except StridaError:
+        raise
+    except ValueError as error:
+        raise ShapeError(f"cannot make an array of this {type(value).__name__}: {error}") from None
+
+
+def overlap(a: Array, b: Array) -> bool:
+    return bool(np.may_share_memory(a, b, max_work=OVERLAP_EFFORT))  # type: ignore[arg-type]
+
+
+def is_view_of(result: Array, source: Array) -> bool:
+    """For a result of indexing or reshaping, which NumPy gives the base of its source."""
+    base = result.base
+    return base is not None and (base is source or base is source.base)
+
+
+def is_addressable(dtype: DType, byte_strides: tuple[int, ...]) -> bool:
+    """Kernels need native byte order, and strides that are whole elements."""
+    size = dtype.itemsize or 1
+    for stride in byte_strides:
+        if stride % size:
+            return False
+    return dtype.isnative
+
+
+def addressable_form(shape: Shape, dtype: DType, byte_strides: tuple[int, ...]) -> Strided:
+    """The form of what `addressable` gives for such an array."""
+    if is_addressable(dtype, byte_strides):
+        return Strided(shape, dtype, tuple(s // (dtype.itemsize or 1) for s in byte_strides))
+    order = Strided(shape, dtype, byte_strides).memory_order()
+    return Strided.dense(Spec(shape, dtype.newbyteorder("=")), order)
+
+
+def addressable(array: Array) -> Array:
+    """The array itself if kernels can read it, or else a copy that they can."""
+    if is_addressable(array.dtype, array.strides):
+        return array
+    shape, dtype, strides = addressable_form(array.shape, array.dtype, array.strides)
+    copy = np.ndarray(shape, dtype, strides=[stride * dtype.itemsize for stride in strides])
+    copy[...] = array
+    return copy

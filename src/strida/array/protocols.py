@@ -1,0 +1,70 @@
+"""How NumPy, pickle and libraries built on the Array API standard see a tensor."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from strida.array.creation import asarray
+from strida.array.devices import as_device
+from strida.array.eager import composite
+from strida.array.info import VERSIONS
+from strida.array.tensor import Tensor, wrap
+from strida.core import dtypes, shapes
+from strida.core.errors import ArgumentError
+
+
+def array_namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
+    if api_version is not None:
+        shapes.one_of(api_version, VERSIONS, "api_version")
+    return sys.modules["strida"]
+
+
+@composite
+def to_device(x: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
+    """x itself if it is on that device already."""
+    if stream is not None:
+        raise ArgumentError(f"the CPU has no streams, so stream must be None, not {stream!r}")
+    as_device(device)
+    return x
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.__array__()
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_unwrapped, value))
+    if isinstance(value, dict):
+        return {key: _unwrapped(item) for key, item in value.items()}
+    return value
+
+
+def _wrapped(result: Any, out: Any) -> Any:
+    if out is not None:
+        return out
+    is_plain = type(result) is np.ndarray or isinstance(result, np.generic)
+    return wrap(np.asarray(result)) if is_plain and dtypes.is_supported(result.dtype) else result
+
+
+def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    """`np.exp(x)` and `ndarray + x` give tensors."""
+    results = getattr(ufunc, method)(*_unwrapped(inputs), **_unwrapped(options))
+    if isinstance(results, tuple):
+        return tuple(map(_wrapped, results, options.get("out", [None] * len(results))))
+    return _wrapped(results, options.get("out", [None])[0])
+
+
+def array_function(x: Tensor, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+    """NumPy's other functions see a tensor's memory as an ndarray, and give what they give."""
+    # Past the dispatch, or a tensor inside some other container would lead back here.
+    direct = getattr(function, "_implementation", function)
+    return direct(*_unwrapped(arguments), **_unwrapped(options))
+
+
+def reduce_for_pickle(x: Tensor) -> tuple[Any, ...]:
+    """A pickle names only `strida.asarray` and a NumPy array, so any later version can load it."""
+    return asarray, (x.__array__(),)
+
+
+asarray.__module__ = "strida"

@@ -1,0 +1,102 @@
+"""Checks on the axes and shapes that users give, and broadcasting."""
+
+import operator
+from collections.abc import Iterable
+from itertools import zip_longest
+from typing import Any
+
+from strida.core.errors import ArgumentError, BoundsError, DTypeError, ShapeError, StridaError
+from strida.core.spec import Shape
+
+
+def as_int(value: Any, role: str) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError as error:
+        if isinstance(error, StridaError):
+            raise
+    raise DTypeError(f"{role} must be an integer, not {value!r}")
+
+
+def as_ints(value: Any, role: str) -> tuple[int, ...]:
+    """One integer or several, as a tuple."""
+    if isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) > 0:
+        return tuple([item if type(item) is int else as_int(item, role) for item in value])
+    return (as_int(value, role),)
+
+
+def as_shape(value: Any) -> Shape:
+    shape = as_ints(value, "each extent of a shape")
+    if shape and min(shape) < 0:
+        raise ShapeError(f"shape {shape} has a negative extent")
+    return shape
+
+
+def as_axis(value: Any, ndim: int) -> int:
+    axis = value if type(value) is int else as_int(value, "axis")
+    if not -ndim <= axis < ndim:
+        raise BoundsError(f"axis {axis} is out of range for an array with {ndim} axes")
+    return axis % ndim
+
+
+def as_axes(value: Any, ndim: int) -> tuple[int, ...]:
+    """Distinct axes that are not negative, in the order given. None stands for all of them."""
+    if value is None:
+        return tuple(range(ndim))
+    axes = tuple([as_axis(axis, ndim) for axis in as_ints(value, "axis")])
+    if len(set(axes)) != len(axes):
+        raise ShapeError(f"axes {value} name an axis twice")
+    return axes
+
+
+def other_axes(axes: Iterable[int], ndim: int) -> tuple[int, ...]:
+    return tuple(sorted(set(range(ndim)).difference(axes)))
+
+
+def inverse_order(axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+def moved_order(ndim: int, source: Any, destination: Any) -> tuple[int, ...]:
+    """The permutation that moves some axes, and keeps the rest in order."""
+    sources, destinations = as_axes(source, ndim), as_axes(destination, ndim)
+    if len(sources) != len(destinations):
+        raise ShapeError(f"there are {len(destinations)} places for {len(sources)} axes")
+    order = [axis for axis in range(ndim) if axis not in sources]
+    for place, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(place, axis)
+    return tuple(order)
+
+
+def reduced_shape(shape: Shape, axes: tuple[int, ...], keepdims: bool) -> Shape:
+    if keepdims:
+        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def with_extent(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The key that applies `index` to one axis, which must not be negative."""
+    return (slice(None),) * axis + (index,)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        stretched = set(sizes) - {1}
+        if len(stretched) > 1:
+            raise ShapeError(
+                f"shapes {' and '.join(map(str, shapes))} do not broadcast: counted from the "
+                "last axis, extents must be equal or 1"
+            )
+        result.append(stretched.pop() if stretched else 1)
+    return tuple(reversed(result))
+
+
+def one_of(value: Any, choices: tuple[Any, ...], role: str) -> None:
+    if value not in choices:
+        raise ArgumentError(f"{role} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -1,0 +1,231 @@
+"""Linear algebra, as in the Array API standard. Each function takes a stack of matrices too."""
+
+import math
+from typing import Any, NamedTuple
+
+from strida.array import arithmetic, reductions
+from strida.array.arranging import copy, stack
+from strida.array.creation import eye
+from strida.array.eager import composite, compute, compute_all
+from strida.array.products import matmul, tensordot, vecdot
+from strida.array.tensor import Tensor, as_tensor
+from strida.array.types import cast, floating
+from strida.array.views import broadcast_to, matrix_transpose, moveaxis, reshape, unstack
+from strida.core import dtypes, shapes
+from strida.core.errors import DTypeError, ShapeError
+from strida.ops import linalg
+from strida.ops.views import DIAGONAL
+
+__all__ = [
+    "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul",
+    "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "outer", "pinv", "qr",
+    "slogdet", "solve", "svd", "svdvals", "tensordot", "trace", "vecdot", "vector_norm",
+]  # fmt: skip
+
+
+class Eigen(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class QR(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+class SignedLog(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+class SVD(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
+    """The triangular factor of a positive definite matrix."""
+    return compute(linalg.CHOLESKY, x, upper)
+
+
+def det(x: Any, /) -> Tensor:
+    return compute(linalg.DET, x)
+
+
+def slogdet(x: Any, /) -> SignedLog:
+    """The determinant as a sign and a logarithm, which cannot overflow."""
+    return SignedLog(*compute_all(linalg.SLOGDET, (x,)))
+
+
+def inv(x: Any, /) -> Tensor:
+    return compute(linalg.INV, x)
+
+
+def solve(x1: Any, x2: Any, /) -> Tensor:
+    """The y for which x1 @ y is x2."""
+    result: Tensor = compute_all(linalg.SOLVE, (x1, x2))
+    return result
+
+
+def eig(x: Any, /) -> Eigen:
+    """Eigenvalues and eigenvectors, always complex."""
+    return Eigen(*compute_all(linalg.EIG, (x,)))
+
+
+def eigvals(x: Any, /) -> Tensor:
+    return compute(linalg.EIGVALS, x)
+
+
+def eigh(x: Any, /) -> Eigen:
+    """For a Hermitian matrix, of which the lower triangle is read. Eigenvalues rise."""
+    return Eigen(*compute_all(linalg.EIGH, (x,)))
+
+
+def eigvalsh(x: Any, /) -> Tensor:
+    return compute(linalg.EIGVALSH, x)
+
+
+@composite
+def qr(x: Any, /, *, mode: str = "reduced") -> QR:
+    shapes.one_of(mode, ("reduced", "complete"), "mode")
+    return QR(*compute_all(linalg.QR, (x,), mode))
+
+
+def svd(x: Any, /, *, full_matrices: bool = True) -> SVD:
+    """x as U @ diag(S) @ Vh. Singular values fall."""
+    return SVD(*compute_all(linalg.SVD, (x,), full_matrices))
+
+
+def svdvals(x: Any, /) -> Tensor:
+    return compute(linalg.SVDVALS, x)
+
+
+def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
+    """A view of each matrix's diagonal, `offset` above the main one."""
+    return compute(DIAGONAL, x, offset)
+
+
+@composite
+def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
+    return reductions.sum(diagonal(x, offset=offset), -1, dtype=dtype)
+
+
+def _matrices(x: Any) -> Tensor:
+    tensor = as_tensor(x)
+    if tensor.ndim < 2:
+        raise ShapeError(f"it needs a matrix or a stack of them, not shape {tensor.shape}")
+    return tensor
+
+
+def _tolerance(x: Tensor, rtol: Any) -> Tensor:
+    if rtol is None:
+        rtol = max(x.shape[-2:]) * float(dtypes.float_info(dtypes.inexact(x.dtype)).eps)
+    return as_tensor(rtol)
+
+
+@composite
+def pinv(x: Any, /, *, rtol: Any = None) -> Tensor:
+    """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
+    x = _matrices(x)
+    result: Tensor = compute_all(linalg.PINV, (x, _tolerance(x, rtol)))
+    return result
+
+
+@composite
+def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
+    """How many singular values exceed `rtol` times the largest."""
+    x = _matrices(x)
+    values = svdvals(x)
+    return reductions.count_nonzero(values > values[..., :1] * _tolerance(x, rtol)[..., None], -1)
+
+
+@composite
+def matrix_power(x: Any, n: int, /) -> Tensor:
+    """x multiplied by itself n times. A negative n inverts it first."""
+    base, n = _matrices(x), shapes.as_int(n, "n")
+    if base.shape[-1] != base.shape[-2]:
+        raise ShapeError(f"it needs a square matrix or a stack of them, not shape {base.shape}")
+    if n == 0:
+        return copy(broadcast_to(eye(base.shape[-1], dtype=base.dtype), base.shape))
+    result = base = inv(base) if n < 0 else base
+    for bit in f"{abs(n):b}"[1:]:
+        result = result @ result
+        if bit == "1":
+            result = result @ base
+    return copy(result) if n == 1 else result
+
+
+@composite
+def outer(x1: Any, x2: Any, /) -> Tensor:
+    a, b = as_tensor(x1), as_tensor(x2)
+    if a.ndim != 1 or b.ndim != 1:
+        raise ShapeError(f"it takes two vectors, not shapes {a.shape} and {b.shape}")
+    return a[:, None] * b
+
+
+@composite
+def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+    """The cross product of vectors of three elements. The other axes broadcast."""
+    a, b = unstack(x1, axis=axis), unstack(x2, axis=axis)
+    if len(a) != 3 or len(b) != 3:
+        raise ShapeError(f"the vectors need 3 elements, but have {len(a)} and {len(b)}")
+    parts = [a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return moveaxis(stack(parts, axis=-1), -1, axis)
+
+
+def _largest(x: Tensor, axis: Any, keepdims: bool = False) -> Tensor:
+    """Of magnitudes, so the largest of none is zero."""
+    return (reductions.max if x.size else reductions.sum)(x, axis, keepdims=keepdims)
+
+
+def _like_input(result: Tensor, x: Tensor) -> Tensor:
+    return cast(result, x.dtype) if dtypes.is_half(x.dtype) else result
+
+
+@composite
+def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Tensor:
+    """The p-norm along axes. `ord` may also be inf, -inf, or 0 to count what is not zero."""
+    x = as_tensor(x)
+    if isinstance(ord, str):
+        raise DTypeError(f"ord must be a number, not {ord!r}")
+    return _like_input(_vector_norm(floating(x), axis, keepdims, ord), x)
+
+
+def _vector_norm(x: Tensor, axis: Any, keepdims: bool, p: float) -> Tensor:
+    if p == 2 and axis is None and not keepdims:
+        line = reshape(x, -1)
+        return arithmetic.sqrt(arithmetic.real(vecdot(line, line)))
+    if p == 2:
+        squares = arithmetic.squared_difference(x, 0) if x.dtype.kind == "c" else x * x
+        return arithmetic.sqrt(reductions.sum(squares, axis, keepdims=keepdims))
+    sizes = abs(x)
+    if p == math.inf:
+        return _largest(sizes, axis, keepdims)
+    if p == -math.inf:
+        return reductions.min(sizes, axis, keepdims=keepdims)
+    if p == 0:
+        return reductions.sum(sizes != 0, axis, dtype=sizes.dtype, keepdims=keepdims)
+    if p == 1:
+        return reductions.sum(sizes, axis, keepdims=keepdims)
+    return reductions.sum(sizes**p, axis, keepdims=keepdims) ** (1 / p)
+
+
+@composite
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+    """1 and inf take the largest column or row sum, and 2 the largest singular value.
+
+    Their negatives take the smallest. "fro" is Frobenius's norm, and "nuc" the nuclear one.
+    """
+    shapes.one_of(ord, ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf), "ord")
+    x = _matrices(x)
+    values = floating(x)
+    if ord == "fro":
+        norm = _vector_norm(values, None if x.ndim == 2 else (-2, -1), False, 2)
+    elif ord == "nuc":
+        norm = reductions.sum(svdvals(values), -1)
+    else:
+        axis = -2 if abs(ord) == 1 else -1
+        sizes = svdvals(values) if abs(ord) == 2 else reductions.sum(abs(values), axis)
+        norm = _largest(sizes, -1) if ord > 0 else reductions.min(sizes, -1)
+    return _like_input(norm[..., None, None] if keepdims else norm, x)

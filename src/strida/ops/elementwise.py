@@ -1,0 +1,246 @@
+"""Operators that work on each element alone, after broadcasting."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from strida.core import dtypes, shapes
+from strida.core.dtypes import Array, DType
+from strida.core.errors import DTypeError
+from strida.core.spec import Spec
+from strida.ops.definition import Derivative, Operators, define, result_type
+from strida.ops.registry import ArrayOperator
+
+LN2 = math.log(2)
+LN10 = math.log(10)
+
+
+def _round(x: Array) -> Any:
+    return x.copy(order="K") if x.dtype.kind in "biu" else np.rint(x)
+
+
+def _real(x: Array) -> Array:
+    return x.real if x.dtype.kind == "c" else x.view()
+
+
+def _conj(x: Array) -> Any:
+    return np.conjugate(x) if x.dtype.kind == "c" else x.copy(order="K")
+
+
+def _squared_difference(a: Any, b: Any) -> Any:
+    difference = np.subtract(a, b)
+    if difference.dtype.kind == "c":
+        return np.square(difference.real) + np.square(difference.imag)
+    difference *= difference
+    return difference
+
+
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    if type(a) is int or type(b) is int:  # NumPy would wrap an integer that does not fit.
+        dtype = np.result_type(a, b)
+        a, b = np.asarray(a, dtype), np.asarray(b, dtype)
+    return np.where(condition, a, b)
+
+
+def _clip(x: Any, low: Any, high: Any) -> Any:
+    result = np.asarray(x).clip(low, high)
+    # NumPy has no loop for bfloat16, and answers in float32.
+    return result.astype(np.result_type(x, low, high)) if x.dtype.kind == "V" else result
+
+
+def _astype(x: Array, dtype: DType) -> Array:
+    if x.dtype.kind == "c":
+        _infer_astype(Spec(x.shape, x.dtype), dtype)
+    return x.astype(dtype)
+
+
+def _infer_astype(x: Spec, dtype: DType) -> Spec:
+    if x.dtype.kind == "c" and dtype.kind not in "bc":
+        raise DTypeError(f"{dtype} would drop the imaginary part of {x.dtype}; use real or abs")
+    return Spec(x.shape, dtype)
+
+
+def _share(f: Operators, dy: Any, wins: Any, ties: Any) -> Any:
+    return f.where(wins, dy, f.where(ties, dy * 0.5, 0))
+
+
+def _pow_by_base(f: Operators, dy: Any, x: Any, x2: Any) -> Any:
+    # The exponent 0 would give 0 * inf at x = 0.
+    return dy * x2 * x ** f.where(x2 == 0, 1, x2 - 1)
+
+
+def _ratio(f: Operators, top: Any, bottom: Any) -> Any:
+    """Zero over zero is taken as zero."""
+    return top / f.where(bottom == 0, 1, bottom)
+
+
+def _flat(f: Operators, dy: Any) -> Any:
+    return f.where(False, dy, 0)
+
+
+# name: (summary, NumPy's function, the derivative for each input)
+UNARY: dict[str, tuple[Any, ...]] = {
+    "abs": ("The magnitude", np.abs, lambda f, dy, x: dy * f.sign(x)),
+    "acos": ("The inverse cosine", np.acos, lambda f, dy, x: -dy / f.sqrt(1 - x * x)),
+    "acosh": ("The inverse of cosh", np.acosh, lambda f, dy, x: dy / f.sqrt(x * x - 1)),
+    "asin": ("The inverse sine", np.asin, lambda f, dy, x: dy / f.sqrt(1 - x * x)),
+    "asinh": ("The inverse of sinh", np.asinh, lambda f, dy, x: dy / f.hypot(x, 1)),
+    "atan": ("The inverse tangent", np.atan, lambda dy, x: dy / (1 + x * x)),
+    "atanh": ("The inverse of tanh", np.atanh, lambda dy, x: dy / (1 - x * x)),
+    "bitwise_invert": ("Each bit flipped", np.invert),
+    "ceil": ("Rounded up", np.ceil, _flat),
+    "conj": ("The complex conjugate", _conj, lambda dy: dy),
+    "cos": ("The cosine", np.cos, lambda f, dy, x: -dy * f.sin(x)),
+    "cosh": ("The hyperbolic cosine", np.cosh, lambda f, dy, x: dy * f.sinh(x)),
+    "exp": ("e to the power of x", np.exp, lambda dy, y: dy * y),
+    "expm1": ("exp(x) - 1, accurate near zero", np.expm1, lambda f, dy, x: dy * f.exp(x)),
+    "floor": ("Rounded down", np.floor, _flat),
+    "imag": ("The imaginary part", np.imag, _flat),
+    "isfinite": ("Whether x is neither infinite nor NaN", np.isfinite),
+    "isinf": ("Whether x is infinite", np.isinf),
+    "isnan": ("Whether x is NaN", np.isnan),
+    "log": ("The natural logarithm", np.log, lambda dy, x: dy / x),
+    "log10": ("The logarithm to base 10", np.log10, lambda dy, x: dy / (x * LN10)),
+    "log1p": ("log(1 + x), accurate near zero", np.log1p, lambda dy, x: dy / (1 + x)),
+    "log2": ("The logarithm to base 2", np.log2, lambda dy, x: dy / (x * LN2)),
+    "logical_not": ("Whether x is false", np.logical_not),
+    "negative": ("-x", np.negative, lambda dy: -dy),
+    "positive": ("+x", np.positive, lambda dy: dy),
+    "real": ("The real part", _real, lambda dy: dy),
+    "reciprocal": ("1 / x", np.reciprocal, lambda dy, y: -dy * y * y),
+    "round": ("Rounded to the nearest whole number, halves to even", _round, _flat),
+    "sign": ("-1, 0 or 1", np.sign, _flat),
+    "signbit": ("Whether the sign bit is set", np.signbit),
+    "sin": ("The sine", np.sin, lambda f, dy, x: dy * f.cos(x)),
+    "sinh": ("The hyperbolic sine", np.sinh, lambda f, dy, x: dy * f.cosh(x)),
+    "sqrt": ("The square root", np.sqrt, lambda dy, y: dy * 0.5 / y),
+    "square": ("x * x", np.square, lambda dy, x: dy * 2 * x),
+    "tan": ("The tangent", np.tan, lambda dy, y: dy * (1 + y * y)),
+    "tanh": ("The hyperbolic tangent", np.tanh, lambda dy, y: dy * (1 - y * y)),
+    "trunc": ("Rounded toward zero", np.trunc, _flat),
+}
+
+BINARY: dict[str, tuple[Any, ...]] = {
+    "add": ("x1 + x2", np.add, lambda dy: dy, lambda dy: dy),
+    "atan2": (
+        "The angle of the point (x2, x1)",
+        np.atan2,
+        lambda dy, x, x2: dy * x2 / (x * x + x2 * x2),
+        lambda dy, x, x2: -dy * x / (x * x + x2 * x2),
+    ),
+    "bitwise_and": ("x1 & x2", np.bitwise_and),
+    "bitwise_left_shift": ("x1 << x2", np.left_shift),
+    "bitwise_or": ("x1 | x2", np.bitwise_or),
+    "bitwise_right_shift": ("x1 >> x2", np.right_shift),
+    "bitwise_xor": ("x1 ^ x2", np.bitwise_xor),
+    "copysign": (
+        "x1 with the sign of x2",
+        np.copysign,
+        lambda f, dy, x, y: dy * f.sign(x) * f.sign(y),
+    ),
+    "divide": ("x1 / x2", np.divide, lambda dy, x2: dy / x2, lambda dy, x2, y: -dy * y / x2),
+    "equal": ("x1 == x2", np.equal),
+    "floor_divide": ("x1 // x2", np.floor_divide, _flat, _flat),
+    "greater": ("x1 > x2", np.greater),
+    "greater_equal": ("x1 >= x2", np.greater_equal),
+    "hypot": (
+        "The length of the vector (x1, x2)",
+        np.hypot,
+        lambda f, dy, x, y: dy * _ratio(f, x, y),
+        lambda f, dy, x2, y: dy * _ratio(f, x2, y),
+    ),
+    "less": ("x1 < x2", np.less),
+    "less_equal": ("x1 <= x2", np.less_equal),
+    "logaddexp": (
+        "log(exp(x1) + exp(x2)), without overflow",
+        np.logaddexp,
+        lambda f, dy, x, y: dy * f.exp(x - y),
+        lambda f, dy, x2, y: dy * f.exp(x2 - y),
+    ),
+    "logical_and": ("Whether both are true", np.logical_and),
+    "logical_or": ("Whether either is true", np.logical_or),
+    "logical_xor": ("Whether exactly one is true", np.logical_xor),
+    "maximum": (
+        "The larger, or NaN if either is",
+        np.maximum,
+        lambda f, dy, x, x2: _share(f, dy, x > x2, x == x2),
+        lambda f, dy, x, x2: _share(f, dy, x2 > x, x == x2),
+    ),
+    "minimum": (
+        "The smaller, or NaN if either is",
+        np.minimum,
+        lambda f, dy, x, x2: _share(f, dy, x < x2, x == x2),
+        lambda f, dy, x, x2: _share(f, dy, x2 < x, x == x2),
+    ),
+    "multiply": ("x1 * x2", np.multiply, lambda dy, x2: dy * x2, lambda dy, x: dy * x),
+    "nextafter": ("The neighbour of x1 toward x2", np.nextafter, lambda dy: dy),
+    "not_equal": ("x1 != x2", np.not_equal),
+    "pow": (
+        "x1 ** x2",
+        np.pow,
+        _pow_by_base,
+        lambda f, dy, x, y: dy * y * f.log(f.where(x == 0, 1, f.astype(x, dtype=y.dtype))),
+    ),
+    "remainder": ("x1 % x2", np.remainder, lambda dy: dy, lambda dy, x, x2: -dy * (x // x2)),
+    "squared_difference": (
+        "The squared magnitude of x1 - x2",
+        _squared_difference,
+        lambda dy, x, x2: dy * 2 * (x - x2),
+        lambda dy, x, x2: dy * 2 * (x2 - x),
+    ),
+    "subtract": ("x1 - x2", np.subtract, lambda dy: dy, lambda dy: -dy),
+}
+
+TERNARY: dict[str, tuple[Any, ...]] = {
+    "clip": (
+        "x, kept between two bounds",
+        _clip,
+        lambda f, dy, x, y: f.where(y == x, dy, 0),
+        lambda f, dy, x, x2, y: f.where((y != x) & (y == x2), dy, 0),
+        lambda f, dy, x, x2, y: f.where((y != x) & (y != x2), dy, 0),
+    ),
+    "where": (
+        "x1 where the condition holds, and x2 elsewhere",
+        _where,
+        None,
+        lambda f, dy, x: f.where(x, dy, 0),
+        lambda f, dy, x: f.where(x, 0, dy),
+    ),
+}
+
+
+def define_elementwise(
+    name: str, summary: str, function: Callable[..., Any], *derivatives: Derivative
+) -> ArrayOperator:
+    def infer(*specs: Spec) -> Spec:
+        shape = specs[0].shape
+        if any(spec.shape and spec.shape != shape for spec in specs):
+            shape = shapes.broadcast(*(spec.shape for spec in specs))
+        return Spec(shape, result_type(function, specs))
+
+    return define(name, summary, function, infer, *derivatives, is_elementwise=True)
+
+
+OPERATORS = {
+    name: define_elementwise(name, *row) for name, row in (UNARY | BINARY | TERNARY).items()
+}
+ASTYPE = define(
+    "astype", "x in another type", _astype, _infer_astype, lambda dy: dy, options=("dtype",)
+)
+
+
+def operand_types(operator: ArrayOperator, given: tuple[Any, ...]) -> tuple[DType, ...]:
+    """The types in which an elementwise operator computes.
+
+    `given` has a dtype for each array, and the class (`float`, say) of each Python number.
+    """
+    function = operator.function
+    if isinstance(function, np.ufunc):
+        strong = tuple(dtypes.BOOL if type_ is bool else type_ for type_ in given)
+        return tuple(function.resolve_dtypes((*strong, None))[:-1])
+    samples = [type_() if isinstance(type_, type) else type_ for type_ in given]
+    if operator.name == "where":
+        return (dtypes.BOOL, *[np.result_type(*samples[1:])] * 2)
+    return (np.result_type(*samples),) * len(given)

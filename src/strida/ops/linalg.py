@@ -1,0 +1,173 @@
+"""Factorisations and solvers, on stacks of matrices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from strida.core import shapes
+from strida.core.dtypes import Array
+from strida.core.errors import ShapeError
+from strida.core.spec import Shape, Spec
+from strida.ops.definition import Derivative, Operators, define, result_type, result_types
+from strida.ops.registry import ArrayOperator
+
+
+def _matrices(x: Spec, square: bool) -> tuple[Shape, int, int]:
+    if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
+        kind = "square matrix" if square else "matrix"
+        raise ShapeError(f"it needs a {kind} or a stack of them, not shape {x.shape}")
+    return x.shape[:-2], x.shape[-2], x.shape[-1]
+
+
+def _define(
+    name: str,
+    summary: str,
+    function: Callable[..., Any],
+    results: Callable[..., list[Shape]],
+    *derivatives: Derivative,
+    square: bool = True,
+    options: tuple[str, ...] = (),
+) -> ArrayOperator:
+    """`results(rows, columns, *options)` gives the shapes for one matrix."""
+
+    def infer(x: Spec, *attributes: Any) -> list[Spec]:
+        stack, rows, columns = _matrices(x, square)
+        cores = results(rows, columns, *attributes)
+        types = result_types(function, (x.dtype,), *attributes)
+        return [Spec(stack + core, dtype) for core, dtype in zip(cores, types, strict=True)]
+
+    return define(name, summary, function, infer, *derivatives, options=options)
+
+
+def _complex(x: Array) -> Array:
+    """NumPy gives real eigenvalues where it can, but a type must not depend on values."""
+    return x.astype(np.result_type(x.dtype, np.complex64), copy=False)
+
+
+def _qr_shapes(rows: int, columns: int, mode: str) -> list[Shape]:
+    inner = rows if mode == "complete" else min(rows, columns)
+    return [(rows, inner), (inner, columns)]
+
+
+def _svd_shapes(rows: int, columns: int, full_matrices: bool) -> list[Shape]:
+    rank = min(rows, columns)
+    left, right = (rows, columns) if full_matrices else (rank, rank)
+    return [(rows, left), (rank,), (right, columns)]
+
+
+def _infer_solve(a: Spec, b: Spec) -> Spec:
+    stack, size, _ = _matrices(a, square=True)
+    if not b.ndim or b.shape[-2:][0] != size:
+        raise ShapeError(f"matrices of shape {a.shape} need {size} rows, not shape {b.shape}")
+    shape = shapes.broadcast(stack, b.shape[:-2]) + b.shape[-2:]
+    return Spec(shape, result_type(np.linalg.solve, [a, b]))
+
+
+def _solve_by_right(f: Operators, dy: Any, x: Any, shape2: Shape) -> Any:
+    return f.solve(x.mT, dy[..., None])[..., 0] if len(shape2) == 1 else f.solve(x.mT, dy)
+
+
+def _solve_by_matrix(f: Operators, dy: Any, x: Any, y: Any, shape2: Shape) -> Any:
+    right = _solve_by_right(f, dy, x, shape2)
+    return -(right[..., None] * y[..., None, :] if len(shape2) == 1 else right @ y.mT)
+
+
+def _symmetric(x: Any) -> Any:
+    """A symmetric matrix can only change symmetrically."""
+    return (x + x.mT) * 0.5
+
+
+def _cholesky_derivative(f: Operators, dy: Any, y: Any, upper: bool) -> Any:
+    lower, dy = (y.mT, dy.mT) if upper else (y, dy)
+    size = y.shape[-1]
+    halved_triangle = (np.tri(size) - np.eye(size) / 2).astype(y.dtype)
+    inverse = f.inv(lower)
+    return _symmetric(inverse.mT @ ((lower.mT @ dy) * halved_triangle) @ inverse)
+
+
+def _reciprocal_gaps(f: Operators, values: Any) -> Any:
+    """1 / (v[j] - v[i]), and zero where they are equal."""
+    gaps = values[..., None, :] - values[..., None]
+    return f.where(gaps == 0, 0, 1 / f.where(gaps == 0, 1, gaps))
+
+
+def _eigh_derivative(f: Operators, dy: Any, dy2: Any, y: Any, y2: Any) -> Any:
+    turning = y2 @ (_reciprocal_gaps(f, y) * (y2.mT @ dy2))
+    return _symmetric((y2 * dy[..., None, :] + turning) @ y2.mT)
+
+
+def _eigvalsh_derivative(f: Operators, dy: Any, x: Any) -> Any:
+    _, vectors = f.eigh(x)
+    return (vectors * dy[..., None, :]) @ vectors.mT
+
+
+def _svdvals_derivative(f: Operators, dy: Any, x: Any) -> Any:
+    u, _, vh = f.svd(x, full_matrices=False)
+    return (u * dy[..., None, :]) @ vh
+
+
+def _svd_derivative(f: Operators, dy: Any, dy2: Any, dy3: Any, y: Any, y2: Any, y3: Any) -> Any:
+    """The vectors that `full_matrices` adds are arbitrary, and pass no gradient."""
+    rank = y2.shape[-1]
+    u, du, v, dv = y[..., :rank], dy[..., :rank], y3.mT[..., :rank], dy3.mT[..., :rank]
+    across, gaps = y2[..., None, :], _reciprocal_gaps(f, y2 * y2)
+    left, right = u.mT @ du, v.mT @ dv
+    inner = gaps * ((left - left.mT) * across + across.mT * (right - right.mT))
+    inverse = f.where(across == 0, 0, 1 / f.where(across == 0, 1, across))
+    result = (u @ inner + u * dy2[..., None, :] + (du - u @ left) * inverse) @ v.mT
+    return result + (u * inverse) @ (dv - v @ right).mT
+
+
+def _qr_derivative(f: Operators, dy: Any, dy2: Any, x: Any, y: Any, y2: Any) -> Any:
+    """The columns that mode="complete" adds are arbitrary, and pass no gradient."""
+    rank = min(x.shape[-2:])
+    q, dq, r, dr = y[..., :rank], dy[..., :rank], y2[..., :rank, :], dy2[..., :rank, :]
+    # A wide matrix is a square one with further columns, which Q merely turns.
+    dq = dq + x[..., rank:] @ dr[..., rank:].mT
+    inner = r[..., :rank] @ dr[..., :rank].mT - dq.mT @ q
+    mirrored = f.where(np.tri(rank, dtype=bool), inner, inner.mT)
+    square = f.solve(r[..., :rank], (dq + q @ mirrored).mT).mT
+    return f.concat(square, q @ dr[..., rank:], axis=-1)
+
+
+def _pinv_derivative(dy: Any, x: Any, y: Any) -> Any:
+    off_columns, off_rows = dy.mT - x @ (y @ dy.mT), dy.mT - (dy.mT @ y) @ x
+    return off_columns @ y @ y.mT + y.mT @ y @ off_rows - y.mT @ dy @ y.mT
+
+
+def _infer_pinv(x: Spec, rtol: Spec) -> Spec:
+    stack, rows, columns = _matrices(x, square=False)
+    shapes.broadcast(stack, rtol.shape)
+    return Spec((*stack, columns, rows), result_type(np.linalg.pinv, [x]))
+
+
+# fmt: off
+CHOLESKY = _define("cholesky", "The triangular factor of a positive definite matrix",
+                   lambda x, upper: np.linalg.cholesky(x, upper=upper),
+                   lambda n, _, upper: [(n, n)], _cholesky_derivative, options=("upper",))
+DET = _define("det", "The determinant", np.linalg.det, lambda n, _: [()],
+              lambda f, dy, x, y: (dy * y)[..., None, None] * f.inv(x).mT)
+SLOGDET = _define("slogdet", "The sign and the logarithm of the determinant", np.linalg.slogdet,
+                  lambda n, _: [(), ()], lambda f, dy2, x: dy2[..., None, None] * f.inv(x).mT)
+INV = _define("inv", "The inverse", np.linalg.inv, lambda n, _: [(n, n)],
+              lambda dy, y: -(y.mT @ dy @ y.mT))
+EIG = _define("eig", "Eigenvalues and eigenvectors",
+              lambda x: tuple(map(_complex, np.linalg.eig(x))), lambda n, _: [(n,), (n, n)])
+EIGVALS = _define("eigvals", "Eigenvalues", lambda x: _complex(np.linalg.eigvals(x)),
+                  lambda n, _: [(n,)])
+EIGH = _define("eigh", "Eigenvalues and eigenvectors of a Hermitian matrix", np.linalg.eigh,
+               lambda n, _: [(n,), (n, n)], _eigh_derivative)
+EIGVALSH = _define("eigvalsh", "Eigenvalues of a Hermitian matrix", np.linalg.eigvalsh,
+                   lambda n, _: [(n,)], _eigvalsh_derivative)
+QR = _define("qr", "The QR factorisation", np.linalg.qr, _qr_shapes, _qr_derivative,
+             square=False, options=("mode",))
+SVD = _define("svd", "The singular value decomposition", np.linalg.svd, _svd_shapes,
+              _svd_derivative, square=False, options=("full_matrices",))
+SVDVALS = _define("svdvals", "Singular values", np.linalg.svdvals,
+                  lambda rows, columns: [(min(rows, columns),)], _svdvals_derivative, square=False)
+PINV = define("pinv", "The pseudo-inverse", lambda x, rtol: np.linalg.pinv(x, rtol=rtol),
+              _infer_pinv, _pinv_derivative)
+SOLVE = define("solve", "The solution of a linear system", np.linalg.solve, _infer_solve,
+               _solve_by_matrix, _solve_by_right)
+# fmt: on

@@ -1,0 +1,76 @@
+"""Matrix and vector products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from strida.core import dtypes, shapes
+from strida.core.dtypes import Array
+from strida.core.errors import ShapeError
+from strida.core.spec import Shape, Spec
+from strida.ops.definition import Operators, define
+
+
+def _in_promoted_type(product: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy multiplies bfloat16 in float32, and leaves the result there."""
+
+    def function(a: Array, b: Array) -> Any:
+        if a.itemsize == 2 or b.itemsize == 2:
+            return product(a, b).astype(dtypes.promoted(a.dtype, b.dtype), copy=False)
+        return product(a, b)
+
+    return function
+
+
+def as_matrices(a: Shape, b: Shape) -> tuple[Shape, Shape]:
+    """A vector is a row on the left, and a column on the right."""
+    return (1, *a) if len(a) == 1 else a, (*b, 1) if len(b) == 1 else b
+
+
+def _infer_matmul(a: Spec, b: Spec) -> Spec:
+    if not a.ndim or not b.ndim:
+        raise ShapeError(f"shapes {a.shape} and {b.shape} each need an axis; use * for scalars")
+    left, right = as_matrices(a.shape, b.shape)
+    if left[-1] != right[-2]:
+        raise ShapeError(
+            f"shapes {a.shape} and {b.shape} do not match: the first has {left[-1]} columns, "
+            f"and the second has {right[-2]} rows"
+        )
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    shape = shapes.broadcast(left[:-2], right[:-2]) + rows + columns
+    return Spec(shape, dtypes.promoted(a.dtype, b.dtype))
+
+
+def _as_matrix(f: Operators, dy: Any, shape: Shape, shape2: Shape) -> Any:
+    left, right = as_matrices(shape, shape2)
+    return f.reshape(dy, to=(*shapes.broadcast(left[:-2], right[:-2]), left[-2], right[-1]))
+
+
+def _matmul_by_left(f: Operators, dy: Any, shape: Shape, x2: Any) -> Any:
+    right = f.reshape(x2, to=as_matrices(shape, x2.shape)[1])
+    return _as_matrix(f, dy, shape, x2.shape) @ right.mT
+
+
+def _matmul_by_right(f: Operators, dy: Any, x: Any, shape2: Shape) -> Any:
+    left, dy = f.reshape(x, to=as_matrices(x.shape, shape2)[0]), _as_matrix(f, dy, x.shape, shape2)
+    if len(shape2) <= 2:  # One product over all the rows, in place of a sum of many products.
+        rows = np.prod(left.shape[:-1], dtype=int).item()
+        left, dy = (f.reshape(value, to=(rows, value.shape[-1])) for value in (left, dy))
+        return f.reshape(left.mT @ dy, to=shape2)
+    return left.mT @ dy
+
+
+def _infer_vecdot(a: Spec, b: Spec) -> Spec:
+    if not a.ndim or a.shape[-1:] != b.shape[-1:]:
+        raise ShapeError(f"the vectors of shapes {a.shape} and {b.shape} differ in length")
+    return Spec(shapes.broadcast(a.shape[:-1], b.shape[:-1]), dtypes.promoted(a.dtype, b.dtype))
+
+
+# fmt: off
+MATMUL = define("matmul", "The matrix product", _in_promoted_type(np.matmul), _infer_matmul,
+                _matmul_by_left, _matmul_by_right)
+VECDOT = define("vecdot", "The dot product along the last axis", _in_promoted_type(np.vecdot),
+                _infer_vecdot,
+                lambda dy, x2: dy[..., None] * x2, lambda dy, x: dy[..., None] * x)
+# fmt: on

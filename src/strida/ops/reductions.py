@@ -1,0 +1,194 @@
+"""Operators that fold axes away, and their running forms."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from strida.core import dtypes, shapes
+from strida.core.dtypes import Array, DType
+from strida.core.errors import ShapeError
+from strida.core.spec import Shape, Spec
+from strida.ops.definition import Operators, define, result_type
+
+_FOLD = ("axis", "keepdims")
+_TYPED_FOLD = ("axis", "dtype", "keepdims")
+_RUNNING = ("axis", "dtype", "include_initial")
+
+
+def _arithmetic(fold: Callable[..., Any]) -> Callable[..., Any]:
+    def function(x: Array, axis: Any, dtype: DType | None, keepdims: bool) -> Any:
+        result = x.dtype if dtype is None else dtype
+        if result.itemsize == 2 and dtypes.is_float(result):
+            halves = x.astype(result, copy=False)
+            return fold(halves, axis, dtypes.FLOAT32, None, keepdims or False).astype(result)
+        return fold(x, axis, dtype, None, keepdims or False)
+
+    return function
+
+
+def _mean(x: Array, axis: Any, keepdims: bool) -> Any:
+    dtype = dtypes.inexact(x.dtype)
+    total = np.add.reduce(x, axis, dtypes.accumulator(dtype), keepdims=keepdims or False)
+    count = x.size // total.size if x.size else math.nan
+    return (total / count).astype(dtype) if dtype.itemsize == 2 else total / count
+
+
+def _plain(fold: Callable[..., Any], dtype: DType | None = None) -> Callable[..., Any]:
+    return lambda x, axis, keepdims: fold(x, axis, dtype, None, keepdims or False)
+
+
+def _position(find: Callable[..., Any]) -> Callable[..., Any]:
+    def function(x: Array, axis: Any, keepdims: bool) -> Any:
+        if type(axis) is not tuple:
+            return find(x, axis, keepdims=True) if keepdims else find(x, axis)
+        axes = tuple(sorted(shapes.as_axes(axis, x.ndim)))
+        kept = shapes.reduced_shape(x.shape, axes, keepdims)
+        moved = x.transpose(shapes.other_axes(axes, x.ndim) + axes)
+        return find(moved.reshape(*kept, math.prod(x.shape[axis] for axis in axes)), -1)
+
+    return function
+
+
+def _count_nonzero(x: Array, axis: Any, keepdims: bool) -> Any:
+    return np.count_nonzero(x, axis, keepdims=bool(keepdims))
+
+
+def _running(ufunc: np.ufunc, with_initial: Callable[..., Array]) -> Callable[..., Any]:
+    def function(x: Array, axis: int, dtype: DType | None, include_initial: bool) -> Array:
+        result = x.dtype if dtype is None else dtype
+        if dtypes.is_half(result):
+            return function(x, axis, dtypes.FLOAT32, include_initial).astype(result)
+        if include_initial:
+            return with_initial(x, axis=axis, dtype=dtype, include_initial=True)
+        return ufunc.accumulate(x, axis, dtype)
+
+    return function
+
+
+def _widened(x: Spec, dtype: DType | None) -> DType:
+    return result_type(np.add.reduce, [x]) if dtype is None else dtype
+
+
+def _folded_shape(x: Spec, axis: Any, keepdims: bool, needs_elements: bool = False) -> Shape:
+    axes = shapes.as_axes(axis, x.ndim)
+    if needs_elements and any(x.shape[axis] == 0 for axis in axes):
+        raise ShapeError(f"it needs at least one element, but {x} has none along axes {axes}")
+    return shapes.reduced_shape(x.shape, axes, keepdims)
+
+
+def _infer_arithmetic(x: Spec, axis: Any, dtype: DType | None, keepdims: bool) -> Spec:
+    return Spec(_folded_shape(x, axis, keepdims), _widened(x, dtype))
+
+
+def _infer_mean(x: Spec, axis: Any, keepdims: bool) -> Spec:
+    return Spec(_folded_shape(x, axis, keepdims), dtypes.inexact(x.dtype))
+
+
+def _infer_fold(dtype: DType | None, needs_elements: bool) -> Callable[..., Spec]:
+    def infer(x: Spec, axis: Any, keepdims: bool) -> Spec:
+        shape = _folded_shape(x, axis, keepdims, needs_elements)
+        return Spec(shape, x.dtype if dtype is None else dtype)
+
+    return infer
+
+
+def _infer_running(x: Spec, axis: int, dtype: DType | None, include_initial: bool) -> Spec:
+    axis = shapes.as_axis(axis, x.ndim)
+    length = x.shape[axis] + bool(include_initial)
+    return Spec(shapes.with_extent(x.shape, axis, length), _widened(x, dtype))
+
+
+def _unfolded(f: Operators, value: Any, shape: Shape, axis: Any) -> Any:
+    """A result with its folded axes back, at extent 1."""
+    kept = shapes.reduced_shape(shape, shapes.as_axes(axis, len(shape)), keepdims=True)
+    return value if value.shape == kept else f.reshape(value, to=kept)
+
+
+def _sum_derivative(f: Operators, dy: Any, shape: Shape, axis: Any) -> Any:
+    return f.broadcast_to(_unfolded(f, dy, shape, axis), to=shape)
+
+
+def _mean_derivative(f: Operators, dy: Any, shape: Shape, axis: Any) -> Any:
+    count = math.prod(shape[n] for n in shapes.as_axes(axis, len(shape)))
+    wide = f.astype(dy, dtype=dtypes.accumulator(dy.dtype))
+    return _sum_derivative(f, wide / max(count, 1), shape, axis)
+
+
+def _prod_derivative(f: Operators, dy: Any, x: Any, axis: Any) -> Any:
+    """The product of the other elements, without dividing by a zero."""
+    is_zero = x == 0
+    factors = f.where(is_zero, 1, x)
+    other_zeros = f.sum(is_zero, axis=axis, keepdims=True) - is_zero
+    others = f.prod(factors, axis=axis, keepdims=True) / factors
+    # With one other zero this is zero too, but written so that it has the right derivative.
+    lone_zero = f.sum(f.where(is_zero, x, 0), axis=axis, keepdims=True) - f.where(is_zero, x, 0)
+    others = f.where(other_zeros == 0, others, f.where(other_zeros == 1, others * lone_zero, 0))
+    return _unfolded(f, dy, x.shape, axis) * others
+
+
+def _extreme_derivative(f: Operators, dy: Any, x: Any, y: Any, axis: Any) -> Any:
+    """Ties share the gradient."""
+    wins = (x == _unfolded(f, y, x.shape, axis)) | f.isnan(x)
+    count = f.sum(wins, axis=axis, dtype=dtypes.accumulator(dy.dtype), keepdims=True)
+    return f.where(wins, _unfolded(f, dy, x.shape, axis) / count, 0)
+
+
+def _sums_to_the_end(f: Operators, value: Any, axis: int) -> Any:
+    return f.flip(f.cumulative_sum(f.flip(value, axis=axis), axis=axis), axis=axis)
+
+
+def _without_initial(f: Operators, value: Any, axis: int, include_initial: bool) -> Any:
+    key = shapes.along(axis % value.ndim, slice(1, None))
+    return f.index(value, key=key) if include_initial else value
+
+
+def _running_sum_derivative(f: Operators, dy: Any, axis: int, include_initial: bool) -> Any:
+    return _sums_to_the_end(f, _without_initial(f, dy, axis, include_initial), axis)
+
+
+def _running_prod_derivative(
+    f: Operators, dy: Any, x: Any, axis: int, include_initial: bool
+) -> Any:
+    """Only the first zero of a line needs care: all that follows it has no effect."""
+    dy = _without_initial(f, dy, axis, include_initial)
+    is_first_zero = (x == 0) & (f.cumulative_sum(x == 0, axis=axis) == 1)
+    usual, at_zero = (
+        _sums_to_the_end(f, dy * f.cumulative_prod(factors, axis=axis), axis)
+        for factors in (x, f.where(is_first_zero, 1, x))
+    )
+    return f.where(is_first_zero, at_zero, usual / f.where(x == 0, 1, x))
+
+
+_infer_extreme = _infer_fold(None, needs_elements=True)
+_infer_position = _infer_fold(dtypes.INT64, needs_elements=True)
+_infer_truth = _infer_fold(dtypes.BOOL, needs_elements=False)
+_infer_count = _infer_fold(dtypes.INT64, needs_elements=False)
+
+# fmt: off
+SUM = define("sum", "The sum along axes", _arithmetic(np.add.reduce),
+             _infer_arithmetic, _sum_derivative, options=_TYPED_FOLD)
+MEAN = define("mean", "The mean along axes", _mean, _infer_mean, _mean_derivative, options=_FOLD)
+PROD = define("prod", "The product along axes", _arithmetic(np.multiply.reduce),
+              _infer_arithmetic, _prod_derivative, options=_TYPED_FOLD)
+MAX = define("max", "The largest element along axes", _plain(np.maximum.reduce),
+             _infer_extreme, _extreme_derivative, options=_FOLD)
+MIN = define("min", "The smallest element along axes", _plain(np.minimum.reduce),
+             _infer_extreme, _extreme_derivative, options=_FOLD)
+ALL = define("all", "Whether every element is true", _plain(np.logical_and.reduce, dtypes.BOOL),
+             _infer_truth, options=_FOLD)
+ANY = define("any", "Whether any element is true", _plain(np.logical_or.reduce, dtypes.BOOL),
+             _infer_truth, options=_FOLD)
+ARGMAX = define("argmax", "Where the first largest element is", _position(np.ndarray.argmax),
+                _infer_position, options=_FOLD)
+ARGMIN = define("argmin", "Where the first smallest element is", _position(np.ndarray.argmin),
+                _infer_position, options=_FOLD)
+COUNT_NONZERO = define("count_nonzero", "How many elements are not zero", _count_nonzero,
+                       _infer_count, options=_FOLD)
+CUMULATIVE_SUM = define("cumulative_sum", "Running sums", _running(np.add, np.cumulative_sum),
+                        _infer_running, _running_sum_derivative, options=_RUNNING)
+CUMULATIVE_PROD = define("cumulative_prod", "Running products",
+                         _running(np.multiply, np.cumulative_prod),
+                         _infer_running, _running_prod_derivative, options=_RUNNING)
+# fmt: on

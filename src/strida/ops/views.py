@@ -1,0 +1,183 @@
+"""Operators that give another view of the same memory.
+
+Gradients go back through `embed`, which writes into such a view of an array of zeros.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from strida.core import shapes
+from strida.core.dtypes import Array
+from strida.core.errors import ShapeError
+from strida.core.spec import Shape, Spec
+from strida.ops import registry
+from strida.ops.definition import Derivative, Operators, define, rearranges
+from strida.ops.registry import ArrayOperator
+
+
+def _view(
+    name: str,
+    summary: str,
+    function: Callable[..., Array],
+    derivative: Derivative,
+    *options: str,
+    infer: Callable[..., Spec] | None = None,
+) -> ArrayOperator:
+    infer = infer or rearranges(function)
+    return define(name, summary, function, infer, derivative, options=options, is_view=True)
+
+
+def _index(x: Array, key: tuple[Any, ...]) -> Array:
+    """`key` holds integers, slices and None. The ellipsis makes even one element a view."""
+    view: Array = x[(*key, ...)]
+    return view
+
+
+def _reshape(x: Array, to: Any) -> Array:
+    for extent in to if type(to) is tuple else shapes.as_ints(to, "each extent of a shape"):
+        if extent < -1:  # NumPy would read it as -1.
+            raise ValueError("a negative extent")
+    return x.reshape(to)
+
+
+def _expand(x: Array, axis: Any) -> Array:
+    if type(axis) is int and 0 <= axis <= x.ndim:
+        return x[(slice(None),) * axis + (None,)]
+    added = shapes.as_ints(axis, "axis")
+    key: list[Any] = [slice(None)] * (x.ndim + len(added))
+    for new in shapes.as_axes(added, len(key)):
+        key[new] = None
+    return _index(x, tuple(key))
+
+
+def _squeeze(x: Array, axis: Any) -> Array:
+    if not x.ndim:  # NumPy lets axis 0 pass here, and may return x itself.
+        shapes.as_axes(axis, 0)
+    return x.squeeze(axis).view()
+
+
+def _infer_reshape(x: Spec, to: Any) -> Spec:
+    shape = shapes.as_ints(to, "each extent of a shape")
+    if shape.count(-1) > 1 or min(shape, default=0) < -1:
+        raise ShapeError(f"shape {shape} may have one -1, and no other negative extent")
+    known = abs(math.prod(shape))
+    filled = tuple(x.size // known if size == -1 and known else size for size in shape)
+    if -1 in filled or math.prod(filled) != x.size:
+        raise ShapeError(f"shape {x.shape} has {x.size} elements, which do not fill shape {shape}")
+    return Spec(filled, x.dtype)
+
+
+def permutation(axes: Any, ndim: int) -> tuple[int, ...]:
+    """None reverses the axes."""
+    return tuple(reversed(range(ndim))) if axes is None else shapes.as_axes(axes, ndim)
+
+
+def _infer_permute(x: Spec, axes: Any) -> Spec:
+    order = permutation(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ShapeError(f"axes {axes} must name each of the {x.ndim} axes of shape {x.shape}")
+    return Spec(tuple(x.shape[axis] for axis in order), x.dtype)
+
+
+def _infer_squeeze(x: Spec, axis: Any) -> Spec:
+    if axis is None:
+        return Spec(tuple(size for size in x.shape if size != 1), x.dtype)
+    axes = shapes.as_axes(axis, x.ndim)
+    if any(x.shape[axis] != 1 for axis in axes):
+        raise ShapeError(f"axes {axes} of shape {x.shape} must have extent 1")
+    return Spec(shapes.reduced_shape(x.shape, axes, keepdims=False), x.dtype)
+
+
+def _broadcast(x: Array, to: Any) -> Array:
+    """NumPy's own takes several microseconds, so the usual case is made from its strides."""
+    if type(to) is not tuple or not x.flags.c_contiguous or len(to) < x.ndim or not x.size:
+        return np.broadcast_to(x, to)
+    strides = [0] * len(to)
+    for axis, size in enumerate(x.shape, -x.ndim):
+        if size != 1:
+            strides[axis] = x.strides[axis]
+            if size != to[axis]:
+                raise ValueError("the shapes do not broadcast")
+    view = np.ndarray(to, x.dtype, x, 0, strides)
+    view.setflags(write=False)
+    return view
+
+
+def _infer_broadcast(x: Spec, to: Any) -> Spec:
+    shape = shapes.as_shape(to)
+    if shapes.broadcast(x.shape, shape) != shape:
+        raise ShapeError(f"shape {x.shape} does not broadcast to the smaller shape {shape}")
+    return Spec(shape, x.dtype)
+
+
+def _flip(x: Array, axis: Any) -> Array:
+    key = [slice(None)] * x.ndim
+    for flipped in shapes.as_axes(axis, x.ndim):
+        key[flipped] = slice(None, None, -1)
+    return _index(x, tuple(key))
+
+
+def _diagonal(x: Array, offset: int) -> Array:
+    if x.ndim < 2:
+        raise ShapeError(f"it needs a matrix or a stack of them, not shape {x.shape}")
+    view = x.diagonal(shapes.as_int(offset, "offset"), -2, -1)
+    view.flags.writeable = x.flags.writeable
+    return view
+
+
+def _main_diagonal(x: Array) -> Array:
+    if x.ndim == 0:
+        return x.reshape(1)
+    return as_strided(x, (min(x.shape),), (sum(x.strides),))
+
+
+def _embed(values: Array, shape: Shape, view: str, view_options: tuple[Any, ...]) -> Array:
+    result = np.zeros(shape, values.dtype)
+    registry.get(view).reference([result], view_options)[0][...] = values
+    return result
+
+
+def _embed_derivative(f: Operators, dy: Any, view: str, view_options: tuple[Any, ...]) -> Any:
+    operator = registry.array_operator(view)
+    return getattr(f, view)(dy, **dict(zip(operator.options, view_options, strict=True)))
+
+
+def _reshape_back(f: Operators, dy: Any, shape: Shape) -> Any:
+    return f.reshape(dy, to=shape)
+
+
+def _permute_back(f: Operators, dy: Any, axes: Any) -> Any:
+    return f.permute_dims(dy, axes=shapes.inverse_order(permutation(axes, dy.ndim)))
+
+
+# fmt: off
+INDEX = _view("index", "The part that integers and slices select", _index,
+              lambda f, dy, shape, key: f.embed(dy, to=shape, view="index", view_options=(key,)),
+              "key")
+RESHAPE = _view("reshape", "The same elements in another shape", _reshape,
+                _reshape_back, "to", infer=_infer_reshape)
+SQUEEZE = _view("squeeze", "Without some axes of extent 1", _squeeze,
+                _reshape_back, "axis", infer=_infer_squeeze)
+EXPAND = _view("expand_dims", "With more axes of extent 1", _expand, _reshape_back, "axis")
+PERMUTE = _view("permute_dims", "The axes in another order", np.ndarray.transpose,
+                _permute_back, "axes", infer=_infer_permute)
+BROADCAST = _view("broadcast_to", "Repeated to fill a shape, without a copy", _broadcast,
+                  lambda dy: dy, "to", infer=_infer_broadcast)
+FLIP = _view("flip", "Reversed along axes", _flip,
+             lambda f, dy, axis: f.flip(dy, axis=axis), "axis")
+DIAGONAL = _view("diagonal", "A diagonal of each matrix", _diagonal,
+                 lambda f, dy, shape, offset:
+                     f.embed(dy, to=shape, view="diagonal", view_options=(offset,)),
+                 "offset")
+MAIN_DIAGONAL = _view("main_diagonal", "The elements x[i, i, ..., i]", _main_diagonal,
+                      lambda f, dy, shape:
+                          f.embed(dy, to=shape, view="main_diagonal", view_options=()),
+                      infer=lambda x: Spec((min(x.shape, default=1),), x.dtype))
+EMBED = define("embed", "Zeros, with values written into a view of them", _embed,
+               lambda values, to, view, view_options: Spec(to, values.dtype),
+               _embed_derivative, options=("to", "view", "view_options"))
+# fmt: on

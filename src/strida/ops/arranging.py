@@ -93,14 +93,21 @@ def _concat_gradient(
     )
 
 
+def _with_an_axis(x: Spec) -> Spec:
+    """NumPy repeats an array without axes as a vector of one element."""
+    return x if x.ndim else Spec((1,), x.dtype)
+
+
 def _infer_repeat(x: Spec, repeats: int, axis: int) -> Spec:
+    x = _with_an_axis(x)
     axis = shapes.as_axis(axis, x.ndim)
-    if repeats < 0:
+    if shapes.as_int(repeats, "repeats") < 0:
         raise ShapeError(f"repeats must not be negative, but is {repeats}")
     return Spec(shapes.with_extent(x.shape, axis, x.shape[axis] * repeats), x.dtype)
 
 
 def _repeat_derivative(f: Operators, dy: Any, shape: Shape, repeats: int, axis: int) -> Any:
+    shape = shape or (1,)
     after = axis % len(shape) + 1
     return f.sum(f.reshape(dy, to=(*shape[:after], repeats, *shape[after:])), axis=after)
 
@@ -110,8 +117,9 @@ def _repeat_each(x: Array, counts: Array, axis: int) -> Array:
 
 
 def _infer_repeat_each(x: Spec, counts: Spec, axis: int) -> Spec:
+    x = _with_an_axis(x)
     axis = shapes.as_axis(axis, x.ndim)
-    dtypes.require(counts.dtype, dtypes.SIGNED + dtypes.UNSIGNED, "repeats")
+    dtypes.require(counts.dtype, ("bool", *dtypes.SIGNED, *dtypes.UNSIGNED), "repeats")
     if counts.shape not in ((), (1,), (x.shape[axis],)):
         raise ShapeError(f"repeats has shape {counts.shape} for {x.shape[axis]} elements")
     return Spec(shapes.with_extent(x.shape, axis, UNKNOWN), x.dtype)
@@ -125,12 +133,12 @@ def tiling(shape: Shape, counts: tuple[int, ...]) -> Shape:
 
 
 def _infer_tile(x: Spec, counts: tuple[int, ...]) -> Spec:
-    pairs = tiling(x.shape, counts)
+    pairs = tiling(x.shape, shapes.as_shape(counts))
     return Spec(tuple(map(operator.mul, pairs[::2], pairs[1::2])), x.dtype)
 
 
 def _tile_derivative(f: Operators, dy: Any, shape: Shape, counts: tuple[int, ...]) -> Any:
-    pairs = tiling(shape, counts)
+    pairs = tiling(shape, shapes.as_shape(counts))
     return f.reshape(f.sum(f.reshape(dy, to=pairs), axis=tuple(range(0, len(pairs), 2))), to=shape)
 
 
@@ -163,6 +171,7 @@ def _roll(x: Array, shifts: tuple[int, ...], axes: tuple[int, ...]) -> Array:
 
 
 def _infer_roll(x: Spec, shifts: tuple[int, ...], axes: tuple[int, ...]) -> Spec:
+    shifts = shapes.as_ints(shifts, "shift")
     if len(shifts) != len([shapes.as_axis(axis, x.ndim) for axis in axes]):
         raise ShapeError(f"there are {len(shifts)} shifts for {len(axes)} axes")
     return x

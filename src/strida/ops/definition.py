@@ -119,7 +119,11 @@ def fitted(f: Operators, gradient: Any, spec: Spec) -> Any:
         axes = tuple(axis for axis, size in enumerate(gradient.shape) if size != padded[axis])
         summed = f.sum(gradient, axis=axes, keepdims=True) if axes else gradient
         gradient = f.reshape(summed, to=spec.shape)
-    return gradient if gradient.dtype == spec.dtype else f.astype(gradient, dtype=spec.dtype)
+    return cast(f, gradient, spec.dtype)
+
+
+def cast(f: Operators, value: Any, dtype: DType) -> Any:
+    return value if value.dtype == dtype else f.astype(value, dtype=dtype)
 
 
 @functools.cache

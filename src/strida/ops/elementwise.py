@@ -68,12 +68,34 @@ def _share(f: Operators, dy: Any, wins: Any, ties: Any) -> Any:
 
 def _pow_by_base(f: Operators, dy: Any, x: Any, x2: Any) -> Any:
     # The exponent 0 would give 0 * inf at x = 0.
-    return dy * x2 * x ** f.where(x2 == 0, 1, x2 - 1)
+    return dy * x2 * x ** f.where(x2 == 0, 1, f.astype(x2, dtype=dy.dtype) - 1)
+
+
+def _pow_by_exponent(f: Operators, dy: Any, x: Any, y: Any) -> Any:
+    # A negative base gives NaN without a warning, since x ** 2 comes here too.
+    base = f.where(x < 0, math.nan, f.astype(x, dtype=y.dtype))
+    return dy * y * f.log(f.where(x == 0, 1, base))
 
 
 def _ratio(f: Operators, top: Any, bottom: Any) -> Any:
     """Zero over zero is taken as zero."""
     return top / f.where(bottom == 0, 1, bottom)
+
+
+def _over_squared_length(f: Operators, top: Any, other: Any) -> Any:
+    """The squares themselves could leave the range of the type."""
+    length = f.hypot(top, other)
+    return _ratio(f, _ratio(f, top, length), length)
+
+
+def _share_of_exp(f: Operators, own: Any, other: Any) -> Any:
+    """exp(own) / (exp(own) + exp(other)), where equal infinities tie as other values do."""
+    ties = f.isinf(own) & (own == other)
+    return f.exp(-f.logaddexp(f.where(ties, 0, other) - f.where(ties, 0, own), 0))
+
+
+def _acosh_derivative(f: Operators, dy: Any, x: Any) -> Any:
+    return dy / (f.sqrt(x - 1) * f.sqrt(x + 1))  # x * x would overflow.
 
 
 def _flat(f: Operators, dy: Any) -> Any:
@@ -84,7 +106,7 @@ def _flat(f: Operators, dy: Any) -> Any:
 UNARY: dict[str, tuple[Any, ...]] = {
     "abs": ("The magnitude", np.abs, lambda f, dy, x: dy * f.sign(x)),
     "acos": ("The inverse cosine", np.acos, lambda f, dy, x: -dy / f.sqrt(1 - x * x)),
-    "acosh": ("The inverse of cosh", np.acosh, lambda f, dy, x: dy / f.sqrt(x * x - 1)),
+    "acosh": ("The inverse of cosh", np.acosh, _acosh_derivative),
     "asin": ("The inverse sine", np.asin, lambda f, dy, x: dy / f.sqrt(1 - x * x)),
     "asinh": ("The inverse of sinh", np.asinh, lambda f, dy, x: dy / f.hypot(x, 1)),
     "atan": ("The inverse tangent", np.atan, lambda dy, x: dy / (1 + x * x)),
@@ -127,8 +149,8 @@ BINARY: dict[str, tuple[Any, ...]] = {
     "atan2": (
         "The angle of the point (x2, x1)",
         np.atan2,
-        lambda dy, x, x2: dy * x2 / (x * x + x2 * x2),
-        lambda dy, x, x2: -dy * x / (x * x + x2 * x2),
+        lambda f, dy, x, x2: dy * _over_squared_length(f, x2, x),
+        lambda f, dy, x, x2: -dy * _over_squared_length(f, x, x2),
     ),
     "bitwise_and": ("x1 & x2", np.bitwise_and),
     "bitwise_left_shift": ("x1 << x2", np.left_shift),
@@ -156,8 +178,8 @@ BINARY: dict[str, tuple[Any, ...]] = {
     "logaddexp": (
         "log(exp(x1) + exp(x2)), without overflow",
         np.logaddexp,
-        lambda f, dy, x, y: dy * f.exp(x - y),
-        lambda f, dy, x2, y: dy * f.exp(x2 - y),
+        lambda f, dy, x, x2: dy * _share_of_exp(f, x, x2),
+        lambda f, dy, x, x2: dy * _share_of_exp(f, x2, x),
     ),
     "logical_and": ("Whether both are true", np.logical_and),
     "logical_or": ("Whether either is true", np.logical_or),
@@ -177,12 +199,7 @@ BINARY: dict[str, tuple[Any, ...]] = {
     "multiply": ("x1 * x2", np.multiply, lambda dy, x2: dy * x2, lambda dy, x: dy * x),
     "nextafter": ("The neighbour of x1 toward x2", np.nextafter, lambda dy: dy),
     "not_equal": ("x1 != x2", np.not_equal),
-    "pow": (
-        "x1 ** x2",
-        np.pow,
-        _pow_by_base,
-        lambda f, dy, x, y: dy * y * f.log(f.where(x == 0, 1, f.astype(x, dtype=y.dtype))),
-    ),
+    "pow": ("x1 ** x2", np.pow, _pow_by_base, _pow_by_exponent),
     "remainder": ("x1 % x2", np.remainder, lambda dy: dy, lambda dy, x, x2: -dy * (x // x2)),
     "squared_difference": (
         "The squared magnitude of x1 - x2",
@@ -199,7 +216,7 @@ TERNARY: dict[str, tuple[Any, ...]] = {
         _clip,
         lambda f, dy, x, y: f.where(y == x, dy, 0),
         lambda f, dy, x, x2, y: f.where((y != x) & (y == x2), dy, 0),
-        lambda f, dy, x, x2, y: f.where((y != x) & (y != x2), dy, 0),
+        lambda f, dy, x, x2, x3, y: f.where((y != x) & (y != x2) & (y == x3), dy, 0),
     ),
     "where": (
         "x1 where the condition holds, and x2 elsewhere",

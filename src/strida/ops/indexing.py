@@ -15,6 +15,7 @@ from strida.core.errors import BoundsError
 from strida.core.spec import Shape, Spec
 from strida.ops.definition import Operators, define, fitted
 from strida.ops.registry import Emit
+from strida.ops.views import infer_broadcast
 
 Key = tuple[bool, ...]
 
@@ -28,7 +29,7 @@ def _gather(x: Array, *rest: Any) -> Any:
     *indices, key = rest
     if any(index.dtype.kind not in "iu" for index in indices):
         raise TypeError("indices must be integers")
-    if len(indices) == 1 and x.flags.c_contiguous and indices[0].dtype != np.uint64:
+    if len(indices) == 1 and x.ndim and x.flags.c_contiguous and indices[0].dtype != np.uint64:
         return x.take(indices[0], key.index(True))
     return x[_numpy_key(key, indices)]
 
@@ -54,8 +55,19 @@ def _infer_gather(x: Spec, *rest: Any) -> Spec:
 def _scatter_add(values: Array, *rest: Any) -> Array:
     *indices, shape, key = rest
     result = np.zeros(shape, dtypes.accumulator(values.dtype))
+    # Left to broadcast the values itself, NumPy may read past their end, or crash.
+    places = _infer_gather(*[Spec(array.shape, array.dtype) for array in (result, *indices)], key)
+    if values.shape != places.shape:
+        values = np.broadcast_to(values, places.shape)
     np.add.at(result, _numpy_key(key, indices), values)
     return result.astype(values.dtype, copy=False)
+
+
+def _infer_scatter_add(values: Spec, *rest: Any) -> Spec:
+    *indices, shape, key = rest
+    result = Spec(shapes.as_shape(shape), values.dtype)
+    infer_broadcast(values, _infer_gather(result, *indices, key).shape)
+    return result
 
 
 def _saved_indices(saved: Any, count: int) -> list[Any]:
@@ -63,14 +75,18 @@ def _saved_indices(saved: Any, count: int) -> list[Any]:
 
 
 def _gather_gradient(emit: Emit, saved: Any, specs: Any, attributes: tuple[Key]) -> tuple[Any, ...]:
-    indices = _saved_indices(saved, len(specs))
-    dx = Operators(emit).scatter_add(saved["dy"], *indices, to=specs[0].shape, key=attributes[0])
-    return (dx, *[None] * len(indices))
+    if not dtypes.is_float(specs[0].dtype):
+        return (None,) * len(specs)
+    f, indices = Operators(emit), _saved_indices(saved, len(specs))
+    dx = f.scatter_add(saved["dy"], *indices, to=specs[0].shape, key=attributes[0])
+    return (fitted(f, dx, specs[0]), *[None] * len(indices))
 
 
 def _scatter_gradient(
     emit: Emit, saved: Any, specs: Any, attributes: tuple[Shape, Key]
 ) -> tuple[Any, ...]:
+    if not dtypes.is_float(specs[0].dtype):
+        return (None,) * len(specs)
     f, indices = Operators(emit), _saved_indices(saved, len(specs))
     gathered = f.gather(saved["dy"], *indices, key=attributes[1])
     return (fitted(f, gathered, specs[0]), *[None] * len(indices))
@@ -80,6 +96,6 @@ def _scatter_gradient(
 GATHER = define("gather", "The elements at arrays of indices", _gather, _infer_gather,
                 gradient=_gather_gradient, needs=("dy", "indices"), options=("key",))
 SCATTER_ADD = define("scatter_add", "Zeros, with values added at arrays of indices", _scatter_add,
-                     lambda values, *rest: Spec(rest[-2], values.dtype),
-                     gradient=_scatter_gradient, needs=("dy", "indices"), options=("to", "key"))
+                     _infer_scatter_add, gradient=_scatter_gradient, needs=("dy", "indices"),
+                     options=("to", "key"))
 # fmt: on

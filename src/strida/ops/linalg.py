@@ -73,6 +73,18 @@ def _solve_by_matrix(f: Operators, dy: Any, x: Any, y: Any, shape2: Shape) -> An
     return -(right[..., None] * y[..., None, :] if len(shape2) == 1 else right @ y.mT)
 
 
+def _det_derivative(f: Operators, dy: Any, x: Any, y: Any) -> Any:
+    """The cofactors. A singular matrix has them too, though it has no inverse."""
+    eye, det = np.eye(x.shape[-1], dtype=bool), y[..., None, None]
+    is_singular = det == 0
+    # Each formula gets the identity in place of the matrices that the other one is for.
+    usual = det * f.inv(f.where(is_singular, eye, x)).mT
+    u, values, vh = f.svd(f.where(is_singular, x, eye), full_matrices=False)
+    others = f.prod(f.where(eye, 1, values[..., None]), axis=-2, keepdims=True)
+    singular = f.det(u @ vh)[..., None, None] * ((u * others) @ vh)
+    return dy[..., None, None] * f.where(is_singular, singular, usual)
+
+
 def _symmetric(x: Any) -> Any:
     """A symmetric matrix can only change symmetrically."""
     return (x + x.mT) * 0.5
@@ -136,9 +148,16 @@ def _pinv_derivative(dy: Any, x: Any, y: Any) -> Any:
     return off_columns @ y @ y.mT + y.mT @ y @ off_rows - y.mT @ dy @ y.mT
 
 
+def _pinv(x: Array, rtol: Array) -> Array:
+    if not x.size:  # NumPy would skip its checks, and keep an integer type.
+        return np.empty(*_infer_pinv(Spec(x.shape, x.dtype), Spec(rtol.shape, rtol.dtype)))
+    return np.linalg.pinv(x, rtol=rtol)
+
+
 def _infer_pinv(x: Spec, rtol: Spec) -> Spec:
     stack, rows, columns = _matrices(x, square=False)
-    shapes.broadcast(stack, rtol.shape)
+    if shapes.broadcast(stack, rtol.shape) != stack:
+        raise ShapeError(f"rtol has shape {rtol.shape} for a stack of shape {stack}")
     return Spec((*stack, columns, rows), result_type(np.linalg.pinv, [x]))
 
 
@@ -146,8 +165,7 @@ def _infer_pinv(x: Spec, rtol: Spec) -> Spec:
 CHOLESKY = _define("cholesky", "The triangular factor of a positive definite matrix",
                    lambda x, upper: np.linalg.cholesky(x, upper=upper),
                    lambda n, _, upper: [(n, n)], _cholesky_derivative, options=("upper",))
-DET = _define("det", "The determinant", np.linalg.det, lambda n, _: [()],
-              lambda f, dy, x, y: (dy * y)[..., None, None] * f.inv(x).mT)
+DET = _define("det", "The determinant", np.linalg.det, lambda n, _: [()], _det_derivative)
 SLOGDET = _define("slogdet", "The sign and the logarithm of the determinant", np.linalg.slogdet,
                   lambda n, _: [(), ()], lambda f, dy2, x: dy2[..., None, None] * f.inv(x).mT)
 INV = _define("inv", "The inverse", np.linalg.inv, lambda n, _: [(n, n)],
@@ -166,8 +184,7 @@ SVD = _define("svd", "The singular value decomposition", np.linalg.svd, _svd_sha
               _svd_derivative, square=False, options=("full_matrices",))
 SVDVALS = _define("svdvals", "Singular values", np.linalg.svdvals,
                   lambda rows, columns: [(min(rows, columns),)], _svdvals_derivative, square=False)
-PINV = define("pinv", "The pseudo-inverse", lambda x, rtol: np.linalg.pinv(x, rtol=rtol),
-              _infer_pinv, _pinv_derivative)
+PINV = define("pinv", "The pseudo-inverse", _pinv, _infer_pinv, _pinv_derivative)
 SOLVE = define("solve", "The solution of a linear system", np.linalg.solve, _infer_solve,
                _solve_by_matrix, _solve_by_right)
 # fmt: on

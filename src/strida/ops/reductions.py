@@ -10,7 +10,7 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
-from strida.ops.definition import Operators, define, result_type
+from strida.ops.definition import Operators, cast, define, result_type
 
 _FOLD = ("axis", "keepdims")
 _TYPED_FOLD = ("axis", "dtype", "keepdims")
@@ -71,8 +71,15 @@ def _widened(x: Spec, dtype: DType | None) -> DType:
     return result_type(np.add.reduce, [x]) if dtype is None else dtype
 
 
+def _folded_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+    """As in NumPy, axis 0 or -1 of an array without axes folds nothing."""
+    if not ndim and np.issubdtype(type(axis), np.integer) and axis in (0, -1):
+        return ()
+    return shapes.as_axes(axis, ndim)
+
+
 def _folded_shape(x: Spec, axis: Any, keepdims: bool, needs_elements: bool = False) -> Shape:
-    axes = shapes.as_axes(axis, x.ndim)
+    axes = _folded_axes(axis, x.ndim)
     if needs_elements and any(x.shape[axis] == 0 for axis in axes):
         raise ShapeError(f"it needs at least one element, but {x} has none along axes {axes}")
     return shapes.reduced_shape(x.shape, axes, keepdims)
@@ -102,7 +109,7 @@ def _infer_running(x: Spec, axis: int, dtype: DType | None, include_initial: boo
 
 def _unfolded(f: Operators, value: Any, shape: Shape, axis: Any) -> Any:
     """A result with its folded axes back, at extent 1."""
-    kept = shapes.reduced_shape(shape, shapes.as_axes(axis, len(shape)), keepdims=True)
+    kept = shapes.reduced_shape(shape, _folded_axes(axis, len(shape)), keepdims=True)
     return value if value.shape == kept else f.reshape(value, to=kept)
 
 
@@ -111,13 +118,19 @@ def _sum_derivative(f: Operators, dy: Any, shape: Shape, axis: Any) -> Any:
 
 
 def _mean_derivative(f: Operators, dy: Any, shape: Shape, axis: Any) -> Any:
-    count = math.prod(shape[n] for n in shapes.as_axes(axis, len(shape)))
-    wide = f.astype(dy, dtype=dtypes.accumulator(dy.dtype))
+    count = math.prod(shape[n] for n in _folded_axes(axis, len(shape)))
+    wide = cast(f, dy, dtypes.accumulator(dy.dtype))
     return _sum_derivative(f, wide / max(count, 1), shape, axis)
+
+
+def _as_multiplied(f: Operators, x: Any, dy: Any) -> Any:
+    """x in a type as wide as its product was taken in, so that the rule overflows no sooner."""
+    return cast(f, x, dtypes.accumulator(dtypes.promoted(x.dtype, dy.dtype)))
 
 
 def _prod_derivative(f: Operators, dy: Any, x: Any, axis: Any) -> Any:
     """The product of the other elements, without dividing by a zero."""
+    x = _as_multiplied(f, x, dy)
     is_zero = x == 0
     factors = f.where(is_zero, 1, x)
     other_zeros = f.sum(is_zero, axis=axis, keepdims=True) - is_zero
@@ -152,7 +165,7 @@ def _running_prod_derivative(
     f: Operators, dy: Any, x: Any, axis: int, include_initial: bool
 ) -> Any:
     """Only the first zero of a line needs care: all that follows it has no effect."""
-    dy = _without_initial(f, dy, axis, include_initial)
+    x, dy = _as_multiplied(f, x, dy), _without_initial(f, dy, axis, include_initial)
     is_first_zero = (x == 0) & (f.cumulative_sum(x == 0, axis=axis) == 1)
     usual, at_zero = (
         _sums_to_the_end(f, dy * f.cumulative_prod(factors, axis=axis), axis)

@@ -107,7 +107,7 @@ def _broadcast(x: Array, to: Any) -> Array:
     return view
 
 
-def _infer_broadcast(x: Spec, to: Any) -> Spec:
+def infer_broadcast(x: Spec, to: Any) -> Spec:
     shape = shapes.as_shape(to)
     if shapes.broadcast(x.shape, shape) != shape:
         raise ShapeError(f"shape {x.shape} does not broadcast to the smaller shape {shape}")
@@ -137,7 +137,17 @@ def _main_diagonal(x: Array) -> Array:
 
 def _embed(values: Array, shape: Shape, view: str, view_options: tuple[Any, ...]) -> Array:
     result = np.zeros(shape, values.dtype)
-    registry.get(view).reference([result], view_options)[0][...] = values
+    (part,) = registry.get(view).reference([result], view_options)
+    if values.ndim > part.ndim:  # NumPy would drop leading axes of extent 1.
+        raise ValueError("the shapes do not broadcast")
+    part[...] = values
+    return result
+
+
+def _infer_embed(values: Spec, to: Shape, view: str, view_options: tuple[Any, ...]) -> Spec:
+    result = Spec(shapes.as_shape(to), values.dtype)
+    (part,) = registry.get(view).infer([result], view_options)
+    infer_broadcast(values, part.shape)
     return result
 
 
@@ -166,7 +176,7 @@ EXPAND = _view("expand_dims", "With more axes of extent 1", _expand, _reshape_ba
 PERMUTE = _view("permute_dims", "The axes in another order", np.ndarray.transpose,
                 _permute_back, "axes", infer=_infer_permute)
 BROADCAST = _view("broadcast_to", "Repeated to fill a shape, without a copy", _broadcast,
-                  lambda dy: dy, "to", infer=_infer_broadcast)
+                  lambda dy: dy, "to", infer=infer_broadcast)
 FLIP = _view("flip", "Reversed along axes", _flip,
              lambda f, dy, axis: f.flip(dy, axis=axis), "axis")
 DIAGONAL = _view("diagonal", "A diagonal of each matrix", _diagonal,
@@ -178,6 +188,5 @@ MAIN_DIAGONAL = _view("main_diagonal", "The elements x[i, i, ..., i]", _main_dia
                           f.embed(dy, to=shape, view="main_diagonal", view_options=()),
                       infer=lambda x: Spec((min(x.shape, default=1),), x.dtype))
 EMBED = define("embed", "Zeros, with values written into a view of them", _embed,
-               lambda values, to, view, view_options: Spec(to, values.dtype),
-               _embed_derivative, options=("to", "view", "view_options"))
+               _infer_embed, _embed_derivative, options=("to", "view", "view_options"))
 # fmt: on

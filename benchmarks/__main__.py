@@ -1,10 +1,10 @@
-"""Time strida's pooling beside other libraries, and print the results as Markdown tables."""
+"""Time strida beside other libraries, and print the results as Markdown tables."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import backward, forward, images, latency, peers, scaling
+from benchmarks import backward, eager, forward, images, latency, peers, scaling
 from benchmarks.checks import Mismatch
 from benchmarks.options import Options
 from benchmarks.report import Report
@@ -15,6 +15,7 @@ SUITES = {
     "images": images.run,
     "latency": latency.run,
     "scaling": scaling.run,
+    "eager": eager.run,
 }
 
 

@@ -59,10 +59,11 @@ float64 = _np.dtype("float64")
 complex64 = _np.dtype("complex64")
 complex128 = _np.dtype("complex128")
 
-_SUBMODULES = ("linalg",)
+_SUBMODULES = ("fft", "linalg")
 _LAYERS = ("array", "backends", "core", "kernel", "pooling")
 
 if _typing.TYPE_CHECKING:
+    from strida import fft as fft
     from strida import linalg as linalg
 
     bfloat16: _dtypes.DType

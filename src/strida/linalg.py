@@ -3,17 +3,20 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from strida.array import arithmetic, reductions
 from strida.array.arranging import copy, stack
 from strida.array.creation import eye
 from strida.array.eager import composite, compute, compute_all
 from strida.array.products import matmul, tensordot, vecdot
-from strida.array.tensor import Tensor, as_tensor
+from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.array.types import cast, floating
-from strida.array.views import broadcast_to, matrix_transpose, moveaxis, reshape, unstack
+from strida.array.views import broadcast_to, matrix_transpose, moveaxis, unstack
 from strida.core import dtypes, shapes
-from strida.core.errors import DTypeError, ShapeError
+from strida.core.errors import ShapeError
 from strida.ops import linalg
+from strida.ops.reductions import FEW
 from strida.ops.views import DIAGONAL
 
 __all__ = [
@@ -183,19 +186,23 @@ def _like_input(result: Tensor, x: Tensor) -> Tensor:
     return cast(result, x.dtype) if dtypes.is_half(x.dtype) else result
 
 
-@composite
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """The p-norm along axes. `ord` may also be inf, -inf, or 0 to count what is not zero."""
+    if type(x) is Tensor and axis is None and ord == 2 and not keepdims:
+        array = x._array
+        # A dot product is quick to start, but loses accuracy on long vectors.
+        if array.size < FEW and array.dtype.char in "fd":
+            return wrap(np.array(math.sqrt(np.vdot(array, array)), array.dtype))
+    return _vector_norm(x, axis, keepdims, ord)
+
+
+@composite
+def _vector_norm(x: Any, axis: Any, keepdims: bool, p: float) -> Tensor:
     x = as_tensor(x)
-    if isinstance(ord, str):
-        raise DTypeError(f"ord must be a number, not {ord!r}")
-    return _like_input(_vector_norm(floating(x), axis, keepdims, ord), x)
+    return _like_input(_p_norm(floating(x), axis, keepdims, dtypes.as_number(p, "ord")), x)
 
 
-def _vector_norm(x: Tensor, axis: Any, keepdims: bool, p: float) -> Tensor:
-    if p == 2 and axis is None and not keepdims:
-        line = reshape(x, -1)
-        return arithmetic.sqrt(arithmetic.real(vecdot(line, line)))
+def _p_norm(x: Tensor, axis: Any, keepdims: bool, p: float) -> Tensor:
     if p == 2:
         squares = arithmetic.squared_difference(x, 0) if x.dtype.kind == "c" else x * x
         return arithmetic.sqrt(reductions.sum(squares, axis, keepdims=keepdims))
@@ -221,7 +228,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tenso
     x = _matrices(x)
     values = floating(x)
     if ord == "fro":
-        norm = _vector_norm(values, None if x.ndim == 2 else (-2, -1), False, 2)
+        norm = _p_norm(values, (-2, -1), False, 2)
     elif ord == "nuc":
         norm = reductions.sum(svdvals(values), -1)
     else:

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import strida as sd
 
@@ -72,3 +73,37 @@ def test_a_pending_negation_is_applied():
             return np.float32([-2, -4])
 
     assert sd.max_pool(Negated(), 2, layout="L").tolist() == [-2]
+
+
+STRIDED = [np.s_[...], np.s_[1:, ::2], np.s_[:, 1], np.s_[None, 2, 3:]]
+
+
+@pytest.mark.parametrize("key", STRIDED)
+@pytest.mark.parametrize("name", ["int16", "bfloat16", "float32", "complex64"])
+def test_pytorch_shares_strided_memory_in_both_directions(key, name):
+    ours = sd.zeros((5, 4), dtype=name).T
+    torch.from_dlpack(ours[key])[...] = 1
+    theirs = torch.zeros((5, 4), dtype=getattr(torch, name)).T
+    sd.asarray(theirs[key])[...] = 1
+    expected = np.zeros((4, 5))
+    expected[key] = 1
+    assert ours.tolist() == theirs.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("key", [*STRIDED, np.s_[::-1, ::-2]])
+@pytest.mark.parametrize("to_numpy", [np.asarray, np.from_dlpack])
+def test_numpy_shares_strided_memory_in_both_directions(key, to_numpy):
+    source = np.zeros((5, 4)).T
+    for x in (sd.asarray(source[key]), sd.from_dlpack(source[key])):
+        assert to_numpy(x).__array_interface__["data"][0] == source[key].ctypes.data
+        x += 1
+    assert (source[key] == 2).all() and source.sum() == 2 * source[key].size
+
+
+def test_a_pending_conjugation_is_applied():
+    assert sd.asarray(torch.tensor([1j]).conj()).tolist() == [-1j]
+
+
+def test_a_reversed_view_is_kept_from_pytorch():
+    with pytest.raises(sd.ExchangeError, match="negative strides"):
+        torch.from_dlpack(sd.arange(4)[::-1])

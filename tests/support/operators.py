@@ -133,6 +133,10 @@ def _reductions():
             yield case(name, [shape], axis, None, keepdims)
         for name in ["mean", "all", "any", "count_nonzero"]:
             yield case(name, [shape], axis, keepdims)
+    for name in ["var", "std"]:
+        yield case(name, [(2, 3)], None, 0.0, False)
+        yield case(name, [(2, 3, 4)], (0, -1), 1, True)
+        yield case(name, [(3, 4)], 0, 0.5, False)
     for name in ["max", "min", "argmax", "argmin"]:
         for shape, axis, keepdims in FOLDS:
             yield case(name, [shape], axis, keepdims)
@@ -141,6 +145,9 @@ def _reductions():
         for shape, axis in LINES:
             yield case(name, [shape], axis, None, False)
             yield case(name, [shape], axis, None, True)
+    for name in ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"]:
+        yield case(name, [(2, 5)], None, -1, "backward")
+        yield case(name, [(3, 2)], 6, 0, "ortho")
     with_zeros = [[2.0, 0.0, 3.0, 4.0], [0.0, 5.0, 0.0, 2.0], [1.5, 2.0, 3.0, 0.0]]
     for name in ["sum", "prod", "cumulative_sum", "cumulative_prod"]:
         yield case(name, [with_zeros], 1, F64, True)

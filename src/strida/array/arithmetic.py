@@ -30,8 +30,8 @@ __all__ = [
 Unary: TypeAlias = Callable[[Any], Tensor]
 Binary: TypeAlias = Callable[[Any, Any], Tensor]
 
-# From this many elements, a result goes into pooled memory, which is aligned and already mapped.
-LARGE = 2**18
+# From this many elements, a result goes into pooled memory, where NumPy would get fresh pages.
+LARGE = 2**22
 
 
 def _pooled(function: Callable[..., Any], *operands: Any) -> Any:
@@ -170,11 +170,17 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
     return result
 
 
-@composite
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     """x, in its own type, kept between the bounds that are given. NaN propagates."""
+    if type(x) is Tensor and type(min) is type(max) is float and x._array.dtype.kind == "f":
+        return wrap(np.asarray(x._array.clip(min, max)))
+    return _clip(x, min, max)
+
+
+@composite
+def _clip(x: Any, low: Any, high: Any) -> Tensor:
     x = as_tensor(x)
-    low, high = _bound(min, x), _bound(max, x)
+    low, high = _bound(low, x), _bound(high, x)
     result: Tensor
     if low is not None and high is not None:
         result = compute_all(OPERATORS["clip"], (x, low, high))

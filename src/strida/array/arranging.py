@@ -10,7 +10,7 @@ from strida.array.eager import composite, compute, compute_all
 from strida.array.tensor import Tensor, as_tensor
 from strida.array.views import broadcast_to, expand_dims, reshape
 from strida.core import shapes
-from strida.core.errors import ArgumentError, DTypeError, ShapeError
+from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.ops import arranging
 from strida.ops.views import INDEX
 
@@ -22,28 +22,27 @@ def copy(x: Any, order: str = "C") -> Tensor:
     return compute(arranging.COPY, x, order)
 
 
-def _parts(arrays: Any) -> Sequence[Any]:
-    if not isinstance(arrays, list | tuple):
+def _parts(arrays: Any, function: str) -> Sequence[Any]:
+    if isinstance(arrays, (list, tuple)) and arrays:
+        return arrays
+    with blame(function):
+        if isinstance(arrays, list | tuple):
+            raise ArgumentError("it needs at least one array")
         raise DTypeError(f"it takes a list or tuple of arrays, not a {type(arrays).__name__}")
-    if not arrays:
-        raise ArgumentError("it needs at least one array")
-    return arrays
 
 
-@composite
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Tensor:
     """Arrays joined along one of their axes. With None they are flattened first."""
-    parts = _parts(arrays)
+    parts = _parts(arrays, "concat")
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
     result: Tensor = compute_all(arranging.CONCAT, parts, axis)
     return result
 
 
-@composite
 def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Tensor:
     """Arrays of one shape, joined along a new axis."""
-    result: Tensor = compute_all(arranging.STACK, _parts(arrays), axis)
+    result: Tensor = compute_all(arranging.STACK, _parts(arrays, "stack"), axis)
     return result
 
 

@@ -72,7 +72,7 @@ def _is_own_memory(array: Array, source: Any) -> bool:
 
 def _is_dense(tensor: Tensor, order: str) -> bool:
     shapes.one_of(order, ("C", "F"), "order")
-    return tensor.order == order or (tensor.ndim < 2 and tensor.order is not None)
+    return tensor.order == order or (tensor.ndim < 2 and tensor.order == "C")
 
 
 def from_python(numbers: Any, dtype: DType | None) -> Array:

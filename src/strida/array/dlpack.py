@@ -48,8 +48,10 @@ class _Relabelled:
 
 
 def borrow(producer: Any) -> Array:
-    # PyTorch can hold a negation as a flag, which its DLPack export leaves out.
-    source = _Relabelled(producer.resolve_neg() if hasattr(producer, "resolve_neg") else producer)
+    # PyTorch can hold a negation or a conjugation as a flag, which DLPack has no place for.
+    for resolve in ("resolve_neg", "resolve_conj"):
+        producer = getattr(producer, resolve)() if hasattr(producer, resolve) else producer
+    source = _Relabelled(producer)
     try:
         array: Array = np.from_dlpack(source)
     except (BufferError, RuntimeError, ValueError) as error:
@@ -65,7 +67,11 @@ def _is_on_cpu(producer: Any) -> bool:
         return False
 
 
-def export(array: Array, options: dict[str, Any]) -> object:
+def export(array: Array, options: dict[str, Any], consumer: str) -> object:
+    """`consumer` is the module that asks."""
+    if consumer.startswith("torch.") and min(array.strides, default=0) < 0:
+        # It does not refuse them: it ends the process.
+        raise ExchangeError("PyTorch cannot take negative strides; pass x.copy()")
     is_bfloat = array.dtype.kind == "V"
     try:
         capsule = (array.view(np.uint16) if is_bfloat else array).__dlpack__(**options)

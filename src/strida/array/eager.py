@@ -81,6 +81,6 @@ def composite(function: Callable[P, R]) -> Callable[P, R]:
         try:
             return function(*arguments, **options)
         except StridaError as error:
-            raise rename_culprit(error, function.__name__.strip("_")) from None
+            raise rename_culprit(error, function.__name__.lstrip("_")) from None
 
     return call

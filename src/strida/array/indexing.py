@@ -26,11 +26,19 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     if type(x) is Tensor:
         array = x._array
         try:
-            result = np.asarray(array[key._array if type(key) is Tensor else key])
+            result = np.asarray(array[numpy_key(key)])
             return wrap(result, is_view_of(result, array))
         except NUMPY_ERRORS:
             pass
     return index(x, key)
+
+
+def numpy_key(key: Any) -> Any:
+    if type(key) is tuple:
+        for entry in key:
+            if type(entry) is Tensor:
+                return tuple([part._array if type(part) is Tensor else part for part in key])
+    return key._array if type(key) is Tensor else key
 
 
 @composite

@@ -3,11 +3,13 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from strida.array.eager import composite, compute_all
-from strida.array.tensor import Tensor, as_tensor
+from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.array.views import moveaxis, permute_dims, reshape
 from strida.core import shapes
-from strida.core.errors import BoundsError, ShapeError
+from strida.core.errors import NUMPY_ERRORS, BoundsError, ShapeError
 from strida.ops.products import MATMUL, VECDOT
 
 __all__ = ["matmul", "tensordot", "vecdot"]
@@ -15,6 +17,11 @@ __all__ = ["matmul", "tensordot", "vecdot"]
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """The matrix product. Leading axes broadcast, and a vector is a row or a column as needed."""
+    if type(x1) is type(x2) is Tensor:
+        try:
+            return wrap(np.asarray(MATMUL.function(x1._array, x2._array)))
+        except NUMPY_ERRORS:
+            pass
     result: Tensor = compute_all(MATMUL, (x1, x2))
     return result
 

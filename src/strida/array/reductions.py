@@ -1,15 +1,12 @@
 """Functions that fold axes away. `axis` is an integer, a tuple, or None for all the axes."""
 
-import math
 from typing import Any
 
-from strida.array.arithmetic import divide, sqrt, squared_difference
-from strida.array.eager import composite, compute
+from strida.array.eager import compute
 from strida.array.tensor import Tensor, as_tensor
-from strida.array.types import cast, floating
 from strida.array.views import reshape
-from strida.core import dtypes, shapes
-from strida.core.errors import ArgumentError
+from strida.core import dtypes
+from strida.core.errors import ArgumentError, blame
 from strida.ops import reductions
 from strida.ops.registry import ArrayOperator
 
@@ -65,51 +62,32 @@ def mean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     return compute(reductions.MEAN, x, axis, keepdims)
 
 
-def _variance(x: Tensor, axis: Any, correction: float, keepdims: bool) -> Tensor:
-    values = floating(x)
-    squares = squared_difference(values, mean(values, axis, keepdims=True))
-    total = sum(squares, axis, keepdims=keepdims)
-    count = x.size // total.size if total.size else 0
-    freedom = count - dtypes.as_number(correction, "correction")
-    return divide(total, freedom if freedom > 0 else math.nan)
-
-
-def _like_input(result: Tensor, x: Tensor) -> Tensor:
-    return cast(result, x.dtype) if dtypes.is_half(x.dtype) else result
-
-
-@composite
 def var(x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The sum of squared deviations over N - correction. Use 1 for the sample variance."""
-    x = as_tensor(x)
-    return _like_input(_variance(x, axis, correction, keepdims), x)
+    return compute(reductions.VAR, x, axis, correction, keepdims)
 
 
-@composite
 def std(x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
-    x = as_tensor(x)
-    return _like_input(sqrt(_variance(x, axis, correction, keepdims)), x)
+    return compute(reductions.STD, x, axis, correction, keepdims)
 
 
 def _running(operator: ArrayOperator, x: Any, axis: Any, dtype: Any, initial: bool) -> Tensor:
-    x = as_tensor(x)
     if axis is None:
-        if x.ndim > 1:
-            raise ArgumentError(f"shape {x.shape} has several axes, so it needs `axis`")
+        with blame(operator.name):
+            x = as_tensor(x)
+            if x.ndim > 1:
+                raise ArgumentError(f"shape {x.shape} has several axes, so it needs `axis`")
         x, axis = x if x.ndim else reshape(x, 1), 0
-    dtype = None if dtype is None else dtypes.as_dtype(dtype)
-    return compute(operator, x, shapes.as_axis(axis, x.ndim), dtype, initial)
+    return compute(operator, x, axis, dtypes.optional_dtype(dtype, operator.name), initial)
 
 
-@composite
 def cumulative_sum(
     x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
     return _running(reductions.CUMULATIVE_SUM, x, axis, dtype, include_initial)
 
 
-@composite
 def cumulative_prod(
     x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:

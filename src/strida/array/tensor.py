@@ -3,6 +3,7 @@
 Its operators and most of its methods are functions of other modules, which `methods.py` attaches.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -62,10 +63,11 @@ class Tensor:
     def order(self) -> str | None:
         """Whether the elements are dense in "C" or "F" order; None for any other arrangement."""
         flags = self._array.flags
-        if flags.c_contiguous and flags.f_contiguous:
+        if flags.c_contiguous and flags.f_contiguous and self.size > 1:
             # Both hold for a single row or column, but its strides still say how it was made.
-            strides = self._array.strides
-            return "F" if strides and strides[0] < strides[-1] and self.size > 1 else "C"
+            form, axes = Strided.of(self._array), tuple(range(self.ndim))
+            is_c, is_f = (form == Strided.dense(form.spec, order) for order in (axes, axes[::-1]))
+            return "F" if is_f and not is_c else "C"
         return "C" if flags.c_contiguous else "F" if flags.f_contiguous else None
 
     @property
@@ -144,8 +146,18 @@ class Tensor:
         # A view, so that setting the shape or flags of the result leaves this tensor alone.
         return np.asarray(self._array.view(), dtype=dtype, copy=copy)
 
-    def __dlpack__(self, **options: Any) -> object:
-        return dlpack.export(self._array, options)
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        consumer = sys._getframe(1).f_globals.get("__name__", "")
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
+        return dlpack.export(self._array, options | {"copy": copy}, consumer)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()

@@ -8,8 +8,8 @@ import numpy as np
 from strida.array import memory
 from strida.array.arranging import tile
 from strida.array.creation import from_python
-from strida.array.eager import composite, compute_all, explained
-from strida.array.indexing import index, parsed
+from strida.array.eager import composite, compute_all
+from strida.array.indexing import index, numpy_key, parsed
 from strida.array.tensor import Tensor, as_array, writable
 from strida.array.views import permute_dims, reshape, transpose
 from strida.core import dtypes
@@ -31,7 +31,7 @@ __all__ = ["swap"]
 
 def setitem(x: Tensor, key: Any, value: Any) -> None:
     try:
-        _store(x, key._array if type(key) is Tensor else key, value)
+        _store(x, numpy_key(key), value)
     except StridaError as error:
         raise name_culprit(error, "assignment") from None
 
@@ -46,18 +46,14 @@ def _store(x: Tensor, key: Any, value: Any) -> None:
     except NUMPY_ERRORS as error:
         selected = index(x, key)  # If the key is at fault, this says how.
         if isinstance(error, IndexError):  # The key holds arrays that only strida can read.
-            target[_numpy_key(key)] = np.array(values)
+            entries = map(parsed, key if isinstance(key, tuple) else (key,))
+            target[numpy_key(tuple(entries))] = np.array(values)
         elif isinstance(error, ValueError):
             raise ShapeError(
                 f"a value of shape {np.shape(values)} does not broadcast to shape {selected.shape}"
             ) from None
         else:
             raise translated(error) from None
-
-
-def _numpy_key(key: Any) -> tuple[Any, ...]:
-    entries = map(parsed, key if isinstance(key, tuple) else (key,))
-    return tuple(as_array(entry) if isinstance(entry, Tensor) else entry for entry in entries)
 
 
 def _safe_from_the_write(values: Array, selected: Any, target: Array) -> Array:
@@ -130,26 +126,29 @@ def swap(a: Any, b: Any) -> None:
 def in_place(operator: ArrayOperator, symbol: str) -> Callable[[Tensor, Any], Tensor]:
     """The method for `x += y` and its like."""
     # A power of integers can fail half-way, and a product reads each element many times.
+    # NumPy would let any value into bfloat16, whose kind is "V".
     writes_directly = operator.is_elementwise and operator.name != "pow"
     function = operator.function
 
     def method(x: Tensor, other: Any) -> Tensor:
+        if writes_directly and type(x) is Tensor and x._array.dtype.kind != "V":
+            try:
+                value = other._array if type(other) is Tensor else _weak(other)
+                function(x._array, value, x._array)
+                return x
+            except NUMPY_ERRORS:
+                pass
         try:
-            target = writable(x)
-            value = other if type(other) in PYTHON_NUMBERS else as_array(other)
-            if writes_directly and target.dtype.kind != "V":
-                try:
-                    function(target, value, target)
-                    return x
-                except NUMPY_ERRORS as error:
-                    if isinstance(error, OverflowError):
-                        raise explained(error, operator, (target, value), ()) from None
-            _overwrite(target, as_array(compute_all(operator, (x, other))))
+            _overwrite(writable(x), as_array(compute_all(operator, (x, other))))
         except StridaError as error:
             raise rename_culprit(error, symbol) from None
         return x
 
     return method
+
+
+def _weak(value: Any) -> Any:
+    return value if type(value) in PYTHON_NUMBERS else as_array(value)
 
 
 def _overwrite(target: Array, result: Array) -> None:

@@ -4,6 +4,7 @@
 from strida.ops import (  # noqa: F401
     arranging,
     elementwise,
+    fourier,
     indexing,
     linalg,
     pooling,

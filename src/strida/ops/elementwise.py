@@ -29,7 +29,7 @@ def _conj(x: Array) -> Any:
     return np.conjugate(x) if x.dtype.kind == "c" else x.copy(order="K")
 
 
-def _squared_difference(a: Any, b: Any) -> Any:
+def squared_difference(a: Any, b: Any) -> Any:
     difference = np.subtract(a, b)
     if difference.dtype.kind == "c":
         return np.square(difference.real) + np.square(difference.imag)
@@ -203,7 +203,7 @@ BINARY: dict[str, tuple[Any, ...]] = {
     "remainder": ("x1 % x2", np.remainder, lambda dy: dy, lambda dy, x, x2: -dy * (x // x2)),
     "squared_difference": (
         "The squared magnitude of x1 - x2",
-        _squared_difference,
+        squared_difference,
         lambda dy, x, x2: dy * 2 * (x - x2),
         lambda dy, x, x2: dy * 2 * (x2 - x),
     ),

@@ -23,6 +23,11 @@ def _in_promoted_type(product: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def _matmul(a: Array, b: Array) -> Any:
+    # `dot` starts sooner, and means the same for matrices.
+    return a.dot(b) if a.ndim == b.ndim == 2 and a.size + b.size < 256 else np.matmul(a, b)
+
+
 def as_matrices(a: Shape, b: Shape) -> tuple[Shape, Shape]:
     """A vector is a row on the left, and a column on the right."""
     return (1, *a) if len(a) == 1 else a, (*b, 1) if len(b) == 1 else b
@@ -34,8 +39,8 @@ def _infer_matmul(a: Spec, b: Spec) -> Spec:
     left, right = as_matrices(a.shape, b.shape)
     if left[-1] != right[-2]:
         raise ShapeError(
-            f"shapes {a.shape} and {b.shape} do not match: the first has {left[-1]} columns, "
-            f"and the second has {right[-2]} rows"
+            f"shapes {a.shape} and {b.shape} do not match: the columns of the first ({left[-1]}) "
+            f"must be as many as the rows of the second ({right[-2]})"
         )
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
     shape = shapes.broadcast(left[:-2], right[:-2]) + rows + columns
@@ -68,7 +73,7 @@ def _infer_vecdot(a: Spec, b: Spec) -> Spec:
 
 
 # fmt: off
-MATMUL = define("matmul", "The matrix product", _in_promoted_type(np.matmul), _infer_matmul,
+MATMUL = define("matmul", "The matrix product", _in_promoted_type(_matmul), _infer_matmul,
                 _matmul_by_left, _matmul_by_right)
 VECDOT = define("vecdot", "The dot product along the last axis", _in_promoted_type(np.vecdot),
                 _infer_vecdot,

@@ -11,10 +11,14 @@ from strida.core.dtypes import Array, DType
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
 from strida.ops.definition import Operators, cast, define, result_type
+from strida.ops.elementwise import squared_difference
 
 _FOLD = ("axis", "keepdims")
 _TYPED_FOLD = ("axis", "dtype", "keepdims")
+_SPREAD = ("axis", "correction", "keepdims")
 _RUNNING = ("axis", "dtype", "include_initial")
+# For fewer elements, setting up one of NumPy's folds takes longer than a search for the winner.
+FEW = 256
 
 
 def _arithmetic(fold: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,8 +39,34 @@ def _mean(x: Array, axis: Any, keepdims: bool) -> Any:
     return (total / count).astype(dtype) if dtype.itemsize == 2 else total / count
 
 
-def _plain(fold: Callable[..., Any], dtype: DType | None = None) -> Callable[..., Any]:
-    return lambda x, axis, keepdims: fold(x, axis, dtype, None, keepdims or False)
+def _spread(finish: Callable[[Any], Any]) -> Callable[..., Any]:
+    def function(x: Array, axis: Any, correction: float, keepdims: bool) -> Any:
+        if x.itemsize == 2 and dtypes.is_float(x.dtype):
+            return function(x.astype(dtypes.FLOAT32), axis, correction, keepdims).astype(x.dtype)
+        # A NumPy number, which a fold over all the axes gives, is quicker to work with.
+        squares = squared_difference(x, _mean(x, axis, keepdims=axis is not None))
+        total = np.add.reduce(squares, axis, keepdims=keepdims or False)
+        return finish(total / freedom(x.size // (total.size or 1), correction))
+
+    return function
+
+
+def freedom(count: int, correction: float) -> float:
+    """The divisor of a variance."""
+    return float(count - correction) if count > correction and count else math.nan
+
+
+def _extreme(fold: Callable[..., Any], find: Callable[..., Any]) -> Callable[..., Any]:
+    def function(x: Array, axis: Any, keepdims: bool) -> Any:
+        if axis is None and not keepdims and 0 < x.size < FEW and x.dtype.kind in "iuf":
+            return x.flat[find(x)]
+        return fold(x, axis, None, None, keepdims or False)
+
+    return function
+
+
+def _truth(fold: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, axis, keepdims: fold(x, axis, dtypes.BOOL, None, keepdims or False)
 
 
 def _position(find: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,7 +88,7 @@ def _count_nonzero(x: Array, axis: Any, keepdims: bool) -> Any:
 def _running(ufunc: np.ufunc, with_initial: Callable[..., Array]) -> Callable[..., Any]:
     def function(x: Array, axis: int, dtype: DType | None, include_initial: bool) -> Array:
         result = x.dtype if dtype is None else dtype
-        if dtypes.is_half(result):
+        if result.itemsize == 2 and dtypes.is_float(result):
             return function(x, axis, dtypes.FLOAT32, include_initial).astype(result)
         if include_initial:
             return with_initial(x, axis=axis, dtype=dtype, include_initial=True)
@@ -91,6 +121,12 @@ def _infer_arithmetic(x: Spec, axis: Any, dtype: DType | None, keepdims: bool) -
 
 def _infer_mean(x: Spec, axis: Any, keepdims: bool) -> Spec:
     return Spec(_folded_shape(x, axis, keepdims), dtypes.inexact(x.dtype))
+
+
+def _infer_spread(x: Spec, axis: Any, correction: float, keepdims: bool) -> Spec:
+    dtypes.as_number(correction, "correction")
+    dtype = np.finfo(x.dtype).dtype if x.dtype.kind == "c" else dtypes.inexact(x.dtype)
+    return Spec(_folded_shape(x, axis, keepdims), dtype)
 
 
 def _infer_fold(dtype: DType | None, needs_elements: bool) -> Callable[..., Spec]:
@@ -126,6 +162,18 @@ def _mean_derivative(f: Operators, dy: Any, shape: Shape, axis: Any) -> Any:
 def _as_multiplied(f: Operators, x: Any, dy: Any) -> Any:
     """x in a type as wide as its product was taken in, so that the rule overflows no sooner."""
     return cast(f, x, dtypes.accumulator(dtypes.promoted(x.dtype, dy.dtype)))
+
+
+def _var_derivative(f: Operators, dy: Any, x: Any, axis: Any, correction: float) -> Any:
+    count = math.prod(x.shape[n] for n in _folded_axes(axis, x.ndim))
+    wide = f.astype(x, dtype=dtypes.accumulator(x.dtype))
+    deviations = wide - f.mean(wide, axis=axis, keepdims=True)
+    return deviations * (2 / freedom(count, correction)) * _unfolded(f, dy, x.shape, axis)
+
+
+def _std_derivative(f: Operators, dy: Any, x: Any, y: Any, axis: Any, correction: float) -> Any:
+    """Zero where all the elements are equal."""
+    return _var_derivative(f, dy / f.where(y == 0, 1, y), x, axis, correction) * 0.5
 
 
 def _prod_derivative(f: Operators, dy: Any, x: Any, axis: Any) -> Any:
@@ -183,15 +231,21 @@ _infer_count = _infer_fold(dtypes.INT64, needs_elements=False)
 SUM = define("sum", "The sum along axes", _arithmetic(np.add.reduce),
              _infer_arithmetic, _sum_derivative, options=_TYPED_FOLD)
 MEAN = define("mean", "The mean along axes", _mean, _infer_mean, _mean_derivative, options=_FOLD)
+VAR = define("var", "The variance along axes", _spread(lambda variance: variance),
+             _infer_spread, _var_derivative, options=_SPREAD)
+STD = define("std", "The standard deviation along axes", _spread(np.sqrt),
+             _infer_spread, _std_derivative, options=_SPREAD)
 PROD = define("prod", "The product along axes", _arithmetic(np.multiply.reduce),
               _infer_arithmetic, _prod_derivative, options=_TYPED_FOLD)
-MAX = define("max", "The largest element along axes", _plain(np.maximum.reduce),
+MAX = define("max", "The largest element along axes",
+             _extreme(np.maximum.reduce, np.ndarray.argmax),
              _infer_extreme, _extreme_derivative, options=_FOLD)
-MIN = define("min", "The smallest element along axes", _plain(np.minimum.reduce),
+MIN = define("min", "The smallest element along axes",
+             _extreme(np.minimum.reduce, np.ndarray.argmin),
              _infer_extreme, _extreme_derivative, options=_FOLD)
-ALL = define("all", "Whether every element is true", _plain(np.logical_and.reduce, dtypes.BOOL),
+ALL = define("all", "Whether every element is true", _truth(np.logical_and.reduce),
              _infer_truth, options=_FOLD)
-ANY = define("any", "Whether any element is true", _plain(np.logical_or.reduce, dtypes.BOOL),
+ANY = define("any", "Whether any element is true", _truth(np.logical_or.reduce),
              _infer_truth, options=_FOLD)
 ARGMAX = define("argmax", "Where the first largest element is", _position(np.ndarray.argmax),
                 _infer_position, options=_FOLD)

@@ -6,19 +6,16 @@ import pytest
 import strida as sd
 
 
-@pytest.fixture
-def page(pytestconfig):
-    return pytestconfig.rootpath / "docs" / "pooling.md"
-
-
-def test_the_examples_print_what_the_page_shows(page):
+@pytest.mark.parametrize("name", ["arrays.md", "pooling.md"])
+def test_the_examples_print_what_the_page_shows(name, pytestconfig):
+    page = pytestconfig.rootpath / "docs" / name
     failed, attempted = doctest.testfile(str(page), module_relative=False, encoding="utf-8")
     assert attempted > 0
     assert failed == 0
 
 
-def test_every_function_and_option_is_described(page):
-    text = page.read_text(encoding="utf-8")
+def test_every_pooling_function_and_option_is_described(pytestconfig):
+    text = (pytestconfig.rootpath / "docs" / "pooling.md").read_text(encoding="utf-8")
     for name in sd.__all__:
         if name.endswith("pool"):
             assert f"`{name}" in text

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import backward, eager, forward, images, latency, peers, scaling
+from benchmarks import backward, eager, forward, graphs, images, latency, peers, scaling
 from benchmarks.checks import Mismatch
 from benchmarks.options import Options
 from benchmarks.report import Report
@@ -16,6 +16,7 @@ SUITES = {
     "latency": latency.run,
     "scaling": scaling.run,
     "eager": eager.run,
+    "graphs": graphs.run,
 }
 
 

@@ -15,6 +15,7 @@ TITLES = {
     "onnxruntime": "ORT",
     "openvino": "OpenVINO",
     "opencv": "OpenCV",
+    "jax": "JAX",
 }
 
 

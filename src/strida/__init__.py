@@ -21,7 +21,6 @@ from strida.array.creation import *
 from strida.array.devices import *
 from strida.array.distances import *
 from strida.array.indexing import *
-from strida.array.mapping import *
 from strida.array.products import *
 from strida.array.reductions import *
 from strida.array.searching import *
@@ -33,6 +32,13 @@ from strida.core import dtypes as _dtypes
 from strida.core.errors import *
 from strida.core.pool_config import PoolConfig as PoolConfig
 from strida.pooling.functions import *
+from strida.transforms import custom as _custom
+from strida.transforms.control import *
+from strida.transforms.gradients import *
+from strida.transforms.jit import *
+from strida.transforms.program import *
+
+ops.register = _custom.register
 
 __version__ = "0.1.0"
 __array_api_version__ = _info.VERSIONS[-1]
@@ -60,7 +66,7 @@ complex64 = _np.dtype("complex64")
 complex128 = _np.dtype("complex128")
 
 _SUBMODULES = ("fft", "linalg")
-_LAYERS = ("array", "backends", "core", "kernel", "pooling")
+_LAYERS = ("backends", "core", "graph", "kernel", "pooling", "transforms")
 
 if _typing.TYPE_CHECKING:
     from strida import fft as fft
@@ -68,6 +74,8 @@ if _typing.TYPE_CHECKING:
 
     bfloat16: _dtypes.DType
 else:
+    del array  # noqa: F821  (The package would pass for NumPy's function of that name.)
+
     # A star import keeps the builtins, such as `sum`, and loads nothing more.
     __all__ = [
         name
@@ -80,7 +88,8 @@ else:
             return _dtypes.bfloat16()
         if name in _SUBMODULES:
             return _importlib.import_module(f"strida.{name}")
-        raise AttributeError(f"module 'strida' has no attribute {name!r}")
+        advice = "; use asarray" if name in ("array", "tensor") else ""
+        raise AttributeError(f"module 'strida' has no attribute {name!r}{advice}")
 
     def __dir__():
         return [name for name in (*globals(), *_SUBMODULES) if name not in _LAYERS]

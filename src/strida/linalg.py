@@ -8,7 +8,7 @@ import numpy as np
 from strida.array import arithmetic, reductions
 from strida.array.arranging import copy, stack
 from strida.array.creation import eye
-from strida.array.eager import composite, compute, compute_all
+from strida.array.eager import composite, compute, compute_all, fresh
 from strida.array.products import matmul, tensordot, vecdot
 from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.array.types import cast, floating
@@ -16,7 +16,6 @@ from strida.array.views import broadcast_to, matrix_transpose, moveaxis, unstack
 from strida.core import dtypes, shapes
 from strida.core.errors import ShapeError
 from strida.ops import linalg
-from strida.ops.reductions import FEW
 from strida.ops.views import DIAGONAL
 
 __all__ = [
@@ -24,6 +23,8 @@ __all__ = [
     "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "outer", "pinv", "qr",
     "slogdet", "solve", "svd", "svdvals", "tensordot", "trace", "vecdot", "vector_norm",
 ]  # fmt: skip
+
+LONGEST_DOT_PRODUCT = 4096
 
 
 class Eigen(NamedTuple):
@@ -123,7 +124,7 @@ def _matrices(x: Any) -> Tensor:
 
 def _tolerance(x: Tensor, rtol: Any) -> Tensor:
     if rtol is None:
-        rtol = max(x.shape[-2:]) * float(dtypes.float_info(dtypes.inexact(x.dtype)).eps)
+        rtol = max(x.shape[-2:]) * float(np.finfo(dtypes.accumulator(dtypes.inexact(x.dtype))).eps)
     return as_tensor(rtol)
 
 
@@ -174,7 +175,7 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     if len(a) != 3 or len(b) != 3:
         raise ShapeError(f"the vectors need 3 elements, but have {len(a)} and {len(b)}")
     parts = [a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return moveaxis(stack(parts, axis=-1), -1, axis)
+    return fresh(moveaxis(stack(parts, axis=-1), -1, axis))
 
 
 def _largest(x: Tensor, axis: Any, keepdims: bool = False) -> Tensor:
@@ -191,7 +192,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: flo
     if type(x) is Tensor and axis is None and ord == 2 and not keepdims:
         array = x._array
         # A dot product is quick to start, but loses accuracy on long vectors.
-        if array.size < FEW and array.dtype.char in "fd":
+        if array.size < LONGEST_DOT_PRODUCT and array.dtype.char in "fd":
             return wrap(np.array(math.sqrt(np.vdot(array, array)), array.dtype))
     return _vector_norm(x, axis, keepdims, ord)
 
@@ -235,4 +236,4 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tenso
         axis = -2 if abs(ord) == 1 else -1
         sizes = svdvals(values) if abs(ord) == 2 else reductions.sum(abs(values), axis)
         norm = _largest(sizes, -1) if ord > 0 else reductions.min(sizes, -1)
-    return _like_input(norm[..., None, None] if keepdims else norm, x)
+    return _like_input(fresh(norm[..., None, None]) if keepdims else norm, x)

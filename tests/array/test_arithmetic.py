@@ -3,6 +3,7 @@ import operator
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from scipy import special
 
 import strida as sd
 from strida.array import arithmetic, methods
@@ -13,7 +14,7 @@ A = np.int32([[1, 2], [7, 4]])
 B = np.int32([[3, 2], [1, 5]])
 
 
-@pytest.mark.parametrize("name", sorted(set(arithmetic.__all__) - {"clip", "where"}))
+@pytest.mark.parametrize("name", sorted(set(arithmetic.__all__) - {"clip", "erf", "where"}))
 def test_each_function_is_numpys_of_that_name(name):
     function = getattr(sd, name)
     inputs = [A, B] if "bitwise" in name else [A / 4 - 0.6, B / 2]
@@ -70,3 +71,9 @@ def test_clip_keeps_the_type_of_x():
     for low, high in [(-5, 200), (sd.asarray(-5), sd.asarray([300, 300, 200])), (None, 200)]:
         clipped = sd.clip(x, low, high)
         assert (clipped.dtype, clipped.tolist()) == (sd.uint8, [0, 100, 200])
+
+
+def test_erf_takes_any_real_array():
+    for x in (A, np.float32([[-1, 0.5], [3, 9]]).T, np.ones((0, 2)), np.float64(0.25)):
+        expected = special.erf(x)
+        np.testing.assert_allclose(sd.erf(x), expected, rtol=3e-7, strict=True)

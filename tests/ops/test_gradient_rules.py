@@ -53,7 +53,8 @@ def assert_rule_matches_differences(name, inputs, attributes, also_reads=()):
 
     # The rule is given only what it declares that it reads.
     available = {"x": x, "y": y, "dy": dy, "indices": inputs[-1]}
-    saved = {key: available[key] for key in [*operator.grad_needs, *also_reads]}
+    keys = {"indices": "x2"}
+    saved = {keys.get(key, key): available[key] for key in [*operator.grad_needs, *also_reads]}
     specs = [Spec(array.shape, array.dtype) for array in inputs]
     dx, *others = operator.gradient(emit, saved, specs, attributes)
     assert_allclose(dx, expected, atol=1e-6)
@@ -81,4 +82,6 @@ def test_unpooling_with_repeated_and_skipped_indices():
 
 def test_every_rule_is_covered():
     with_rules = {name for name in sd.ops.names() if "pool" in name and sd.ops.get(name).gradient}
-    assert with_rules == {name for name, _ in CASES} | {"max_unpool"}
+    forward = {name for name, _ in CASES} | {"max_unpool"}
+    # The rules of the gradients themselves are tested as second derivatives, in tests/transforms.
+    assert with_rules == forward | {f"{name}_grad" for name in forward}

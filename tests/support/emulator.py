@@ -7,7 +7,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from strida.backends.cpu.compiler import object_code
 from strida.backends.cpu.target import Target
-from strida.kernel.calling import build_kernel
+from strida.kernel.calling import NO_ARRAY, build_kernel
 from tests.support.guarded import PAGE
 
 NEON = Target("aarch64-unknown-linux-gnu", "generic", ("neon",))
@@ -32,6 +32,7 @@ _start:
 arguments: .quad scratch, sizes, buffers
 sizes: .quad {sizes}
 buffers: .quad {buffers}
+constants: .byte {constants}
 .bss
 .balign 64
 scratch: .zero {scratch_bytes}
@@ -43,17 +44,29 @@ REGION = '.section .region{n}, "aw"; region{n}: .incbin "region{n}"'
 
 def run_as_neon(problem, folder):
     (launch,) = problem.launches(NEON)
+    emulate(launch, problem.inputs + problem.outputs, folder)
+
+
+def emulate(launch, arrays, folder):
     module, names = build_kernel("kernel", NEON, launch)
     (folder / "kernel.o").write_bytes(object_code(module, NEON))
-    arrays = problem.inputs + problem.outputs
     pages = list(enumerate(map(_pages, arrays)))
     for n, (start, length) in pages:
         (folder / f"region{n}").write_bytes(ctypes.string_at(start, length))
+    starts = [f"region{n} + {arrays[n].ctypes.data - at}" for n, (at, _) in pages]
+    buffers, constants = [], []
+    for array, offset in launch.buffers or [(n, 0) for n in range(len(arrays))]:
+        if array != NO_ARRAY:
+            buffers.append(f"{starts[array]} + {offset}")
+        else:  # A single number, or nothing at all for a counter.
+            buffers.append(f"constants + {len(constants)}")
+            constants += ctypes.string_at(offset, 8) if offset else b""
     source = START.format(
+        constants=", ".join(map(str, [*constants, 0])),
         chunks=launch.chunks,
         scratch_bytes=launch.scratch_bytes + 1,
         sizes=", ".join(str(int(launch.sizes[name])) for name in names),
-        buffers=", ".join(f"region{n} + {arrays[n].ctypes.data - at}" for n, (at, _) in pages),
+        buffers=", ".join(buffers),
         writes="\n".join(WRITE.format(n=n, length=length) for n, (_, length) in pages),
         regions="\n".join(REGION.format(n=n) for n, _ in pages),
     )

@@ -31,7 +31,7 @@ def _generate(_target, form, arguments, chunk):
 
 def launch_of(body, arrays, chunks=1, scratch_bytes=0):
     """`body(arguments, chunk, *pointers)` as a kernel that no cache has seen."""
-    form = (uuid.uuid4(), body, [Type.of(array.dtype) for array in arrays])
+    form = (uuid.uuid4(), body, tuple(Type.of(array.dtype) for array in arrays))
     return Launch(_generate, form, {}, chunks, scratch_bytes)
 
 

@@ -11,7 +11,7 @@ from strida.ops.elementwise import BINARY, UNARY
 
 # The inputs that are conditions, indices, counts or tolerances, and so keep their type.
 _CONTROLS = {
-    "where": range(1),
+    **dict.fromkeys(["narrow", "where"], range(1)),
     **dict.fromkeys(["gather", "scatter_add", "repeat_each", "pinv"], range(1, 64)),
 }
 
@@ -123,6 +123,9 @@ def _elementwise():
         yield case(name, [TIED, [2.0, 0.0, -1.0]], smooth=False)
     for shape in SHAPES:
         yield case("astype", [shape], F64)
+        yield case("erf", [shape])
+        yield case("stop_gradient", [shape])
+    yield case("narrow", [np.int64(100)], np.dtype("int8"))
     for dtype in ["float32", "int16", "bool", "complex64"]:
         yield case("astype", [(2, 3)], np.dtype(dtype), smooth=False)
 
@@ -197,6 +200,7 @@ def _arranging():
     for name, rows in calls.items():
         for shape, *attributes in rows:
             yield case(name, [shape], *attributes)
+    yield case("positions", [], (2, 3), np.dtype("int32"))
     yield case("concat", [(2, 3), (1, 3)], 0)
     yield case("concat", [(2, 1), (2, 0), (2, 3), (2, 2)], -1)
     yield case("concat", [(3,)], 0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import strida as sd
-from strida.backends.cpu.kernels import PLANNERS
+from strida.backends.cpu.kernels import KERNELS
 from strida.backends.cpu.threads import ThreadPool
 from strida.core import dtypes
 from strida.core.pool_config import AdaptiveConfig
@@ -57,7 +57,7 @@ class Problem:
         return [[Strided.of(array) for array in arrays] for arrays in (self.inputs, self.outputs)]
 
     def launches(self, target):
-        return PLANNERS[self.operator](target, *self.strided(), self.attributes)
+        return KERNELS[self.operator].plan(target, *self.strided(), self.attributes)
 
     def run(self, target):
         assert POOL.program(self.launches(target), target)((*self.inputs, *self.outputs)) == 0
@@ -128,7 +128,7 @@ def placed(rng, operator, attributes, values, dense_outputs=False):
         rng.shuffle(order)
     inputs = []
     for value in values:
-        array, _ = _random_place(rng, Spec(value.shape, value.dtype), order, may_repeat=True)
+        array, _ = random_place(rng, Spec(value.shape, value.dtype), order, may_repeat=True)
         array[...] = value
         inputs.append(array)
     specs = sd.ops.get(operator).infer([Spec(v.shape, v.dtype) for v in values], attributes)
@@ -136,11 +136,11 @@ def placed(rng, operator, attributes, values, dense_outputs=False):
         dense = [Strided.dense(spec, Strided.of(inputs[0]).memory_order()) for spec in specs]
         places = [guarded(*output, at_end=rng.random() < 0.5) for output in dense]
     else:
-        places = [_random_place(rng, spec, order, may_repeat=False) for spec in specs]
+        places = [random_place(rng, spec, order, may_repeat=False) for spec in specs]
     return Problem(operator, attributes, inputs, *map(list, zip(*places, strict=True)))
 
 
-def _random_place(rng, spec, order, may_repeat):
+def random_place(rng, spec, order, may_repeat):
     is_plain = rng.random() < 0.7
     if not is_plain and rng.random() < 0.2:
         order = rng.sample(order, len(order))

@@ -7,21 +7,21 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from strida.array.devices import CPU
-from strida.array.eager import composite, compute_all
+from strida.array.dispatch import emit
+from strida.array.eager import composite, compute, compute_all
 from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.core import dtypes
 from strida.core.dtypes import PYTHON_NUMBERS, Array
 from strida.core.errors import NUMPY_ERRORS, DTypeError
 from strida.core.spec import Spec, Strided
-from strida.ops.arranging import COPY
 from strida.ops.elementwise import ASTYPE, OPERATORS
 
 __all__ = [
     "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and",
     "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
-    "ceil", "clip", "conj", "copysign", "cos", "cosh", "divide", "equal", "exp", "expm1", "floor",
-    "floor_divide", "greater", "greater_equal", "hypot", "imag", "isfinite", "isinf", "isnan",
-    "less", "less_equal", "log", "log1p", "log2", "log10", "logaddexp", "logical_and",
+    "ceil", "clip", "conj", "copysign", "cos", "cosh", "divide", "equal", "erf", "exp", "expm1",
+    "floor", "floor_divide", "greater", "greater_equal", "hypot", "imag", "isfinite", "isinf",
+    "isnan", "less", "less_equal", "log", "log1p", "log2", "log10", "logaddexp", "logical_and",
     "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "multiply", "negative",
     "nextafter", "not_equal", "positive", "pow", "real", "reciprocal", "remainder", "round", "sign",
     "signbit", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
@@ -109,7 +109,6 @@ cosh = _unary("cosh")
 exp = _unary("exp")
 expm1 = _unary("expm1")
 floor = _unary("floor")
-imag = _unary("imag")
 isfinite = _unary("isfinite")
 isinf = _unary("isinf")
 isnan = _unary("isnan")
@@ -120,7 +119,6 @@ log2 = _unary("log2")
 logical_not = _unary("logical_not")
 negative = _unary("negative")
 positive = _unary("positive")
-real = _unary("real")
 reciprocal = _unary("reciprocal")
 round = _unary("round")
 sign = _unary("sign")
@@ -164,6 +162,22 @@ squared_difference = _binary("squared_difference")
 subtract = _binary("subtract")
 
 
+def erf(x: Any, /) -> Tensor:
+    """The error function. Integers give float64."""
+    result: Tensor = emit("erf", (x,), ())
+    return result
+
+
+def real(x: Any, /) -> Tensor:
+    """A view of the real parts."""
+    return compute(OPERATORS["real"], x)
+
+
+def imag(x: Any, /) -> Tensor:
+    """A view of the imaginary parts. Those of a real array are read-only zeros."""
+    return compute(OPERATORS["imag"], x)
+
+
 def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
     """x1 where the condition holds, and x2 elsewhere."""
     result: Tensor = compute_all(OPERATORS["where"], (condition, x1, x2))
@@ -189,7 +203,7 @@ def _clip(x: Any, low: Any, high: Any) -> Tensor:
     elif high is not None:
         result = minimum(x, high)
     else:
-        result = compute_all(COPY, (x,), "C")
+        result = compute(ASTYPE, x, x.dtype)
     return result
 
 
@@ -197,6 +211,8 @@ def _bound(value: Any, x: Tensor) -> Any:
     """A bound in x's type. One beyond the range of an integer type stands for its end."""
     if value is None or (type(value) in (int, float) and x.dtype.kind == "f"):
         return value
+    if type(value) is float and value.is_integer() and x.dtype.kind in "iu":
+        value = int(value)
     if type(value) is int and x.dtype.kind in "iu":
         limits = np.iinfo(x.dtype)
         return sorted((limits.min, value, limits.max))[1]

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from strida.array.arithmetic import not_equal, subtract
-from strida.array.eager import composite, compute, compute_all
+from strida.array.eager import composite, compute, compute_all, fresh
+from strida.array.indexing import take
+from strida.array.symbolic import Symbolic
 from strida.array.tensor import Tensor, as_tensor
 from strida.array.views import broadcast_to, expand_dims, reshape
 from strida.core import shapes
@@ -25,6 +27,8 @@ def copy(x: Any, order: str = "C") -> Tensor:
 def _parts(arrays: Any, function: str) -> Sequence[Any]:
     if isinstance(arrays, (list, tuple)) and arrays:
         return arrays
+    if isinstance(arrays, Sequence) and not isinstance(arrays, str) and arrays:
+        return list(arrays)
     with blame(function):
         if isinstance(arrays, list | tuple):
             raise ArgumentError("it needs at least one array")
@@ -53,6 +57,9 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Tensor:
         x, axis = reshape(x, -1), 0
     if isinstance(repeats, int | np.integer):
         return compute(arranging.REPEAT, x, shapes.as_int(repeats, "repeats"), axis)
+    if isinstance(x, Symbolic) and not isinstance(repeats, Symbolic):
+        axis = shapes.as_axis(axis, x.ndim)
+        return take(x, repeat(np.arange(x.shape[axis]), repeats), axis=axis)
     result: Tensor = compute_all(arranging.REPEAT_EACH, (x, repeats), axis)
     return result
 
@@ -71,7 +78,7 @@ def roll(x: Any, /, shift: Any, *, axis: Any = None) -> Tensor:
     """Shifted along axes, wrapping around. Without an axis, the flattened array is shifted."""
     if axis is None:
         x = as_tensor(x)
-        return reshape(roll(reshape(x, -1), shift, axis=0), x.shape)
+        return fresh(reshape(roll(reshape(x, -1), shift, axis=0), x.shape))
     shifts, axes = shapes.as_ints(shift, "shift"), shapes.as_ints(axis, "axis")
     return compute(arranging.ROLL, x, shifts * len(axes) if len(shifts) == 1 else shifts, axes)
 

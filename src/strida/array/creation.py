@@ -1,13 +1,14 @@
 """Functions that make tensors."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from strida.array import memory
+from strida.array import dlpack, memory
 from strida.array.devices import as_device
-from strida.array.eager import composite, compute
+from strida.array.eager import composite, compute, compute_all
 from strida.array.tensor import Tensor, as_array, as_tensor, wrap
 from strida.array.types import cast
 from strida.core import dtypes, shapes
@@ -18,9 +19,10 @@ from strida.core.errors import (
     DTypeError,
     ExchangeError,
     StridaError,
+    TracingError,
     translated,
 )
-from strida.ops.arranging import COPY
+from strida.ops.arranging import COPY, STACK
 from strida.ops.elementwise import ASTYPE
 from strida.ops.views import BROADCAST
 
@@ -49,19 +51,23 @@ def asarray(
     if dtype is not None:
         dtype = dtypes.as_dtype(dtype)
     if isinstance(obj, list | tuple | range) or type(obj) in PYTHON_NUMBERS:
-        tensor, shares = wrap(from_python(obj, dtype)), False
+        tensor, shares = _from_list(obj, dtype), False
     elif isinstance(obj, Tensor):
         tensor, shares = obj, True
     else:
         array = as_array(obj)
         tensor = wrap(array.view())
         shares = array is obj or not array.flags.owndata or _is_own_memory(array, obj)
+        shares = shares and not dlpack.has_pending_flag(obj)
     if dtype is not None and dtype != tensor.dtype:
         tensor, shares = compute(ASTYPE, tensor, dtype), False
     if order is not None and not _is_dense(tensor, order):
         tensor, shares = compute(COPY, tensor, order), False
     if copy is False and not shares:
-        raise ArgumentError(f"copy=False, but this {type(obj).__name__} cannot be used as it is")
+        raise ArgumentError(
+            f"copy=False, but this {type(obj).__name__} has no memory to share in the type and "
+            "order that are needed"
+        )
     return compute(ASTYPE, tensor, tensor.dtype) if copy and shares else tensor
 
 
@@ -72,11 +78,13 @@ def _is_own_memory(array: Array, source: Any) -> bool:
 
 def _is_dense(tensor: Tensor, order: str) -> bool:
     shapes.one_of(order, ("C", "F"), "order")
-    return tensor.order == order or (tensor.ndim < 2 and tensor.order == "C")
+    return type(tensor) is Tensor and bool(tensor._array.flags["C" if order == "C" else "F"])
 
 
 def from_python(numbers: Any, dtype: DType | None) -> Array:
     """Unlike a cast, this refuses an integer that does not fit."""
+    if dtype is None and type(numbers) is int and not -(2**63) <= numbers < 2**64:
+        raise DTypeError(f"{numbers} is too large for any integer type")
     if dtype is None:
         return as_array(numbers)
     try:
@@ -90,12 +98,43 @@ def from_python(numbers: Any, dtype: DType | None) -> Array:
     return array
 
 
+def exactly_from_python(numbers: Any, dtype: DType) -> Array:
+    """Written numbers have no type of their own, so 2.0 may go into an integer, but 2.5 not."""
+    if type(numbers) is int and dtype.kind != "b":
+        return from_python(numbers, dtype)
+    natural = as_array(numbers)
+    if dtypes.kind_rank(dtype) >= max(dtypes.kind_rank(natural.dtype), 2):
+        return natural.astype(dtype, copy=False)
+    stored = from_python(numbers, dtype)
+    if not np.array_equal(stored, natural):
+        raise DTypeError(f"{dtype} cannot hold {numbers!r:.80}")
+    return stored
+
+
+def _from_list(items: Any, dtype: DType | None) -> Tensor:
+    first = items
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if not hasattr(first, "__dlpack__") or type(first) is np.ndarray:
+        with suppress(TracingError):
+            return wrap(from_python(items, dtype))
+    return _stacked(items)
+
+
+def _stacked(items: Any) -> Tensor:
+    """NumPy cannot read traced values, nor bfloat16 ones from other libraries."""
+    if not isinstance(items, list | tuple) or not items:
+        return as_tensor(items)
+    stacked: Tensor = compute_all(STACK, [_stacked(item) for item in items], 0)
+    return stacked
+
+
 @composite
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """A tensor over the memory of another library's array."""
     if not hasattr(x, "__dlpack__"):
         raise ExchangeError(f"a {type(x).__name__} does not offer DLPack; use asarray")
-    return asarray(Tensor(x), device=device, copy=copy)
+    return asarray(x, device=device, copy=copy)
 
 
 def _made(function: Callable[..., Array], device: Any, *arguments: Any, **options: Any) -> Tensor:

@@ -16,11 +16,20 @@ from strida import ops
 from strida.array.devices import CPU
 from strida.array.eager import compute_all
 from strida.array.memory import addressable, addressable_form, is_addressable, overlap
+from strida.array.symbolic import Symbolic, any_symbolic, record
 from strida.array.tensor import Tensor, read, wrap, writable
 from strida.core import settings
 from strida.core.device import Runner
 from strida.core.dtypes import Array
-from strida.core.errors import ArgumentError, DTypeError, ShapeError, StridaError, name_culprit
+from strida.core.errors import (
+    ArgumentError,
+    DTypeError,
+    ShapeError,
+    StridaError,
+    TracingError,
+    blame,
+    name_culprit,
+)
 from strida.core.spec import Strided
 from strida.ops.registry import ArrayOperator
 
@@ -58,6 +67,7 @@ def apply(
         except StridaError:
             raise
         except TypeError:
+            _refuse_traced(options)
             # Options such as lists cannot be a key, but the attributes parsed from them can.
             plan = _plan(name, _unchanged, forms, parse(*options))
         if plan.copies_inputs:
@@ -68,12 +78,30 @@ def apply(
         plan.run(arrays + (result,))  # noqa: RUF005  (Unpacking is slower.)
         return wrap(result)
     except StridaError as error:
-        raise name_culprit(error, name) from None
+        if not any_symbolic(inputs):
+            raise name_culprit(error, name) from None
+    with blame(name):
+        _refuse_traced(options)
+        if out is not None:
+            raise TracingError("a traced result cannot be written into `out`; use what is returned")
+        attributes = parse(*options)
+    return record(ops.get(name), inputs, attributes)
+
+
+def _refuse_traced(option: Any) -> None:
+    if isinstance(option, Symbolic):
+        read(option)  # Which says what to do.
+    elif isinstance(option, tuple | list):
+        for item in option:
+            _refuse_traced(item)
 
 
 def emit(name: str, inputs: Sequence[Any], attributes: Any) -> Any:
     """Apply an operator of either kind, as gradient rules do."""
-    if isinstance(operator := ops.get(name), ArrayOperator):
+    operator = ops.get(name)
+    if any_symbolic(inputs):
+        return record(operator, inputs, attributes)
+    if isinstance(operator, ArrayOperator) and operator.in_numpy:
         return compute_all(operator, inputs, *attributes)
     return apply(name, inputs, _unchanged, (attributes,))
 
@@ -87,7 +115,8 @@ def _make_plan(name: str, parse: Parser, forms: tuple[Any, ...], *options: Any) 
     inputs = tuple(addressable_form(*form) for form in given)
     attributes = parse(*options)
     specs = ops.get(name).infer([tensor.spec for tensor in inputs], attributes)
-    outputs = tuple(Strided.dense(spec, inputs[0].memory_order()) for spec in specs)
+    order = inputs[0].memory_order() if CPU.has_kernel(name) else None
+    outputs = tuple(Strided.dense(spec, order or tuple(range(spec.ndim))) for spec in specs)
     allocators = tuple(CPU.allocator(output) for output in outputs)
     copies = not all(is_addressable(dtype, strides) for _, dtype, strides in given)
     return Plan(

@@ -60,6 +60,11 @@ def borrow(producer: Any) -> Array:
     return array.view(dtypes.bfloat16()) if source.was_bfloat else array
 
 
+def has_pending_flag(producer: Any) -> bool:
+    """Whether `borrow` gives a copy."""
+    return hasattr(producer, "is_conj") and bool(producer.is_conj() or producer.is_neg())
+
+
 def _is_on_cpu(producer: Any) -> bool:
     try:
         return bool(producer.__dlpack_device__()[0] == CPU_DEVICE)

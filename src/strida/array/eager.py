@@ -10,9 +10,17 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from strida.array.symbolic import Symbolic, record
 from strida.array.tensor import Tensor, as_array, wrap
 from strida.core.dtypes import PYTHON_NUMBERS, Array
-from strida.core.errors import NUMPY_ERRORS, StridaError, name_culprit, rename_culprit, translated
+from strida.core.errors import (
+    NUMPY_ERRORS,
+    ArgumentError,
+    StridaError,
+    name_culprit,
+    rename_culprit,
+    translated,
+)
 from strida.core.spec import Spec
 from strida.ops.definition import received
 from strida.ops.registry import ArrayOperator
@@ -39,14 +47,24 @@ def compute_all(operator: ArrayOperator, inputs: Sequence[Any], *options: Any) -
     arrays: list[Any] = []
     try:
         for x in inputs:
-            arrays.append(x._array if type(x) is Tensor else _operand(operator, x, inputs))
-        result = operator.function(*arrays, *options)
+            if type(x) is Tensor:
+                arrays.append(x._array)
+            elif isinstance(x, Symbolic):
+                break
+            else:
+                arrays.append(_operand(operator, x, inputs))
+        else:
+            return _wrapped(operator.function(*arrays, *options), operator)
     except NUMPY_ERRORS as error:
         if any(type(option) is list for option in options):
             frozen = (tuple(option) if type(option) is list else option for option in options)
             return compute_all(operator, inputs, *frozen)
         cause = explained(error, operator, arrays, options) if len(arrays) == len(inputs) else error
         raise name_culprit(translated(cause), operator.name) from None
+    return record(operator, inputs, options)
+
+
+def _wrapped(result: Any, operator: ArrayOperator) -> Any:
     if isinstance(result, tuple):
         return tuple([wrap(np.asarray(part)) for part in result])
     return wrap(np.asarray(result), operator.is_view)
@@ -65,12 +83,20 @@ def explained(
     error: Exception, operator: ArrayOperator, arrays: Sequence[Array], options: tuple[Any, ...]
 ) -> StridaError:
     specs = [Spec(array.shape, array.dtype) for array in map(np.asarray, arrays)]
-    if not isinstance(error, OverflowError):
-        try:
-            operator.infer(specs, options)
-        except StridaError as reason:
-            return reason
+    if isinstance(error, OverflowError):
+        return translated(error)
+    try:
+        operator.infer(specs, options)
+    except StridaError as reason:
+        return reason
+    if type(error) is ValueError and operator.is_elementwise:  # The shapes fit, so it is a value.
+        return ArgumentError(str(error))
     return translated(error, received(specs))
+
+
+def fresh(result: Tensor) -> Tensor:
+    """For a view of an array that the caller never sees."""
+    return wrap(result._array) if type(result) is Tensor else result
 
 
 def composite(function: Callable[P, R]) -> Callable[P, R]:

@@ -37,8 +37,11 @@ def numpy_key(key: Any) -> Any:
     if type(key) is tuple:
         for entry in key:
             if type(entry) is Tensor:
-                return tuple([part._array if type(part) is Tensor else part for part in key])
-    return key._array if type(key) is Tensor else key
+                return tuple(map(numpy_key, key))
+    if type(key) is not Tensor:
+        return key
+    # A single integer, as argmax gives, selects a view.
+    return key._array if key._array.ndim else key._array[()]
 
 
 @composite
@@ -87,7 +90,8 @@ def parsed(entry: Any) -> Any:
     if tensor is None or tensor.dtype.kind not in "biu":
         kind = repr(entry) if tensor is None else f"an array of {tensor.dtype}"
         raise BoundsError(f"an index is an integer, slice, None, ... or mask, not {kind}")
-    return int(entry) if isinstance(entry, np.integer) else tensor
+    is_integer = type(tensor) is Tensor and not tensor.ndim and tensor.dtype.kind != "b"
+    return int(tensor) if is_integer else tensor
 
 
 def _is_mask(entry: Any) -> bool:

@@ -83,13 +83,22 @@ def _contains(x: Tensor, value: Any) -> bool:
     return bool(reductions.any(arithmetic.equal(x, value)))
 
 
+def _assignable(view: Callable[[Tensor], Any]) -> property:
+    """`x.T += 1` ends by assigning to `x.T`."""
+
+    def assign(x: Tensor, value: Any) -> None:
+        view(x)[...] = value
+
+    return property(view, assign)
+
+
 def _members() -> dict[str, Any]:
     members: dict[str, Any] = {
-        "T": property(views.transpose),
-        "mT": property(views.matrix_transpose),
-        "real": property(arithmetic.real),
-        "imag": property(arithmetic.imag),
-        "flat": property(sequences.Flat),
+        "T": _assignable(views.transpose),
+        "mT": _assignable(views.matrix_transpose),
+        "real": _assignable(arithmetic.real),
+        "imag": _assignable(arithmetic.imag),
+        "flat": _assignable(sequences.Flat),
         "assign": writing.assign,
         "astype": types.astype,
         "copy": arranging.copy,

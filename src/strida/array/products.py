@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from strida.array.eager import composite, compute_all
+from strida.array.eager import composite, compute_all, fresh
 from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.array.views import moveaxis, permute_dims, reshape
 from strida.core import shapes
@@ -44,7 +44,8 @@ def tensordot(x1: Any, x2: Any, /, *, axes: Any = 2) -> Tensor:
         raise ShapeError(f"axes {left} of shape {a.shape} do not match axes {right} of {b.shape}")
     rows, columns = shapes.other_axes(left, a.ndim), shapes.other_axes(right, b.ndim)
     product = matmul(as_matrix(a, rows, left), as_matrix(b, right, columns))
-    return reshape(product, (*[a.shape[n] for n in rows], *[b.shape[n] for n in columns]))
+    shape = (*[a.shape[n] for n in rows], *[b.shape[n] for n in columns])
+    return fresh(reshape(product, shape))
 
 
 def _paired_axes(axes: Any, a: Tensor, b: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -8,11 +8,16 @@ import numpy as np
 
 from strida.array.creation import asarray
 from strida.array.devices import as_device
-from strida.array.eager import composite
+from strida.array.eager import composite, compute_all
 from strida.array.info import VERSIONS
+from strida.array.symbolic import any_symbolic
 from strida.array.tensor import Tensor, wrap
 from strida.core import dtypes, shapes
-from strida.core.errors import ArgumentError
+from strida.core.errors import NUMPY_ERRORS, ArgumentError, name_culprit, translated
+from strida.ops.elementwise import OPERATORS
+from strida.ops.products import MATMUL
+
+OPERATORS_BY_UFUNC = {op.function: op for op in OPERATORS.values()} | {np.matmul: MATMUL}
 
 
 def array_namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
@@ -49,7 +54,17 @@ def _wrapped(result: Any, out: Any) -> Any:
 
 def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     """`np.exp(x)` and `ndarray + x` give tensors."""
-    results = getattr(ufunc, method)(*_unwrapped(inputs), **_unwrapped(options))
+    if (
+        any_symbolic(inputs)
+        and ufunc in OPERATORS_BY_UFUNC
+        and method == "__call__"
+        and not options
+    ):
+        return compute_all(OPERATORS_BY_UFUNC[ufunc], inputs)
+    try:
+        results = getattr(ufunc, method)(*_unwrapped(inputs), **_unwrapped(options))
+    except NUMPY_ERRORS as error:
+        raise name_culprit(translated(error), ufunc.__name__) from None
     if isinstance(results, tuple):
         return tuple(map(_wrapped, results, options.get("out", [None] * len(results))))
     return _wrapped(results, options.get("out", [None])[0])
@@ -67,4 +82,4 @@ def reduce_for_pickle(x: Tensor) -> tuple[Any, ...]:
     return asarray, (x.__array__(),)
 
 
-asarray.__module__ = "strida"
+asarray.__module__ = "strida"  # Which is where pickle then looks for it.

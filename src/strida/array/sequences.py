@@ -32,7 +32,7 @@ class Flat:
 
     def __init__(self, x: Tensor) -> None:
         # Dense rows make one long row without a copy.
-        self._x = reshape(x, -1) if x.order == "C" else x
+        self._x = reshape(x, -1) if x.order == "C" else x[...]
 
     def __len__(self) -> int:
         return self._x.size
@@ -46,6 +46,12 @@ class Flat:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._x[self._unravelled(key)] = value
+
+    def __eq__(self, other: Any) -> Any:
+        return self[:] == other
+
+    def __ne__(self, other: Any) -> Any:
+        return self[:] != other
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(as_array(self._x).ravel(), dtype)
@@ -90,6 +96,9 @@ class Subtensors(Sequence[Tensor]):
             return [self[n] for n in range(len(self))[index]]
         with blame("subtensors"):
             return compute(INDEX, self._x, _position(shapes.as_int(index, "index"), self._grid))
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self[shapes.as_int(index, "index")].assign(value)
 
     def __repr__(self) -> str:
         return f"<{len(self)} sub-tensors of shape {self._x.shape[len(self._grid) :]}>"

@@ -134,6 +134,9 @@ class Tensor:
             raise DTypeError(f"a {array.dtype} tensor of shape {array.shape} is not an integer")
         return int(array)
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._real_item(), digits)
+
     def __len__(self) -> int:
         if not (shape := self.shape):
             raise DTypeError("a tensor without axes has no length, and cannot be iterated")
@@ -238,6 +241,6 @@ def writable(value: Any, role: str = "the target") -> Array:
         array = read(value)
     else:
         raise DTypeError(f"{role} must be an array to write into, not a {type(value).__name__}")
-    if not array.flags.writeable:
+    if not array.flags.writeable or (type(value) is not Tensor and dlpack.has_pending_flag(value)):
         raise ArgumentError("cannot write into a read-only array; copy it first")
     return array

@@ -7,7 +7,7 @@ import numpy as np
 
 from strida.array import memory
 from strida.array.arranging import tile
-from strida.array.creation import from_python
+from strida.array.creation import exactly_from_python
 from strida.array.eager import composite, compute_all
 from strida.array.indexing import index, numpy_key, parsed
 from strida.array.tensor import Tensor, as_array, writable
@@ -20,7 +20,6 @@ from strida.core.errors import (
     DTypeError,
     ShapeError,
     StridaError,
-    name_culprit,
     rename_culprit,
     translated,
 )
@@ -33,7 +32,7 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
     try:
         _store(x, numpy_key(key), value)
     except StridaError as error:
-        raise name_culprit(error, "assignment") from None
+        raise rename_culprit(error, "assignment") from None
 
 
 def _store(x: Tensor, key: Any, value: Any) -> None:
@@ -48,7 +47,7 @@ def _store(x: Tensor, key: Any, value: Any) -> None:
         if isinstance(error, IndexError):  # The key holds arrays that only strida can read.
             entries = map(parsed, key if isinstance(key, tuple) else (key,))
             target[numpy_key(tuple(entries))] = np.array(values)
-        elif isinstance(error, ValueError):
+        elif isinstance(error, TypeError | ValueError):
             raise ShapeError(
                 f"a value of shape {np.shape(values)} does not broadcast to shape {selected.shape}"
             ) from None
@@ -72,23 +71,13 @@ def _storable(value: Any, dtype: DType) -> Any:
         array = value._array
     elif type(value) in (float, int) and dtype.kind == "f":
         return value
-    elif type(value) in PYTHON_NUMBERS or isinstance(value, list | tuple):
-        return _from_python_exactly(value, dtype)
+    elif type(value) in PYTHON_NUMBERS or isinstance(value, list | tuple | np.generic):
+        return exactly_from_python(value.item() if isinstance(value, np.generic) else value, dtype)
     else:
         array = as_array(value)
     if array.dtype != dtype and dtypes.kind_rank(array.dtype) > dtypes.kind_rank(dtype):
         raise DTypeError(f"{dtype} cannot hold {array.dtype} values; convert them with astype")
     return array
-
-
-def _from_python_exactly(value: Any, dtype: DType) -> Array:
-    """Written numbers have no type of their own, so 2.0 may go into an integer, but 2.5 not."""
-    if type(value) is int and dtype.kind != "b":
-        return from_python(value, dtype)
-    natural, stored = as_array(value), from_python(value, dtype)
-    if dtype.kind in "biu" and not np.array_equal(stored, natural):
-        raise DTypeError(f"{dtype} cannot hold {value!r:.80}")
-    return stored
 
 
 @composite
@@ -97,7 +86,7 @@ def assign(x: Tensor, value: Any, reshape: bool = False) -> Tensor:
 
     With `reshape`, any array of equal size will do; its elements are taken in row-major order.
     """
-    if reshape and type(value) not in PYTHON_NUMBERS:
+    if reshape and type(value) not in PYTHON_NUMBERS and not isinstance(value, np.generic):
         values = np.asarray(_storable(value, x.dtype))
         if values.size != x.size:
             raise ShapeError(f"shapes {values.shape} and {x.shape} differ in size")
@@ -127,11 +116,13 @@ def in_place(operator: ArrayOperator, symbol: str) -> Callable[[Tensor, Any], Te
     """The method for `x += y` and its like."""
     # A power of integers can fail half-way, and a product reads each element many times.
     # NumPy would let any value into bfloat16, whose kind is "V".
-    writes_directly = operator.is_elementwise and operator.name != "pow"
+    direct_kinds = (
+        "" if not operator.is_elementwise else "fc" if operator.name == "pow" else "biufc"
+    )
     function = operator.function
 
     def method(x: Tensor, other: Any) -> Tensor:
-        if writes_directly and type(x) is Tensor and x._array.dtype.kind != "V":
+        if type(x) is Tensor and x._array.dtype.kind in direct_kinds:
             try:
                 value = other._array if type(other) is Tensor else _weak(other)
                 function(x._array, value, x._array)
@@ -168,9 +159,9 @@ def _become(x: Tensor, result: Tensor) -> Tensor:
 
 
 @composite
-def permute_(x: Tensor, axes: Any) -> Tensor:
+def permute_(x: Tensor, axes: Any, *more: int) -> Tensor:
     """Put x's own axes in another order. No element moves."""
-    return _become(x, permute_dims(x, axes))
+    return _become(x, permute_dims(x, (axes, *more) if more else axes))
 
 
 def transpose_(x: Tensor) -> Tensor:
@@ -179,9 +170,9 @@ def transpose_(x: Tensor) -> Tensor:
 
 
 @composite
-def reshape_(x: Tensor, shape: Any) -> Tensor:
+def reshape_(x: Tensor, shape: Any, *more: int) -> Tensor:
     """Give x itself another shape. It moves to new memory only if its strides demand that."""
-    return _become(x, reshape(x, shape))
+    return _become(x, reshape(x, (shape, *more) if more else shape))
 
 
 @composite

@@ -7,7 +7,7 @@ import numpy as np
 
 __all__ = [
     "ArgumentError", "BoundsError", "DTypeError", "DeviceError", "ExchangeError", "LinAlgError",
-    "ModelError", "ShapeError", "StridaError",
+    "ModelError", "ShapeError", "StridaError", "TracingError",
 ]  # fmt: skip
 
 
@@ -41,6 +41,10 @@ class ExchangeError(StridaError, BufferError):
     """Memory that cannot be shared with another library in the way that was asked."""
 
 
+class TracingError(StridaError, TypeError):
+    """Something that cannot be done with a traced value, or inside a graph or a gradient."""
+
+
 class DeviceError(StridaError):
     """A device is missing, lacks a feature or is out of memory."""
 
@@ -66,7 +70,7 @@ def translated(error: Exception, context: str = "") -> StridaError:
     if isinstance(error, StridaError):
         return error
     kind = next(ours for theirs, ours in _FROM_NUMPY.items() if isinstance(error, theirs))
-    return kind(f"{str(error).strip()}; {context}" if context else str(error))
+    return kind(f"{str(error).strip(' .')}; {context}" if context else str(error))
 
 
 def name_culprit(error: StridaError, culprit: str) -> StridaError:
@@ -86,5 +90,6 @@ def blame(operator: str) -> Iterator[None]:
     try:
         yield
     except StridaError as error:
-        name_culprit(error, operator)
+        if error.culprit != operator:
+            name_culprit(error, operator)
         raise

@@ -5,6 +5,7 @@ import os
 from strida.core.errors import ArgumentError
 
 DEBUG_TIMINGS = 1
+DEBUG_GRAPHS = 2
 DEBUG_SOURCE = 3
 DEBUG_ASSEMBLY = 4
 

@@ -57,6 +57,24 @@ class Strided(NamedTuple):
     def spec(self) -> Spec:
         return Spec(self.shape, self.dtype)
 
+    @property
+    def is_broadcast(self) -> bool:
+        strides = self.strides
+        return 0 in strides and any(
+            n > 1 and not s for n, s in zip(self.shape, strides, strict=True)
+        )
+
+    def strides_in(self, ndim: int) -> tuple[int, ...]:
+        """The strides that it has when it is broadcast to a shape with this many axes."""
+        strides = self.strides
+        if 1 in self.shape:
+            strides = tuple([s * (n != 1) for n, s in zip(self.shape, strides, strict=True)])
+        return (0,) * (ndim - len(strides)) + strides
+
+    def with_rank(self, ndim: int) -> "Strided":
+        extra = ndim - len(self.shape)
+        return Strided((1,) * extra + self.shape, self.dtype, (0,) * extra + self.strides)
+
     def memory_order(self) -> tuple[int, ...]:
         """The axes from outermost to innermost in memory.
 

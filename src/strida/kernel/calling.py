@@ -16,6 +16,7 @@ from strida.kernel.values import Value, constant
 
 SCRATCH, SIZES, BUFFERS = range(3)
 ARGUMENT_COUNT = 3
+NO_ARRAY = -1  # With this for an array's number, the offset is the address.
 
 
 class Arguments:
@@ -55,7 +56,11 @@ class Launch(NamedTuple):
     sizes: dict[str, int]
     chunks: int
     scratch_bytes: int = 0
-    first_buffer: int = 0  # Where its buffers start among those of the whole program.
+    # For each of its buffers, the number of one of the call's arrays and an offset in bytes. None
+    # takes the arrays as they come.
+    buffers: tuple[tuple[int, int], ...] | None = None
+    # Memory that an operator's launches share. It is the array after the operator's own.
+    workspace_bytes: int = 0
 
 
 def build_kernel(name: str, target: Any, launch: Launch) -> tuple[Module, list[str]]:

@@ -61,6 +61,11 @@ def call_at(address: Value, result: Type, *arguments: Index) -> Value:
     return builder().add(Value("call_at", result, (address, *map(as_value, arguments))))
 
 
+def call_library(name: str, *arguments: Value) -> Value:
+    """Call a function of the C maths library, such as "atan2", on floats of one type."""
+    return builder().add(Value("call_library", arguments[0].type, arguments, name))
+
+
 def finish(result: "Index | None" = None) -> None:
     """Return from the function."""
     builder().add(Node("return", operands=() if result is None else (as_value(result),)))

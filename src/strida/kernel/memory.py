@@ -37,6 +37,11 @@ class Pointer:
             return builder().add(Value("load", type, (self.address,)))
         return builder().add(Value("masked_load", type, (self.address, mask)))
 
+    def gather(self, offsets: Value, mask: Value) -> Value:
+        """The element at each lane's offset. Lanes are masked as in `load`."""
+        type = self.element.vector(offsets.lanes)
+        return builder().add(Value("gather", type, (self.address, offsets, mask)))
+
     def store(self, value: Operand, mask: Value | None = None) -> None:
         stored = self._element(value)
         if mask is None:

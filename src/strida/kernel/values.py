@@ -131,18 +131,20 @@ def as_value(operand: Operand) -> Value:
     return constant(operand, INT64 if isinstance(operand, int) else FLOAT64)
 
 
-def _alike(*operands: Operand, lanes: int = 1) -> list[Value]:
+def alike(*operands: Operand, lanes: int = 1) -> list[Value]:
     values = [operand for operand in operands if isinstance(operand, Value)]
     values = values or [as_value(operands[0])]
     type = values[0].type.vector(max(lanes, *(value.lanes for value in values)))
-    alike = [o.spread(type.lanes) if isinstance(o, Value) else constant(o, type) for o in operands]
-    if any(value.type != type for value in alike):
-        raise TypeError(f"the types {[value.type for value in alike]} do not match")
-    return alike
+    matched = [
+        o.spread(type.lanes) if isinstance(o, Value) else constant(o, type) for o in operands
+    ]
+    if any(value.type != type for value in matched):
+        raise TypeError(f"the types {[value.type for value in matched]} do not match")
+    return matched
 
 
 def _binary(op: str, left: Operand, right: Operand) -> Value:
-    a, b = _alike(left, right)
+    a, b = alike(left, right)
     type = BOOL.vector(a.lanes) if op in COMPARISONS else a.type
     if a.type.is_half:
         raise TypeError(f"{a.type} is for storage only")
@@ -187,7 +189,7 @@ def divide_up(a: Index, b: Index) -> Value:
 
 def where(condition: Value | bool, chosen: Operand, otherwise: Operand) -> Value:
     condition = as_value(condition)
-    a, b = _alike(chosen, otherwise, lanes=condition.lanes)
+    a, b = alike(chosen, otherwise, lanes=condition.lanes)
     if condition.known is not None:
         return a if condition.known else b
     return pure("where", a.type, condition.spread(a.lanes), a, b)
@@ -201,9 +203,18 @@ def sqrt(value: Value) -> Value:
     return pure("sqrt", value.type, value)
 
 
+def rounded(value: Value, mode: str) -> Value:
+    """To a whole number: "floor", "ceil", "trunc", or "rint" for the nearest, halves to even."""
+    return pure(mode, value.type, value)
+
+
+def any_lane(mask: Value) -> Value:
+    return mask if mask.lanes == 1 else pure("reinterpret", Type("uint", mask.lanes), mask) != 0
+
+
 def multiply_add(a: Operand, b: Operand, c: Operand) -> Value:
     """a * b + c for floats, with one rounding where the processor can."""
-    operands = _alike(a, b, c)
+    operands = alike(a, b, c)
     return pure("multiply_add", operands[0].type, *operands)
 
 

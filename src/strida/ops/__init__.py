@@ -1,5 +1,8 @@
 """What each operator means: its shape rule, NumPy reference and gradient rule."""
 
+from collections.abc import Callable
+from typing import Any
+
 # Importing a family registers it.
 from strida.ops import (  # noqa: F401
     arranging,
@@ -16,4 +19,10 @@ from strida.ops import (  # noqa: F401
 )
 from strida.ops.registry import Operator, get, names
 
-__all__ = ["Operator", "get", "names"]
+__all__ = ["Operator", "get", "names", "register"]
+
+# The operators whose attributes are subgraphs, with each one's role.
+CONTROL_FLOW = {"cond": ("if true", "if false"), "while_loop": ("condition", "body")}
+
+# It returns a function on tensors, so it is in transforms/custom.py, and `strida` puts it here.
+register: Callable[..., Callable[..., Any]]

@@ -1,5 +1,6 @@
 """Operators that copy elements into a new arrangement."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from strida.core import dtypes, shapes
-from strida.core.dtypes import Array
+from strida.core.dtypes import Array, DType
 from strida.core.errors import ShapeError
 from strida.core.spec import UNKNOWN, Shape, Spec
 from strida.ops.definition import Operators, define, fitted
@@ -181,7 +182,13 @@ def _roll_derivative(f: Operators, dy: Any, shifts: tuple[int, ...], axes: Any) 
     return f.roll(dy, shifts=tuple(-shift for shift in shifts), axes=axes)
 
 
+def _positions(shape: Shape, dtype: DType) -> Array:
+    return np.arange(math.prod(shape), dtype=dtype).reshape(shape)
+
+
 # fmt: off
+POSITIONS = define("positions", "Each element's own row-major position", _positions,
+                   lambda to, dtype: Spec(shapes.as_shape(to), dtype), options=("to", "dtype"))
 COPY = define("copy", "The same elements in new memory", _copy,
               _infer_copy, lambda dy: dy, options=("order",))
 CONCAT = define("concat", "Arrays joined along an axis", _concat,

@@ -36,7 +36,7 @@ def define(
     gradient: GradientRule | None = None,
     needs: Iterable[str] = ("dy",),
     options: tuple[str, ...] = (),
-    **traits: bool,
+    **traits: Any,
 ) -> ArrayOperator:
     """An operator with any number of inputs gives a whole `gradient` rule, and its `needs`."""
 
@@ -51,13 +51,14 @@ def define(
         results = function(*arrays, *attributes)
         return tuple(map(np.asarray, results if isinstance(results, tuple) else (results,)))
 
+    reads = functools.partial(_keys_read, derivatives) if derivatives else None
     if derivatives:
         gradient = functools.partial(_gradient, derivatives, options)
         read = {name.rstrip("23") for rule in derivatives if rule for name in _parameters(rule)}
         needs = read & {"dy", "x", "y"}
     operator = ArrayOperator(
         name, summary, shape_rule, reference, gradient, frozenset(needs if gradient else ()),
-        function=function, options=options, **traits,
+        reads, function=function, options=options, **traits,
     )  # fmt: skip
     registry.add(operator)
     return operator
@@ -93,6 +94,16 @@ def _parameters(derivative: Callable[..., Any]) -> tuple[str, ...]:
     return derivative.__code__.co_varnames[: derivative.__code__.co_argcount]
 
 
+@functools.cache
+def _keys_by_wanted(derivatives: tuple[Derivative, ...], wanted: tuple[bool, ...]) -> set[str]:
+    rules = [rule for rule, is_wanted in zip(derivatives, wanted, strict=False) if is_wanted]
+    return {name for rule in rules if rule for name in _parameters(rule)}
+
+
+def _keys_read(derivatives: tuple[Derivative, ...], wanted: tuple[bool, ...], _: Any) -> set[str]:
+    return _keys_by_wanted(derivatives, wanted)
+
+
 def _gradient(
     derivatives: Sequence[Derivative],
     options: tuple[str, ...],
@@ -105,8 +116,9 @@ def _gradient(
     known = {"f": f, **saved, **dict(zip(options, attributes, strict=True))}
     known |= numbered("shape", [spec.shape for spec in specs])
     gradients: list[Any] = [None] * len(specs)
+    wanted = saved.get("wanted")
     for position, (rule, spec) in enumerate(zip(derivatives, specs, strict=False)):
-        if rule and dtypes.is_float(spec.dtype):
+        if rule and dtypes.is_float(spec.dtype) and (not wanted or wanted[position]):
             gradients[position] = fitted(f, rule(*map(known.__getitem__, _parameters(rule))), spec)
     return tuple(gradients)
 

@@ -1,5 +1,6 @@
 """Operators that work on each element alone, after broadcasting."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -229,7 +230,7 @@ TERNARY: dict[str, tuple[Any, ...]] = {
 
 
 def define_elementwise(
-    name: str, summary: str, function: Callable[..., Any], *derivatives: Derivative
+    name: str, summary: str, function: Callable[..., Any], *derivatives: Derivative, **traits: Any
 ) -> ArrayOperator:
     def infer(*specs: Spec) -> Spec:
         shape = specs[0].shape
@@ -237,27 +238,56 @@ def define_elementwise(
             shape = shapes.broadcast(*(spec.shape for spec in specs))
         return Spec(shape, result_type(function, specs))
 
-    return define(name, summary, function, infer, *derivatives, is_elementwise=True)
+    return define(name, summary, function, infer, *derivatives, is_elementwise=True, **traits)
 
 
 OPERATORS = {
-    name: define_elementwise(name, *row) for name, row in (UNARY | BINARY | TERNARY).items()
+    name: define_elementwise(name, *row, is_view=name in ("real", "imag"))
+    for name, row in (UNARY | BINARY | TERNARY).items()
 }
 ASTYPE = define(
     "astype", "x in another type", _astype, _infer_astype, lambda dy: dy, options=("dtype",)
 )
 
 
-def operand_types(operator: ArrayOperator, given: tuple[Any, ...]) -> tuple[DType, ...]:
+def _erf(x: Any) -> Any:
+    x = np.asarray(x)
+    if x.dtype.kind == "c":
+        raise TypeError("erf takes real numbers")
+    values = np.frompyfunc(math.erf, 1, 1)(x.astype(np.float64))
+    return np.asarray(values, np.float64).astype(dtypes.inexact(x.dtype))
+
+
+def _narrow(x: Array, dtype: DType) -> Array:
+    limits = np.iinfo(dtype)
+    if not limits.min <= int(x) <= limits.max:
+        raise DTypeError(f"Python integer {x} out of bounds for {dtype}")
+    return x.astype(dtype)
+
+
+# fmt: off
+OPERATORS["erf"] = define_elementwise(
+    "erf", "The error function", _erf,
+    lambda f, dy, x: dy * f.exp(-x * x) * (2 / math.sqrt(math.pi)), in_numpy=False)
+NARROW = define("narrow", "An integer in a smaller type, which must hold it", _narrow,
+                _infer_astype, options=("dtype",))
+STOP_GRADIENT = define("stop_gradient", "x, as a constant to every gradient", np.ndarray.view,
+                       lambda x: x, is_view=True)
+# fmt: on
+
+
+@functools.lru_cache(None, typed=True)  # A dtype equals the Python class that it stands for.
+def operand_types(name: str, *given: Any) -> tuple[DType, ...]:
     """The types in which an elementwise operator computes.
 
     `given` has a dtype for each array, and the class (`float`, say) of each Python number.
     """
-    function = operator.function
+    function = OPERATORS[name].function
     if isinstance(function, np.ufunc):
         strong = tuple(dtypes.BOOL if type_ is bool else type_ for type_ in given)
         return tuple(function.resolve_dtypes((*strong, None))[:-1])
     samples = [type_() if isinstance(type_, type) else type_ for type_ in given]
-    if operator.name == "where":
-        return (dtypes.BOOL, *[np.result_type(*samples[1:])] * 2)
-    return (np.result_type(*samples),) * len(given)
+    if name == "where":
+        return (dtypes.BOOL, *[dtypes.promoted(*samples[1:])] * 2)
+    dtype = dtypes.promoted(*samples)
+    return (dtypes.inexact(dtype) if name == "erf" else dtype,) * len(given)

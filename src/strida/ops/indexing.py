@@ -21,6 +21,9 @@ Key = tuple[bool, ...]
 
 
 def _numpy_key(key: Key, indices: Any) -> tuple[Any, ...]:
+    for index in indices:  # NumPy would count these from the end.
+        if index.dtype == np.uint64 and index.max(initial=0) >= 2**63:
+            raise IndexError(f"index {index.max()} is out of bounds")
     remaining = iter(indices)
     return tuple(next(remaining) if indexed else slice(None) for indexed in key)
 

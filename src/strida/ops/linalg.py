@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from strida.core import shapes
+from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
@@ -20,6 +20,28 @@ def _matrices(x: Spec, square: bool) -> tuple[Shape, int, int]:
     return x.shape[:-2], x.shape[-2], x.shape[-1]
 
 
+def _taking_halves(function: Callable[..., Any], arrays: int = 1) -> Callable[..., Any]:
+    """LAPACK has no half types, so they are computed in float32 and rounded."""
+
+    def call(*arguments: Any) -> Any:
+        given = arguments[:arrays]
+        if not any(x.itemsize == 2 and dtypes.is_float(x.dtype) for x in given):
+            return function(*arguments)
+        dtype = dtypes.promoted(*(x.dtype for x in given))
+        results = function(
+            *(x.astype(dtypes.accumulator(dtype)) for x in given), *arguments[arrays:]
+        )
+        parts = results if isinstance(results, tuple) else (results,)
+        rounded = tuple(part if part.dtype.kind == "c" else part.astype(dtype) for part in parts)
+        return rounded if isinstance(results, tuple) else rounded[0]
+
+    return call
+
+
+_solve = _taking_halves(np.linalg.solve, 2)
+_numpy_pinv = _taking_halves(lambda x, rtol: np.linalg.pinv(x, rtol=rtol))
+
+
 def _define(
     name: str,
     summary: str,
@@ -30,6 +52,7 @@ def _define(
     options: tuple[str, ...] = (),
 ) -> ArrayOperator:
     """`results(rows, columns, *options)` gives the shapes for one matrix."""
+    function = _taking_halves(function)
 
     def infer(x: Spec, *attributes: Any) -> list[Spec]:
         stack, rows, columns = _matrices(x, square)
@@ -61,7 +84,7 @@ def _infer_solve(a: Spec, b: Spec) -> Spec:
     if not b.ndim or b.shape[-2:][0] != size:
         raise ShapeError(f"matrices of shape {a.shape} need {size} rows, not shape {b.shape}")
     shape = shapes.broadcast(stack, b.shape[:-2]) + b.shape[-2:]
-    return Spec(shape, result_type(np.linalg.solve, [a, b]))
+    return Spec(shape, result_type(_solve, [a, b]))
 
 
 def _solve_by_right(f: Operators, dy: Any, x: Any, shape2: Shape) -> Any:
@@ -148,17 +171,17 @@ def _pinv_derivative(dy: Any, x: Any, y: Any) -> Any:
     return off_columns @ y @ y.mT + y.mT @ y @ off_rows - y.mT @ dy @ y.mT
 
 
-def _pinv(x: Array, rtol: Array) -> Array:
+def _pinv(x: Array, rtol: Array) -> Any:
     if not x.size:  # NumPy would skip its checks, and keep an integer type.
         return np.empty(*_infer_pinv(Spec(x.shape, x.dtype), Spec(rtol.shape, rtol.dtype)))
-    return np.linalg.pinv(x, rtol=rtol)
+    return _numpy_pinv(x, rtol)
 
 
 def _infer_pinv(x: Spec, rtol: Spec) -> Spec:
     stack, rows, columns = _matrices(x, square=False)
     if shapes.broadcast(stack, rtol.shape) != stack:
         raise ShapeError(f"rtol has shape {rtol.shape} for a stack of shape {stack}")
-    return Spec((*stack, columns, rows), result_type(np.linalg.pinv, [x]))
+    return Spec((*stack, columns, rows), result_type(_numpy_pinv, [x], 0.0))
 
 
 # fmt: off
@@ -185,6 +208,6 @@ SVD = _define("svd", "The singular value decomposition", np.linalg.svd, _svd_sha
 SVDVALS = _define("svdvals", "Singular values", np.linalg.svdvals,
                   lambda rows, columns: [(min(rows, columns),)], _svdvals_derivative, square=False)
 PINV = define("pinv", "The pseudo-inverse", _pinv, _infer_pinv, _pinv_derivative)
-SOLVE = define("solve", "The solution of a linear system", np.linalg.solve, _infer_solve,
+SOLVE = define("solve", "The solution of a linear system", _solve, _infer_solve,
                _solve_by_matrix, _solve_by_right)
 # fmt: on

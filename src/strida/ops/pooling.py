@@ -2,8 +2,10 @@
 
 A gradient operator takes (x, dy). It may also be given y, which a back end is free to use or to
 work out again, and it may take dy alone where `Pooling.gradient_reads_x` is false.
+With `Pooling.tags` it takes the tags in place of x.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,11 +15,13 @@ import numpy as np
 from strida.core import dtypes
 from strida.core.errors import ArgumentError, ShapeError
 from strida.core.spec import Spec
-from strida.core.window import Geometry
-from strida.ops import pooling_reference
+from strida.core.window import Geometry, ceil_div
+from strida.ops import pooling_curvature, pooling_reference
 from strida.ops.pooling_attributes import Pooling
 from strida.ops.registry import Emit, Operator, add
 
+TAG = np.dtype("uint8")
+MOST_TAGGED_OVERLAP = 15
 MOST_TAPS = 2**53
 # Exact means of wide integers divide in 64-bit steps, with 32 bits to spare for the divisor.
 MOST_TAPS_OF_WIDE_INTEGERS = 2**31 - 1
@@ -40,13 +44,17 @@ def _infer(inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...]:
     (x,) = inputs
     shape = _checked_geometry(x, pooling).output_shape
     y = Spec(shape, pooling.result_type(x.dtype))
-    return (y, Spec(shape, np.dtype("int64"))) if pooling.return_indices else (y,)
+    return (
+        (y, Spec(shape, TAG if pooling.tags else dtypes.INT64)) if pooling.return_indices else (y,)
+    )
 
 
 def _infer_gradient(inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...]:
     dy = inputs[:2][-1]
     dtypes.require(dy.dtype, dtypes.FLOATS, "dy")
-    if len(inputs) > 1:
+    if pooling.tags and inputs[0] != Spec(dy.shape, TAG):
+        raise ShapeError(f"the tags are {inputs[0]}, but dy is {dy}")
+    if len(inputs) > 1 and not pooling.tags:
         x = inputs[0]
     elif pooling.input_shape is None or pooling.gradient_reads_x:
         raise ArgumentError("this gradient depends on the values of x, so its shape is not enough")
@@ -61,11 +69,27 @@ def _infer_gradient(inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...
 def _gradient(
     name: str, emit: Emit, saved: Mapping[str, Any], inputs: Sequence[Spec], pooling: Pooling
 ) -> tuple[Any, ...]:
-    operands = [saved["x"], saved["dy"]] if pooling.gradient_reads_x else [saved["dy"]]
-    if pooling.selects:
-        operands.append(saved["y"])
+    first = "y2" if pooling.tags else "x" if pooling.gradient_reads_x else ""
+    operands = [saved[key] for key in (first, "dy", "y") if key in saved]
     attributes = pooling._replace(return_indices=False, input_shape=inputs[0].shape)
     return (emit(f"{name}_grad", operands, attributes),)
+
+
+def _reads(wanted: tuple[bool, ...], pooling: Pooling) -> set[str]:
+    return {"y2"} if pooling.tags else {"x"} if pooling.gradient_reads_x else set()
+
+
+def _with_tags(inputs: Sequence[Spec], pooling: Pooling) -> Pooling:
+    """Where one byte for each result can stand in for x, the backward pass is quicker too."""
+    if not pooling.selects or pooling.ties != "first":
+        return pooling
+    if pooling.nodata is not None or pooling.return_indices:
+        return pooling
+    windows = pooling.geometry(inputs[0].shape).windows
+    fits = math.prod(w.extent for w in windows) <= 256 and not any(w.adaptive for w in windows)
+    # Under more windows, a cell is slow to ask each for its tag, and true indices are scattered.
+    pays = math.prod(ceil_div(w.window, w.stride) for w in windows) <= MOST_TAGGED_OVERLAP
+    return pooling._replace(return_indices=True, tags=True) if fits and pays else pooling
 
 
 # With `nodata`, the gradients of sums and averages read "x" too, to find the missing cells.
@@ -79,8 +103,11 @@ FAMILY = {
     "adaptive_avg_pool": ("The mean of each bin", {"dy"}),
 }
 
+# fmt: off
 for _name, (_summary, _needs) in FAMILY.items():
-    _rule = partial(_gradient, _name)
-    add(Operator(_name, _summary, _infer, pooling_reference.forward, _rule, frozenset(_needs)))
-    _summary = f"The gradient of {_name}"
-    add(Operator(f"{_name}_grad", _summary, _infer_gradient, pooling_reference.backward))
+    add(Operator(_name, _summary, _infer, pooling_reference.forward,
+                 partial(_gradient, _name), frozenset(_needs), _reads, _with_tags))
+    add(Operator(f"{_name}_grad", f"The gradient of {_name}", _infer_gradient,
+                 pooling_reference.backward, partial(pooling_curvature.gradient, _name),
+                 frozenset({"dy", "x"})))
+# fmt: on

@@ -24,6 +24,10 @@ class Pooling(NamedTuple):
     # For a gradient that is not given x. Shapes cannot be worked back from dy: pooling 161
     # and 162 cells with window 3 and stride 2 both give 80.
     input_shape: Shape | None = None
+    # Whether the indices are *tags*: one byte that tells apart the cells of a window, which a
+    # gradient can take in place of x. A cell's tag is its row-major index modulo 256, in a plane
+    # whose rows are only as long as the window's.
+    tags: bool = False
 
     @property
     def selects(self) -> bool:
@@ -32,7 +36,7 @@ class Pooling(NamedTuple):
 
     @property
     def gradient_reads_x(self) -> bool:
-        return self.reducer not in ("avg", "sum") or self.nodata is not None
+        return not self.tags and (self.reducer not in ("avg", "sum") or self.nodata is not None)
 
     def geometry(self, shape: Shape) -> Geometry:
         return geometry_of(self.config, shape)

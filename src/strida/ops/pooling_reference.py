@@ -41,7 +41,7 @@ def _axis_taps(windows: Windows) -> Array:
     return table
 
 
-def _taps(geometry: Geometry) -> Array:
+def taps_of(geometry: Geometry) -> Array:
     """For each window and tap, the cell's index in its plane, or PADDING or ABSENT."""
     table = np.zeros((1, 1), np.int64)
     for windows in geometry.windows:
@@ -52,12 +52,22 @@ def _taps(geometry: Geometry) -> Array:
     return table
 
 
+def tags_of(geometry: Geometry) -> Array:
+    """For each window and real tap, the cell's tag."""
+    sizes = [windows.size for windows in geometry.windows]
+    tags = np.zeros((), np.int64)
+    cells = np.unravel_index(np.maximum(taps_of(geometry), 0), sizes)
+    for coordinates, windows in zip(cells, geometry.windows, strict=True):
+        tags = tags * windows.extent + coordinates
+    return tags.astype(np.uint8)
+
+
 class _Gathered:
     """The taps of every window of every plane, as arrays of (planes, windows, taps)."""
 
     def __init__(self, x: Array, pooling: Pooling) -> None:
         self.geometry = pooling.geometry(x.shape)
-        self.taps = _taps(self.geometry)
+        self.taps = taps_of(self.geometry)
         self.nodata = pooling.nodata_in(x.dtype)
         self.planes = to_planes(x, self.geometry.axes)
         self.values = _widened(self.planes)[:, np.maximum(self.taps, 0)]
@@ -127,7 +137,9 @@ def forward(inputs: Sequence[Array], pooling: Pooling) -> tuple[Array, ...]:
         results[0][empty] = windows.nodata
     if pooling.return_indices:
         first = windows.equal_to(reduced).argmax(axis=-1)
-        results.append(np.where(empty, -1, windows.taps[np.arange(len(windows.taps)), first]))
+        table = tags_of(windows.geometry) if pooling.tags else windows.taps
+        picked = table[np.arange(len(table)), first]
+        results.append(picked if pooling.tags else np.where(empty, -1, picked))
     geometry = windows.geometry
     return tuple(from_planes(result, geometry.output_shape, geometry.axes) for result in results)
 
@@ -166,11 +178,20 @@ def _shares(windows: _Gathered, dy: Array, y: Array | None, pooling: Pooling) ->
 @np.errstate(all="ignore")
 def backward(inputs: Sequence[Array], pooling: Pooling) -> tuple[Array, ...]:
     dy = inputs[:2][-1]
-    x = inputs[0] if len(inputs) > 1 else np.zeros(pooling.input_shape or (), dy.dtype)
+    x = (
+        inputs[0]
+        if len(inputs) > 1 and not pooling.tags
+        else np.zeros(pooling.input_shape or (), dy.dtype)
+    )
     windows = _Gathered(x, pooling)
     axes = windows.geometry.axes
     y = _widened(to_planes(inputs[2], axes)) if len(inputs) > 2 else None
-    shares = _shares(windows, _widened(to_planes(dy, axes))[..., None], y, pooling)
+    incoming = _widened(to_planes(dy, axes))[..., None]
+    if pooling.tags:
+        is_tagged = to_planes(inputs[0], axes)[..., None] == tags_of(windows.geometry)
+        shares = np.where(is_tagged, incoming, 0.0)
+    else:
+        shares = _shares(windows, incoming, y, pooling)
     dx = np.zeros(windows.planes.shape)
     for window, tap in itertools.product(*map(range, windows.taps.shape)):
         if windows.taps[window, tap] >= 0:

@@ -101,7 +101,7 @@ def _widened(x: Spec, dtype: DType | None) -> DType:
     return result_type(np.add.reduce, [x]) if dtype is None else dtype
 
 
-def _folded_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+def folded_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     """As in NumPy, axis 0 or -1 of an array without axes folds nothing."""
     if not ndim and np.issubdtype(type(axis), np.integer) and axis in (0, -1):
         return ()
@@ -109,7 +109,7 @@ def _folded_axes(axis: Any, ndim: int) -> tuple[int, ...]:
 
 
 def _folded_shape(x: Spec, axis: Any, keepdims: bool, needs_elements: bool = False) -> Shape:
-    axes = _folded_axes(axis, x.ndim)
+    axes = folded_axes(axis, x.ndim)
     if needs_elements and any(x.shape[axis] == 0 for axis in axes):
         raise ShapeError(f"it needs at least one element, but {x} has none along axes {axes}")
     return shapes.reduced_shape(x.shape, axes, keepdims)
@@ -145,7 +145,7 @@ def _infer_running(x: Spec, axis: int, dtype: DType | None, include_initial: boo
 
 def _unfolded(f: Operators, value: Any, shape: Shape, axis: Any) -> Any:
     """A result with its folded axes back, at extent 1."""
-    kept = shapes.reduced_shape(shape, _folded_axes(axis, len(shape)), keepdims=True)
+    kept = shapes.reduced_shape(shape, folded_axes(axis, len(shape)), keepdims=True)
     return value if value.shape == kept else f.reshape(value, to=kept)
 
 
@@ -154,7 +154,7 @@ def _sum_derivative(f: Operators, dy: Any, shape: Shape, axis: Any) -> Any:
 
 
 def _mean_derivative(f: Operators, dy: Any, shape: Shape, axis: Any) -> Any:
-    count = math.prod(shape[n] for n in _folded_axes(axis, len(shape)))
+    count = math.prod(shape[n] for n in folded_axes(axis, len(shape)))
     wide = cast(f, dy, dtypes.accumulator(dy.dtype))
     return _sum_derivative(f, wide / max(count, 1), shape, axis)
 
@@ -165,7 +165,7 @@ def _as_multiplied(f: Operators, x: Any, dy: Any) -> Any:
 
 
 def _var_derivative(f: Operators, dy: Any, x: Any, axis: Any, correction: float) -> Any:
-    count = math.prod(x.shape[n] for n in _folded_axes(axis, x.ndim))
+    count = math.prod(x.shape[n] for n in folded_axes(axis, x.ndim))
     wide = f.astype(x, dtype=dtypes.accumulator(x.dtype))
     deviations = wide - f.mean(wide, axis=axis, keepdims=True)
     return deviations * (2 / freedom(count, correction)) * _unfolded(f, dy, x.shape, axis)
@@ -212,14 +212,19 @@ def _running_sum_derivative(f: Operators, dy: Any, axis: int, include_initial: b
 def _running_prod_derivative(
     f: Operators, dy: Any, x: Any, axis: int, include_initial: bool
 ) -> Any:
-    """Only the first zero of a line needs care: all that follows it has no effect."""
-    x, dy = _as_multiplied(f, x, dy), _without_initial(f, dy, axis, include_initial)
-    is_first_zero = (x == 0) & (f.cumulative_sum(x == 0, axis=axis) == 1)
-    usual, at_zero = (
-        _sums_to_the_end(f, dy * f.cumulative_prod(factors, axis=axis), axis)
-        for factors in (x, f.where(is_first_zero, 1, x))
-    )
-    return f.where(is_first_zero, at_zero, usual / f.where(x == 0, 1, x))
+    """The product before each element, times all that follows it. No zero is divided by."""
+    x, axis = _as_multiplied(f, x, dy), axis % x.ndim
+
+    def part(value: Any, start: int | None, stop: int | None) -> Any:
+        return f.index(value, key=shapes.along(axis, slice(start, stop)))
+
+    # following[i] = dy[i] + x[i + 1] * following[i + 1], in steps that double.
+    following, factors, step = _without_initial(f, dy, axis, include_initial), part(x, 1, None), 1
+    while step < x.shape[axis]:
+        nearer = part(following, None, -step) + factors * part(following, step, None)
+        following = f.concat(nearer, part(following, -step, None), axis=axis)
+        factors, step = part(factors, None, -step) * part(factors, step, None), 2 * step
+    return part(f.cumulative_prod(x, axis=axis, include_initial=True), None, -1) * following
 
 
 _infer_extreme = _infer_fold(None, needs_elements=True)

@@ -1,7 +1,7 @@
 """The table of operators."""
 
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -32,6 +32,25 @@ class Operator:
     # The keys of `saved` that the gradient rule reads: "dy", "x", "y" or "indices". Further inputs
     # and results are "x2", "y2", "dy2" and so on, and are declared under the name of the first.
     grad_needs: frozenset[str] = frozenset()
+    # reads(wanted, attributes) gives the very keys that the rule reads, where that can be fewer.
+    # `saved["wanted"]` then says for each input whether its gradient is wanted.
+    reads: Callable[[tuple[bool, ...], Any], set[str]] | None = None
+    # for_gradient(specs, attributes) may give attributes that add a result for the rule to read.
+    for_gradient: Callable[[Sequence[Spec], Any], Any] | None = None
+
+    def keys_read(self, wanted: tuple[bool, ...], attributes: Any) -> Container[str]:
+        if self.reads:
+            return self.reads(wanted, attributes)
+        return _Declared(self.grad_needs)
+
+
+@dataclass(frozen=True)
+class _Declared:
+    needs: frozenset[str]
+
+    def __contains__(self, key: Any) -> bool:
+        kind = key.rstrip("0123456789")
+        return kind in self.needs or (kind == "x" and key != "x" and "indices" in self.needs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +62,7 @@ class ArrayOperator(Operator):
     options: tuple[str, ...] = ()
     is_elementwise: bool = False
     is_view: bool = False
+    in_numpy: bool = True  # If not, `function` is only a reference, and eager calls use a kernel.
 
 
 _OPERATORS: dict[str, Operator] = {}

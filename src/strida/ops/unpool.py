@@ -64,7 +64,13 @@ def _reference(inputs: Sequence[Array], unpooling: Unpooling) -> tuple[Array, ..
 def _gradient(
     emit: Emit, saved: Mapping[str, Any], inputs: Sequence[Spec], unpooling: Unpooling
 ) -> tuple[Any, ...]:
-    return emit("max_unpool_grad", [saved["dy"], saved["indices"]], unpooling), None
+    return emit("max_unpool_grad", [saved["dy"], saved["x2"]], unpooling), None
+
+
+def _second_gradient(
+    emit: Emit, saved: Mapping[str, Any], inputs: Sequence[Spec], unpooling: Unpooling
+) -> tuple[Any, ...]:
+    return emit("max_unpool", [saved["dy"], saved["x2"]], unpooling), None
 
 
 def _infer_gradient(inputs: Sequence[Spec], unpooling: Unpooling) -> tuple[Spec, ...]:
@@ -92,14 +98,10 @@ def _gradient_reference(inputs: Sequence[Array], unpooling: Unpooling) -> tuple[
     return (from_planes(result, indices.shape, axes),)
 
 
-add(
-    Operator(
-        "max_unpool",
-        "Each value at its index, and zero elsewhere",
-        _infer,
-        _reference,
-        _gradient,
-        frozenset({"dy", "indices"}),
-    )
-)
-add(Operator("max_unpool_grad", "The gradient of max_unpool", _infer_gradient, _gradient_reference))
+_NEEDS = frozenset({"dy", "indices"})
+# fmt: off
+add(Operator("max_unpool", "Each value at its index, and zero elsewhere",
+             _infer, _reference, _gradient, _NEEDS))
+add(Operator("max_unpool_grad", "The gradient of max_unpool",
+             _infer_gradient, _gradient_reference, _second_gradient, _NEEDS))
+# fmt: on

@@ -7,6 +7,7 @@ import pytest
 import strida as sd
 from strida.backends.cpu import runtime, target
 from strida.backends.cpu.threads import ThreadPool
+from strida.kernel.calling import NO_ARRAY
 from strida.kernel.control import finish, loop, when
 from strida.kernel.types import INT64
 from tests.support.kernels import launch_of, python
@@ -155,13 +156,18 @@ def test_idle_workers_use_no_processor_time():
 def test_launches_can_have_different_buffers(pool):
     arrays = (np.zeros(1, np.int64), np.zeros(1, np.int64))
     launch = launch_of(count_visits, arrays[:1])
-    second = launch._replace(first_buffer=1)
+    second = launch._replace(buffers=((1, 0),))
     assert pool.program([launch, second, second], target.host())(arrays) == 0
     assert [array[0] for array in arrays] == [1, 2]
 
 
-def test_too_many_arrays_are_refused(pool):
-    assert pool.program([], target.host())((np.zeros(1),) * 64) == runtime.TOO_MANY_BUFFERS
+def test_a_buffer_may_lie_inside_an_array_or_at_an_address(pool):
+    counts = np.zeros(3, np.int64)
+    launch = launch_of(count_visits, [counts])
+    places = [(300, 8), (NO_ARRAY, counts[2:].ctypes.data)]
+    launches = [launch._replace(buffers=(place,)) for place in places]
+    assert pool.program(launches, target.host())((counts,) * 301) == 0
+    assert counts.tolist() == [0, 1, 1]
 
 
 def test_a_generator_cannot_hide_state_from_the_cache(pool):

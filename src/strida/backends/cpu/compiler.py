@@ -50,7 +50,7 @@ def load(identity: str, target: Target, build: Build) -> Compiled:
 
 
 def _load(identity: str, target: Target, build: Build) -> Compiled:
-    key = hashlib.sha256(f"{identity} {target} {_generator_digest()}".encode()).hexdigest()
+    key = hashlib.sha256(f"{identity} {target} {generator_digest()}".encode()).hexdigest()
     symbol = f"strida_{key}"
     entry = None if settings.debug_level() >= settings.DEBUG_SOURCE else cache.read(key)
     if entry is None:
@@ -124,7 +124,7 @@ def file_digest(path: str | Path) -> str:
 
 
 @functools.cache
-def _generator_digest() -> str:
+def generator_digest() -> str:
     root = Path(__file__).parents[2]
     paths = (path for package in GENERATING_PACKAGES for path in (root / package).rglob("*.py"))
     return " ".join([llvmlite.__version__, *map(file_digest, sorted(paths))])

@@ -6,18 +6,18 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from strida import ops
-from strida.backends.cpu import target
+from strida.backends.cpu import compiler, target
 from strida.backends.cpu.buffers import BufferPool
-from strida.backends.cpu.kernels import PLANNERS
-from strida.backends.cpu.runtime import MOST_BUFFERS, OUT_OF_MEMORY, TOO_MANY_BUFFERS
+from strida.backends.cpu.kernels import KERNELS
+from strida.backends.cpu.runtime import OUT_OF_MEMORY, STATUS_BITS
 from strida.backends.cpu.threads import Program, ThreadPool
 from strida.core import settings
-from strida.core.device import Runner
+from strida.core.device import Failure, Runner
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DeviceError
 from strida.core.spec import Strided
 from strida.kernel.calling import Launch
+from strida.ops.failures import explain_failure
 
 
 class CpuDevice:
@@ -41,6 +41,10 @@ class CpuDevice:
         plural = "s" if threads > 1 else ""
         return f"{current.processor}, {current.instruction_set}, {threads} thread{plural}"
 
+    @property
+    def identity(self) -> str:
+        return f"{target.current()} {compiler.generator_digest()}"
+
     def get_num_threads(self) -> int:
         return self._threads or settings.whole_number(
             "STRIDA_NUM_THREADS", _usable_cores(), least=1
@@ -53,7 +57,7 @@ class CpuDevice:
         self._pool.resize(self._threads)
 
     def has_kernel(self, operator: str) -> bool:
-        return operator in PLANNERS
+        return operator in KERNELS
 
     def allocator(self, tensor: Strided) -> Callable[[], Array]:
         return self._buffers.allocator(tensor)
@@ -61,27 +65,43 @@ class CpuDevice:
     def prepare(
         self, operator: str, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
     ) -> Runner:
-        program = self.program(PLANNERS[operator](target.current(), inputs, outputs, attributes))
+        program = self.program(self.plan(operator, inputs, outputs, attributes))
 
         def run(arrays: tuple[Array, ...]) -> None:
             if status := program(arrays):
-                _explain(status, operator, arrays[: len(inputs)], attributes)
+                _failure(status)
+                explain_failure(operator, arrays[: len(inputs)], attributes)
 
         return run
+
+    def choices(self, operator: str) -> int:
+        return len(KERNELS[operator].choices) or 1
+
+    def plan(
+        self,
+        operator: str,
+        inputs: Sequence[Strided],
+        outputs: Sequence[Strided],
+        attributes: Any,
+        choice: int = 0,
+    ) -> Any:
+        plan, choices = KERNELS[operator]
+        return plan(target.current(), inputs, outputs, attributes, *choices[choice : choice + 1])
+
+    def link(self, launches: Sequence[Launch]) -> Callable[[tuple[Array, ...]], Failure | None]:
+        program = self.program(launches)
+        return lambda arrays: _failure(status) if (status := program(arrays)) else None
 
     def program(self, launches: Sequence[Launch]) -> Program:
         self._pool.resize(self.get_num_threads())
         return self._pool.program(launches, target.current())
 
 
-def _explain(status: int, operator: str, inputs: Sequence[Array], attributes: Any) -> None:
+def _failure(status: int) -> Failure:
+    """Raises an error itself, unless the data is at fault."""
     if status == OUT_OF_MEMORY:
         raise DeviceError("out of memory for the kernel's scratch space")
-    if status == TOO_MANY_BUFFERS:
-        raise DeviceError(f"one call takes at most {MOST_BUFFERS} arrays")
-    # A kernel only says that its data is at fault. The reference raises the error that says how.
-    ops.get(operator).reference(inputs, attributes)
-    raise DeviceError("an input changed while the kernel was reading it")
+    return Failure(status >> STATUS_BITS)
 
 
 def _usable_cores() -> int:

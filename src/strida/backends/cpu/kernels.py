@@ -1,20 +1,40 @@
 """The CPU's table from operator to kernel."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
-from strida.backends.cpu import unpool
+from strida.backends.cpu import matmul, unpool
+from strida.backends.cpu.loops import fused, gather
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window import backward, forward
 from strida.core.spec import Strided
 from strida.kernel.calling import Launch
+from strida.ops.expression import Expression, Loop, Term
 from strida.ops.pooling import FAMILY as POOLING
 
-# plan(target, inputs, outputs, attributes) picks kernels and works out their sizes.
-Planner: TypeAlias = Callable[[Target, Sequence[Strided], Sequence[Strided], Any], list[Launch]]
 
-PLANNERS: dict[str, Planner] = {
-    **dict.fromkeys(POOLING, forward.plan),
-    **{f"{name}_grad": backward.plan for name in POOLING},
-    "max_unpool": unpool.plan,
+class Kernel(NamedTuple):
+    # plan(target, inputs, outputs, attributes) picks generators and works out their sizes.
+    plan: Callable[..., list[Launch] | None]
+    # What tuning may pass as a further argument. The first is the default.
+    choices: Sequence[Any] = ()
+
+
+def _plan_erf(
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
+) -> list[Launch]:
+    (x,), (y,) = inputs, outputs
+    terms = (Term("astype", (0,), y.dtype), Term("erf", (1,), y.dtype))
+    return fused.plan(target, inputs, outputs, Loop(Expression((x.dtype,), terms, (2,)), x.shape))
+
+
+KERNELS: dict[str, Kernel] = {
+    **dict.fromkeys(POOLING, Kernel(forward.plan, forward.CHOICES)),
+    **{f"{name}_grad": Kernel(backward.plan, backward.CHOICES) for name in POOLING},
+    "erf": Kernel(_plan_erf),
+    "gather": Kernel(gather.plan),
+    "loop": Kernel(fused.plan, fused.CHOICES),
+    "matmul": Kernel(matmul.plan, matmul.CHOICES),
+    "max_unpool": Kernel(unpool.plan),
+    "scatter_add": Kernel(gather.plan_scatter),
 }

@@ -29,11 +29,13 @@ BINARY = {
     "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
     "ne": ("fcmp une", "icmp ne", "icmp ne"),
 }
+ROUNDINGS = ("ceil", "floor", "rint", "trunc")
 INTRINSICS = {
     "min": ("minimum", "smin", "umin"),
     "max": ("maximum", "smax", "umax"),
     "abs": ("fabs", None, None),
     "sqrt": ("sqrt", None, None),
+    **{name: (name, None, None) for name in ROUNDINGS},
     "multiply_add": ("fmuladd", None, None),
 }
 ATOMIC_UPDATES = {"atomic_add": "add", "atomic_swap": "xchg"}
@@ -203,6 +205,8 @@ class _FunctionPrinter:
     def _print_intrinsic(self, node: Node) -> str:
         if node.op in ("min", "max") and node.type.is_float and self.target.is_x86:
             return self._print_x86_extreme(node)
+        if node.op in ROUNDINGS and not self.target.rounds_floats:
+            raise DeviceError(f"rounding needs SSE4.1, which {self.target.processor} lacks")
         name = f"{_variant(INTRINSICS, node)}.{_suffix(node.type)}"
         return self.intrinsic(name, _type(node.type), *map(self.argument, node.operands))
 
@@ -279,6 +283,14 @@ class _FunctionPrinter:
         name, type = f"masked.load.{_suffix(node.type)}.p0", _type(node.type)
         return self.intrinsic(name, type, address, ("i32", "1"), mask, (type, "zeroinitializer"))
 
+    def _print_gather(self, node: Node) -> str:
+        address, offsets, mask = node.operands
+        element, type, lanes = _type(node.type.vector(1)), _type(node.type), node.type.lanes
+        places = self.assign(f"getelementptr {element}, {self.all_typed([address, offsets])}")
+        arguments = (_vector("ptr", lanes), places), ("i32", "1"), self.argument(mask)
+        name = f"masked.gather.{_suffix(node.type)}.v{lanes}p0"
+        return self.intrinsic(name, type, *arguments, (type, "zeroinitializer"))
+
     def _print_masked_store(self, node: Node) -> None:
         address, value, mask = map(self.argument, node.operands)
         name = f"masked.store.{_suffix(node.operands[1].type)}.p0"
@@ -323,6 +335,16 @@ class _FunctionPrinter:
     def _print_call_at(self, node: Node) -> str:
         address, *arguments = node.operands
         return self.call(_type(node.type), self.name(address), self.all_typed(arguments))
+
+    def _print_call_library(self, node: Node) -> str:
+        type, name = _type(node.type), node.detail + "f" * (node.type.bits == 32)
+        parameters = ", ".join([type] * len(node.operands))
+        # A direct call would need a linkage table, for which the JIT's memory has no room.
+        self.declarations[name] = (
+            f"declare {type} @{name}({parameters})\n@{name}.address = internal global ptr @{name}"
+        )
+        address = self.assign(f"load volatile ptr, ptr @{name}.address")
+        return self.call(type, address, self.all_typed(node.operands))
 
     def _print_return(self, node: Node) -> None:
         self.do(f"ret {self.all_typed(node.operands) or 'void'}")

@@ -29,11 +29,12 @@ from strida.kernel.values import Index, Value, constant, minimum, where
 
 MOST_THREADS = 256
 MOST_CHUNKS = 2**31 - 1  # A run's two ends share one word.
-MOST_BUFFERS = 16
+MOST_BUFFERS = 256  # For one launch.
 # Statuses below zero are the runtime's own.
 OUT_OF_MEMORY = -1
-TOO_MANY_BUFFERS = -2
+STATUS_BITS = 8  # Above them, a program gives the position of the launch that failed.
 CACHE_LINE = 64
+MOST_KEPT_SCRATCH = 8 * 2**20  # For each thread.
 # About 0.1 ms, which bridges the Python code between two calls. Waking a sleeper takes far longer
 # than a small kernel.
 SPINS = 4000
@@ -79,6 +80,7 @@ class SeatWord(enum.IntEnum):
     ASLEEP = 1
     LOCK = 2
     NUMBER = 3
+    SCRATCH = 4  # Its address, and in the next word its size.
     WORDS = 16
 
 
@@ -87,8 +89,9 @@ class LaunchWord(enum.IntEnum):
     CHUNKS = 1
     SCRATCH_BYTES = 2
     SIZES = 3
-    FIRST_BUFFER = 4  # Where the kernel's buffers start in the program's table of them.
-    WORDS = 5
+    BUFFERS = 4  # The address of the pairs in `Launch.buffers`.
+    BUFFER_COUNT = 5  # Negative if it has none.
+    WORDS = 6
 
 
 class ProgramWord(enum.IntEnum):
@@ -112,15 +115,8 @@ def _run_on_arrays(table: Value, arrays: Value) -> Value:
     """
     program = _words(_first_field(table, ADDRESS))
     pool = _words(program[ProgramWord.POOL])
-    items = (Pointer(arrays, UINT8) + tuple.__basicsize__).to(ADDRESS)
-    count = _first_field(arrays, INT64)
-    with when(count > MOST_BUFFERS):
-        finish(_service(pool, "PyLong_FromLongLong", ADDRESS, TOO_MANY_BUFFERS))
-    buffers = local_array(INT64.vector(MOST_BUFFERS)).to(ADDRESS)
-    with loop(0, count) as position:
-        buffers[position] = _first_field(items[position], ADDRESS)
     thread_state = _service(pool, "PyEval_SaveThread", ADDRESS)
-    status = _run_program(program.address, buffers.address)
+    status = _run_program(program.address, arrays)
     _service(pool, "PyEval_RestoreThread", VOID, thread_state)
     return _service(pool, "PyLong_FromLongLong", ADDRESS, status)
 
@@ -131,30 +127,47 @@ def _first_field(python_object: Value, type: Type) -> Value:
 
 
 @subroutine
-def _run_program(address: Value, buffer_table: Value) -> Value:
-    program, buffers = _words(address), Pointer(buffer_table, ADDRESS)
+def _run_program(address: Value, arrays: Value) -> Value:
+    program, buffers = _words(address), local_array(INT64.vector(MOST_BUFFERS))
     pool = _words(program[ProgramWord.POOL])
     with loop(0, program[ProgramWord.LAUNCH_COUNT]) as position:
         launch = program + ProgramWord.LAUNCHES + position * LaunchWord.WORDS
-        status = _run_launch(pool, launch, (buffers + launch[LaunchWord.FIRST_BUFFER]).address)
+        _find_buffers(launch, arrays, buffers)
+        status = _run_launch(pool, launch, buffers.address)
         with when(status != 0):
-            finish(status)
+            finish(where(status < 0, status, position << STATUS_BITS | status))
     return constant(0)
+
+
+def _find_buffers(launch: Pointer, arrays: Value, buffers: Pointer) -> None:
+    """The caller holds the tuple and its arrays, so they can be read without the GIL."""
+    items = (Pointer(arrays, UINT8) + tuple.__basicsize__).to(ADDRESS)
+    pairs, count = _words(launch[LaunchWord.BUFFERS]), launch[LaunchWord.BUFFER_COUNT]
+    with when(count < 0), loop(0, minimum(_first_field(arrays, INT64), MOST_BUFFERS)) as n:
+        buffers[n] = _first_field(items[n], INT64)
+    with loop(0, count) as n:
+        array, buffers[n] = pairs[2 * n], pairs[2 * n + 1]
+        with when(array != calling.NO_ARRAY):
+            buffers[n] += _first_field(items[array], INT64)
 
 
 def _run_launch(pool: Pointer, launch: Pointer, buffers: Value) -> Value:
     team = minimum(pool[PoolWord.THREADS], launch[LaunchWord.CHUNKS])
     status, has_pool = Variable(0), Variable(False)
-    with when(team > 1):
+    with when((team > 1) | (launch[LaunchWord.SCRATCH_BYTES] > 0)):
         # Callers that find the pool taken are already running side by side.
         has_pool.set((pool + PoolWord.BUSY).atomic_swap(1) == 0)
-    with when(has_pool.get()):
+    with when(has_pool.get() & (team > 1)):
         status.set(_run_together(pool, launch, buffers, _start_workers(pool, team)))
-        (pool + PoolWord.BUSY).atomic_swap(0)
     with otherwise():
-        job = _Job(pool, launch, buffers)
+        own = local_array(INT64.vector(2))
+        own.store(constant(0, INT64.vector(2)))
+        kept = where(has_pool.get(), (_seat(pool, 0) + SeatWord.SCRATCH).address, own.address)
+        job = _Job(pool, launch, buffers, _words(kept))
         status.set(job.run(0, launch[LaunchWord.CHUNKS]))
-        job.close()
+        job.close(where(has_pool.get(), MOST_KEPT_SCRATCH, 0))
+    with when(has_pool.get()):
+        (pool + PoolWord.BUSY).atomic_swap(0)
     return status.get()
 
 
@@ -230,7 +243,8 @@ def _take_part(address: Value, number: Value) -> None:
     with when(chunk.get() < 0):
         finish()
     # The job cannot end while this thread holds a chunk, so only now is it safe to read.
-    job = _Job(pool, _words(pool[PoolWord.LAUNCH]), pool[PoolWord.BUFFERS].to(ADDRESS))
+    launch, buffers = _words(pool[PoolWord.LAUNCH]), pool[PoolWord.BUFFERS].to(ADDRESS)
+    job = _Job(pool, launch, buffers, _seat(pool, number) + SeatWord.SCRATCH)
     done = Variable(0)
     with forever():
         status = job.run(chunk.get(), chunk.get() + 1)
@@ -240,7 +254,7 @@ def _take_part(address: Value, number: Value) -> None:
         chunk.set(_claim(address, number))
         with when(chunk.get() < 0):
             leave()
-    job.close()
+    job.close(MOST_KEPT_SCRATCH)
     with when((pool + PoolWord.UNFINISHED).atomic_add(-done.get()) == CALLER_ASLEEP + done.get()):
         _wake(pool, _seat(pool, 0))
 
@@ -267,16 +281,18 @@ def _claim(address: Value, number: Value) -> Value:
 class _Job:
     """One thread's arguments for one launch, with scratch memory of its own."""
 
-    def __init__(self, pool: Pointer, launch: Pointer, buffers: Value) -> None:
-        self.pool = pool
+    def __init__(self, pool: Pointer, launch: Pointer, buffers: Value, kept: Pointer) -> None:
+        """`kept` has the address and the size of the scratch memory from earlier launches."""
+        self.pool, self.kept = pool, kept
         self.kernel = launch[LaunchWord.KERNEL].to(ADDRESS)
-        self.memory = Variable(0)
         scratch_bytes = launch[LaunchWord.SCRATCH_BYTES]
-        with when(scratch_bytes > 0):
-            self.memory.set(_service(pool, "PyMem_RawMalloc", INT64, scratch_bytes + CACHE_LINE))
-        self.is_ready = (scratch_bytes == 0) | (self.memory.get() != 0)
+        with when(scratch_bytes > kept[1]):
+            self.close(0)
+            kept[0] = _service(pool, "PyMem_RawMalloc", INT64, scratch_bytes + CACHE_LINE)
+            kept[1] = where(kept[0] != 0, scratch_bytes, 0)
+        self.is_ready = scratch_bytes <= kept[1]
         self.arguments = local_array(INT64.vector(calling.ARGUMENT_COUNT))
-        self.arguments[calling.SCRATCH] = (self.memory.get() + CACHE_LINE - 1) & -CACHE_LINE
+        self.arguments[calling.SCRATCH] = (kept[0] + CACHE_LINE - 1) & -CACHE_LINE
         self.arguments[calling.SIZES] = launch[LaunchWord.SIZES]
         self.arguments[calling.BUFFERS] = buffers.to(INT64)
 
@@ -286,9 +302,10 @@ class _Job:
             status.set(call_at(self.kernel, INT64, self.arguments.address, first_chunk, last_chunk))
         return status.get()
 
-    def close(self) -> None:
-        with when(self.memory.get() != 0):
-            _service(self.pool, "PyMem_RawFree", VOID, self.memory.get())
+    def close(self, most_kept: Index) -> None:
+        with when(self.kept[1] > most_kept):
+            _service(self.pool, "PyMem_RawFree", VOID, self.kept[0])
+            self.kept[0] = self.kept[1] = 0
 
 
 def _spin_until(pool: Pointer, condition: Callable[[], Value]) -> Value:

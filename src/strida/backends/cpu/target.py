@@ -57,6 +57,10 @@ class Target(NamedTuple):
         return self.processor != "znver5"
 
     @property
+    def rounds_floats(self) -> bool:
+        return not self.is_x86 or "sse4.1" in self.features
+
+    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or "f16c" in self.features
 

@@ -2,9 +2,10 @@
 
 import ctypes
 import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -54,23 +55,25 @@ class ThreadPool:
         self.table[runtime.PoolWord.BUSY :] = 0
 
     def program(self, launches: Sequence[Launch], target: Target) -> Program:
-        """Launches that run one after another on the same buffers, in one call without the GIL."""
-        kernels = [compile_kernel(launch, target) for launch in launches]
-        sizes_at = runtime.ProgramWord.LAUNCHES + len(launches) * runtime.LaunchWord.WORDS
-        table = np.zeros(sizes_at + sum(len(kernel.size_names) for kernel in kernels), np.int64)
+        """Launches that run one after another, in one call without the GIL."""
         words = [self.table.ctypes.data, len(launches)]
-        sizes: list[int] = []
-        for launch, kernel in zip(launches, kernels, strict=True):
-            address = table[sizes_at + len(sizes) :].ctypes.data
-            words += [
-                kernel.address,
-                launch.chunks,
-                launch.scratch_bytes,
-                address,
-                launch.first_buffer,
-            ]
-            sizes += [launch.sizes[name] for name in kernel.size_names]
-        table[:] = words + sizes
+        details: list[int] = []
+        details_at = runtime.ProgramWord.LAUNCHES + len(launches) * runtime.LaunchWord.WORDS
+        for launch in launches:
+            kernel = compile_kernel(launch, target)
+            sizes_at = details_at + len(details)
+            details += map(launch.sizes.__getitem__, kernel.size_names)
+            count = -1 if launch.buffers is None else len(launch.buffers)
+            assert count <= runtime.MOST_BUFFERS
+            words += (kernel.address, launch.chunks, launch.scratch_bytes)
+            words += (sizes_at, details_at + len(details), count)
+            details += itertools.chain.from_iterable(launch.buffers or ())
+        table = np.array(words + details, np.int64)
+        rows = table[runtime.ProgramWord.LAUNCHES : details_at].reshape(
+            -1, runtime.LaunchWord.WORDS
+        )
+        positions = rows[:, runtime.LaunchWord.SIZES : runtime.LaunchWord.BUFFERS + 1]
+        positions[...] = table.ctypes.data + positions * table.itemsize
         program: Program = _new_method(ctypes.addressof(_entry()), table, None)
         return program
 
@@ -87,7 +90,16 @@ def _immortal(value: T) -> T:
     return value
 
 
+# A form's repr takes longer to make than a step takes to plan.
+_compiled: dict[tuple[Any, ...], compiler.Compiled] = {}
+
+
 def compile_kernel(launch: Launch, target: Target) -> compiler.Compiled:
+    key = (launch.generator, launch.form, target)
+    return _compiled.get(key) or _compiled.setdefault(key, _compile_kernel(launch, target))
+
+
+def _compile_kernel(launch: Launch, target: Target) -> compiler.Compiled:
     generator = launch.generator
     if generator.__closure__:
         raise TypeError(f"{generator.__qualname__} is a closure; what varies belongs in the form")

@@ -71,6 +71,17 @@ def load(target: Target, pointer: Pointer, step: Value, lanes: Lanes, extent: Ex
     return vector.get()
 
 
+def load_exactly(target: Target, pointer: Pointer, step: Value, lanes: Lanes) -> Value:
+    """Lanes that do not matter are not read, and hold zero."""
+    if (step.known == 1 or lanes.width == 1) and lanes.is_full:
+        return pointer.load(lanes.width)
+    if lanes.width == 1 or not (target.masks_stores_of(pointer.element) or lanes.is_full):
+        return _load_one_by_one(pointer, step, lanes)
+    if step.known == 1:
+        return pointer.load(lanes.width, lanes.mask(target))
+    return pointer.gather(constant(range(lanes.width)) * step, lanes.mask(target))
+
+
 def _load_one_by_one(pointer: Pointer, step: Value, lanes: Lanes) -> Value:
     type = pointer.element.vector(lanes.width)
     return _gather(pointer.address, step, *lanes.bounds(), type=type)

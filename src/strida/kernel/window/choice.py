@@ -44,6 +44,8 @@ def gradient_for(pooling: Pooling, geometry: Geometry, x: DType, dy: DType) -> G
     def folding(reducer: Reducer) -> Reducer:
         return reducer if nodata is None else _skipping(reducer, nodata, geometry)
 
+    if pooling.tags:
+        return gradients.ToTagged(sums.Divisor(None), total, None)
     if pooling.selects and pooling.ties == "split":
         counted = CountedExtreme(pooling.reducer == "max", cell.computed, _count_type(geometry))
         return gradients.SplitAmongTies(folding(counted), total, nodata)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from strida.core.dtypes import Number
 from strida.kernel.maths import power
-from strida.kernel.types import Type
+from strida.kernel.types import INT32, Type
 from strida.kernel.values import TRUE, Value, maximum, where
 from strida.kernel.window.extremes import holds
 from strida.kernel.window.reducer import Reducer, State, is_present
@@ -82,6 +82,25 @@ class ToFirst(Gradient):
 
     def settle(self, total: Value, values: Value) -> Value:
         return total  # A missing cell is never the first extreme.
+
+
+@dataclass(frozen=True)
+class ToTagged(Gradient):
+    """The forward pass left each winner's tag, so there is nothing to fold."""
+
+    @property
+    def fields(self) -> tuple[Type, ...]:
+        return INT32, self.total
+
+    @property
+    def reads_values(self) -> bool:
+        return False
+
+    def note(self, results: State, dy: Value) -> State:
+        return results[0].to(INT32), dy
+
+    def share(self, note: State, cells: Cells) -> Share:
+        return Share(note[1], note[0] == cells.indices(INT32) & 0xFF)
 
 
 @dataclass(frozen=True)

@@ -41,11 +41,12 @@ from strida.kernel.window.reducer import State
 from strida.ops.pooling_attributes import Pooling
 
 # x is read in both halves of the kernel, whose vectors may run in different ways.
-VIEWS = ("folded x", "dy", "gathered x", "dx")
+VIEWS = ("folded x", "dy", "gathered x", "dx", "tags")
 # Where windows overlap, tiles are at least this many windows long, so that little is done twice.
 WINDOWS_PER_TILE = 6
 # Small enough for the notes to stay in the nearest cache.
 TILE_BYTES = 32 * 2**10
+CHOICES = (TILE_BYTES, TILE_BYTES // 2, TILE_BYTES * 4)
 
 
 class Form(NamedTuple):
@@ -59,36 +60,48 @@ class Form(NamedTuple):
 
 
 def plan(
-    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling
+    target: Target,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    pooling: Pooling,
+    tile_bytes: int = TILE_BYTES,
 ) -> list[Launch]:
     operands = [*inputs, *outputs]
-    at_dy = 1 if len(inputs) > 1 else 0  # The inputs are (x, dy, y), (x, dy) or dy alone.
+    at_dy = 1 if len(inputs) > 1 else 0  # The inputs are x or the tags, dy and y, or dy alone.
     at_dx = len(inputs)
     # Where x is not read, dx stands in for it, so that its strides do not matter.
     at_x = 0 if pooling.gradient_reads_x else at_dx
     x, dy, dx = arrays = [operands[at_x], operands[at_dy], operands[at_dx]]
+    arrays += inputs[: pooling.tags]
     geometry = pooling.geometry(x.shape)
     gradient = gradient_for(pooling, geometry, x.dtype, dy.dtype)
     types = [Type.of(x.dtype), gradient.total, *gradient.fields]
-    problem = schedules.problem_of(target, Nest.of(geometry, arrays), gradient.reducer, types)
+    problem = schedules.problem_of(
+        target, Nest.of(geometry, arrays, pooling.tags), gradient.reducer, types
+    )
     nest = problem.nest
     schedule, gathering = schedules.choose(problem), _choose_gathering(problem, gradient)
 
     grain, traffic = _grain(nest, schedule, gathering), sum(a.spec.nbytes for a in arrays)
-    tiling = Tiling.of(nest.inputs, grain, traffic, TILE_BYTES)
+    tiling = Tiling.of(nest.inputs, grain, traffic, tile_bytes)
     scratch_bytes, sizes = _scratch(problem, gradient, schedule, gathering, tiling.tile)
     sizes = nest.sizes() | tiling.sizes() | {"c.grain": grain.c} | sizes
     folding_steps, gathering_steps = schedule.steps(nest), gathering.steps(nest)
-    x_strides, dy_strides, dx_strides = nest.strides
+    x_strides, dy_strides, dx_strides = nest.strides[:3]
     accesses = [
         Access(VIEWS[0], x, x_strides, folding_steps[0]),
         Access(VIEWS[1], dy, dy_strides, folding_steps[1]),
         Access(VIEWS[2], x, x_strides, gathering_steps[0]),
         Access(VIEWS[3], dx, dx_strides, gathering_steps[2]),
     ]
+    if pooling.tags:
+        accesses.append(Access(VIEWS[4], inputs[0], nest.strides[3], folding_steps[3]))
     for access in accesses:
         sizes |= access.sizes()
-    views, buffers = tuple(access.form(traffic) for access in accesses), (at_x, at_dy, at_x, at_dx)
+    views, buffers = (
+        tuple(access.form(traffic) for access in accesses),
+        (at_x, at_dy, at_x, at_dx, 0),
+    )
     form = Form(gradient, schedule, gathering, nest.forms, views, buffers, nest.is_row_major)
     return [Launch(generate, form, sizes, tiling.chunks, scratch_bytes)]
 
@@ -138,9 +151,9 @@ def _most_windows_over(windows: Windows, cells: int) -> int:
 
 
 def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
-    folded_x, dy, gathered_x, dx = (
+    folded_x, dy, gathered_x, dx, *tags = (
         ArrayView(target, arguments, *view)
-        for view in zip(form.buffers, VIEWS, form.views, strict=True)
+        for view in zip(form.buffers, VIEWS, form.views, strict=False)
     )
     gradient, space = form.gradient, Space(arguments, form.axes)
     cells = _cells_of(space, chunk)
@@ -150,6 +163,7 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
     notes = [ScratchView.of(target, field, strides, windows.start) for field in buffer.fields]
 
     def write_note(spot: Spot, results: State) -> None:
+        results = (tags[0].load(spot),) if tags else results
         note = gradient.note(results, dy.load(spot).to(gradient.total))
         for view, value in zip(notes, note, strict=True):
             view.store(spot, value)

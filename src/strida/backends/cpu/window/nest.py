@@ -40,11 +40,14 @@ class Nest(NamedTuple):
     strides: tuple[Six[int], ...]
 
     @classmethod
-    def of(cls, geometry: Geometry, arrays: Sequence[Strided]) -> "Nest":
-        """The first array has the input's shape, and sets the order."""
+    def of(cls, geometry: Geometry, arrays: Sequence[Strided], tags: bool = False) -> "Nest":
+        """The first array has the input's shape, and sets the order.
+
+        With `tags`, indices only tell apart the cells of one window.
+        """
         shape = geometry.input_shape
         order = sorted(arrays[0].memory_order(), key=lambda axis: shape[axis] > 1)
-        axes = {axis: _axis(geometry, arrays, axis) for axis in order}
+        axes = {axis: _axis(geometry, arrays, axis, tags) for axis in order}
         absent = _Axis(ABSENT, 0, (0,) * len(arrays))
         pooled = [axes[axis] for axis in order if axis in geometry.axes]
         others = [axes[axis] for axis in order if axis not in geometry.axes and shape[axis] > 1]
@@ -52,7 +55,7 @@ class Nest(NamedTuple):
             others = [_merged(*others)]
         has_channels = order[-1] not in geometry.axes and others
         channels = others.pop() if has_channels else absent
-        input_shaped = [n for n, array in enumerate(arrays) if array.shape == shape]
+        input_shaped = [n for n, array in enumerate(arrays) if _has_windows(array, geometry)]
         while len(pooled) > 1 and _form_one_window(pooled[-2], pooled[-1], input_shaped):
             pooled[-2:] = [_merged(*pooled[-2:])]
         six = [*[absent, absent, *others][-2:], *[absent, absent, *pooled][-3:], channels]
@@ -104,14 +107,19 @@ class Nest(NamedTuple):
         return sizes
 
 
-def _axis(geometry: Geometry, arrays: Sequence[Strided], axis: int) -> _Axis:
+def _axis(geometry: Geometry, arrays: Sequence[Strided], axis: int, tags: bool) -> _Axis:
     size = geometry.input_shape[axis]
     strides = tuple(array.strides[axis] if array.shape[axis] > 1 else 0 for array in arrays)
     if axis not in geometry.axes:
         return _Axis(Windows(size, size, 1), 0, strides)
     position = geometry.axes.index(axis)
-    weight = math.prod(windows.size for windows in geometry.windows[position + 1 :])
+    later = geometry.windows[position + 1 :]
+    weight = math.prod(windows.extent if tags else windows.size for windows in later)
     return _Axis(geometry.windows[position], weight, strides)
+
+
+def _has_windows(array: Strided, geometry: Geometry) -> bool:
+    return all(array.shape[axis] == geometry.input_shape[axis] for axis in geometry.axes)
 
 
 def _are_contiguous(outer: _Axis, inner: _Axis, arrays: Sequence[int]) -> bool:

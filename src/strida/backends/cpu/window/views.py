@@ -51,6 +51,7 @@ class ViewForm(NamedTuple):
     step: int | None  # From one lane to the next, if that is known while compiling.
     prefetches: bool
     bypasses_cache: bool
+    is_scalar: bool
 
 
 class Access(NamedTuple):
@@ -69,6 +70,7 @@ class Access(NamedTuple):
             self.step if self.step in (0, 1) else None,
             prefetches=nbytes >= SMALLEST_PREFETCHED_BYTES and not is_left_to_hardware,
             bypasses_cache=nbytes >= SMALLEST_UNCACHED_BYTES and self._has_whole_lines(),
+            is_scalar=not self.array.shape,
         )
 
     def _has_whole_lines(self) -> bool:

@@ -1,0 +1,125 @@
+"""Brings arrays of any rank and strides into a few nested loops."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from strida.core.spec import Shape, Strided
+from strida.kernel.calling import Arguments
+from strida.kernel.control import loop
+from strida.kernel.values import Index, Value, as_value, divide_up, maximum, minimum
+
+# Most loops have at most this many axes, and take absent ones at run time, so that the batch and
+# the rank make no new kernel.
+USUAL_AXES = 2
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # For each array.
+    is_folded: bool = False
+
+
+def axes_of(
+    shape: Shape, arrays: Sequence[Strided], order: Sequence[int], folded: Sequence[int] = ()
+) -> list[Axis]:
+    """Outermost first. Axes of extent 1 are left out, and neighbours merge where they can."""
+    columns = list(zip(*[array.strides_in(len(shape)) for array in arrays], strict=True))
+    axes: list[Axis] = []
+    for number in order:
+        size = shape[number]
+        if size == 1:
+            continue
+        strides, is_folded = columns[number], number in folded
+        spans = tuple([stride * size for stride in strides])
+        if axes and axes[-1].is_folded == is_folded and axes[-1].strides == spans:
+            size *= axes.pop().size
+        axes.append(Axis(size, strides, is_folded))
+    return axes
+
+
+def volume(axes: Sequence[Axis]) -> int:
+    return math.prod([axis.size for axis in axes])
+
+
+def describe(sizes: dict[str, int], name: str, axes: Sequence[Axis], arrays: int) -> int:
+    """Add what `each_position` reads under this name, and return its number of axes."""
+    padded = [Axis(1, (0,) * arrays)] * (USUAL_AXES - len(axes)) + list(axes)
+    for number, axis in enumerate(padded):
+        sizes[f"{name} {number}"] = axis.size
+        sizes.update(zip(stride_names(f"{name} {number}", arrays), axis.strides, strict=True))
+    return len(padded)
+
+
+_STRIDE_NAMES: dict[tuple[str, int], list[str]] = {}
+
+
+def stride_names(axis: str, arrays: int) -> list[str]:
+    if (axis, arrays) not in _STRIDE_NAMES:
+        _STRIDE_NAMES[axis, arrays] = [f"{axis} stride {array}" for array in range(arrays)]
+    return _STRIDE_NAMES[axis, arrays]
+
+
+class Position(NamedTuple):
+    """A place in the outer loops."""
+
+    arguments: Arguments
+    coordinates: tuple[tuple[str, Value], ...] = ()
+
+    def offset(self, array: int) -> Value:
+        """Outer axes first, so that each loop adds only its own term."""
+        total = as_value(0)
+        for axis, coordinate in self.coordinates:
+            total += coordinate * self.arguments.size(f"{axis} stride {array}")
+        return total
+
+    def moved(self, axis: str, coordinate: Value) -> "Position":
+        return Position(self.arguments, (*self.coordinates, (axis, coordinate)))
+
+    def unravelled(self, name: str, rank: int, index: Value) -> "Position":
+        """At a row-major index into some axes."""
+        position = self
+        for number in reversed(range(1, rank)):
+            size = self.arguments.size(f"{name} {number}")
+            position, index = position.moved(f"{name} {number}", index % size), index // size
+        return position.moved(f"{name} 0", index)
+
+
+@contextmanager
+def each_position(
+    start: Position, name: str, rank: int, first: Index, stop: Index
+) -> Iterator[tuple[Position, Value]]:
+    """Loop over a range of row-major indices into some axes, dividing only once for each run."""
+    last = f"{name} {rank - 1}"
+    length = start.arguments.size(last)
+    with loop(first // length, divide_up(stop, length)) as run:
+        position, before = start.unravelled(name, rank - 1, run), run * length
+        with loop(maximum(first - before, 0), minimum(stop - before, length)) as along:
+            yield position.moved(last, along), before + along
+
+
+class Cut(NamedTuple):
+    """An extent, and the length of the pieces that chunks take of it."""
+
+    extent: int
+    piece: int
+
+    @classmethod
+    def evenly(cls, extent: int, longest: int, multiple: int = 1) -> "Cut":
+        pieces = -(-extent // max(longest, 1))
+        return cls(extent, -(-extent // (pieces * multiple)) * multiple)
+
+    @property
+    def pieces(self) -> int:
+        return -(-self.extent // self.piece)
+
+    def sizes(self, name: str) -> dict[str, int]:
+        return {name: self.extent, f"{name} piece": self.piece, f"{name} pieces": self.pieces}
+
+
+def take_piece(arguments: Arguments, name: str, chunk: Value) -> tuple[Value, Value, Value]:
+    """The start and stop of a chunk's piece of a `Cut`, and the chunk's number along other cuts."""
+    piece, pieces = arguments.size(f"{name} piece"), arguments.size(f"{name} pieces")
+    start = chunk % pieces * piece
+    return start, minimum(start + piece, arguments.size(name)), chunk // pieces

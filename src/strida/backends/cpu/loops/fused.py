@@ -1,0 +1,252 @@
+"""Plans a fused loop: its schedule, its chunks, and a second launch where chunks share a fold.
+
+Chunks never depend on the number of threads, so neither does the order of a sum.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from strida.backends.cpu.loops import across, along
+from strida.backends.cpu.loops.axes import Axis, Cut, axes_of, describe, stride_names, volume
+from strida.backends.cpu.loops.body import Form, stages_of
+from strida.backends.cpu.loops.streams import STRIDED, walk_of
+from strida.backends.cpu.runtime import CACHE_LINE, MOST_CHUNKS
+from strida.backends.cpu.target import Target
+from strida.backends.cpu.window.views import SMALLEST_UNCACHED_BYTES
+from strida.core.dtypes import DType
+from strida.core.spec import Spec, Strided
+from strida.kernel import evaluation
+from strida.kernel.calling import Launch
+from strida.kernel.types import Type
+from strida.ops.expression import FOLDS, Expression, Loop
+
+
+class Choice(NamedTuple):
+    # A chunk's work, counted in elements that are loaded or stored. Its arithmetic counts too.
+    chunk_work: int = 2**15
+    may_bypass_cache: bool = True
+
+
+CHOICES = (Choice(), Choice(2**13), Choice(2**17), Choice(may_bypass_cache=False))
+
+INSTRUCTIONS_PER_ACCESS = 6
+WIDEST_ELEMENT = 8
+WANTED_CHUNKS = 64
+# With fewer rows than this, long rows are shared among chunks.
+FEWEST_ROWS = 8
+# Where an array runs across the lines, a chunk is a tile this wide, which stays in the cache.
+TILE_WIDTH = 32
+# Each part of a fold across lines costs a line of memory, so it should cover this many.
+FEWEST_LINES = 128
+
+
+def plan(
+    target: Target,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    loop: Loop,
+    choice: Choice = CHOICES[0],
+) -> list[Launch]:
+    nest = _Nest(target, [*inputs, *outputs], loop, choice)
+    if not nest.is_shared:
+        return [nest.launch()]
+    return _in_two_launches(nest, inputs, outputs)
+
+
+class _Traits(NamedTuple):
+    lanes: int
+    unroll: int
+    work: int  # For each element.
+    stages: int
+    has_folds: bool
+
+
+@functools.lru_cache(4096)
+def _traits(vector_bits: int, expression: Expression) -> _Traits:
+    stages, cost = stages_of(expression), evaluation.cost(expression)
+    swept = [expression.dtype(n) for stage in stages for n in (*stage.inputs, *stage.folds)]
+    swept += [term.dtype for term in expression.terms if not term.is_folded]
+    lanes = vector_bits // max(Type.of(dtype).computed.bits for dtype in swept)
+    # A fold waits for its last step, unless there is other work to do in the meantime.
+    unroll = 4 if cost <= 4 else 2 if cost <= 16 else 1
+    accesses = min(len(expression.inputs), 3) + len(expression.outputs)
+    work = accesses + cost // INSTRUCTIONS_PER_ACCESS
+    return _Traits(lanes, unroll, work, len(stages), any(stage.folds for stage in stages))
+
+
+class _Nest:
+    """The loops: kept axes outside, folded axes within them, and vectors along the inner axis."""
+
+    def __init__(
+        self,
+        target: Target,
+        arrays: Sequence[Strided],
+        loop: Loop,
+        choice: Choice,
+        is_shared: bool | None = None,
+    ) -> None:
+        self.target, self.arrays, self.loop, self.choice = target, arrays, loop, choice
+        self.traits = _traits(target.vector_bits, loop.expression)
+        axes = axes_of(loop.shape, arrays, _order(loop, arrays), loop.axes)
+        # Stages need a whole row at a time, which only vectors along the row give.
+        candidates = [n for n, axis in enumerate(axes) if axis.is_folded or self.traits.stages == 1]
+        self.inner = axes.pop(candidates[-1]) if axes else Axis(1, (1,) * len(arrays))
+        self.kept = [axis for axis in axes if not axis.is_folded]
+        self.folded = [axis for axis in axes if axis.is_folded]
+        self.is_across = bool(self.folded) and not self.inner.is_folded
+        self.walks = tuple(
+            [
+                walk_of(len(a.shape), step)
+                for a, step in zip(arrays, self.inner.strides, strict=True)
+            ]
+        )
+        self.is_shared = self._shares_folds() if is_shared is None else is_shared
+        self.cuts = self._cuts()
+
+    def _elements_per_chunk(self) -> int:
+        total = volume(self.kept) * volume(self.folded) * self.inner.size
+        least = max(self.choice.chunk_work // self.traits.work, total * 2**8 // MOST_CHUNKS)
+        return max(least, min(total // WANTED_CHUNKS, 4 * least))
+
+    def _shares_folds(self) -> bool:
+        """Decided by the kind of fold where it can be, so that a new size needs no new kernel."""
+        if self.traits.stages > 1 or not self.traits.has_folds:
+            return False
+        rows = volume(self.kept)
+        if self.is_across:
+            return rows * self.inner.size < FEWEST_ROWS * across.WIDEST_PIECE
+        is_long = volume(self.folded) * self.inner.size > 4 * self._elements_per_chunk()
+        return len(self.loop.axes) == len(self.loop.shape) or (rows < FEWEST_ROWS and is_long)
+
+    def _cuts(self) -> dict[str, Cut]:
+        budget, length, lines = self._elements_per_chunk(), self.inner.size, volume(self.folded)
+        if self.is_across:
+            width = across.WIDEST_PIECE
+        elif self.loop.axes and not self.is_shared:
+            width = length
+        else:
+            width = TILE_WIDTH if STRIDED in self.walks and self._runs_across() else budget
+        inner = Cut.evenly(length, width, TILE_WIDTH if width == TILE_WIDTH else CACHE_LINE)
+        budget //= min(inner.piece, length)
+        most_lines = max(budget, FEWEST_LINES if self.is_across else 1)
+        folded = Cut.evenly(lines, most_lines if self.is_shared else lines)
+        kept = Cut.evenly(volume(self.kept), budget // folded.piece)
+        return {"inner": inner, "folded": folded, "kept": kept}
+
+    def _runs_across(self) -> bool:
+        outer = self.kept[-1].strides if self.kept and not self.loop.axes else ()
+        return any(0 < abs(a) < abs(b) for a, b in zip(outer, self.inner.strides, strict=False))
+
+    @property
+    def parts(self) -> int:
+        """How many chunks share each fold."""
+        return self.cuts["folded"].pieces * (1 if self.is_across else self.cuts["inner"].pieces)
+
+    def fold_only(self, count: int) -> None:
+        """Stop the one folded axis early."""
+        name = "folded" if self.is_across else "inner"
+        self.cuts[name] = Cut(count, self.cuts[name].piece)
+
+    def launch(self, part_stride: int = 0) -> Launch:
+        count = len(self.arrays)
+        sizes: dict[str, int] = {}
+        for name, cut in self.cuts.items():
+            sizes |= cut.sizes(name)
+        sizes.update(zip(stride_names("inner", count), self.inner.strides, strict=True))
+        sizes.update(dict.fromkeys(stride_names("part", count), part_stride))
+        traffic = sum([array.spec.nbytes for array in self.arrays])
+        form = Form(
+            self.loop.expression,
+            self.walks,
+            describe(sizes, "kept", self.kept, count),
+            describe(sizes, "folded", self.folded, count) if self.folded else 0,
+            self.traits.lanes,
+            self.traits.unroll,
+            self.choice.may_bypass_cache and traffic >= SMALLEST_UNCACHED_BYTES,
+        )
+        chunks = self.cuts["inner"].pieces * self.cuts["folded"].pieces * self.cuts["kept"].pieces
+        if self.is_across:
+            return Launch(across.generate, form, sizes, chunks, across.scratch_bytes(form))
+        scratch, more = along.scratch_bytes(form, volume(self.folded), self.inner.size)
+        return Launch(along.generate, form, sizes | more, chunks, scratch)
+
+
+def _order(loop: Loop, arrays: Sequence[Strided]) -> Sequence[int]:
+    """The memory order of the last array that fills the shape: an output, if any does."""
+    for array in reversed(arrays):
+        if array.shape == loop.shape and not array.is_broadcast:
+            return array.memory_order()
+    return range(len(loop.shape))
+
+
+def _in_two_launches(
+    nest: _Nest, inputs: Sequence[Strided], outputs: Sequence[Strided]
+) -> list[Launch]:
+    """The first leaves each chunk's part of each fold in a workspace, and the second joins them."""
+    target, loop, choice, halves = (
+        nest.target,
+        nest.loop,
+        nest.choice,
+        _halves(nest.loop.expression),
+    )
+    shape = tuple(1 if axis in loop.axes else size for axis, size in enumerate(loop.shape))
+    order, results = tuple(_order(loop, nest.arrays)), math.prod(shape)
+    partials = [Strided.dense(Spec(shape, dtype), order) for dtype in halves.partials]
+    arrays = [*inputs, *(outputs[n] for n in halves.first_outputs), *partials]
+    sharing = _Nest(target, arrays, loop._replace(expression=halves.first), choice, is_shared=True)
+
+    # A single part is laid out as two would be, so that one kernel joins any number.
+    parts = max(sharing.parts, 2)
+    stacked = [Strided((parts, *p.shape), p.dtype, (results, *p.strides)) for p in partials]
+    arrays = [*stacked, *(nest.arrays[n] for n in halves.second_arrays)]
+    joining = _Nest(target, arrays, Loop(halves.second, (parts, *shape), (0,)), choice, False)
+    joining.fold_only(sharing.parts)
+
+    room = -(-parts * results * WIDEST_ELEMENT // CACHE_LINE) * CACHE_LINE
+    workspace = [(len(nest.arrays), n * room) for n in range(len(partials))]
+    given = [*range(len(inputs)), *(len(inputs) + n for n in halves.first_outputs)]
+    first = sharing.launch(part_stride=results)._replace(
+        buffers=(*((n, 0) for n in given), *workspace), workspace_bytes=room * len(partials)
+    )
+    buffers = (*workspace, *((n, 0) for n in halves.second_arrays))
+    return [first, joining.launch()._replace(buffers=buffers)]
+
+
+class _Halves(NamedTuple):
+    """An expression up to its folds, and from them."""
+
+    first: Expression
+    first_outputs: list[int]  # Those of the whole that it has, before the partial results.
+    partials: list[DType]
+    second: Expression
+    second_arrays: list[int]  # The inputs and outputs of the whole that it has, after those.
+
+
+@functools.lru_cache(1024)
+def _halves(whole: Expression) -> _Halves:
+    count = len(whole.inputs)
+    terms = {n: term for n, term in enumerate(whole.terms, count) if term.is_folded}
+    folds = [n for n, term in terms.items() if term.op in FOLDS]
+    early = [place for place, n in enumerate(whole.outputs) if n not in terms]
+    late = [place for place, n in enumerate(whole.outputs) if n in terms]
+    first = whole._replace(outputs=(*(whole.outputs[place] for place in early), *folds))
+
+    read = {operand for n, term in terms.items() if n not in folds for operand in term.operands}
+    inputs = sorted(n for n in read if n < count)
+    numbers = {old: new for new, old in enumerate([*inputs, *terms], len(folds))}
+    later = [
+        term._replace(
+            operands=(folds.index(n),) if n in folds else tuple(numbers[m] for m in term.operands)
+        )
+        for n, term in terms.items()
+    ]
+    partials = [terms[n].dtype for n in folds]
+    second = Expression(
+        (*partials, *(whole.inputs[n] for n in inputs)),
+        tuple(later),
+        tuple(numbers[whole.outputs[place]] for place in late),
+        tuple(numbers[n] for n in whole.counters if n in inputs),
+    )
+    return _Halves(first, early, partials, second, inputs + [count + place for place in late])

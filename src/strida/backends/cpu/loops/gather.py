@@ -1,0 +1,145 @@
+"""The kernels of `gather` and of its gradient, `scatter_add`.
+
+Both pair each element of a *list* with the element of a *table* that the indices pick.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from strida.backends.cpu.loops.axes import (
+    Axis,
+    Cut,
+    Position,
+    axes_of,
+    describe,
+    each_position,
+    stride_names,
+    take_piece,
+    volume,
+)
+from strida.backends.cpu.loops.streams import DENSE, Spot, Stream, walk_of
+from strida.backends.cpu.target import Target
+from strida.backends.cpu.vectors import Lanes
+from strida.core import shapes
+from strida.core.spec import Shape, Strided
+from strida.kernel.calling import Arguments, Launch
+from strida.kernel.control import finish, loop, when
+from strida.kernel.types import INT64, UINT64, Type
+from strida.kernel.values import Value, as_value, where
+from strida.ops.indexing import Key, place_of_indices
+
+INDEX_OUT_OF_RANGE = 1
+CHUNK_ELEMENTS = 2**14
+
+
+class Form(NamedTuple):
+    """The arrays are the source, the indices and the result."""
+
+    elements: tuple[Type, ...]
+    walks: tuple[str, ...]
+    axes: int
+    lanes: int  # More than one only if the indices stay the same along the inner axis.
+    adds: bool
+
+
+def plan(
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
+) -> list[Launch]:
+    (table, *indices), (listed,), key = inputs, outputs, attributes[-1]
+    spread, laid = _in_list_shape(table, indices, key)
+    return [_launch(target, [spread, *laid, listed], listed, table, key, adds=False)]
+
+
+def plan_scatter(
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
+) -> list[Launch]:
+    """It adds to what the result holds, in one chunk, so that the order is always the same."""
+    (values, *indices), (table,), key = inputs, outputs, attributes[-1]
+    spread, laid = _in_list_shape(table, indices, key)
+    return [_launch(target, [values, *laid, spread], spread, table, key, adds=True)]
+
+
+def _in_list_shape(
+    table: Strided, indices: Sequence[Strided], key: Key
+) -> tuple[Strided, list[Strided]]:
+    """The table, standing still along the axes of the indices, and the indices, along the rest."""
+    whole = [axis for axis in range(len(table.shape)) if axis >= len(key) or not key[axis]]
+    common, place = shapes.broadcast(*(index.shape for index in indices)), place_of_indices(key)
+
+    def inserted(values: Shape, middle: Shape) -> Shape:
+        own = [values[axis] for axis in whole]
+        return (*own[:place], *middle, *own[place:])
+
+    strides = inserted(table.strides, (0,) * len(common))
+    after = len(whole) - place
+    laid = [Strided(i.shape + (1,) * after, i.dtype, i.strides + (0,) * after) for i in indices]
+    return Strided(inserted(table.shape, common), table.dtype, strides), laid
+
+
+def _launch(
+    target: Target, arrays: list[Strided], listed: Strided, table: Strided, key: Key, adds: bool
+) -> Launch:
+    outer = axes_of(listed.shape, arrays, range(len(listed.shape)))
+    inner = outer.pop() if outer else Axis(1, (1,) * len(arrays))
+    budget = volume(outer) * inner.size if adds else CHUNK_ELEMENTS
+    columns = Cut.evenly(inner.size, budget)
+    rows = Cut.evenly(volume(outer), budget // columns.piece)
+    sizes = columns.sizes("inner") | rows.sizes("outer")
+    sizes.update(zip(stride_names("inner", len(arrays)), inner.strides, strict=True))
+    for n, axis in enumerate(axis for axis, is_indexed in enumerate(key) if is_indexed):
+        sizes |= {f"table extent {n}": table.shape[axis], f"table stride {n}": table.strides[axis]}
+    walks = tuple(walk_of(1, step) for step in inner.strides)
+    # A gather only moves its values, so their width is all that matters.
+    value = Type.of(table.dtype) if adds else Type("uint", table.dtype.itemsize * 8)
+    is_row = walks[0] == walks[-1] == DENSE and not any(inner.strides[1:-1])
+    form = Form(
+        (value, *(Type.of(index.dtype) for index in arrays[1:-1]), value),
+        walks,
+        describe(sizes, "outer", outer, len(arrays)),
+        target.vector_bits // value.bits if is_row else 1,
+        adds,
+    )
+    return Launch(generate, form, sizes, columns.pieces * rows.pieces)
+
+
+def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+    source, *indices, result = (
+        Stream(target, arguments, n, element, walk)
+        for n, (element, walk) in enumerate(zip(form.elements, form.walks, strict=True))
+    )
+    table = result if form.adds else source
+    origin = table.origin
+
+    def move(spot: Spot, picked: Value) -> None:
+        table.origin = origin + picked
+        value = source.load(spot)
+        result.store(spot, result.load(spot) + value if form.adds else value)
+
+    first, stop, rest = take_piece(arguments, "inner", chunk)
+    first_row, stop_row, _ = take_piece(arguments, "outer", rest)
+    with each_position(Position(arguments), "outer", form.axes, first_row, stop_row) as (row, _):
+        if form.lanes == 1:
+            with loop(first, stop) as column:
+                move(Spot(row, column), _picked(arguments, indices, Spot(row, column)))
+        else:
+            picked, whole = (
+                _picked(arguments, indices, Spot(row)),
+                stop - (stop - first) % form.lanes,
+            )
+            with loop(first, whole, form.lanes) as column:
+                move(Spot(row, column, Lanes(form.lanes)), picked)
+            with when(whole < stop):
+                move(Spot(row, whole, Lanes(form.lanes, 0, stop - whole)), picked)
+
+
+def _picked(arguments: Arguments, indices: Sequence[Stream], spot: Spot) -> Value:
+    """The offset in the table that the indices give. A negative index counts from the end."""
+    offset = as_value(0)
+    for n, stream in enumerate(indices):
+        index, extent = stream.load(spot).to(INT64), arguments.size(f"table extent {n}")
+        if stream.element.kind == "int":
+            index = where(index < 0, index + extent, index)
+        with when(index.to(UINT64) >= extent.to(UINT64), likely=False):
+            finish(INDEX_OUT_OF_RANGE)
+        offset += index * arguments.size(f"table stride {n}")
+    return offset

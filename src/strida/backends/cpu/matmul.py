@@ -1,0 +1,315 @@
+"""The kernel of `matmul`, with an expression applied to each result while it is in the cache.
+
+A chunk makes one block of the result. For each slice of the shared axis it packs the right operand
+into panels one tile wide, and runs a register tile over them. The left operand is read in place
+unless its rows are not dense.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from strida.backends.cpu import vectors
+from strida.backends.cpu.loops.axes import (
+    Axis,
+    Cut,
+    Position,
+    axes_of,
+    describe,
+    stride_names,
+    take_piece,
+    volume,
+)
+from strida.backends.cpu.loops.streams import Spot, Stream, walk_of
+from strida.backends.cpu.target import Target
+from strida.backends.cpu.vectors import Lanes
+from strida.core.dtypes import DType
+from strida.core.spec import Strided
+from strida.kernel.calling import Arguments, Launch
+from strida.kernel.control import loop, otherwise, when
+from strida.kernel.evaluation import Evaluation
+from strida.kernel.memory import Pointer, Variable
+from strida.kernel.types import Type
+from strida.kernel.values import Value, constant, minimum, multiply_add, take
+from strida.ops.expression import Expression, Fused
+
+TILE_ROWS = 6
+WANTED_CHUNKS = 8
+SMALLEST_SHARED_PRODUCTS = 2**18
+# Which axis of an operand is dense: the one that vectors run along, the shared one, or neither.
+ALONG, DEEP, NEITHER = "along", "deep", "neither"
+
+
+class Choice(NamedTuple):
+    """The largest block, and how deep a slice of the shared axis is."""
+
+    rows: int = 288
+    columns: int = 256
+    depth: int = 256
+
+
+CHOICES = (Choice(), Choice(144, 128, 256), Choice(576, 128, 128), Choice(144, 512, 128),
+           Choice(288, 128, 512), Choice(576, 256, 256))  # fmt: skip
+
+
+class Form(NamedTuple):
+    """The arrays are the two operands, the further inputs of `after`, and its outputs."""
+
+    dtype: DType
+    after: Expression
+    left: str | None  # None if it is read in place.
+    right: str
+    walks: tuple[str, ...]
+    batch_axes: int
+    vectors: int  # Across a tile.
+
+
+def plan(
+    target: Target,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    attributes: Any,
+    choice: Choice = CHOICES[0],
+) -> list[Launch]:
+    """Both operands have at least two axes, and one type."""
+    a, b, *_ = arrays = [*inputs, *outputs]
+    fused = attributes.after if isinstance(attributes, Fused) else None
+    after, shape, shared = fused or Expression((a.dtype,), (), (0,)), outputs[0].shape, a.shape[-1]
+    batch, down, across = _axes(shape, arrays)
+    element = Type.of(a.dtype).computed
+    lanes = target.vector_bits // element.bits
+    most = 4 if target.registers == 32 else 2
+    tile_vectors = next(n for n in (1, 2, most) if n * lanes >= across.size or n == most)
+    rows, columns = _blocks(
+        choice, volume(batch), down.size, across.size, shared, tile_vectors * lanes
+    )
+    depth = Cut.evenly(shared, choice.depth, lanes)
+
+    sizes = rows.sizes("rows") | columns.sizes("columns") | depth.sizes("depth")
+    sizes |= {"left depth stride": a.strides[-1], "right depth stride": b.strides[-2]}
+    for name, axis in (("down", down), ("inner", across)):
+        sizes.update(zip(stride_names(name, len(arrays)), axis.strides, strict=True))
+    is_in_place = (a.strides[-1] == 1 or shared == 1) and element == Type.of(a.dtype)
+    left = None if is_in_place else _dense_axis(down.strides[0], a.strides[-1])
+    # An odd number of vectors, so that a column of the packed rows spreads over the cache's sets.
+    sizes["left pitch"] = (-(-rows.piece // lanes) | 1) * lanes
+    cells = (rows.piece + depth.piece) * columns.piece + bool(left) * depth.piece * sizes[
+        "left pitch"
+    ]
+    form = Form(
+        a.dtype,
+        after,
+        left,
+        _dense_axis(across.strides[1], b.strides[-2]),
+        tuple(walk_of(len(x.shape), step) for x, step in zip(arrays, across.strides, strict=True)),
+        describe(sizes, "batch", batch, len(arrays)),
+        tile_vectors,
+    )
+    chunks = volume(batch) * rows.pieces * columns.pieces
+    return [Launch(generate, form, sizes, chunks, cells * element.bytes)]
+
+
+def _axes(shape: tuple[int, ...], arrays: list[Strided]) -> tuple[list[Axis], Axis, Axis]:
+    """Where all the matrices of a stack meet the same right operand, their rows make one axis."""
+    a, b, *others = arrays
+    a = Strided((*a.shape[:-1], 1), a.dtype, a.strides)
+    b = Strided((*b.shape[:-2], 1, b.shape[-1]), b.dtype, b.strides)
+    batch = axes_of(shape, [a, b, *others], range(len(shape) - 1))
+    down = batch.pop() if batch and not batch[-1].strides[1] else Axis(1, (0,) * len(arrays))
+    return (
+        batch,
+        down,
+        Axis(shape[-1], tuple(x.strides_in(len(shape))[-1] for x in [a, b, *others])),
+    )
+
+
+def _dense_axis(along: int, deep: int) -> str:
+    return ALONG if along == 1 else DEEP if deep == 1 else NEITHER
+
+
+def _blocks(
+    choice: Choice, batch: int, height: int, width: int, shared: int, tile_width: int
+) -> tuple[Cut, Cut]:
+    """Narrower blocks cost less than shorter ones, which pack the same panels again."""
+    rows = Cut.evenly(height, choice.rows, TILE_ROWS)
+    columns = Cut.evenly(width, choice.columns, tile_width)
+    wanted = min(WANTED_CHUNKS, batch * height * width * shared // SMALLEST_SHARED_PRODUCTS)
+    while batch * rows.pieces * columns.pieces < wanted and columns.piece > tile_width:
+        columns = Cut.evenly(width, max(columns.piece // 2, tile_width), tile_width)
+    while batch * rows.pieces * columns.pieces < wanted and rows.piece > 8 * TILE_ROWS:
+        rows = Cut.evenly(height, rows.piece // 2, TILE_ROWS)
+    return rows, columns
+
+
+def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+    _Block(target, form, arguments, chunk).emit()
+
+
+class _Block:
+    def __init__(self, target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+        self.target, self.form, self.size = target, form, arguments.size
+        self.element = Type.of(form.dtype).computed
+        self.lanes = target.vector_bits // self.element.bits
+        self.tile_width = form.vectors * self.lanes
+        self.first_column, self.stop_column, rest = take_piece(arguments, "columns", chunk)
+        self.first_row, self.stop_row, rest = take_piece(arguments, "rows", rest)
+        self.matrix = Position(arguments).unravelled("batch", form.batch_axes, rest)
+        after = form.after
+        dtypes = [form.dtype, *after.inputs, *map(after.dtype, after.outputs)]
+        self.streams = [
+            Stream(target, arguments, n, Type.of(dtype), walk)
+            for n, (dtype, walk) in enumerate(zip(dtypes, form.walks, strict=True))
+        ]
+        self.panels = arguments.scratch.to(self.element)
+        self.totals = self.panels + self.size("depth piece") * self.size("columns piece")
+        self.packed_left = self.totals + self.size("rows piece") * self.size("columns piece")
+
+    def emit(self) -> None:
+        size, width = self.size, self.tile_width
+        with loop(0, size("depth"), size("depth piece")) as start:
+            depth = minimum(size("depth piece"), size("depth") - start)
+            left, row_stride, depth_stride = self._left(start, depth)
+            with loop(self.first_column, self.stop_column, width) as column:
+                self._pack_panel(start, depth, column)
+            with loop(self.first_row, self.stop_row, TILE_ROWS) as row:
+                # Past the last row, a tile takes that row again.
+                wanted = [minimum(row + n, self.stop_row - 1) for n in range(TILE_ROWS)]
+                rows = [left + (each - self.first_row) * row_stride for each in wanted]
+                with loop(self.first_column, self.stop_column, width) as column:
+                    tile = self._tile(row, column)
+                    self._multiply(rows, depth_stride, self._panel(column), depth, tile, start > 0)
+                    with when(start + depth == size("depth")):
+                        self._deliver(tile, row, column)
+
+    def _panel(self, column: Value) -> Pointer:
+        return self.panels + (column - self.first_column) * self.size("depth piece")
+
+    def _tile(self, row: Value, column: Value) -> Pointer:
+        """If the shared axis has one slice, all tiles use the same room."""
+        place = (row - self.first_row) * self.size("columns piece")
+        place += (column - self.first_column) * TILE_ROWS
+        return self.totals + place * minimum(self.size("depth pieces") - 1, 1)
+
+    def _left(self, start: Value, depth: Value) -> tuple[Pointer, Value, Value]:
+        """The block's first element, and its steps along the rows and the shared axis."""
+        down, deep = self.size("down stride 0"), self.size("left depth stride")
+        corner = (
+            self.streams[0].origin + self.matrix.offset(0) + self.first_row * down + start * deep
+        )
+        if self.form.left is None:
+            return corner, down, constant(1)
+        height, pitch = self.stop_row - self.first_row, self.size("left pitch")
+        with loop(0, height, self.lanes) as row:
+            strip = _Strip(corner + row * down, self.form.left, down, deep, height - row, depth)
+            self._pack(strip, self.packed_left + row, pitch)
+        return self.packed_left, constant(1), pitch
+
+    def _pack_panel(self, start: Value, depth: Value, column: Value) -> None:
+        along, deep = self.size("inner stride 1"), self.size("right depth stride")
+        corner = self.streams[1].origin + self.matrix.offset(1) + start * deep + column * along
+        panel, count = self._panel(column), self.stop_column - column
+        with when((count >= self.tile_width) & (self.form.right == ALONG)):
+            with loop(0, depth) as k:
+                for n in range(0, self.tile_width, self.lanes):
+                    vector = (corner + k * deep + n).load(self.lanes)
+                    (panel + k * self.tile_width + n).store(vector.to(self.element))
+        with otherwise(), loop(0, self.tile_width, self.lanes) as lane:
+            strip = _Strip(corner + lane * along, self.form.right, along, deep, count - lane, depth)
+            self._pack(strip, panel + lane, constant(self.tile_width))
+
+    def _pack(self, strip: "_Strip", destination: Pointer, pitch: Value) -> None:
+        """One vector for each step along the shared axis. Lanes past the strip's end are zero."""
+        lanes, done = self.lanes, constant(0)
+        if strip.dense_axis == DEEP and lanes <= 16:
+            done = (strip.depth - strip.depth % lanes) * (strip.width >= lanes).to(done.type)
+            with loop(0, done, lanes) as k:
+                square = [(strip.corner + n * strip.along + k).load(lanes) for n in range(lanes)]
+                for n, vector in enumerate(_transposed([row.to(self.element) for row in square])):
+                    (destination + (k + n) * pitch).store(vector)
+        step = constant(1) if strip.dense_axis == ALONG else strip.along
+        with loop(done, strip.depth) as k:
+            source = strip.corner + k * strip.deep
+            vector = vectors.load_exactly(self.target, source, step, Lanes(lanes, 0, strip.width))
+            (destination + k * pitch).store(vector.to(self.element))
+
+    def _multiply(
+        self,
+        rows: list[Pointer],
+        depth_stride: Value,
+        panel: Pointer,
+        depth: Value,
+        tile: Pointer,
+        adds: Value,
+    ) -> None:
+        """Each slice is summed from zero, which keeps the rounding of a long product small."""
+        zero = constant(0, self.element.vector(self.lanes))
+        sums = [[Variable(zero) for _ in range(self.form.vectors)] for _ in rows]
+        with loop(0, depth) as k:
+            line = panel + k * self.tile_width
+            right = [(line + n * self.lanes).load(self.lanes) for n in range(self.form.vectors)]
+            for row, totals in zip(rows, sums, strict=True):
+                left = row[k * depth_stride]
+                for vector, total in zip(right, totals, strict=True):
+                    total.set(_add_product(left, vector, total.get()))
+        flat = [total for totals in sums for total in totals]
+        places = [(tile + n * self.lanes, total) for n, total in enumerate(flat)]
+        with when(adds):
+            for place, total in places:
+                place.store(place.load(self.lanes) + total.get())
+        with otherwise():
+            for place, total in places:
+                place.store(total.get())
+
+    def _deliver(self, tile: Pointer, first_row: Value, first_column: Value) -> None:
+        width = minimum(self.stop_column - first_column, self.tile_width)
+        whole = width - width % self.lanes
+        with loop(0, minimum(self.stop_row - first_row, TILE_ROWS)) as row:
+            position, line = (
+                self.matrix.moved("down", first_row + row),
+                tile + row * self.tile_width,
+            )
+            with loop(0, whole, self.lanes) as n:
+                self._store(line + n, Spot(position, first_column + n, Lanes(self.lanes)))
+            with when(whole < width):
+                lanes = Lanes(self.lanes, 0, width - whole)
+                self._store(line + whole, Spot(position, first_column + whole, lanes))
+
+    def _store(self, totals: Pointer, spot: Spot) -> None:
+        after = self.form.after
+
+        def fetch(number: int) -> Value | None:
+            if number == 0:
+                return totals.load(self.lanes).to(Type.of(self.form.dtype))
+            return self.streams[number + 1].load(spot) if number < len(after.inputs) else None
+
+        values = Evaluation(after, fetch)
+        for stream, number in zip(
+            self.streams[len(after.inputs) + 1 :], after.outputs, strict=True
+        ):
+            stream.store(spot, values.stored(number))
+
+
+class _Strip(NamedTuple):
+    """Part of an operand: up to one vector wide, and as deep as a slice of the shared axis."""
+
+    corner: Pointer
+    dense_axis: str
+    along: Value
+    deep: Value
+    width: Value
+    depth: Value
+
+
+def _add_product(a: Value, b: Value, total: Value) -> Value:
+    return multiply_add(a, b, total) if total.type.is_float else a * b + total
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Interleaving the two halves of a square, once for each bit of its side, transposes it."""
+    side, half = len(rows), len(rows) // 2
+    for _ in range(side.bit_length() - 1):
+        rows = [
+            take([rows[n], rows[n + half]], [start + k // 2 + k % 2 * side for k in range(side)])
+            for n in range(half)
+            for start in (0, half)
+        ]
+    return rows

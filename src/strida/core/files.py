@@ -1,0 +1,24 @@
+"""Writing a file so that a failure leaves the old one alone."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import BinaryIO
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` when it is complete."""
+    path = path.resolve()  # So that a link stays a link.
+    with TemporaryDirectory(prefix=".strida-", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)

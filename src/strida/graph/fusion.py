@@ -1,0 +1,225 @@
+"""Groups elementwise nodes and folds into loops, and loops into the pooling or product beside them.
+
+Going backward through the function, a node joins the group of its earliest reader if it fits. A
+group runs where its last node stood, so all other readers come later and no cycle can form.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from strida.core.dtypes import DType
+from strida.core.spec import Shape
+from strida.graph.ir import Function, Node, Value
+from strida.kernel import evaluation, scalar
+from strida.ops import elementwise
+from strida.ops.expression import FOLDS, Expression, Fused, Loop, Term
+from strida.ops.pooling import FAMILY as POOLING
+
+MOST_NODES = 48
+# A fold's result is used in the same loop only if what it covers stays in the cache meanwhile.
+LONGEST_REVISITED_ROW = 2**15
+# Pooling loads a cell once for each row of windows over it, and unrolls its loads.
+MOST_COST_BEFORE_POOLING = 6
+MOST_COST_AFTER = 100
+ELEMENTWISE = frozenset([*elementwise.OPERATORS, "astype", "broadcast_to", "copy"])
+
+
+def fuse(function: Function, optimize: bool) -> Function:
+    """Without `optimize`, each node that a loop can compute gets a loop of its own."""
+    counters = {node.outputs[0] for node in function.nodes if node.op == "positions"}
+    groups = _grouped(function, MOST_NODES if optimize else 1)
+    nodes = [group if isinstance(group, tuple) else group.as_node(counters) for group in groups]
+    if optimize:
+        nodes = _joined_to_anchors(nodes, function.outputs)
+    return Function(function.inputs, nodes, function.outputs)
+
+
+@functools.cache
+def _has_rule(op: str, types: tuple[DType, ...], result: DType) -> bool:
+    if result.kind == "c" or any(dtype.kind == "c" for dtype in types):
+        return False
+    return op in FOLDS or (op in ELEMENTWISE and scalar.has_rule(op, types))
+
+
+def _is_fusible(node: Node) -> bool:
+    result = node.outputs[0]
+    types = tuple([value.dtype for value in node.inputs])
+    return _has_rule(node.op, types, result.dtype) and 0 not in result.shape
+
+
+class _Group:
+    """Nodes of one shape, and of that shape after a fold. They are collected last first."""
+
+    def __init__(self, position: int, shape: Shape) -> None:
+        self.position, self.shape = position, shape
+        self.folded_shape: Shape | None = None
+        self.axes: tuple[int, ...] = ()
+        self.nodes: list[Node] = []
+        self.outputs: list[Value] = []
+        self.spread: set[Value] = set()  # The values that something of the whole shape depends on.
+
+    def takes(self, node: Node, fold: Node | None) -> bool:
+        """`fold` is the node itself or the one that it is computed from, if it has that shape."""
+        result = node.outputs[0]
+        if result.shape == self.shape and fold is not node:
+            return True
+        is_spread = result in self.spread
+        if fold is None:
+            return result.shape == self.folded_shape and not is_spread
+        shape = fold.inputs[0].shape
+        if result.shape == self.shape and self.folded_shape is None:
+            self.spread.clear()  # All the nodes so far come after the fold.
+        elif (
+            shape != self.shape
+            or self.folded_shape not in (None, result.shape)
+            or (is_spread and not _can_revisit(shape, result.shape))
+        ):
+            return False
+        self.shape, self.folded_shape, self.axes = shape, result.shape, fold.attributes[0]
+        return True
+
+    def add(self, node: Node, is_output: bool) -> None:
+        result = node.outputs[0]
+        self.nodes.append(node)
+        if is_output:
+            self.outputs.append(result)
+        if result.shape == self.shape or result in self.spread:
+            self.spread.update(node.inputs)
+
+    def as_node(self, counters: set[Value]) -> Node:
+        nodes = self.nodes[::-1]
+        made = {node.outputs[0] for node in nodes}
+        inputs = list({v: None for node in nodes for v in node.inputs if v not in made})
+        numbers = {value: n for n, value in enumerate(inputs)}
+        terms = []
+        for node in nodes:
+            result, operands = node.outputs[0], tuple([numbers[value] for value in node.inputs])
+            terms.append(Term(node.op, operands, result.dtype, result.shape != self.shape))
+            numbers[result] = len(numbers)
+        expression = Expression(
+            tuple([value.dtype for value in inputs]),
+            tuple(terms),
+            tuple([numbers[value] for value in self.outputs]),
+            tuple([n for n, value in enumerate(inputs) if value in counters]),
+        )
+        loop = Loop(expression, self.shape, self.axes)
+        return Node("loop", tuple(inputs), loop, tuple(self.outputs))
+
+
+def _can_revisit(shape: Shape, folded: Shape) -> bool:
+    first = next(axis for axis, size in enumerate(shape) if size != folded[axis])
+    return math.prod(folded[first:]) == 1 and math.prod(shape[first:]) <= LONGEST_REVISITED_ROW
+
+
+def _folds_behind(nodes: Iterable[Node]) -> dict[Value, Node]:
+    folds: dict[Value, Node] = {}
+    for node in nodes:
+        if node.op in FOLDS:
+            folds[node.outputs[0]] = node
+        elif node.op in ELEMENTWISE:
+            for value in node.inputs:
+                if value in folds and value.shape == node.outputs[0].shape:
+                    folds[node.outputs[0]] = folds[value]
+    return folds
+
+
+def _grouped(function: Function, most_nodes: int) -> list[_Group | Node]:
+    folds, end = _folds_behind(function.nodes), len(function.nodes)
+    placed: dict[int, _Group | Node] = {}
+    readers: dict[Value, set[int]] = defaultdict(set, {value: {end} for value in function.outputs})
+    for position in reversed(range(end)):
+        node = function.nodes[position]
+        result = node.outputs[0]
+        group = _group_for(node, position, readers[result], placed, folds.get(result), most_nodes)
+        if group is not None:
+            position = group.position
+            group.add(node, is_output=readers[result] != {position})
+        placed[position] = group or node
+        for value in node.inputs:
+            readers[value].add(position)
+    return [placed[position] for position in sorted(placed)]
+
+
+def _group_for(
+    node: Node,
+    position: int,
+    readers: set[int],
+    placed: dict[int, _Group | Node],
+    fold: Node | None,
+    most_nodes: int,
+) -> _Group | None:
+    if not _is_fusible(node):
+        return None
+    # A broadcast is free as a view, so it joins a loop only if it need not be stored.
+    is_view, earliest = node.op == "broadcast_to", placed.get(min(readers))
+    has_room = isinstance(earliest, _Group) and len(earliest.nodes) < most_nodes
+    if has_room and not (is_view and len(readers) > 1):
+        assert isinstance(earliest, _Group)
+        if earliest.takes(node, fold):
+            return earliest
+    if is_view:
+        return None
+    group = _Group(position, node.outputs[0].shape)
+    group.takes(node, fold)
+    return group
+
+
+def _is_map(node: Node, most_cost: int) -> bool:
+    if node.op != "loop" or node.attributes.axes or node.attributes.expression.counters:
+        return False
+    return evaluation.cost(node.attributes.expression) <= most_cost
+
+
+def _is_anchor(node: Node) -> bool:
+    is_kind = node.op in POOLING or (node.op == "matmul" and node.outputs[0].dtype.kind != "c")
+    return is_kind and 0 not in node.outputs[0].shape
+
+
+def _joined_to_anchors(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
+    """An anchor is a node with a kernel of its own, which can compute as it loads and stores."""
+    readers: dict[Value, list[int]] = defaultdict(list)
+    producers = {value: position for position, node in enumerate(nodes) for value in node.outputs}
+    for position, inputs in enumerate([*(node.inputs for node in nodes), outputs]):
+        for value in dict.fromkeys(inputs):
+            readers[value].append(position)
+    slots: list[Node | None] = [*nodes, None]
+
+    def take(position: int, most_cost: int) -> Node | None:
+        found = slots[position]
+        if found is None or not _is_map(found, most_cost):
+            return None
+        slots[position] = None
+        return found
+
+    for position, anchor in enumerate(nodes):
+        if not _is_anchor(anchor):
+            continue
+        x, y = anchor.inputs[0], anchor.outputs[0]
+        before = after = None
+        if anchor.op in POOLING and readers[x] == [position] and x in producers:
+            loop = nodes[producers[x]]
+            if len(loop.outputs) == 1 and loop.inputs[0].shape == x.shape:
+                before = take(producers[x], MOST_COST_BEFORE_POOLING)
+        first = readers[y][0] if len(anchor.outputs) == 1 else len(nodes)
+        if first < len(nodes) and nodes[first].outputs[0].shape == y.shape:
+            after = take(first, MOST_COST_AFTER)
+        if before or after:
+            slots[position] = None
+            slots[first if after else position] = _fused(before, anchor, after, len(readers[y]) > 1)
+    return [node for node in slots if node is not None]
+
+
+def _fused(before: Node | None, anchor: Node, after: Node | None, stores_result: bool) -> Node:
+    inputs, outputs, following = (before or anchor).inputs, anchor.outputs, None
+    if after is not None:
+        place = after.inputs.index(anchor.outputs[0])
+        following = after.attributes.expression.with_input_first(place)
+        inputs += after.inputs[:place] + after.inputs[place + 1 :]
+        outputs = after.outputs
+        if stores_result:
+            following = following._replace(outputs=(0, *following.outputs))
+            outputs = anchor.outputs + outputs
+    fused = Fused(anchor.attributes, before.attributes.expression if before else None, following)
+    return Node(anchor.op, inputs, fused, outputs, tuple(n for n in (before, anchor, after) if n))

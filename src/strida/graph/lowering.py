@@ -1,0 +1,198 @@
+"""Turns fused nodes into steps: each with places for its operands, and launches or a host call."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from strida import ops
+from strida.core.device import Device
+from strida.core.spec import Spec, Strided
+from strida.graph.ir import Function, Node, Value, number
+from strida.graph.layout import ARENA, CONSTANT, COUNTER, INPUT, RESULT, VIEWS, Buffer, Place
+from strida.kernel.calling import Launch
+from strida.ops.expression import Expression, Loop, Term
+
+BYTE = np.dtype("uint8")
+
+
+class Problem(NamedTuple):
+    """All that a step's launches depend on."""
+
+    op: str
+    inputs: tuple[Strided, ...]
+    outputs: tuple[Strided, ...]
+    attributes: Any
+
+
+class Step(NamedTuple):
+    problem: Problem
+    places: tuple[Place, ...]  # The inputs, the outputs, and then any workspace.
+    launches: Sequence[Launch] | None  # None for a host step.
+
+
+Planner: TypeAlias = Callable[[Problem], Sequence[Launch] | None]
+
+
+class Lowering:
+    def __init__(
+        self, function: Function, feeds: Sequence[Strided], device: Device, plan: Planner
+    ) -> None:
+        self.device, self.plan = device, plan
+        self.steps: list[Step] = []
+        self.buffers: list[Buffer] = []
+        self.places: dict[Value, Place] = {}
+        for position, (value, form) in enumerate(zip(function.inputs, feeds, strict=True)):
+            self.places[value] = Place(Buffer(INPUT), 0, form)
+            self.places[value].buffer.array = position
+        for node in function.nodes:
+            self._lower(node)
+        self.results = [self._result(value) for value in function.outputs]
+
+    def _place(self, value: Value) -> Place:
+        if value not in self.places:
+            assert value.data is not None
+            self.buffers.append(buffer := Buffer(CONSTANT, data=value.data))
+            self.places[value] = Place(buffer, 0, Strided.of(value.data))
+        return self.places[value]
+
+    def _in_memory(self, value: Value) -> Place:
+        place = self._place(value)
+        return self._copied(place) if place.buffer.kind == COUNTER else place
+
+    def _new(self, spec: Spec, order: Sequence[int] | None = None) -> Place:
+        self.buffers.append(buffer := Buffer(ARENA, spec.nbytes))
+        return Place(buffer, 0, Strided.dense(spec, tuple(order or range(spec.ndim))))
+
+    def _lower(self, node: Node) -> None:
+        result = node.outputs[0]
+        if 0 in result.shape and all(0 in value.shape for value in node.outputs):
+            self.places.update((value, self._new(value.spec)) for value in node.outputs)
+        elif node.op == "positions":
+            self.places[result] = self._new(result.spec)
+            self.places[result].buffer.kind = COUNTER
+        elif node.op in VIEWS:
+            self.places[result] = self._view(self._in_memory(node.inputs[0]), node)
+        elif node.op in ("concat", "embed", "scatter_add") and result.dtype.kind != "c":
+            self.places[result] = getattr(self, f"_{node.op}")(node)
+        else:
+            self._compute(node)
+
+    def _view(self, source: Place, node: Node) -> Place:
+        shape = node.outputs[0].shape
+        view = source.viewed(node.op, shape, node.attributes)
+        view = view or self._copied(source, range(len(source.form.shape))).viewed(
+            node.op, shape, ()
+        )
+        assert view is not None
+        return view
+
+    def _compute(self, node: Node) -> None:
+        inputs = list(map(self._place if node.op == "loop" else self._in_memory, node.inputs))
+        has_kernel = self.device.has_kernel(node.op) and not _is_complex(node)
+        order = _order_of_results(node, inputs) if has_kernel else None
+        outputs = [self._new(value.spec, order) for value in node.outputs]
+        if self._add(node.op, inputs, outputs, node.attributes, has_kernel):
+            self.places.update(zip(node.outputs, outputs, strict=True))
+        else:
+            for part in node.parts:
+                self._lower(part)
+
+    def _add(
+        self,
+        op: str,
+        inputs: Sequence[Place],
+        outputs: Sequence[Place],
+        attributes: Any,
+        has_kernel: bool,
+    ) -> bool:
+        """False if the device declines a fused node."""
+        forms = (tuple([place.form for place in places]) for places in (inputs, outputs))
+        problem, places = Problem(op, next(forms), next(forms), attributes), [*inputs, *outputs]
+        launches = self.plan(problem) if has_kernel else None
+        if has_kernel and launches is None:
+            return False
+        if launches and launches[0].workspace_bytes:
+            places.append(self._new(Spec((launches[0].workspace_bytes,), BYTE)))
+        for place in places:
+            if place.buffer.first_step < 0:
+                place.buffer.first_step = len(self.steps)
+            place.buffer.last_step = len(self.steps)
+        self.steps.append(Step(problem, tuple(places), launches))
+        return True
+
+    def _copy(self, source: Place, destination: Place) -> None:
+        shape, dtype = destination.form.spec
+        if dtype.kind == "c":
+            self._add("copy", [source], [destination], ("C",), has_kernel=False)
+        elif 0 not in shape:
+            counters = (0,) if source.buffer.kind == COUNTER else ()
+            expression = Expression((dtype,), (Term("copy", (0,), dtype),), (1,), counters)
+            self._add("loop", [source], [destination], Loop(expression, shape), has_kernel=True)
+
+    def _copied(self, source: Place, order: Sequence[int] | None = None) -> Place:
+        copy = self._new(source.form.spec, order or source.form.memory_order())
+        self._copy(source, copy)
+        return copy
+
+    def _zeros(self, spec: Spec, order: Sequence[int] | None = None) -> Place:
+        result = self._new(spec, order)
+        self._copy(self._place(number(0, spec.dtype)), result)
+        return result
+
+    def _concat(self, node: Node) -> Place:
+        parts, (axis,) = list(map(self._place, node.inputs)), node.attributes
+        result, start = self._new(node.outputs[0].spec, _largest(parts).memory_order()), 0
+        for part in parts:
+            form = part.form._replace(strides=result.form.strides)
+            self._copy(part, Place(result.buffer, start * form.strides[axis], form))
+            start += form.shape[axis]
+        return result
+
+    def _embed(self, node: Node) -> Place:
+        (values,), (_, view, options) = node.inputs, node.attributes
+        source, spec = self._place(values), node.outputs[0].spec
+        result = self._zeros(
+            spec, source.form.memory_order() if len(values.shape) == spec.ndim else None
+        )
+        if 0 not in values.shape:
+            shape = ops.get(view).infer([spec], options)[0].shape
+            part = result.viewed(view, shape, options)
+            assert part is not None
+            self._copy(source, part)
+        return result
+
+    def _scatter_add(self, node: Node) -> Place:
+        inputs, result = list(map(self._in_memory, node.inputs)), self._zeros(node.outputs[0].spec)
+        if all(0 not in value.shape for value in node.inputs):
+            self._add(node.op, inputs, [result], node.attributes, has_kernel=True)
+        return result
+
+    def _result(self, value: Value) -> Place:
+        """Each result is an array of its own. Its last step writes it there, if that can be."""
+        place = self._place(value)
+        if place.buffer.kind != ARENA or not place.fills_buffer():
+            place = self._copied(place)
+        place.buffer.kind = RESULT
+        return place
+
+
+def _is_complex(node: Node) -> bool:
+    return node.op != "loop" and any(value.dtype.kind == "c" for value in node.inputs)
+
+
+def _largest(places: Sequence[Place]) -> Strided:
+    def stored(form: Strided) -> int:
+        return math.prod([n for n, stride in zip(form.shape, form.strides, strict=True) if stride])
+
+    return max([place.form for place in places], key=stored)
+
+
+def _order_of_results(node: Node, inputs: Sequence[Place]) -> Sequence[int] | None:
+    """Results lie in the order of the input that matters most, so that both are read in order."""
+    ndim = len(node.outputs[0].shape)
+    if node.op in ("gather", "matmul") or ndim < 2:
+        return None
+    leading = _largest(inputs) if node.op == "loop" else inputs[0].form
+    return leading.with_rank(ndim).memory_order()

@@ -1,0 +1,69 @@
+"""Picks among a device's ways to run a step, by timing them. Results are kept on disk."""
+
+import hashlib
+import json
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from strida.core.device import Device
+from strida.core.dtypes import Array
+from strida.core.spec import Strided
+from strida.graph.lowering import BYTE, Problem
+from strida.kernel import cache
+from strida.kernel.calling import Launch
+
+ROUNDS = 7
+ROUND_SECONDS = 5e-4
+# Timings are noisy, so another choice must win by this much to replace the usual one.
+MARGIN = 0.97
+
+
+class Tuner:
+    def __init__(self, device: Device, is_on: bool) -> None:
+        self.device, self.is_on = device, is_on
+        self.measured_ms: dict[Problem, float] = {}
+
+    def plan(self, problem: Problem) -> Sequence[Launch] | None:
+        usual: Sequence[Launch] | None = self.device.plan(*problem)
+        if not self.is_on or usual is None or self.device.choices(problem.op) == 1:
+            return usual
+        key = hashlib.sha256(f"tuned {problem!r} {self.device.identity}".encode()).hexdigest()
+        if (entry := cache.read(key)) is None:
+            entry = json.dumps(self._race(problem)).encode()
+            cache.write(key, entry)
+        choice, self.measured_ms[problem] = json.loads(entry)
+        chosen: Sequence[Launch] | None = self.device.plan(*problem, choice)
+        return chosen
+
+    def _race(self, problem: Problem) -> tuple[int, float]:
+        """The best choice and its milliseconds. Choices take turns, as noise comes in spells."""
+        plans = [self.device.plan(*problem, n) for n in range(self.device.choices(problem.op))]
+        distinct = {plans.index(launches): launches for launches in plans if launches}
+        workspace = max(launches[0].workspace_bytes for launches in distinct.values())
+        arrays = (*map(_stand_in, problem.inputs + problem.outputs), np.empty(workspace, BYTE))
+        programs = {choice: self.device.link(launches) for choice, launches in distinct.items()}
+        best = dict.fromkeys(programs, math.inf)
+        for _ in range(ROUNDS):
+            for choice, program in programs.items():
+                start, runs = time.perf_counter(), 0
+                while (elapsed := time.perf_counter() - start) < ROUND_SECONDS or not runs:
+                    program(arrays)
+                    runs += 1
+                best[choice] = min(best[choice], elapsed / runs * 1e3)
+        winner = min(best, key=lambda choice: best[choice] / (MARGIN if choice else 1))
+        return winner, best[winner]
+
+
+def _stand_in(form: Strided) -> Array:
+    """An array of ones with these strides, which starts on a cache line as pooled arrays do."""
+    shape, dtype, strides = form
+    reaches = [
+        (size - 1) * stride * dtype.itemsize for size, stride in zip(shape, strides, strict=True)
+    ]
+    memory = np.ones((sum(map(abs, reaches)) + 64) // dtype.itemsize + 1, dtype)
+    start = -memory.ctypes.data % 64 - sum(reach for reach in reaches if reach < 0)
+    steps = [stride * dtype.itemsize for stride in strides]
+    return np.ndarray(shape, dtype, memory.view(BYTE), start, steps)

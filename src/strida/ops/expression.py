@@ -1,0 +1,65 @@
+"""The attributes of fused steps: several operators that one kernel computes."""
+
+from typing import Any, NamedTuple
+
+from strida.core.dtypes import DType
+from strida.core.spec import Shape
+
+FOLDS = ("sum", "prod", "max", "min")
+
+
+class Term(NamedTuple):
+    """An elementwise operator or a fold. Operands are numbered: the inputs, then the terms."""
+
+    op: str
+    operands: tuple[int, ...]
+    dtype: DType
+    # Whether it has one value for all that a fold covers, as a mean and its root do.
+    is_folded: bool = False
+
+
+class Expression(NamedTuple):
+    """It has no shapes, so one kernel serves them all."""
+
+    inputs: tuple[DType, ...]
+    terms: tuple[Term, ...]
+    outputs: tuple[int, ...]
+    # The inputs that have no memory: each element is its own offset from the first.
+    counters: tuple[int, ...] = ()
+
+    def dtype(self, number: int) -> DType:
+        count = len(self.inputs)
+        return self.inputs[number] if number < count else self.terms[number - count].dtype
+
+    def term(self, number: int) -> Term | None:
+        return self.terms[number - len(self.inputs)] if number >= len(self.inputs) else None
+
+    def with_input_first(self, first: int) -> "Expression":
+        """For an expression without counters."""
+        order = [first, *(n for n in range(len(self.inputs)) if n != first)]
+        moved = {old: new for new, old in enumerate(order)}
+        terms = [
+            term._replace(operands=tuple([moved.get(n, n) for n in term.operands]))
+            for term in self.terms
+        ]
+        return Expression(tuple([self.inputs[n] for n in order]), tuple(terms), self.outputs)
+
+
+class Loop(NamedTuple):
+    """An expression at each position of a shape, to which its inputs broadcast."""
+
+    expression: Expression
+    shape: Shape
+    axes: tuple[int, ...] = ()  # Those that its folds run over, and leave at extent 1.
+
+
+class Fused(NamedTuple):
+    """Pooling or a product, with expressions applied as it loads and as it stores.
+
+    The step's inputs are those of `before`, or else the operator's own, and then those of `after`
+    but its first, which is the operator's result.
+    """
+
+    attributes: Any
+    before: Expression | None
+    after: Expression | None

@@ -1,0 +1,1 @@
+"""Tracing, and all that is built on it: graphs, programs, jit, gradients and control flow."""

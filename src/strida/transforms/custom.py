@@ -1,0 +1,137 @@
+"""Operators that users define."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from strida.array.symbolic import any_symbolic, plain, record
+from strida.array.tensor import as_array, wrap
+from strida.array.types import cast
+from strida.core import dtypes, shapes
+from strida.core.dtypes import Array
+from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
+from strida.core.spec import Spec
+from strida.ops import registry
+from strida.ops.definition import numbered
+from strida.ops.registry import Emit, Operator
+
+Options = tuple[tuple[str, Any], ...]
+
+
+def register(
+    name: str,
+    infer: Callable[..., Any],
+    reference: Callable[..., Any],
+    gradient: Callable[..., Any] | None = None,
+    *,
+    grad_needs: Iterable[str] = ("dy", "x", "y"),
+    summary: str = "",
+) -> Callable[..., Any]:
+    """Add an operator, and return the function that applies it: `function(*arrays, **options)`.
+
+    `infer(*specs, **options)` gives the result's (shape, dtype), or a list of them.
+    `reference(*ndarrays, **options)` computes it in NumPy.
+    `gradient(dy, y, *inputs, **options)` gives each input's gradient with strida's functions. It
+    gets None for y or for the inputs if `grad_needs` leaves out "y" or "x".
+    """
+    with blame("register"):
+        if not isinstance(name, str) or not name.isidentifier() or name == "loop":
+            raise ArgumentError(f"the name must be an identifier other than 'loop', not {name!r}")
+        needs = frozenset(["dy", *grad_needs] if gradient else [])
+        for need in needs:
+            shapes.one_of(need, ("dy", "x", "y"), "each of grad_needs")
+        rules = _Rules(name, infer, reference, gradient)
+        summary = summary or "A user's operator"
+        backward = rules.gradient if gradient else None
+        registry.add(
+            operator := Operator(name, summary, rules.infer, rules.reference, backward, needs)
+        )
+
+    def apply(*inputs: Any, **options: Any) -> Any:
+        with blame(name):
+            attributes = tuple((key, _checked(key, plain(options[key]))) for key in sorted(options))
+        if any_symbolic(inputs):
+            return record(operator, inputs, attributes)
+        results = tuple(map(wrap, rules.reference([as_array(x) for x in inputs], attributes)))
+        return results[0] if len(results) == 1 else results
+
+    apply.__name__ = apply.__qualname__ = name
+    apply.__doc__ = summary
+    return apply
+
+
+def _checked(key: str, value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_checked(key, item) for item in value)
+    if value is not None and not isinstance(value, int | float | str | np.dtype):
+        raise DTypeError(
+            f"option {key} must be a number, string, dtype, None or a tuple of these, not {value!r}"
+        )
+    return value
+
+
+class _Rules:
+    """Holds what a user's functions return to what they declared, since kernels rely on that."""
+
+    def __init__(self, name: str, infer: Any, reference: Any, gradient: Any) -> None:
+        self.name, self._infer, self._reference, self._gradient = name, infer, reference, gradient
+
+    def infer(self, specs: Sequence[Spec], options: Options) -> tuple[Spec, ...]:
+        given = self._infer(*specs, **dict(options))
+        pairs = given if isinstance(given, list) else [given]
+        if not pairs or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+            raise ArgumentError(f"infer must give (shape, dtype) or a list of them, not {given!r}")
+        return tuple(Spec(shapes.as_shape(shape), dtypes.as_dtype(dtype)) for shape, dtype in pairs)
+
+    def reference(self, arrays: Sequence[Array], options: Options) -> tuple[Array, ...]:
+        with blame(self.name):
+            specs = self.infer([Spec(array.shape, array.dtype) for array in arrays], options)
+            views = [np.broadcast_to(array, array.shape) for array in arrays]  # Read-only.
+            results = self._listed(
+                self._reference(*views, **dict(options)), len(specs), "reference"
+            )
+            return tuple(
+                _as_declared(as_array(result), spec, arrays)
+                for result, spec in zip(results, specs, strict=True)
+            )
+
+    def gradient(
+        self, emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], options: Options
+    ) -> tuple[Any, ...]:
+        results = self.infer(specs, options)
+        dy, y, x = (
+            tuple(map(saved.get, numbered(key, like)))
+            for key, like in (("dy", results), ("y", results), ("x", specs))
+        )
+        with blame(self.name):
+            first = (dy[0], y[0]) if len(results) == 1 else (dy, y)
+            given = self._listed(
+                self._gradient(*first, *x, **dict(options)), len(specs), "gradient"
+            )
+            return tuple(map(_as_gradient, given, specs))
+
+    @staticmethod
+    def _listed(given: Any, count: int, role: str) -> Sequence[Any]:
+        values = given if isinstance(given, tuple | list) else [given]
+        if len(values) != count:
+            raise ArgumentError(f"the {role} must give {count} arrays, but gave {len(values)}")
+        return values
+
+
+def _as_declared(result: Array, spec: Spec, inputs: Sequence[Array]) -> Array:
+    if result.shape != spec.shape:
+        raise ShapeError(f"the reference gave shape {result.shape}, but infer gave {spec.shape}")
+    if dtypes.kind_rank(result.dtype) > dtypes.kind_rank(spec.dtype):
+        raise DTypeError(f"the reference gave {result.dtype}, but infer gave {spec.dtype}")
+    is_shared = any(np.may_share_memory(result, array) for array in inputs)
+    return result.astype(spec.dtype, copy=is_shared).view()
+
+
+def _as_gradient(dx: Any, spec: Spec) -> Any:
+    if dx is None or not dtypes.is_float(spec.dtype):
+        return None
+    dx = cast(dx, spec.dtype)
+    if dx.shape != spec.shape:
+        raise ShapeError(f"the gradient has shape {dx.shape}, but its input has {spec.shape}")
+    return dx

@@ -1,0 +1,218 @@
+"""Functions that are traced and compiled when they are first called."""
+
+import functools
+import inspect
+from array import ArrayType
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from strida.array.devices import CPU
+from strida.array.symbolic import any_symbolic
+from strida.array.tensor import Tensor, as_array, as_tensor, wrap
+from strida.array.views import broadcast_to
+from strida.core import shapes
+from strida.core.dtypes import INT64, PYTHON_NUMBERS, Array
+from strida.core.errors import ArgumentError, DTypeError, blame
+from strida.core.spec import Spec
+from strida.graph.executable import Compiled
+from strida.graph.ir import Function
+from strida.transforms import trees
+from strida.transforms.program import Program
+from strida.transforms.recorder import IS_TRACING, Recorder, tracing
+
+__all__ = ["elementwise", "jit"]
+
+REMEMBERED_PLANS = 256
+WEAK = (int, float, complex)
+BUFFERS = (memoryview, bytearray, ArrayType)
+STATIC, ARRAY, NUMBER = range(3)
+
+
+class _Plan(NamedTuple):
+    function: Function
+    compiled: Compiled
+    structure: trees.Structure
+    results: list[Any]  # The leaves, with `_COMPUTED` where the program gives one.
+
+
+_COMPUTED = object()
+
+
+def _is_array(leaf: Any) -> bool:
+    kind = type(leaf)
+    return issubclass(kind, BUFFERS) or hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")
+
+
+class Jitted:
+    """What `jit` returns. It is called as the function is."""
+
+    def __init__(self, f: Callable[..., Any], static_argnames: Any, tune: bool) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._f, self._tune = f, tune
+        self._static_names = (
+            {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
+        )
+        self._static_positions = _positions(f, self._static_names) if self._static_names else set()
+        self._plans: dict[Any, _Plan] = {}
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        leaves, structure, fixed = self._flatten(arguments, options)
+        if IS_TRACING.get() or any_symbolic(leaves):
+            return self._f(*arguments, **options)
+        plan, arrays = self._plan(leaves, structure, fixed)
+        results = map(wrap, plan.compiled.run(arrays))
+        if plan.structure is None and plan.results[0] is _COMPUTED:
+            return next(results)
+        filled = [next(results) if leaf is _COMPUTED else leaf for leaf in plan.results]
+        return trees.unflatten(plan.structure, filled)
+
+    def program(self, *arguments: Any, **options: Any) -> Program:
+        """The program for these arguments, to profile or to save.
+
+        Its inputs are named after the parameters, as in `params['w']`, and its outputs `result`.
+        """
+        leaves, structure, fixed = self._flatten(arguments, options)
+        plan, _ = self._plan(leaves, structure, fixed)
+        names = [*_positional_names(self._f, len(arguments)), *options]
+        parts = [*structure[2][0][2], *structure[2][1][2]]
+        paths = [path for pair in zip(parts, names, strict=True) for path in trees.paths(*pair)]
+        inputs = [paths[n] for n, leaf in enumerate(leaves) if _role(leaf, n in fixed) != STATIC]
+        results = zip(trees.paths(plan.structure, "result"), plan.results, strict=True)
+        outputs = [path for path, leaf in results if leaf is _COMPUTED]
+        return Program(plan.function, inputs, outputs, plan.compiled)
+
+    def _flatten(
+        self, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> tuple[list[Any], trees.Structure, set[int]]:
+        """Also gives the positions of the leaves that belong to static arguments."""
+        leaves, structure = trees.flatten((arguments, options))
+        fixed: set[int] = set()
+        if self._static_names:
+            start = 0
+            for key, value in (*enumerate(arguments), *options.items()):
+                stop = start + len(trees.flatten(value)[0])
+                if key in self._static_positions or key in self._static_names:
+                    fixed.update(range(start, stop))
+                start = stop
+        return leaves, structure, fixed
+
+    def _plan(
+        self, leaves: list[Any], structure: trees.Structure, fixed: set[int]
+    ) -> tuple[_Plan, list[Array]]:
+        arrays, key = [], [structure]
+        for position, leaf in enumerate(leaves):
+            role = _role(leaf, position in fixed)
+            if role == STATIC:
+                # 0.0 equals -0.0, and a NaN nothing.
+                key.append((type(leaf), leaf.hex() if type(leaf) is float else leaf))
+                continue
+            arrays.append(array := as_array(leaf) if role == ARRAY else _as_input(leaf))
+            key.append((role, array.shape, array.dtype))
+        try:
+            plan = self._plans.get(signature := tuple(key))
+        except TypeError as error:
+            raise DTypeError(
+                f"jit: an argument that is static, or is not an array, must be hashable: {error}"
+            ) from None
+        if plan is None:
+            plan = self._trace(leaves, structure, fixed, arrays)
+            # A new table, so that another thread never sees one that is changing.
+            recent = list(self._plans.items())[1 - REMEMBERED_PLANS :]
+            self._plans = dict([*recent, (signature, plan)])
+        return plan, arrays
+
+    def _trace(
+        self, leaves: list[Any], structure: trees.Structure, fixed: set[int], arrays: list[Array]
+    ) -> _Plan:
+        recorder, specs = Recorder(), (Spec(array.shape, array.dtype) for array in arrays)
+        roles = [_role(leaf, position in fixed) for position, leaf in enumerate(leaves)]
+        traced = [
+            leaf if role == STATIC else recorder.input(next(specs), is_weak=role == NUMBER)
+            for leaf, role in zip(leaves, roles, strict=True)
+        ]
+        arguments, options = trees.unflatten(structure, traced)
+        with tracing(recorder):
+            results, result_structure = trees.flatten(self._f(*arguments, **options))
+            with blame("jit"):
+                function = recorder.function([leaf for leaf in results if _is_array(leaf)])
+        compiled = Compiled(function, CPU, optimize=True, tune=self._tune)
+        marked = [_COMPUTED if _is_array(leaf) else leaf for leaf in results]
+        return _Plan(function, compiled, result_structure, marked)
+
+
+def _role(leaf: Any, is_fixed: bool) -> int:
+    if is_fixed:
+        return STATIC
+    kind = type(leaf)
+    if kind is Tensor or kind is np.ndarray:
+        return ARRAY
+    return NUMBER if kind in WEAK else ARRAY if _is_array(leaf) else STATIC
+
+
+def _as_input(number: Any) -> Array:
+    try:
+        return np.array(number, INT64 if type(number) is int else None)
+    except OverflowError:
+        raise DTypeError(f"jit: {number} does not fit int64; name it in static_argnames") from None
+
+
+def _positional_names(f: Callable[..., Any], count: int) -> list[str]:
+    parameters = inspect.signature(f).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [names[n] if n < len(names) else f"args[{n - len(names)}]" for n in range(count)]
+
+
+def _positions(f: Callable[..., Any], names: set[str]) -> set[int]:
+    parameters = inspect.signature(f).parameters
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    if (unknown := names - set(parameters)) and not takes_any:
+        raise ArgumentError(
+            f"jit: static_argnames has {sorted(unknown)}, but the parameters are {list(parameters)}"
+        )
+    return {n for n, name in enumerate(_positional_names(f, len(parameters))) if name in names}
+
+
+def jit(
+    f: Callable[..., Any] | None = None,
+    *,
+    static_argnames: str | Sequence[str] = (),
+    tune: bool = False,
+) -> Any:
+    """f, compiled once for each combination of shapes, types and static arguments.
+
+    Arrays, ints and floats are run-time inputs. All else is static, as is whatever
+    `static_argnames` names. Arrays that f reaches in other ways are copied when it is traced.
+    """
+    if f is None:
+        return functools.partial(jit, static_argnames=static_argnames, tune=tune)
+    if not callable(f):
+        raise DTypeError(f"jit: it takes a function, not a {type(f).__name__}")
+    return Jitted(f, static_argnames, tune)
+
+
+def elementwise(f: Callable[..., Any]) -> Callable[..., Tensor]:
+    """f over any number of arrays, which broadcast, as one compiled loop.
+
+    f is written for single numbers, with operators and strida's functions; `where` replaces `if`.
+    """
+
+    @jit
+    def compiled(*inputs: Any) -> Any:
+        with blame("elementwise"):
+            shape = shapes.broadcast(*(x.shape for x in inputs if isinstance(x, Tensor)))
+        result = f(*inputs)
+        if isinstance(result, tuple):
+            return tuple(broadcast_to(part, shape) for part in result)
+        return broadcast_to(result, shape)
+
+    @functools.wraps(f)
+    def mapped(*arrays: Any) -> Any:
+        return compiled(*[x if type(x) in PYTHON_NUMBERS else as_tensor(x) for x in arrays])
+
+    return mapped

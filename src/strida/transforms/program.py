@@ -1,0 +1,162 @@
+"""Graphs with named inputs and outputs, and the programs that they compile to."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from strida.array.creation import exactly_from_python
+from strida.array.devices import as_device
+from strida.array.eager import composite
+from strida.array.tensor import Tensor, as_array, wrap
+from strida.core import dtypes, shapes
+from strida.core.dtypes import PYTHON_NUMBERS, Array
+from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
+from strida.core.spec import Spec
+from strida.graph import file, profile
+from strida.graph.executable import Compiled
+from strida.graph.ir import Function, Value
+from strida.graph.passes.dead_code import remove_dead_code
+from strida.graph.printing import as_dot
+from strida.graph.profile import Profile
+from strida.transforms.recorder import Recorder, Traced
+
+__all__ = ["Graph", "Program", "load"]
+
+
+class Graph:
+    """Call strida's functions on its inputs: each call adds a node, and infers its result."""
+
+    def __init__(self) -> None:
+        self._recorder = Recorder()
+        self._inputs: list[str] = []
+        self._outputs: dict[str, Value] = {}
+
+    @composite
+    def input(self, name: str, shape: Any, dtype: Any = dtypes.FLOAT32) -> Tensor:
+        _check_new(name, self._inputs, "input")
+        traced = self._recorder.input(Spec(shapes.as_shape(shape), dtypes.as_dtype(dtype)))
+        self._inputs.append(name)
+        return traced
+
+    @composite
+    def constant(self, value: Any) -> Tensor:
+        """A copy of an array, as a traced value. Arrays beside traced values need no such step."""
+        return Traced(self._recorder, self._recorder.value_of(value))
+
+    @composite
+    def output(self, name: str, value: Any) -> None:
+        _check_new(name, list(self._outputs), "output")
+        if isinstance(value, tuple):
+            raise ArgumentError(f"{name!r} is a tuple; make each of its arrays an output")
+        self._outputs[name] = self._recorder.value_of(value)
+
+    def _function(self) -> Function:
+        recorder = self._recorder
+        return Function(recorder.inputs, recorder.builder.nodes, list(self._outputs.values()))
+
+    def compile(self, device: Any = "cpu", tune: bool = False, optimize: bool = True) -> "Program":
+        """With `tune`, each step's variants are timed. The program is a snapshot of the graph."""
+        if not self._outputs:
+            raise ArgumentError("compile: the graph has no outputs; name one with `output`")
+        function = remove_dead_code(self._function())
+        compiled = Compiled(function, as_device(device), bool(optimize), bool(tune))
+        return Program(function, self._inputs, list(self._outputs), compiled)
+
+    def to_dot(self) -> str:
+        """The graph as it was written, in Graphviz's language."""
+        return as_dot(self._function(), self._inputs, list(self._outputs))
+
+
+def _check_new(name: Any, taken: Sequence[str], role: str) -> None:
+    if not isinstance(name, str):
+        raise DTypeError(f"the name must be a string, not {name!r}")
+    if name in taken:
+        raise ArgumentError(f"there is already an {role} named {name!r}")
+
+
+class Program:
+    """A compiled graph. Get one from `Graph.compile` or `load`. Threads may share it."""
+
+    def __init__(
+        self, function: Function, inputs: Sequence[str], outputs: Sequence[str], compiled: Compiled
+    ) -> None:
+        self._function, self._compiled = function, compiled
+        self._inputs = {name: x.spec for name, x in zip(inputs, function.inputs, strict=True)}
+        self._outputs = {name: y.spec for name, y in zip(outputs, function.outputs, strict=True)}
+        self._dense = compiled.for_dense_inputs()
+
+    @property
+    def inputs(self) -> dict[str, Spec]:
+        """Each input's `shape` and `dtype`, by name."""
+        return dict(self._inputs)
+
+    @property
+    def outputs(self) -> dict[str, Spec]:
+        return dict(self._outputs)
+
+    @property
+    def arena_bytes(self) -> int:
+        """The memory that one run needs beside its inputs and results."""
+        return self._dense.arena_bytes
+
+    @property
+    def estimated_ms(self) -> float:
+        """The time of one run: as measured while tuning, or else from a rough model."""
+        return profile.estimate_ms(self._dense)
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The outputs by name, each in new memory."""
+        results = self._compiled.run(self._arrays(feeds))
+        return dict(zip(self._outputs, map(wrap, results), strict=True))
+
+    def profile(self, feeds: Mapping[str, Any]) -> Profile:
+        """Time each step. The result prints as a table."""
+        arrays = self._arrays(feeds)
+        return profile.measure(self._compiled.for_inputs(arrays), arrays)
+
+    @composite
+    def save(self, path: Any) -> None:
+        """Write the graph and its constants. An existing file is replaced whole or not at all."""
+        names = list(self._inputs), list(self._outputs)
+        file.write(path, file.Saved(self._function, *names, self._compiled.optimize))
+
+    def to_dot(self) -> str:
+        """The graph after its passes, with one box for each fused kernel."""
+        return as_dot(self._compiled.function, list(self._inputs), list(self._outputs))
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {spec}" for name, spec in named.items())
+            for named in (self._inputs, self._outputs)
+        )
+        return f"<Program ({inputs}) -> ({outputs})>"
+
+    def _arrays(self, feeds: Mapping[str, Any]) -> list[Array]:
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
+            raise DTypeError(f"the feeds must be a dict with the keys {list(self._inputs)}")
+        if feeds.keys() != self._inputs.keys():
+            missing = [f"input {name!r} is missing" for name in self._inputs if name not in feeds]
+            extra = [f"there is no input {name!r}" for name in feeds if name not in self._inputs]
+            raise ArgumentError(
+                f"{'; '.join(missing + extra)}. The inputs are {list(self._inputs)}"
+            )
+        return [_feed(name, feeds[name], spec) for name, spec in self._inputs.items()]
+
+
+def _feed(name: str, value: Any, spec: Spec) -> Array:
+    if type(value) in PYTHON_NUMBERS or type(value) in (list, tuple):
+        with blame(f"input {name!r}"):
+            array = exactly_from_python(value, spec.dtype)
+    else:
+        array = as_array(value)
+    if array.shape != spec.shape:
+        raise ShapeError(f"input {name!r} has shape {array.shape}, but must have {spec.shape}")
+    if array.dtype != spec.dtype:
+        raise DTypeError(f"input {name!r} is {array.dtype}, but must be {spec.dtype}; use astype")
+    return array
+
+
+@composite
+def load(path: Any, *, device: Any = "cpu", tune: bool = False) -> Program:
+    """Read and compile a program that `Program.save` wrote. No code in the file is run."""
+    function, inputs, outputs, optimize = file.read(path)
+    return Program(function, inputs, outputs, Compiled(function, as_device(device), optimize, tune))

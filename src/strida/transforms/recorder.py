@@ -1,0 +1,133 @@
+"""The trace that builds a graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from strida import ops
+from strida.array import methods
+from strida.array.symbolic import Symbolic, Trace, check_open
+from strida.array.tensor import Tensor, as_tensor
+from strida.core.dtypes import PYTHON_NUMBERS, Array
+from strida.core.errors import TracingError
+from strida.core.spec import UNKNOWN, Spec
+from strida.graph.ir import Builder, Function, Value, constant
+from strida.graph.passes.dead_code import remove_dead_code
+from strida.transforms.operands import as_tensors, snapshot
+
+# Whether a function is being traced, which may reach traced values through its closure.
+IS_TRACING = ContextVar("is_tracing", default=False)
+
+
+@contextmanager
+def tracing(trace: Trace) -> Iterator[None]:
+    token = IS_TRACING.set(True)
+    try:
+        yield
+    finally:
+        IS_TRACING.reset(token)
+        trace.is_open = False
+
+
+class Traced(Symbolic):
+    __slots__ = ("_value",)
+    _advice = "Under jit, name an argument in static_argnames to keep it an ordinary Python value"
+
+    def __init__(self, trace: "Recorder", value: Value) -> None:
+        self._trace, self._value, self._spec = trace, value, value.spec
+
+
+class TracedNumber(Traced):
+    """An int or float argument. As in Python, arithmetic among such numbers gives another."""
+
+    __slots__ = ()
+    is_weak = True
+
+    @property
+    def _array(self) -> Array:  # type: ignore[override]
+        raise TracingError(
+            "this number is a run-time input, so it cannot be a shape, an axis, a window or any "
+            "other Python value; name its argument in static_argnames"
+        )
+
+
+def _staying_weak(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(x: TracedNumber, *others: Any) -> Any:
+        result = method(x, *others)
+        if all(type(other) in PYTHON_NUMBERS or type(other) is TracedNumber for other in others):
+            return TracedNumber(result._trace, result._value)
+        return result
+
+    return call
+
+
+for _name in ("abs", "neg", "pos", *methods.ARITHMETIC, *(f"r{n}" for n in methods.ARITHMETIC)):
+    setattr(TracedNumber, f"__{_name}__", _staying_weak(getattr(Tensor, f"__{_name}__")))
+for _name in methods.ARITHMETIC:  # `n += 1` makes a new number.
+    setattr(TracedNumber, f"__i{_name}__", getattr(TracedNumber, f"__{_name}__"))
+
+
+class Recorder(Trace):
+    def __init__(self, is_nested: bool = False) -> None:
+        """A nested graph may read the values of the graphs around it, and lists them."""
+        super().__init__()
+        self.is_nested = is_nested
+        self.builder = Builder()
+        self.inputs: list[Value] = []
+        self.captured: dict[int, tuple[Symbolic, Value]] = {}
+        self._constants: dict[int, Value] = {}
+
+    def input(self, spec: Spec, is_weak: bool = False) -> Traced:
+        self.inputs.append(Value(spec))
+        return (TracedNumber if is_weak else Traced)(self, self.inputs[-1])
+
+    def apply(
+        self, operator: ops.Operator, inputs: Sequence[Any], attributes: Any
+    ) -> Sequence[Tensor]:
+        for x in inputs:
+            if type(x) is not Traced:
+                inputs = as_tensors(operator, inputs)
+                break
+        results = self.builder.add_all(operator.name, list(map(self.value_of, inputs)), attributes)
+        if UNKNOWN in results[0].shape:
+            self.builder.nodes.pop()
+            raise TracingError(
+                "the shape of its result depends on the data, but a graph's shapes are fixed; "
+                "keep the shape with sd.where, or call it outside the graph"
+            )
+        return [Traced(self, value) for value in results]
+
+    def value_of(self, x: Any) -> Value:
+        if isinstance(x, Traced) and x._trace is self:
+            return x._value
+        if not isinstance(x, Symbolic):
+            return self._constant(as_tensor(x)._array)
+        check_open(x)
+        if not self.is_nested:
+            raise TracingError(
+                "this traced value belongs to another graph; a graph can use only its own inputs, "
+                "what is computed from them, and concrete arrays"
+            )
+        return self.captured.setdefault(id(x), (x, Value(x._spec)))[1]
+
+    def _constant(self, array: Array) -> Value:
+        """An array is copied once, unless it has changed since."""
+        if not array.shape:
+            return constant(array.copy())
+        key = array.ctypes.data
+        known = self._constants.get(key)
+        if known is None or known.data is None or not _are_identical(known.data, array):
+            known = self._constants[key] = constant(snapshot(array))
+        return known
+
+    def function(self, outputs: Sequence[Any]) -> Function:
+        values = [self.value_of(x) for x in outputs]
+        return remove_dead_code(Function(self.inputs, self.builder.nodes, values))
+
+
+def _are_identical(a: Array, b: Array) -> bool:
+    bits = f"V{a.itemsize}" if a.itemsize > 8 else f"u{a.itemsize}"
+    return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))

@@ -1,0 +1,139 @@
+"""The trace that notes what a backward pass will need.
+
+It applies each operator at once, one level down: eagerly, or into a graph or another tape. The
+backward pass applies the gradient rules at that level too, so gradients compile and nest.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from strida import ops
+from strida.array.creation import zeros
+from strida.array.dispatch import emit
+from strida.array.symbolic import Symbolic, Trace
+from strida.array.tensor import Tensor, wrap
+from strida.array.views import broadcast_to
+from strida.core import dtypes
+from strida.core.errors import TracingError
+from strida.core.spec import Spec
+from strida.ops.definition import numbered
+from strida.transforms.operands import as_tensors, snapshot
+
+
+class Tracked(Symbolic):
+    """A float value that depends on what is being differentiated."""
+
+    __slots__ = ("_number", "_primal")
+    _advice = "Its gradient would be lost: return it with has_aux=True, or use sd.stop_gradient"
+
+    def __init__(self, tape: "Tape", primal: Tensor, number: int) -> None:
+        self._trace, self._primal, self._number = tape, primal, number
+        self._spec = Spec(primal.shape, primal.dtype)
+
+
+class Entry(NamedTuple):
+    """It refers to values by number, so that only those in `saved` stay in memory."""
+
+    operator: ops.Operator
+    attributes: Any
+    saved: dict[str, Any]
+    specs: list[Spec]
+    inputs: list[int | None]
+    results: list[tuple[int | None, Spec]]
+
+
+class Tape(Trace):
+    def __init__(self) -> None:
+        super().__init__()
+        self.entries: list[Entry] = []
+        self._count = 0
+
+    def track(self, primal: Tensor) -> Tracked:
+        self._count += 1
+        return Tracked(self, primal, self._count)
+
+    def number_of(self, x: Any) -> int | None:
+        return x._number if type(x) is Tracked and x._trace is self else None
+
+    def primal_of(self, x: Any) -> Any:
+        return x._primal if type(x) is Tracked and x._trace is self else x
+
+    def apply(
+        self, operator: ops.Operator, inputs: Sequence[Any], attributes: Any
+    ) -> Sequence[Tensor]:
+        inputs = as_tensors(operator, inputs)
+        numbers, specs = list(map(self.number_of, inputs)), [Spec(x.shape, x.dtype) for x in inputs]
+        wanted, asked = tuple(number is not None for number in numbers), attributes
+        if operator.for_gradient:
+            attributes = operator.for_gradient(specs, attributes)
+        keys = operator.keys_read(wanted, attributes)
+        # The caller may change an array of its own before the backward pass reads it.
+        operands = {
+            key: wrap(snapshot(x._array))
+            if key in keys and type(x) is Tensor
+            else self.primal_of(x)
+            for key, x in numbered("x", inputs).items()
+        }
+        results = emit(operator.name, list(operands.values()), attributes)
+        results = results if isinstance(results, tuple) else (results,)
+        if operator.name == "stop_gradient":
+            return results
+        if any(result.dtype.kind == "c" for result in results):
+            raise TracingError("its result is complex, and gradients are for real numbers only")
+        shown = [self.track(y) if dtypes.is_float(y.dtype) else y for y in results]
+        if any(type(y) is Tracked for y in shown):
+            known = operands | numbered("y", results)
+            saved = {key: value for key, value in known.items() if key in keys} | {"wanted": wanted}
+            made = [(self.number_of(y), Spec(y.shape, y.dtype)) for y in shown]
+            self.entries.append(Entry(operator, attributes, saved, specs, numbers, made))
+        return shown if attributes is asked else shown[:1]
+
+    def detach_from(self, visible: Iterable[Any]) -> None:
+        """Copy the saved values that the caller could change through one of these tensors."""
+        owners = {id(_owner(x)) for x in visible if type(x) is Tensor}
+        copies: dict[int, tuple[Tensor, Tensor]] = {}
+        for entry in self.entries:
+            for key, x in entry.saved.items():
+                if type(x) is Tensor and id(_owner(x)) in owners:
+                    if id(x) not in copies:
+                        copies[id(x)] = x, wrap(snapshot(x._array))
+                    entry.saved[key] = copies[id(x)][1]
+
+    def backward(self, gradients: dict[int, Tensor], keep: bool) -> dict[int, Tensor]:
+        """From the gradients of some values to those of the inputs, both by number."""
+        entries = list(self.entries) if keep else self.entries
+        while entries:
+            entry = entries.pop()
+            if not any(number in gradients for number, _ in entry.results):
+                continue
+            for number, dx in zip(entry.inputs, _input_gradients(entry, gradients), strict=True):
+                if number is not None and dx is not None:
+                    gradients[number] = gradients[number] + dx if number in gradients else dx
+        return gradients
+
+
+def _owner(x: Tensor) -> Any:
+    base = x._array.base
+    return base if isinstance(base, np.ndarray) else x._array
+
+
+def _input_gradients(entry: Entry, gradients: dict[int, Tensor]) -> Sequence[Any]:
+    operator = entry.operator
+    if operator.gradient is None:
+        raise TracingError(
+            f"{operator.name} has no gradient; pass its inputs through sd.stop_gradient to treat "
+            "its result as a constant"
+        )
+    incoming = [
+        gradients.pop(number) if number in gradients else _zeros(spec)
+        for number, spec in entry.results
+    ]
+    return operator.gradient(
+        emit, entry.saved | numbered("dy", incoming), entry.specs, entry.attributes
+    )
+
+
+def _zeros(spec: Spec) -> Tensor:
+    return broadcast_to(zeros((), dtype=spec.dtype), spec.shape)

@@ -1,0 +1,59 @@
+import random
+
+import numpy as np
+import pytest
+
+import strida as sd
+from tests.support.emulator import NEON
+from tests.support.graphs import GuardedDevice, assert_same, run_compiled, run_eagerly, scattered
+from tests.support.kernels import TARGETS
+from tests.support.problems import named_type
+
+STACKS = [((), ())] * 4 + [((3,), ()), ((), (2,)), ((2,), (2,)), ((2, 1), (3,))]
+FUNCTIONS = [
+    lambda a, b, bias: a @ b,
+    lambda a, b, bias: sd.maximum(a @ b + bias, 0),
+    lambda a, b, bias: [product := a @ b, product > bias],
+]
+
+
+def check_random_product(number, device):
+    rng, generator = random.Random(number), np.random.default_rng(number)
+    rows, shared, columns = (rng.choice([1, 2, 5, 16, 17, 40, 64, 97, 300, 530]) for _ in range(3))
+    left, right = rng.choice(STACKS)
+    dtype = named_type(
+        rng.choice(["float32"] * 5 + ["float64", "float16", "bfloat16", "int32", "int8"])
+    )
+    bias = rng.choice([(), (columns,), (rows, 1), (rows, columns)])
+    shapes = (*left, rows, shared), (*right, shared, columns), bias
+    # Small whole numbers, so that every order of summation gives the same result.
+    arrays = [
+        scattered(rng, np.asarray(generator.integers(-2, 3, s)).astype(dtype)) for s in shapes
+    ]
+    f = rng.choice(FUNCTIONS)
+    assert_same(run_compiled(f, *arrays, device=device), run_eagerly(f, *arrays), str(number), 0)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)
+def test_products_agree_with_numpy(target):
+    for number in range(40):
+        check_random_product(
+            number + 100 * TARGETS.index(target), GuardedDevice(target, choice=number)
+        )
+
+
+def test_products_as_neon(tmp_path):
+    for number in range(1000, 1006):
+        check_random_product(number, GuardedDevice(NEON, tmp_path))
+
+
+def test_a_long_product_keeps_its_accuracy():
+    a, b = np.random.default_rng(0).random((2, 8, 2**17), np.float32)
+    (result,) = run_compiled(lambda a, b: a @ b.T, a, b)
+    np.testing.assert_allclose(result, a.astype(float) @ b.astype(float).T, rtol=2e-6)
+
+
+def test_nan_and_infinity_stay_in_their_rows_and_columns():
+    a, b = np.ones((7, 5), np.float32), np.ones((5, 19), np.float32)
+    a[6, 4], b[0, 18] = np.nan, np.inf
+    assert_same(run_compiled(sd.matmul, a, b), run_eagerly(sd.matmul, a, b))

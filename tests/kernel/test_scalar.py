@@ -1,0 +1,110 @@
+"""Every elementwise operator, compiled, against NumPy on all pairs of awkward values."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import strida as sd
+from strida.array.dispatch import emit
+from strida.core import dtypes
+from strida.core.spec import Spec
+from strida.ops.elementwise import BINARY, OPERATORS, TERNARY
+from tests.support.graphs import run_compiled, run_eagerly, step_names
+
+TYPES = [dtypes.as_dtype(name) for name in dtypes.ORDERED]
+# NumPy itself gives either zero for these, depending on the type and the processor.
+ANY_ZERO = ("clip", "maximum", "minimum", "sign")
+
+
+@np.errstate(all="ignore")
+def awkward(dtype):
+    if dtype.kind == "b":
+        return np.array([False, True])
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        small = [n for n in (-7, -2, -1, 0, 1, 2, 3, 7, 8, 31, 64, 100) if n >= low]
+        return np.array([low, low + 1, high - 1, high, *small], dtype)
+    info = dtypes.float_info(dtype)
+    sizes = [0, 1e-3, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 7.25, 50, 1e4, 1e9, np.inf, info.max, info.tiny]
+    return np.array([*sizes, *(-float(size) for size in sizes), np.nan], float).astype(dtype)
+
+
+def arity(name):
+    return 3 if name in TERNARY else 2 if name in BINARY else 1
+
+
+def is_defined(name, *types):
+    try:
+        sd.ops.get(name).infer([Spec((), dtype) for dtype in types], ())
+    except sd.DTypeError:
+        return False
+    return True
+
+
+def assert_close(name, result, wanted):
+    assert result.dtype == wanted.dtype, name
+    if not dtypes.is_float(wanted.dtype):
+        np.testing.assert_array_equal(result, wanted, name)
+        return
+    info = dtypes.float_info(wanted.dtype)
+    result, wanted = result.astype(float), wanted.astype(float)
+    # A logarithm of a sum can cancel.
+    floor = float(info.eps if name == "logaddexp" else info.smallest_subnormal)
+    np.testing.assert_allclose(result, wanted, 4 * float(info.eps), 2 * floor, err_msg=name)
+    if name not in ANY_ZERO:
+        np.testing.assert_array_equal(*(np.signbit(y[wanted == 0]) for y in (result, wanted)), name)
+
+
+def assert_agree(names, operands):
+    def f(*xs):
+        return [emit(name, xs[: arity(name)], ()) for name in names]
+
+    for row in zip(names, run_compiled(f, *operands), run_eagerly(f, *operands), strict=True):
+        assert_close(*row)
+
+
+def grid(*types):
+    return [part.ravel() for part in np.meshgrid(*map(awkward, types))]
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_operators_give_numpys_results(dtype):
+    names = [name for name in OPERATORS if is_defined(name, *[dtype] * arity(name))]
+    if not dtypes.is_float(dtype):
+        # NumPy refuses negative powers, and leaves the reciprocal of zero to the processor.
+        names = [name for name in names if name not in ("pow", "reciprocal")]
+    assert_agree([name for name in names if arity(name) < 3], grid(dtype, dtype))
+    assert_agree(list(TERNARY), grid(dtype, dtype, dtype))
+
+
+def test_mixed_types_promote_as_in_numpy():
+    mixed = ["bool", "int8", "uint8", "int64", "uint64", "float16", "float32"]
+    for pair in itertools.permutations(map(np.dtype, mixed), 2):
+        assert_agree(["add", "less", "equal", "divide", "maximum"], grid(*pair))
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_conversions(dtype):
+    def f(x):
+        return [sd.astype(x, other) for other in TYPES]
+
+    # What an integer type makes of a float that it cannot hold is left to the processor.
+    x = np.array([0, 0.4, 1, 2.5, 3.5, 100.9, 127]).astype(dtype)
+    x = x if dtypes.is_float(dtype) else awkward(dtype)
+    for result, wanted in zip(run_compiled(f, x), run_eagerly(f, x), strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+def test_float32_sines_are_right_for_angles_of_any_size():
+    x = np.float32(10 ** np.random.default_rng(0).uniform(-3, 12, 5000))
+    for result, function in zip(
+        run_compiled(lambda x: [sd.sin(x), sd.cos(x)], x), [np.sin, np.cos], strict=True
+    ):
+        np.testing.assert_allclose(result, function(x.astype(float)), rtol=2e-7)
+
+
+def test_every_float_operator_has_a_kernel():
+    names = [name for name in OPERATORS if is_defined(name, *[sd.float32] * arity(name))]
+    steps = step_names(lambda x: [emit(n, [x] * arity(n), ()) for n in names], np.ones(3, "f4"))
+    assert not [step for step in steps if "host" in step]

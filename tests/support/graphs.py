@@ -1,0 +1,100 @@
+"""Compiling small functions, also for a device that guards every array."""
+
+import functools
+
+import numpy as np
+
+import strida as sd
+from strida.backends.cpu.device import CpuDevice
+from strida.backends.cpu.kernels import KERNELS
+from strida.backends.cpu.runtime import STATUS_BITS
+from strida.core import dtypes
+from strida.core.device import Failure
+from strida.core.spec import Spec
+from strida.graph.executable import Compiled
+from strida.transforms import trees
+from strida.transforms.recorder import Recorder
+from tests.support.emulator import NEON, emulate
+from tests.support.guarded import guarded
+from tests.support.problems import POOL, TOLERANCES, random_place
+
+
+def traced(f, *arrays):
+    recorder = Recorder()
+    results = f(*(recorder.input(Spec(x.shape, x.dtype)) for x in arrays))
+    return recorder.function(trees.flatten(results)[0])
+
+
+def run_compiled(f, *arrays, optimize=True, device=None):
+    compiled = Compiled(traced(f, *arrays), device or sd.device("cpu"), optimize, tune=False)
+    return list(compiled.run(arrays))
+
+
+@np.errstate(all="ignore")
+def run_eagerly(f, *arrays):
+    return list(map(np.asarray, trees.flatten(f(*map(sd.asarray, arrays)))[0]))
+
+
+def step_names(f, *arrays):
+    program = sd.jit(f).program(*arrays)
+    profile = program.profile(dict(zip(program.inputs, arrays, strict=True)))
+    return [step.name + " (host)" * step.is_host for step in profile.steps]
+
+
+def assert_same(results, expected, message="", slack=1):
+    """Sums cancel, so an error is measured against the largest value."""
+    for result, wanted in zip(results, expected, strict=True):
+        result, wanted = np.asarray(result), np.asarray(wanted)
+        assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype), message
+        if not dtypes.is_float(wanted.dtype):
+            np.testing.assert_array_equal(result, wanted, err_msg=message)
+            continue
+        tolerance = TOLERANCES[wanted.dtype.name] * slack
+        result, wanted = result.astype(np.float64), wanted.astype(np.float64)
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+        np.testing.assert_allclose(result, wanted, 0, tolerance * scale, err_msg=message)
+
+
+def assert_compiles_right(f, *arrays, message="", slack=1, **options):
+    assert_same(run_compiled(f, *arrays, **options), run_eagerly(f, *arrays), message, slack)
+
+
+def scattered(rng, value):
+    """The same values in guarded memory, often in another order or with gaps."""
+    order = list(range(value.ndim))
+    if rng.random() < 0.3:
+        rng.shuffle(order)
+    array, _ = random_place(rng, Spec(value.shape, value.dtype), order, may_repeat=True)
+    array[...] = value
+    return array
+
+
+class GuardedDevice(CpuDevice):
+    """Results and arenas end at a protected page. NEON code runs under emulation in `folder`."""
+
+    def __init__(self, target, folder=None, choice=0):
+        self.target, self.folder, self.choice = target, folder, choice
+        self.launches = []
+
+    def allocator(self, tensor):
+        return lambda: (
+            guarded(*tensor, at_end=True)[0] if tensor.spec.size else np.empty(*tensor.spec)
+        )
+
+    def plan(self, operator, inputs, outputs, attributes, choice=0):
+        plan, choices = KERNELS[operator]
+        chosen = [choices[self.choice % len(choices)]] if choices else []
+        return plan(self.target, inputs, outputs, attributes, *chosen)
+
+    def link(self, launches):
+        self.launches += launches
+        if self.target == NEON:
+            return functools.partial(self._emulate, launches)
+        program = POOL.program(launches, self.target)
+        return lambda arrays: (
+            Failure(status >> STATUS_BITS) if (status := program(arrays)) else None
+        )
+
+    def _emulate(self, launches, arrays):
+        for launch in launches:
+            emulate(launch, arrays, self.folder)

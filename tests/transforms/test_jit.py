@@ -1,0 +1,126 @@
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+import strida as sd
+from strida.backends.cpu import threads
+from tests.support.graphs import assert_same
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+def counted(f, **options):
+    traces = []
+
+    def g(x, n=None):
+        traces.append(n)
+        return f(x, n)
+
+    return sd.jit(g, **options), traces
+
+
+def test_a_changed_number_traces_and_compiles_nothing():
+    f, traces = counted(lambda x, n: x * (n + 1))
+    f(X, 0.5)
+    kernels = len(threads._compiled)
+    assert_same([f(X, 2.0), f(X, -0.25)], [X * 3, X * 0.75])
+    assert (len(traces), len(threads._compiled)) == (1, kernels)
+
+
+def test_shapes_types_and_static_values_each_get_a_plan():
+    f, traces = counted(lambda x, n: x if n else -x)
+    for arguments in [(X, True), (X, False), (X, None), (X, "a"), (X[0], "a"), (X > 0, "a")] * 2:
+        f(*arguments)
+    assert len(traces) == 6
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "float16", "float32", "bool"])
+@pytest.mark.parametrize("number", [3, 2.5])
+def test_numbers_are_weakly_typed(dtype, number):
+    def f(x, n):
+        return x * n, x > n, sd.where(x > 0, x, n), x + n * 2, sd.minimum(x, n)
+
+    x = sd.asarray(X.astype(dtype))
+    assert_same(sd.jit(f)(x, number), f(x, number))
+
+
+def test_an_integer_that_does_not_fit_is_refused_when_it_comes():
+    f = sd.jit(lambda x, n: x + n)
+    assert f(np.uint8([1]), 200).tolist() == [201]
+    with pytest.raises(sd.DTypeError, match="300 out of bounds for uint8"):
+        f(np.uint8([1]), 300)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, n: sd.sum(x, axis=n),
+        lambda x, n: sd.reshape(x, (n, -1)),
+        lambda x, n: sd.max_pool(x, n, layout="HW"),
+        lambda x, n: sd.max_pool(x, 1, stride=(n, n), layout="HW"),
+        lambda x, n: sd.zeros(n),
+        lambda x, n: x[:n],
+        lambda x, n: [x for _ in range(n)][0],  # noqa: RUF015
+    ],
+)
+def test_a_number_as_a_shape_axis_or_window_must_be_static(use):
+    with pytest.raises(sd.TracingError, match="static_argnames"):
+        sd.jit(use)(X, 1)
+    static = sd.jit(use, static_argnames="n")
+    assert_same([static(X, 1), static(X, n=1)], [use(sd.asarray(X), 1)] * 2)
+
+
+def test_nested_arguments_and_results():
+    Pair = namedtuple("Pair", "a b")
+    result = sd.jit(lambda p: {"sum": [p["w"].a + p["w"].b], "tag": p["tag"]})(
+        {"w": Pair(X, 1), "tag": "t"}
+    )
+    assert result["tag"] == "t"
+    assert_same(result["sum"], [X + 1])
+
+
+def test_captured_arrays_are_copied_when_traced():
+    captured = X.copy()
+    f = sd.jit(lambda x: x + captured)
+    f(X)
+    captured[...] = 0
+    assert_same([f(X)], [X * 2])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: x if sd.sum(x) > 0 else -x, "control flow cannot depend.*sd.cond"),
+        (lambda x: x.__setitem__(0, 1), "cannot write into a traced value"),
+        (lambda x: x.__iadd__(1), "cannot write into a traced value"),
+        (lambda x: sd.max_pool(x, 1, layout="HW", out=X.copy()), "cannot be written into `out`"),
+        (lambda x: np.asarray(x), "has no data to read"),
+        (lambda x: float(x[0, 0]), "has no data to read"),
+    ],
+)
+def test_what_a_traced_value_refuses(mistake, message):
+    with pytest.raises(sd.TracingError, match=message):
+        sd.jit(mistake)(X)
+
+
+def test_a_traced_value_that_outlives_its_trace_is_refused():
+    kept = []
+    sd.jit(lambda x: kept.append(x) or x)(X)
+    with pytest.raises(sd.TracingError, match="another graph"):
+        sd.jit(lambda x: x + kept[0])(X)
+
+
+def test_jitted_functions_nest_and_serve_as_methods():
+    class Layer:
+        @sd.jit
+        def __call__(self, x):
+            return sd.jit(lambda y: y * x)(x + 1)
+
+    assert_same([Layer()(X)], [X * (X + 1)])
+
+
+def test_elementwise_is_one_loop_over_broadcast_arrays():
+    f = sd.elementwise(lambda a, b, c: sd.where(a > 2, a * b, c))
+    assert_same([f(X, X[0], -1)], [np.where(X > 2, X * X[0], -1)])
+    assert sd.elementwise(lambda a: 1.0)(X).shape == X.shape

@@ -18,8 +18,8 @@ NOTE = (
     "checked against NumPy's."
 )
 PLANNING_NOTE = (
-    "Milliseconds from a call with a new shape to its result, on data so small that running takes "
-    "no time. Kernels are already compiled; medians."
+    "Milliseconds from a call with a new shape to its result, on small data: tracing, passes, "
+    "planning and one run. Medians of nine shapes, after a first that compiles the kernels."
 )
 
 
@@ -37,8 +37,11 @@ def run(options: Options, report: Report) -> None:
     report_planning(options, report)
 
 
-def layers(count: int) -> Callable[[Any], Any]:
-    """Twenty nodes for each layer: a product, a softmax, a layer norm and pooling."""
+def layers(count: int, padding: int) -> Callable[[Any], Any]:
+    """Twenty nodes for each layer: a product, a softmax, a layer norm and pooling.
+
+    Without padding the length shrinks, so that no two layers have the same shapes.
+    """
     weights = np.random.default_rng(0).normal(size=(count, 32, 32)).astype(np.float32)
 
     def model(x: Any) -> Any:
@@ -48,7 +51,7 @@ def layers(count: int) -> Callable[[Any], Any]:
             h = powers / sd.sum(powers, axis=-1, keepdims=True) + x
             h = h - sd.mean(h, axis=-1, keepdims=True)
             h = h / sd.sqrt(sd.mean(h * h, axis=-1, keepdims=True) + 1e-5) * w[1] + w[2]
-            x = sd.tanh(sd.max_pool(h, 3, stride=1, padding=1, layout="NLC"))
+            x = sd.tanh(sd.max_pool(h, 3, stride=1, padding=padding, layout="NLC"))
         return x
 
     return model
@@ -63,12 +66,9 @@ def first_call_ms(f: Callable[[Any], Any], batch: int, length: int) -> float:
 
 def report_planning(options: Options, report: Report) -> None:
     table = report.table("Tracing and planning", PLANNING_NOTE)
-    for nodes in (300, 1000, 10_000):
-        if options.selects(name := f"planning {nodes} nodes"):
-            model = layers(nodes // 20)
-            first_call_ms(sd.jit(model), 2, 8)
-            fresh = [first_call_ms(sd.jit(model), 2, 8) for _ in range(5)]
-            first_call_ms(jitted := sd.jit(model), 2, 8)
-            reshaped = [first_call_ms(jitted, 2 + n % 3, 9 + n) for n in range(9)]
-            medians = map(statistics.median, (fresh, reshaped))
-            table.add(name, dict(zip(["new function ms", "new shape ms"], medians, strict=True)))
+    for nodes, padding in [(300, 1), (300, 0), (1000, 1), (10_000, 1)]:
+        if options.selects(name := f"planning {nodes} nodes" + ", no layers alike" * (not padding)):
+            model = layers(nodes // 20, padding)
+            first_call_ms(jitted := sd.jit(model), 2, 40)
+            times = [first_call_ms(jitted, 1 + n % 3, 41 + n) for n in range(9)]
+            table.add(name, {"ms": statistics.median(times)})

@@ -42,3 +42,10 @@ def test_results_agree_with_numpy(name, arguments, options):
     for result, part in zip(results, expected, strict=True):
         assert (type(result), result.shape) == (sd.Tensor, part.shape)
         assert_allclose(np.asarray(result), part, atol=1e-12)
+
+
+def test_half_types_are_computed_in_float32():
+    x = sd.asarray([[2.0, 0.0], [0.0, 4.0]], dtype=sd.bfloat16)
+    assert int(sd.linalg.matrix_rank(x)) == 2
+    for inverse in (sd.linalg.inv(x), sd.linalg.pinv(x)):
+        assert (inverse.dtype, inverse.tolist()) == (sd.bfloat16, [[0.5, 0], [0, 0.25]])

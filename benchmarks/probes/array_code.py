@@ -90,7 +90,9 @@ def measure(name: str, f: Any, inputs: list[np.ndarray], with_jax: bool) -> dict
     expected = np.asarray(calls["NumPy"]())
     for who, call in calls.items():
         tolerance = 1e-5 if who == "strida" else 1e-3
-        check_close(f"{name}: {who}", np.ravel(call()), expected.ravel(), tolerance * abs(expected).max())
+        check_close(
+            f"{name}: {who}", np.ravel(call()), expected.ravel(), tolerance * abs(expected).max()
+        )
     return best_times(calls)
 
 

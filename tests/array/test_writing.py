@@ -173,3 +173,19 @@ def test_swap_takes_interleaved_views_and_other_shapes():
     x = sd.arange(8)
     sd.swap(x[::2], sd.reshape(x[1::2], (2, 2)))
     assert x.tolist() == [1, 0, 3, 2, 5, 4, 7, 6]
+
+
+def test_in_place_operators_reach_through_properties_and_sequences():
+    x = sd.zeros((2, 2))
+    x.T += 1
+    x.subtensors((1,))[0] += 2
+    x[sd.asarray(1)] *= 5
+    assert x.tolist() == [[3, 3], [5, 5]]
+    assert x[sd.asarray(1)].is_view
+
+
+def test_a_numpy_integer_that_does_not_fit_is_refused():
+    x = sd.zeros(2, dtype=sd.uint8)
+    with pytest.raises(sd.DTypeError):
+        x[0] = np.int64(300)
+    assert x.tolist() == [0, 0]

@@ -44,3 +44,8 @@ def test_the_installed_command_fails_with_one_line(tmp_path):
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr == "error: cannot read absent.npy: No such file or directory\n"
+
+
+def test_ops_says_which_operators_have_kernels(strida):
+    rows = {line.split()[0]: line.split() for line in strida.succeeds("ops").splitlines()[2:]}
+    assert [rows[name][-1] == "-" for name in ("add", "mean", "sort")] == [False, False, True]

@@ -4,10 +4,13 @@ import inspect
 import pytest
 
 import strida as sd
+from strida.ops import registry
 
 
-@pytest.mark.parametrize("name", ["arrays.md", "pooling.md"])
-def test_the_examples_print_what_the_page_shows(name, pytestconfig):
+@pytest.mark.parametrize("name", ["arrays.md", "graphs.md", "pooling.md"])
+def test_the_examples_print_what_the_page_shows(name, pytestconfig, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "_OPERATORS", dict(registry._OPERATORS))
     page = pytestconfig.rootpath / "docs" / name
     failed, attempted = doctest.testfile(str(page), module_relative=False, encoding="utf-8")
     assert attempted > 0

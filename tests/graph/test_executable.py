@@ -32,6 +32,7 @@ FIXED = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize("name", sorted({case.name for case in FIXED}))
 def test_every_operator_gives_its_eager_result(name):
     for case in (case for case in FIXED if case.name == name):

@@ -1,3 +1,4 @@
+import tracemalloc
 from collections import namedtuple
 
 import numpy as np
@@ -124,3 +125,15 @@ def test_elementwise_is_one_loop_over_broadcast_arrays():
     f = sd.elementwise(lambda a, b, c: sd.where(a > 2, a * b, c))
     assert_same([f(X, X[0], -1)], [np.where(X > 2, X * X[0], -1)])
     assert sd.elementwise(lambda a: 1.0)(X).shape == X.shape
+
+
+def test_plans_share_their_copy_of_a_captured_array():
+    table = np.arange(2.0**18)
+    f = sd.jit(lambda i: sd.take(table, i))
+    f(np.arange(2))
+    tracemalloc.start()
+    results = [f(np.arange(n)) for n in range(3, 9)]
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < table.nbytes
+    assert results[-1].tolist() == list(range(8))

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import strida as sd
+from strida.graph.coverage import compiles
 
 
 def ops() -> None:
@@ -22,7 +23,7 @@ def devices() -> None:
 
 def _describe(operator: sd.ops.Operator) -> list[str]:
     reads = ", ".join(sorted(operator.grad_needs))
-    kernels = ", ".join(device.name for device in sd.devices() if device.has_kernel(operator.name))
+    kernels = ", ".join(device.name for device in sd.devices() if compiles(operator.name, device))
     return [operator.name, operator.summary, reads or "-", kernels or "-"]
 
 

@@ -1,5 +1,6 @@
 """Pooling geometry as users write it, before a shape is known."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -127,6 +128,7 @@ class AdaptiveConfig:
         return Geometry(shape, axes, tuple(windows))
 
 
+@functools.lru_cache(256)
 def geometry_of(config: PoolConfig | AdaptiveConfig, shape: Shape) -> Geometry:
     """The windows that `config` lays over an array of this shape."""
     return config._geometry(shape)

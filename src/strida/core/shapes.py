@@ -44,6 +44,8 @@ def as_axes(value: Any, ndim: int) -> tuple[int, ...]:
     """Distinct axes that are not negative, in the order given. None stands for all of them."""
     if value is None:
         return tuple(range(ndim))
+    if type(value) is int:
+        return (as_axis(value, ndim),)
     axes = tuple([as_axis(axis, ndim) for axis in as_ints(value, "axis")])
     if len(set(axes)) != len(axes):
         raise ShapeError(f"axes {value} name an axis twice")

@@ -1,10 +1,12 @@
 """Compiles a function, and runs it."""
 
 import functools
+import gc
 import itertools
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -34,12 +36,25 @@ REMEMBERED_STRIDES = 8
 SMALLEST_ARENA = 32 * 2**10  # So that it comes from the device's pool.
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph is many small objects without cycles, and scanning them can double the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Compiled:
     """A function after its passes. It is lowered for the strides that its inputs have."""
 
     def __init__(self, function: Function, device: Device, optimize: bool, tune: bool) -> None:
         self.device, self.optimize, self.tune = device, optimize, tune
-        self.function = fuse(run_passes(function, optimize), optimize)
+        with _collector_paused():
+            self.function = fuse(run_passes(function, optimize), optimize)
         if settings.debug_level() >= settings.DEBUG_GRAPHS:
             print(f"strida: after fusion\n{as_text(self.function)}", file=sys.stderr)
         self._executables: dict[tuple[Any, ...], Executable] = {}
@@ -61,7 +76,8 @@ class Compiled:
             Strided(x.shape, x.dtype, tuple(step // x.dtype.itemsize for step in strides))
             for x, strides in zip(self.function.inputs, byte_strides, strict=True)
         ]
-        made = Executable(self, feeds)
+        with _collector_paused():
+            made = Executable(self, feeds)
         # A new table, so that another thread never sees one that is changing.
         recent = list(self._executables.items())[1 - REMEMBERED_STRIDES :]
         self._executables = dict([*recent, (byte_strides, made)])

@@ -14,7 +14,7 @@ from strida.core.spec import Shape, Spec
 class Value:
     """An input, a node's result, or with `data` a constant, which any function may use."""
 
-    __slots__ = ("data", "dtype", "shape", "spec")
+    __slots__ = ("__weakref__", "data", "dtype", "shape", "spec")
 
     def __init__(self, spec: Spec, data: Array | None = None) -> None:
         self.spec, self.data = spec, data
@@ -99,7 +99,7 @@ def rewritten(function: Function, rule: Rule) -> Function:
     builder = Builder()
     replaced: dict[Value, Value] = {}
     for node in function.nodes:
-        if not replaced.keys().isdisjoint(node.inputs):
+        if replaced and not replaced.keys().isdisjoint(node.inputs):
             inputs = tuple([replaced.get(value, value) for value in node.inputs])
             node = Node(node.op, inputs, node.attributes, node.outputs)
         results = rule(builder, node)

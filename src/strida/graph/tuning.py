@@ -25,8 +25,15 @@ class Tuner:
     def __init__(self, device: Device, is_on: bool) -> None:
         self.device, self.is_on = device, is_on
         self.measured_ms: dict[Problem, float] = {}
+        self._plans: dict[Problem, Sequence[Launch] | None] = {}
 
     def plan(self, problem: Problem) -> Sequence[Launch] | None:
+        """The layers of a network often pose the same problem."""
+        if (launches := self._plans.get(problem)) is None:
+            launches = self._plans[problem] = self._choose(problem)
+        return launches
+
+    def _choose(self, problem: Problem) -> Sequence[Launch] | None:
         usual: Sequence[Launch] | None = self.device.plan(*problem)
         if not self.is_on or usual is None or self.device.choices(problem.op) == 1:
             return usual

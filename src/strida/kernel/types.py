@@ -1,5 +1,6 @@
 """The types of the kernel language: scalars, and vectors of them."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ class Type(NamedTuple):
     lanes: int = 1
 
     @classmethod
+    @functools.cache
     def of(cls, dtype: DType) -> "Type":
         """How an array's element is held. NumPy's bool is a byte."""
         kind = {"b": "uint", "u": "uint", "i": "int"}.get(dtype.kind, "float")

@@ -232,6 +232,7 @@ TERNARY: dict[str, tuple[Any, ...]] = {
 def define_elementwise(
     name: str, summary: str, function: Callable[..., Any], *derivatives: Derivative, **traits: Any
 ) -> ArrayOperator:
+    @functools.lru_cache(64)
     def infer(*specs: Spec) -> Spec:
         shape = specs[0].shape
         if any(spec.shape and spec.shape != shape for spec in specs):

@@ -6,6 +6,7 @@ from array import ArrayType
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from strida.graph.executable import Compiled
 from strida.graph.ir import Function
 from strida.transforms import trees
 from strida.transforms.program import Program
-from strida.transforms.recorder import IS_TRACING, Recorder, tracing
+from strida.transforms.recorder import IS_TRACING, Constants, Recorder, tracing
 
 __all__ = ["elementwise", "jit"]
 
@@ -57,6 +58,7 @@ class Jitted:
         )
         self._static_positions = _positions(f, self._static_names) if self._static_names else set()
         self._plans: dict[Any, _Plan] = {}
+        self._constants: Constants = WeakValueDictionary()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -130,7 +132,8 @@ class Jitted:
     def _trace(
         self, leaves: list[Any], structure: trees.Structure, fixed: set[int], arrays: list[Array]
     ) -> _Plan:
-        recorder, specs = Recorder(), (Spec(array.shape, array.dtype) for array in arrays)
+        recorder = Recorder(constants=self._constants)
+        specs = (Spec(array.shape, array.dtype) for array in arrays)
         roles = [_role(leaf, position in fixed) for position, leaf in enumerate(leaves)]
         traced = [
             leaf if role == STATIC else recorder.input(next(specs), is_weak=role == NUMBER)

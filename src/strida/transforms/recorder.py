@@ -1,9 +1,9 @@
 """The trace that builds a graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from strida.core.spec import UNKNOWN, Spec
 from strida.graph.ir import Builder, Function, Value, constant
 from strida.graph.passes.dead_code import remove_dead_code
 from strida.transforms.operands import as_tensors, snapshot
+
+Constants: TypeAlias = MutableMapping[int, Value]  # By the address of the original.
 
 # Whether a function is being traced, which may reach traced values through its closure.
 IS_TRACING = ContextVar("is_tracing", default=False)
@@ -71,14 +73,17 @@ for _name in methods.ARITHMETIC:  # `n += 1` makes a new number.
 
 
 class Recorder(Trace):
-    def __init__(self, is_nested: bool = False) -> None:
-        """A nested graph may read the values of the graphs around it, and lists them."""
+    def __init__(self, is_nested: bool = False, constants: Constants | None = None) -> None:
+        """A nested graph may read the values of the graphs around it, and lists them.
+
+        Graphs that are given the same `constants` share their copies of captured arrays.
+        """
         super().__init__()
         self.is_nested = is_nested
         self.builder = Builder()
         self.inputs: list[Value] = []
         self.captured: dict[int, tuple[Symbolic, Value]] = {}
-        self._constants: dict[int, Value] = {}
+        self._constants = {} if constants is None else constants
 
     def input(self, spec: Spec, is_weak: bool = False) -> Traced:
         self.inputs.append(Value(spec))

@@ -95,7 +95,8 @@ def _count(x: Value, axis: Any) -> int:
 
 
 def _fold(b: Builder, op: str, x: Value, axis: Any, identity: int = 0) -> Value:
-    axes, count = _axes(x, axis), _count(x, axis)
+    axes = _axes(x, axis)
+    count = math.prod([x.shape[n] for n in axes])
     if count == 0:
         return _filled(b, identity, Spec(shapes.reduced_shape(x.shape, axes, True), x.dtype))
     options = (axes, x.dtype, True) if op in ("sum", "prod") else (axes, True)

@@ -1,5 +1,6 @@
 """Window geometry along one axis, as arithmetic in a kernel."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -41,6 +42,7 @@ class AxisForm(NamedTuple):
     overhangs: bool = False  # Some lie beyond the padding too.
 
     @classmethod
+    @functools.lru_cache(256)
     def of(cls, windows: Windows) -> "AxisForm":
         if windows.adaptive:
             return cls("adaptive")

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import strida as sd
+from strida.graph.coverage import compiles
 
 
 def test_version(strida):
@@ -21,7 +22,7 @@ def test_ops_has_a_row_for_each_operator(strida):
     assert sd.ops.get("max_pool").summary in rows["max_pool"]
     assert "dy, x, y" in rows["max_pool"]
     for name, row in rows.items():
-        assert ("cpu" in row) == sd.device("cpu").has_kernel(name)
+        assert ("cpu" in row) == compiles(name, sd.device("cpu"))
 
 
 def test_devices_describes_the_processor(strida):

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+DEVICE ?= cpu
+BACKEND := $(filter cuda opencl,$(subst :, ,$(DEVICE)))
 
 # The NEON tests assemble, link and emulate AArch64 programs.
 EMULATION_TOOLS := qemu-aarch64 aarch64-linux-gnu-as aarch64-linux-gnu-ld
@@ -13,7 +15,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 run: $(VENV)/with-examples
 	$(BIN)/python examples/pool_photo.py
 
-test: $(VENV)/with-dev emulator
+test: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND)) emulator
 	$(BIN)/pytest -q -n auto $(ARGS)
 
 lint: $(VENV)/with-dev
@@ -22,8 +24,8 @@ lint: $(VENV)/with-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/with-bench
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: $(VENV)/with-bench $(addprefix $(VENV)/with-,$(BACKEND))
+	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
 
 emulator:
 	@for tool in $(EMULATION_TOOLS); do \

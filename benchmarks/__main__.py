@@ -4,7 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import backward, eager, forward, graphs, images, latency, peers, scaling
+import strida as sd
+from benchmarks import backward, eager, forward, gpu, graphs, images, latency, peers, scaling
 from benchmarks.checks import Mismatch
 from benchmarks.options import Options
 from benchmarks.report import Report
@@ -34,6 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--only", default="", metavar="SUBSTRING", help="run the cases whose name contains this")
     add("--batch", nargs="+", type=positive, default=[1, 32], metavar="N", help="default: 1 32")
     add("--peers", nargs="+", choices=[*peers.TITLES, "none"], default=[*peers.TITLES])
+    add("--device", default="cpu", help="on a GPU, the pooling layers are the only suite")
     add("--json", type=Path, metavar="FILE", help="also write every figure to this file")
     return parser
 
@@ -44,6 +46,8 @@ def parse_arguments() -> argparse.Namespace:
     for suite in arguments.suites:
         if suite not in SUITES:
             parser.error(f"unknown suite {suite!r}; choose from {', '.join(SUITES)}")
+    if arguments.suites and arguments.device != "cpu":
+        parser.error("--device has one suite, so name none")
     if "none" in arguments.peers and len(arguments.peers) > 1:
         parser.error("--peers none cannot be combined with a peer")
     if arguments.json and not arguments.json.parent.is_dir():
@@ -54,12 +58,13 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     chosen = [name for name in peers.TITLES if name in arguments.peers]
-    options = Options(arguments.threads, arguments.batch, arguments.only, chosen)
+    options = Options(arguments.threads, arguments.batch, arguments.only, chosen, arguments.device)
     report = Report()
     try:
-        for suite in arguments.suites or SUITES:
-            SUITES[suite](options, report)
-    except (Mismatch, peers.MissingPeer) as error:
+        chosen_suites = [SUITES[suite] for suite in arguments.suites or SUITES]
+        for suite in chosen_suites if options.device == "cpu" else [gpu.run]:
+            suite(options, report)
+    except (Mismatch, peers.MissingPeer, sd.DeviceError) as error:
         sys.exit(f"error: {error}")
     finally:
         # A full run is long, so keep what was measured before a failure or an interrupt.

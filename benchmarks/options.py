@@ -9,6 +9,7 @@ class Options:
     batches: list[int]
     only: str
     peers: list[str]
+    device: str
 
     def selects(self, name: str) -> bool:
         return self.only.lower() in name.lower()

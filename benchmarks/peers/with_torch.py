@@ -27,16 +27,19 @@ def pooling(case: Case) -> Callable[[torch.Tensor], torch.Tensor]:
     return lambda x: pool(x, window, stride, padding)
 
 
-def forward(case: Case, x: np.ndarray, threads: int) -> Call:
+def forward(case: Case, x: np.ndarray, threads: int, device: str = "cpu") -> Call:
     torch.set_num_threads(threads)
-    pool, tensor = pooling(case), torch.from_numpy(x)
+    pool, tensor = pooling(case), torch.from_numpy(x).to(device)
     return lambda: pool(tensor)
 
 
-def forward_and_backward(case: Case, x: np.ndarray, dy: np.ndarray, threads: int) -> Call:
+def forward_and_backward(
+    case: Case, x: np.ndarray, dy: np.ndarray, threads: int, device: str = "cpu"
+) -> Call:
     """The call returns (y, dx)."""
     torch.set_num_threads(threads)
-    pool, leaf, upstream = pooling(case), torch.from_numpy(x).requires_grad_(), torch.from_numpy(dy)
+    pool, upstream = pooling(case), torch.from_numpy(dy).to(device)
+    leaf = torch.from_numpy(x).to(device).requires_grad_()
 
     def call() -> tuple[torch.Tensor, torch.Tensor]:
         y = pool(leaf)

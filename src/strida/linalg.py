@@ -151,7 +151,11 @@ def matrix_power(x: Any, n: int, /) -> Tensor:
     if base.shape[-1] != base.shape[-2]:
         raise ShapeError(f"it needs a square matrix or a stack of them, not shape {base.shape}")
     if n == 0:
-        return copy(broadcast_to(eye(base.shape[-1], dtype=base.dtype), base.shape))
+        return copy(
+            broadcast_to(
+                eye(base.shape[-1], dtype=base.dtype, device=base._peer_device), base.shape
+            )
+        )
     result = base = inv(base) if n < 0 else base
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result

@@ -42,7 +42,7 @@ def is_defined(name, *types):
     return True
 
 
-def assert_close(name, result, wanted):
+def assert_close(name, result, wanted, ulps):
     assert result.dtype == wanted.dtype, name
     if not dtypes.is_float(wanted.dtype):
         np.testing.assert_array_equal(result, wanted, name)
@@ -51,31 +51,38 @@ def assert_close(name, result, wanted):
     result, wanted = result.astype(float), wanted.astype(float)
     # A logarithm of a sum can cancel.
     floor = float(info.eps if name == "logaddexp" else info.smallest_subnormal)
-    np.testing.assert_allclose(result, wanted, 4 * float(info.eps), 2 * floor, err_msg=name)
+    np.testing.assert_allclose(result, wanted, ulps * float(info.eps), 2 * floor, err_msg=name)
     if name not in ANY_ZERO:
         np.testing.assert_array_equal(*(np.signbit(y[wanted == 0]) for y in (result, wanted)), name)
 
 
-def assert_agree(names, operands):
+def assert_agree(names, operands, device=None):
     def f(*xs):
         return [emit(name, xs[: arity(name)], ()) for name in names]
 
-    for row in zip(names, run_compiled(f, *operands), run_eagerly(f, *operands), strict=True):
-        assert_close(*row)
+    results = run_compiled(f, *operands, device=device)
+    for row in zip(names, results, run_eagerly(f, *operands), strict=True):
+        # OpenCL allows a driver's own functions this much.
+        assert_close(*row, ulps=4 if device is None or device.is_host else 16)
 
 
 def grid(*types):
     return [part.ravel() for part in np.meshgrid(*map(awkward, types))]
 
 
+@pytest.mark.parametrize("name", ["int8", "uint64", "float16", "float32", "float64"])
+def test_operators_give_numpys_results_on_a_gpu(name, gpu):
+    test_operators_give_numpys_results(np.dtype(name), gpu)
+
+
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
-def test_operators_give_numpys_results(dtype):
+def test_operators_give_numpys_results(dtype, device=None):
     names = [name for name in OPERATORS if is_defined(name, *[dtype] * arity(name))]
     if not dtypes.is_float(dtype):
         # NumPy refuses negative powers, and leaves the reciprocal of zero to the processor.
         names = [name for name in names if name not in ("pow", "reciprocal")]
-    assert_agree([name for name in names if arity(name) < 3], grid(dtype, dtype))
-    assert_agree(list(TERNARY), grid(dtype, dtype, dtype))
+    assert_agree([name for name in names if arity(name) < 3], grid(dtype, dtype), device)
+    assert_agree(list(TERNARY), grid(dtype, dtype, dtype), device)
 
 
 def test_mixed_types_promote_as_in_numpy():
@@ -85,14 +92,14 @@ def test_mixed_types_promote_as_in_numpy():
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
-def test_conversions(dtype):
+def test_conversions(dtype, device):
     def f(x):
         return [sd.astype(x, other) for other in TYPES]
 
     # What an integer type makes of a float that it cannot hold is left to the processor.
     x = np.array([0, 0.4, 1, 2.5, 3.5, 100.9, 127]).astype(dtype)
     x = x if dtypes.is_float(dtype) else awkward(dtype)
-    for result, wanted in zip(run_compiled(f, x), run_eagerly(f, x), strict=True):
+    for result, wanted in zip(run_compiled(f, x, device=device), run_eagerly(f, x), strict=True):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 

@@ -9,15 +9,15 @@ import strida as sd
 
 
 @pytest.fixture(params=["channels first", "channels last"])
-def array(request):
+def array(request, device):
     """Makes an N, C, ... array. Fewer than three axes are taken as one sample's one channel."""
 
     def make(values, dtype="float32"):
         x = np.array(values, dtype)
         x = x[None, None] if x.ndim < 3 else x
         if request.param == "channels first":
-            return x
-        return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+            return sd.asarray(x, device=device)
+        return sd.asarray(np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1), device=device)
 
     return make
 

@@ -24,9 +24,13 @@ def ones_led_by_two(shape, dtype):
 
 @BOTH_FLOATS
 @pytest.mark.parametrize("sync", [True, False])
-def test_one_config_serves_forward_and_backward(dtype, sync):
-    x, dy = ones_led_by_two((4, 4, 4, 4), dtype), ones_led_by_two((4, 4, 2, 3), dtype)
-    assert_array_equal(np.asarray(sd.max_pool(x, TALL_STEPS, sync=sync)), dy, strict=True)
+def test_one_config_serves_forward_and_backward(dtype, sync, device):
+    shapes = (4, 4, 4, 4), (4, 4, 2, 3)
+    x, dy = (sd.asarray(ones_led_by_two(shape, dtype), copy=True).on(device) for shape in shapes)
+    if not sync:
+        x.sync(device), dy.sync(device)
+    y = sd.max_pool(x, TALL_STEPS, sync=sync)
+    assert_array_equal(np.asarray(y), ones_led_by_two(dy.shape, dtype), strict=True)
 
     expected = np.tile(np.array([[1, 1, 1, 0], [0, 0, 0, 0]], dtype), (4, 4, 2, 1))
     expected[0, 0, 0, 0] = 2
@@ -35,12 +39,13 @@ def test_one_config_serves_forward_and_backward(dtype, sync):
 
 
 @BOTH_FLOATS
-def test_out_must_have_the_shape_that_the_strides_give(dtype):
-    x, out = ones_led_by_two((4, 4, 4, 4), dtype), np.zeros((4, 4, 2, 3), dtype)
+def test_out_must_have_the_shape_that_the_strides_give(dtype, device):
+    x = sd.asarray(ones_led_by_two((4, 4, 4, 4), dtype), device=device)
+    out = sd.zeros((4, 4, 2, 3), dtype=dtype, device=device)
     sd.max_pool(x, TALL_STEPS, out=out)
     assert_array_equal(out, ones_led_by_two(out.shape, dtype))
     with pytest.raises(sd.ShapeError, match=r"\(4, 4, 2, 2\).*\(4, 4, 2, 3\)"):
-        sd.max_pool(x, TALL_STEPS, out=np.zeros((4, 4, 2, 2), dtype))
+        sd.max_pool(x, TALL_STEPS, out=out[..., :2])
 
 
 @pytest.mark.parametrize(

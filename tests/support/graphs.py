@@ -26,8 +26,9 @@ def traced(f, *arrays):
 
 
 def run_compiled(f, *arrays, optimize=True, device=None):
-    compiled = Compiled(traced(f, *arrays), device or sd.device("cpu"), optimize, tune=False)
-    return list(compiled.run(arrays))
+    device = device or sd.device("cpu")
+    compiled = Compiled(traced(f, *arrays), device, optimize, tune=False)
+    return list(map(device.to_host, compiled.run(list(map(device.from_host, arrays)))))
 
 
 @np.errstate(all="ignore")

@@ -21,9 +21,9 @@ def collatz_steps(n):
 
 
 @pytest.mark.parametrize("x", [X, -X])
-def test_a_branch_and_its_gradient(x):
-    assert_compiles_right(branching, x)
-    assert_compiles_right(sd.grad(lambda x: sd.sum(branching(x) ** 2)), x)
+def test_a_branch_and_its_gradient(x, device):
+    assert_compiles_right(branching, x, device=device)
+    assert_compiles_right(sd.grad(lambda x: sd.sum(branching(x) ** 2)), x, device=device)
 
 
 def test_only_the_chosen_branch_runs():
@@ -32,8 +32,9 @@ def test_only_the_chosen_branch_runs():
 
 
 @pytest.mark.parametrize(("n", "steps"), [(1, 0), (6, 8), (27, 111)])
-def test_a_loop_with_a_branch_inside(n, steps):
-    assert int(sd.jit(collatz_steps)(np.int64(n))) == int(collatz_steps(sd.asarray(n))) == steps
+def test_a_loop_with_a_branch_inside(n, steps, device):
+    start = sd.asarray(n, device=device)
+    assert int(sd.jit(collatz_steps)(start)) == int(collatz_steps(start)) == steps
 
 
 def test_a_loop_has_a_gradient_only_when_it_runs_eagerly():

@@ -20,7 +20,7 @@ eagerly_and_compiled = pytest.mark.parametrize(
 
 @eagerly_and_compiled
 @pytest.mark.parametrize("dtype", [sd.float32, sd.float64])
-def test_pooling_forward_and_backward(dtype, transform):
+def test_pooling_forward_and_backward(dtype, transform, device):
     def both_ways(x, dy):
         y, pullback = sd.vjp(lambda x: sd.max_pool(x, sd.PoolConfig(2, stride=(2, 1))), x)
         return y, *pullback(dy)
@@ -28,7 +28,11 @@ def test_pooling_forward_and_backward(dtype, transform):
     x, dy = np.ones((4, 4, 4, 4), dtype), np.ones((4, 4, 2, 3), dtype)
     expected = np.tile(np.array([[1, 1, 1, 0], [0, 0, 0, 0]], dtype), (4, 4, 2, 1))
     x.flat[0] = dy.flat[0] = expected.flat[0] = 2
-    assert_same(transform(both_ways)(x, dy), [dy, expected], slack=0)
+    assert_same(
+        transform(both_ways)(*(sd.asarray(a, device=device) for a in (x, dy))),
+        [dy, expected],
+        slack=0,
+    )
 
 
 def assert_two_derivatives_match_differences(f, inputs, direction):

@@ -21,14 +21,14 @@ import strida as sd
     ],
 )
 @pytest.mark.parametrize("copies", [1, 2])
-def test_the_gradient_of_max_pooling_as_a_graph(plane, stride, expected, copies):
+def test_the_gradient_of_max_pooling_as_a_graph(plane, stride, expected, copies, device):
     x, dy, dx = (
         np.tile(np.float32(a), (copies, copies, 1, 1)) for a in (plane, [[2, 6], [3, 1]], expected)
     )
     graph = sd.Graph()
     inputs = graph.input("x", x.shape), graph.input("dy", dy.shape)
     graph.output("dx", sd.max_pool_grad(*inputs, (2, 3), stride=stride, padding="valid"))
-    assert_array_equal(graph.compile().run({"x": x, "dy": dy})["dx"], dx, strict=True)
+    assert_array_equal(graph.compile(device).run({"x": x, "dy": dy})["dx"], dx, strict=True)
 
 
 def test_shapes_are_known_as_nodes_are_added():
@@ -48,12 +48,12 @@ def test_shapes_are_known_as_nodes_are_added():
                     184], 9)),
     ],
 )  # fmt: skip
-def test_a_tuned_and_profiled_pool_of_a_ramp(pool, options, dtype, expected):
+def test_a_tuned_and_profiled_pool_of_a_ramp(pool, options, dtype, expected, device):
     graph, feeds = sd.Graph(), {"x": np.arange(50, dtype=dtype).reshape(1, 2, 5, 5)}
     graph.output(
         "y", pool(graph.input("x", (1, 2, 5, 5), dtype), 3, stride=2, padding=1, **options)
     )
-    program = graph.compile(tune=True)
+    program = graph.compile(device, tune=True)
     y = program.run(feeds)["y"]
     assert y.dtype == dtype
     assert_allclose(y.reshape(-1), expected, rtol=1e-6)

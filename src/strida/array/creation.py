@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from strida.array import dlpack, memory
+from strida.array import dlpack
 from strida.array.devices import as_device
 from strida.array.eager import composite, compute, compute_all
+from strida.array.numbers import from_python
+from strida.array.placing import moved, on_gpu_filled
+from strida.array.stored import borrowed_from_gpu
+from strida.array.symbolic import Symbolic
 from strida.array.tensor import Tensor, as_array, as_tensor, wrap
 from strida.array.types import cast
 from strida.core import dtypes, shapes
@@ -18,7 +22,6 @@ from strida.core.errors import (
     ArgumentError,
     DTypeError,
     ExchangeError,
-    StridaError,
     TracingError,
     translated,
 )
@@ -46,14 +49,14 @@ def asarray(
 
     With `copy=True` it never shares, and with `copy=False` it must.
     """
-    if device is not None:
-        as_device(device)
     if dtype is not None:
         dtype = dtypes.as_dtype(dtype)
     if isinstance(obj, list | tuple | range) or type(obj) in PYTHON_NUMBERS:
         tensor, shares = _from_list(obj, dtype), False
     elif isinstance(obj, Tensor):
         tensor, shares = obj, True
+    elif type(obj) is not np.ndarray and dlpack.is_on_cuda(obj):
+        tensor, shares = borrowed_from_gpu(obj), True
     else:
         array = as_array(obj)
         tensor = wrap(array.view())
@@ -63,10 +66,12 @@ def asarray(
         tensor, shares = compute(ASTYPE, tensor, dtype), False
     if order is not None and not _is_dense(tensor, order):
         tensor, shares = compute(COPY, tensor, order), False
+    if device is not None and (there := moved(tensor, device)) is not tensor:
+        tensor, shares = there, False
     if copy is False and not shares:
         raise ArgumentError(
             f"copy=False, but this {type(obj).__name__} has no memory to share in the type and "
-            "order that are needed"
+            "order, and on the device, that are needed"
         )
     return compute(ASTYPE, tensor, tensor.dtype) if copy and shares else tensor
 
@@ -78,37 +83,9 @@ def _is_own_memory(array: Array, source: Any) -> bool:
 
 def _is_dense(tensor: Tensor, order: str) -> bool:
     shapes.one_of(order, ("C", "F"), "order")
-    return type(tensor) is Tensor and bool(tensor._array.flags["C" if order == "C" else "F"])
-
-
-def from_python(numbers: Any, dtype: DType | None) -> Array:
-    """Unlike a cast, this refuses an integer that does not fit."""
-    if dtype is None and type(numbers) is int and not -(2**63) <= numbers < 2**64:
-        raise DTypeError(f"{numbers} is too large for any integer type")
-    if dtype is None:
-        return as_array(numbers)
-    try:
-        array = np.asarray(numbers, dtype)
-    except StridaError:
-        raise
-    except (OverflowError, TypeError, ValueError) as error:
-        memory.borrow(numbers)  # A ragged list has an error of its own.
-        kind = type(numbers).__name__
-        raise DTypeError(f"cannot convert this {kind} to {dtype}: {error}") from None
-    return array
-
-
-def exactly_from_python(numbers: Any, dtype: DType) -> Array:
-    """Written numbers have no type of their own, so 2.0 may go into an integer, but 2.5 not."""
-    if type(numbers) is int and dtype.kind != "b":
-        return from_python(numbers, dtype)
-    natural = as_array(numbers)
-    if dtypes.kind_rank(dtype) >= max(dtypes.kind_rank(natural.dtype), 2):
-        return natural.astype(dtype, copy=False)
-    stored = from_python(numbers, dtype)
-    if not np.array_equal(stored, natural):
-        raise DTypeError(f"{dtype} cannot hold {numbers!r:.80}")
-    return stored
+    if isinstance(tensor, Symbolic):
+        return False
+    return tensor.size <= 1 or (tensor if order == "C" else tensor.T)._form.is_row_major
 
 
 def _from_list(items: Any, dtype: DType | None) -> Tensor:
@@ -138,12 +115,11 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
 
 
 def _made(function: Callable[..., Array], device: Any, *arguments: Any, **options: Any) -> Tensor:
-    if device is not None:
-        as_device(device)
     try:
-        return wrap(function(*arguments, **options))
+        result = wrap(function(*arguments, **options))
     except NUMPY_ERRORS as error:
         raise translated(error) from None
+    return result if device is None else moved(result, device)
 
 
 def _filled(
@@ -151,9 +127,10 @@ def _filled(
 ) -> Tensor:
     if order != "C":
         shapes.one_of(order, ("C", "F"), "order")
-    if device is not None:
-        as_device(device)
-    dtype = dtypes.FLOAT64 if dtype is None else dtypes.as_dtype(dtype)
+    is_default, dtype = dtype is None, dtypes.FLOAT64 if dtype is None else dtypes.as_dtype(dtype)
+    if device is not None and not (gpu := as_device(device)).is_host:
+        dtype = dtypes.FLOAT32 if is_default and not gpu.has_type(dtype) else dtype
+        return on_gpu_filled(np.array(function is _ones, dtype), shapes.as_shape(shape), order, gpu)
     try:
         return wrap(function(shape, dtype, order))
     except NUMPY_ERRORS as error:
@@ -191,7 +168,7 @@ def full(
     if type(fill_value) in PYTHON_NUMBERS:
         value = from_python(fill_value, dtype)
         result = _filled(np.empty, shape, value.dtype, device, order)
-        result._array[...] = value
+        result[...] = value
         return result
     values = asarray(fill_value, dtype=dtype, device=device)
     return compute(COPY, compute(BROADCAST, values, shape), order)
@@ -200,7 +177,9 @@ def full(
 def _like(function: Callable[..., Array], x: Any, dtype: Any, device: Any) -> Tensor:
     x = as_tensor(x)
     order = "F" if x.order == "F" else "C"
-    return _filled(function, x.shape, x.dtype if dtype is None else dtype, device, order)
+    return _filled(
+        function, x.shape, x.dtype if dtype is None else dtype, device or x._peer_device, order
+    )
 
 
 @composite
@@ -222,7 +201,7 @@ def ones_like(x: Any, /, *, dtype: Any = None, device: Any = None) -> Tensor:
 def full_like(x: Any, /, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
     x = as_tensor(x)
     dtype, order = x.dtype if dtype is None else dtype, "F" if x.order == "F" else "C"
-    return full(x.shape, fill_value, dtype=dtype, device=device, order=order)
+    return full(x.shape, fill_value, dtype=dtype, device=device or x._peer_device, order=order)
 
 
 def _number(value: Any, role: str) -> Any:
@@ -247,7 +226,7 @@ def arange(
         dtype = dtypes.INT64 if are_whole else dtypes.FLOAT64
     dtype = dtypes.as_dtype(dtype)
     if dtypes.is_half(dtype):  # Steps taken in a half type would drift.
-        return cast(_made(np.arange, device, start, stop, step), dtype)
+        return moved(cast(_made(np.arange, None, start, stop, step), dtype), device)
     if are_whole and dtype.kind in "iu" and (values := range(start, stop, step)):
         from_python(values[-1], dtype)
     return _made(np.arange, device, start, stop, step, dtype)
@@ -283,10 +262,10 @@ def eye(
     order: str = "C",
 ) -> Tensor:
     """Ones on the k-th diagonal above the main one, and zeros elsewhere."""
-    result = _filled(np.zeros, (n_rows, n_rows if n_cols is None else n_cols), dtype, device, order)
+    result = _filled(np.zeros, (n_rows, n_rows if n_cols is None else n_cols), dtype, None, order)
     rows, columns = result.shape
     if -rows < shapes.as_int(k, "k") < columns:
         diagonal = result._array.diagonal(k)
         diagonal.flags.writeable = True
         diagonal[...] = 1
-    return result
+    return moved(result, device)

@@ -1,6 +1,8 @@
 """The devices that this process can use."""
 
-from typing import Any
+import importlib
+import threading
+from typing import Any, NamedTuple
 
 from strida.backends.cpu.device import CpuDevice
 from strida.core.device import Device
@@ -9,23 +11,62 @@ from strida.core.errors import DeviceError
 __all__ = ["device", "devices", "get_num_threads", "set_num_threads"]
 
 CPU = CpuDevice()
+BACKENDS = ("cuda", "opencl")  # Each has an extra of the same name.
+
+
+class Search(NamedTuple):
+    found: list[Device]
+    obstacle: str = ""  # Why nothing was found, and what would help.
+
+
+_searches: dict[str, Search] = {}
+_lock = threading.Lock()
+
+
+def search(backend: str) -> Search:
+    """A back end is slow to import, so that waits until someone asks for it."""
+    with _lock:
+        if backend not in _searches:
+            _searches[backend] = _search(backend)
+        return _searches[backend]
+
+
+def _search(backend: str) -> Search:
+    try:
+        return Search(importlib.import_module(f"strida.backends.gpu.{backend}").find())
+    except ImportError as error:
+        cause = str(error).strip().splitlines()[0]
+        return Search([], f"its packages are missing ({cause}); pip install 'strida[{backend}]'")
+    except DeviceError as error:
+        return Search([], str(error))
 
 
 def devices() -> list[Device]:
-    return [CPU]
+    """The CPU, then the CUDA devices, then the OpenCL ones."""
+    return [CPU, *(found for backend in BACKENDS for found in search(backend).found)]
 
 
-def device(name: str) -> Device:
-    for found in devices():
-        if found.name == name:
-            return found
-    known = ", ".join(found.name for found in devices())
+def device(name: Any) -> Device:
+    """The device named "cpu", "cuda:N" or "opencl:N". "cuda" and "opencl" are number 0."""
+    if name is CPU or name == "cpu":
+        return CPU
+    if hasattr(name, "is_host"):
+        given: Device = name
+        return given
+    backend, colon, _ = name.partition(":") if isinstance(name, str) else ("", "", "")
+    found, obstacle = search(backend) if backend in BACKENDS else Search([])
+    for each in found:
+        if each.name == (name if colon else f"{name}:0"):
+            return each
+    if obstacle:
+        raise DeviceError(f"{name} is not available: {obstacle}")
+    known = ", ".join(each.name for each in devices())
     raise DeviceError(f"no device is named {name!r}; this process has: {known}")
 
 
 def as_device(value: Any) -> Device:
     """A device, its name, or None for the CPU."""
-    return CPU if value is None or value is CPU else device(value)
+    return CPU if value is None else device(value)
 
 
 def set_num_threads(n: int) -> None:

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from strida import ops
+from strida.array import on_device
 from strida.array.devices import CPU
 from strida.array.eager import compute_all
 from strida.array.memory import addressable, addressable_form, is_addressable, overlap
+from strida.array.stored import Stored
 from strida.array.symbolic import Symbolic, any_symbolic, record
-from strida.array.tensor import Tensor, read, wrap, writable
+from strida.array.tensor import Tensor, as_tensor, read, wrap, writable
 from strida.core import settings
 from strida.core.device import Runner
 from strida.core.dtypes import Array
@@ -49,7 +51,12 @@ class Plan(NamedTuple):
 
 
 def apply(
-    name: str, inputs: Sequence[Any], parse: Parser, options: tuple[Any, ...], out: Any = None
+    name: str,
+    inputs: Sequence[Any],
+    parse: Parser,
+    options: tuple[Any, ...],
+    out: Any = None,
+    sync: bool = True,
 ) -> Any:
     """Run an operator. The result is a tensor, or a tuple if the operator has several.
 
@@ -59,6 +66,8 @@ def apply(
         arrays: tuple[Array, ...] = ()
         forms: tuple[Any, ...] = ()
         for value in inputs:
+            if type(value) is Stored:
+                return _apply_stored(name, inputs, parse(*options), out, sync)
             array = value if type(value) is np.ndarray else read(value)
             arrays += (array,)
             forms += (array.shape, array.dtype, array.strides)
@@ -73,6 +82,8 @@ def apply(
         if plan.copies_inputs:
             arrays = tuple(map(addressable, arrays))
         if out is not None or len(plan.allocators) > 1:
+            if on_device.any_stored(out if isinstance(out, tuple) else [out]):
+                return _apply_stored(name, inputs, plan.attributes, out, sync)
             return _run_into(name, plan, arrays, out)
         result = plan.allocators[0]()
         plan.run(arrays + (result,))  # noqa: RUF005  (Unpacking is slower.)
@@ -86,6 +97,45 @@ def apply(
             raise TracingError("a traced result cannot be written into `out`; use what is returned")
         attributes = parse(*options)
     return record(ops.get(name), inputs, attributes)
+
+
+def _apply_stored(name: str, inputs: Sequence[Any], attributes: Any, out: Any, sync: bool) -> Any:
+    """Results are made apart, and then copied into `out`."""
+    tensors, given = list(map(as_tensor, inputs)), _given(out)
+    device = on_device.common_device([*tensors, *given])
+    if not device.is_host:
+        results = on_device.run(name, tensors, attributes, device, sync)
+    else:
+        made = apply(
+            name, [on_device.on_device(x, CPU, sync) for x in tensors], _unchanged, (attributes,)
+        )
+        results = list(made) if isinstance(made, tuple) else [made]
+    _check_count(given, results)
+    for value, result in zip(given, results, strict=False):
+        _check_spec(as_tensor(value), result)
+    for n, (value, result) in enumerate(zip(given, results, strict=False)):
+        if isinstance(value, Stored):
+            on_device.overwrite(value, result, sync)
+        else:
+            writable(value, "out")[...] = result._array
+        results[n] = as_tensor(value)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _given(out: Any) -> tuple[Any, ...]:
+    return out if isinstance(out, tuple) else () if out is None else (out,)
+
+
+def _check_count(given: Sequence[Any], results: Sequence[Any]) -> None:
+    if len(given) > len(results):
+        raise ArgumentError(f"out has {len(given)} arrays for {len(results)} results")
+
+
+def _check_spec(out: Any, result: Any) -> None:
+    if out.shape != result.shape:
+        raise ShapeError(f"out has shape {out.shape}, but the result has {result.shape}")
+    if out.dtype != result.dtype:
+        raise DTypeError(f"out has type {out.dtype}, but the result has {result.dtype}")
 
 
 def _refuse_traced(option: Any) -> None:
@@ -159,9 +209,7 @@ def _timed(name: str, run: Runner, arrays: tuple[Array, ...]) -> None:
 
 def _run_into(name: str, plan: Plan, arrays: tuple[Array, ...], out: Any) -> Any:
     """Write the first results into `out`, which is None, one array or a tuple of them."""
-    given = out if isinstance(out, tuple) else () if out is None else (out,)
-    if len(given) > len(plan.outputs):
-        raise ArgumentError(f"out has {len(given)} arrays for {len(plan.outputs)} results")
+    _check_count(given := _given(out), plan.outputs)
     results: tuple[Array, ...] = ()
     for value, expected in zip(given, plan.outputs, strict=False):
         results += (_checked_out(value, expected, arrays + results),)
@@ -177,10 +225,7 @@ def _run_into(name: str, plan: Plan, arrays: tuple[Array, ...], out: Any) -> Any
 
 def _checked_out(value: Any, expected: Strided, others: tuple[Array, ...]) -> Array:
     array = writable(value, "out")
-    if array.shape != expected.shape:
-        raise ShapeError(f"out has shape {array.shape}, but the result has {expected.shape}")
-    if array.dtype != expected.dtype:
-        raise DTypeError(f"out has type {array.dtype}, but the result has {expected.dtype}")
+    _check_spec(array, expected)
     if not is_addressable(array.dtype, array.strides):
         raise ArgumentError(f"out has byte strides {array.strides}, which are not whole elements")
     if Strided.of(array).may_overlap_itself():

@@ -1,19 +1,21 @@
 """Sharing memory through DLPack.
 
-NumPy does the work, but it does not know bfloat16. Such data crosses as uint16, and the type
-code in the capsule is changed on the way.
+NumPy and CuPy do the work, but NumPy does not know bfloat16. Such data crosses as uint16, and the
+type code in the capsule is changed on the way.
 """
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from strida.core import dtypes
-from strida.core.dtypes import Array
+from strida.core.dtypes import Array, DType
 from strida.core.errors import DeviceError, DTypeError, ExchangeError
 
-CPU_DEVICE = 1
+CPU_DEVICE, CUDA_DEVICE = 1, 2
+DEVICE_TYPES = {"cpu": CPU_DEVICE, "cuda": CUDA_DEVICE, "opencl": 4}
 UNSIGNED_CODE = 1
 BFLOAT_CODE = 4
 # Where DLTensor.dtype.code lies in each kind of capsule (dlpack.h, 64-bit platforms).
@@ -32,8 +34,8 @@ def _type_code(capsule: object) -> ctypes.c_uint8:
     return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + CODE_OFFSETS[name])
 
 
-class _Relabelled:
-    """Stands between a producer and NumPy, and passes bfloat16 off as uint16."""
+class Relabelled:
+    """Stands between a producer and a consumer, and passes bfloat16 off as uint16."""
 
     def __init__(self, producer: Any) -> None:
         self.producer = producer
@@ -46,18 +48,32 @@ class _Relabelled:
             code.value, self.was_bfloat = UNSIGNED_CODE, True
         return capsule
 
+    def __dlpack_device__(self) -> Any:
+        return self.producer.__dlpack_device__()
+
+    def real_type(self, dtype: DType) -> DType:
+        return dtypes.bfloat16() if self.was_bfloat else dtype
+
 
 def borrow(producer: Any) -> Array:
     # PyTorch can hold a negation or a conjugation as a flag, which DLPack has no place for.
     for resolve in ("resolve_neg", "resolve_conj"):
         producer = getattr(producer, resolve)() if hasattr(producer, resolve) else producer
-    source = _Relabelled(producer)
+    source = Relabelled(producer)
+    array: Array = imported(np.from_dlpack, source)
+    return array.view(source.real_type(array.dtype)) if source.was_bfloat else array
+
+
+def imported(consume: Callable[[Any], Any], source: Relabelled) -> Any:
     try:
-        array: Array = np.from_dlpack(source)
+        return consume(source)
     except (BufferError, RuntimeError, ValueError) as error:
-        kind = DTypeError if _is_on_cpu(producer) else DeviceError
-        raise kind(f"cannot read this {type(producer).__name__}: {error}") from None
-    return array.view(dtypes.bfloat16()) if source.was_bfloat else array
+        device = _device_type(source.producer)
+        kind = DTypeError if device == CPU_DEVICE else DeviceError
+        advice = "; wrap it with sd.asarray first" * (
+            device == CUDA_DEVICE and consume is np.from_dlpack
+        )
+        raise kind(f"cannot read this {type(source.producer).__name__}: {error}{advice}") from None
 
 
 def has_pending_flag(producer: Any) -> bool:
@@ -65,21 +81,32 @@ def has_pending_flag(producer: Any) -> bool:
     return hasattr(producer, "is_conj") and bool(producer.is_conj() or producer.is_neg())
 
 
-def _is_on_cpu(producer: Any) -> bool:
+def _device_type(producer: Any) -> int | None:
     try:
-        return bool(producer.__dlpack_device__()[0] == CPU_DEVICE)
+        return int(producer.__dlpack_device__()[0])
     except ValueError:  # A device that DLPack has no name for.
-        return False
+        return None
+
+
+def is_on_cuda(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and _device_type(value) == CUDA_DEVICE
+
+
+def refuse_negative_strides(strides: tuple[int, ...], consumer: str) -> None:
+    """`consumer` is the module that asks. PyTorch does not refuse them: it ends the process."""
+    if consumer.startswith("torch.") and min(strides, default=0) < 0:
+        raise ExchangeError("PyTorch cannot take negative strides; pass x.copy()")
 
 
 def export(array: Array, options: dict[str, Any], consumer: str) -> object:
-    """`consumer` is the module that asks."""
-    if consumer.startswith("torch.") and min(array.strides, default=0) < 0:
-        # It does not refuse them: it ends the process.
-        raise ExchangeError("PyTorch cannot take negative strides; pass x.copy()")
+    refuse_negative_strides(array.strides, consumer)
     is_bfloat = array.dtype.kind == "V"
+    return capsule_of(array.view(np.uint16) if is_bfloat else array, options, is_bfloat)
+
+
+def capsule_of(array: Any, options: dict[str, Any], is_bfloat: bool) -> object:
     try:
-        capsule = (array.view(np.uint16) if is_bfloat else array).__dlpack__(**options)
+        capsule = array.__dlpack__(**options)
     except (BufferError, RuntimeError, ValueError) as error:
         raise ExchangeError(f"cannot export this tensor through DLPack: {error}") from None
     if is_bfloat:

@@ -10,13 +10,17 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from strida.array.symbolic import Symbolic, record
+from strida.array import on_device
+from strida.array.operands import as_tensors
+from strida.array.stored import Stored
+from strida.array.symbolic import Symbolic, any_symbolic, plain, record
 from strida.array.tensor import Tensor, as_array, wrap
 from strida.core.dtypes import PYTHON_NUMBERS, Array
 from strida.core.errors import (
     NUMPY_ERRORS,
     ArgumentError,
     StridaError,
+    blame,
     name_culprit,
     rename_culprit,
     translated,
@@ -49,7 +53,7 @@ def compute_all(operator: ArrayOperator, inputs: Sequence[Any], *options: Any) -
         for x in inputs:
             if type(x) is Tensor:
                 arrays.append(x._array)
-            elif isinstance(x, Symbolic):
+            elif isinstance(x, (Symbolic, Stored)):
                 break
             else:
                 arrays.append(_operand(operator, x, inputs))
@@ -61,7 +65,31 @@ def compute_all(operator: ArrayOperator, inputs: Sequence[Any], *options: Any) -
             return compute_all(operator, inputs, *frozen)
         cause = explained(error, operator, arrays, options) if len(arrays) == len(inputs) else error
         raise name_culprit(translated(cause), operator.name) from None
-    return record(operator, inputs, options)
+    if any_symbolic(inputs):
+        return record(operator, inputs, options)
+    return _compute_stored(operator, inputs, options)
+
+
+def _compute_stored(
+    operator: ArrayOperator, inputs: Sequence[Any], options: tuple[Any, ...]
+) -> Any:
+    with blame(operator.name):
+        options, x = plain(options), inputs[0]
+        if isinstance(x, Stored) and (view := on_device.viewed(operator, x, options)) is not None:
+            return view
+        device = on_device.device_for(operator.name, inputs)
+        if not device.is_host and operator.name == "copy":
+            operator.infer([Spec(x.shape, x.dtype)], options)
+            return on_device.dense_copy(
+                x, device, tuple(range(x.ndim))[:: -1 if "F" in options else 1]
+            )
+        if not device.is_host:
+            results = on_device.run(operator.name, as_tensors(operator, inputs), options, device)
+            return results[0] if len(results) == 1 else tuple(results)
+    result = compute_all(
+        operator, [wrap(x._array) if isinstance(x, Stored) else x for x in inputs], *options
+    )
+    return fresh(result) if operator.name == "reshape" else result
 
 
 def _wrapped(result: Any, operator: ArrayOperator) -> Any:
@@ -96,7 +124,9 @@ def explained(
 
 def fresh(result: Tensor) -> Tensor:
     """For a view of an array that the caller never sees."""
-    return wrap(result._array) if type(result) is Tensor else result
+    if not isinstance(result, Symbolic):
+        result._is_view = False
+    return result
 
 
 def composite(function: Callable[P, R]) -> Callable[P, R]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from strida.array.eager import composite, compute, compute_all
 from strida.array.memory import is_view_of
+from strida.array.symbolic import Symbolic
 from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.array.views import moveaxis
 from strida.core import shapes
@@ -90,7 +91,12 @@ def parsed(entry: Any) -> Any:
     if tensor is None or tensor.dtype.kind not in "biu":
         kind = repr(entry) if tensor is None else f"an array of {tensor.dtype}"
         raise BoundsError(f"an index is an integer, slice, None, ... or mask, not {kind}")
-    is_integer = type(tensor) is Tensor and not tensor.ndim and tensor.dtype.kind != "b"
+    is_integer = (
+        not isinstance(tensor, Symbolic)
+        and tensor.device.is_host
+        and not tensor.ndim
+        and tensor.dtype.kind != "b"
+    )
     return int(tensor) if is_integer else tensor
 
 

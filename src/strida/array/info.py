@@ -29,9 +29,10 @@ class NamespaceInfo:
         return tuple(devices())
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
-        as_device(device)
         return {
-            "real floating": dtypes.FLOAT64,
+            "real floating": dtypes.FLOAT64
+            if as_device(device).has_type(dtypes.FLOAT64)
+            else dtypes.FLOAT32,
             "complex floating": np.dtype("complex128"),
             "integral": dtypes.INT64,
             "indexing": dtypes.INT64,
@@ -39,6 +40,6 @@ class NamespaceInfo:
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
         """The standard's types. It has no place for float16 and bfloat16."""
-        as_device(device)
         standard = [name for name in dtypes.ALL if name not in ("float16", "bfloat16")]
+        standard = [name for name in standard if as_device(device).has_type(np.dtype(name))]
         return {name: np.dtype(name) for name in standard if kind is None or isdtype(name, kind)}

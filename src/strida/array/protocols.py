@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from strida.array.creation import asarray
-from strida.array.devices import as_device
-from strida.array.eager import composite, compute_all
+from strida.array.eager import compute_all
 from strida.array.info import VERSIONS
+from strida.array.on_device import any_stored
 from strida.array.symbolic import any_symbolic
 from strida.array.tensor import Tensor, wrap
 from strida.core import dtypes, shapes
-from strida.core.errors import NUMPY_ERRORS, ArgumentError, name_culprit, translated
+from strida.core.errors import NUMPY_ERRORS, name_culprit, translated
 from strida.ops.elementwise import OPERATORS
 from strida.ops.products import MATMUL
 
@@ -24,15 +24,6 @@ def array_namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleTy
     if api_version is not None:
         shapes.one_of(api_version, VERSIONS, "api_version")
     return sys.modules["strida"]
-
-
-@composite
-def to_device(x: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
-    """x itself if it is on that device already."""
-    if stream is not None:
-        raise ArgumentError(f"the CPU has no streams, so stream must be None, not {stream!r}")
-    as_device(device)
-    return x
 
 
 def _unwrapped(value: Any) -> Any:
@@ -55,7 +46,7 @@ def _wrapped(result: Any, out: Any) -> Any:
 def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     """`np.exp(x)` and `ndarray + x` give tensors."""
     if (
-        any_symbolic(inputs)
+        (any_symbolic(inputs) or any_stored(inputs))
         and ufunc in OPERATORS_BY_UFUNC
         and method == "__call__"
         and not options

@@ -112,7 +112,7 @@ def record(operator: ops.Operator, inputs: Sequence[Any], attributes: Any) -> An
         assert newest is not None
         results = newest.apply(operator, inputs, plain(attributes))
     except StridaError as error:
-        raise error if error.culprit else name_culprit(error, operator.name) from None
+        raise name_culprit(error, operator.name) from None
     return results[0] if len(results) == 1 else tuple(results)
 
 

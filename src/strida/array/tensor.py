@@ -26,7 +26,7 @@ class Tensor:
     _is_view: bool
 
     def __init__(self, data: Any) -> None:
-        self._array = as_array(data).view()
+        self._array = data.__array__() if isinstance(data, Tensor) else as_array(data).view()
         self._is_view = isinstance(data, Tensor)
 
     @property
@@ -55,20 +55,36 @@ class Tensor:
         return CPU
 
     @property
+    def _peer_device(self) -> Device:
+        """Where to make an array that is to be used beside it."""
+        return self.device
+
+    @property
+    def resident(self) -> frozenset[Device]:
+        """The devices that hold its current data."""
+        return frozenset([self.device])
+
+    @property
+    def _form(self) -> Strided:
+        return Strided.of(self._array)
+
+    @property
     def strides(self) -> tuple[int, ...]:
         """The step along each axis, in elements."""
-        return Strided.of(self._array).strides
+        return self._form.strides
 
     @property
     def order(self) -> str | None:
         """Whether the elements are dense in "C" or "F" order; None for any other arrangement."""
-        flags = self._array.flags
-        if flags.c_contiguous and flags.f_contiguous and self.size > 1:
-            # Both hold for a single row or column, but its strides still say how it was made.
-            form, axes = Strided.of(self._array), tuple(range(self.ndim))
-            is_c, is_f = (form == Strided.dense(form.spec, order) for order in (axes, axes[::-1]))
-            return "F" if is_f and not is_c else "C"
-        return "C" if flags.c_contiguous else "F" if flags.f_contiguous else None
+        form, axes = self._form, tuple(range(self.ndim))
+        c, f = (Strided.dense(form.spec, order) for order in (axes, axes[::-1]))
+        if self.size <= 1 or form == c:
+            return "C"
+        # A single row or column is dense both ways, but its strides still say how it was made.
+        if form == f:
+            return "F"
+        strides = form.strides_in(0)
+        return "C" if strides == c.strides_in(0) else "F" if strides == f.strides_in(0) else None
 
     @property
     def is_view(self) -> bool:
@@ -199,7 +215,8 @@ class Tensor:
         __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _binary
         __rpow__ = __rmatmul__ = __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _binary
         all = any = argmax = argmin = max = mean = min = prod = std = sum = var = _method
-        astype = copy = reshape = squeeze = to_device = _method
+        astype = copy = reshape = squeeze = _method
+        on = sync = to_device = _method
         assign = permute_ = reshape_ = tile_ = transpose_ = _method
 
 
@@ -237,6 +254,8 @@ def writable(value: Any, role: str = "the target") -> Array:
     """The memory of an array that is about to be changed."""
     if type(value) is Tensor:
         array = value._array
+    elif isinstance(value, Tensor):
+        array = value.__array__()
     elif isinstance(value, memoryview | bytearray) or hasattr(value, "__dlpack__"):
         array = read(value)
     else:

@@ -6,6 +6,7 @@ import numpy as np
 
 from strida.array.devices import as_device
 from strida.array.eager import composite, compute
+from strida.array.placing import moved
 from strida.array.tensor import Tensor, as_tensor
 from strida.core import dtypes, shapes
 from strida.core.dtypes import PYTHON_NUMBERS, DType
@@ -44,8 +45,8 @@ class IntegerInfo(NamedTuple):
 @composite
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     """x in another type. Floats are cut toward zero, and integers that do not fit wrap around."""
-    if device is not None:
-        as_device(device)
+    if device is not None and as_device(device) is not as_tensor(x).device:
+        return moved(cast(x, dtypes.as_dtype(dtype)), device)
     return compute(ASTYPE, x, dtypes.as_dtype(dtype)) if copy else cast(x, dtypes.as_dtype(dtype))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from strida.array.eager import composite, compute
 from strida.array.memory import is_view_of
+from strida.array.symbolic import Symbolic
 from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.core import shapes
 from strida.core.errors import NUMPY_ERRORS, ArgumentError, ShapeError
@@ -37,8 +38,9 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
 def _reshape(x: Any, shape: Any, copy: bool | None) -> Tensor:
     x = compute(COPY, x, "C") if copy else as_tensor(x)
     result = compute(views.RESHAPE, x, shape)
-    if type(result) is Tensor:
-        result._is_view = not copy and is_view_of(result._array, x._array)
+    if not isinstance(result, Symbolic):
+        is_view = is_view_of(result._array, x._array) if type(x) is Tensor else result.is_view
+        result._is_view = is_view and not copy
         if copy is False and not result.is_view:
             raise ArgumentError(
                 f"copy=False, but shape {x.shape} with strides {x.strides} needs a copy to become "

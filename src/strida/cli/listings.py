@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+import typer
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 import strida as sd
+from strida.array.devices import BACKENDS, search
 from strida.graph.coverage import compiles
 
 
@@ -17,8 +19,11 @@ def ops() -> None:
 
 
 def devices() -> None:
-    """List the devices that this process can use."""
+    """List the devices that this process can use, and say why a back end is missing."""
     _print_table(["Device", "Description"], ([d.name, d.description] for d in sd.devices()))
+    for backend in BACKENDS:
+        if obstacle := search(backend).obstacle:
+            typer.echo(f"No {backend} device: {obstacle}")
 
 
 def _describe(operator: sd.ops.Operator) -> list[str]:

@@ -65,6 +65,7 @@ def pool(
     grad: Annotated[
         Path | None, typer.Option(metavar="DY", help="Write the gradient of IN, given this one.")
     ] = None,
+    device: Annotated[str, typer.Option(help="cpu, cuda:N or opencl:N.")] = "cpu",
 ) -> None:
     """Pool an array or a picture, or take the gradient of that."""
     if indices is not None and grad is not None:
@@ -86,10 +87,11 @@ def pool(
     _check_options(op, function, options)
     outputs = [output] if indices is None else [output, indices]
     files.check_outputs(outputs)
+    chosen = sd.device(device)
     inputs = [files.read(path) for path in (source, grad) if path is not None]
     choose_layout = _array_layout if files.is_array_file(source) else _picture_layout
     layout = choose_layout(inputs[0].shape, layout)
-    returned = function(*inputs, layout=layout, **options)
+    returned = function(*(sd.asarray(x, device=chosen) for x in inputs), layout=layout, **options)
     results = [np.asarray(r) for r in (returned if isinstance(returned, tuple) else [returned])]
     files.write_all(dict(zip(outputs, results, strict=True)), layout)
     for path, result in zip(outputs, results, strict=True):

@@ -3,11 +3,30 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from strida.core.dtypes import Array
-from strida.core.spec import Strided
+from strida.core.dtypes import Array, DType
+from strida.core.spec import Shape, Strided
 
 # Runs one operator on its inputs followed by its outputs.
 Runner: TypeAlias = Callable[[tuple[Array, ...]], None]
+
+
+class DeviceArray(NamedTuple):
+    """What a NumPy array is to the CPU, for a device with memory of its own."""
+
+    memory: Any
+    offset: int  # In bytes, as the strides are.
+    shape: Shape
+    dtype: DType
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, memory: Any, offset: int, form: Strided) -> "DeviceArray":
+        return cls(memory, offset, form.shape, form.dtype, form.byte_strides)
+
+    @property
+    def form(self) -> Strided:
+        size = self.dtype.itemsize
+        return Strided(self.shape, self.dtype, tuple([step // size for step in self.strides]))
 
 
 class Failure(NamedTuple):
@@ -17,7 +36,14 @@ class Failure(NamedTuple):
 
 
 class Device(Protocol):
+    """Its arrays are NumPy's if it `is_host`, and otherwise `DeviceArray`s."""
+
     name: str
+    is_host: bool
+    uploads: int
+    downloads: int
+
+    def __hash__(self) -> int: ...
 
     @property
     def description(self) -> str:
@@ -27,17 +53,23 @@ class Device(Protocol):
     def identity(self) -> str:
         """All that the speed of a launch depends on, beside the launch."""
 
-    def get_num_threads(self) -> int: ...
+    def has_type(self, dtype: DType) -> bool: ...
 
     def has_kernel(self, operator: str) -> bool: ...
 
-    def allocator(self, tensor: Strided) -> Callable[[], Array]:
+    def speed(self, chunks: int) -> float:
+        """Roughly how many CPU cores it is worth on a launch of this many chunks."""
+
+    def allocator(self, tensor: Strided) -> Callable[[], Any]:
         """A function that returns a new, uninitialised array of this dense form."""
 
-    def prepare(
-        self, operator: str, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
-    ) -> Runner:
-        """Do all the work that does not depend on the data, compiling included."""
+    def from_host(self, array: Array) -> Any:
+        """An array with the same strides, which nothing may write to."""
+
+    def to_host(self, array: Any) -> Array: ...
+
+    def wait(self) -> None:
+        """Return when all that was started has finished."""
 
     def choices(self, operator: str) -> int:
         """How many variants of the operator's kernel there are to tune among."""
@@ -52,5 +84,17 @@ class Device(Protocol):
     ) -> Any:
         """The launches of one step, or None for a fused step that is better run in parts."""
 
-    def link(self, launches: Sequence[Any]) -> Callable[[tuple[Array, ...]], Failure | None]:
+    def link(self, launches: Sequence[Any]) -> Callable[[tuple[Any, ...]], Failure | None]:
         """One call that runs all the launches."""
+
+
+class Accelerator(Device, Protocol):
+    """A device with memory of its own. Transfers take one-dimensional arrays of bytes."""
+
+    def require(self, dtype: DType) -> None: ...
+
+    def allocate(self, nbytes: int) -> Any: ...
+
+    def upload(self, memory: Any, offset: int, data: Array) -> None: ...
+
+    def download(self, memory: Any, offset: int, data: Array) -> None: ...

@@ -74,13 +74,14 @@ def translated(error: Exception, context: str = "") -> StridaError:
 
 
 def name_culprit(error: StridaError, culprit: str) -> StridaError:
-    error.args, error.culprit = (f"{culprit}: {error}",), culprit
+    if error.culprit != culprit:
+        error.args, error.culprit = (f"{culprit}: {error}",), culprit
     return error
 
 
 def rename_culprit(error: StridaError, culprit: str) -> StridaError:
     """Name the function that the user called, in place of one that it is built from."""
-    error.args = (str(error).removeprefix(f"{error.culprit}: "),)
+    error.args, error.culprit = (str(error).removeprefix(f"{error.culprit}: "),), ""
     return name_culprit(error, culprit)
 
 
@@ -90,6 +91,5 @@ def blame(operator: str) -> Iterator[None]:
     try:
         yield
     except StridaError as error:
-        if error.culprit != operator:
-            name_culprit(error, operator)
+        name_culprit(error, operator)
         raise

@@ -3,6 +3,9 @@
 import math
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
 from strida.core.dtypes import Array, DType
 
 Shape: TypeAlias = tuple[int, ...]
@@ -58,6 +61,29 @@ class Strided(NamedTuple):
         return Spec(self.shape, self.dtype)
 
     @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple([stride * self.dtype.itemsize for stride in self.strides])
+
+    def span(self) -> tuple[int, int]:
+        """Where its memory starts and stops, in bytes from its first element."""
+        if 0 in self.shape:
+            return 0, 0
+        reaches = [(n - 1) * step for n, step in zip(self.shape, self.byte_strides, strict=True)]
+        low = sum([reach for reach in reaches if reach < 0])
+        return low, sum(reaches) - low + self.dtype.itemsize
+
+    def over(self, memory: Array, offset: int) -> Array:
+        """An array of this form, whose first element lies `offset` bytes into dense memory."""
+        offset = 0 if 0 in self.shape else offset
+        return np.ndarray(self.shape, self.dtype, memory, offset, self.byte_strides)
+
+    @property
+    def is_row_major(self) -> bool:
+        """Whether it is dense, with its last axis innermost."""
+        dense = Strided.dense(self.spec, tuple(range(len(self.shape))))
+        return self.strides_in(0) == dense.strides_in(0)
+
+    @property
     def is_broadcast(self) -> bool:
         strides = self.strides
         return 0 in strides and any(
@@ -95,3 +121,13 @@ class Strided(NamedTuple):
                 return 0 not in self.shape
             span += stride * (size - 1)
         return False
+
+
+def spanned_bytes(array: Array) -> Array:
+    """A view of all the memory from an array's lowest byte to its highest."""
+    low, high = Strided.of(array).span()
+    if low == high:
+        return np.empty(0, np.uint8)
+    ends = [slice(-1, None) if step < 0 else slice(1) for step in array.strides]
+    lowest = array[(*ends, ...)].reshape(1).view(np.uint8)
+    return as_strided(lowest, (high - low,), (1,))

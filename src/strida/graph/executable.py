@@ -7,30 +7,26 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any, TypeAlias
-
-import numpy as np
+from weakref import WeakKeyDictionary
 
 from strida import ops
 from strida.core import settings
 from strida.core.device import Device
-from strida.core.dtypes import Array
-from strida.core.errors import blame
 from strida.core.spec import Strided
 from strida.graph import arena
 from strida.graph.fusion import fuse
-from strida.graph.ir import Function
-from strida.graph.layout import ARENA, CONSTANT, COUNTER, Place
-from strida.graph.lowering import BYTE, Lowering, Step
+from strida.graph.host_steps import HostStep, explain
+from strida.graph.ir import Function, Value
+from strida.graph.layout import ARENA, CONSTANT, COUNTER
+from strida.graph.lowering import BYTE, Lowering, Problem, Step
 from strida.graph.passes import run_passes
 from strida.graph.printing import as_text
 from strida.graph.tuning import Tuner
 from strida.kernel.calling import NO_ARRAY, Launch
-from strida.ops.failures import explain_failure, run_reference
 
-# Takes a run's arrays: the inputs, the results, and the arena.
-Segment: TypeAlias = Callable[[tuple[Array, ...]], None]
+# Takes a run's arrays: the inputs, the results, the arena, and on a GPU the constants.
+Segment: TypeAlias = Callable[[tuple[Any, ...]], None]
 
 REMEMBERED_STRIDES = 8
 SMALLEST_ARENA = 32 * 2**10  # So that it comes from the device's pool.
@@ -65,7 +61,7 @@ class Compiled:
             tuple(tuple(s * f.dtype.itemsize for s in f.strides) for f in forms)
         )
 
-    def for_inputs(self, arrays: Sequence[Array]) -> "Executable":
+    def for_inputs(self, arrays: Sequence[Any]) -> "Executable":
         key = tuple([array.strides for array in arrays])
         return self._executables.get(key) or self._executable(key)
 
@@ -83,8 +79,15 @@ class Compiled:
         self._executables = dict([*recent, (byte_strides, made)])
         return made
 
-    def run(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    def run(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         return self.for_inputs(arrays).run(arrays)
+
+    def is_true(self, condition: Any) -> bool:
+        return bool(self.device.to_host(condition))
+
+    def subgraphs(self, problem: Problem) -> tuple["Compiled", ...]:
+        functions = problem.attributes if problem.op in ops.CONTROL_FLOW else ()
+        return tuple(Compiled(each, self.device, self.optimize, self.tune) for each in functions)
 
 
 class Executable:
@@ -96,27 +99,35 @@ class Executable:
         lowered = Lowering(compiled.function, feeds, device, self.tuner.plan)
         self.steps, self._buffers = lowered.steps, lowered.buffers  # Buffers keep constants alive.
         self._results = slice(len(feeds), len(feeds) + len(lowered.results))
-        self.arena_bytes = _assign_memory(lowered, len(feeds))
+        own_bytes = _assign_memory(lowered, len(feeds))
         forms = [place.form for place in lowered.results]
-        if self.arena_bytes:
-            forms.append(Strided((max(self.arena_bytes, SMALLEST_ARENA),), BYTE, (1,)))
+        if own_bytes:
+            forms.append(Strided((max(own_bytes, SMALLEST_ARENA),), BYTE, (1,)))
         self._allocators = [device.allocator(form) for form in forms]
-        # Only the options: a reference to `compiled` would make a cycle, and delay freeing.
-        self._compile = functools.partial(
-            Compiled, device=device, optimize=compiled.optimize, tune=compiled.tune
-        )
-        self._hosts = {id(step): self._host(step) for step in self.steps if step.launches is None}
+        self._constants = _place_constants(lowered, device, len(feeds) + len(forms))
+
+        # From here on, every place has its binding.
+        self._hosts = {
+            id(step): HostStep(step, device, compiled.subgraphs(step.problem))
+            for step in self.steps
+            if step.launches is None
+        }
+        self.arena_bytes = own_bytes + sum(host.arena_bytes for host in self._hosts.values())
         self._segments: list[Segment] = []
         for is_host, group in itertools.groupby(self.steps, lambda step: step.launches is None):
             steps = list(group)
             self._segments += map(self.segment_for, steps) if is_host else [self._native(steps)]
         if settings.debug_level() >= settings.DEBUG_TIMINGS:
-            self._segments = [functools.partial(_timed, len(self.steps), self._segments)]
+            self._segments = [functools.partial(_timed, device, len(self.steps), self._segments)]
 
-    def arrays_for(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        return (*inputs, *[allocate() for allocate in self._allocators])
+    @property
+    def has_host_steps(self) -> bool:
+        return bool(self._hosts)
 
-    def run(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
+    def arrays_for(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        return (*inputs, *[allocate() for allocate in self._allocators], *self._constants)
+
+    def run(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         arrays = self.arrays_for(inputs)
         for segment in self._segments:
             segment(arrays)
@@ -126,29 +137,12 @@ class Executable:
         return self._hosts[id(step)] if step.launches is None else self._native([step])
 
     def _native(self, steps: list[Step]) -> Segment:
-        owners = [step for step in steps for _ in step.launches or ()]
-        program = self.device.link([launch for step in steps for launch in _bound(step)])
+        owners, device = [step for step in steps for _ in step.launches or ()], self.device
+        program = device.link([launch for step in steps for launch in _bound(step)])
 
-        def segment(arrays: tuple[Array, ...]) -> None:
+        def segment(arrays: tuple[Any, ...]) -> None:
             if failure := program(arrays):
-                _explain(owners[failure.launch], arrays)
-
-        return segment
-
-    def _host(self, step: Step) -> Segment:
-        op, inputs, _, attributes = step.problem
-        if op in ops.CONTROL_FLOW:
-            attributes = tuple(map(self._compile, attributes))
-            self.arena_bytes += max(inner.for_dense_inputs().arena_bytes for inner in attributes)
-
-        def segment(arrays: tuple[Array, ...]) -> None:
-            views = [_view(place, arrays) for place in step.places]
-            for view in views[: len(inputs)]:
-                view.flags.writeable = False
-            with blame(op):
-                results = run_reference(op, views[: len(inputs)], attributes)
-            for view, result in zip(views[len(inputs) :], results, strict=True):
-                view[...] = result
+                explain(owners[failure.launch], device, arrays)
 
         return segment
 
@@ -161,11 +155,30 @@ def _assign_memory(lowered: Lowering, inputs: int) -> int:
     for buffer in lowered.buffers:
         if buffer.kind in (CONSTANT, COUNTER):
             buffer.array = NO_ARRAY
-            buffer.start = 0 if buffer.data is None else buffer.data.ctypes.data
         elif buffer.kind == ARENA and buffer.nbytes and buffer.first_step >= 0:
             buffer.array = inputs + len(lowered.results)
             inside.append(buffer)
     return arena.lay_out(inside)
+
+
+# Plans for different shapes share a device's copy of each constant.
+_uploaded: WeakKeyDictionary[Value, dict[Device, Any]] = WeakKeyDictionary()
+
+
+def _place_constants(lowered: Lowering, device: Device, first_array: int) -> list[Any]:
+    """On the host a constant is just an address. Elsewhere it is one of a run's arrays."""
+    arrays: list[Any] = []
+    for value, place in lowered.constants.items():
+        assert value.data is not None
+        if device.is_host:
+            place.buffer.start = value.data.ctypes.data
+            continue
+        copies = _uploaded.setdefault(value, {})
+        if device not in copies:
+            copies[device] = device.from_host(value.data)
+        place.buffer.array = first_array + len(arrays)
+        arrays.append(copies[device])
+    return arrays
 
 
 def _bound(step: Step) -> list[Launch]:
@@ -179,33 +192,10 @@ def _bound(step: Step) -> list[Launch]:
     return launches
 
 
-def _view(place: Place, arrays: tuple[Array, ...]) -> Array:
-    (array, address), (shape, dtype, strides) = place.binding, place.form
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    owner = place.buffer.data if array == NO_ARRAY else arrays[array]
-    interface = {
-        "version": 3,
-        "data": (address + (0 if array == NO_ARRAY else arrays[array].ctypes.data), False),
-        "shape": shape,
-        "strides": tuple(stride * dtype.itemsize for stride in strides),
-        "typestr": f"|V{dtype.itemsize}",
-    }
-    view: Array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(
-        dtype
-    )
-    return view
-
-
-def _explain(step: Step, arrays: tuple[Array, ...]) -> None:
-    op, inputs, _, attributes = step.problem
-    with blame(op):
-        explain_failure(op, [_view(p, arrays) for p in step.places[: len(inputs)]], attributes)
-
-
-def _timed(steps: int, segments: list[Segment], arrays: tuple[Array, ...]) -> None:
+def _timed(device: Device, steps: int, segments: list[Segment], arrays: tuple[Any, ...]) -> None:
     start = time.perf_counter()
     for segment in segments:
         segment(arrays)
+    device.wait()
     elapsed = (time.perf_counter() - start) * 1e3
     print(f"strida: a program of {steps} steps ran in {elapsed:.3f} ms", file=sys.stderr)

@@ -43,6 +43,7 @@ class Lowering:
         self.steps: list[Step] = []
         self.buffers: list[Buffer] = []
         self.places: dict[Value, Place] = {}
+        self.constants: dict[Value, Place] = {}
         for position, (value, form) in enumerate(zip(function.inputs, feeds, strict=True)):
             self.places[value] = Place(Buffer(INPUT), 0, form)
             self.places[value].buffer.array = position
@@ -54,7 +55,7 @@ class Lowering:
         if value not in self.places:
             assert value.data is not None
             self.buffers.append(buffer := Buffer(CONSTANT, data=value.data))
-            self.places[value] = Place(buffer, 0, Strided.of(value.data))
+            self.places[value] = self.constants[value] = Place(buffer, 0, Strided.of(value.data))
         return self.places[value]
 
     def _in_memory(self, value: Value) -> Place:

@@ -64,6 +64,7 @@ def measure(executable: Executable, inputs: Sequence[Array]) -> Profile:
         for segment in segments:
             start = time.perf_counter()
             segment(arrays)
+            executable.device.wait()
             runs[-1].append((time.perf_counter() - start) * 1e3)
     times = [statistics.median(column) for column in zip(*runs, strict=True)]
     total = sum(times)
@@ -89,8 +90,8 @@ def estimate_ms(executable: Executable) -> float:
         if launches is None:
             total += HOST_STEP_MS + HOST_SLOWDOWN * alone
         else:
-            threads = min(executable.device.get_num_threads(), launches[0].chunks)
-            total += measured.get(problem) or LAUNCH_MS + alone / max(threads, 1)
+            speed = executable.device.speed(launches[0].chunks)
+            total += measured.get(problem) or LAUNCH_MS + alone / speed
     return total
 
 

@@ -50,7 +50,8 @@ class Tuner:
         plans = [self.device.plan(*problem, n) for n in range(self.device.choices(problem.op))]
         distinct = {plans.index(launches): launches for launches in plans if launches}
         workspace = max(launches[0].workspace_bytes for launches in distinct.values())
-        arrays = (*map(_stand_in, problem.inputs + problem.outputs), np.empty(workspace, BYTE))
+        forms = (*problem.inputs, *problem.outputs, Strided((workspace,), BYTE, (1,)))
+        arrays = tuple(self.device.from_host(_stand_in(form)) for form in forms)
         programs = {choice: self.device.link(launches) for choice, launches in distinct.items()}
         best = dict.fromkeys(programs, math.inf)
         for _ in range(ROUNDS):
@@ -58,6 +59,7 @@ class Tuner:
                 start, runs = time.perf_counter(), 0
                 while (elapsed := time.perf_counter() - start) < ROUND_SECONDS or not runs:
                     program(arrays)
+                    self.device.wait()
                     runs += 1
                 best[choice] = min(best[choice], elapsed / runs * 1e3)
         winner = min(best, key=lambda choice: best[choice] / (MARGIN if choice else 1))
@@ -66,11 +68,7 @@ class Tuner:
 
 def _stand_in(form: Strided) -> Array:
     """An array of ones with these strides, which starts on a cache line as pooled arrays do."""
-    shape, dtype, strides = form
-    reaches = [
-        (size - 1) * stride * dtype.itemsize for size, stride in zip(shape, strides, strict=True)
-    ]
-    memory = np.ones((sum(map(abs, reaches)) + 64) // dtype.itemsize + 1, dtype)
-    start = -memory.ctypes.data % 64 - sum(reach for reach in reaches if reach < 0)
-    steps = [stride * dtype.itemsize for stride in strides]
-    return np.ndarray(shape, dtype, memory.view(BYTE), start, steps)
+    low, high = form.span()
+    # With at least one axis, so that a device does not take it for a number that it may share.
+    memory = np.ones((high - low + 64) // form.dtype.itemsize + 1, form.dtype).view(BYTE)
+    return form.with_rank(max(len(form.shape), 1)).over(memory, -memory.ctypes.data % 64 - low)

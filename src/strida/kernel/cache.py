@@ -1,5 +1,6 @@
 """Compiled kernels on disk. The cache only saves time, so no fault in it is an error."""
 
+import functools
 import hashlib
 import os
 import tempfile
@@ -19,6 +20,19 @@ def directory() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("strida")
+
+
+@functools.cache
+def file_digest(path: str | Path) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+
+
+@functools.cache
+def source_digest(backend: str) -> str:
+    """Of all the packages that a back end's generators are built from."""
+    root = Path(__file__).parents[1]
+    paths = (path for name in ("core", "kernel", backend) for path in (root / name).rglob("*.py"))
+    return " ".join(map(file_digest, sorted(paths)))
 
 
 def read(key: str) -> bytes | None:

@@ -5,7 +5,7 @@ unless its data is at fault. `arguments` holds three addresses: scratch memory t
 calling thread's alone, a table of int64 sizes, and a table with the address of each buffer.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from strida.kernel.control import define, loop
@@ -34,6 +34,10 @@ class Arguments:
             self.named[name] = _read_once(self._sizes, len(self.named))
         return self.named[name]
 
+    def divided(self, index: Value, name: str) -> tuple[Value, Value]:
+        """The quotient and the remainder of an index and a size."""
+        return index // self.size(name), index % self.size(name)
+
     def buffer(self, position: int, element: Type) -> Pointer:
         return Pointer(_read_once(self._buffers, position), element)
 
@@ -61,6 +65,18 @@ class Launch(NamedTuple):
     buffers: tuple[tuple[int, int], ...] | None = None
     # Memory that an operator's launches share. It is the array after the operator's own.
     workspace_bytes: int = 0
+    # The type of its sizes and loops. GPUs are much quicker with 32 bits.
+    index_type: Type = INT64
+
+
+class Kernel(NamedTuple):
+    """An entry of a back end's table."""
+
+    # plan(inputs, outputs, attributes) picks generators and works out their sizes. On the CPU,
+    # it takes the target first.
+    plan: Callable[..., list[Launch] | None]
+    # What tuning may pass as a further argument. The first is the default.
+    choices: Sequence[Any] = ()
 
 
 def build_kernel(name: str, target: Any, launch: Launch) -> tuple[Module, list[str]]:

@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from strida.kernel.tree import OUT_OF_SCOPE, Function, Module, Node, builder, building
-from strida.kernel.types import ADDRESS, INT64, VOID, Type
+from strida.kernel.types import ADDRESS, VOID, Type
 from strida.kernel.values import Index, Value, as_value
 
 
-def define(name: str, parameters: Sequence[Type], body: Callable[..., Value | None]) -> Module:
-    """Build a function by calling `body` with its parameters."""
-    module = Module()
+def define(
+    name: str, parameters: Sequence[Type], body: Callable[..., Value | None], **traits: Any
+) -> Module:
+    """Build a function by calling `body` with its parameters. `traits` are the module's."""
+    module = Module(**traits)
     _add_function(module, name, name, parameters, body)
     return module
 
@@ -44,8 +46,10 @@ def subroutine(body: Callable[..., Value | None]) -> Callable[..., Value]:
     """
 
     @functools.wraps(body)
-    def call(*arguments: Index, **fixed: Any) -> Value:
+    def call(*arguments: Index, **fixed: Any) -> Any:
         values = tuple(map(as_value, arguments))
+        if builder().module.is_for_gpu:
+            return body(*values, **fixed)
         function = _function_for(body, [value.type for value in values], **fixed)
         return builder().add(Value("call", function.result, values, function.name))
 
@@ -80,7 +84,7 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
     if trips == 1:
         yield first
         return
-    index = Value("loop", INT64, bounds)
+    index = Value("loop", first.type, bounds)
     index.depth = len(builder().scopes)
     with builder().body(repeats=True) as body:
         yield index

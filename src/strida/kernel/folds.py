@@ -37,6 +37,9 @@ class Fold(NamedTuple):
     def combine(self, a: Value, b: Value) -> Value:
         return COMBINE[self.name](a, b)
 
+    def combine_states(self, a: tuple[Value, ...], b: tuple[Value, ...]) -> tuple[Value, ...]:
+        return (self.combine(a[0], b[0]),)
+
     def added(self, total: list[Value], run: Value) -> list[Value]:
         high = self.combine(total[0], run)
         if self.parts == 1:

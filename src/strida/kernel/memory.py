@@ -65,6 +65,9 @@ class Pointer:
     def atomic_add(self, value: Operand) -> Value:
         return self._atomic("atomic_add", value)
 
+    def atomic_max(self, value: Operand) -> Value:
+        return self._atomic("atomic_max", value)
+
     def atomic_swap(self, value: Operand) -> Value:
         return self._atomic("atomic_swap", value)
 

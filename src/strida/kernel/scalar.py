@@ -12,6 +12,7 @@ from strida.core.dtypes import DType
 from strida.kernel import maths
 from strida.kernel.control import call_library, loop, subroutine, when
 from strida.kernel.memory import Variable, local_array
+from strida.kernel.tree import builder
 from strida.kernel.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Type
 from strida.kernel.values import (
     Value,
@@ -70,8 +71,12 @@ def _always(truth: bool) -> Rule:
 
 
 def _library(name: str) -> Rule:
-    """The C library's function, one lane at a time."""
-    return lambda *operands: _each_lane(*operands, name=name)
+    def rule(*operands: Value) -> Value:
+        if builder().module.is_for_gpu:
+            return call_library(name, *operands)
+        return _each_lane(*operands, name=name)
+
+    return rule
 
 
 @subroutine
@@ -85,11 +90,16 @@ def _each_lane(*operands: Value, name: str) -> Value:
     return spare[0].load(type.lanes)
 
 
+def _is_left_to_library(x: Value) -> bool:
+    """Most GPUs are slow at float64, or lack it."""
+    return x.type.bits == 64 or builder().module.is_for_gpu
+
+
 def _widened(rule: Rule, library_name: str) -> Rule:
     """For a formula that is accurate enough only if it has float64's digits to spare."""
 
     def either(*operands: Value) -> Value:
-        if operands[0].type.bits == 64:
+        if _is_left_to_library(operands[0]):
             return _library(library_name)(*operands)
         return rule(*(operand.to(FLOAT64) for operand in operands)).to(FLOAT32)
 
@@ -98,7 +108,7 @@ def _widened(rule: Rule, library_name: str) -> Rule:
 
 def _sine(name: str, quarter_turns: int) -> Rule:
     def rule(x: Value) -> Value:
-        if x.type.bits == 64:
+        if _is_left_to_library(x):
             return _library(name)(x)
         result, is_huge = Variable(maths.sine(x, quarter_turns)), abs(x) > maths.LARGEST_ANGLE
         with when(any_lane(is_huge), likely=False):

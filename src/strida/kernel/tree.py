@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from strida.kernel.types import VOID, Type
+from strida.kernel.types import INT64, VOID, Type
 
 OUT_OF_SCOPE = sys.maxsize
 
@@ -44,6 +44,9 @@ class Module:
     """The first function is the entry point; the others are its subroutines."""
 
     functions: dict[Any, Function] = field(default_factory=dict)
+    index_type: Type = INT64  # Of loops, and of Python integers that have no value beside them.
+    # There, subroutines are built in place, and the maths library is quick and takes vectors.
+    is_for_gpu: bool = False
 
 
 @dataclass
@@ -115,6 +118,11 @@ _BUILDER: ContextVar[Builder] = ContextVar("builder")
 
 def builder() -> Builder:
     return _BUILDER.get()
+
+
+def index_type() -> Type:
+    current = _BUILDER.get(None)
+    return INT64 if current is None else current.module.index_type
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """Scalars and vectors, with Python's operators.
 
-A Python number takes the type of the value beside it, or else int64. A scalar beside a vector
-is repeated in every lane. Any other mix of types is an error: `.to` converts. Integer `//` and
-`%` are for operands that are not negative. Arithmetic on known integers is done on the spot.
+A Python number takes the type of the value beside it, or else that of indices. A scalar beside a
+vector is repeated in every lane. Any other mix of types is an error: `.to` converts. Integer `//`
+and `%` are for operands that are not negative. Arithmetic on known integers is done on the spot.
 """
 
 import operator
@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from strida.core.dtypes import Number
-from strida.kernel.tree import Node, builder
-from strida.kernel.types import BOOL, FLOAT32, FLOAT64, INT64, UINT16, UINT32, Type
+from strida.kernel.tree import Node, builder, index_type
+from strida.kernel.types import BOOL, FLOAT32, FLOAT64, UINT16, UINT32, Type
 
 Operand: TypeAlias = "Value | Number"
 Index: TypeAlias = "Value | int"
@@ -111,8 +111,9 @@ def pure(op: str, type: Type, *operands: Value, detail: Any = None) -> Value:
     return builder().add_pure(Value(op, type, operands, detail))
 
 
-def constant(number: Number | Sequence[Number], type: Type = INT64) -> Value:
+def constant(number: Number | Sequence[Number], type: Type | None = None) -> Value:
     """One number in every lane of `type`, or a sequence with a number for each lane."""
+    type = type or index_type()
     if isinstance(number, int | float):
         return Value("constant", type, (), type.held(number))
     numbers = tuple(map(type.held, number))
@@ -128,7 +129,7 @@ def as_value(operand: Operand) -> Value:
         return operand
     if isinstance(operand, bool):
         return constant(operand, BOOL)
-    return constant(operand, INT64 if isinstance(operand, int) else FLOAT64)
+    return constant(operand, None if isinstance(operand, int) else FLOAT64)
 
 
 def alike(*operands: Operand, lanes: int = 1) -> list[Value]:

@@ -79,7 +79,7 @@ def _reads(wanted: tuple[bool, ...], pooling: Pooling) -> set[str]:
     return {"y2"} if pooling.tags else {"x"} if pooling.gradient_reads_x else set()
 
 
-def _with_tags(inputs: Sequence[Spec], pooling: Pooling) -> Pooling:
+def with_tags(inputs: Sequence[Spec], pooling: Pooling) -> Pooling:
     """Where one byte for each result can stand in for x, the backward pass is quicker too."""
     if not pooling.selects or pooling.ties != "first":
         return pooling
@@ -106,7 +106,7 @@ FAMILY = {
 # fmt: off
 for _name, (_summary, _needs) in FAMILY.items():
     add(Operator(_name, _summary, _infer, pooling_reference.forward,
-                 partial(_gradient, _name), frozenset(_needs), _reads, _with_tags))
+                 partial(_gradient, _name), frozenset(_needs), _reads, with_tags))
     add(Operator(f"{_name}_grad", f"The gradient of {_name}", _infer_gradient,
                  pooling_reference.backward, partial(pooling_curvature.gradient, _name),
                  frozenset({"dy", "x"})))

@@ -1,7 +1,7 @@
 """The pooling functions that users call. docs/pooling.md gives their exact meaning.
 
 Each hands its options on with the parser that checks them, which runs only the first time that
-those options are seen. `sync` matters only on devices with memory of their own.
+those options are seen. With `sync=False`, a call that would need a transfer is refused.
 """
 
 import numbers
@@ -47,7 +47,7 @@ def max_pool(
 ) -> Any:
     """The largest cell of each window; with `return_indices`, also where it lies."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata, ties, return_indices)
-    return apply("max_pool", (x,), _MAX, options, out)
+    return apply("max_pool", (x,), _MAX, options, out, sync)
 
 
 def min_pool(
@@ -67,7 +67,7 @@ def min_pool(
 ) -> Any:
     """The smallest cell of each window; with `return_indices`, also where it lies."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata, ties, return_indices)
-    return apply("min_pool", (x,), _MIN, options, out)
+    return apply("min_pool", (x,), _MIN, options, out, sync)
 
 
 def avg_pool(
@@ -86,7 +86,7 @@ def avg_pool(
 ) -> Tensor:
     """The mean of each window. Integers round half to even from the exact sum."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata, count_include_pad)
-    return apply("avg_pool", (x,), _AVG, options, out)
+    return apply("avg_pool", (x,), _AVG, options, out, sync)
 
 
 def sum_pool(
@@ -104,7 +104,7 @@ def sum_pool(
 ) -> Tensor:
     """The sum of each window. Integers widen to 64 bits."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata)
-    return apply("sum_pool", (x,), _SUM, options, out)
+    return apply("sum_pool", (x,), _SUM, options, out, sync)
 
 
 def lp_pool(
@@ -123,7 +123,7 @@ def lp_pool(
 ) -> Tensor:
     """The p-norm of each window. Integers give float64."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata, p)
-    return apply("lp_pool", (x,), _LP, options, out)
+    return apply("lp_pool", (x,), _LP, options, out, sync)
 
 
 def adaptive_max_pool(
@@ -138,14 +138,14 @@ def adaptive_max_pool(
 ) -> Any:
     """The largest cell of each of `output_size` bins. Size 1 is global pooling."""
     options = (output_size, layout, ties, return_indices)
-    return apply("adaptive_max_pool", (x,), _ADAPTIVE_MAX, options, out)
+    return apply("adaptive_max_pool", (x,), _ADAPTIVE_MAX, options, out, sync)
 
 
 def adaptive_avg_pool(
     x: Any, output_size: Sizes, *, layout: str | None = None, out: Any = None, sync: bool = True
 ) -> Tensor:
     """The mean of each of `output_size` bins. Size 1 is global pooling."""
-    return apply("adaptive_avg_pool", (x,), _ADAPTIVE_AVG, (output_size, layout), out)
+    return apply("adaptive_avg_pool", (x,), _ADAPTIVE_AVG, (output_size, layout), out, sync)
 
 
 def max_unpool(
@@ -155,7 +155,7 @@ def max_unpool(
 
     `output_size` is the size of each pooled axis, or the whole shape.
     """
-    return apply("max_unpool", (y, indices), unpooling, (output_size, layout))
+    return apply("max_unpool", (y, indices), unpooling, (output_size, layout), None, sync)
 
 
 def max_pool_grad(
@@ -175,7 +175,7 @@ def max_pool_grad(
 ) -> Tensor:
     """The gradient of `max_pool` with respect to x, in dy's type."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata, ties)
-    return apply("max_pool_grad", (x, dy), _MAX, options, out)
+    return apply("max_pool_grad", (x, dy), _MAX, options, out, sync)
 
 
 def min_pool_grad(
@@ -195,7 +195,7 @@ def min_pool_grad(
 ) -> Tensor:
     """The gradient of `min_pool` with respect to x, in dy's type."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata, ties)
-    return apply("min_pool_grad", (x, dy), _MIN, options, out)
+    return apply("min_pool_grad", (x, dy), _MIN, options, out, sync)
 
 
 def avg_pool_grad(
@@ -215,7 +215,7 @@ def avg_pool_grad(
 ) -> Tensor:
     """The gradient of `avg_pool`, in dy's type. Without `nodata`, x may be just its shape."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata, count_include_pad)
-    return _apply_with_shape("avg_pool_grad", x, dy, _AVG, options, out)
+    return _apply_with_shape("avg_pool_grad", x, dy, _AVG, options, out, sync)
 
 
 def sum_pool_grad(
@@ -234,7 +234,7 @@ def sum_pool_grad(
 ) -> Tensor:
     """The gradient of `sum_pool`, in dy's type. Without `nodata`, x may be just its shape."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata)
-    return _apply_with_shape("sum_pool_grad", x, dy, _SUM, options, out)
+    return _apply_with_shape("sum_pool_grad", x, dy, _SUM, options, out, sync)
 
 
 def lp_pool_grad(
@@ -254,7 +254,7 @@ def lp_pool_grad(
 ) -> Tensor:
     """The gradient of `lp_pool` with respect to x, in dy's type. It is zero where x is."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata, p)
-    return apply("lp_pool_grad", (x, dy), _LP, options, out)
+    return apply("lp_pool_grad", (x, dy), _LP, options, out, sync)
 
 
 def adaptive_max_pool_grad(
@@ -268,7 +268,9 @@ def adaptive_max_pool_grad(
     sync: bool = True,
 ) -> Tensor:
     """The gradient of `adaptive_max_pool` with respect to x, in dy's type."""
-    return apply("adaptive_max_pool_grad", (x, dy), _ADAPTIVE_MAX, (output_size, layout, ties), out)
+    return apply(
+        "adaptive_max_pool_grad", (x, dy), _ADAPTIVE_MAX, (output_size, layout, ties), out, sync
+    )
 
 
 def adaptive_avg_pool_grad(
@@ -282,12 +284,12 @@ def adaptive_avg_pool_grad(
 ) -> Tensor:
     """The gradient of `adaptive_avg_pool`, in dy's type. x may be just its shape."""
     options = (output_size, layout)
-    return _apply_with_shape("adaptive_avg_pool_grad", x, dy, _ADAPTIVE_AVG, options, out)
+    return _apply_with_shape("adaptive_avg_pool_grad", x, dy, _ADAPTIVE_AVG, options, out, sync)
 
 
 def _apply_with_shape(
-    name: str, x: Any, dy: Any, parse: Parser, options: tuple[Any, ...], out: Any
+    name: str, x: Any, dy: Any, parse: Parser, options: tuple[Any, ...], out: Any, sync: bool
 ) -> Tensor:
     if isinstance(x, tuple | list) and all(isinstance(n, numbers.Integral) for n in x):
-        return apply(name, (dy,), with_input_shape, (x, parse, *options), out)
-    return apply(name, (x, dy), parse, options, out)
+        return apply(name, (dy,), with_input_shape, (x, parse, *options), out, sync)
+    return apply(name, (x, dy), parse, options, out, sync)

@@ -152,13 +152,13 @@ def _infer_loop(inputs: Sequence[Spec], functions: tuple[Function, Function]) ->
 
 
 def _run_cond(inputs: Sequence[Array], branches: Any) -> tuple[Array, ...]:
-    return tuple(branches[0 if inputs[0] else 1].run(inputs[1:]))
+    return tuple(branches[0 if branches[0].is_true(inputs[0]) else 1].run(inputs[1:]))
 
 
 def _run_loop(inputs: Sequence[Array], functions: Any) -> tuple[Array, ...]:
     (test, body), values = functions, list(inputs)
     count = len(body.function.outputs)
-    while test.run(values)[0]:
+    while test.is_true(test.run(values)[0]):
         values[:count] = body.run(values)
     return tuple(values[:count])
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from strida.array.dispatch import emit
+from strida.array.on_device import any_stored
 from strida.array.symbolic import any_symbolic, plain, record
 from strida.array.tensor import as_array, wrap
 from strida.array.types import cast
@@ -53,6 +55,8 @@ def register(
             attributes = tuple((key, _checked(key, plain(options[key]))) for key in sorted(options))
         if any_symbolic(inputs):
             return record(operator, inputs, attributes)
+        if any_stored(inputs):
+            return emit(name, inputs, attributes)
         results = tuple(map(wrap, rules.reference([as_array(x) for x in inputs], attributes)))
         return results[0] if len(results) == 1 else results
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from strida.array.arranging import copy
-from strida.array.creation import asarray, ones, zeros
+from strida.array.creation import asarray, full_like, ones, zeros_like
 from strida.array.eager import compute
 from strida.array.symbolic import Symbolic
 from strida.array.tensor import Tensor, as_tensor
@@ -70,11 +70,16 @@ def _seed(y: Tensor, dy: Any) -> Tensor:
         raise ShapeError(f"a result has shape {y.shape}, but its gradient has {seed.shape}")
     while isinstance(y, Tracked):
         y = y._primal
-    if isinstance(y, Traced) and type(seed) is Tensor:
+    if isinstance(y, Traced) and not isinstance(seed, Symbolic):
         # In the graph, or what the rules make of it would be worked out now, and stored.
         assert isinstance(y._trace, Recorder)
         return Traced(y._trace, y._trace.value_of(seed))
-    return seed
+    return full_like(y, seed.item()) if _is_number(seed, y) else seed
+
+
+def _is_number(seed: Tensor, y: Tensor) -> bool:
+    """Whether a plain number stands for the gradient of a scalar on a GPU."""
+    return type(seed) is Tensor and not seed.ndim and not y.device.is_host
 
 
 def _gradient(x: Tracked | None, found: dict[int, Tensor], taken: set[int]) -> Tensor | None:
@@ -82,8 +87,8 @@ def _gradient(x: Tracked | None, found: dict[int, Tensor], taken: set[int]) -> T
     if x is None:
         return None
     if (dx := found.get(x._number)) is None:
-        return zeros(x.shape, dtype=x.dtype)
-    if type(dx) is Tensor and (dx.is_view or id(dx) in taken):
+        return zeros_like(x)
+    if not isinstance(dx, Symbolic) and (dx.is_view or id(dx) in taken):
         return copy(dx)
     taken.add(id(dx))
     return dx

@@ -11,11 +11,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from strida.array.devices import CPU
+from strida.array.on_device import any_stored, common_device, on_device
+from strida.array.stored import from_device
 from strida.array.symbolic import any_symbolic
 from strida.array.tensor import Tensor, as_array, as_tensor, wrap
 from strida.array.views import broadcast_to
 from strida.core import shapes
-from strida.core.dtypes import INT64, PYTHON_NUMBERS, Array
+from strida.core.device import Device
+from strida.core.dtypes import FLOAT32, FLOAT64, INT64, PYTHON_NUMBERS, Array
 from strida.core.errors import ArgumentError, DTypeError, blame
 from strida.core.spec import Spec
 from strida.graph.executable import Compiled
@@ -68,7 +71,9 @@ class Jitted:
         if IS_TRACING.get() or any_symbolic(leaves):
             return self._f(*arguments, **options)
         plan, arrays = self._plan(leaves, structure, fixed)
-        results = map(wrap, plan.compiled.run(arrays))
+        device = plan.compiled.device
+        tensor = wrap if device is CPU else functools.partial(from_device, device)
+        results = map(tensor, plan.compiled.run(arrays))
         if plan.structure is None and plan.results[0] is _COMPUTED:
             return next(results)
         filled = [next(results) if leaf is _COMPUTED else leaf for leaf in plan.results]
@@ -106,15 +111,18 @@ class Jitted:
 
     def _plan(
         self, leaves: list[Any], structure: trees.Structure, fixed: set[int]
-    ) -> tuple[_Plan, list[Array]]:
-        arrays, key = [], [structure]
+    ) -> tuple[_Plan, list[Any]]:
+        device = _device_of(leaves, fixed) if any_stored(leaves) else CPU
+        arrays, key = [], [structure, device]
         for position, leaf in enumerate(leaves):
             role = _role(leaf, position in fixed)
             if role == STATIC:
                 # 0.0 equals -0.0, and a NaN nothing.
                 key.append((type(leaf), leaf.hex() if type(leaf) is float else leaf))
                 continue
-            arrays.append(array := as_array(leaf) if role == ARRAY else _as_input(leaf))
+            array = leaf if role == ARRAY else _as_input(leaf, device)
+            array = as_array(array) if device is CPU else on_device(as_tensor(array), device)
+            arrays.append(array)
             key.append((role, array.shape, array.dtype))
         try:
             plan = self._plans.get(signature := tuple(key))
@@ -123,16 +131,21 @@ class Jitted:
                 f"jit: an argument that is static, or is not an array, must be hashable: {error}"
             ) from None
         if plan is None:
-            plan = self._trace(leaves, structure, fixed, arrays)
+            plan = self._trace(leaves, structure, fixed, arrays, device)
             # A new table, so that another thread never sees one that is changing.
             recent = list(self._plans.items())[1 - REMEMBERED_PLANS :]
             self._plans = dict([*recent, (signature, plan)])
         return plan, arrays
 
     def _trace(
-        self, leaves: list[Any], structure: trees.Structure, fixed: set[int], arrays: list[Array]
+        self,
+        leaves: list[Any],
+        structure: trees.Structure,
+        fixed: set[int],
+        arrays: list[Any],
+        device: Device,
     ) -> _Plan:
-        recorder = Recorder(constants=self._constants)
+        recorder = Recorder(device, constants=self._constants)
         specs = (Spec(array.shape, array.dtype) for array in arrays)
         roles = [_role(leaf, position in fixed) for position, leaf in enumerate(leaves)]
         traced = [
@@ -144,7 +157,7 @@ class Jitted:
             results, result_structure = trees.flatten(self._f(*arguments, **options))
             with blame("jit"):
                 function = recorder.function([leaf for leaf in results if _is_array(leaf)])
-        compiled = Compiled(function, CPU, optimize=True, tune=self._tune)
+        compiled = Compiled(function, device, optimize=True, tune=self._tune)
         marked = [_COMPUTED if _is_array(leaf) else leaf for leaf in results]
         return _Plan(function, compiled, result_structure, marked)
 
@@ -158,7 +171,14 @@ def _role(leaf: Any, is_fixed: bool) -> int:
     return NUMBER if kind in WEAK else ARRAY if _is_array(leaf) else STATIC
 
 
-def _as_input(number: Any) -> Array:
+def _device_of(leaves: list[Any], fixed: set[int]) -> Device:
+    with blame("jit"):
+        return common_device([x for n, x in enumerate(leaves) if _role(x, n in fixed) == ARRAY])
+
+
+def _as_input(number: Any, device: Device) -> Array:
+    if type(number) is float and not device.has_type(FLOAT64):
+        return np.array(number, FLOAT32)
     try:
         return np.array(number, INT64 if type(number) is int else None)
     except OverflowError:

@@ -3,13 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from strida.array.creation import exactly_from_python
-from strida.array.devices import as_device
+from strida.array.devices import CPU, as_device
 from strida.array.eager import composite
-from strida.array.tensor import Tensor, as_array, wrap
+from strida.array.numbers import exactly_from_python
+from strida.array.on_device import on_device
+from strida.array.stored import Stored, from_device
+from strida.array.tensor import Tensor, as_array
 from strida.core import dtypes, shapes
-from strida.core.dtypes import PYTHON_NUMBERS, Array
-from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
+from strida.core.device import Device
+from strida.core.dtypes import PYTHON_NUMBERS
+from strida.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, blame
 from strida.core.spec import Spec
 from strida.graph import file, profile
 from strida.graph.executable import Compiled
@@ -85,6 +88,10 @@ class Program:
         self._dense = compiled.for_dense_inputs()
 
     @property
+    def device(self) -> Device:
+        return self._compiled.device
+
+    @property
     def inputs(self) -> dict[str, Spec]:
         """Each input's `shape` and `dtype`, by name."""
         return dict(self._inputs)
@@ -104,9 +111,11 @@ class Program:
         return profile.estimate_ms(self._dense)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The outputs by name, each in new memory."""
-        results = self._compiled.run(self._arrays(feeds))
-        return dict(zip(self._outputs, map(wrap, results), strict=True))
+        """The outputs by name, each in new memory on the program's device."""
+        device, results = self.device, self._compiled.run(self._arrays(feeds))
+        return {
+            name: from_device(device, y) for name, y in zip(self._outputs, results, strict=True)
+        }
 
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
         """Time each step. The result prints as a table."""
@@ -130,7 +139,7 @@ class Program:
         )
         return f"<Program ({inputs}) -> ({outputs})>"
 
-    def _arrays(self, feeds: Mapping[str, Any]) -> list[Array]:
+    def _arrays(self, feeds: Mapping[str, Any]) -> list[Any]:
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise DTypeError(f"the feeds must be a dict with the keys {list(self._inputs)}")
         if feeds.keys() != self._inputs.keys():
@@ -139,20 +148,27 @@ class Program:
             raise ArgumentError(
                 f"{'; '.join(missing + extra)}. The inputs are {list(self._inputs)}"
             )
-        return [_feed(name, feeds[name], spec) for name, spec in self._inputs.items()]
+        return [_feed(name, feeds[name], spec, self.device) for name, spec in self._inputs.items()]
 
 
-def _feed(name: str, value: Any, spec: Spec) -> Array:
+def _feed(name: str, value: Any, spec: Spec, device: Device) -> Any:
     if type(value) in PYTHON_NUMBERS or type(value) in (list, tuple):
         with blame(f"input {name!r}"):
-            array = exactly_from_python(value, spec.dtype)
+            array: Any = exactly_from_python(value, spec.dtype)
     else:
-        array = as_array(value)
+        array = value if isinstance(value, Stored) else as_array(value)
     if array.shape != spec.shape:
         raise ShapeError(f"input {name!r} has shape {array.shape}, but must have {spec.shape}")
     if array.dtype != spec.dtype:
         raise DTypeError(f"input {name!r} is {array.dtype}, but must be {spec.dtype}; use astype")
-    return array
+    if not isinstance(array, Stored):
+        return device.from_host(array)
+    if array.device not in (device, CPU):
+        raise DeviceError(
+            f"input {name!r} is on {array.device.name}, but the program is on {device.name}; "
+            f"pass x.on({device.name!r})"
+        )
+    return on_device(array, device)
 
 
 @composite

@@ -9,14 +9,16 @@ import numpy as np
 
 from strida import ops
 from strida.array import methods
+from strida.array.devices import CPU
+from strida.array.operands import as_tensors, snapshot
 from strida.array.symbolic import Symbolic, Trace, check_open
 from strida.array.tensor import Tensor, as_tensor
+from strida.core.device import Device
 from strida.core.dtypes import PYTHON_NUMBERS, Array
 from strida.core.errors import TracingError
 from strida.core.spec import UNKNOWN, Spec
 from strida.graph.ir import Builder, Function, Value, constant
 from strida.graph.passes.dead_code import remove_dead_code
-from strida.transforms.operands import as_tensors, snapshot
 
 Constants: TypeAlias = MutableMapping[int, Value]  # By the address of the original.
 
@@ -40,6 +42,15 @@ class Traced(Symbolic):
 
     def __init__(self, trace: "Recorder", value: Value) -> None:
         self._trace, self._value, self._spec = trace, value, value.spec
+
+    @property
+    def device(self) -> Device:
+        assert isinstance(self._trace, Recorder)
+        return self._trace.device
+
+    @property
+    def _peer_device(self) -> Device:
+        return CPU  # A graph's constants come from the host.
 
 
 class TracedNumber(Traced):
@@ -73,13 +84,15 @@ for _name in methods.ARITHMETIC:  # `n += 1` makes a new number.
 
 
 class Recorder(Trace):
-    def __init__(self, is_nested: bool = False, constants: Constants | None = None) -> None:
+    def __init__(
+        self, device: Device = CPU, is_nested: bool = False, constants: Constants | None = None
+    ) -> None:
         """A nested graph may read the values of the graphs around it, and lists them.
 
         Graphs that are given the same `constants` share their copies of captured arrays.
         """
         super().__init__()
-        self.is_nested = is_nested
+        self.device, self.is_nested = device, is_nested
         self.builder = Builder()
         self.inputs: list[Value] = []
         self.captured: dict[int, tuple[Symbolic, Value]] = {}

@@ -12,14 +12,19 @@ import numpy as np
 from strida import ops
 from strida.array.creation import zeros
 from strida.array.dispatch import emit
+from strida.array.operands import as_tensors, snapshot
+from strida.array.stored import Stored
 from strida.array.symbolic import Symbolic, Trace
 from strida.array.tensor import Tensor, wrap
+from strida.array.types import astype
 from strida.array.views import broadcast_to
 from strida.core import dtypes
+from strida.core.device import Device
 from strida.core.errors import TracingError
 from strida.core.spec import Spec
 from strida.ops.definition import numbered
-from strida.transforms.operands import as_tensors, snapshot
+
+CONCRETE = (Tensor, Stored)
 
 
 class Tracked(Symbolic):
@@ -31,6 +36,14 @@ class Tracked(Symbolic):
     def __init__(self, tape: "Tape", primal: Tensor, number: int) -> None:
         self._trace, self._primal, self._number = tape, primal, number
         self._spec = Spec(primal.shape, primal.dtype)
+
+    @property
+    def device(self) -> Device:
+        return self._primal.device
+
+    @property
+    def _peer_device(self) -> Device:
+        return self._primal._peer_device
 
 
 class Entry(NamedTuple):
@@ -71,9 +84,7 @@ class Tape(Trace):
         keys = operator.keys_read(wanted, attributes)
         # The caller may change an array of its own before the backward pass reads it.
         operands = {
-            key: wrap(snapshot(x._array))
-            if key in keys and type(x) is Tensor
-            else self.primal_of(x)
+            key: _kept(x) if key in keys and not isinstance(x, Symbolic) else self.primal_of(x)
             for key, x in numbered("x", inputs).items()
         }
         results = emit(operator.name, list(operands.values()), attributes)
@@ -92,13 +103,13 @@ class Tape(Trace):
 
     def detach_from(self, visible: Iterable[Any]) -> None:
         """Copy the saved values that the caller could change through one of these tensors."""
-        owners = {id(_owner(x)) for x in visible if type(x) is Tensor}
+        owners = {id(_owner(x)) for x in visible if type(x) in CONCRETE}
         copies: dict[int, tuple[Tensor, Tensor]] = {}
         for entry in self.entries:
             for key, x in entry.saved.items():
-                if type(x) is Tensor and id(_owner(x)) in owners:
+                if type(x) in CONCRETE and id(_owner(x)) in owners:
                     if id(x) not in copies:
-                        copies[id(x)] = x, wrap(snapshot(x._array))
+                        copies[id(x)] = x, _kept(x)
                     entry.saved[key] = copies[id(x)][1]
 
     def backward(self, gradients: dict[int, Tensor], keep: bool) -> dict[int, Tensor]:
@@ -114,7 +125,14 @@ class Tape(Trace):
         return gradients
 
 
+def _kept(x: Tensor) -> Tensor:
+    """A copy that the caller cannot change."""
+    return wrap(snapshot(x._array)) if x.device.is_host else astype(x, x.dtype)
+
+
 def _owner(x: Tensor) -> Any:
+    if isinstance(x, Stored):
+        return x._view.storage
     base = x._array.base
     return base if isinstance(base, np.ndarray) else x._array
 
@@ -126,8 +144,11 @@ def _input_gradients(entry: Entry, gradients: dict[int, Tensor]) -> Sequence[Any
             f"{operator.name} has no gradient; pass its inputs through sd.stop_gradient to treat "
             "its result as a constant"
         )
+    device = next(
+        gradients[n]._peer_device for n, _ in entry.results if n is not None and n in gradients
+    )
     incoming = [
-        gradients.pop(number) if number in gradients else _zeros(spec)
+        gradients.pop(number) if number in gradients else _zeros(spec, device)
         for number, spec in entry.results
     ]
     return operator.gradient(
@@ -135,5 +156,5 @@ def _input_gradients(entry: Entry, gradients: dict[int, Tensor]) -> Sequence[Any
     )
 
 
-def _zeros(spec: Spec) -> Tensor:
-    return broadcast_to(zeros((), dtype=spec.dtype), spec.shape)
+def _zeros(spec: Spec, device: Device) -> Tensor:
+    return broadcast_to(zeros((), dtype=spec.dtype, device=device), spec.shape)

@@ -1,37 +1,11 @@
-import random
-
 import numpy as np
 import pytest
 
 import strida as sd
 from tests.support.emulator import NEON
-from tests.support.graphs import GuardedDevice, assert_same, run_compiled, run_eagerly, scattered
+from tests.support.graphs import GuardedDevice, assert_same, run_compiled, run_eagerly
 from tests.support.kernels import TARGETS
-from tests.support.problems import named_type
-
-STACKS = [((), ())] * 4 + [((3,), ()), ((), (2,)), ((2,), (2,)), ((2, 1), (3,))]
-FUNCTIONS = [
-    lambda a, b, bias: a @ b,
-    lambda a, b, bias: sd.maximum(a @ b + bias, 0),
-    lambda a, b, bias: [product := a @ b, product > bias],
-]
-
-
-def check_random_product(number, device):
-    rng, generator = random.Random(number), np.random.default_rng(number)
-    rows, shared, columns = (rng.choice([1, 2, 5, 16, 17, 40, 64, 97, 300, 530]) for _ in range(3))
-    left, right = rng.choice(STACKS)
-    dtype = named_type(
-        rng.choice(["float32"] * 5 + ["float64", "float16", "bfloat16", "int32", "int8"])
-    )
-    bias = rng.choice([(), (columns,), (rows, 1), (rows, columns)])
-    shapes = (*left, rows, shared), (*right, shared, columns), bias
-    # Small whole numbers, so that every order of summation gives the same result.
-    arrays = [
-        scattered(rng, np.asarray(generator.integers(-2, 3, s)).astype(dtype)) for s in shapes
-    ]
-    f = rng.choice(FUNCTIONS)
-    assert_same(run_compiled(f, *arrays, device=device), run_eagerly(f, *arrays), str(number), 0)
+from tests.support.random_kernels import check_random_product
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)

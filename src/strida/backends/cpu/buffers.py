@@ -68,6 +68,14 @@ class BufferPool:
 
         return allocate
 
+    def disown(self, memory: Array) -> bool:
+        """Never hand this memory out again. Returns whether it was the pool's."""
+        with self._lock:
+            blocks = self._blocks.get(memory.nbytes - ALIGNMENT, [])
+            others = [block for block in blocks if block.memory is not memory]
+            was_held, blocks[:] = len(others) < len(blocks), others
+        return was_held
+
     def _free_block(self, size: int) -> _Block | None:
         blocks = self._blocks[size] = self._blocks.pop(size, [])
         for block in blocks:

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import llvmlite
@@ -21,9 +20,6 @@ from strida.kernel.tree import Module
 
 # build(symbol) gives the code, and the names of the sizes that it takes.
 Build: TypeAlias = Callable[[str], tuple[Module, list[str]]]
-
-# The packages that generators are built from.
-GENERATING_PACKAGES = ("core", "kernel", "backends/cpu")
 
 
 class Compiled(NamedTuple):
@@ -118,16 +114,8 @@ def _engine() -> Any:
     return engine
 
 
-@functools.cache
-def file_digest(path: str | Path) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
-
-
-@functools.cache
 def generator_digest() -> str:
-    root = Path(__file__).parents[2]
-    paths = (path for package in GENERATING_PACKAGES for path in (root / package).rglob("*.py"))
-    return " ".join([llvmlite.__version__, *map(file_digest, sorted(paths))])
+    return f"{llvmlite.__version__} {cache.source_digest('backends/cpu')}"
 
 
 def _debug(level: int, text: Callable[[], str]) -> None:

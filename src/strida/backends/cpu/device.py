@@ -13,7 +13,7 @@ from strida.backends.cpu.runtime import OUT_OF_MEMORY, STATUS_BITS
 from strida.backends.cpu.threads import Program, ThreadPool
 from strida.core import settings
 from strida.core.device import Failure, Runner
-from strida.core.dtypes import Array
+from strida.core.dtypes import Array, DType
 from strida.core.errors import ArgumentError, DeviceError
 from strida.core.spec import Strided
 from strida.kernel.calling import Launch
@@ -22,6 +22,8 @@ from strida.ops.failures import explain_failure
 
 class CpuDevice:
     name = "cpu"
+    is_host = True
+    uploads = downloads = 0
 
     def __init__(self) -> None:
         self._buffers = BufferPool()
@@ -56,15 +58,34 @@ class CpuDevice:
         self._threads = int(threads)
         self._pool.resize(self._threads)
 
+    def speed(self, chunks: int) -> float:
+        return max(min(self.get_num_threads(), chunks), 1)
+
+    def has_type(self, dtype: DType) -> bool:
+        return True
+
+    def from_host(self, array: Array) -> Array:
+        return array
+
+    def to_host(self, array: Array) -> Array:
+        return array
+
+    def wait(self) -> None:
+        """A call on the CPU returns only when it is done."""
+
     def has_kernel(self, operator: str) -> bool:
         return operator in KERNELS
 
     def allocator(self, tensor: Strided) -> Callable[[], Array]:
         return self._buffers.allocator(tensor)
 
+    def disown(self, memory: Array) -> bool:
+        return self._buffers.disown(memory)
+
     def prepare(
         self, operator: str, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
     ) -> Runner:
+        """Do all the work that does not depend on the data, compiling included."""
         program = self.program(self.plan(operator, inputs, outputs, attributes))
 
         def run(arrays: tuple[Array, ...]) -> None:

@@ -1,23 +1,16 @@
 """The CPU's table from operator to kernel."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from strida.backends.cpu import matmul, unpool
 from strida.backends.cpu.loops import fused, gather
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window import backward, forward
 from strida.core.spec import Strided
-from strida.kernel.calling import Launch
+from strida.kernel.calling import Kernel, Launch
 from strida.ops.expression import Expression, Loop, Term
 from strida.ops.pooling import FAMILY as POOLING
-
-
-class Kernel(NamedTuple):
-    # plan(target, inputs, outputs, attributes) picks generators and works out their sizes.
-    plan: Callable[..., list[Launch] | None]
-    # What tuning may pass as a further argument. The first is the default.
-    choices: Sequence[Any] = ()
 
 
 def _plan_erf(

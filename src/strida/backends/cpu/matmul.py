@@ -9,21 +9,20 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from strida.backends.cpu import vectors
-from strida.backends.cpu.loops.axes import (
-    Axis,
-    Cut,
-    Position,
-    axes_of,
-    describe,
-    stride_names,
-    take_piece,
-    volume,
-)
 from strida.backends.cpu.loops.streams import Spot, Stream, walk_of
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
 from strida.core.dtypes import DType
 from strida.core.spec import Strided
+from strida.kernel.axes import (
+    Cut,
+    Position,
+    describe,
+    product_axes,
+    stride_names,
+    take_piece,
+    volume,
+)
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import loop, otherwise, when
 from strida.kernel.evaluation import Evaluation
@@ -74,7 +73,7 @@ def plan(
     a, b, *_ = arrays = [*inputs, *outputs]
     fused = attributes.after if isinstance(attributes, Fused) else None
     after, shape, shared = fused or Expression((a.dtype,), (), (0,)), outputs[0].shape, a.shape[-1]
-    batch, down, across = _axes(shape, arrays)
+    batch, down, across = product_axes(shape, arrays)
     element = Type.of(a.dtype).computed
     lanes = target.vector_bits // element.bits
     most = 4 if target.registers == 32 else 2
@@ -106,20 +105,6 @@ def plan(
     )
     chunks = volume(batch) * rows.pieces * columns.pieces
     return [Launch(generate, form, sizes, chunks, cells * element.bytes)]
-
-
-def _axes(shape: tuple[int, ...], arrays: list[Strided]) -> tuple[list[Axis], Axis, Axis]:
-    """Where all the matrices of a stack meet the same right operand, their rows make one axis."""
-    a, b, *others = arrays
-    a = Strided((*a.shape[:-1], 1), a.dtype, a.strides)
-    b = Strided((*b.shape[:-2], 1, b.shape[-1]), b.dtype, b.strides)
-    batch = axes_of(shape, [a, b, *others], range(len(shape) - 1))
-    down = batch.pop() if batch and not batch[-1].strides[1] else Axis(1, (0,) * len(arrays))
-    return (
-        batch,
-        down,
-        Axis(shape[-1], tuple(x.strides_in(len(shape))[-1] for x in [a, b, *others])),
-    )
 
 
 def _dense_axis(along: int, deep: int) -> str:

@@ -38,7 +38,7 @@ INTRINSICS = {
     **{name: (name, None, None) for name in ROUNDINGS},
     "multiply_add": ("fmuladd", None, None),
 }
-ATOMIC_UPDATES = {"atomic_add": "add", "atomic_swap": "xchg"}
+ATOMIC_UPDATES = {"atomic_add": "add", "atomic_max": "max", "atomic_swap": "xchg"}
 BRANCH_WEIGHTS = {None: "", True: ", !prof !0", False: ", !prof !1"}
 METADATA = """!0 = !{!"branch_weights", i32 1000, i32 1}
 !1 = !{!"branch_weights", i32 1, i32 1000}

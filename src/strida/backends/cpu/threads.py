@@ -12,6 +12,7 @@ import numpy as np
 from strida.backends.cpu import compiler, runtime
 from strida.backends.cpu.target import Target, host
 from strida.core.dtypes import Array
+from strida.kernel import cache
 from strida.kernel.calling import Launch, build_kernel
 
 # Takes a tuple of arrays, and returns the first status that is not zero.
@@ -103,6 +104,6 @@ def _compile_kernel(launch: Launch, target: Target) -> compiler.Compiled:
     generator = launch.generator
     if generator.__closure__:
         raise TypeError(f"{generator.__qualname__} is a closure; what varies belongs in the form")
-    source = compiler.file_digest(generator.__code__.co_filename)
+    source = cache.file_digest(generator.__code__.co_filename)
     identity = f"{generator.__module__}.{generator.__qualname__} {launch.form!r} {source}"
     return compiler.load(identity, target, lambda symbol: build_kernel(symbol, target, launch))

@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Callable
 
-from strida.backends.cpu.loops.axes import Position, each_position, take_piece
-from strida.backends.cpu.loops.body import Body, Form, Stage, fold_of, stages_of
+from strida.backends.cpu.loops.body import Body, Form
 from strida.backends.cpu.loops.streams import Spot
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
 from strida.kernel import scalar
+from strida.kernel.axes import Position, each_position, take_piece
 from strida.kernel.calling import Arguments
 from strida.kernel.control import loop, when
 from strida.kernel.memory import Pointer, Variable, fence
+from strida.kernel.stages import Stage, fold_of, stages_of
 from strida.kernel.types import Type
 from strida.kernel.values import Value, constant, minimum
 

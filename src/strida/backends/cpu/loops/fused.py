@@ -4,23 +4,23 @@ Chunks never depend on the number of threads, so neither does the order of a sum
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from strida.backends.cpu.loops import across, along
-from strida.backends.cpu.loops.axes import Axis, Cut, axes_of, describe, stride_names, volume
-from strida.backends.cpu.loops.body import Form, stages_of
+from strida.backends.cpu.loops.body import Form
 from strida.backends.cpu.loops.streams import STRIDED, walk_of
 from strida.backends.cpu.runtime import CACHE_LINE, MOST_CHUNKS
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window.views import SMALLEST_UNCACHED_BYTES
-from strida.core.dtypes import DType
-from strida.core.spec import Spec, Strided
+from strida.core.spec import Strided
 from strida.kernel import evaluation
+from strida.kernel.axes import Axis, Cut, axes_of, describe, loop_order, stride_names, volume
 from strida.kernel.calling import Launch
+from strida.kernel.shared_folds import SharedFold
+from strida.kernel.stages import stages_of
 from strida.kernel.types import Type
-from strida.ops.expression import FOLDS, Expression, Loop
+from strida.ops.expression import Expression, Loop
 
 
 class Choice(NamedTuple):
@@ -32,7 +32,6 @@ class Choice(NamedTuple):
 CHOICES = (Choice(), Choice(2**13), Choice(2**17), Choice(may_bypass_cache=False))
 
 INSTRUCTIONS_PER_ACCESS = 6
-WIDEST_ELEMENT = 8
 WANTED_CHUNKS = 64
 # With fewer rows than this, long rows are shared among chunks.
 FEWEST_ROWS = 8
@@ -52,7 +51,7 @@ def plan(
     nest = _Nest(target, [*inputs, *outputs], loop, choice)
     if not nest.is_shared:
         return [nest.launch()]
-    return _in_two_launches(nest, inputs, outputs)
+    return _in_two_launches(nest, SharedFold(loop, inputs, outputs))
 
 
 class _Traits(NamedTuple):
@@ -89,7 +88,7 @@ class _Nest:
     ) -> None:
         self.target, self.arrays, self.loop, self.choice = target, arrays, loop, choice
         self.traits = _traits(target.vector_bits, loop.expression)
-        axes = axes_of(loop.shape, arrays, _order(loop, arrays), loop.axes)
+        axes = axes_of(loop.shape, arrays, loop_order(loop.shape, arrays), loop.axes)
         # Stages need a whole row at a time, which only vectors along the row give.
         candidates = [n for n, axis in enumerate(axes) if axis.is_folded or self.traits.stages == 1]
         self.inner = axes.pop(candidates[-1]) if axes else Axis(1, (1,) * len(arrays))
@@ -173,80 +172,10 @@ class _Nest:
         return Launch(along.generate, form, sizes | more, chunks, scratch)
 
 
-def _order(loop: Loop, arrays: Sequence[Strided]) -> Sequence[int]:
-    """The memory order of the last array that fills the shape: an output, if any does."""
-    for array in reversed(arrays):
-        if array.shape == loop.shape and not array.is_broadcast:
-            return array.memory_order()
-    return range(len(loop.shape))
-
-
-def _in_two_launches(
-    nest: _Nest, inputs: Sequence[Strided], outputs: Sequence[Strided]
-) -> list[Launch]:
-    """The first leaves each chunk's part of each fold in a workspace, and the second joins them."""
-    target, loop, choice, halves = (
-        nest.target,
-        nest.loop,
-        nest.choice,
-        _halves(nest.loop.expression),
-    )
-    shape = tuple(1 if axis in loop.axes else size for axis, size in enumerate(loop.shape))
-    order, results = tuple(_order(loop, nest.arrays)), math.prod(shape)
-    partials = [Strided.dense(Spec(shape, dtype), order) for dtype in halves.partials]
-    arrays = [*inputs, *(outputs[n] for n in halves.first_outputs), *partials]
-    sharing = _Nest(target, arrays, loop._replace(expression=halves.first), choice, is_shared=True)
-
+def _in_two_launches(nest: _Nest, shared: SharedFold) -> list[Launch]:
+    sharing = _Nest(nest.target, *shared.first(), nest.choice, is_shared=True)
     # A single part is laid out as two would be, so that one kernel joins any number.
     parts = max(sharing.parts, 2)
-    stacked = [Strided((parts, *p.shape), p.dtype, (results, *p.strides)) for p in partials]
-    arrays = [*stacked, *(nest.arrays[n] for n in halves.second_arrays)]
-    joining = _Nest(target, arrays, Loop(halves.second, (parts, *shape), (0,)), choice, False)
+    joining = _Nest(nest.target, *shared.second(parts), nest.choice, is_shared=False)
     joining.fold_only(sharing.parts)
-
-    room = -(-parts * results * WIDEST_ELEMENT // CACHE_LINE) * CACHE_LINE
-    workspace = [(len(nest.arrays), n * room) for n in range(len(partials))]
-    given = [*range(len(inputs)), *(len(inputs) + n for n in halves.first_outputs)]
-    first = sharing.launch(part_stride=results)._replace(
-        buffers=(*((n, 0) for n in given), *workspace), workspace_bytes=room * len(partials)
-    )
-    buffers = (*workspace, *((n, 0) for n in halves.second_arrays))
-    return [first, joining.launch()._replace(buffers=buffers)]
-
-
-class _Halves(NamedTuple):
-    """An expression up to its folds, and from them."""
-
-    first: Expression
-    first_outputs: list[int]  # Those of the whole that it has, before the partial results.
-    partials: list[DType]
-    second: Expression
-    second_arrays: list[int]  # The inputs and outputs of the whole that it has, after those.
-
-
-@functools.lru_cache(1024)
-def _halves(whole: Expression) -> _Halves:
-    count = len(whole.inputs)
-    terms = {n: term for n, term in enumerate(whole.terms, count) if term.is_folded}
-    folds = [n for n, term in terms.items() if term.op in FOLDS]
-    early = [place for place, n in enumerate(whole.outputs) if n not in terms]
-    late = [place for place, n in enumerate(whole.outputs) if n in terms]
-    first = whole._replace(outputs=(*(whole.outputs[place] for place in early), *folds))
-
-    read = {operand for n, term in terms.items() if n not in folds for operand in term.operands}
-    inputs = sorted(n for n in read if n < count)
-    numbers = {old: new for new, old in enumerate([*inputs, *terms], len(folds))}
-    later = [
-        term._replace(
-            operands=(folds.index(n),) if n in folds else tuple(numbers[m] for m in term.operands)
-        )
-        for n, term in terms.items()
-    ]
-    partials = [terms[n].dtype for n in folds]
-    second = Expression(
-        (*partials, *(whole.inputs[n] for n in inputs)),
-        tuple(later),
-        tuple(numbers[whole.outputs[place]] for place in late),
-        tuple(numbers[n] for n in whole.counters if n in inputs),
-    )
-    return _Halves(first, early, partials, second, inputs + [count + place for place in late])
+    return shared.bound(sharing.launch(part_stride=shared.results), joining.launch(), parts)

@@ -6,27 +6,27 @@ Both pair each element of a *list* with the element of a *table* that the indice
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from strida.backends.cpu.loops.axes import (
+from strida.backends.cpu.loops.streams import DENSE, Spot, Stream, walk_of
+from strida.backends.cpu.target import Target
+from strida.backends.cpu.vectors import Lanes
+from strida.core.spec import Strided
+from strida.kernel.axes import (
     Axis,
     Cut,
     Position,
     axes_of,
     describe,
     each_position,
+    in_list_shape,
     stride_names,
     take_piece,
     volume,
 )
-from strida.backends.cpu.loops.streams import DENSE, Spot, Stream, walk_of
-from strida.backends.cpu.target import Target
-from strida.backends.cpu.vectors import Lanes
-from strida.core import shapes
-from strida.core.spec import Shape, Strided
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import finish, loop, when
 from strida.kernel.types import INT64, UINT64, Type
 from strida.kernel.values import Value, as_value, where
-from strida.ops.indexing import Key, place_of_indices
+from strida.ops.indexing import Key
 
 INDEX_OUT_OF_RANGE = 1
 CHUNK_ELEMENTS = 2**14
@@ -46,7 +46,7 @@ def plan(
     target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
 ) -> list[Launch]:
     (table, *indices), (listed,), key = inputs, outputs, attributes[-1]
-    spread, laid = _in_list_shape(table, indices, key)
+    spread, laid = in_list_shape(table, indices, key)
     return [_launch(target, [spread, *laid, listed], listed, table, key, adds=False)]
 
 
@@ -55,25 +55,8 @@ def plan_scatter(
 ) -> list[Launch]:
     """It adds to what the result holds, in one chunk, so that the order is always the same."""
     (values, *indices), (table,), key = inputs, outputs, attributes[-1]
-    spread, laid = _in_list_shape(table, indices, key)
+    spread, laid = in_list_shape(table, indices, key)
     return [_launch(target, [values, *laid, spread], spread, table, key, adds=True)]
-
-
-def _in_list_shape(
-    table: Strided, indices: Sequence[Strided], key: Key
-) -> tuple[Strided, list[Strided]]:
-    """The table, standing still along the axes of the indices, and the indices, along the rest."""
-    whole = [axis for axis in range(len(table.shape)) if axis >= len(key) or not key[axis]]
-    common, place = shapes.broadcast(*(index.shape for index in indices)), place_of_indices(key)
-
-    def inserted(values: Shape, middle: Shape) -> Shape:
-        own = [values[axis] for axis in whole]
-        return (*own[:place], *middle, *own[place:])
-
-    strides = inserted(table.strides, (0,) * len(common))
-    after = len(whole) - place
-    laid = [Strided(i.shape + (1,) * after, i.dtype, i.strides + (0,) * after) for i in indices]
-    return Strided(inserted(table.shape, common), table.dtype, strides), laid
 
 
 def _launch(

@@ -15,7 +15,6 @@ from strida.backends.cpu.window.channels import ChannelBlocks
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule, Space
 from strida.backends.cpu.window.gather import Gather, Gathering
 from strida.backends.cpu.window.gatherings import AcrossChannels, AlongRows, AlongSpans
-from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.overlaps import Mirrored, Scattered
 from strida.backends.cpu.window.tiles import Box, Tiling, round_up
 from strida.backends.cpu.window.views import (
@@ -37,6 +36,7 @@ from strida.kernel.values import Value, minimum
 from strida.kernel.window.axis import AxisForm
 from strida.kernel.window.choice import gradient_for
 from strida.kernel.window.gradients import Gradient
+from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import State
 from strida.ops.pooling_attributes import Pooling
 

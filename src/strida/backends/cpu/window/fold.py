@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from strida.backends.cpu.target import Target
-from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import Source, Spot
 from strida.kernel.calling import Arguments
@@ -19,6 +18,7 @@ from strida.kernel.memory import Pointer
 from strida.kernel.types import INT32, Type
 from strida.kernel.values import TRUE, Value, constant
 from strida.kernel.window.axis import Axis, AxisForm, Taps, nearest
+from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import Counts, Reducer, State, StateVariable
 
 # Loops over taps are unrolled up to this many loads. More would only slow the compiler down.

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window import schedules
 from strida.backends.cpu.window.fold import Fold, Schedule, Space
-from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.operands import Computed, fits, input_step
 from strida.backends.cpu.window.tiles import LARGEST_TILE_BYTES, Box, Tiling
 from strida.backends.cpu.window.views import Access, ArrayView, Source, Spot, ViewForm
@@ -17,6 +16,7 @@ from strida.kernel.types import Type
 from strida.kernel.values import Value
 from strida.kernel.window.axis import AxisForm
 from strida.kernel.window.choice import reducer_for
+from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import Reducer, State
 from strida.ops.expression import Expression, Fused
 from strida.ops.pooling_attributes import Pooling

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window.fold import Problem, Space
-from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import ArrayView, ScratchView, Source, Spot
 from strida.kernel.memory import Pointer, Variable
 from strida.kernel.types import Type
 from strida.kernel.values import Value, constant, where
 from strida.kernel.window.gradients import Cells, Gradient
+from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import State
 
 

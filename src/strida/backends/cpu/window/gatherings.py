@@ -7,7 +7,6 @@ from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.channels import ChannelBlocks
 from strida.backends.cpu.window.fold import Problem
 from strida.backends.cpu.window.gather import Gather, Gathering, Total
-from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.packing import LONGEST_WHOLE_ROW, Block, Packing
 from strida.backends.cpu.window.tiles import Box, power_of_two_from
 from strida.backends.cpu.window.views import Spot
@@ -16,6 +15,7 @@ from strida.kernel.control import loop
 from strida.kernel.types import BOOL, INT32
 from strida.kernel.values import TRUE, Value, clamp, constant
 from strida.kernel.window.axis import FAR, LARGEST_FIXED_STRIDE
+from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import State, take_lanes
 
 MOST_WINDOWS_OVER_A_CELL = 16

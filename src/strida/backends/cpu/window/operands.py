@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.packing import MOST_CHANNELS
 from strida.backends.cpu.window.views import ArrayView, Spot
 from strida.kernel.evaluation import Evaluation
 from strida.kernel.types import Type
 from strida.kernel.values import Value
+from strida.kernel.window.nest import Nest, Six
 from strida.ops.expression import Expression
 
 

@@ -12,7 +12,6 @@ from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window import schedules
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule, Space
 from strida.backends.cpu.window.gather import Gather, Gathering
-from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import MARGIN, ScratchView, Spot, StateBuffer, dense_strides
 from strida.core.window import Windows
@@ -22,6 +21,7 @@ from strida.kernel.types import FLOAT64, INT32, INT64
 from strida.kernel.values import constant, maximum
 from strida.kernel.window.axis import AxisForm
 from strida.kernel.window.gradients import Gradient, ToFirst
+from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import State
 from strida.kernel.window.sums import Sum
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from strida.backends.cpu.vectors import Lanes
-from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.tiles import Box, power_of_two_from, round_up
 from strida.backends.cpu.window.views import Spot
 from strida.core.window import ceil_div
 from strida.kernel.control import loop, otherwise, when
 from strida.kernel.values import Value, constant, minimum
+from strida.kernel.window.nest import Nest, Six
 
 Count = TypeVar("Count", int, Value)
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule, split_run
-from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.packing import LONGEST_WHOLE_ROW, Block, Packing, lanes_for_row
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import Spot
@@ -19,6 +18,7 @@ from strida.core.window import ceil_div
 from strida.kernel.control import when
 from strida.kernel.types import Type
 from strida.kernel.values import Value, minimum
+from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import Reducer, State, take_lanes
 
 WIDEST_WINDOW = 16

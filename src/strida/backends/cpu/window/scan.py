@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule, split_run
-from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.packing import Block, Packing
 from strida.backends.cpu.window.tiles import Box, round_up
 from strida.backends.cpu.window.views import Spot, StateBuffer
@@ -23,6 +22,7 @@ from strida.kernel.control import loop, when
 from strida.kernel.types import Type
 from strida.kernel.values import Index, Value, constant, maximum, minimum
 from strida.kernel.window.axis import MUCH_OVERLAP
+from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import State, take_lanes
 
 # Lanes along a line are counted in 32 bits.

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window.channels import Channels
 from strida.backends.cpu.window.fold import Problem, Schedule
-from strida.backends.cpu.window.nest import Nest
 from strida.backends.cpu.window.packing import MOST_CHANNELS, Packing
 from strida.backends.cpu.window.rows import Rows
 from strida.backends.cpu.window.scan import Scan
 from strida.backends.cpu.window.spans import Spans
 from strida.kernel.types import Type
 from strida.kernel.window.axis import MUCH_OVERLAP
+from strida.kernel.window.nest import Nest
 from strida.kernel.window.reducer import Reducer
 
 # From this many rows per step along h, running folds beat reading each row again.

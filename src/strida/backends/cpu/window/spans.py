@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule
-from strida.backends.cpu.window.nest import Nest, Six
 from strida.backends.cpu.window.packing import Packing
 from strida.backends.cpu.window.tiles import Box, power_of_two_from, power_of_two_within
 from strida.backends.cpu.window.views import Spot
 from strida.kernel.control import loop
 from strida.kernel.values import Value
 from strida.kernel.window.axis import Taps
+from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import State, StateVariable, take_lanes
 
 FEWEST_PIXELS = 4

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from strida.backends.cpu.runtime import MOST_CHUNKS
-from strida.backends.cpu.window.nest import Six
 from strida.core.window import ceil_div
 from strida.kernel.calling import Arguments
 from strida.kernel.control import loop
 from strida.kernel.values import Value, constant, minimum
+from strida.kernel.window.nest import Six
 
 # Less than this is done before another thread could be told of it.
 SMALLEST_SHARED_BYTES = 96 * 2**10

@@ -9,7 +9,6 @@ from strida.backends.cpu import vectors
 from strida.backends.cpu.runtime import CACHE_LINE
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Extent, Lanes
-from strida.backends.cpu.window.nest import Six
 from strida.backends.cpu.window.tiles import round_up
 from strida.core.spec import Strided
 from strida.kernel.calling import Arguments
@@ -17,6 +16,7 @@ from strida.kernel.control import otherwise, when
 from strida.kernel.memory import Pointer, fence
 from strida.kernel.types import INT64, UINT8, Type
 from strida.kernel.values import Index, Value, constant
+from strida.kernel.window.nest import Six
 from strida.kernel.window.reducer import State
 
 # These two apply to the bytes that one launch reads and writes in all. Below the first, its arrays

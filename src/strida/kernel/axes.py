@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from strida.core import shapes
 from strida.core.spec import Shape, Strided
 from strida.kernel.calling import Arguments
 from strida.kernel.control import loop
 from strida.kernel.values import Index, Value, as_value, divide_up, maximum, minimum
+from strida.ops.indexing import Key, place_of_indices
 
 # Most loops have at most this many axes, and take absent ones at run time, so that the batch and
 # the rank make no new kernel.
@@ -37,6 +39,45 @@ def axes_of(
             size *= axes.pop().size
         axes.append(Axis(size, strides, is_folded))
     return axes
+
+
+def loop_order(shape: Shape, arrays: Sequence[Strided]) -> Sequence[int]:
+    """The memory order of the last array that fills the shape: an output, if any does."""
+    for array in reversed(arrays):
+        if array.shape == shape and not array.is_broadcast:
+            return array.memory_order()
+    return range(len(shape))
+
+
+def product_axes(shape: tuple[int, ...], arrays: list[Strided]) -> tuple[list[Axis], Axis, Axis]:
+    """The stack, rows and columns. Matrices that meet one right operand merge their rows."""
+    a, b, *others = arrays
+    a = Strided((*a.shape[:-1], 1), a.dtype, a.strides)
+    b = Strided((*b.shape[:-2], 1, b.shape[-1]), b.dtype, b.strides)
+    batch = axes_of(shape, [a, b, *others], range(len(shape) - 1))
+    down = batch.pop() if batch and not batch[-1].strides[1] else Axis(1, (0,) * len(arrays))
+    return (
+        batch,
+        down,
+        Axis(shape[-1], tuple(x.strides_in(len(shape))[-1] for x in [a, b, *others])),
+    )
+
+
+def in_list_shape(
+    table: Strided, indices: Sequence[Strided], key: Key
+) -> tuple[Strided, list[Strided]]:
+    """The table, standing still along the axes of the indices, and the indices, along the rest."""
+    whole = [axis for axis in range(len(table.shape)) if axis >= len(key) or not key[axis]]
+    common, place = shapes.broadcast(*(index.shape for index in indices)), place_of_indices(key)
+
+    def inserted(values: Shape, middle: Shape) -> Shape:
+        own = [values[axis] for axis in whole]
+        return (*own[:place], *middle, *own[place:])
+
+    strides = inserted(table.strides, (0,) * len(common))
+    after = len(whole) - place
+    laid = [Strided(i.shape + (1,) * after, i.dtype, i.strides + (0,) * after) for i in indices]
+    return Strided(inserted(table.shape, common), table.dtype, strides), laid
 
 
 def volume(axes: Sequence[Axis]) -> int:
@@ -81,8 +122,8 @@ class Position(NamedTuple):
         """At a row-major index into some axes."""
         position = self
         for number in reversed(range(1, rank)):
-            size = self.arguments.size(f"{name} {number}")
-            position, index = position.moved(f"{name} {number}", index % size), index // size
+            index, coordinate = self.arguments.divided(index, f"{name} {number}")
+            position = position.moved(f"{name} {number}", coordinate)
         return position.moved(f"{name} 0", index)
 
 

@@ -1,4 +1,4 @@
-"""What every trace does to an operator's inputs first."""
+"""Python numbers as tensors, for the traces and devices that have no weak types."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from strida import ops
-from strida.array.creation import from_python
-from strida.array.eager import compute
-from strida.array.symbolic import Symbolic
+from strida.array.numbers import from_python
+from strida.array.symbolic import Symbolic, record
 from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.core.dtypes import PYTHON_NUMBERS, Array, DType
 from strida.graph.ir import stored_part
@@ -56,7 +55,10 @@ def _typed(number: Any, dtype: DType, op: str) -> Tensor:
     if is_integer and op in COMPARISONS:
         dtype = number.dtype
     is_narrowed = is_integer and dtype != number.dtype
-    return compute(elementwise.NARROW if is_narrowed else elementwise.ASTYPE, number, dtype)
+    typed: Tensor = record(
+        elementwise.NARROW if is_narrowed else elementwise.ASTYPE, [number], (dtype,)
+    )
+    return typed
 
 
 def snapshot(array: Array) -> Array:

@@ -1,0 +1,1 @@
+"""CUDA and OpenCL: one set of schedules, one C printer, and a thin driver for each."""

@@ -1,0 +1,247 @@
+"""What a CUDA and an OpenCL device have in common."""
+
+import functools
+import struct
+import sys
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from strida.backends.gpu.calling import STATUS, Built, build_kernel, size_named
+from strida.backends.gpu.dialects import Dialect
+from strida.backends.gpu.kernels import KERNELS
+from strida.backends.gpu.printer import print_kernel, table_length
+from strida.core import settings
+from strida.core.device import DeviceArray, Failure
+from strida.core.dtypes import FLOAT64, Array, DType
+from strida.core.errors import DeviceError
+from strida.core.spec import Strided, spanned_bytes
+from strida.kernel import cache
+from strida.kernel.calling import Launch
+
+MOST_BLOCKS = 2**31 - 1  # CUDA's limit along x.
+REMEMBERED_NUMBERS = 256
+ROUGH_SPEED = 20  # Of a middling GPU, in CPU cores.
+
+
+class GpuDevice(ABC):
+    """All its work goes into one queue, so memory may be reused as soon as it is dropped."""
+
+    is_host = False
+    dialect: Dialect
+
+    def __init__(self, name: str, description: str, has_float64: bool) -> None:
+        self.name, self.description, self.has_float64 = name, description, has_float64
+        self.uploads = self.downloads = 0
+        self._lock = threading.Lock()
+        self._kernels: dict[Any, _Kernel] = {}
+        self._number = functools.lru_cache(REMEMBERED_NUMBERS)(self.holding)
+
+    def __repr__(self) -> str:
+        return f"device({self.name!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return sys.modules["strida"].device, (self.name,)
+
+    # What a driver supplies
+
+    @abstractmethod
+    def _allocate(self, nbytes: int) -> Any:
+        """None if there is not enough memory."""
+
+    @abstractmethod
+    def _write(self, memory: Any, offset: int, data: Array) -> None: ...
+
+    @abstractmethod
+    def _read(self, memory: Any, offset: int, data: Array) -> None: ...
+
+    @abstractmethod
+    def compile(self, source: str) -> Any: ...
+
+    @abstractmethod
+    def start(self, kernel: Any, blocks: int, memories: Sequence[Any], table: bytes | None) -> None:
+        """The table is the last parameter, if there is one."""
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+    # Memory
+
+    def has_type(self, dtype: DType) -> bool:
+        return dtype.kind != "c" and (self.has_float64 or dtype != FLOAT64)
+
+    def require(self, dtype: DType) -> None:
+        if not self.has_type(dtype):
+            cure = (
+                "keep it on the CPU" if dtype.kind == "c" else "convert it to float32 with astype"
+            )
+            raise DeviceError(f"{self.name} has no {dtype}; {cure}")
+
+    def allocate(self, nbytes: int) -> Any:
+        if (memory := self._allocate(max(nbytes, 1))) is None:
+            raise DeviceError(
+                f"{self.name} is out of memory: it has no room for {nbytes / 2**20:,.0f} MiB; "
+                "drop tensors that are no longer needed, or work on smaller parts"
+            )
+        return memory
+
+    def allocator(self, tensor: Strided) -> Callable[[], DeviceArray]:
+        self.require(tensor.dtype)
+        nbytes, fields = tensor.spec.nbytes, (tensor.shape, tensor.dtype, tensor.byte_strides)
+        return lambda: DeviceArray(self.allocate(nbytes), 0, *fields)
+
+    def upload(self, memory: Any, offset: int, data: Array) -> None:
+        if data.size:
+            self._write(memory, offset, data)
+            self.uploads += 1
+
+    def download(self, memory: Any, offset: int, data: Array) -> None:
+        if data.size:
+            self._read(memory, offset, data)
+            self.downloads += 1
+
+    def holding(self, content: bytes) -> Any:
+        """Memory with a launch's own numbers, which do not count as a transfer."""
+        self._write(memory := self.allocate(len(content)), 0, np.frombuffer(content, np.uint8))
+        return memory
+
+    def from_host(self, array: Array) -> DeviceArray:
+        self.require(array.dtype)
+        form = Strided.of(array)
+        if not array.shape:
+            return DeviceArray.of(self._number(array.tobytes()), 0, form)
+        data = spanned_bytes(array)
+        self.upload(memory := self.allocate(data.size), 0, data)
+        return DeviceArray.of(memory, -form.span()[0], form)
+
+    def to_host(self, array: DeviceArray) -> Array:
+        low, high = array.form.span()
+        self.download(array.memory, array.offset + low, data := np.empty(high - low, np.uint8))
+        return array.form.over(data, -low)
+
+    def is_set(self, status: Any) -> bool:
+        self._read(status, 0, word := np.empty(4, np.uint8))
+        return bool(word.any())
+
+    # Kernels
+
+    @property
+    def identity(self) -> str:
+        return f"{self.description} {cache.source_digest('backends/gpu')}"
+
+    def speed(self, chunks: int) -> float:
+        return ROUGH_SPEED
+
+    def has_kernel(self, operator: str) -> bool:
+        return operator in KERNELS
+
+    def choices(self, operator: str) -> int:
+        return len(KERNELS[operator].choices) or 1
+
+    def plan(
+        self,
+        operator: str,
+        inputs: Sequence[Strided],
+        outputs: Sequence[Strided],
+        attributes: Any,
+        choice: int = 0,
+    ) -> Any:
+        plan, choices = KERNELS[operator]
+        return plan(inputs, outputs, attributes, *choices[choice : choice + 1])
+
+    def link(self, launches: Sequence[Launch]) -> Callable[[tuple[Any, ...]], Failure | None]:
+        return _Program(self, [_Call(self._kernel(launch), launch) for launch in launches])
+
+    def _kernel(self, launch: Launch) -> "_Kernel":
+        if launch.chunks > MOST_BLOCKS:
+            raise DeviceError(
+                f"{launch.chunks} blocks are too many for {self.name}; split the work"
+            )
+        key = (launch.generator, launch.form, launch.index_type)
+        with self._lock:
+            if key not in self._kernels:
+                self._kernels[key] = _Kernel(self, build_kernel(launch))
+            return self._kernels[key]
+
+
+class _Variant(NamedTuple):
+    compiled: Any
+    has_table_in_memory: bool
+
+
+class _Kernel:
+    """It is compiled a second time if it meets an array that does not start on a whole vector."""
+
+    def __init__(self, device: GpuDevice, built: Built) -> None:
+        self.device, self.built = device, built
+        self.variant = functools.cache(self._compile)
+        self.variant(True)
+
+    def _compile(self, is_aligned: bool) -> _Variant:
+        device, level = self.device, settings.debug_level()
+        source, start = print_kernel(self.built, device.dialect, is_aligned), time.perf_counter()
+        if source.uses_float64 and not device.has_float64:
+            raise DeviceError(
+                f"this computes in float64, which {device.name} lacks; "
+                "use float32 values, or the CPU"
+            )
+        if level >= settings.DEBUG_SOURCE:
+            print(source.text, file=sys.stderr)
+        compiled = device.compile(source.text)
+        if level >= settings.DEBUG_TIMINGS:
+            elapsed = (time.perf_counter() - start) * 1e3
+            print(f"strida: compiled in {elapsed:.0f} ms for {device.name}", file=sys.stderr)
+        return _Variant(compiled, source.has_table_in_memory)
+
+
+class _Call:
+    def __init__(self, kernel: _Kernel, launch: Launch) -> None:
+        self.kernel, self.blocks, built = kernel, launch.chunks, kernel.built
+        sizes = np.zeros(table_length(len(built.size_names)), f"i{launch.index_type.bytes}")
+        sizes[: len(built.size_names)] = [size_named(launch.sizes, n) for n in built.size_names]
+        self.sizes, self.pack = sizes.tobytes(), struct.Struct(f"{len(built.buffers)}q").pack
+        self.may_fail = STATUS in built.buffers
+        self.bindings = [
+            (n, 0) if launch.buffers is None or n == STATUS else launch.buffers[n]
+            for n in built.buffers
+        ]
+        self.alignments = [(built.buffers.index(n), size) for n, size in built.alignments.items()]
+
+    def start(self, arrays: Sequence[DeviceArray]) -> None:
+        memories = [arrays[n].memory for n, _ in self.bindings]
+        offsets = [arrays[n].offset + more for n, more in self.bindings]
+        is_aligned = not any(offsets[n] % size for n, size in self.alignments)
+        compiled, has_table_in_memory = self.kernel.variant(is_aligned)
+        device, table = self.kernel.device, self.pack(*offsets) + self.sizes
+        if has_table_in_memory:
+            device.start(compiled, self.blocks, [*memories, device.holding(table)], None)
+        else:
+            device.start(compiled, self.blocks, memories, table)
+
+
+class _Program:
+    """It returns at once, unless a kernel has indices to check."""
+
+    def __init__(self, device: GpuDevice, calls: Sequence[_Call]) -> None:
+        self.device, self.calls = device, calls
+        self.may_fail = any(call.may_fail for call in calls)
+
+    def __call__(self, arrays: tuple[Any, ...]) -> Failure | None:
+        if not self._fails(self.calls, arrays):
+            return None
+        # Later launches have overwritten the evidence, so go again and stop at the fault.
+        culprits = (n for n, call in enumerate(self.calls) if self._fails([call], arrays))
+        return Failure(next(culprits, 0))
+
+    def _fails(self, calls: Sequence[_Call], arrays: tuple[Any, ...]) -> bool:
+        if self.may_fail:
+            status = self.device.holding(bytes(4))
+            arrays = (*arrays, DeviceArray(status, 0, (), np.dtype("int32"), ()))
+        for call in calls:
+            if call.blocks:
+                call.start(arrays)
+        return self.may_fail and self.device.is_set(status)

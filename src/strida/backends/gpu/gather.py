@@ -1,0 +1,107 @@
+"""The kernels of `gather` and of its gradient, `scatter_add`.
+
+To add without atomics, a thread goes through all the indices in order. So a scatter has as many
+threads as each index picks elements, and is slow where that is few.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from strida.backends.gpu.calling import GpuArguments, launch_of
+from strida.backends.gpu.streams import Stream, StreamForm, lanes_for, own_index
+from strida.core.spec import Strided
+from strida.kernel.axes import (
+    Axis,
+    Position,
+    axes_of,
+    describe,
+    in_list_shape,
+    stride_names,
+    volume,
+)
+from strida.kernel.calling import Launch
+from strida.kernel.control import finish, loop, when
+from strida.kernel.types import INT64, UINT64, Type
+from strida.kernel.values import Value, constant, where
+from strida.ops.indexing import Key
+
+
+class Form(NamedTuple):
+    """The arrays are the source, the indices and the result."""
+
+    streams: tuple[StreamForm, ...]
+    parallel_axes: int
+    serial_axes: int
+    adds: bool
+
+
+def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any) -> list[Launch]:
+    (table, *indices), (listed,), key = inputs, outputs, attributes[-1]
+    spread, laid = in_list_shape(table, indices, key)
+    return [_launch([spread, *laid, listed], table, key, adds=False)]
+
+
+def plan_scatter(
+    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
+) -> list[Launch]:
+    (values, *indices), (table,), key = inputs, outputs, attributes[-1]
+    spread, laid = in_list_shape(table, indices, key)
+    return [_launch([values, *laid, spread], table, key, adds=True)]
+
+
+def _launch(arrays: list[Strided], table: Strided, key: Key, adds: bool) -> Launch:
+    shape, count = arrays[-1].shape, len(arrays)
+    axes = axes_of(shape, arrays, range(len(shape)))
+    serial = [axis for axis in axes if not axis.strides[-1]]
+    *outer, inner = [axis for axis in axes if axis.strides[-1]] or [Axis(1, (0,) * count)]
+    lanes = 1 if any(inner.strides[1:-1]) else lanes_for(inner.size, table.dtype.itemsize)
+    parallel = [*outer, Axis(inner.size // lanes, tuple(step * lanes for step in inner.strides))]
+    sizes = {"threads": volume(parallel), "turns": volume(serial)}
+    sizes.update(zip(stride_names("lane", count), inner.strides, strict=True))
+    indexed = [axis for axis, is_indexed in enumerate(key) if is_indexed]
+    for n, axis in enumerate(indexed):
+        sizes |= {f"table extent {n}": table.shape[axis], f"table stride {n}": table.strides[axis]}
+    # A gather only moves its values, so their width is all that matters.
+    value = Type.of(table.dtype) if adds else Type("uint", table.dtype.itemsize * 8)
+    picked = [table.strides[axis] for axis in indexed]
+    streams = [
+        StreamForm.of(
+            Type.of(x.dtype) if 0 < n < count - 1 else value,
+            lanes,
+            inner.strides[n],
+            [*picked, *(axis.strides[n] for axis in (*outer, *serial))],
+        )
+        for n, x in enumerate(arrays)
+    ]
+    ranks = describe(sizes, "parallel", parallel, count), describe(sizes, "serial", serial, count)
+    form = Form(tuple(streams), *ranks, adds)
+    return launch_of(generate, form, sizes, volume(parallel), [*arrays, table])
+
+
+def generate(target: Any, form: Form, arguments: Any, block: Value) -> None:
+    source, *indices, result = (Stream(arguments, n, each) for n, each in enumerate(form.streams))
+    own = Position(arguments).unravelled(
+        "parallel", form.parallel_axes, own_index(arguments, block)
+    )
+    if not form.adds:
+        result.store(own, source.load(own, _picked(arguments, indices, own)))
+        return
+    with loop(0, arguments.size("turns")) as turn:
+        position = own.unravelled("serial", form.serial_axes, turn)
+        picked = _picked(arguments, indices, position)
+        result.store(position, result.load(position, picked) + source.load(position), picked)
+
+
+def _picked(arguments: GpuArguments, indices: Sequence[Stream], position: Position) -> Value:
+    """The offset in the table that the indices give. A negative index counts from the end."""
+    offset = constant(0)
+    for n, stream in enumerate(indices):
+        index = stream.load(position).to(INT64)
+        extent = arguments.size(f"table extent {n}").to(INT64)
+        if stream.form.element.kind == "int":
+            index = where(index < 0, index + extent, index)
+        with when(index.to(UINT64) >= extent.to(UINT64)):
+            arguments.report_fault()
+            finish()
+        offset += index.to(offset.type) * arguments.size(f"table stride {n}")
+    return offset

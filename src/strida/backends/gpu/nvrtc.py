@@ -1,0 +1,59 @@
+"""Compiles CUDA C, which needs no GPU.
+
+CuPy's own `RawKernel` always flushes subnormal floats to zero, which would change ties and sums.
+"""
+
+import hashlib
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvrtc
+
+from strida.core.errors import DeviceError
+from strida.kernel import cache
+
+# The printer asks for each fused multiply-add itself, so results match the CPU's.
+OPTIONS = ("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    log: str
+
+
+def compile_source(source: str, architecture: str, *more_options: str) -> Binary:
+    """`architecture` is a name such as "sm_90"."""
+    options = [o.encode() for o in (f"--gpu-architecture={architecture}", *OPTIONS, *more_options)]
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"strida.cu", 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = _fetched(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise DeviceError(f"NVRTC cannot compile a kernel for {architecture}: {text}")
+        return Binary(_fetched(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cubin_for(source: str, architecture: str) -> bytes:
+    """By way of the disk cache."""
+    key = hashlib.sha256(f"{version()} {architecture} {OPTIONS} {source}".encode()).hexdigest()
+    if (cubin := cache.read(key)) is None:
+        cache.write(key, cubin := compile_source(source, architecture).cubin)
+    return cubin
+
+
+def version() -> tuple[int, ...]:
+    return tuple(nvrtc.nvrtcVersion()[1:])
+
+
+def _fetched(program: Any, get_size: Any, get_content: Any) -> bytes:
+    content = bytearray(_checked(get_size(program)))
+    _checked(get_content(program, content))
+    return bytes(content)
+
+
+def _checked(answer: tuple[Any, ...]) -> Any:
+    if answer[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise DeviceError(f"NVRTC failed: {answer[0].name}")
+    return answer[-1]

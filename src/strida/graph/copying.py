@@ -1,0 +1,23 @@
+"""A copy between two arrays of one device, outside any program."""
+
+import functools
+from typing import Any
+
+from strida.core.device import Device
+from strida.core.spec import Strided
+from strida.ops.expression import Expression, Loop, Term
+
+
+def copy_into(device: Device, destination: Any, source: Any) -> None:
+    """The source is broadcast and converted to fit. The two must not overlap."""
+    if device.is_host:
+        destination[...] = source
+    elif 0 not in destination.shape:
+        _copier(device, source.form, destination.form)((source, destination))
+
+
+@functools.lru_cache(1024)
+def _copier(device: Device, source: Strided, destination: Strided) -> Any:
+    expression = Expression((source.dtype,), (Term("astype", (0,), destination.dtype),), (1,))
+    loop = Loop(expression, destination.shape)
+    return device.link(device.plan("loop", [source], [destination], loop))

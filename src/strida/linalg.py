@@ -210,7 +210,7 @@ def _vector_norm(x: Any, axis: Any, keepdims: bool, p: float) -> Tensor:
 def _p_norm(x: Tensor, axis: Any, keepdims: bool, p: float) -> Tensor:
     if p == 2:
         squares = arithmetic.squared_difference(x, 0) if x.dtype.kind == "c" else x * x
-        return arithmetic.sqrt(reductions.sum(squares, axis, keepdims=keepdims))
+        return arithmetic.root(reductions.sum(squares, axis, keepdims=keepdims))
     sizes = abs(x)
     if p == math.inf:
         return _largest(sizes, axis, keepdims)
@@ -220,7 +220,7 @@ def _p_norm(x: Tensor, axis: Any, keepdims: bool, p: float) -> Tensor:
         return reductions.sum(sizes != 0, axis, dtype=sizes.dtype, keepdims=keepdims)
     if p == 1:
         return reductions.sum(sizes, axis, keepdims=keepdims)
-    return reductions.sum(sizes**p, axis, keepdims=keepdims) ** (1 / p)
+    return arithmetic.root(reductions.sum(sizes**p, axis, keepdims=keepdims), p)
 
 
 @composite

@@ -16,7 +16,8 @@ def test_help_lists_the_commands(strida):
     assert {"pool", "ops", "devices"} <= set(strida.succeeds("--help").split())
 
 
-def test_ops_has_a_row_for_each_operator(strida):
+def test_ops_has_a_row_for_each_operator(strida, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     rows = {line.split()[0]: line for line in strida.succeeds("ops").splitlines()[2:]}
     assert list(rows) == sd.ops.names()
     assert sd.ops.get("max_pool").summary in rows["max_pool"]

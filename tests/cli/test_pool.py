@@ -117,3 +117,11 @@ def test_bad_options_name_the_cause(strida, flags, cause):
 def test_an_array_that_looks_like_a_photo_needs_a_layout(strida, shape, hint):
     np.save("photo.npy", np.zeros(shape, np.uint8))
     assert hint in strida.fails("pool photo.npy --window 2 -o y.npy")
+
+
+def test_pooling_on_a_device(strida, gpu):
+    np.save("x.npy", np.float32([[[1, 5, 3, 2]]]))
+    before = gpu.uploads
+    strida.succeeds(f"pool x.npy --window 2 --device {gpu.name} -o y.npy")
+    assert (np.load("y.npy").tolist(), gpu.uploads) == ([[[5, 3]]], before + 1)
+    assert "no device is named 'tpu'" in strida.fails("pool x.npy --window 2 --device tpu -o y.npy")

@@ -7,7 +7,7 @@ import strida as sd
 from strida.ops import registry
 
 
-@pytest.mark.parametrize("name", ["arrays.md", "graphs.md", "pooling.md"])
+@pytest.mark.parametrize("name", ["arrays.md", "devices.md", "graphs.md", "pooling.md"])
 def test_the_examples_print_what_the_page_shows(name, pytestconfig, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_OPERATORS", dict(registry._OPERATORS))

@@ -12,6 +12,7 @@ from strida.ops.elementwise import BINARY, UNARY
 # The inputs that are conditions, indices, counts or tolerances, and so keep their type.
 _CONTROLS = {
     **dict.fromkeys(["narrow", "where"], range(1)),
+    "add_slices": range(64),
     **dict.fromkeys(["gather", "scatter_add", "repeat_each", "pinv"], range(1, 64)),
 }
 
@@ -177,6 +178,7 @@ def _views():
     for name, rows in calls.items():
         for shape, *attributes in rows:
             yield case(name, [shape], *attributes)
+    yield case("add_slices", [(3,), (2, 2), (0, 3)], (2, 3), ((1,), (ALL, slice(2)), (slice(0),)))
     yield case("embed", [(3,)], (2, 3), "index", ((1,),))
     yield case("embed", [()], (2, 3), "index", ((ALL, slice(1, None)),))
     yield case("embed", [(2, 1)], (2, 2, 3), "diagonal", (1,))

@@ -50,6 +50,8 @@ def test_a_loop_has_a_gradient_only_when_it_runs_eagerly():
         (lambda x: sd.cond(x > 0, abs, abs, x), sd.ShapeError, "a single bool"),
         (lambda x: sd.cond(x[0], abs, abs, x), sd.DTypeError, "must be a bool"),
         (lambda x: sd.cond(x[0] > 0, abs, sd.sum, x), sd.ShapeError, "branches must agree"),
+        (lambda x: sd.cond(x[0] > 0, abs, lambda v: (v, v), x), sd.ArgumentError, "one array"),
+        (lambda x: sd.cond(x[0] > 0, x, -x), sd.DTypeError, "must be functions"),
         (lambda x: sd.cond(x[0] > 0, list, list), sd.ShapeError, "at least one array"),
         (
             lambda x: sd.while_loop(lambda v: v[0] > 0, lambda v: v[1:], x),
@@ -61,3 +63,20 @@ def test_a_loop_has_a_gradient_only_when_it_runs_eagerly():
 def test_refusals(mistake, error, message):
     with pytest.raises(error, match=message):
         sd.jit(mistake)(X)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: sd.while_loop(
+            lambda s: s[1] > 0.1, lambda s: (s[0] / 2, abs(s[0]).max()), (x, 1.0)
+        ),
+        lambda x: sd.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] + s[0]), (0, x))[1],
+        lambda x: sd.while_loop(lambda s: s[0][0] < 3, lambda s: (s[0] * 2, None), (x, None))[0],
+        lambda x: sd.cond(x.sum() > 0, x.sum, lambda: 0.0),
+        lambda x: sd.cond(x.sum() > 0, lambda: 1, lambda: 2.5) * x,
+        lambda x: sd.cond(x[0] < 0, lambda d: d.update(a=-x) or d["a"], lambda d: d["a"], {"a": x}),
+    ],
+)
+def test_numbers_and_containers_behave_as_they_do_eagerly(f):
+    assert_compiles_right(f, X.astype(np.float32))

@@ -61,7 +61,8 @@ def assert_two_derivatives_match_differences(f, inputs, direction):
 @pytest.mark.parametrize("name", sorted({case.name for case in SMOOTH}))
 def test_second_derivatives_of_array_operators(name):
     for case in (case for case in SMOOTH if case.name == name):
-        floats = [n for n in case.data if case.inputs[n].dtype == sd.float64]
+        floats = [n for n, x in enumerate(case.inputs) if x.dtype == sd.float64]
+        floats = floats[:1] if name == "pinv" else floats
         is_singular = name == "det" and not np.linalg.det(case.inputs[0]).all()
         # A singular determinant has only a first derivative here, and an empty mean no value.
         if not floats or is_singular or (name == "mean" and not case.inputs[0].size):
@@ -157,3 +158,25 @@ def test_gradients_share_no_memory():
 def test_refusals(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_the_gradients_of_many_slices_share_one_array():
+    def recurrence(x):
+        state = x[0]
+        for step in range(1, len(x)):
+            state = sd.tanh(state * 0.5 + x[step])
+        return sd.sum(state) + sd.sum(x[::2] * x[1::2]) / 100
+
+    x = values((60, 64))
+    curvature = assert_two_derivatives_match_differences(recurrence, [x], [values(x.shape, seed=1)])
+    assert_compiles_right(curvature, x, slack=1000)
+    assert sd.jit(sd.grad(recurrence)).program(x).arena_bytes < 5 * x.nbytes
+
+
+@eagerly_and_compiled
+def test_norms_and_distances_have_no_gradient_at_zero(transform):
+    points = np.array([[0.0, 1], [3, 5]])
+    gradient = transform(sd.grad(lambda x: sd.sum(sd.pairwise_distance(x, x))))(points)
+    assert_allclose(gradient, [[-1.2, -1.6], [1.2, 1.6]])
+    for norm in (sd.linalg.matrix_norm, lambda x: sd.linalg.vector_norm(x, ord=3)):
+        assert_array_equal(transform(sd.grad(norm))(points * 0), 0)

@@ -1,5 +1,7 @@
+import operator
 import tracemalloc
 from collections import namedtuple
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -137,3 +139,55 @@ def test_plans_share_their_copy_of_a_captured_array():
     tracemalloc.stop()
     assert held < table.nbytes
     assert results[-1].tolist() == list(range(8))
+
+
+def test_comparisons_of_numbers_count_as_in_python():
+    def f(x, t):
+        return x * ((t > 1) + (t > 2)), x * ((t > 1) * 0.5), sd.where((t > 1) & (t < 9), x, 0)
+
+    assert_same(sd.jit(f)(X, 4), f(X, 4))
+
+
+def test_a_dataclass_with_arrays_is_followed():
+    @dataclass
+    class Layer:
+        weights: np.ndarray
+        pooling: sd.PoolConfig
+
+        @sd.jit
+        def scaled(self, x):
+            return Layer(sd.max_pool(self.weights * x, self.pooling), self.pooling)
+
+    layer = Layer(X, sd.PoolConfig(1, layout="HW"))
+    layer.scaled(X)
+    layer.weights = X * 5
+    assert_same([layer.scaled(X).weights], [5 * X * X])
+
+
+def test_other_objects_with_arrays_are_refused_unless_frozen():
+    class Layer:
+        def __init__(self, weights):
+            self.weights = weights
+
+    def f(layer, x):
+        return layer.weights * x
+
+    with pytest.raises(sd.TracingError, match=r"an argument is a Layer with arrays.*dataclass"):
+        sd.jit(f)(Layer(X), X)
+    with pytest.raises(sd.TracingError, match="a result is a Layer with arrays"):
+        sd.jit(Layer)(X)
+    assert_same([sd.jit(f, static_argnames="layer")(Layer(X), X)], [X * X])
+
+
+def test_a_nested_call_gets_tensors_that_it_cannot_change():
+    look_up = sd.jit(lambda table, i: table[i])
+    assert_same([sd.jit(lambda i: look_up(X, i))(np.array([1]))], [X[1:]])
+    with pytest.raises(sd.ArgumentError, match="read-only"):
+        sd.grad(sd.jit(lambda w, x: sd.sum(w * x.__imul__(2))))(1.0, X.copy())
+
+
+@pytest.mark.parametrize("name", ["lt", "ge", "eq", "add", "floordiv", "truediv", "mod", "pow"])
+def test_two_numbers_give_what_python_does(name):
+    function = getattr(operator, name)
+    for pair in [(7, 2), (2, 7), (7, 2.5), (2.5, 2.5)]:
+        assert sd.jit(function)(*pair).item() == pytest.approx(function(*pair))

@@ -9,6 +9,7 @@ import numpy as np
 from strida.array.devices import CPU
 from strida.array.dispatch import emit
 from strida.array.eager import composite, compute, compute_all
+from strida.array.symbolic import Symbolic
 from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.core import dtypes
 from strida.core.dtypes import PYTHON_NUMBERS, Array
@@ -166,6 +167,15 @@ def erf(x: Any, /) -> Tensor:
     """The error function. Integers give float64."""
     result: Tensor = emit("erf", (x,), ())
     return result
+
+
+def root(total: Tensor, p: float = 2) -> Tensor:
+    """For a norm, whose gradient at zero is taken as zero."""
+    if not isinstance(total, Symbolic) or p < 0:
+        return sqrt(total) if p == 2 else total ** (1 / p)
+    is_zero = total == 0
+    safe = where(is_zero, 1, total)
+    return where(is_zero, 0, sqrt(safe) if p == 2 else safe ** (1 / p))
 
 
 def real(x: Any, /) -> Tensor:

@@ -31,7 +31,7 @@ def _operands(x: Any, y: Any, metric: str) -> tuple[Tensor, Tensor, DType]:
 
 
 def _length(x: Tensor, axes: Any) -> Tensor:
-    return arithmetic.sqrt(reductions.sum(x * x, axes))
+    return arithmetic.root(reductions.sum(x * x, axes))
 
 
 def _cosine(dots: Tensor, lengths: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def _cosine(dots: Tensor, lengths: Tensor) -> Tensor:
 
 def _distance(x: Tensor, y: Tensor, metric: str, axes: Any) -> Tensor:
     if metric == "euclidean":
-        return arithmetic.sqrt(reductions.sum(arithmetic.squared_difference(x, y), axes))
+        return arithmetic.root(reductions.sum(arithmetic.squared_difference(x, y), axes))
     if metric == "manhattan":
         return reductions.sum(abs(x - y), axes)
     dots = reductions.sum(x * y, axes)

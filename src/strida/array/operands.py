@@ -14,7 +14,7 @@ from strida.graph.ir import stored_part
 from strida.ops import elementwise
 
 COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
-PYTHON_TYPES = {"i": int, "f": float, "c": complex}
+PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
 
 
 def as_tensors(operator: ops.Operator, inputs: Sequence[Any]) -> list[Tensor]:

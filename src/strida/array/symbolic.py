@@ -78,7 +78,7 @@ class Symbolic(Tensor):
     def __bool__(self) -> bool:
         raise TracingError(
             f"Python control flow cannot depend on a traced value ({self._spec}); use sd.where, "
-            f"sd.cond or sd.while_loop. {self._advice}"
+            "sd.cond or sd.while_loop, or name the argument that it comes from in static_argnames"
         )
 
     def _refuse_write(self, *_: Any, **__: Any) -> NoReturn:

@@ -91,7 +91,8 @@ def pool(
     inputs = [files.read(path) for path in (source, grad) if path is not None]
     choose_layout = _array_layout if files.is_array_file(source) else _picture_layout
     layout = choose_layout(inputs[0].shape, layout)
-    returned = function(*(sd.asarray(x, device=chosen) for x in inputs), layout=layout, **options)
+    operands = inputs if chosen.is_host else [sd.asarray(x, device=chosen) for x in inputs]
+    returned = function(*operands, layout=layout, **options)
     results = [np.asarray(r) for r in (returned if isinstance(returned, tuple) else [returned])]
     files.write_all(dict(zip(outputs, results, strict=True)), layout)
     for path, result in zip(outputs, results, strict=True):

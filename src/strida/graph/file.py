@@ -12,7 +12,7 @@ import numpy as np
 
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
-from strida.core.errors import ModelError, StridaError
+from strida.core.errors import DTypeError, ModelError, StridaError
 from strida.core.files import replacing
 from strida.core.pool_config import AdaptiveConfig, PoolConfig
 from strida.core.spec import UNKNOWN, Spec
@@ -37,7 +37,13 @@ class Saved(NamedTuple):
     optimize: bool
 
 
+def _require_path(path: Any) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError(f"it takes a file's path, not a {type(path).__name__}")
+
+
 def write(path: Any, saved: Saved) -> None:
+    _require_path(path)
     writer = _Writer()
     fields = saved._asdict() | {"function": writer.function(saved.function)}
     description = json.dumps(fields | {"constants": writer.constants}, allow_nan=False).encode()
@@ -106,6 +112,7 @@ class _Writer:
 
 
 def read(path: Any) -> Saved:
+    _require_path(path)
     description, blobs = _checked_parts(path)
     try:
         fields = json.loads(description)

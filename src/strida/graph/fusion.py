@@ -60,28 +60,25 @@ class _Group:
         self.outputs: list[Value] = []
         self.spread: set[Value] = set()  # The values that something of the whole shape depends on.
 
-    def takes(self, node: Node, fold: Node | None) -> bool:
+    def fits(self, node: Node, fold: Node | None) -> bool:
         """`fold` is the node itself or the one that it is computed from, if it has that shape."""
         result = node.outputs[0]
-        if result.shape == self.shape and fold is not node:
+        if result.shape == self.shape and (fold is not node or self.folded_shape is None):
             return True
         is_spread = result in self.spread
         if fold is None:
             return result.shape == self.folded_shape and not is_spread
-        shape = fold.inputs[0].shape
-        if result.shape == self.shape and self.folded_shape is None:
-            self.spread.clear()  # All the nodes so far come after the fold.
-        elif (
-            shape != self.shape
-            or self.folded_shape not in (None, result.shape)
-            or (is_spread and not _can_revisit(shape, result.shape))
-        ):
+        if fold.inputs[0].shape != self.shape or self.folded_shape not in (None, result.shape):
             return False
-        self.shape, self.folded_shape, self.axes = shape, result.shape, fold.attributes[0]
-        return True
+        return not is_spread or _can_revisit(self.shape, result.shape)
 
-    def add(self, node: Node, is_output: bool) -> None:
+    def add(self, node: Node, fold: Node | None, is_output: bool) -> None:
         result = node.outputs[0]
+        if fold is not None and (fold is node or result.shape != self.shape):
+            if result.shape == self.shape:
+                self.spread.clear()  # All the nodes so far come after the fold.
+            self.shape, self.folded_shape = fold.inputs[0].shape, result.shape
+            self.axes = fold.attributes[0]
         self.nodes.append(node)
         if is_output:
             self.outputs.append(result)
@@ -135,7 +132,7 @@ def _grouped(function: Function, most_nodes: int) -> list[_Group | Node]:
         group = _group_for(node, position, readers[result], placed, folds.get(result), most_nodes)
         if group is not None:
             position = group.position
-            group.add(node, is_output=readers[result] != {position})
+            group.add(node, folds.get(result), is_output=readers[result] != {position})
         placed[position] = group or node
         for value in node.inputs:
             readers[value].add(position)
@@ -157,13 +154,9 @@ def _group_for(
     has_room = isinstance(earliest, _Group) and len(earliest.nodes) < most_nodes
     if has_room and not (is_view and len(readers) > 1):
         assert isinstance(earliest, _Group)
-        if earliest.takes(node, fold):
+        if earliest.fits(node, fold):
             return earliest
-    if is_view:
-        return None
-    group = _Group(position, node.outputs[0].shape)
-    group.takes(node, fold)
-    return group
+    return None if is_view else _Group(position, node.outputs[0].shape)
 
 
 def _is_map(node: Node, most_cost: int) -> bool:

@@ -75,8 +75,8 @@ class Lowering:
             self.places[result].buffer.kind = COUNTER
         elif node.op in VIEWS:
             self.places[result] = self._view(self._in_memory(node.inputs[0]), node)
-        elif node.op in ("concat", "embed", "scatter_add") and result.dtype.kind != "c":
-            self.places[result] = getattr(self, f"_{node.op}")(node)
+        elif node.op in ASSEMBLED and result.dtype.kind != "c":
+            self.places[result] = ASSEMBLED[node.op](self, node)
         else:
             self._compute(node)
 
@@ -164,6 +164,16 @@ class Lowering:
             self._copy(source, part)
         return result
 
+    def _add_slices(self, node: Node) -> Place:
+        result = self._zeros(node.outputs[0].spec)
+        dtype = result.form.dtype
+        expression = Expression((dtype, dtype), (Term("add", (0, 1), dtype),), (2,))
+        for value, key in zip(node.inputs, node.attributes[1], strict=True):
+            if 0 not in value.shape and (part := result.viewed("index", value.shape, (key,))):
+                inputs, loop = [part, self._in_memory(value)], Loop(expression, value.shape)
+                self._add("loop", inputs, [part], loop, has_kernel=True)
+        return result
+
     def _scatter_add(self, node: Node) -> Place:
         inputs, result = list(map(self._in_memory, node.inputs)), self._zeros(node.outputs[0].spec)
         if all(0 not in value.shape for value in node.inputs):
@@ -177,6 +187,15 @@ class Lowering:
             place = self._copied(place)
         place.buffer.kind = RESULT
         return place
+
+
+# Their results are put together by several steps.
+ASSEMBLED = {
+    "add_slices": Lowering._add_slices,
+    "concat": Lowering._concat,
+    "embed": Lowering._embed,
+    "scatter_add": Lowering._scatter_add,
+}
 
 
 def _is_complex(node: Node) -> bool:

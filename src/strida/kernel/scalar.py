@@ -13,7 +13,7 @@ from strida.kernel import maths
 from strida.kernel.control import call_library, loop, subroutine, when
 from strida.kernel.memory import Variable, local_array
 from strida.kernel.tree import builder
-from strida.kernel.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Type
+from strida.kernel.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, Type
 from strida.kernel.values import (
     Value,
     alike,
@@ -127,6 +127,23 @@ def _pow(x: Value, y: Value) -> Value:
     return where(is_odd, maths.copysign(result, x), result)
 
 
+def _power(x: Value, y: Value) -> Value:
+    """An exponent that comes at run time is most often 2."""
+    general = _widened(_pow, "pow")
+    if builder().module.is_for_gpu:
+        return general(x, y)
+    result = Variable(x * x)
+    with when(any_lane(y != 2)):
+        result.set(where(y == 2, x * x, general(x, y)))
+    return result.get()
+
+
+def _tan(x: Value) -> Value:
+    if _is_left_to_library(x):
+        return _library("tan")(x)
+    return _sine("sin", 0)(x) / _sine("cos", 1)(x)
+
+
 def _hypot(a: Value, b: Value) -> Value:
     return where((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, sqrt(a * a + b * b))
 
@@ -145,10 +162,20 @@ def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     return where(b == 0, a / b, quotient), rest
 
 
+def _quotient_of_magnitudes(a: Value, b: Value) -> Value:
+    """They are taken as unsigned, so that of the lowest integer is right too."""
+    if a.type.bits == 64 or builder().module.is_for_gpu:
+        return a // b
+    # Vector units divide only floats. With digits to spare, no quotient rounds up to a whole one.
+    unsigned, wide = Type("uint", a.type.bits), FLOAT64 if a.type.bits == 32 else FLOAT32
+    quotient = a.to(unsigned).to(wide) / b.to(unsigned).to(wide)
+    return quotient.to(UINT32 if a.type.bits == 32 else INT32).to(a.type)
+
+
 def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     """Rounded down. Both are zero where the divisor is."""
     divisor = where(b == 0, 1, b)
-    quotient = abs(a) // abs(divisor)  # Unsigned, so the lowest integer's magnitude is right too.
+    quotient = _quotient_of_magnitudes(abs(a), abs(divisor))
     if a.type.kind == "int":
         is_negative = (a < 0) ^ (divisor < 0)
         quotient = where(is_negative, -quotient, quotient)
@@ -218,7 +245,7 @@ FOR_INTEGERS: dict[str, Rule] = {
 }
 FOR_FLOATS: dict[str, Rule] = {
     **{name: _library(name) for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh")},
-    **{name: _library(name) for name in ("atan2", "nextafter", "tan")},
+    **{name: _library(name) for name in ("atan2", "nextafter")},
     **{name: getattr(maths, name) for name in ("copysign", "erf", "exp", "expm1", "tanh")},
     **{name: getattr(maths, name) for name in ("log", "log1p", "log2")},
     "ceil": lambda x: rounded(x, "ceil"),
@@ -233,7 +260,7 @@ FOR_FLOATS: dict[str, Rule] = {
     "log10": _widened(lambda x: maths.log(x) / math.log(10), "log10"),
     "logaddexp": _logaddexp,
     "negative": lambda x: (x.bits_as(_bits(x)) ^ _bits(x).lowest).bits_as(x.type),
-    "pow": _widened(_pow, "pow"),
+    "pow": _power,
     "reciprocal": lambda x: 1 / x,
     "remainder": lambda a, b: _float_divmod(a, b)[1],
     "round": lambda x: rounded(x, "rint"),
@@ -242,6 +269,7 @@ FOR_FLOATS: dict[str, Rule] = {
     "sin": _sine("sin", 0),
     "sinh": _widened(lambda x: (maths.expm1(x) - maths.expm1(-x)) * 0.5, "sinh"),
     "sqrt": sqrt,
+    "tan": _tan,
     "trunc": lambda x: rounded(x, "trunc"),
 }
 

@@ -284,6 +284,8 @@ def operand_types(name: str, *given: Any) -> tuple[DType, ...]:
     `given` has a dtype for each array, and the class (`float`, say) of each Python number.
     """
     function = OPERATORS[name].function
+    if all(isinstance(type_, type) for type_ in given):  # NumPy would compare ints as objects.
+        given = tuple(map(np.dtype, given))
     if isinstance(function, np.ufunc):
         strong = tuple(dtypes.BOOL if type_ is bool else type_ for type_ in given)
         return tuple(function.resolve_dtypes((*strong, None))[:-1])

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from strida.core.dtypes import Array
-from strida.core.errors import NUMPY_ERRORS, DeviceError, translated
+from strida.core.errors import NUMPY_ERRORS, ArgumentError, DeviceError, translated
 from strida.ops import registry
 
 
@@ -19,7 +19,8 @@ def run_reference(name: str, inputs: Sequence[Array], attributes: Any) -> tuple[
         with np.errstate(all="ignore"):
             return operator.reference(inputs, attributes)
     except NUMPY_ERRORS as error:
-        raise translated(error) from None
+        is_about_a_value = type(error) is ValueError and operator.is_elementwise
+        raise ArgumentError(str(error)) if is_about_a_value else translated(error) from None
 
 
 def explain_failure(name: str, inputs: Sequence[Array], attributes: Any) -> NoReturn:

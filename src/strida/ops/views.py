@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from strida.core import shapes
+from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
 from strida.ops import registry
 from strida.ops.definition import Derivative, Operators, define, rearranges
-from strida.ops.registry import ArrayOperator
+from strida.ops.registry import ArrayOperator, Emit
 
 
 def _view(
@@ -156,6 +156,28 @@ def _embed_derivative(f: Operators, dy: Any, view: str, view_options: tuple[Any,
     return getattr(f, view)(dy, **dict(zip(operator.options, view_options, strict=True)))
 
 
+def _add_slices(*arguments: Any) -> Array:
+    *parts, shape, keys = arguments
+    result = np.zeros(*_infer_add_slices(*(Spec(x.shape, x.dtype) for x in parts), shape, keys))
+    for part, key in zip(parts, keys, strict=True):
+        _index(result, key)[...] += part
+    return result
+
+
+def _infer_add_slices(*arguments: Any) -> Spec:
+    *parts, shape, keys = arguments
+    result = Spec(shapes.as_shape(shape), parts[0].dtype)
+    dtypes.require(result.dtype, dtypes.FLOATS, "each part")
+    for part, key in zip(parts, keys, strict=True):
+        if (part,) != INDEX.infer([result], (key,)):
+            raise ShapeError(f"{part} is not what {key} selects of {result}")
+    return result
+
+
+def _add_slices_gradient(emit: Emit, saved: Any, specs: Any, attributes: Any) -> tuple[Any, ...]:
+    return tuple(emit("index", [saved["dy"]], (key,)) for key in attributes[1])
+
+
 def _reshape_back(f: Operators, dy: Any, shape: Shape) -> Any:
     return f.reshape(dy, to=shape)
 
@@ -189,4 +211,6 @@ MAIN_DIAGONAL = _view("main_diagonal", "The elements x[i, i, ..., i]", _main_dia
                       infer=lambda x: Spec((min(x.shape, default=1),), x.dtype))
 EMBED = define("embed", "Zeros, with values written into a view of them", _embed,
                _infer_embed, _embed_derivative, options=("to", "view", "view_options"))
+ADD_SLICES = define("add_slices", "Zeros, with values added to slices of them", _add_slices,
+                    _infer_add_slices, gradient=_add_slices_gradient, options=("to", "keys"))
 # fmt: on

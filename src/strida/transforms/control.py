@@ -2,24 +2,25 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from strida import ops
 from strida.array.creation import asarray
 from strida.array.dispatch import emit
 from strida.array.symbolic import BRANCH, Symbolic
 from strida.array.tensor import Tensor, as_tensor, wrap
+from strida.array.types import cast
 from strida.core import dtypes
 from strida.core.dtypes import Array
-from strida.core.errors import DTypeError, ShapeError, blame
+from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.core.spec import Spec
-from strida.graph.ir import Function, Value
+from strida.graph.ir import Builder, Function, Value
 from strida.ops import registry
 from strida.ops.definition import numbered
 from strida.ops.registry import Emit
 from strida.transforms import trees
 from strida.transforms.gradients import vjp
-from strida.transforms.recorder import Recorder, Traced, tracing
+from strida.transforms.recorder import Recorder, Traced, as_number, tracing
 
 __all__ = ["cond", "while_loop"]
 
@@ -33,12 +34,19 @@ def cond(
     """
     with blame("cond"):
         test = _checked_predicate(predicate)
+        if not (callable(if_true) and callable(if_false)):
+            raise DTypeError("the branches must be functions; to choose between arrays, use where")
     if not isinstance(test, Symbolic):
         return (if_true if test else if_false)(*operands)
-    first = _Subgraph(lambda: if_true(*operands), [])
-    second = _Subgraph(lambda: if_false(*operands), [], first.structure, "if_false's result")
-    captured, branches = _with_all_captures([first, second])
-    return trees.unflatten(first.structure, _emit_all("cond", [test, *captured], branches))
+    leaves, structure = trees.flatten(operands)
+    # Each branch gets lists and dicts of its own, which it may change.
+    first = _Subgraph(lambda: if_true(*trees.unflatten(structure, leaves)), [])
+    second = _Subgraph(
+        lambda: if_false(*trees.unflatten(structure, leaves)), [], first, "cond: if_false's result"
+    )
+    kinds = list(map(_Kind.joined, first.kinds, second.kinds))
+    captured, branches = _with_all_captures([first.giving(kinds), second.giving(kinds)])
+    return first.rebuilt(_emit_all("cond", [test, *captured], branches), kinds)
 
 
 def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
@@ -47,26 +55,31 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], stat
     In a graph the body is traced once, and must keep the state's structure, shapes and types.
     """
     while not any(isinstance(leaf, Traced) for leaf in trees.flatten(state)[0]):
-        test = condition(state)
+        test = _loop_test(condition, state)
         if isinstance(test, Symbolic):
             break
         if not test:
             return state
         state = body(state)
-    leaves, structure = trees.flatten(state)
-    carried = [as_tensor(leaf) for leaf in leaves]
-    specs = [Spec(x.shape, x.dtype) for x in carried]
+    start = _Result(state)
+    kinds = start.kinds
+    # A Python number in the state takes the type that the body gives it, so this may take turns.
+    while True:
+        step = _Subgraph(lambda *xs: body(start.rebuilt(xs)), kinds, start, "while_loop: the state")
+        pairs = zip(kinds, step.kinds, strict=True)
+        kinds, before = [old.joined(new) if old.is_weak else old for old, new in pairs], kinds
+        if kinds == before:
+            break
+    check = _Subgraph(lambda *xs: _loop_test(condition, start.rebuilt(xs)), kinds)
+    captured, functions = _with_all_captures([check, step.giving(kinds)])
+    carried = [cast(x, kind.spec.dtype) for x, kind in zip(start.leaves, kinds, strict=True)]
+    return start.rebuilt(_emit_all("while_loop", [*carried, *captured], functions), kinds)
 
-    def test_of(*values: Tensor) -> Tensor:
-        result = condition(trees.unflatten(structure, values))
-        with blame("while_loop"):
-            return _checked_predicate(result)
 
-    step = _Subgraph(
-        lambda *xs: body(trees.unflatten(structure, xs)), specs, structure, "the state"
-    )
-    captured, functions = _with_all_captures([_Subgraph(test_of, specs), step])
-    return trees.unflatten(structure, _emit_all("while_loop", [*carried, *captured], functions))
+def _loop_test(condition: Callable[[Any], Any], state: Any) -> Tensor:
+    result = condition(state)
+    with blame("while_loop"):
+        return _checked_predicate(result)
 
 
 def _checked_predicate(predicate: Any) -> Tensor:
@@ -87,23 +100,74 @@ def _emit_all(op: str, inputs: Sequence[Any], attributes: Any) -> tuple[Tensor, 
     return results if isinstance(results, tuple) else (results,)
 
 
-_ANY = object()
+class _Kind(NamedTuple):
+    spec: Spec
+    is_weak: bool  # Whether it stands for a Python number.
+
+    @classmethod
+    def of(cls, leaf: Any) -> "_Kind":
+        x = as_tensor(leaf)
+        is_weak = type(leaf) in (int, float, complex) or (isinstance(x, Symbolic) and x.is_weak)
+        return cls(Spec(x.shape, x.dtype), is_weak)
+
+    def joined(self, other: "_Kind") -> "_Kind":
+        """What can stand for both. Two arrays that differ are left for the shape rule to refuse."""
+        if not (self.is_weak or other.is_weak):
+            return self
+        dtype = dtypes.promoted(self._sample, other._sample)
+        return _Kind(Spec(self.spec.shape, dtype), self.is_weak and other.is_weak)
+
+    @property
+    def _sample(self) -> Any:
+        return self.spec.dtype.type().item() if self.is_weak else self.spec.dtype
 
 
-class _Subgraph:
+class _Result:
+    """Nested arrays and numbers. A None among them stays None."""
+
+    def __init__(self, tree: Any, like: "_Result | None" = None, role: str = "") -> None:
+        every, self.structure = trees.flatten(tree)
+        every = every if like is None else trees.leaves_like(like.structure, tree, role)
+        self.are_none: list[bool] = [leaf is None for leaf in every]
+        if like is not None and like.are_none != self.are_none:
+            raise ArgumentError(f"{role} must have None in the same places")
+        self.leaves = [leaf for leaf in every if leaf is not None]
+        self.kinds = list(map(_Kind.of, self.leaves))
+
+    def rebuilt(self, values: Sequence[Tensor], kinds: Sequence[_Kind] | None = None) -> Any:
+        if kinds is not None:
+            values = [as_number(x) if k.is_weak else x for x, k in zip(values, kinds, strict=True)]
+        rest = iter(values)
+        return trees.unflatten(self.structure, (None if n else next(rest) for n in self.are_none))
+
+
+class _Subgraph(_Result):
     def __init__(
-        self, f: Callable[..., Any], specs: Sequence[Spec], like: Any = _ANY, role: str = ""
+        self,
+        f: Callable[..., Any],
+        inputs: Sequence[_Kind],
+        like: _Result | None = None,
+        role: str = "",
     ) -> None:
         self.recorder = Recorder(is_nested=True)
         token = BRANCH.set(self.recorder)
         try:
             with tracing(self.recorder):
-                result = f(*map(self.recorder.input, specs))
-                leaves, self.structure = trees.flatten(result)
-                leaves = leaves if like is _ANY else trees.leaves_like(like, result, role)
-                self.function = self.recorder.function(leaves)
+                super().__init__(f(*(self.recorder.input(*kind) for kind in inputs)), like, role)
+                self.function = self.recorder.function(self.leaves)
         finally:
             BRANCH.reset(token)
+
+    def giving(self, kinds: Sequence[_Kind]) -> "_Subgraph":
+        """With each number among its results converted, where that drops no fraction."""
+        builder, outputs = Builder(), []
+        for value, own, kind in zip(self.function.outputs, self.kinds, kinds, strict=True):
+            fits = dtypes.kind_rank(value.dtype) <= dtypes.kind_rank(kind.spec.dtype)
+            outputs.append(builder.cast(value, kind.spec.dtype) if own.is_weak and fits else value)
+        self.function = Function(
+            self.function.inputs, [*self.function.nodes, *builder.nodes], outputs
+        )
+        return self
 
 
 def _with_all_captures(graphs: Sequence[_Subgraph]) -> tuple[list[Symbolic], tuple[Function, ...]]:

@@ -40,6 +40,8 @@ def register(
     with blame("register"):
         if not isinstance(name, str) or not name.isidentifier() or name == "loop":
             raise ArgumentError(f"the name must be an identifier other than 'loop', not {name!r}")
+        if not all(map(callable, [infer, reference, gradient or infer])):
+            raise DTypeError("infer, reference and gradient must be functions")
         needs = frozenset(["dy", *grad_needs] if gradient else [])
         for need in needs:
             shapes.one_of(need, ("dy", "x", "y"), "each of grad_needs")

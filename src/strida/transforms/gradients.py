@@ -114,6 +114,8 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
 def _differentiated(name: str, f: Callable[..., Any], argnums: Any, has_aux: bool) -> Any:
     with blame(name):
         chosen = shapes.as_ints(argnums, "argnums")
+        if not callable(f):
+            raise DTypeError(f"it takes a function, not a {type(f).__name__}")
 
     @functools.wraps(f)
     def call(*arguments: Any, **options: Any) -> Any:

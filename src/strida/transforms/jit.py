@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-from array import ArrayType
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -13,13 +12,13 @@ import numpy as np
 from strida.array.devices import CPU
 from strida.array.on_device import any_stored, common_device, on_device
 from strida.array.stored import from_device
-from strida.array.symbolic import any_symbolic
+from strida.array.symbolic import Symbolic, any_symbolic
 from strida.array.tensor import Tensor, as_array, as_tensor, wrap
 from strida.array.views import broadcast_to
 from strida.core import shapes
 from strida.core.device import Device
 from strida.core.dtypes import FLOAT32, FLOAT64, INT64, PYTHON_NUMBERS, Array
-from strida.core.errors import ArgumentError, DTypeError, blame
+from strida.core.errors import ArgumentError, DTypeError, TracingError, blame
 from strida.core.spec import Spec
 from strida.graph.executable import Compiled
 from strida.graph.ir import Function
@@ -31,7 +30,6 @@ __all__ = ["elementwise", "jit"]
 
 REMEMBERED_PLANS = 256
 WEAK = (int, float, complex)
-BUFFERS = (memoryview, bytearray, ArrayType)
 STATIC, ARRAY, NUMBER = range(3)
 
 
@@ -43,11 +41,6 @@ class _Plan(NamedTuple):
 
 
 _COMPUTED = object()
-
-
-def _is_array(leaf: Any) -> bool:
-    kind = type(leaf)
-    return issubclass(kind, BUFFERS) or hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")
 
 
 class Jitted:
@@ -69,6 +62,9 @@ class Jitted:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         leaves, structure, fixed = self._flatten(arguments, options)
         if IS_TRACING.get() or any_symbolic(leaves):
+            # It becomes part of the outer trace, and still gets tensors that it cannot write to.
+            given = [x if n in fixed else _read_only(x) for n, x in enumerate(leaves)]
+            arguments, options = trees.unflatten(structure, given)
             return self._f(*arguments, **options)
         plan, arrays = self._plan(leaves, structure, fixed)
         device = plan.compiled.device
@@ -87,7 +83,7 @@ class Jitted:
         leaves, structure, fixed = self._flatten(arguments, options)
         plan, _ = self._plan(leaves, structure, fixed)
         names = [*_positional_names(self._f, len(arguments)), *options]
-        parts = [*structure[2][0][2], *structure[2][1][2]]
+        parts = [trees.flatten(value)[1] for value in (*arguments, *options.values())]
         paths = [path for pair in zip(parts, names, strict=True) for path in trees.paths(*pair)]
         inputs = [paths[n] for n, leaf in enumerate(leaves) if _role(leaf, n in fixed) != STATIC]
         results = zip(trees.paths(plan.structure, "result"), plan.results, strict=True)
@@ -148,6 +144,8 @@ class Jitted:
         recorder = Recorder(device, constants=self._constants)
         specs = (Spec(array.shape, array.dtype) for array in arrays)
         roles = [_role(leaf, position in fixed) for position, leaf in enumerate(leaves)]
+        free = [leaf for n, leaf in enumerate(leaves) if n not in fixed]
+        _refuse_hidden_arrays(free, "an argument", ", or name it in static_argnames to freeze them")
         traced = [
             leaf if role == STATIC else recorder.input(next(specs), is_weak=role == NUMBER)
             for leaf, role in zip(leaves, roles, strict=True)
@@ -155,10 +153,11 @@ class Jitted:
         arguments, options = trees.unflatten(structure, traced)
         with tracing(recorder):
             results, result_structure = trees.flatten(self._f(*arguments, **options))
+            _refuse_hidden_arrays(results, "a result")
             with blame("jit"):
-                function = recorder.function([leaf for leaf in results if _is_array(leaf)])
+                function = recorder.function([leaf for leaf in results if trees.is_array(leaf)])
         compiled = Compiled(function, device, optimize=True, tune=self._tune)
-        marked = [_COMPUTED if _is_array(leaf) else leaf for leaf in results]
+        marked = [_COMPUTED if trees.is_array(leaf) else leaf for leaf in results]
         return _Plan(function, compiled, result_structure, marked)
 
 
@@ -168,7 +167,20 @@ def _role(leaf: Any, is_fixed: bool) -> int:
     kind = type(leaf)
     if kind is Tensor or kind is np.ndarray:
         return ARRAY
-    return NUMBER if kind in WEAK else ARRAY if _is_array(leaf) else STATIC
+    return NUMBER if kind in WEAK else ARRAY if trees.is_array(leaf) else STATIC
+
+
+def _read_only(leaf: Any) -> Any:
+    is_concrete = trees.is_array(leaf) and not isinstance(leaf, Symbolic)
+    return broadcast_to(tensor := as_tensor(leaf), tensor.shape) if is_concrete else leaf
+
+
+def _refuse_hidden_arrays(leaves: Sequence[Any], role: str, advice: str = "") -> None:
+    for leaf in filter(trees.hides_arrays, leaves):
+        raise TracingError(
+            f"jit: {role} is a {type(leaf).__name__} with arrays in it, which jit cannot follow; "
+            f"make it a dataclass or a dict{advice}"
+        )
 
 
 def _device_of(leaves: list[Any], fixed: set[int]) -> Device:
@@ -216,6 +228,8 @@ def jit(
         return functools.partial(jit, static_argnames=static_argnames, tune=tune)
     if not callable(f):
         raise DTypeError(f"jit: it takes a function, not a {type(f).__name__}")
+    if not isinstance(static_argnames, Iterable):
+        raise DTypeError(f"jit: static_argnames takes names, not {static_argnames!r}")
     return Jitted(f, static_argnames, tune)
 
 
@@ -226,16 +240,18 @@ def elementwise(f: Callable[..., Any]) -> Callable[..., Tensor]:
     """
 
     @jit
-    def compiled(*inputs: Any) -> Any:
+    def compiled(*inputs: Any, **options: Any) -> Any:
         with blame("elementwise"):
             shape = shapes.broadcast(*(x.shape for x in inputs if isinstance(x, Tensor)))
-        result = f(*inputs)
+        result = f(*inputs, **options)
         if isinstance(result, tuple):
             return tuple(broadcast_to(part, shape) for part in result)
         return broadcast_to(result, shape)
 
     @functools.wraps(f)
-    def mapped(*arrays: Any) -> Any:
-        return compiled(*[x if type(x) in PYTHON_NUMBERS else as_tensor(x) for x in arrays])
+    def mapped(*arrays: Any, **options: Any) -> Any:
+        return compiled(
+            *[x if type(x) in PYTHON_NUMBERS else as_tensor(x) for x in arrays], **options
+        )
 
     return mapped

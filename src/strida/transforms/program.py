@@ -36,7 +36,10 @@ class Graph:
     @composite
     def input(self, name: str, shape: Any, dtype: Any = dtypes.FLOAT32) -> Tensor:
         _check_new(name, self._inputs, "input")
-        traced = self._recorder.input(Spec(shapes.as_shape(shape), dtypes.as_dtype(dtype)))
+        spec = Spec(shapes.as_shape(shape), dtypes.as_dtype(dtype))
+        if spec.nbytes >= 2**63:
+            raise ShapeError(f"{spec} is larger than any memory can be")
+        traced = self._recorder.input(spec)
         self._inputs.append(name)
         return traced
 

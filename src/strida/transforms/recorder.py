@@ -14,7 +14,7 @@ from strida.array.operands import as_tensors, snapshot
 from strida.array.symbolic import Symbolic, Trace, check_open
 from strida.array.tensor import Tensor, as_tensor
 from strida.core.device import Device
-from strida.core.dtypes import PYTHON_NUMBERS, Array
+from strida.core.dtypes import INT64, PYTHON_NUMBERS, Array
 from strida.core.errors import TracingError
 from strida.core.spec import UNKNOWN, Spec
 from strida.graph.ir import Builder, Function, Value, constant
@@ -38,7 +38,10 @@ def tracing(trace: Trace) -> Iterator[None]:
 
 class Traced(Symbolic):
     __slots__ = ("_value",)
-    _advice = "Under jit, name an argument in static_argnames to keep it an ordinary Python value"
+    _advice = (
+        "NumPy's functions and arrays need data, so use strida's: sd.sum(x), sd.stack([x, y]), "
+        "sd.asarray(table)[x], or y = y + x for y += x. An option can be named in static_argnames"
+    )
 
     def __init__(self, trace: "Recorder", value: Value) -> None:
         self._trace, self._value, self._spec = trace, value, value.spec
@@ -67,20 +70,37 @@ class TracedNumber(Traced):
         )
 
 
-def _staying_weak(method: Callable[..., Any]) -> Callable[..., Any]:
+def as_number(x: Tensor) -> Tensor:
+    return TracedNumber(x._trace, x._value) if type(x) is Traced else x  # type: ignore[arg-type]
+
+
+def _staying_weak(name: str, counts_bools: bool) -> Callable[..., Any]:
+    method = getattr(Tensor, name)
+
     def call(x: TracedNumber, *others: Any) -> Any:
-        result = method(x, *others)
-        if all(type(other) in PYTHON_NUMBERS or type(other) is TracedNumber for other in others):
-            return TracedNumber(result._trace, result._value)
-        return result
+        if not all(
+            type(other) in PYTHON_NUMBERS or type(other) is TracedNumber for other in others
+        ):
+            return method(x, *others)
+        is_counted = counts_bools and x.dtype.kind == "b"  # True + True is 2.
+        return as_number(method(as_number(x.astype(INT64)) if is_counted else x, *others))
 
     return call
 
 
-for _name in ("abs", "neg", "pos", *methods.ARITHMETIC, *(f"r{n}" for n in methods.ARITHMETIC)):
-    setattr(TracedNumber, f"__{_name}__", _staying_weak(getattr(Tensor, f"__{_name}__")))
-for _name in methods.ARITHMETIC:  # `n += 1` makes a new number.
-    setattr(TracedNumber, f"__i{_name}__", getattr(TracedNumber, f"__{_name}__"))
+def _define_number_methods() -> None:
+    for name in ("abs", "neg", "pos", *methods.COMPARISONS):
+        setattr(TracedNumber, f"__{name}__", _staying_weak(f"__{name}__", counts_bools=True))
+    for name in methods.ARITHMETIC:
+        forward, reflected = (
+            _staying_weak(f"__{side}{name}__", counts_bools=name not in ("and", "or", "xor"))
+            for side in ("", "r")
+        )
+        for side, method in (("", forward), ("i", forward), ("r", reflected)):
+            setattr(TracedNumber, f"__{side}{name}__", method)
+
+
+_define_number_methods()
 
 
 class Recorder(Trace):

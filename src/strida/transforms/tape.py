@@ -4,6 +4,7 @@ It applies each operator at once, one level down: eagerly, or into a graph or an
 backward pass applies the gradient rules at that level too, so gradients compile and nest.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +37,9 @@ class Tracked(Symbolic):
     def __init__(self, tape: "Tape", primal: Tensor, number: int) -> None:
         self._trace, self._primal, self._number = tape, primal, number
         self._spec = Spec(primal.shape, primal.dtype)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._primal, spec)
 
     @property
     def device(self) -> Device:
@@ -114,15 +118,48 @@ class Tape(Trace):
 
     def backward(self, gradients: dict[int, Tensor], keep: bool) -> dict[int, Tensor]:
         """From the gradients of some values to those of the inputs, both by number."""
-        entries = list(self.entries) if keep else self.entries
+        entries, sums = list(self.entries) if keep else self.entries, _Sums(gradients)
         while entries:
             entry = entries.pop()
-            if not any(number in gradients for number, _ in entry.results):
+            incoming = [sums.take(number) for number, _ in entry.results]
+            if all(dy is None for dy in incoming):
                 continue
-            for number, dx in zip(entry.inputs, _input_gradients(entry, gradients), strict=True):
+            if entry.operator.name == "index":
+                sums.add_slice(entry, incoming[0])
+                continue
+            for number, dx in zip(entry.inputs, _input_gradients(entry, incoming), strict=True):
                 if number is not None and dx is not None:
-                    gradients[number] = gradients[number] + dx if number in gradients else dx
-        return gradients
+                    sums.add(number, dx)
+        return sums.take_all()
+
+
+class _Sums:
+    """Gradients so far. Those of slices wait, or each would need a whole array of zeros."""
+
+    def __init__(self, whole: dict[int, Tensor]) -> None:
+        self._whole = whole
+        self._slices: dict[int | None, list[tuple[Entry, Any]]] = defaultdict(list)
+
+    def add(self, number: int, dx: Tensor) -> None:
+        self._whole[number] = self._whole[number] + dx if number in self._whole else dx
+
+    def add_slice(self, entry: Entry, dy: Any) -> None:
+        self._slices[entry.inputs[0]].append((entry, dy))
+
+    def take(self, number: int | None) -> Tensor | None:
+        if number is None:
+            return None
+        if parts := self._slices.pop(number, None):
+            entries, values = zip(*parts, strict=True)
+            shape, keys = entries[0].specs[0].shape, [entry.attributes[0] for entry in entries]
+            if len(parts) == 1:
+                self.add(number, emit("embed", values, (shape, "index", tuple(keys))))
+            else:
+                self.add(number, emit("add_slices", values, (shape, tuple(keys))))
+        return self._whole.pop(number, None)
+
+    def take_all(self) -> dict[int, Any]:
+        return {n: self.take(n) for n in [*(self._whole.keys() | self._slices.keys())] if n}
 
 
 def _kept(x: Tensor) -> Tensor:
@@ -137,20 +174,16 @@ def _owner(x: Tensor) -> Any:
     return base if isinstance(base, np.ndarray) else x._array
 
 
-def _input_gradients(entry: Entry, gradients: dict[int, Tensor]) -> Sequence[Any]:
+def _input_gradients(entry: Entry, given: Sequence[Tensor | None]) -> Sequence[Any]:
     operator = entry.operator
     if operator.gradient is None:
         raise TracingError(
             f"{operator.name} has no gradient; pass its inputs through sd.stop_gradient to treat "
             "its result as a constant"
         )
-    device = next(
-        gradients[n]._peer_device for n, _ in entry.results if n is not None and n in gradients
-    )
-    incoming = [
-        gradients.pop(number) if number in gradients else _zeros(spec, device)
-        for number, spec in entry.results
-    ]
+    device = next(dy._peer_device for dy in given if dy is not None)
+    pairs = zip(given, entry.results, strict=True)
+    incoming = [_zeros(spec, device) if dy is None else dy for dy, (_, spec) in pairs]
     return operator.gradient(
         emit, entry.saved | numbered("dy", incoming), entry.specs, entry.attributes
     )

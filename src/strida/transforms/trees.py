@@ -1,13 +1,18 @@
-"""Nested lists, tuples and dicts. Everything else is a leaf."""
+"""Nested lists, tuples, dicts, and dataclasses that hold arrays. Everything else is a leaf."""
 
+import dataclasses
+from array import ArrayType
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import Any, TypeAlias
 
 from strida.core.errors import ArgumentError
 
-# None for a leaf, or else (type, a dict's keys or None, the children's structures).
+# None for a leaf, or else (type, the keys or None, the children's structures).
 Structure: TypeAlias = Any
+
+BUFFERS = (memoryview, bytearray, ArrayType)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -20,8 +25,32 @@ def _collect(tree: Any, leaves: list[Any]) -> Structure:
         return type(tree), None, tuple([_collect(child, leaves) for child in tree])
     if isinstance(tree, dict):
         return type(tree), tuple(tree), tuple([_collect(child, leaves) for child in tree.values()])
+    if hasattr(tree, "__dataclass_fields__") and (fields := _fields_with_arrays(tree)):
+        return type(tree), tuple(fields), _collect(list(fields.values()), leaves)[2]
     leaves.append(tree)
     return None
+
+
+def is_array(leaf: Any) -> bool:
+    kind = type(leaf)
+    return issubclass(kind, BUFFERS) or hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")
+
+
+def _fields(instance: Any) -> dict[str, Any]:
+    return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+
+
+def _fields_with_arrays(instance: Any) -> dict[str, Any] | None:
+    """A dataclass of options alone, such as a PoolConfig, stays whole."""
+    fields = {} if isinstance(instance, type) else _fields(instance)
+    return fields if any(map(is_array, flatten(fields)[0])) else None
+
+
+def hides_arrays(leaf: Any) -> bool:
+    """Whether it is some other object, with arrays among its attributes."""
+    if is_array(leaf) or isinstance(leaf, type | ModuleType):
+        return False
+    return any(map(is_array, flatten(getattr(leaf, "__dict__", None))[0]))
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -33,6 +62,11 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, keys, children = structure
     items = [_build(child, leaves) for child in children]
+    if hasattr(kind, "__dataclass_fields__"):
+        instance = object.__new__(kind)
+        for key, item in zip(keys, items, strict=True):
+            object.__setattr__(instance, key, item)
+        return instance
     if keys is not None:
         return (OrderedDict if kind is OrderedDict else dict)(zip(keys, items, strict=True))
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
@@ -41,8 +75,11 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
 def leaves_like(structure: Structure, tree: Any, role: str) -> list[Any]:
     """What `tree` has where `structure` has its leaves. Lists pass for tuples."""
     if structure is None:
+        if isinstance(tree, tuple | list | dict) and any(map(is_array, flatten(tree)[0])):
+            raise ArgumentError(f"{role} must be one array, not a {type(tree).__name__}")
         return [tree]
-    _, keys, children = structure
+    kind, keys, children = structure
+    tree = _fields(tree) if type(tree) is kind and dataclasses.is_dataclass(kind) else tree
     if keys is None and not (isinstance(tree, tuple | list) and len(tree) == len(children)):
         raise ArgumentError(f"{role} must be a list or tuple of {len(children)}, not {_kind(tree)}")
     if keys is not None and not (isinstance(tree, dict) and tree.keys() == set(keys)):

@@ -35,6 +35,7 @@ INSTRUCTIONS_PER_ACCESS = 6
 WANTED_CHUNKS = 64
 # With fewer rows than this, long rows are shared among chunks.
 FEWEST_ROWS = 8
+SHORTEST_ROW = 4
 # Where an array runs across the lines, a chunk is a tile this wide, which stays in the cache.
 TILE_WIDTH = 32
 # Each part of a fold across lines costs a line of memory, so it should cover this many.
@@ -91,6 +92,8 @@ class _Nest:
         axes = axes_of(loop.shape, arrays, loop_order(loop.shape, arrays), loop.axes)
         # Stages need a whole row at a time, which only vectors along the row give.
         candidates = [n for n, axis in enumerate(axes) if axis.is_folded or self.traits.stages == 1]
+        if self.traits.stages == 1 and len(axes) > 1 and _is_short_fold(*axes[-2:]):
+            candidates.pop()
         self.inner = axes.pop(candidates[-1]) if axes else Axis(1, (1,) * len(arrays))
         self.kept = [axis for axis in axes if not axis.is_folded]
         self.folded = [axis for axis in axes if axis.is_folded]
@@ -170,6 +173,11 @@ class _Nest:
             return Launch(across.generate, form, sizes, chunks, across.scratch_bytes(form))
         scratch, more = along.scratch_bytes(form, volume(self.folded), self.inner.size)
         return Launch(along.generate, form, sizes | more, chunks, scratch)
+
+
+def _is_short_fold(outer: Axis, inner: Axis) -> bool:
+    """Such as over the colours of each pixel, which would leave most lanes empty."""
+    return inner.is_folded and not outer.is_folded and inner.size <= SHORTEST_ROW < outer.size
 
 
 def _in_two_launches(nest: _Nest, shared: SharedFold) -> list[Launch]:

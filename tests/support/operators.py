@@ -252,6 +252,12 @@ def _products():
         yield case("vecdot", shapes)
 
 
+def _convolutions():
+    yield case("conv", [(2, 4, 5), (6, 2, 3)], (2,), ((1, 2),), (1,), 2, False)
+    yield case("conv", [(1, 2, 4, 3), (3, 2, 2, 2)], (1, 1), ((0, 0), (3, 0)), (2, 1), 1, False)
+    yield case("conv", [(0, 2, 4), (3, 2, 2)], (1,), ((0, 0),), (1,), 1, False)
+
+
 def _linalg():
     for shape in SQUARES:
         for name in ["det", "slogdet", "inv", "eig", "eigvals"]:
@@ -279,5 +285,5 @@ def _linalg():
 
 CASES = [
     *_elementwise(), *_reductions(), *_views(), *_arranging(), *_indexing(), *_searching(),
-    *_products(), *_linalg(),
+    *_products(), *_convolutions(), *_linalg(),
 ]  # fmt: skip

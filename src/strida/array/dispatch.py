@@ -153,6 +153,10 @@ def emit(name: str, inputs: Sequence[Any], attributes: Any) -> Any:
         return record(operator, inputs, attributes)
     if isinstance(operator, ArrayOperator) and operator.in_numpy:
         return compute_all(operator, inputs, *attributes)
+    if name == "conv":  # It takes several launches and a workspace, as only a program has.
+        with blame(name):
+            tensors = list(map(as_tensor, inputs))
+            return on_device.run(name, tensors, attributes, on_device.common_device(tensors))[0]
     return apply(name, inputs, _unchanged, (attributes,))
 
 

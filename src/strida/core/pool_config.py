@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -87,6 +87,18 @@ class PoolConfig:
                     sliding(shape[axis], window, stride, dilation, padding, self.ceil_mode)
                 )
         return Geometry(shape, axes, tuple(windows))
+
+    def _spelled_out(self, spatial: Shape, windows: Shape) -> tuple[Any, Any, Any]:
+        """The stride, the (before, after) padding and the dilation of each axis."""
+        rank, given = len(spatial), cast(Any, self)
+        strides = per_axis(given.stride, rank, "stride")
+        dilations = per_axis(given.dilation, rank, "dilation")
+        axes = enumerate(zip(spatial, windows, strides, dilations, strict=True))
+        paddings = tuple(
+            self._padding_of(position, rank, size, (window - 1) * dilation + 1, stride)
+            for position, (size, window, stride, dilation) in axes
+        )
+        return strides, paddings, dilations
 
     def _padding_of(
         self, position: int, rank: int, size: int, extent: int, stride: int

@@ -19,5 +19,9 @@ def whole_number(name: str, default: int, least: int) -> int:
     return int(text)
 
 
+def allows_winograd() -> bool:
+    return bool(whole_number("STRIDA_WINOGRAD", 1, least=0))
+
+
 def debug_level() -> int:
     return whole_number("STRIDA_DEBUG", 0, least=0)

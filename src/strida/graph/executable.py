@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
 
 from strida import ops
 from strida.core import settings
@@ -17,10 +16,11 @@ from strida.core.spec import Strided
 from strida.graph import arena
 from strida.graph.fusion import fuse
 from strida.graph.host_steps import HostStep, explain
-from strida.graph.ir import Function, Value
+from strida.graph.ir import Function
 from strida.graph.layout import ARENA, CONSTANT, COUNTER
 from strida.graph.lowering import BYTE, Lowering, Problem, Step
 from strida.graph.passes import run_passes
+from strida.graph.passes.direct import with_direct_convolutions
 from strida.graph.printing import as_text
 from strida.graph.tuning import Tuner
 from strida.kernel.calling import NO_ARRAY, Launch
@@ -47,8 +47,11 @@ def _collector_paused() -> Iterator[None]:
 class Compiled:
     """A function after its passes. It is lowered for the strides that its inputs have."""
 
-    def __init__(self, function: Function, device: Device, optimize: bool, tune: bool) -> None:
-        self.device, self.optimize, self.tune = device, optimize, tune
+    def __init__(
+        self, function: Function, device: Device, optimize: bool, tune: bool, winograd: bool = True
+    ) -> None:
+        self.device, self.optimize, self.tune, self.winograd = device, optimize, tune, winograd
+        function = function if winograd else with_direct_convolutions(function)
         with _collector_paused():
             self.function = fuse(run_passes(function, optimize), optimize)
         if settings.debug_level() >= settings.DEBUG_GRAPHS:
@@ -87,7 +90,10 @@ class Compiled:
 
     def subgraphs(self, problem: Problem) -> tuple["Compiled", ...]:
         functions = problem.attributes if problem.op in ops.CONTROL_FLOW else ()
-        return tuple(Compiled(each, self.device, self.optimize, self.tune) for each in functions)
+        return tuple(
+            Compiled(each, self.device, self.optimize, self.tune, self.winograd)
+            for each in functions
+        )
 
 
 class Executable:
@@ -161,10 +167,6 @@ def _assign_memory(lowered: Lowering, inputs: int) -> int:
     return arena.lay_out(inside)
 
 
-# Plans for different shapes share a device's copy of each constant.
-_uploaded: WeakKeyDictionary[Value, dict[Device, Any]] = WeakKeyDictionary()
-
-
 def _place_constants(lowered: Lowering, device: Device, first_array: int) -> list[Any]:
     """On the host a constant is just an address. Elsewhere it is one of a run's arrays."""
     arrays: list[Any] = []
@@ -173,11 +175,10 @@ def _place_constants(lowered: Lowering, device: Device, first_array: int) -> lis
         if device.is_host:
             place.buffer.start = value.data.ctypes.data
             continue
-        copies = _uploaded.setdefault(value, {})
-        if device not in copies:
-            copies[device] = device.from_host(value.data)
+        if device not in value.derived:
+            value.derived[device] = device.from_host(value.data)
         place.buffer.array = first_array + len(arrays)
-        arrays.append(copies[device])
+        arrays.append(value.derived[device])
     return arrays
 
 

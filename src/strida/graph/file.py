@@ -35,6 +35,7 @@ class Saved(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     optimize: bool
+    winograd: bool
 
 
 def _require_path(path: Any) -> None:
@@ -117,7 +118,12 @@ def read(path: Any) -> Saved:
     try:
         fields = json.loads(description)
         function = _Reader(fields["constants"], blobs).function(fields["function"])
-        saved = Saved(function, fields["inputs"], fields["outputs"], bool(fields["optimize"]))
+        saved = Saved(
+            function,
+            fields["inputs"],
+            fields["outputs"],
+            *(bool(fields[key]) for key in ("optimize", "winograd")),
+        )
         if (len(saved.inputs), len(saved.outputs)) != (len(function.inputs), len(function.outputs)):
             raise ValueError("its names do not match its inputs and outputs")
     except StridaError as error:

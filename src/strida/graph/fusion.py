@@ -166,7 +166,9 @@ def _is_map(node: Node, most_cost: int) -> bool:
 
 
 def _is_anchor(node: Node) -> bool:
-    is_kind = node.op in POOLING or (node.op == "matmul" and node.outputs[0].dtype.kind != "c")
+    is_kind = node.op in POOLING or (
+        node.op in ("conv", "matmul") and node.outputs[0].dtype.kind != "c"
+    )
     return is_kind and 0 not in node.outputs[0].shape
 
 

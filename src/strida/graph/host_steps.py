@@ -58,7 +58,7 @@ def _view(place: Place, device: Device, arrays: tuple[Any, ...]) -> Any:
         return device.allocator(form)()
     if not device.is_host:
         return DeviceArray.of(arrays[array].memory, arrays[array].offset + offset, form)
-    owner = place.buffer.data if array == NO_ARRAY else arrays[array]
+    owner = place.buffer.value if array == NO_ARRAY else arrays[array]
     interface = {
         "version": 3,
         "data": (offset + (0 if array == NO_ARRAY else arrays[array].ctypes.data), False),

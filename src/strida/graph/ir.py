@@ -10,16 +10,20 @@ from strida.core.dtypes import Array, DType
 from strida.core.errors import ModelError
 from strida.core.spec import Shape, Spec
 
+_NOTHING: dict[Any, Any] = {}
+
 
 class Value:
     """An input, a node's result, or with `data` a constant, which any function may use."""
 
-    __slots__ = ("__weakref__", "data", "dtype", "shape", "spec")
+    __slots__ = ("__weakref__", "data", "derived", "dtype", "shape", "spec")
 
     def __init__(self, spec: Spec, data: Array | None = None) -> None:
         self.spec, self.data = spec, data
         self.shape: Shape = spec.shape
         self.dtype: DType = spec.dtype
+        # What has been worked out from a constant, for the plans of other shapes to share.
+        self.derived: dict[Any, Any] = {} if data is not None else _NOTHING
 
     def __repr__(self) -> str:
         return f"<{self.spec}>"

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from strida.core import shapes
-from strida.core.dtypes import Array
 from strida.core.spec import Shape, Strided
+from strida.graph.ir import Value
 
 ARENA, INPUT, CONSTANT, RESULT, COUNTER = "arena", "input", "constant", "result", "counter"
 
@@ -13,10 +13,10 @@ ARENA, INPUT, CONSTANT, RESULT, COUNTER = "arena", "input", "constant", "result"
 class Buffer:
     """A stretch of memory. Until a run's arrays are laid out, it has no address."""
 
-    __slots__ = ("array", "data", "first_step", "kind", "last_step", "nbytes", "start")
+    __slots__ = ("array", "first_step", "kind", "last_step", "nbytes", "start", "value")
 
-    def __init__(self, kind: str, nbytes: int = 0, data: Array | None = None) -> None:
-        self.kind, self.nbytes, self.data = kind, nbytes, data
+    def __init__(self, kind: str, nbytes: int = 0, value: Value | None = None) -> None:
+        self.kind, self.nbytes, self.value = kind, nbytes, value  # A constant has a value.
         self.first_step = self.last_step = -1
         # Which of a run's arrays holds it, and from which byte.
         self.array = self.start = 0

@@ -8,13 +8,17 @@ import numpy as np
 
 from strida import ops
 from strida.core.device import Device
-from strida.core.spec import Spec, Strided
+from strida.core.dtypes import is_half
+from strida.core.spec import Shape, Spec, Strided
 from strida.graph.ir import Function, Node, Value, number
 from strida.graph.layout import ARENA, CONSTANT, COUNTER, INPUT, RESULT, VIEWS, Buffer, Place
+from strida.graph.packing import packed_constant
 from strida.kernel.calling import Launch
 from strida.ops.expression import Expression, Loop, Term
+from strida.ops.pooling import FAMILY as POOLING
 
 BYTE = np.dtype("uint8")
+SHORTEST_PART_IN_PLACE = 16
 
 
 class Problem(NamedTuple):
@@ -47,6 +51,7 @@ class Lowering:
         for position, (value, form) in enumerate(zip(function.inputs, feeds, strict=True)):
             self.places[value] = Place(Buffer(INPUT), 0, form)
             self.places[value].buffer.array = position
+        self._concats = _concats_by_part(function)
         for node in function.nodes:
             self._lower(node)
         self.results = [self._result(value) for value in function.outputs]
@@ -54,7 +59,7 @@ class Lowering:
     def _place(self, value: Value) -> Place:
         if value not in self.places:
             assert value.data is not None
-            self.buffers.append(buffer := Buffer(CONSTANT, data=value.data))
+            self.buffers.append(buffer := Buffer(CONSTANT, value=value))
             self.places[value] = self.constants[value] = Place(buffer, 0, Strided.of(value.data))
         return self.places[value]
 
@@ -93,12 +98,48 @@ class Lowering:
         inputs = list(map(self._place if node.op == "loop" else self._in_memory, node.inputs))
         has_kernel = self.device.has_kernel(node.op) and not _is_complex(node)
         order = _order_of_results(node, inputs) if has_kernel else None
-        outputs = [self._new(value.spec, order) for value in node.outputs]
-        if self._add(node.op, inputs, outputs, node.attributes, has_kernel):
+        outputs = [
+            self._home(value, order) if _writes_anywhere(node) else self._new(value.spec, order)
+            for value in node.outputs
+        ]
+        op = "linear" if self._is_linear(node, inputs) else node.op
+        if self._add(op, inputs, outputs, node.attributes, has_kernel):
             self.places.update(zip(node.outputs, outputs, strict=True))
         else:
             for part in node.parts:
                 self._lower(part)
+
+    def _is_linear(self, node: Node, inputs: Sequence[Place]) -> bool:
+        if node.op != "matmul" or inputs[1].buffer.kind != CONSTANT or _is_complex(node):
+            return False
+        left, right = inputs[0].form, inputs[1].form
+        is_plain = len(left.shape) <= 4 and len(right.shape) == 2 and not is_half(left.dtype)
+        return is_plain and self.device.has_kernel("linear")
+
+    def _home(self, value: Value, order: Sequence[int] | None) -> Place:
+        """New memory for a result. For one that is joined to others, its part of the whole."""
+        if value not in self._concats:
+            return self._new(value.spec, order)
+        concat = self._concats[value]
+        (whole,), (axis,) = concat.outputs, concat.attributes
+        if whole not in self.places:
+            self.places[whole] = self._home(whole, order)
+        start = sum(part.shape[axis] for part in concat.inputs[: concat.inputs.index(value)])
+        return _part_of(self.places[whole], axis, start, value.shape)
+
+    def _packed(self, launch: Launch, place: Place) -> Place:
+        assert launch.packs is not None
+        spec, constant = Spec((launch.packs[1],), BYTE), place.buffer.value
+        if constant is None:
+            packed = self._new(spec)
+            self._append(
+                Problem("pack", (place.form,), (packed.form,), ()), [place, packed], [launch]
+            )
+            return packed
+        key = (launch.generator, launch.form, place.offset, *launch.sizes.values())
+        if key not in constant.derived:
+            constant.derived[key] = packed_constant(self.device, launch, place)
+        return self._place(constant.derived[key])
 
     def _add(
         self,
@@ -114,14 +155,22 @@ class Lowering:
         launches = self.plan(problem) if has_kernel else None
         if has_kernel and launches is None:
             return False
+        if launches and launches[0].packs:
+            operand = launches[0].packs[0]
+            places[operand], launches = self._packed(launches[0], places[operand]), launches[1:]
         if launches and launches[0].workspace_bytes:
             places.append(self._new(Spec((launches[0].workspace_bytes,), BYTE)))
+        self._append(problem, places, launches)
+        return True
+
+    def _append(
+        self, problem: Problem, places: Sequence[Place], launches: Sequence[Launch] | None
+    ) -> None:
         for place in places:
             if place.buffer.first_step < 0:
                 place.buffer.first_step = len(self.steps)
             place.buffer.last_step = len(self.steps)
         self.steps.append(Step(problem, tuple(places), launches))
-        return True
 
     def _copy(self, source: Place, destination: Place) -> None:
         shape, dtype = destination.form.spec
@@ -144,11 +193,13 @@ class Lowering:
 
     def _concat(self, node: Node) -> Place:
         parts, (axis,) = list(map(self._place, node.inputs)), node.attributes
-        result, start = self._new(node.outputs[0].spec, _largest(parts).memory_order()), 0
+        (whole,), start = node.outputs, 0
+        result = self.places.get(whole) or self._home(whole, _largest(parts).memory_order())
         for part in parts:
-            form = part.form._replace(strides=result.form.strides)
-            self._copy(part, Place(result.buffer, start * form.strides[axis], form))
-            start += form.shape[axis]
+            destination = _part_of(result, axis, start, part.form.shape)
+            if part != destination:
+                self._copy(part, destination)
+            start += part.form.shape[axis]
         return result
 
     def _embed(self, node: Node) -> Place:
@@ -198,6 +249,26 @@ ASSEMBLED = {
 }
 
 
+def _concats_by_part(function: Function) -> dict[Value, Node]:
+    """The first concatenation of each value. Short rows are better copied than written in place."""
+    found: dict[Value, Node] = {}
+    for node in reversed(function.nodes):
+        if node.op == "concat" and node.outputs[0].dtype.kind != "c":
+            (axis,) = node.attributes
+            found.update((x, node) for x in node.inputs if x.shape[axis] >= SHORTEST_PART_IN_PLACE)
+    return {value: node for value, node in found.items() if value not in function.outputs}
+
+
+def _part_of(whole: Place, axis: int, start: int, shape: Shape) -> Place:
+    offset = whole.offset + start * whole.form.strides[axis]
+    return Place(whole.buffer, offset, whole.form._replace(shape=shape))
+
+
+def _writes_anywhere(node: Node) -> bool:
+    """Whether its results may have gaps."""
+    return node.op in ("conv", "loop", "matmul", "gather") or node.op in POOLING
+
+
 def _is_complex(node: Node) -> bool:
     return node.op != "loop" and any(value.dtype.kind == "c" for value in node.inputs)
 
@@ -212,7 +283,13 @@ def _largest(places: Sequence[Place]) -> Strided:
 def _order_of_results(node: Node, inputs: Sequence[Place]) -> Sequence[int] | None:
     """Results lie in the order of the input that matters most, so that both are read in order."""
     ndim = len(node.outputs[0].shape)
-    if node.op in ("gather", "matmul") or ndim < 2:
+    if node.op == "conv":
+        return (0, *range(2, ndim), 1)
+    if (
+        node.op == "matmul"
+        or ndim < 2
+        or (node.op == "gather" and ndim != len(node.inputs[0].shape))
+    ):
         return None
     leading = _largest(inputs) if node.op == "loop" else inputs[0].form
     return leading.with_rank(ndim).memory_order()

@@ -14,6 +14,7 @@ MOST_NAMED_TERMS = 8
 
 def label(op: str, attributes: Any) -> str:
     """The operators that a step computes."""
+    op = "matmul" if op == "linear" else op
     if isinstance(attributes, Loop):
         return _terms(attributes.expression)
     if isinstance(attributes, Fused):

@@ -15,6 +15,7 @@ from strida.kernel import evaluation
 from strida.ops.expression import Fused
 from strida.ops.pooling_attributes import Pooling
 
+PRODUCTS = ("conv", "linear", "matmul")
 FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 50, 0.2
 # A rough core, for estimates of steps that were not timed.
 BYTES_PER_MS, OPERATIONS_PER_MS, PRODUCT_OPERATIONS_PER_MS = 25e6, 30e6, 80e6
@@ -28,7 +29,7 @@ class StepProfile:
     ms: float
     share: float  # Of the total time.
     gb_per_s: float
-    gflop_per_s: float | None  # For products only.
+    gflop_per_s: float | None  # For products and convolutions, which count as if they were direct.
     is_host: bool  # Whether it runs in Python and NumPy, not as a kernel.
 
 
@@ -78,14 +79,14 @@ def measure(executable: Executable, inputs: Sequence[Array]) -> Profile:
 
 def _profile(problem: Problem, is_host: bool, ms: float, total: float) -> StepProfile:
     name, shape = label(problem.op, problem.attributes), problem.outputs[0].shape
-    gflops = _operations(problem) / ms / 1e6 if problem.op == "matmul" else None
+    gflops = _operations(problem) / ms / 1e6 if problem.op in PRODUCTS else None
     return StepProfile(name, shape, ms, ms / total, _bytes(problem) / ms / 1e6, gflops, is_host)
 
 
 def estimate_ms(executable: Executable) -> float:
     total, measured = 0.0, executable.tuner.measured_ms
     for problem, _, launches in executable.steps:
-        rate = PRODUCT_OPERATIONS_PER_MS if problem.op == "matmul" else OPERATIONS_PER_MS
+        rate = PRODUCT_OPERATIONS_PER_MS if problem.op in PRODUCTS else OPERATIONS_PER_MS
         alone = max(_bytes(problem) / BYTES_PER_MS, _operations(problem) / rate)
         if launches is None:
             total += HOST_STEP_MS + HOST_SLOWDOWN * alone
@@ -111,7 +112,9 @@ def _operations(problem: Problem) -> int:
     attributes = attributes.attributes if isinstance(attributes, Fused) else attributes
     if op == "loop":
         return math.prod(attributes.shape) * evaluation.cost(attributes.expression)
-    if op == "matmul":
+    if op == "conv":
+        return 2 * outputs[0].spec.size * math.prod(inputs[1].shape[1:])
+    if op in PRODUCTS:
         return 2 * outputs[0].spec.size * inputs[0].shape[-1]
     if isinstance(attributes, Pooling):
         geometry = attributes.geometry((outputs if op.endswith("_grad") else inputs)[0].shape)

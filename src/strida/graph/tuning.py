@@ -1,15 +1,18 @@
 """Picks among a device's ways to run a step, by timing them. Results are kept on disk."""
 
+import functools
 import hashlib
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from strida.core import settings
 from strida.core.device import Device
-from strida.core.dtypes import Array
+from strida.core.dtypes import FLOAT32, Array
 from strida.core.spec import Strided
 from strida.graph.lowering import BYTE, Problem
 from strida.kernel import cache
@@ -37,7 +40,9 @@ class Tuner:
         usual: Sequence[Launch] | None = self.device.plan(*problem)
         if not self.is_on or usual is None or self.device.choices(problem.op) == 1:
             return usual
-        key = hashlib.sha256(f"tuned {problem!r} {self.device.identity}".encode()).hexdigest()
+        key = hashlib.sha256(
+            f"tuned {problem!r} {self.device.identity} {settings.allows_winograd()}".encode()
+        ).hexdigest()
         if (entry := cache.read(key)) is None:
             entry = json.dumps(self._race(problem)).encode()
             cache.write(key, entry)
@@ -49,21 +54,35 @@ class Tuner:
         """The best choice and its milliseconds. Choices take turns, as noise comes in spells."""
         plans = [self.device.plan(*problem, n) for n in range(self.device.choices(problem.op))]
         distinct = {plans.index(launches): launches for launches in plans if launches}
-        workspace = max(launches[0].workspace_bytes for launches in distinct.values())
-        forms = (*problem.inputs, *problem.outputs, Strided((workspace,), BYTE, (1,)))
-        arrays = tuple(self.device.from_host(_stand_in(form)) for form in forms)
-        programs = {choice: self.device.link(launches) for choice, launches in distinct.items()}
+        arrays = tuple(
+            self.device.from_host(_stand_in(x)) for x in problem.inputs + problem.outputs
+        )
+        programs = {choice: self._trial(launches, arrays) for choice, launches in distinct.items()}
         best = dict.fromkeys(programs, math.inf)
         for _ in range(ROUNDS):
             for choice, program in programs.items():
                 start, runs = time.perf_counter(), 0
                 while (elapsed := time.perf_counter() - start) < ROUND_SECONDS or not runs:
-                    program(arrays)
+                    program()
                     self.device.wait()
                     runs += 1
                 best[choice] = min(best[choice], elapsed / runs * 1e3)
         winner = min(best, key=lambda choice: best[choice] / (MARGIN if choice else 1))
         return winner, best[winner]
+
+    def _trial(self, launches: Sequence[Launch], given: tuple[Any, ...]) -> Callable[[], Any]:
+        """Packing is left out, since it is mostly of constants."""
+        arrays = list(given)
+
+        def room(nbytes: int) -> Any:
+            return self.device.from_host(_stand_in(Strided((nbytes // 4 + 1,), FLOAT32, (1,))))
+
+        if launches[0].packs:
+            (operand, nbytes), launches = launches[0].packs, launches[1:]
+            arrays[operand] = room(nbytes)
+        return functools.partial(
+            self.device.link(launches), (*arrays, room(launches[0].workspace_bytes))
+        )
 
 
 def _stand_in(form: Strided) -> Array:

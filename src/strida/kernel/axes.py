@@ -84,9 +84,11 @@ def volume(axes: Sequence[Axis]) -> int:
     return math.prod([axis.size for axis in axes])
 
 
-def describe(sizes: dict[str, int], name: str, axes: Sequence[Axis], arrays: int) -> int:
+def describe(
+    sizes: dict[str, int], name: str, axes: Sequence[Axis], arrays: int, fewest: int = USUAL_AXES
+) -> int:
     """Add what `each_position` reads under this name, and return its number of axes."""
-    padded = [Axis(1, (0,) * arrays)] * (USUAL_AXES - len(axes)) + list(axes)
+    padded = [Axis(1, (0,) * arrays)] * (fewest - len(axes)) + list(axes)
     for number, axis in enumerate(padded):
         sizes[f"{name} {number}"] = axis.size
         sizes.update(zip(stride_names(f"{name} {number}", arrays), axis.strides, strict=True))

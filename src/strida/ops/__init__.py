@@ -6,6 +6,7 @@ from typing import Any
 # Importing a family registers it.
 from strida.ops import (  # noqa: F401
     arranging,
+    convolution,
     elementwise,
     fourier,
     indexing,

@@ -53,6 +53,10 @@ class Loop(NamedTuple):
     axes: tuple[int, ...] = ()  # Those that its folds run over, and leave at extent 1.
 
 
+def unfused(attributes: Any) -> "Fused":
+    return attributes if isinstance(attributes, Fused) else Fused(attributes, None, None)
+
+
 class Fused(NamedTuple):
     """Pooling or a product, with expressions applied as it loads and as it stores.
 

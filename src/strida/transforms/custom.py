@@ -20,6 +20,8 @@ from strida.ops.registry import Emit, Operator
 
 Options = tuple[tuple[str, Any], ...]
 
+STEP_NAMES = ("linear", "loop", "pack")  # Programs have steps with these names.
+
 
 def register(
     name: str,
@@ -38,8 +40,10 @@ def register(
     gets None for y or for the inputs if `grad_needs` leaves out "y" or "x".
     """
     with blame("register"):
-        if not isinstance(name, str) or not name.isidentifier() or name == "loop":
-            raise ArgumentError(f"the name must be an identifier other than 'loop', not {name!r}")
+        if not isinstance(name, str) or not name.isidentifier() or name in STEP_NAMES:
+            raise ArgumentError(
+                f"the name must be an identifier other than {STEP_NAMES}, not {name!r}"
+            )
         if not all(map(callable, [infer, reference, gradient or infer])):
             raise DTypeError("infer, reference and gradient must be functions")
         needs = frozenset(["dy", *grad_needs] if gradient else [])

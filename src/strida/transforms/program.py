@@ -59,12 +59,14 @@ class Graph:
         recorder = self._recorder
         return Function(recorder.inputs, recorder.builder.nodes, list(self._outputs.values()))
 
-    def compile(self, device: Any = "cpu", tune: bool = False, optimize: bool = True) -> "Program":
+    def compile(
+        self, device: Any = "cpu", tune: bool = False, optimize: bool = True, winograd: bool = True
+    ) -> "Program":
         """With `tune`, each step's variants are timed. The program is a snapshot of the graph."""
         if not self._outputs:
             raise ArgumentError("compile: the graph has no outputs; name one with `output`")
         function = remove_dead_code(self._function())
-        compiled = Compiled(function, as_device(device), bool(optimize), bool(tune))
+        compiled = Compiled(function, as_device(device), bool(optimize), bool(tune), bool(winograd))
         return Program(function, self._inputs, list(self._outputs), compiled)
 
     def to_dot(self) -> str:
@@ -129,7 +131,10 @@ class Program:
     def save(self, path: Any) -> None:
         """Write the graph and its constants. An existing file is replaced whole or not at all."""
         names = list(self._inputs), list(self._outputs)
-        file.write(path, file.Saved(self._function, *names, self._compiled.optimize))
+        file.write(
+            path,
+            file.Saved(self._function, *names, self._compiled.optimize, self._compiled.winograd),
+        )
 
     def to_dot(self) -> str:
         """The graph after its passes, with one box for each fused kernel."""
@@ -177,5 +182,7 @@ def _feed(name: str, value: Any, spec: Spec, device: Device) -> Any:
 @composite
 def load(path: Any, *, device: Any = "cpu", tune: bool = False) -> Program:
     """Read and compile a program that `Program.save` wrote. No code in the file is run."""
-    function, inputs, outputs, optimize = file.read(path)
-    return Program(function, inputs, outputs, Compiled(function, as_device(device), optimize, tune))
+    function, inputs, outputs, optimize, winograd = file.read(path)
+    return Program(
+        function, inputs, outputs, Compiled(function, as_device(device), optimize, tune, winograd)
+    )

@@ -11,16 +11,21 @@ from strida import ops
 from strida.array import methods
 from strida.array.devices import CPU
 from strida.array.operands import as_tensors, snapshot
+from strida.array.stored import Stored
 from strida.array.symbolic import Symbolic, Trace, check_open
 from strida.array.tensor import Tensor, as_tensor
 from strida.core.device import Device
 from strida.core.dtypes import INT64, PYTHON_NUMBERS, Array
 from strida.core.errors import TracingError
 from strida.core.spec import UNKNOWN, Spec
+from strida.graph.frozen import frozen_constant
 from strida.graph.ir import Builder, Function, Value, constant
 from strida.graph.passes.dead_code import remove_dead_code
 
-Constants: TypeAlias = MutableMapping[int, Value]  # By the address of the original.
+Constants: TypeAlias = MutableMapping[Any, Value]
+
+# A larger array is known by its address, and is then compared with its copy.
+MOST_BYTES_KNOWN_BY_CONTENT = 2**14
 
 # Whether a function is being traced, which may reach traced values through its closure.
 IS_TRACING = ContextVar("is_tracing", default=False)
@@ -116,6 +121,7 @@ class Recorder(Trace):
         self.builder = Builder()
         self.inputs: list[Value] = []
         self.captured: dict[int, tuple[Symbolic, Value]] = {}
+        self.homes_of_constants: set[Device] = set()  # Other than the host.
         self._constants = {} if constants is None else constants
 
     def input(self, spec: Spec, is_weak: bool = False) -> Traced:
@@ -142,6 +148,8 @@ class Recorder(Trace):
         if isinstance(x, Traced) and x._trace is self:
             return x._value
         if not isinstance(x, Symbolic):
+            if isinstance(x, Stored) and x.device is not CPU:
+                self.homes_of_constants.add(x.device)
             return self._constant(as_tensor(x)._array)
         check_open(x)
         if not self.is_nested:
@@ -153,11 +161,15 @@ class Recorder(Trace):
 
     def _constant(self, array: Array) -> Value:
         """An array is copied once, unless it has changed since."""
-        if not array.shape:
-            return constant(array.copy())
-        key = array.ctypes.data
+        if array.nbytes <= MOST_BYTES_KNOWN_BY_CONTENT:
+            key: Any = (array.shape, array.dtype, array.strides, array.tobytes())
+        else:
+            key = (array.shape, array.dtype, array.strides, array.ctypes.data)
+            if frozen := frozen_constant(array, key):
+                return frozen
         known = self._constants.get(key)
-        if known is None or known.data is None or not _are_identical(known.data, array):
+        is_same = type(key[-1]) is bytes or (known and _are_identical(known.data, array))
+        if known is None or not is_same:
             known = self._constants[key] = constant(snapshot(array))
         return known
 
@@ -166,6 +178,6 @@ class Recorder(Trace):
         return remove_dead_code(Function(self.inputs, self.builder.nodes, values))
 
 
-def _are_identical(a: Array, b: Array) -> bool:
+def _are_identical(a: Any, b: Array) -> bool:
     bits = f"V{a.itemsize}" if a.itemsize > 8 else f"u{a.itemsize}"
     return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))

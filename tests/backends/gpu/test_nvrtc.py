@@ -58,6 +58,7 @@ def test_the_other_families_compile(architecture, dtype):
         results = [x @ x + 1, x[indices[0]], sd.sum(x), sd.argmax(x, axis=1), sd.max(x, axis=0)]
         results.append(sd.max_unpool(x, indices, 5000, layout="CL"))
         if dtypes.is_float(x.dtype):
+            results.append(sd.nn.conv(x[None], x[:4, :, None], padding=1))
             results.append(sd.grad(lambda x: sd.sum(x[indices[0]]))(x))
         for name in UNARY | BINARY:
             try:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from strida.backends.cpu import matmul, unpool
+from strida.backends.cpu import unpool
+from strida.backends.cpu.contract import convolution, matmul
 from strida.backends.cpu.loops import fused, gather
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window import backward, forward
@@ -24,8 +25,10 @@ def _plan_erf(
 KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(POOLING, Kernel(forward.plan, forward.CHOICES)),
     **{f"{name}_grad": Kernel(backward.plan, backward.CHOICES) for name in POOLING},
+    "conv": Kernel(convolution.plan, convolution.CHOICES),
     "erf": Kernel(_plan_erf),
     "gather": Kernel(gather.plan),
+    "linear": Kernel(convolution.plan_linear, convolution.CHOICES),
     "loop": Kernel(fused.plan, fused.CHOICES),
     "matmul": Kernel(matmul.plan, matmul.CHOICES),
     "max_unpool": Kernel(unpool.plan),

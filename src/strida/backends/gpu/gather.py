@@ -51,7 +51,7 @@ def plan_scatter(
 
 def _launch(arrays: list[Strided], table: Strided, key: Key, adds: bool) -> Launch:
     shape, count = arrays[-1].shape, len(arrays)
-    axes = axes_of(shape, arrays, range(len(shape)))
+    axes = axes_of(shape, arrays, range(len(shape)) if adds else arrays[-1].memory_order())
     serial = [axis for axis in axes if not axis.strides[-1]]
     *outer, inner = [axis for axis in axes if axis.strides[-1]] or [Axis(1, (0,) * count)]
     lanes = 1 if any(inner.strides[1:-1]) else lanes_for(inner.size, table.dtype.itemsize)

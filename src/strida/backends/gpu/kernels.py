@@ -1,12 +1,21 @@
 """The GPUs' table from operator to kernel."""
 
-from strida.backends.gpu import gather, loops, matmul, pooling, pooling_gradient, unpool
+from strida.backends.gpu import (
+    convolution,
+    gather,
+    loops,
+    matmul,
+    pooling,
+    pooling_gradient,
+    unpool,
+)
 from strida.kernel.calling import Kernel
 from strida.ops.pooling import FAMILY as POOLING
 
 KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(POOLING, Kernel(pooling.plan)),
     **{f"{name}_grad": Kernel(pooling_gradient.plan) for name in POOLING},
+    "conv": Kernel(convolution.plan),
     "gather": Kernel(gather.plan),
     "loop": Kernel(loops.plan),
     "matmul": Kernel(matmul.plan, matmul.CHOICES),

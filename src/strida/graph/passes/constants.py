@@ -6,7 +6,8 @@ from strida import ops
 from strida.graph.ir import Builder, Function, Node, Value, constant, rewritten, stored_part
 from strida.ops.registry import ArrayOperator
 
-# A result that is larger than its inputs is cheaper to make again than to load, unless it is small.
+# A result that is much larger than its inputs is cheaper to make again than to load.
+MOST_GROWTH = 4
 SMALL = 1024
 
 
@@ -15,20 +16,32 @@ def fold_constants(function: Function) -> Function:
 
 
 def _fold(builder: Builder, node: Node) -> list[Value] | None:
-    arrays = []
     for value in node.inputs:
         if value.data is None:
             return None
-        arrays.append(value.data)
+    largest = max(node.inputs, key=lambda value: value.spec.size, default=None)
+    if largest is None or largest.spec.size <= SMALL:
+        return _folded(node)
+    # Weights are rearranged in the same way for every shape of the inputs.
+    others = [None if value is largest else value for value in node.inputs]
+    key = (node.op, repr(node.attributes), *others)
+    if key not in largest.derived:
+        largest.derived[key] = _folded(node)
+    results: list[Value] | None = largest.derived[key]
+    return results
+
+
+def _folded(node: Node) -> list[Value] | None:
+    arrays = [value.data for value in node.inputs if value.data is not None]
     operator = ops.get(node.op)
-    if not arrays or not isinstance(operator, ArrayOperator):
+    if not arrays or not isinstance(operator, ArrayOperator) or not operator.in_numpy:
         return None
     if operator.is_elementwise or node.op == "astype":
         arrays = list(map(stored_part, arrays))
         size = np.broadcast(*arrays).size
     else:
         size = 0 if operator.is_view else sum(value.spec.size for value in node.outputs)
-    if size > max(SMALL, sum(stored_part(array).size for array in arrays)):
+    if size > max(SMALL, MOST_GROWTH * sum(stored_part(array).size for array in arrays)):
         return None
     with np.errstate(all="ignore"):  # As quiet as the kernel would be.
         results = operator.reference(arrays, node.attributes)

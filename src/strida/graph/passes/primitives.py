@@ -190,6 +190,12 @@ def _matmul(b: Builder, result: Spec, x: Value, y: Value) -> Value | None:
     return b.add("matmul", x, y)
 
 
+def _conv(b: Builder, result: Spec, x: Value, w: Value, *options: Any) -> Value:
+    if not x.spec.size:
+        return _filled(b, 0, result)
+    return b.add("conv", _widened(b, x), _widened(b, w), options=options)
+
+
 # Arrangements
 
 
@@ -260,6 +266,7 @@ RULES: dict[str, Callable[..., Value | None]] = {
     "argmax": _position("max"),
     "argmin": _position("min"),
     "concat": _concat,
+    "conv": _conv,
     "count_nonzero": _count_nonzero,
     "index": _index,
     "matmul": _matmul,

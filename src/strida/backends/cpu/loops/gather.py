@@ -62,7 +62,9 @@ def plan_scatter(
 def _launch(
     target: Target, arrays: list[Strided], listed: Strided, table: Strided, key: Key, adds: bool
 ) -> Launch:
-    outer = axes_of(listed.shape, arrays, range(len(listed.shape)))
+    outer = axes_of(
+        listed.shape, arrays, range(len(listed.shape)) if adds else listed.memory_order()
+    )
     inner = outer.pop() if outer else Axis(1, (1,) * len(arrays))
     budget = volume(outer) * inner.size if adds else CHUNK_ELEMENTS
     columns = Cut.evenly(inner.size, budget)

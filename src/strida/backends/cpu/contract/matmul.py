@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from strida.backends.cpu import vectors
-from strida.backends.cpu.loops.streams import Spot, Stream, walk_of
+from strida.backends.cpu.contract.epilogue import Epilogue, EpilogueForm
+from strida.backends.cpu.contract.tile import add_product
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
-from strida.core.dtypes import DType
 from strida.core.spec import Strided
 from strida.kernel.axes import (
     Cut,
@@ -25,11 +25,10 @@ from strida.kernel.axes import (
 )
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import loop, otherwise, when
-from strida.kernel.evaluation import Evaluation
 from strida.kernel.memory import Pointer, Variable
 from strida.kernel.types import Type
-from strida.kernel.values import Value, constant, minimum, multiply_add, take
-from strida.ops.expression import Expression, Fused
+from strida.kernel.values import Value, constant, minimum, take
+from strida.ops.expression import unfused
 
 TILE_ROWS = 6
 WANTED_CHUNKS = 8
@@ -51,13 +50,9 @@ CHOICES = (Choice(), Choice(144, 128, 256), Choice(576, 128, 128), Choice(144, 5
 
 
 class Form(NamedTuple):
-    """The arrays are the two operands, the further inputs of `after`, and its outputs."""
-
-    dtype: DType
-    after: Expression
+    epilogue: EpilogueForm
     left: str | None  # None if it is read in place.
     right: str
-    walks: tuple[str, ...]
     batch_axes: int
     vectors: int  # Across a tile.
 
@@ -71,8 +66,7 @@ def plan(
 ) -> list[Launch]:
     """Both operands have at least two axes, and one type."""
     a, b, *_ = arrays = [*inputs, *outputs]
-    fused = attributes.after if isinstance(attributes, Fused) else None
-    after, shape, shared = fused or Expression((a.dtype,), (), (0,)), outputs[0].shape, a.shape[-1]
+    shape, shared = outputs[0].shape, a.shape[-1]
     batch, down, across = product_axes(shape, arrays)
     element = Type.of(a.dtype).computed
     lanes = target.vector_bits // element.bits
@@ -85,8 +79,7 @@ def plan(
 
     sizes = rows.sizes("rows") | columns.sizes("columns") | depth.sizes("depth")
     sizes |= {"left depth stride": a.strides[-1], "right depth stride": b.strides[-2]}
-    for name, axis in (("down", down), ("inner", across)):
-        sizes.update(zip(stride_names(name, len(arrays)), axis.strides, strict=True))
+    sizes.update(zip(stride_names("down", len(arrays)), down.strides, strict=True))
     is_in_place = (a.strides[-1] == 1 or shared == 1) and element == Type.of(a.dtype)
     left = None if is_in_place else _dense_axis(down.strides[0], a.strides[-1])
     # An odd number of vectors, so that a column of the packed rows spreads over the cache's sets.
@@ -95,11 +88,9 @@ def plan(
         "left pitch"
     ]
     form = Form(
-        a.dtype,
-        after,
+        EpilogueForm.of(arrays, unfused(attributes).after, across.strides, sizes),
         left,
         _dense_axis(across.strides[1], b.strides[-2]),
-        tuple(walk_of(len(x.shape), step) for x, step in zip(arrays, across.strides, strict=True)),
         describe(sizes, "batch", batch, len(arrays)),
         tile_vectors,
     )
@@ -132,18 +123,14 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
 class _Block:
     def __init__(self, target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
         self.target, self.form, self.size = target, form, arguments.size
-        self.element = Type.of(form.dtype).computed
+        self.element = form.epilogue.element
         self.lanes = target.vector_bits // self.element.bits
         self.tile_width = form.vectors * self.lanes
         self.first_column, self.stop_column, rest = take_piece(arguments, "columns", chunk)
         self.first_row, self.stop_row, rest = take_piece(arguments, "rows", rest)
         self.matrix = Position(arguments).unravelled("batch", form.batch_axes, rest)
-        after = form.after
-        dtypes = [form.dtype, *after.inputs, *map(after.dtype, after.outputs)]
-        self.streams = [
-            Stream(target, arguments, n, Type.of(dtype), walk)
-            for n, (dtype, walk) in enumerate(zip(dtypes, form.walks, strict=True))
-        ]
+        self.epilogue = Epilogue(target, arguments, form.epilogue)
+        self.operands = [arguments.buffer(n, Type.of(form.epilogue.dtype)) for n in range(2)]
         self.panels = arguments.scratch.to(self.element)
         self.totals = self.panels + self.size("depth piece") * self.size("columns piece")
         self.packed_left = self.totals + self.size("rows piece") * self.size("columns piece")
@@ -177,9 +164,7 @@ class _Block:
     def _left(self, start: Value, depth: Value) -> tuple[Pointer, Value, Value]:
         """The block's first element, and its steps along the rows and the shared axis."""
         down, deep = self.size("down stride 0"), self.size("left depth stride")
-        corner = (
-            self.streams[0].origin + self.matrix.offset(0) + self.first_row * down + start * deep
-        )
+        corner = self.operands[0] + self.matrix.offset(0) + self.first_row * down + start * deep
         if self.form.left is None:
             return corner, down, constant(1)
         height, pitch = self.stop_row - self.first_row, self.size("left pitch")
@@ -190,7 +175,7 @@ class _Block:
 
     def _pack_panel(self, start: Value, depth: Value, column: Value) -> None:
         along, deep = self.size("inner stride 1"), self.size("right depth stride")
-        corner = self.streams[1].origin + self.matrix.offset(1) + start * deep + column * along
+        corner = self.operands[1] + self.matrix.offset(1) + start * deep + column * along
         panel, count = self._panel(column), self.stop_column - column
         with when((count >= self.tile_width) & (self.form.right == ALONG)):
             with loop(0, depth) as k:
@@ -234,7 +219,7 @@ class _Block:
             for row, totals in zip(rows, sums, strict=True):
                 left = row[k * depth_stride]
                 for vector, total in zip(right, totals, strict=True):
-                    total.set(_add_product(left, vector, total.get()))
+                    total.set(add_product(left, vector, total.get()))
         flat = [total for totals in sums for total in totals]
         places = [(tile + n * self.lanes, total) for n, total in enumerate(flat)]
         with when(adds):
@@ -246,31 +231,12 @@ class _Block:
 
     def _deliver(self, tile: Pointer, first_row: Value, first_column: Value) -> None:
         width = minimum(self.stop_column - first_column, self.tile_width)
-        whole = width - width % self.lanes
         with loop(0, minimum(self.stop_row - first_row, TILE_ROWS)) as row:
             position, line = (
                 self.matrix.moved("down", first_row + row),
                 tile + row * self.tile_width,
             )
-            with loop(0, whole, self.lanes) as n:
-                self._store(line + n, Spot(position, first_column + n, Lanes(self.lanes)))
-            with when(whole < width):
-                lanes = Lanes(self.lanes, 0, width - whole)
-                self._store(line + whole, Spot(position, first_column + whole, lanes))
-
-    def _store(self, totals: Pointer, spot: Spot) -> None:
-        after = self.form.after
-
-        def fetch(number: int) -> Value | None:
-            if number == 0:
-                return totals.load(self.lanes).to(Type.of(self.form.dtype))
-            return self.streams[number + 1].load(spot) if number < len(after.inputs) else None
-
-        values = Evaluation(after, fetch)
-        for stream, number in zip(
-            self.streams[len(after.inputs) + 1 :], after.outputs, strict=True
-        ):
-            stream.store(spot, values.stored(number))
+            self.epilogue.store_line(line, position, first_column, width, self.tile_width)
 
 
 class _Strip(NamedTuple):
@@ -282,10 +248,6 @@ class _Strip(NamedTuple):
     deep: Value
     width: Value
     depth: Value
-
-
-def _add_product(a: Value, b: Value, total: Value) -> Value:
-    return multiply_add(a, b, total) if total.type.is_float else a * b + total
 
 
 def _transposed(rows: list[Value]) -> list[Value]:

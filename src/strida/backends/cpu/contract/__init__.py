@@ -1,0 +1,1 @@
+"""Kernels that sum products: matrix products and convolutions."""

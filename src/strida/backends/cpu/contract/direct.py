@@ -1,0 +1,204 @@
+"""Convolution as a product of pixels and packed weights, with no copy of the windows.
+
+A chunk has some pixels and some panels of one group. It first lists where each tap of each pixel
+lies. With few channels a tap is too short a run, so x must have no padding, and one list of
+offsets serves every pixel.
+"""
+
+from typing import NamedTuple
+
+from strida.backends.cpu.contract import packing, tile
+from strida.backends.cpu.contract.epilogue import Epilogue, EpilogueForm
+from strida.backends.cpu.contract.layer import SPATIAL, Layer
+from strida.backends.cpu.contract.tile import Runs, TileForm
+from strida.backends.cpu.target import Target
+from strida.kernel.axes import Cut, Position, axes_of, describe, each_position, take_piece
+from strida.kernel.calling import Arguments, Launch
+from strida.kernel.control import loop, when
+from strida.kernel.memory import Pointer
+from strida.kernel.types import INT64, UINT64
+from strida.kernel.values import Value, constant, minimum, where
+
+FEWEST_CHANNELS_IN_A_RUN = 16
+WANTED_CHUNKS = 32
+SMALLEST_CHUNK = 2**19  # In products.
+# Weights this small stay in the second cache, so a tile can go through all of them in turn.
+CACHED_WEIGHT_BYTES = 256 * 2**10
+TABLE_LANES = 8
+MOST_TABLE_ENTRIES = 2**14
+
+
+class Choice(NamedTuple):
+    pixels: int = 288  # The most in a chunk.
+    depth: int = 384  # Of the slice of a panel that the tiles share.
+
+
+class Form(NamedTuple):
+    tile: TileForm
+    epilogue: EpilogueForm
+    result_axes: int
+    is_listed: bool
+    is_clipped: bool
+
+
+def is_listed(layer: Layer) -> bool:
+    x = layer.arrays[0]
+    return layer.inputs < FEWEST_CHANNELS_IN_A_RUN and (layer.taps > 1 or x.strides[1] != 1)
+
+
+def plan(layer: Layer, choice: Choice) -> list[Launch]:
+    form = TileForm.of(layer.target, layer.element, layer.outputs)
+    listed, (sizes, epilogue) = is_listed(layer), layer.sizes()
+    runs, length = (1, layer.taps * layer.inputs) if listed else (layer.taps, layer.inputs)
+    pixels, panels, block = _chunks(layer, form, runs, choice)
+    depth = Cut.evenly(length, choice.depth)
+    sizes |= pixels.sizes("pixels") | panels.sizes("panels") | depth.sizes("length")
+    sizes |= Cut.evenly(runs, choice.depth // length).sizes("runs")
+    sizes |= {"block": block, "table pitch": pixels.piece + 2 * TABLE_LANES}
+    for number, size in enumerate((layer.batch, *(windows.outputs for windows in layer.windows))):
+        sizes[f"pixel {number}"] = size
+    shape = (layer.batch, 1, *(windows.outputs for windows in layer.windows))
+    results = [x._replace(strides=(0,) * 5) for x in layer.arrays[:2]] + list(layer.arrays[2:])
+    axes = axes_of(shape, results, range(5))
+    rank = describe(sizes, "result", axes, len(results), fewest=1)
+    words = (runs + 4) * sizes["table pitch"] + length
+    cells = (block + tile.MOST_ROWS) * form.width + length + layer.lanes
+    launch = Launch(
+        generate,
+        Form(form, epilogue, rank, listed, layer.is_clipped),
+        sizes,
+        layer.groups * pixels.pieces * panels.pieces,
+        words * 8 + cells * layer.element.bytes,
+    )
+    return [packing.plan(layer.arrays[1], layer.groups, form.width), launch]
+
+
+def _chunks(layer: Layer, form: TileForm, runs: int, choice: Choice) -> tuple[Cut, Cut, int]:
+    """A chunk's pixels and panels, and how many of those pixels go through the panels together."""
+    panels, depth = -(-layer.outputs // form.width), layer.taps * layer.inputs
+    per_pixel = depth * panels * form.width
+    work = max(layer.pixels * per_pixel * layer.groups // WANTED_CHUNKS, SMALLEST_CHUNK)
+    most = max(min(choice.pixels, MOST_TABLE_ENTRIES // runs), form.rows)
+    if per_pixel * layer.element.bytes <= CACHED_WEIGHT_BYTES:
+        pixels = Cut.evenly(layer.pixels, min(most, max(work // per_pixel, form.rows)), form.rows)
+        return pixels, Cut(panels, panels), form.rows
+    pixels = Cut.evenly(layer.pixels, most, form.rows)
+    return pixels, Cut.evenly(panels, work // (pixels.piece * depth * form.width)), pixels.piece
+
+
+def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+    _Chunk(target, form, arguments, chunk).emit()
+
+
+class _Chunk:
+    def __init__(self, target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+        self.form, self.arguments, self.size = form, arguments, arguments.size
+        self.epilogue, element = Epilogue(target, arguments, form.epilogue), form.tile.element
+        self.first_panel, self.stop_panel, rest = take_piece(arguments, "panels", chunk)
+        self.first, stop, self.group = take_piece(arguments, "pixels", rest)
+        self.count, self.pitch = stop - self.first, self.size("table pitch")
+        self.totals = arguments.scratch.to(element)
+        self.zeros = self.totals + (self.size("block") + tile.MOST_ROWS) * form.tile.width
+        # For each pixel, its window's address and where that starts along d, h and w.
+        self.corners = (self.zeros + (self.size("length") + form.tile.lanes)).to(INT64)
+        self.table = self.corners + 4 * self.pitch
+        self.offsets = self.table + self.size("runs") * self.pitch
+
+    def emit(self) -> None:
+        self._find_corners()
+        self._list_taps()
+        with loop(0, self.count, self.size("block")) as block:
+            with loop(self.first_panel, self.stop_panel) as panel:
+                self._multiply(block, minimum(block + self.size("block"), self.count), panel)
+
+    def _find_corners(self) -> None:
+        size, form = self.size, self.form
+        x = self.arguments.buffer(0, form.tile.element)
+        x += self.group * size("inputs") * size("inner stride 0")
+        pixels = each_position(
+            Position(self.arguments), "pixel", 4, self.first, self.first + self.count
+        )
+        with pixels as (position, pixel):
+            at = dict(position.coordinates)
+            corner, own = (
+                x + at["pixel 0"] * size("n stride 0"),
+                self.corners + (pixel - self.first),
+            )
+            for number, axis in enumerate(SPATIAL, 1):
+                start = at[f"pixel {number}"] * size(f"{axis}.stride") - size(f"{axis}.before")
+                corner += start * size(f"{axis} stride 0")
+                if form.is_clipped:
+                    own[number * self.pitch] = start
+            own.store(corner.address.to(INT64))
+        for number in range(4 if form.is_clipped else 1):  # A tile may take one pixel too many.
+            line = self.corners + number * self.pitch
+            line[self.count] = line[self.count - 1]
+
+    def _list_taps(self) -> None:
+        size, form = self.size, self.form
+        if form.is_clipped:
+            with loop(0, size("length"), form.tile.lanes) as n:
+                (self.zeros + n).store(constant(0, form.tile.element.vector(form.tile.lanes)))
+        with loop(0, size("d.window")) as d, loop(0, size("h.window")) as h:
+            with loop(0, size("w.window")) as w:
+                tap = (d * size("h.window") + h) * size("w.window") + w
+                steps = [
+                    n * size(f"{axis}.dilation") for n, axis in zip((d, h, w), SPATIAL, strict=True)
+                ]
+                pairs = zip(steps, SPATIAL, strict=True)
+                offset = sum((step * size(f"{axis} stride 0") for step, axis in pairs), constant(0))
+                if form.is_listed:
+                    with loop(0, size("inputs")) as channel:
+                        place = self.offsets + (tap * size("inputs") + channel)
+                        place.store(offset + channel * size("inner stride 0"))
+                else:
+                    self._list_addresses(tap, offset, steps)
+
+    def _list_addresses(self, tap: Value, offset: Value, steps: list[Value]) -> None:
+        with loop(0, self.count + 1, TABLE_LANES) as pixel:
+            addresses = (self.corners + pixel).load(
+                TABLE_LANES
+            ) + offset * self.form.tile.element.bytes
+            for number, axis in enumerate(SPATIAL if self.form.is_clipped else (), 1):
+                cells = (self.corners + number * self.pitch + pixel).load(TABLE_LANES) + steps[
+                    number - 1
+                ]
+                is_real = cells.to(UINT64) < self.size(f"{axis}.size").to(UINT64)
+                addresses = where(is_real, addresses, self.zeros.address.to(INT64))
+            (self.table + tap * self.pitch + pixel).store(addresses)
+
+    def _multiply(self, first: Value, stop: Value, panel: Value) -> None:
+        size, form = self.size, self.form.tile
+        runs, length = size("runs"), size("length")
+        weights = self.arguments.buffer(packing.WEIGHTS, form.element)
+        weights += (self.group * size("panels") + panel) * runs * length * form.width
+        table = self.corners if self.form.is_listed else self.table
+        with (
+            loop(0, runs, size("runs piece")) as run,
+            loop(0, length, size("length piece")) as skip,
+        ):
+            count, depth = (
+                minimum(size("runs piece"), runs - run),
+                minimum(size("length piece"), length - skip),
+            )
+            part = Runs(table + run * self.pitch, self.pitch, count, skip, depth)
+            if self.form.is_listed:
+                part = part._replace(skip=0, offsets=self.offsets + skip)
+            done = run * length + skip
+            is_whole = (size("runs pieces") == 1) & (size("length pieces") == 1)
+            with loop(first, stop, form.rows) as row:
+                totals = self.totals + where(is_whole, 0, (row - first) * form.width)
+                own, turn = part._replace(table=part.table + row), (row - first) // form.rows
+                tile.multiply(
+                    form, stop - row, own, weights + done * form.width, totals, done > 0, turn
+                )
+                with when(done + count * depth == runs * length):
+                    self._deliver(totals, row, minimum(stop - row, form.rows), panel * form.width)
+
+    def _deliver(self, totals: Pointer, first: Value, rows: Value, column: Value) -> None:
+        width, outputs = self.form.tile.width, self.size("outputs")
+        with loop(0, rows) as row:
+            pixel = self.first + first + row
+            position = Position(self.arguments).unravelled("result", self.form.result_axes, pixel)
+            count, line = minimum(outputs - column, width), totals + row * width
+            self.epilogue.store_line(line, position, self.group * outputs + column, count, width)

@@ -1,0 +1,186 @@
+"""3x3 convolution in up to a quarter of the products. `transforms.py` has the mathematics.
+
+A chunk has some *squares* of results and some panels. It transforms the squares' cells once, and
+for each panel takes one matrix product for each *point* of the transform.
+"""
+
+from typing import NamedTuple
+
+from strida.backends.cpu import vectors
+from strida.backends.cpu.contract import packing, tile, transforms
+from strida.backends.cpu.contract.epilogue import Epilogue, EpilogueForm
+from strida.backends.cpu.contract.layer import Layer
+from strida.backends.cpu.contract.tile import Runs, TileForm
+from strida.backends.cpu.target import Target
+from strida.backends.cpu.vectors import Lanes
+from strida.core.window import ceil_div
+from strida.kernel.axes import Cut, Position, take_piece
+from strida.kernel.calling import Arguments, Launch
+from strida.kernel.control import loop
+from strida.kernel.memory import Pointer, local_array
+from strida.kernel.types import ADDRESS, FLOAT32, INT64, UINT64
+from strida.kernel.values import Value, constant, minimum, where
+
+SIDES = (2, 4)
+FEWEST_CHANNELS = 8
+# A chunk's transformed cells should stay in the second cache. But weights that do not fit there
+# are read once for each chunk, so it takes at least a number of squares.
+CACHED_CELL_BYTES = 256 * 2**10
+CACHED_WEIGHT_BYTES = 640 * 2**10
+FEWEST_SQUARES, FEWEST_SQUARES_FOR_LARGE_WEIGHTS, MOST_SQUARES = 12, 54, 96
+FEWEST_CHUNKS = 2
+TABLE_LANES = 8
+
+
+class Form(NamedTuple):
+    tile: TileForm
+    epilogue: EpilogueForm
+    side: int
+    has_partial_vector: bool  # At the end of the input channels.
+
+
+def applies(layer: Layer) -> bool:
+    d, *plane = layer.windows
+    is_plain = all((each.window, each.stride, each.dilation) == (3, 1, 1) for each in plane)
+    is_flat = (d.size, d.window, d.outputs) == (1, 1, 1) and not d.before
+    is_wide = min(layer.inputs, layer.outputs) >= FEWEST_CHANNELS
+    return is_plain and is_flat and is_wide and layer.groups == 1 and layer.element == FLOAT32
+
+
+def squares_of(layer: Layer, side: int) -> tuple[int, int, int]:
+    _, h, w = layer.windows
+    return layer.batch, ceil_div(h.outputs, side), ceil_div(w.outputs, side)
+
+
+def plan(layer: Layer, side: int) -> list[Launch]:
+    form, (sizes, epilogue) = TileForm.of(layer.target, FLOAT32, layer.outputs), layer.sizes()
+    (batch, down, across), points = squares_of(layer, side), (side + 2) ** 2
+    pitch = ceil_div(layer.inputs, layer.lanes) * layer.lanes
+    is_large = points * layer.inputs * layer.outputs * 4 > CACHED_WEIGHT_BYTES
+    fewest = FEWEST_SQUARES_FOR_LARGE_WEIGHTS if is_large else FEWEST_SQUARES
+    most = min(max(CACHED_CELL_BYTES // (points * pitch * 4), fewest), MOST_SQUARES)
+    squares = Cut.evenly(batch * down * across, most, 2)
+    count = ceil_div(layer.outputs, form.width)
+    parts = 1 if squares.pieces >= 8 or squares.pieces % FEWEST_CHUNKS == 0 else FEWEST_CHUNKS
+    panels = Cut.evenly(count, ceil_div(count, parts))
+    # With a spare vector, so that the points of one square fall into different sets of the cache.
+    planes = [squares.piece * length + layer.lanes for length in (pitch, form.width)]
+    sizes |= squares.sizes("squares") | panels.sizes("panels") | {"down": down, "across": across}
+    sizes |= {"pitch": pitch, "cell plane": planes[0], "product plane": planes[1]}
+    launch = Launch(
+        generate,
+        Form(form, epilogue, side, pitch != layer.inputs),
+        sizes,
+        squares.pieces * panels.pieces,
+        (points * sum(planes) + pitch + side * side * form.width) * 4 + (squares.piece + 1) * 8,
+    )
+    return [packing.plan(layer.arrays[1], 1, form.width, side), launch]
+
+
+def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+    _Chunk(target, form, arguments, chunk).emit()
+
+
+class _Chunk:
+    def __init__(self, target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+        self.target, self.form, self.arguments, self.size = target, form, arguments, arguments.size
+        self.epilogue, self.points = (
+            Epilogue(target, arguments, form.epilogue),
+            (form.side + 2) ** 2,
+        )
+        self.first_panel, self.stop_panel, rest = take_piece(arguments, "panels", chunk)
+        self.first, stop, _ = take_piece(arguments, "squares", rest)
+        self.count = stop - self.first
+        self.cells = arguments.scratch.to(FLOAT32)
+        self.products = self.cells + self.points * self.size("cell plane")
+        self.results = self.products + self.points * self.size("product plane")
+        self.zeros = self.results + form.side**2 * form.tile.width
+        self.table = (self.zeros + self.size("pitch")).to(INT64)
+
+    def emit(self) -> None:
+        lanes = self.form.tile.lanes
+        with loop(0, self.size("pitch"), lanes) as n:
+            (self.zeros + n).store(constant(0, FLOAT32.vector(lanes)))
+        with loop(0, self.count + 1) as square:  # A tile may take one row too many.
+            row = self.cells + minimum(square, self.count - 1) * self.size("pitch")
+            self.table[square] = row.address.to(INT64)
+        with loop(0, self.count) as square:
+            self._transform_cells(square)
+        with loop(self.first_panel, self.stop_panel) as panel:
+            self._multiply(panel)
+            with loop(0, self.count) as square:
+                self._transform_products(square)
+                self._deliver(square, panel * self.form.tile.width)
+
+    def _corner(self, square: Value) -> tuple[Value, Value, Value]:
+        """The sample, row and column of a square's first result."""
+        rest, across = self.arguments.divided(self.first + square, "across")
+        sample, down = self.arguments.divided(rest, "down")
+        return sample, down * self.form.side, across * self.form.side
+
+    def _addresses(self, square: Value) -> Pointer:
+        """Of each cell under a square, in rows of TABLE_LANES."""
+        size, (sample, top, left) = self.size, self._corner(square)
+        addresses = local_array(INT64.vector(TABLE_LANES * TABLE_LANES))
+        x = self.arguments.buffer(0, FLOAT32) + sample * size("n stride 0")
+        columns = constant(range(TABLE_LANES)) + (left - size("w.before"))
+        are_real = columns.to(UINT64) < size("w.size").to(UINT64)
+        with loop(0, self.form.side + 2) as n:
+            row = top - size("h.before") + n
+            real = (x + row * size("h stride 0")).address.to(INT64) + columns * (
+                size("w stride 0") * 4
+            )
+            is_real = are_real & (row.to(UINT64) < size("h.size").to(UINT64))
+            (addresses + n * TABLE_LANES).store(where(is_real, real, self.zeros.address.to(INT64)))
+        return addresses.to(ADDRESS)
+
+    def _transform_cells(self, square: Value) -> None:
+        size, form, addresses = self.size, self.form, self._addresses(square)
+        places = [
+            row * TABLE_LANES + n for row in range(form.side + 2) for n in range(form.side + 2)
+        ]
+        with loop(0, size("inputs"), form.tile.lanes) as channel:
+            lanes = Lanes(
+                form.tile.lanes, 0, size("inputs") - channel if form.has_partial_vector else None
+            )
+            cells = [
+                vectors.load_exactly(
+                    self.target, Pointer(addresses[n], FLOAT32) + channel, constant(1), lanes
+                )
+                for n in places
+            ]
+            destination = self.cells + square * size("pitch") + channel
+            for value in transforms.transformed_cells(cells, form.side):
+                destination.store(value)
+                destination += size("cell plane")
+
+    def _multiply(self, panel: Value) -> None:
+        size, form = self.size, self.form.tile
+        with loop(0, self.points) as point:
+            weights = self.arguments.buffer(packing.WEIGHTS, FLOAT32)
+            weights += (panel * self.points + point) * size("inputs") * form.width
+            with loop(0, self.count, form.rows) as row:
+                runs = Runs(self.table + row, 0, 1, point * size("cell plane"), size("inputs"))
+                totals = self.products + point * size("product plane") + row * form.width
+                tile.multiply(
+                    form, self.count - row, runs, weights, totals, False, row // form.rows
+                )
+
+    def _transform_products(self, square: Value) -> None:
+        _, lanes, *_ = form = self.form.tile
+        with loop(0, form.width, lanes) as column:
+            source, products = self.products + square * form.width + column, []
+            for _ in range(self.points):
+                products.append(source.load(lanes))
+                source += self.size("product plane")
+            for n, value in enumerate(transforms.results_of(products, self.form.side)):
+                (self.results + column + n * form.width).store(value)
+
+    def _deliver(self, square: Value, column: Value) -> None:
+        size, side, width = self.size, self.form.side, self.form.tile.width
+        (sample, top, left), count = self._corner(square), minimum(size("outputs") - column, width)
+        with loop(0, minimum(size("h.outputs") - top, side)) as h:
+            row = Position(self.arguments).moved("n", sample).moved("h", top + h)
+            with loop(0, minimum(size("w.outputs") - left, side)) as w:
+                line = self.results + (h * side + w) * width
+                self.epilogue.store_line(line, row.moved("w", left + w), column, count, width)

@@ -1,0 +1,12 @@
+"""The layers of neural networks, as functions. Each is compiled when it is called on its own."""
+
+from strida.nn.activations import gelu, log_softmax, relu, sigmoid, softmax
+from strida.nn.layers import conv, conv_transpose, linear
+from strida.nn.losses import cross_entropy
+from strida.nn.normalisation import batch_norm, layer_norm
+from strida.nn.resizing import resize
+
+__all__ = [
+    "batch_norm", "conv", "conv_transpose", "cross_entropy", "gelu", "layer_norm", "linear",
+    "log_softmax", "relu", "resize", "sigmoid", "softmax",
+]  # fmt: skip

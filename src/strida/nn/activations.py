@@ -1,0 +1,58 @@
+"""Activations. The half types are computed in float32, and rounded once."""
+
+import math
+from typing import Any
+
+from strida.array.arithmetic import erf, exp, log, tanh, where
+from strida.array.tensor import Tensor
+from strida.array.types import cast, floating
+from strida.core import dtypes, shapes
+from strida.nn.compiling import compiled
+from strida.transforms.gradients import stop_gradient
+
+
+def rounded_like(result: Tensor, x: Tensor) -> Tensor:
+    return cast(result, dtypes.inexact(x.dtype))
+
+
+@compiled("x")
+def relu(x: Any) -> Tensor:
+    """max(x, 0). NaN stays, and the gradient at zero is zero."""
+    return where(x <= 0, 0, x)
+
+
+@compiled("x")
+def sigmoid(x: Any) -> Tensor:
+    wide = floating(x)
+    is_negative = wide < 0
+    small = exp(where(is_negative, wide, -wide))  # It never overflows, nor does its gradient.
+    return rounded_like(where(is_negative, small, 1) / (1 + small), x)
+
+
+@compiled("x")
+def gelu(x: Any, *, approximate: str = "none") -> Tensor:
+    """x times the normal distribution's function of x, or with "tanh" the usual approximation."""
+    shapes.one_of(approximate, ("none", "tanh"), "approximate")
+    wide = floating(x)
+    if approximate == "none":
+        signed = erf(wide * math.sqrt(0.5))
+    else:
+        signed = tanh((wide + 0.044715 * wide**3) * math.sqrt(2 / math.pi))
+    return rounded_like(wide * 0.5 * (signed + 1), x)
+
+
+def _shifted(x: Tensor, axis: Any) -> Tensor:
+    wide = floating(x)
+    return wide - stop_gradient(wide).max(axis, keepdims=True) if x.size else wide
+
+
+@compiled("x")
+def softmax(x: Any, axis: Any = -1) -> Tensor:
+    powers = exp(_shifted(x, axis))
+    return rounded_like(powers * (1 / powers.sum(axis, keepdims=True)), x)
+
+
+@compiled("x")
+def log_softmax(x: Any, axis: Any = -1) -> Tensor:
+    shifted = _shifted(x, axis)
+    return rounded_like(shifted - log(exp(shifted).sum(axis, keepdims=True)), x)

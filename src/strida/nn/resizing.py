@@ -1,0 +1,141 @@
+"""Resizing. Along each axis, a result is a weighted sum of a few gathered cells."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from strida.array.arithmetic import clip, round
+from strida.array.creation import asarray
+from strida.array.dispatch import emit
+from strida.array.tensor import Tensor
+from strida.array.types import cast
+from strida.core import dtypes, shapes
+from strida.core.dtypes import Array
+from strida.core.errors import ArgumentError, ShapeError
+from strida.core.layout import pooled_axes
+from strida.core.pool_config import per_axis, sizes
+from strida.nn.compiling import compiled
+
+MODES = ("nearest", "linear", "cubic")
+# With more taps than this, one gather of them all is better than a gather for each.
+MOST_SEPARATE_TAPS = 4
+
+
+class Filter(NamedTuple):
+    mode: str  # linear or cubic.
+    cubic_a: float = -0.75
+    stretch: float = 1.0  # Above 1 to smooth away what a smaller grid cannot hold.
+    excludes_outside: bool = False  # Or else the edge is repeated.
+
+    def taps(self, positions: Array, size: int) -> tuple[Array, Array]:
+        """The cells and their weights, with a row for each position."""
+        reach = math.ceil((1 if self.mode == "linear" else 2) * self.stretch)
+        cells = np.floor(positions).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
+        t, a = np.abs(cells - positions[:, None]) / self.stretch, self.cubic_a
+        if self.mode == "linear":
+            weights = np.maximum(1 - t, 0)
+        else:
+            near, far = ((a + 2) * t - (a + 3)) * t * t + 1, a * (((t - 5) * t + 8) * t - 4)
+            weights = np.where(t <= 1, near, np.where(t < 2, far, 0))
+        if self.excludes_outside:
+            weights = weights * ((cells >= 0) & (cells < size))
+        totals = weights.sum(1, keepdims=True)
+        return cells.clip(0, size - 1), weights / np.where(totals == 0, 1, totals)
+
+
+def picked(x: Tensor, cells: Mapping[int, Array]) -> Tensor:
+    """The given cells along each of some axes. Neighbouring axes take one gather together."""
+    axes = sorted(
+        axis for axis in cells if not np.array_equal(cells[axis], np.arange(x.shape[axis]))
+    )
+    while axes:
+        run = [axes.pop(0)]
+        while axes and axes[0] == run[-1] + 1:
+            run.append(axes.pop(0))
+        key = tuple(axis in run for axis in range(run[-1] + 1))
+        x = emit("gather", [x, *np.ix_(*(cells[axis] for axis in run))], (key,))
+    return x
+
+
+def interpolated(x: Tensor, taps: Mapping[int, tuple[Array, Array]]) -> Tensor:
+    """Integers are rounded to the nearest that their type holds."""
+    is_exact_in_float32 = dtypes.is_half(x.dtype) or x.dtype.itemsize <= 2
+    result = cast(x, dtypes.FLOAT32 if is_exact_in_float32 else dtypes.inexact(x.dtype))
+    for axis in sorted(taps, key=lambda axis: len(taps[axis][0]) / max(x.shape[axis], 1)):
+        result = _weighted(result, axis, *taps[axis])
+    if x.dtype.kind in "iu":
+        result = clip(round(result), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
+    return cast(result, x.dtype)
+
+
+def _weighted(x: Tensor, axis: int, cells: Array, weights: Array) -> Tensor:
+    def factors(part: Array) -> Tensor:
+        column = part.reshape(*part.shape, *[1] * (x.ndim - axis - 1))
+        return asarray(column.astype(x.dtype), device=x._peer_device)
+
+    # A tap without weight must not bring in a NaN that the result does not depend on.
+    cells = np.where(weights == 0, np.take_along_axis(cells, weights.argmax(1)[:, None], 1), cells)
+    if cells.shape[1] > MOST_SEPARATE_TAPS:
+        every: Tensor = emit("gather", [x, cells], ((False,) * axis + (True,),))
+        return (every * factors(weights)).sum(axis + 1)
+    first, *others = (
+        picked(x, {axis: c}) * factors(w) for c, w in zip(cells.T, weights.T, strict=True)
+    )
+    return sum(others, first)
+
+
+@compiled("x")
+def resize(
+    x: Any,
+    size: Any = None,
+    *,
+    scale: Any = None,
+    mode: str = "nearest",
+    align_corners: bool = False,
+    antialias: bool = False,
+    layout: str | None = None,
+) -> Tensor:
+    """The spatial axes at another size, or `scale` times as large, as PyTorch's `interpolate`."""
+    shapes.one_of(mode, MODES, "mode")
+    axes = pooled_axes(x.shape, layout)
+    old = [x.shape[axis] for axis in axes]
+    new, steps = _grid(old, size, scale)
+    if mode == "nearest":
+        cells = [
+            np.floor(np.arange(n, dtype="f4") * np.float32(s))
+            for n, s in zip(new, steps, strict=True)
+        ]
+        chosen = {
+            a: c.astype(np.int64).clip(0, x.shape[a] - 1) for a, c in zip(axes, cells, strict=True)
+        }
+        return picked(x, chosen)
+    taps = {}
+    for axis, before, after, step in zip(axes, old, new, steps, strict=True):
+        step = (before - 1) / max(after - 1, 1) if align_corners else step
+        positions = np.arange(after) * step + (0 if align_corners else (step - 1) / 2)
+        smoothing = Filter(mode, -0.5, max(step, 1), True) if antialias else Filter(mode)
+        taps[axis] = smoothing.taps(positions, before)
+    return interpolated(x, taps)
+
+
+def _grid(old: list[int], size: Any, scale: Any) -> tuple[list[int], list[float]]:
+    """The new extents, and how many old cells one new cell spans."""
+    if (size is None) == (scale is None):
+        raise ArgumentError("give either size or scale")
+    if size is not None:
+        new = list(per_axis(sizes(size, "size"), len(old), "size"))
+        steps = [before / after for before, after in zip(old, new, strict=True)]
+    else:
+        given = scale if isinstance(scale, tuple | list) else [scale] * len(old)
+        factors = [dtypes.as_number(each, "scale") for each in given]
+        if len(factors) != len(old) or not all(0 < each < math.inf for each in factors):
+            raise ArgumentError(
+                f"scale needs a positive number for each of {len(old)} axes, not {scale}"
+            )
+        new = [math.floor(before * each) for before, each in zip(old, factors, strict=True)]
+        steps = [1 / each for each in factors]
+    if 0 in old or 0 in new:
+        raise ShapeError(f"extents {tuple(old)} cannot become {tuple(new)}: each needs a cell")
+    return new, steps

@@ -1,0 +1,131 @@
+"""Each function of `sd.nn` beside PyTorch's, on every device."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import strida as sd
+from tests.support.graphs import assert_same
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.normal(size=shape).astype(np.float32)
+
+
+def check(device, ours, theirs, *arrays):
+    result = ours(*(sd.asarray(array, device=device) for array in arrays))
+    assert result.device is device
+    assert_same([result], [theirs(*map(torch.tensor, arrays)).numpy()], slack=2)
+
+
+X = normal(2, 4, 7, 9)
+PAIRS = {
+    "relu": (sd.nn.relu, functional.relu),
+    "sigmoid": (lambda x: sd.nn.sigmoid(x * 60), lambda x: torch.sigmoid(x * 60)),
+    "gelu": (sd.nn.gelu, functional.gelu),
+    "gelu by tanh": tuple(
+        lambda x, f=f: f(x, approximate="tanh") for f in (sd.nn.gelu, functional.gelu)
+    ),
+    "softmax": (lambda x: sd.nn.softmax(x * 90, 1), lambda x: torch.softmax(x * 90, 1)),
+    "log_softmax": (sd.nn.log_softmax, lambda x: torch.log_softmax(x, -1)),
+    "layer_norm": (
+        lambda x: sd.nn.layer_norm(x, x[0, 0], x[1, 1]),
+        lambda x: functional.layer_norm(x, (7, 9), x[0, 0], x[1, 1]),
+    ),
+    "linear": tuple(
+        lambda x, f=f: f(x, x[0, 0], x[1, 1, :, 0]) for f in (sd.nn.linear, functional.linear)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_functions_of_one_array(name, device):
+    check(device, *PAIRS[name], X)
+
+
+def test_cross_entropy(device):
+    logits, labels = normal(5, 7), np.array([0, 6, 2, 2, 1])
+    check(device, sd.nn.cross_entropy, functional.cross_entropy, logits, labels)
+    for label in (-1, 7):
+        with pytest.raises(sd.BoundsError):
+            sd.nn.cross_entropy(logits[:1], [label])
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm(training):
+    arrays = [X, normal(4), normal(4) ** 2, normal(4), normal(4)]
+    tensors = list(map(torch.tensor, arrays))
+    y, running = sd.nn.batch_norm(*arrays, training=training, momentum=0.3)
+    expected = functional.batch_norm(*tensors, training=training, momentum=0.3)
+    assert_same([y, *running], [expected, *tensors[1:3]], slack=2)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_conv_transpose(seed, device):
+    rng, rank, groups = np.random.default_rng(seed), seed % 3 + 1, seed % 2 + 1
+    window, stride, dilation = rng.integers(1, 4, (3, rank)).tolist()
+    options = {"stride": stride, "dilation": dilation, "groups": groups}
+    options |= {"padding": rng.integers(0, 2, rank).tolist(), "output_padding": min(stride) - 1}
+    theirs = getattr(functional, f"conv_transpose{rank}d")
+    arrays = normal(2, 4, *[5] * rank), normal(4, 3, *window), normal(3 * groups)
+    check(
+        device,
+        lambda *a: sd.nn.conv_transpose(*a, **options),
+        lambda *a: theirs(*a, **options),
+        *arrays,
+    )
+
+
+def test_conv_in_other_layouts_and_types():
+    w = normal(5, 4, 3, 2)
+    expected = functional.conv2d(
+        torch.tensor(np.pad(X, [(0, 0), (0, 0), (1, 1), (0, 1)])), torch.tensor(w)
+    )
+    y = sd.nn.conv(X[0].transpose(1, 2, 0), w, padding="same", layout="HWC")
+    assert_same([y], [expected[0].permute(1, 2, 0)])
+    y = sd.nn.conv(X.astype("f2"), w.astype("f2"), padding="same")
+    assert_same([y], [expected.half()])
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("nearest", {"size": (10, 4)}),
+        ("nearest", {"scale": 1.7}),
+        ("linear", {"size": (3, 20)}),
+        ("linear", {"size": (12, 1), "align_corners": True}),
+        ("linear", {"scale": 0.4, "antialias": True}),
+        ("cubic", {"scale": (2.5, 0.6)}),
+        ("cubic", {"size": (3, 4), "antialias": True}),
+    ],
+)
+def test_resize(mode, options, device):
+    theirs = {key.replace("scale", "scale_factor"): value for key, value in options.items()}
+    theirs["mode"] = mode if mode == "nearest" else f"bi{mode}"
+    check(
+        device,
+        lambda x: sd.nn.resize(x, mode=mode, **options),
+        lambda x: functional.interpolate(x, **theirs),
+        X,
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: sd.nn.conv(X, normal(2, 3, 1, 1)), "conv: x has 4 channels"),
+        (lambda: sd.nn.conv(X, normal(2, 4, 8, 1)), "conv: no window fits"),
+        (lambda: sd.nn.conv(X, normal(2, 4, 1)), "conv: .* one to three spatial"),
+        (lambda: sd.nn.conv(X, normal(2, 4, 1, 1), normal(3)), "conv: the bias has shape"),
+        (lambda: sd.nn.conv(X, np.ones((2, 4, 1, 1))), "conv: .* convert with astype"),
+        (lambda: sd.nn.linear(X, normal(3, 8)), "linear: .* needs weights of O, I"),
+        (lambda: sd.nn.resize(X), "resize: give either size or scale"),
+        (lambda: sd.nn.gelu(X, approximate="fast"), "gelu: approximate"),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(sd.StridaError, match=message):
+        call()

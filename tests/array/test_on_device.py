@@ -153,3 +153,44 @@ def test_an_index_out_of_range_is_an_error(device):
     y, indices = sd.ones((1, 1, 2), device=device), sd.asarray([[[0, 9]]], device=device)
     with pytest.raises(sd.BoundsError, match=r"max_unpool: index 9 at \(0, 0, 1\)"):
         sd.max_unpool(y, indices, 4)
+
+
+def test_stridas_own_reads_are_no_export(gpu):
+    x = sd.zeros((1, 1, 4)).sync(gpu)
+    with pytest.raises(sd.ShapeError) as kept:  # Its traceback holds a view of the host's copy.
+        sd.max_pool(x, 9)
+    assert kept.tb and x.resident == {sd.device("cpu"), gpu}
+    assert sd.max_pool(x.on(gpu), 2, sync=False).shape == (1, 1, 2)
+
+
+def test_to_device_never_gives_a_view(gpu):
+    x, g = sd.zeros(2), sd.zeros(2, device=gpu)
+    x.on(gpu).to_device(gpu)[0] = 4
+    g.on("cpu").to_device("cpu")[0] = 4
+    assert x.tolist() == g.tolist() == [0, 0]
+
+
+def test_pickling_and_copying_keep_the_devices_copy(gpu):
+    x = sd.zeros(10**6, device=gpu)
+    restored = pickle.loads(pickle.dumps(x, protocol=4))
+    assert gpu in x.resident and copy.deepcopy(x).device is gpu
+    assert gpu in restored.sync(gpu).resident
+
+
+def test_captured_tensors_choose_the_device_of_jit(gpu):
+    w = sd.asarray(A, device=gpu)
+    scaled = sd.jit(lambda k: k * w)
+    for k in (2.0, 3.0):
+        assert scaled(k).device is gpu and scaled(k).tolist() == (A * k).tolist()
+    with pytest.raises(sd.DeviceError, match="bring them together"):
+        scaled(A)
+
+
+def test_a_mask_from_the_host_serves_for_writing_too(gpu):
+    x = sd.asarray(A, device=gpu)
+    x[A < 0] = 0
+    assert x.tolist() == A.clip(0).tolist()
+
+
+def test_a_type_that_the_device_lacks_is_made_after_the_move(gpu):
+    assert sd.astype(sd.ones(1, device=gpu), sd.complex64, device="cpu").tolist() == [1 + 0j]

@@ -1,12 +1,16 @@
 """GPU devices for tests: PoCL on guarded memory, and a CUDA device that only compiles."""
 
+import contextlib
+from types import SimpleNamespace
+
 import numpy as np
 import pyopencl as cl
 
 from strida.backends.gpu import nvrtc
-from strida.backends.gpu.device import GpuDevice
+from strida.backends.gpu.device import GpuDevice, aligned_span
 from strida.backends.gpu.dialects import CUDA
 from strida.backends.gpu.opencl import OpenClDevice
+from strida.core.device import DeviceArray
 from strida.core.spec import Strided, spanned_bytes
 from tests.support.guarded import guarded_bytes
 
@@ -40,6 +44,52 @@ def run_on(gpu, problem):
         )
 
 
+class Foreign:
+    """A NumPy array that passes for another library's CUDA array."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+
+class ExchangingOpenCl(OpenClDevice):
+    """Stands in for CUDA. PoCL's memory is the host's, so NumPy can play the other library."""
+
+    current = staticmethod(contextlib.nullcontext)
+
+    def _over(self, memory):
+        buffer = cl.Buffer(self.queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+        assert memory.ctypes.data % 16 == 0, "wide loads would fault on a GPU"
+        return buffer
+
+    def _allocate(self, nbytes):
+        return self._over(np.empty(nbytes, np.uint8))
+
+    def start(self, *arguments):
+        super().start(*arguments)
+        self.wait()
+
+    def borrow(self, producer):
+        array = np.from_dlpack(producer)
+        form = Strided.of(array)
+        low, high = aligned_span(form, array.ctypes.data)
+        start = (array.ctypes.data + low, False)
+        interface = {"version": 3, "data": start, "shape": (high - low,), "typestr": "|u1"}
+        memory = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+        return DeviceArray.of(self._over(memory), -low, form), high - low
+
+    def lend(self, array):
+        return array.form.over(array.memory.hostbuf, array.offset)
+
+    def address_of(self, memory):
+        return memory.hostbuf.ctypes.data
+
+
 class CompilingCuda(GpuDevice):
     dialect = CUDA
 
@@ -54,6 +104,8 @@ class CompilingCuda(GpuDevice):
 
     def _allocate(self, nbytes):
         return object()
+
+    holding = _allocate
 
     def _write(self, *_):
         pass

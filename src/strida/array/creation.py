@@ -56,7 +56,7 @@ def asarray(
     elif isinstance(obj, Tensor):
         tensor, shares = obj, True
     elif type(obj) is not np.ndarray and dlpack.is_on_cuda(obj):
-        tensor, shares = borrowed_from_gpu(obj), True
+        tensor, shares = borrowed_from_gpu(obj), not dlpack.has_pending_flag(obj)
     else:
         array = as_array(obj)
         tensor = wrap(array.view())
@@ -66,13 +66,15 @@ def asarray(
         tensor, shares = compute(ASTYPE, tensor, dtype), False
     if order is not None and not _is_dense(tensor, order):
         tensor, shares = compute(COPY, tensor, order), False
-    if device is not None and (there := moved(tensor, device)) is not tensor:
+    if copy is False:
+        if not shares or (device is not None and as_device(device) is not tensor.device):
+            kind = "Tensor" if isinstance(obj, Tensor) else type(obj).__name__
+            raise ArgumentError(
+                f"copy=False, but this {kind} has no memory to share in the type and order, and "
+                "on the device, that are needed"
+            )
+    elif device is not None and (there := moved(tensor, device)) is not tensor:
         tensor, shares = there, False
-    if copy is False and not shares:
-        raise ArgumentError(
-            f"copy=False, but this {type(obj).__name__} has no memory to share in the type and "
-            "order, and on the device, that are needed"
-        )
     return compute(ASTYPE, tensor, tensor.dtype) if copy and shares else tensor
 
 

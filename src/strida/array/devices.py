@@ -48,7 +48,7 @@ def devices() -> list[Device]:
 
 def device(name: Any) -> Device:
     """The device named "cpu", "cuda:N" or "opencl:N". "cuda" and "opencl" are number 0."""
-    if name is CPU or name == "cpu":
+    if name is CPU or (isinstance(name, str) and name == "cpu"):
         return CPU
     if hasattr(name, "is_host"):
         given: Device = name

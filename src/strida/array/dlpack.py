@@ -21,6 +21,8 @@ BFLOAT_CODE = 4
 # Where DLTensor.dtype.code lies in each kind of capsule (dlpack.h, 64-bit platforms).
 CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
+FLAGS_OFFSET, READ_ONLY_FLAG = 24, 1  # Only a versioned capsule has flags.
+
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
@@ -34,16 +36,26 @@ def _type_code(capsule: object) -> ctypes.c_uint8:
     return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + CODE_OFFSETS[name])
 
 
+def _is_read_only(capsule: object) -> bool:
+    if (name := _capsule_name(capsule)) != b"dltensor_versioned":
+        return False
+    flags = ctypes.c_uint64.from_address(_capsule_pointer(capsule, name) + FLAGS_OFFSET)
+    return bool(flags.value & READ_ONLY_FLAG)
+
+
 class Relabelled:
     """Stands between a producer and a consumer, and passes bfloat16 off as uint16."""
 
     def __init__(self, producer: Any) -> None:
+        # PyTorch can hold a negation or a conjugation as a flag, which DLPack has no place for.
+        for resolve in ("resolve_neg", "resolve_conj"):
+            producer = getattr(producer, resolve)() if hasattr(producer, resolve) else producer
         self.producer = producer
-        self.was_bfloat = False
+        self.was_bfloat = self.was_read_only = False
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.producer.__dlpack__(**options)
-        code = _type_code(capsule)
+        code, self.was_read_only = _type_code(capsule), _is_read_only(capsule)
         if code.value == BFLOAT_CODE:
             code.value, self.was_bfloat = UNSIGNED_CODE, True
         return capsule
@@ -56,9 +68,6 @@ class Relabelled:
 
 
 def borrow(producer: Any) -> Array:
-    # PyTorch can hold a negation or a conjugation as a flag, which DLPack has no place for.
-    for resolve in ("resolve_neg", "resolve_conj"):
-        producer = getattr(producer, resolve)() if hasattr(producer, resolve) else producer
     source = Relabelled(producer)
     array: Array = imported(np.from_dlpack, source)
     return array.view(source.real_type(array.dtype)) if source.was_bfloat else array

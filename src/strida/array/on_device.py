@@ -31,14 +31,17 @@ def any_stored(values: Sequence[Any]) -> bool:
 def common_device(values: Sequence[Any]) -> Device:
     """A single number on the host goes along with any device."""
     placed = ((x.device if isinstance(x, Stored) else CPU, x) for x in values)
-    found = {device for device, x in placed if device is not CPU or _has_axes(x)}
+    return only_device({device for device, x in placed if device is not CPU or _has_axes(x)})
+
+
+def only_device(found: set[Device]) -> Device:
     if len(found) > 1:
         names = sorted(device.name for device in found)
         raise DeviceError(
             f"the arrays are on {' and '.join(names)}; bring them together with "
             f"x.on({names[-1]!r}) or sd.asarray(x, device={names[-1]!r})"
         )
-    return found.pop() if found else CPU
+    return next(iter(found), CPU)
 
 
 def _has_axes(x: Any) -> bool:
@@ -103,10 +106,7 @@ def run(
 
 
 def _no_kernel(device: Device, detail: str = "") -> DeviceError:
-    return DeviceError(
-        f"it has no kernel on {device.name}{detail}; call it on x.on('cpu'), or under jit, where "
-        "it is a host step"
-    )
+    return DeviceError(f"it has no kernel on {device.name}{detail}; call it on x.on('cpu')")
 
 
 class _Call:
@@ -146,7 +146,7 @@ def overwrite(target: Stored, value: Tensor, sync: bool = True) -> None:
     device = target.device
     if isinstance(value, Stored) and value._view == target._view and target._view.is_writable:
         return  # As at the end of `x[i] += 1`.
-    if isinstance(value, Stored) and value._view.storage is target._view.storage:
+    if isinstance(value, Stored) and value._view.storage.may_alias(target._view.storage):
         value = dense_copy(value, device, value._form.memory_order())
     source = on_device(value, device, sync)
     with target._writing(fills=not target._form.is_broadcast, sync=sync) as destination:

@@ -42,30 +42,31 @@ def sync(x: Tensor, device: Any, /) -> Tensor:
 
 @composite
 def to_device(x: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
-    """An independent copy on another device, or x itself if it is there already."""
+    """An independent copy on another device, or x itself if it has private memory there already."""
     if stream is not None:
         raise ArgumentError(f"strida uses one stream, so stream must be None, not {stream!r}")
+    if isinstance(x, Stored) and x.is_view:  # It may be what `on` made of another device's tensor.
+        return _copied(x, _checked(x, device))
     return moved(x, device)
 
 
 def moved(x: Tensor, device: Any) -> Tensor:
     found = _checked(x, device)
-    if found is x.device and (found is CPU or not _is_shared_elsewhere(x)):
-        return x
+    is_shared = isinstance(x, Stored) and x._view.storage.home() is not None
+    return x if found is x.device and (found is CPU or not is_shared) else _copied(x, found)
+
+
+def _copied(x: Tensor, found: Device) -> Tensor:
     order = x._form.memory_order()
     if found in x.resident:
         return dense_copy(x, found, order)
     if found is not CPU:
-        return uploaded(x, found)
+        return uploaded(x if CPU in x.resident else _copied(x, CPU), found)
     # Only the part that x covers, and without leaving a second copy in its storage.
     source = x if x.device in x.resident else on(x, next(iter(x.resident)))
     return wrap(
         source.device.to_host(cast(Stored, dense_copy(source, source.device, order))._on_device())
     )
-
-
-def _is_shared_elsewhere(x: Tensor) -> bool:
-    return isinstance(x, Stored) and x._view.storage.home() not in (None, x.device)
 
 
 def on_gpu_filled(value: Array, shape: Shape, order: str, device: Device) -> Tensor:

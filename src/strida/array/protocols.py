@@ -10,6 +10,7 @@ from strida.array.creation import asarray
 from strida.array.eager import compute_all
 from strida.array.info import VERSIONS
 from strida.array.on_device import any_stored
+from strida.array.stored import Stored
 from strida.array.symbolic import any_symbolic
 from strida.array.tensor import Tensor, wrap
 from strida.core import dtypes, shapes
@@ -70,7 +71,7 @@ def array_function(x: Tensor, function: Any, types: Any, arguments: Any, options
 
 def reduce_for_pickle(x: Tensor) -> tuple[Any, ...]:
     """A pickle names only `strida.asarray` and a NumPy array, so any later version can load it."""
-    return asarray, (x.__array__(),)
+    return asarray, (x.__array__(copy=True if isinstance(x, Stored) else None),)
 
 
 asarray.__module__ = "strida"  # Which is where pickle then looks for it.

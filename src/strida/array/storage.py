@@ -8,13 +8,14 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from strida.array.devices import CPU
-from strida.core.device import Accelerator, Device, DeviceArray
+from strida.core.device import Accelerator, Device, DeviceArray, Exchanging
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError, ExchangeError
 from strida.core.spec import Strided
@@ -24,11 +25,12 @@ MOST_COMPARED_BYTES = 4 * 2**20
 
 
 class Storage:
-    """On the host its memory is a dense NumPy array, which is the base of every view of it."""
+    """On the host its memory is a dense NumPy array, which is the base of every export."""
 
     def __init__(self, device: Device, memory: Any, nbytes: int, is_borrowed: bool = False) -> None:
         self.nbytes = nbytes
         self._memories = {device: memory}
+        self._own_bytes: Array | None = None
         self._current = {device}
         self._lender = device if is_borrowed else None
         # Whether NumPy may have been given the host's memory to write to, and what it held then.
@@ -38,7 +40,8 @@ class Storage:
         self._lock = threading.RLock()
 
     def host_references(self) -> int:
-        return sys.getrefcount(self._memories[CPU])
+        with self._lock:
+            return sys.getrefcount(self._memories[CPU]) - (self._own_bytes is not None)
 
     def home(self) -> Device | None:
         if self._lender is not None:
@@ -65,6 +68,14 @@ class Storage:
         return home
 
     def _bytes(self) -> Array:
+        """For strida's own use. Views of it have it as their base, so they count as no export."""
+        if self._own_bytes is None:
+            whole = self._exported_bytes()
+            keeper = SimpleNamespace(__array_interface__=whole.__array_interface__, whole=whole)
+            self._own_bytes = np.asarray(keeper)
+        return self._own_bytes
+
+    def _exported_bytes(self) -> Array:
         memory: Array = self._memory(CPU).ravel("K").view(np.uint8)
         return memory
 
@@ -94,10 +105,16 @@ class Storage:
             return form.over(self._bytes(), offset)
         return DeviceArray.of(self._memory(device), offset, form)
 
-    def outline(self, form: Strided, offset: int) -> Array:
-        """Where a view lies on the host, without bringing its data there."""
-        array: Array = self._array(CPU, form, offset)
-        return array
+    def may_alias(self, other: "Storage") -> bool:
+        """Each borrowing makes a storage, so two that are shared may be the same memory."""
+        return self is other or (self.home() is not None and self.home() is other.home())
+
+    def address(self) -> int:
+        """Where its memory starts: on the GPU if it is shared there, or else on the host."""
+        with self._lock:
+            if isinstance(home := self.home(), Exchanging):
+                return home.address_of(self._memories[home])
+            return self._bytes().ctypes.data
 
     def _require_current(self, device: Device, home: Device | None) -> None:
         if home not in (None, device):
@@ -172,18 +189,17 @@ class Storage:
                 is_small = self.nbytes <= MOST_COMPARED_BYTES
                 self._was_exported = True
                 self._before_export = self._bytes().copy() if is_small else None
-            array: Array = self._array(CPU, form, offset)
-            return array
+            return form.over(self._exported_bytes(), offset)
 
-    def export_on(self, device: Any, form: Strided, offset: int) -> Any:
-        """A CuPy array. The storage is shared for as long as that lives."""
+    def export_on(self, device: Exchanging, form: Strided, offset: int) -> Any:
+        """An object with `__dlpack__`. The storage is shared for as long as that lives."""
         with self._lock:
             if (home := self._settle()) not in (None, device):
                 raise ExchangeError(
                     f"this memory is already shared with another library on {home.name}; "
                     "export x.copy()"
                 )
-            exported = device.as_cupy(self.read(device, form, offset))
+            exported = device.lend(self.read(device, form, offset))
             self._exports = WeakValueDictionary() if self._exports is None else self._exports
             self._exports[device, id(exported)], self._current = exported, {device}
             return exported

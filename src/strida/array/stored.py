@@ -16,7 +16,7 @@ from strida.array import dlpack
 from strida.array.devices import CPU, device
 from strida.array.storage import Storage
 from strida.array.tensor import Tensor, wrap
-from strida.core.device import Accelerator, Device, DeviceArray
+from strida.core.device import Accelerator, Device, DeviceArray, Exchanging
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ArgumentError, ExchangeError
 from strida.core.spec import Shape, Strided, spanned_bytes
@@ -96,21 +96,25 @@ class Stored(Tensor):
             return array
         if copy is False:
             raise ValueError("this tensor cannot be given to NumPy without a copy")
-        return np.array(self._array, dtype)
+        array = np.array(self._array, dtype)
+        array.flags.writeable = not is_alias  # A write that is meant for the tensor would be lost.
+        return array
 
     def __dlpack__(self, /, **options: Any) -> object:
         storage, device, form, offset, _ = self._view
         consumer = sys._getframe(1).f_globals.get("__name__", "")
         if device is CPU or options.get("dl_device") == (dlpack.CPU_DEVICE, 0):
+            if options.get("copy") is False and storage.home() not in (None, CPU):
+                raise ExchangeError("memory that is shared on a GPU reaches the host only by copy")
             return dlpack.export(self.__array__(), options | {"stream": None}, consumer)
-        if not hasattr(device, "as_cupy"):
+        if not isinstance(device, Exchanging):
             raise ExchangeError(f"DLPack cannot share memory on {device.name}; export x.on('cpu')")
         if options.pop("copy", None):
             storage, _, form, offset, _ = cast(Stored, self.copy())._view
         dlpack.refuse_negative_strides(form.strides, consumer)
         is_bfloat = form.dtype.kind == "V"
         plain = form._replace(dtype=np.dtype("uint16")) if is_bfloat else form
-        with device.current():  # type: ignore[attr-defined]
+        with device.current():
             return dlpack.capsule_of(storage.export_on(device, plain, offset), options, is_bfloat)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -148,13 +152,13 @@ def uploaded(x: Tensor, device: Device) -> Tensor:
 
 
 def borrowed_from_gpu(producer: Any) -> Tensor:
-    gpu: Any = device(f"cuda:{producer.__dlpack_device__()[1]}")
+    gpu = cast(Exchanging, device(f"cuda:{producer.__dlpack_device__()[1]}"))
     source = dlpack.Relabelled(producer)
-    array = dlpack.imported(gpu.borrow, source)
+    array, nbytes = dlpack.imported(gpu.borrow, source)
     form = array.form._replace(dtype=source.real_type(array.dtype))
     gpu.require(form.dtype)
-    storage = Storage(gpu, array.memory, array.memory.size, is_borrowed=True)
-    return stored(View(storage, gpu, form, array.offset))
+    storage = Storage(gpu, array.memory, nbytes, is_borrowed=True)
+    return stored(View(storage, gpu, form, array.offset, not source.was_read_only))
 
 
 def view_of(x: Tensor) -> View:
@@ -186,7 +190,8 @@ _ALONE = _holders(wrap(np.empty(1)))
 def _tensors_to_adopt(x: Tensor) -> list[Tensor]:
     """All that lie in x's memory, or none if that is another library's."""
     is_pooled = CPU.disown(_root(x))
-    if not _root(x).flags.owndata:
+    is_unpickled = isinstance(cast(Any, _root(x).base), bytes) and _root(x).flags.forc
+    if not (_root(x).flags.owndata or is_unpickled):
         return []
     if _holders(x) == _ALONE:
         return [x]

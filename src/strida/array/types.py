@@ -46,7 +46,10 @@ class IntegerInfo(NamedTuple):
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     """x in another type. Floats are cut toward zero, and integers that do not fit wrap around."""
     if device is not None and as_device(device) is not as_tensor(x).device:
-        return moved(cast(x, dtypes.as_dtype(dtype)), device)
+        x, dtype = as_tensor(x), dtypes.as_dtype(dtype)
+        if not x.device.has_type(dtype):
+            return cast(moved(x, device), dtype)
+        return moved(cast(x, dtype), device)
     return compute(ASTYPE, x, dtypes.as_dtype(dtype)) if copy else cast(x, dtypes.as_dtype(dtype))
 
 

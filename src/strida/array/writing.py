@@ -89,6 +89,7 @@ def _store_in_storage(x: Stored, key: Any, value: Any) -> None:
         mask = entries[0]
         if mask.shape != x.shape[: mask.ndim]:
             raise BoundsError(f"a mask of shape {mask.shape} does not fit shape {x.shape}")
+        mask = asarray(mask, device=x.device) if mask.device.is_host else mask
         mask = reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
         overwrite(x, where(mask, astype(reshape(values, ()), x.dtype), x))
     else:
@@ -168,27 +169,38 @@ def swap(a: Any, b: Any) -> None:
     if first.dtype != second.dtype:
         raise DTypeError(f"types {first.dtype} and {second.dtype} differ")
     common_device([first, second])
-    if _are_one(_addresses(first), _addresses(second)):
+    if _are_one(first, second):
         return
     kept = first.copy()
     first[...] = second.reshape(first.shape)
     second[...] = kept.reshape(second.shape)
 
 
-def _are_one(a: Array, b: Array) -> bool:
+def _are_one(first: Tensor, second: Tensor) -> bool:
+    a, b = _outlines(first, second)
     is_same = a.__array_interface__ == b.__array_interface__
     if not is_same and memory.overlap(a, b):
         raise ArgumentError("the arrays overlap, so their contents cannot change places")
     return is_same
 
 
-def _addresses(x: Tensor) -> Array:
-    """An array that lies where x does on the host. Its values mean nothing."""
+def _outlines(*tensors: Tensor) -> list[Array]:
+    """Arrays that overlap just as the tensors do, wherever those are. Their values mean nothing."""
+    starts = list(map(_address, tensors))
+    spans = [np.add(start, x._form.span()) for start, x in zip(starts, tensors, strict=True)]
+    if max(low for low, _ in spans) >= min(high for _, high in spans):
+        return [np.empty(1) for _ in tensors]
+    base = np.min(spans)
+    untouched = np.empty(np.max(spans) - base, np.uint8)
+    return [x._form.over(untouched, n - base) for n, x in zip(starts, tensors, strict=True)]
+
+
+def _address(x: Tensor) -> int:
     if not isinstance(x, Stored):
-        return x._array
+        return x._array.ctypes.data
     if not x._view.is_writable:
         raise ArgumentError("cannot write into a read-only array; copy it first")
-    return x._view.storage.outline(x._view.form, x._view.offset)
+    return x._view.storage.address() + x._view.offset
 
 
 def in_place(operator: ArrayOperator, symbol: str) -> Callable[[Tensor, Any], Tensor]:

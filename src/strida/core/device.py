@@ -1,7 +1,8 @@
 """What the layers above need from a device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from strida.core.dtypes import Array, DType
 from strida.core.spec import Shape, Strided
@@ -98,3 +99,18 @@ class Accelerator(Device, Protocol):
     def upload(self, memory: Any, offset: int, data: Array) -> None: ...
 
     def download(self, memory: Any, offset: int, data: Array) -> None: ...
+
+
+@runtime_checkable
+class Exchanging(Accelerator, Protocol):
+    """A device whose memory other libraries can share, through DLPack."""
+
+    def borrow(self, producer: Any) -> tuple[DeviceArray, int]:
+        """The producer's array, and the size of the memory that it lies in."""
+
+    def lend(self, array: DeviceArray) -> Any:
+        """An object over the same memory, with a `__dlpack__` to call within `current`."""
+
+    def current(self) -> AbstractContextManager[None]: ...
+
+    def address_of(self, memory: Any) -> int: ...

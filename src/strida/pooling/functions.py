@@ -8,6 +8,7 @@ import numbers
 from typing import Any, TypeAlias
 
 from strida.array.dispatch import Parser, apply
+from strida.array.stored import Stored
 from strida.array.tensor import Tensor
 from strida.core.dtypes import Number
 from strida.core.pool_config import Padding, PoolConfig, Sizes
@@ -287,9 +288,14 @@ def adaptive_avg_pool_grad(
     return _apply_with_shape("adaptive_avg_pool_grad", x, dy, _ADAPTIVE_AVG, options, out, sync)
 
 
+NODATA_OPTION = 6  # Its place among the options.
+
+
 def _apply_with_shape(
     name: str, x: Any, dy: Any, parse: Parser, options: tuple[Any, ...], out: Any, sync: bool
 ) -> Tensor:
+    if isinstance(x, Stored) and options[NODATA_OPTION] is None:
+        x = x.shape  # Its values are not needed, so they should not be transferred.
     if isinstance(x, tuple | list) and all(isinstance(n, numbers.Integral) for n in x):
         return apply(name, (dy,), with_input_shape, (x, parse, *options), out, sync)
     return apply(name, (x, dy), parse, options, out, sync)

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from strida.array.devices import CPU
-from strida.array.on_device import any_stored, common_device, on_device
+from strida.array.on_device import any_stored, common_device, on_device, only_device
 from strida.array.stored import from_device
 from strida.array.symbolic import Symbolic, any_symbolic
 from strida.array.tensor import Tensor, as_array, as_tensor, wrap
@@ -131,6 +131,8 @@ class Jitted:
             # A new table, so that another thread never sees one that is changing.
             recent = list(self._plans.items())[1 - REMEMBERED_PLANS :]
             self._plans = dict([*recent, (signature, plan)])
+        if plan.compiled.device is not device:
+            arrays = list(map(plan.compiled.device.from_host, arrays))
         return plan, arrays
 
     def _trace(
@@ -156,6 +158,7 @@ class Jitted:
             _refuse_hidden_arrays(results, "a result")
             with blame("jit"):
                 function = recorder.function([leaf for leaf in results if trees.is_array(leaf)])
+        device = _device_with(recorder.homes_of_constants, device, arrays)
         compiled = Compiled(function, device, optimize=True, tune=self._tune)
         marked = [_COMPUTED if trees.is_array(leaf) else leaf for leaf in results]
         return _Plan(function, compiled, result_structure, marked)
@@ -186,6 +189,13 @@ def _refuse_hidden_arrays(leaves: Sequence[Any], role: str, advice: str = "") ->
 def _device_of(leaves: list[Any], fixed: set[int]) -> Device:
     with blame("jit"):
         return common_device([x for n, x in enumerate(leaves) if _role(x, n in fixed) == ARRAY])
+
+
+def _device_with(captured: set[Device], device: Device, arrays: list[Any]) -> Device:
+    """Arrays that a function reaches on a GPU count toward its device as its arguments do."""
+    is_chosen = device is not CPU or any(array.shape for array in arrays)
+    with blame("jit"):
+        return only_device(captured | {device} if is_chosen else captured)
 
 
 def _as_input(number: Any, device: Device) -> Array:

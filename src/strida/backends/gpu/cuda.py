@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from strida.backends.gpu import nvrtc
-from strida.backends.gpu.device import GpuDevice
+from strida.backends.gpu.device import GpuDevice, aligned_span
 from strida.backends.gpu.dialects import CUDA, KERNEL_NAME, THREADS
 from strida.core.device import DeviceArray
 from strida.core.dtypes import Array
@@ -65,6 +65,12 @@ class CudaDevice(GpuDevice):
             # From pinned memory the copy would still be under way, and the caller may change it.
             cupy.cuda.get_current_stream().synchronize()
 
+    def holding(self, content: bytes) -> Any:
+        memory = self.allocate(len(content))
+        with self.current():
+            memory.set(np.frombuffer(content, np.uint8))  # The driver stages pageable memory.
+        return memory
+
     def _read(self, memory: Any, offset: int, data: Array) -> None:
         with self.current():
             memory[offset : offset + data.size].get(out=data)
@@ -85,17 +91,20 @@ class CudaDevice(GpuDevice):
         with self.current():
             cupy.cuda.get_current_stream().synchronize()
 
-    def as_cupy(self, array: DeviceArray) -> Any:
+    def lend(self, array: DeviceArray) -> Any:
         """Over the same memory. Its DLPack export makes the consumer's stream wait for ours."""
         with self.current():
             pointer = array.memory.data + array.offset
             return cupy.ndarray(array.shape, array.dtype, memptr=pointer, strides=array.strides)
 
-    def borrow(self, producer: Any) -> DeviceArray:
+    def borrow(self, producer: Any) -> tuple[DeviceArray, int]:
         """CuPy hands the producer the current stream, which then waits for the producer's work."""
         with self.current():
             array = cupy.from_dlpack(producer)
             form = Strided.of(array)
-            low, high = form.span()
+            low, high = aligned_span(form, array.data.ptr)
             memory = cupy.ndarray((high - low,), np.uint8, memptr=array.data + low)
-        return DeviceArray.of(memory, -low, form)
+        return DeviceArray.of(memory, -low, form), high - low
+
+    def address_of(self, memory: Any) -> int:
+        return int(memory.data.ptr)

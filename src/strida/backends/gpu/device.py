@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.backends.gpu.calling import STATUS, Built, build_kernel, size_named
+from strida.backends.gpu.calling import STATUS, WIDEST_ACCESS, Built, build_kernel, size_named
 from strida.backends.gpu.dialects import Dialect
 from strida.backends.gpu.kernels import KERNELS
 from strida.backends.gpu.printer import print_kernel, table_length
@@ -55,6 +55,10 @@ class GpuDevice(ABC):
 
     @abstractmethod
     def _write(self, memory: Any, offset: int, data: Array) -> None: ...
+
+    @abstractmethod
+    def holding(self, content: bytes) -> Any:
+        """Memory with a launch's own numbers. It waits for nothing, and is not counted."""
 
     @abstractmethod
     def _read(self, memory: Any, offset: int, data: Array) -> None: ...
@@ -103,11 +107,6 @@ class GpuDevice(ABC):
         if data.size:
             self._read(memory, offset, data)
             self.downloads += 1
-
-    def holding(self, content: bytes) -> Any:
-        """Memory with a launch's own numbers, which do not count as a transfer."""
-        self._write(memory := self.allocate(len(content)), 0, np.frombuffer(content, np.uint8))
-        return memory
 
     def from_host(self, array: Array) -> DeviceArray:
         self.require(array.dtype)
@@ -166,6 +165,12 @@ class GpuDevice(ABC):
             if key not in self._kernels:
                 self._kernels[key] = _Kernel(self, build_kernel(launch))
             return self._kernels[key]
+
+
+def aligned_span(form: Strided, address: int) -> tuple[int, int]:
+    """An array's span, from an earlier start: kernels count on all memory starting on a vector."""
+    low, high = form.span()
+    return low - (address + low) % WIDEST_ACCESS, high
 
 
 class _Variant(NamedTuple):

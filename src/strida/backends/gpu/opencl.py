@@ -73,6 +73,10 @@ class OpenClDevice(GpuDevice):
         with self._reporting():
             cl.enqueue_copy(self.queue, memory, data, dst_offset=offset, is_blocking=True)
 
+    def holding(self, content: bytes) -> Any:
+        with self._reporting():
+            return cl.Buffer(self.queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=content)
+
     def _read(self, memory: Any, offset: int, data: Array) -> None:
         with self._reporting():
             cl.enqueue_copy(self.queue, data, memory, src_offset=offset, is_blocking=True)

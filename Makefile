@@ -9,7 +9,7 @@ EMULATION_TOOLS := qemu-aarch64 aarch64-linux-gnu-as aarch64-linux-gnu-ld
 EMULATION_PACKAGES := qemu-user binutils-aarch64-linux-gnu
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: run test lint bench emulator
+.PHONY: run test models lint bench emulator
 .PRECIOUS: $(VENV)/with-%
 
 run: $(VENV)/with-examples
@@ -17,6 +17,9 @@ run: $(VENV)/with-examples
 
 test: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND)) emulator
 	$(BIN)/pytest -q -n auto $(ARGS)
+
+models: $(VENV)/with-models
+	STRIDA_ALL_MODELS=1 $(BIN)/pytest -q tests/onnx/test_real_models.py $(ARGS)
 
 lint: $(VENV)/with-dev
 	$(BIN)/ruff check .

@@ -65,13 +65,14 @@ float64 = _np.dtype("float64")
 complex64 = _np.dtype("complex64")
 complex128 = _np.dtype("complex128")
 
-_SUBMODULES = ("fft", "linalg", "nn")
-_LAYERS = ("backends", "core", "graph", "kernel", "pooling", "transforms")
+_SUBMODULES = ("fft", "linalg", "nn", "onnx")
+_LAYERS = ("backends", "core", "export", "graph", "kernel", "pooling", "transforms")
 
 if _typing.TYPE_CHECKING:
     from strida import fft as fft
     from strida import linalg as linalg
     from strida import nn as nn
+    from strida import onnx as onnx
 
     bfloat16: _dtypes.DType
 else:

@@ -4,10 +4,13 @@ import inspect
 import pytest
 
 import strida as sd
+from strida.onnx import listing
 from strida.ops import registry
 
 
-@pytest.mark.parametrize("name", ["arrays.md", "devices.md", "graphs.md", "pooling.md"])
+@pytest.mark.parametrize(
+    "name", ["arrays.md", "devices.md", "graphs.md", "networks.md", "onnx.md", "pooling.md"]
+)
 def test_the_examples_print_what_the_page_shows(name, pytestconfig, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_OPERATORS", dict(registry._OPERATORS))
@@ -24,3 +27,7 @@ def test_every_pooling_function_and_option_is_described(pytestconfig):
             assert f"`{name}" in text
             for parameter in inspect.signature(getattr(sd, name)).parameters.values():
                 assert parameter.kind != parameter.KEYWORD_ONLY or f"`{parameter.name}`" in text
+
+
+def test_the_table_of_onnx_operators_is_current(pytestconfig):
+    assert (pytestconfig.rootpath / "docs" / "operators.md").read_text("utf-8") == listing.page()

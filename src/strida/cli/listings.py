@@ -15,12 +15,12 @@ from strida.graph.coverage import compiles
 def ops() -> None:
     """List the operators, what their gradients read, and the devices with a kernel for them."""
     headings = ["Operator", "Summary", "Gradient reads", "Kernels"]
-    _print_table(headings, (_describe(sd.ops.get(name)) for name in sd.ops.names()))
+    print_table(headings, (_describe(sd.ops.get(name)) for name in sd.ops.names()))
 
 
 def devices() -> None:
     """List the devices that this process can use, and say why a back end is missing."""
-    _print_table(["Device", "Description"], ([d.name, d.description] for d in sd.devices()))
+    print_table(["Device", "Description"], ([d.name, d.description] for d in sd.devices()))
     for backend in BACKENDS:
         if obstacle := search(backend).obstacle:
             typer.echo(f"No {backend} device: {obstacle}")
@@ -32,7 +32,7 @@ def _describe(operator: sd.ops.Operator) -> list[str]:
     return [operator.name, operator.summary, reads or "-", kernels or "-"]
 
 
-def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(
         Column(headings[0], no_wrap=True),
         *(Column(heading, overflow="fold") for heading in headings[1:]),

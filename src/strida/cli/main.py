@@ -9,10 +9,13 @@ from rich.console import Console
 from rich.text import Text
 
 import strida as sd
-from strida.cli import listings, pool
+from strida.cli import listings, models, pool
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(pool.pool)
+app.command()(models.run)
+app.command()(models.profile)
+app.command()(models.inspect)
 app.command()(listings.ops)
 app.command()(listings.devices)
 

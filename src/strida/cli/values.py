@@ -34,3 +34,7 @@ def number(text: str) -> Number:
         except ValueError:
             continue
     raise typer.BadParameter(f"{text!r} is not a number")
+
+
+def floats(text: str) -> list[float]:
+    return [float(number(part)) for part in text.split(",")]

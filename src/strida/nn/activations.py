@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from strida.array.arithmetic import erf, exp, log, tanh, where
+from strida.array.arithmetic import erf, exp, log1p, tanh, where
 from strida.array.tensor import Tensor
 from strida.array.types import cast, floating
 from strida.core import dtypes, shapes
@@ -55,4 +55,11 @@ def softmax(x: Any, axis: Any = -1) -> Tensor:
 @compiled("x")
 def log_softmax(x: Any, axis: Any = -1) -> Tensor:
     shifted = _shifted(x, axis)
-    return rounded_like(shifted - log(exp(shifted).sum(axis, keepdims=True)), x)
+    return rounded_like(shifted - log_of_powers(shifted, axis), x)
+
+
+def log_of_powers(shifted: Tensor, axis: Any) -> Tensor:
+    """log(sum(exp(shifted))) where the largest is zero. Adding its 1 would swallow tiny terms."""
+    ones = cast(shifted == 0, shifted.dtype)
+    rest = (exp(shifted) - ones).sum(axis, keepdims=True)
+    return log1p(rest + (ones.sum(axis, keepdims=True) - 1))

@@ -73,6 +73,15 @@ class Graph:
         """The graph as it was written, in Graphviz's language."""
         return as_dot(self._function(), self._inputs, list(self._outputs))
 
+    @composite
+    def to_onnx(self) -> Any:
+        """The graph as an `onnx.ModelProto`, which `onnx.save` writes to a file."""
+        from strida.export.model import as_onnx  # It imports onnx, which is slow.
+
+        if not self._outputs:
+            raise ArgumentError("the graph has no outputs; name one with `output`")
+        return as_onnx(remove_dead_code(self._function()), self._inputs, list(self._outputs))
+
 
 def _check_new(name: Any, taken: Sequence[str], role: str) -> None:
     if not isinstance(name, str):

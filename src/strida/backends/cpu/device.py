@@ -3,7 +3,9 @@
 import numbers
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from strida.backends.cpu import compiler, target
@@ -18,6 +20,8 @@ from strida.core.errors import ArgumentError, DeviceError
 from strida.core.spec import Strided
 from strida.kernel.calling import Launch
 from strida.ops.failures import explain_failure
+
+_threads_of_call = ContextVar("threads_of_call", default=0)
 
 
 class CpuDevice:
@@ -48,9 +52,19 @@ class CpuDevice:
         return f"{target.current()} {compiler.generator_digest()}"
 
     def get_num_threads(self) -> int:
-        return self._threads or settings.whole_number(
-            "STRIDA_NUM_THREADS", _usable_cores(), least=1
-        )
+        chosen = _threads_of_call.get() or self._threads
+        return chosen or settings.whole_number("STRIDA_NUM_THREADS", _usable_cores(), least=1)
+
+    @contextmanager
+    def using_threads(self, threads: int) -> Iterator[None]:
+        """There is one pool, so among calls that overlap in time, the latest sets its size."""
+        token = _threads_of_call.set(threads)
+        self._pool.resize(threads)
+        try:
+            yield
+        finally:
+            _threads_of_call.reset(token)
+            self._pool.resize(self.get_num_threads())
 
     def set_num_threads(self, threads: Any) -> None:
         if isinstance(threads, bool) or not isinstance(threads, numbers.Integral) or threads < 1:

@@ -12,6 +12,7 @@ import numpy as np
 from strida.backends.cpu import compiler, runtime
 from strida.backends.cpu.target import Target, host
 from strida.core.dtypes import Array
+from strida.core.progress import tracked
 from strida.kernel import cache
 from strida.kernel.calling import Launch, build_kernel
 
@@ -60,7 +61,7 @@ class ThreadPool:
         words = [self.table.ctypes.data, len(launches)]
         details: list[int] = []
         details_at = runtime.ProgramWord.LAUNCHES + len(launches) * runtime.LaunchWord.WORDS
-        for launch in launches:
+        for launch in tracked(launches):
             kernel = compile_kernel(launch, target)
             sizes_at = details_at + len(details)
             details += map(launch.sizes.__getitem__, kernel.size_names)

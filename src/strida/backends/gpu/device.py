@@ -19,6 +19,7 @@ from strida.core import settings
 from strida.core.device import DeviceArray, Failure
 from strida.core.dtypes import FLOAT64, Array, DType
 from strida.core.errors import DeviceError
+from strida.core.progress import tracked
 from strida.core.spec import Strided, spanned_bytes
 from strida.kernel import cache
 from strida.kernel.calling import Launch
@@ -153,7 +154,7 @@ class GpuDevice(ABC):
         return plan(inputs, outputs, attributes, *choices[choice : choice + 1])
 
     def link(self, launches: Sequence[Launch]) -> Callable[[tuple[Any, ...]], Failure | None]:
-        return _Program(self, [_Call(self._kernel(launch), launch) for launch in launches])
+        return _Program(self, [_Call(self._kernel(launch), launch) for launch in tracked(launches)])
 
     def _kernel(self, launch: Launch) -> "_Kernel":
         if launch.chunks > MOST_BLOCKS:

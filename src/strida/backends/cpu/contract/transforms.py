@@ -1,7 +1,7 @@
 """Winograd's minimal filtering for 3x3 windows, with squares of 2x2 or 4x4 results.
 
 Along one axis, `side` results come from side + 2 products of transformed cells and transformed
-weights. The interpolation points are 0, 1, -1 and infinity, and for side 4 also 2 and -2.
+weights. The interpolation points are 0 and infinity, with ±1 for side 2, or ±A and ±B for side 4.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +9,9 @@ from collections.abc import Callable, Sequence
 from strida.kernel.values import Value, multiply_add
 
 Line = Sequence[Value]
+
+# They lose about a third as much to rounding as 1 and 2 do, and their powers are exact in binary.
+A, B = 5 / 8, 3 / 2
 
 
 def _in_both_directions(square: Line, length: int, along: Callable[[Line], Line]) -> list[Value]:
@@ -19,18 +22,15 @@ def _in_both_directions(square: Line, length: int, along: Callable[[Line], Line]
 
 def transformed_weights(taps: Line, side: int) -> list[Value]:
     def along(g: Line) -> Line:
-        ends = g[0] + g[2]
         if side == 2:
+            ends = g[0] + g[2]
             return g[0], (ends + g[1]) * 0.5, (ends - g[1]) * 0.5, g[2]
-        even, odd = multiply_add(g[2], 4, g[0]), g[1] * 2
-        return (
-            g[0] / 4,
-            (ends + g[1]) / -6,
-            (ends - g[1]) / -6,
-            (even + odd) / 24,
-            (even - odd) / 24,
-            g[2],
-        )
+
+        def at(point: float, other: float) -> Value:
+            value = multiply_add(multiply_add(g[2], point, g[1]), point, g[0])
+            return value * (1 / (2 * point**2 * (point**2 - other**2)))
+
+        return g[0] * (1 / (A * B) ** 2), at(A, B), at(-A, B), at(B, A), at(-B, A), g[2]
 
     return _in_both_directions(taps, 3, along)
 
@@ -39,16 +39,16 @@ def transformed_cells(cells: Line, side: int) -> list[Value]:
     def along(d: Line) -> Line:
         if side == 2:
             return d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]
-        even, odd = multiply_add(d[2], -4, d[4]), multiply_add(d[1], -4, d[3])
-        far_even, far_odd = d[4] - d[2], d[3] - d[1]
-        return (
-            multiply_add(d[0] - d[2], 4, far_even),
-            even + odd,
-            even - odd,
-            multiply_add(far_odd, 2, far_even),
-            multiply_add(far_odd, -2, far_even),
-            multiply_add(far_odd, -4, d[5] - d[3]),
+
+        def at_both(point: float, other: float) -> Line:
+            even, odd = multiply_add(d[2], -(other**2), d[4]), multiply_add(d[1], -(other**2), d[3])
+            return multiply_add(odd, point, even), multiply_add(odd, -point, even)
+
+        first, last = (
+            multiply_add(d[n], (A * B) ** 2, multiply_add(d[n + 2], -(A**2 + B**2), d[n + 4]))
+            for n in (0, 1)
         )
+        return first, *at_both(A, B), *at_both(B, A), last
 
     return _in_both_directions(cells, side + 2, along)
 
@@ -61,9 +61,9 @@ def results_of(products: Line, side: int) -> list[Value]:
         far_even, far_odd = m[3] + m[4], m[3] - m[4]
         return (
             m[0] + even + far_even,
-            multiply_add(far_odd, 2, odd),
-            multiply_add(far_even, 4, even),
-            multiply_add(far_odd, 8, odd + m[5]),
+            multiply_add(far_odd, B, odd * A),
+            multiply_add(far_even, B**2, even * A**2),
+            multiply_add(far_odd, B**3, multiply_add(odd, A**3, m[5])),
         )
 
     return _in_both_directions(products, side + 2, along)

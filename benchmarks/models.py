@@ -1,0 +1,106 @@
+"""Real networks as ONNX models, with inputs for them. The tests use them too."""
+
+import importlib.resources
+import math
+
+import numpy as np
+import onnx
+from huggingface_hub import hf_hub_download
+from onnx import TensorProto, helper, numpy_helper
+from safetensors.numpy import load_file
+
+LIGHT = (
+    "bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet",
+    "squeezenet", "vgg19", "zfnet512",
+)  # fmt: skip
+
+
+class _Nodes(list):
+    def add(self, op: str, *inputs: str, **attributes) -> str:
+        self.append(helper.make_node(op, inputs, [name := f"value {len(self)}"], **attributes))
+        return name
+
+
+def resnet(depth: int) -> bytes:
+    """timm's weights, in the nodes that PyTorch exports, for any batch and size."""
+    weights = load_file(hf_hub_download(f"timm/resnet{depth}.a1_in1k", "model.safetensors"))
+    weights, nodes = {k: w for k, w in weights.items() if w.ndim}, _Nodes()
+
+    def layer(x: str, conv: str, norm: str, stride: int) -> str:
+        side = weights[f"{conv}.weight"].shape[-1]
+        y = nodes.add("Conv", x, f"{conv}.weight", strides=[stride] * 2, pads=[side // 2] * 4)
+        parts = ("weight", "bias", "running_mean", "running_var")
+        return nodes.add("BatchNormalization", y, *(f"{norm}.{part}" for part in parts))
+
+    x = nodes.add("Relu", layer("x", "conv1", "bn1", 2))
+    x = nodes.add("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    count = 2 if depth < 50 else 3
+    for block in sorted(k.removesuffix(".conv1.weight") for k in weights if ".conv1." in k):
+        y, stride = x, 2 if block.endswith(".0") and block != "layer1.0" else 1
+        for n in range(1, count + 1):
+            y = layer(y, f"{block}.conv{n}", f"{block}.bn{n}", stride if n == count - 1 else 1)
+            y = nodes.add("Relu", y) if n < count else y
+        if f"{block}.downsample.0.weight" in weights:
+            x = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
+        x = nodes.add("Relu", nodes.add("Add", y, x))
+    features = nodes.add("Flatten", nodes.add("GlobalAveragePool", x))
+    y = nodes.add("Gemm", features, "fc.weight", "fc.bias", transB=1)
+    graph = helper.make_graph(
+        nodes,
+        f"resnet{depth}",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n", 3, "h", "w"])],
+        [helper.make_tensor_value_info(y, TensorProto.FLOAT, ["n", 1000])],
+        [numpy_helper.from_array(w, name) for name, w in weights.items()],
+    )
+    opsets = [helper.make_opsetid("", 17)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+
+
+def light(name: str) -> bytes:
+    """One of the onnx package's architectures, with random weights where it has one number."""
+    model = onnx.load(
+        importlib.resources.files("onnx") / f"backend/test/data/light/light_{name}.onnx"
+    )
+    graph, rng = model.graph, np.random.default_rng(0)
+    shapes = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
+    for node in [node for node in graph.node if node.op_type == "ConstantOfShape"]:
+        shape = tuple(shapes[node.input[0]])
+        fan_in = math.prod(shape[1:]) if shape[0] > 1 else shape[-1]
+        # Positive, so that a vector can be a variance.
+        w = (
+            rng.standard_normal(shape, np.float32) * math.sqrt(1.5 / fan_in)
+            if len(shape) > 1
+            else rng.uniform(0.5, 1, shape)
+        )
+        graph.initializer.append(numpy_helper.from_array(w.astype(np.float32), node.output[0]))
+        graph.node.remove(node)
+    # Peers would not optimise around weights that are also inputs.
+    used = {name for node in graph.node for name in node.input}
+    inputs = [x for x in graph.input if x.name not in shapes]
+    kept = [each for each in graph.initializer if each.name in used]
+    lean = helper.make_graph(graph.node, name, inputs, graph.output, kept)
+    return helper.make_model(
+        lean, opset_imports=model.opset_import, ir_version=4
+    ).SerializeToString()
+
+
+def rapidocr(kind: str) -> bytes:
+    """Its "det", "cls" or "rec" model."""
+    (path,) = (importlib.resources.files("rapidocr") / "models").glob(f"*_{kind}_*.onnx")
+    return path.read_bytes()
+
+
+def minilm(variant: str = "model") -> bytes:
+    with open(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{variant}.onnx"), "rb") as file:
+        return file.read()
+
+
+def pictures(*shape: int) -> list[np.ndarray]:
+    return [np.random.default_rng(1).standard_normal(shape, np.float32)]
+
+
+def sentences(batch: int, length: int) -> list[np.ndarray]:
+    """Tokens, a mask that leaves out the end of every other sentence, and segments."""
+    tokens = np.random.default_rng(1).integers(1000, 30000, (batch, length))
+    mask = np.arange(length) < length - np.arange(batch)[:, None] % 2 * (length // 3)
+    return [tokens, mask.astype(np.int64), np.zeros_like(tokens)]

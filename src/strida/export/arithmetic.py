@@ -1,0 +1,144 @@
+"""Elementwise operators, folds and products, in ONNX."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from strida.core import dtypes
+from strida.export.writer import Inexpressible, Writer
+from strida.graph.ir import Node
+from strida.ops.convolution import Convolution
+
+SAME = {
+    "abs": "Abs", "acos": "Acos", "acosh": "Acosh", "add": "Add", "asin": "Asin", "asinh": "Asinh",
+    "atan": "Atan", "atanh": "Atanh", "bitwise_and": "BitwiseAnd", "bitwise_invert": "BitwiseNot",
+    "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor", "ceil": "Ceil", "conj": "Identity",
+    "copy": "Identity", "cos": "Cos", "cosh": "Cosh", "det": "Det", "divide": "Div",
+    "equal": "Equal", "erf": "Erf", "exp": "Exp", "floor": "Floor", "greater": "Greater",
+    "greater_equal": "GreaterOrEqual", "less": "Less", "less_equal": "LessOrEqual", "log": "Log",
+    "matmul": "MatMul", "maximum": "Max", "minimum": "Min", "multiply": "Mul", "negative": "Neg",
+    "positive": "Identity", "pow": "Pow", "real": "Identity", "reciprocal": "Reciprocal",
+    "round": "Round", "sign": "Sign", "sin": "Sin", "sinh": "Sinh", "sqrt": "Sqrt",
+    "subtract": "Sub", "tan": "Tan", "tanh": "Tanh",
+}  # fmt: skip
+FOR_BOOLS = {
+    **dict.fromkeys(["bitwise_and", "logical_and", "minimum", "multiply"], "And"),
+    **dict.fromkeys(["add", "bitwise_or", "logical_or", "maximum"], "Or"),
+    **dict.fromkeys(["bitwise_xor", "logical_xor"], "Xor"),
+    **dict.fromkeys(["bitwise_invert", "logical_not"], "Not"),
+}
+ROUNDINGS = ("ceil", "floor", "round", "trunc")
+FOLDS = {"max": "ReduceMax", "min": "ReduceMin", "prod": "ReduceProd", "sum": "ReduceSum"}
+
+
+class _Formula:
+    """An ONNX value with Python's operators, to spell out what ONNX lacks."""
+
+    def __init__(self, writer: Writer, name: str, dtype: dtypes.DType) -> None:
+        self.writer, self.name, self.dtype = writer, name, dtype
+
+    def __call__(self, op: str, *others: Any) -> "_Formula":
+        names = [
+            x.name if isinstance(x, _Formula) else self.writer.constant(x, self.dtype)
+            for x in others
+        ]
+        return _Formula(self.writer, self.writer.add(op, self.name, *names), self.dtype)
+
+
+def _log1p(x: Any) -> Any:
+    """Dividing by what was really added makes up for the rounding of 1 + x."""
+    logarithm, added = x("Add", 1)("Log"), x("Add", 1)("Sub", 1)
+    corrected = added("Equal", 0)("Where", x, logarithm("Mul", x("Div", added)))
+    return added("Equal", x)("Where", logarithm, corrected)
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    return a("Div", b)("Floor") if dtypes.is_float(a.dtype) else a("Sub", a("Mod", b))("Div", b)
+
+
+FORMULAS: dict[str, Callable[..., Any]] = {
+    "clip": lambda x, low, high: x("Max", low)("Min", high),
+    "expm1": lambda x: x("Mul", 0.5)("Tanh")("Mul", x("Exp")("Add", 1)),
+    "floor_divide": _floor_divide,
+    "hypot": lambda a, b: a("Mul", a)("Add", b("Mul", b))("Sqrt"),
+    "isfinite": lambda x: x("Sub", x)("Equal", 0),
+    "isinf": lambda x: x("Sub", x)("Equal", 0)("Xor", x("Equal", x)),
+    "isnan": lambda x: x("Equal", x)("Not"),
+    "log10": lambda x: x("Log")("Div", math.log(10)),
+    "log1p": _log1p,
+    "log2": lambda x: x("Log")("Div", math.log(2)),
+    "logaddexp": lambda a, b: a("Max", b)("Add", _log1p(a("Sub", b)("Abs")("Neg")("Exp"))),
+    "not_equal": lambda a, b: a("Equal", b)("Not"),
+    "remainder": lambda a, b: a("Sub", _floor_divide(a, b)("Mul", b)),
+    "square": lambda x: x("Mul", x),
+    "trunc": lambda x: x("Abs")("Floor")("Mul", x("Sign")),
+}
+
+
+def _elementwise(w: Writer, node: Node, *inputs: str) -> str:
+    dtype = node.inputs[0].dtype
+    if node.op.startswith("logical"):
+        return w.add(FOR_BOOLS[node.op], *(w.cast(x, dtypes.BOOL) for x in inputs))
+    if dtype == dtypes.BOOL and node.op in FOR_BOOLS:
+        return w.add(FOR_BOOLS[node.op], *inputs)
+    if node.op in ROUNDINGS and not dtypes.is_float(dtype):
+        return inputs[0]
+    if dtype == dtypes.BOOL:  # ONNX neither orders bools nor computes with them.
+        inputs, dtype = tuple(w.cast(x, dtypes.INT64) for x in inputs), dtypes.INT64
+    if node.op in SAME:
+        result = w.add(SAME[node.op], *inputs)
+    else:
+        result = FORMULAS[node.op](*(_Formula(w, x, dtype) for x in inputs)).name
+    return w.cast(result, dtypes.BOOL) if node.inputs[0].dtype == dtypes.BOOL else result
+
+
+def _where(w: Writer, node: Node, condition: str, a: str, b: str) -> str:
+    if node.inputs[0].dtype != dtypes.BOOL:
+        condition = w.cast(condition, dtypes.BOOL)
+    if node.outputs[0].dtype != dtypes.BOOL:
+        return w.add("Where", condition, a, b)
+    return w.add("Xor", b, w.add("And", condition, w.add("Xor", a, b)))  # onnxruntime lacks it.
+
+
+def _running_sum(w: Writer, node: Node, x: str) -> str:
+    axis, _, includes_initial = node.attributes
+    if includes_initial:
+        raise Inexpressible("with include_initial")
+    return _fold(w, node, w.cast(x, node.outputs[0].dtype), "CumSum", axis or 0)
+
+
+def _fold(w: Writer, node: Node, x: str, op: str, axes: Any) -> str:
+    """ONNX folds no narrow integers, and onnxruntime no unsigned ones."""
+    dtype = node.outputs[0].dtype
+    if dtypes.is_float(dtype) or dtype.name in ("int32", "int64"):
+        return w.add(op, x, w.constant(axes))
+    return w.cast(w.add(op, w.cast(x, dtypes.INT64), w.constant(axes)), dtype)
+
+
+def _sort(w: Writer, node: Node, x: str) -> str:
+    axis, is_descending, *_ = node.attributes
+    if not node.outputs[0].spec.size:
+        return w.cast(x, node.outputs[0].dtype)
+    count = w.constant([node.inputs[0].shape[axis]])
+    return w.add_all(2, "TopK", x, count, axis=axis, largest=int(is_descending))[
+        node.op == "argsort"
+    ]
+
+
+def _conv(w: Writer, node: Node, x: str, weights: str) -> str:
+    if not dtypes.is_float(node.outputs[0].dtype):
+        raise Inexpressible("of integers")
+    stride, padding, dilation, groups, _ = Convolution(*node.attributes)
+    pads = [pair[side] for side in (0, 1) for pair in padding]
+    return w.add("Conv", x, weights, strides=stride, pads=pads, dilations=dilation, group=groups)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys([*SAME, *FOR_BOOLS, *FORMULAS], _elementwise),
+    **dict.fromkeys(FOLDS, lambda w, n, x: _fold(w, n, x, FOLDS[n.op], n.attributes[0])),
+    **dict.fromkeys(["argsort", "sort"], _sort),
+    **dict.fromkeys(["astype", "narrow"], lambda w, node, x: w.cast(x, node.outputs[0].dtype)),
+    "conv": _conv,
+    "cumulative_sum": _running_sum,
+    "where": _where,
+}

@@ -1,0 +1,107 @@
+"""A function as an ONNX model. Its passes run first, which leaves few operators to translate."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnx import helper
+
+from strida.core import dtypes
+from strida.core.errors import ModelError
+from strida.core.spec import Spec
+from strida.export import arithmetic, arranging, pooling
+from strida.export.writer import Inexpressible, Writer, declared
+from strida.graph.ir import Function, Node, Value, stored_part
+from strida.graph.passes import run_passes
+
+OPSET, IR_VERSION = 21, 10
+MOST_BYTES = 2**31  # Protobuf's limit.
+RULES = arithmetic.RULES | arranging.RULES | pooling.RULES
+
+
+def as_onnx(function: Function, inputs: Sequence[str], outputs: Sequence[str]) -> Any:
+    if clashes := [name for name in outputs if name in inputs or not name]:
+        raise ModelError(f"in ONNX an output needs a name of its own, unlike {clashes}")
+    exporter = _Exporter([*inputs, *outputs])
+    results = exporter.write(function, inputs)
+    if exporter.missing:
+        raise ModelError(f"ONNX has no counterpart for: {', '.join(sorted(exporter.missing))}")
+    if sum(len(tensor.raw_data) for tensor in exporter.initializers) >= MOST_BYTES:
+        raise ModelError("the constants are past the 2 GiB that one ONNX file can hold")
+    for result, name in zip(results, outputs, strict=True):
+        exporter.nodes.append(helper.make_node("Identity", [result], [name]))
+    ends = (_declarations(inputs, function.inputs), _declarations(outputs, function.outputs))
+    graph = helper.make_graph(exporter.nodes, "graph", *ends, exporter.initializers)
+    opsets = [helper.make_opsetid("", OPSET)]
+    return helper.make_model(
+        graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="strida"
+    )
+
+
+def _declarations(names: Sequence[str], values: Sequence[Value]) -> list[Any]:
+    return [declared(name, value.spec) for name, value in zip(names, values, strict=True)]
+
+
+class _Exporter(Writer):
+    def __init__(self, taken_names: Sequence[str]) -> None:
+        super().__init__(taken_names)
+        self.missing: set[str] = set()
+        self._constants: dict[Value, str] = {}
+
+    def write(self, function: Function, inputs: Sequence[str]) -> list[str]:
+        function = run_passes(function, optimize=True)
+        names = dict(zip(function.inputs, inputs, strict=True))
+        for node in function.nodes:
+            operands = [names.get(x) or self._constant(x) for x in node.inputs]
+            try:
+                results = self._node(node, operands)
+            except Inexpressible as reason:
+                self.missing.add(f"{node.op} {reason}".strip())
+                results = [self.new_name() for _ in node.outputs]
+            names.update(zip(node.outputs, results, strict=True))
+        return [names.get(y) or self._constant(y) for y in function.outputs]
+
+    def _constant(self, value: Value) -> str:
+        assert value.data is not None
+        part = stored_part(value.data)
+        if value not in self._constants:
+            self._constants[value] = self.constant(part, value.dtype)
+        name = self._constants[value]
+        return name if part.shape == value.shape else self.expand(name, value.shape)
+
+    def _node(self, node: Node, inputs: list[str]) -> list[str]:
+        if node.op == "cond":
+            then, otherwise = (self._branch(each, inputs[1:]) for each in node.attributes)
+            return self.add_all(
+                len(node.outputs), "If", inputs[0], then_branch=then, else_branch=otherwise
+            )
+        if node.op == "while_loop":
+            return self._loop(node, inputs)
+        if node.op not in RULES:
+            raise Inexpressible
+        results = RULES[node.op](self, node, *inputs)
+        return [results] if isinstance(results, str) else list(results)
+
+    def _subgraph(
+        self, first_node: int, inputs: list[Any], results: list[str], specs: list[Spec]
+    ) -> Any:
+        outputs = [self.add("Identity", result) for result in results]
+        nodes, self.nodes = self.nodes[first_node:], self.nodes[:first_node]
+        return helper.make_graph(
+            nodes, self.new_name(), inputs, list(map(declared, outputs, specs))
+        )
+
+    def _branch(self, function: Function, captured: list[str]) -> Any:
+        first_node, specs = len(self.nodes), [y.spec for y in function.outputs]
+        return self._subgraph(first_node, [], self.write(function, captured), specs)
+
+    def _loop(self, node: Node, inputs: list[str]) -> list[str]:
+        (test, body), count = node.attributes, len(node.outputs)
+        starts = self.reshape(self.write(test, inputs)[0], ())
+        specs = [Spec((), dtypes.INT64), Spec((), dtypes.BOOL), *(y.spec for y in node.outputs)]
+        names, first_node = [self.new_name() for _ in specs], len(self.nodes)
+        state = self.write(body, [*names[2:], *inputs[count:]])
+        goes_on = self.reshape(self.write(test, [*state, *inputs[count:]])[0], ())
+        graph = self._subgraph(
+            first_node, list(map(declared, names, specs)), [goes_on, *state], specs[1:]
+        )
+        return self.add_all(count, "Loop", "", starts, *inputs[:count], body=graph)

@@ -1,0 +1,57 @@
+"""Collects the nodes and initializers of an ONNX graph."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from strida.core.dtypes import DType
+from strida.core.onnx_types import code_of
+from strida.core.spec import Shape, Spec
+
+
+class Inexpressible(Exception):
+    """ONNX has nothing for an operator, or for the way in which it is used."""
+
+
+def declared(name: str, spec: Spec) -> Any:
+    return helper.make_tensor_value_info(name, code_of(spec.dtype), spec.shape)
+
+
+class Writer:
+    """Values are known by their names. A subgraph's nodes are cut from the end of `nodes`."""
+
+    def __init__(self, taken_names: Iterable[str]) -> None:
+        self.nodes: list[Any] = []
+        self.initializers: list[Any] = []
+        taken = set(taken_names)
+        self._names = (name for n in itertools.count() if (name := f"t{n}") not in taken)
+
+    def new_name(self) -> str:
+        return next(self._names)
+
+    def add_all(self, count: int, op: str, *inputs: str, **attributes: Any) -> list[str]:
+        outputs = [self.new_name() for _ in range(count)]
+        self.nodes.append(helper.make_node(op, inputs, outputs, **attributes))
+        return outputs
+
+    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+        return self.add_all(1, op, *inputs, **attributes)[0]
+
+    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+        self.initializers.append(numpy_helper.from_array(np.asarray(value, dtype), self.new_name()))
+        return str(self.initializers[-1].name)
+
+    def cast(self, x: str, dtype: DType) -> str:
+        return self.add("Cast", x, to=code_of(dtype))
+
+    def reshape(self, x: str, shape: Shape) -> str:
+        return self.add("Reshape", x, self.constant(shape), allowzero=int(0 in shape))
+
+    def expand(self, x: str, shape: Shape) -> str:
+        return self.add("Expand", x, self.constant(shape))
+
+    def permute(self, x: str, order: Sequence[int]) -> str:
+        return x if list(order) == sorted(order) else self.add("Transpose", x, perm=list(order))

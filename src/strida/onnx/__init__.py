@@ -1,0 +1,30 @@
+"""ONNX models. `import strida.onnx as ort` serves programs that were written for onnxruntime."""
+
+from strida.onnx import backend
+from strida.onnx.description import ModelMetadata, NodeArg
+from strida.onnx.model import Model, load
+from strida.onnx.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    get_all_providers,
+    get_available_providers,
+    get_device,
+)
+from strida.onnx.options import ignored as _ignored
+from strida.onnx.session import InferenceSession
+from strida.onnx.stand_in import ONNXRUNTIME_VERSION as __version__  # noqa: F401
+from strida.onnx.stand_in import install
+
+disable_telemetry_events = enable_telemetry_events = preload_dlls = _ignored
+set_default_logger_severity = set_default_logger_verbosity = _ignored
+
+__all__ = [
+    "ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "InferenceSession", "Model",
+    "ModelMetadata", "NodeArg", "RunOptions", "SessionOptions", "backend",
+    "disable_telemetry_events", "enable_telemetry_events", "get_all_providers",
+    "get_available_providers", "get_device", "install", "load", "preload_dlls",
+    "set_default_logger_severity", "set_default_logger_verbosity",
+]  # fmt: skip

@@ -1,0 +1,67 @@
+"""ONNX's Backend interface: `prepare(model).run(inputs)`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from strida.array.devices import search
+from strida.core.errors import ArgumentError, ModelError
+from strida.onnx.model import load
+from strida.onnx.session import InferenceSession
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+
+class Prepared:
+    def __init__(self, session: InferenceSession) -> None:
+        self._session = session
+
+    def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
+        """Inputs come by name or in order. Outputs can be looked up in both ways."""
+        from onnx.backend.base import namedtupledict
+
+        if not isinstance(inputs, Mapping):
+            given = inputs if isinstance(inputs, list | tuple) else [inputs]
+            names = [x.name for x in self._session.get_inputs()]
+            if len(given) != len(names):
+                raise ArgumentError(f"there are {len(given)} values for the inputs {names}")
+            inputs = dict(zip(names, given, strict=True))
+        results = namedtupledict("Outputs", [y.name for y in self._session.get_outputs()])
+        return results(*self._session.run(None, inputs))
+
+
+def supports_device(device: str) -> bool:
+    return device == "CPU" or (device.startswith("CUDA") and bool(search("cuda").found))
+
+
+def is_compatible(model: Any, device: str = "CPU", **options: Any) -> bool:
+    try:
+        load(model)
+    except ModelError:
+        return False
+    return supports_device(device)
+
+
+def prepare(model: Any, device: str = "CPU", **options: Any) -> Prepared:
+    return Prepared(InferenceSession(model, device=device.lower()))
+
+
+def run_model(model: Any, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+    return prepare(model, device).run(inputs)
+
+
+def run_node(
+    node: Any, inputs: Sequence[Any], device: str = "CPU", outputs_info: Any = None, **options: Any
+) -> tuple[Any, ...]:
+    from onnx import helper
+
+    from strida.onnx.reading import NEWEST_OPSET
+
+    given, results = (
+        [helper.make_empty_tensor_value_info(name) for name in names if name]
+        for names in (node.input, node.output)
+    )
+    opset = helper.make_opsetid(node.domain, options.get("opset_version", NEWEST_OPSET))
+    model = helper.make_model(
+        helper.make_graph([node], "node", given, results), opset_imports=[opset]
+    )
+    return run_model(model, inputs, device)

@@ -1,0 +1,97 @@
+"""A model in plain Python values, so that nothing but the reader needs the onnx package."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from strida.core.dtypes import Array
+from strida.core.errors import ModelError
+
+
+class NodeArg(NamedTuple):
+    """An input or output as it is declared, under onnxruntime's names."""
+
+    name: str
+    type: str  # Such as "tensor(float)" or "seq(tensor(int64))".
+    shape: list[int | str | None]  # An extent is a number, a name, or unknown.
+    has_shape: bool = True  # Or else `shape` is empty, and even the rank is open.
+
+    @property
+    def element(self) -> str:
+        return self.type.rpartition("(")[2].rstrip(")")
+
+
+class Node(NamedTuple):
+    op: str  # Outside ONNX's own domain it starts with that domain, as in "com.microsoft.Gelu".
+    opset: int
+    inputs: tuple[str, ...]  # An empty name is one that is left out.
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    name: str
+    # The node as it was written, if its meaning is a function that depends on its inputs' types.
+    unexpanded: bytes | None = None
+
+    @property
+    def subgraphs(self) -> dict[str, "Graph"]:
+        return {key: value for key, value in self.attributes.items() if type(value) is Graph}
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        captured = [name for graph in self.subgraphs.values() for name in graph.captures]
+        return (*filter(None, self.inputs), *captured)
+
+    def __str__(self) -> str:
+        return f"{self.op} node {self.name or ', '.join(self.outputs)!r}"
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes come after those whose results they read. Constants are frozen."""
+
+    inputs: list[NodeArg]  # With those that have a constant for a default.
+    outputs: list[NodeArg]
+    nodes: list[Node]
+    constants: dict[str, Array]
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        made = [name for node in self.nodes for name in node.outputs]
+        return frozenset([*(x.name for x in self.inputs), *self.constants, *made]) - {""}
+
+    @cached_property
+    def captures(self) -> tuple[str, ...]:
+        """What it reads from the graphs around it."""
+        read = [*(name for node in self.nodes for name in node.reads)]
+        read += [y.name for y in self.outputs]
+        return tuple(name for name in dict.fromkeys(read) if name not in self.names)
+
+    def nodes_for(self, outputs: Iterable[str]) -> list[Node]:
+        needed, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.reads)
+                nodes.append(node)
+        return nodes[::-1]
+
+
+class ModelMetadata(NamedTuple):
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class Description(NamedTuple):
+    graph: Graph
+    metadata: ModelMetadata
+    opsets: dict[str, int]
+    missing: list[str]  # The operators, attributes and types that it needs and strida lacks.
+
+
+def refuse(missing: list[str]) -> None:
+    if missing:
+        raise ModelError(f"the model needs what strida does not have: {', '.join(missing)}")

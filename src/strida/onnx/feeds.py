@@ -1,0 +1,52 @@
+"""Checks what a model is fed against what it declares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from strida.array.creation import asarray
+from strida.array.numbers import exactly_from_python
+from strida.array.tensor import Tensor, wrap
+from strida.core.dtypes import PYTHON_NUMBERS
+from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
+from strida.core.onnx_types import CODES, dtype_named
+from strida.onnx.description import Graph, NodeArg
+
+
+def checked_feeds(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    required = [x for x in graph.inputs if x.name not in graph.constants]
+    if not isinstance(feeds, Mapping):
+        raise DTypeError(f"the feeds must be a dict with the keys {[x.name for x in required]}")
+    declared = {x.name: x for x in graph.inputs}
+    absent = [x for x in required if x.name not in feeds]
+    faults = [f"input {x.name!r} is missing" for x in absent if not x.type.startswith("optional")]
+    faults += [f"there is no input {name!r}" for name in feeds if name not in declared]
+    if faults:
+        raise ArgumentError(f"{'; '.join(faults)}. The inputs are {[x.name for x in required]}")
+    values = dict.fromkeys(x.name for x in absent)
+    for name, value in feeds.items():
+        with blame(f"input {name!r}"):
+            values[name] = _checked(declared[name], value)
+    return values
+
+
+def _checked(declared: NodeArg, value: Any) -> Any:
+    if value is None and declared.type.startswith("optional"):
+        return None
+    if "seq(" not in declared.type:
+        return _tensor(declared, value)
+    if not isinstance(value, list | tuple):
+        raise DTypeError(f"it must be a list of arrays, not a {type(value).__name__}")
+    return [_tensor(declared, item) for item in value]
+
+
+def _tensor(declared: NodeArg, value: Any) -> Tensor:
+    dtype = dtype_named(declared.element) if declared.element in CODES else None
+    is_written = type(value) in PYTHON_NUMBERS or isinstance(value, list | tuple)
+    x = wrap(exactly_from_python(value, dtype)) if dtype and is_written else asarray(value)
+    if dtype is not None and x.dtype != dtype:
+        raise DTypeError(f"it is {x.dtype}, but must be {dtype}; convert it with astype")
+    pairs = zip(x.shape, declared.shape, strict=False)
+    fits = all(size == wanted for size, wanted in pairs if isinstance(wanted, int))
+    if declared.has_shape and not (fits and x.ndim == len(declared.shape)):
+        raise ShapeError(f"it has shape {x.shape}, but must have {declared.shape}")
+    return x

@@ -1,0 +1,139 @@
+"""A loaded model, as a function of its weights and its inputs."""
+
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from strida.array.creation import asarray
+from strida.array.devices import CPU, as_device
+from strida.array.on_device import common_device
+from strida.array.symbolic import Symbolic
+from strida.array.tensor import Tensor, as_tensor
+from strida.core import dtypes
+from strida.core.device import Device
+from strida.core.errors import ArgumentError, DTypeError, ModelError, ShapeError, blame
+from strida.graph.profile import Profile
+from strida.onnx.description import Description, Graph, ModelMetadata, NodeArg, refuse
+from strida.onnx.feeds import checked_feeds
+from strida.onnx.profiling import Profiler
+from strida.onnx.runner import UNWATCHED, Runner, Values, Watcher
+from strida.transforms import trees
+
+REMEMBERED_RUNNERS = 8
+# The inputs of an operator from this position on are settings or statistics, not weights.
+FIRST_SETTING = {
+    "BatchNormalization": 3, "Clip": 1, "DequantizeLinear": 0, "Dropout": 1, "NonMaxSuppression": 0,
+    "OneHot": 0, "Pad": 1, "Pow": 1, "QLinearConv": 0, "QLinearMatMul": 0, "QuantizeLinear": 1,
+    "Range": 0, "Resize": 1, "Upsample": 1,
+}  # fmt: skip
+
+
+def described(source: Any, outputs: Sequence[str] | None = None) -> Description:
+    from strida.onnx import reading  # It imports onnx, which is slow.
+
+    if hasattr(source, "SerializeToString"):
+        source = source.SerializeToString()
+    if isinstance(source, bytes | bytearray | memoryview):
+        with blame("the model"):
+            return reading.describe(reading.parse(bytes(source)), None, outputs)
+    if not isinstance(source, str | os.PathLike):
+        raise DTypeError(f"a model is a path, bytes or a ModelProto, not a {type(source).__name__}")
+    with blame(str(path := Path(source))):
+        try:
+            return reading.describe(reading.parse(path.read_bytes()), path, outputs)
+        except OSError as error:
+            raise ModelError(f"it cannot be read: {error.strerror}") from error
+
+
+class Model:
+    """Get one from `load`. Threads may share it."""
+
+    def __init__(self, description: Description) -> None:
+        refuse(description.missing)
+        self._description, self._graph = description, description.graph
+        self._runner = functools.lru_cache(REMEMBERED_RUNNERS)(
+            functools.partial(Runner, self._graph)
+        )
+
+    @property
+    def inputs(self) -> list[NodeArg]:
+        """Those that must be fed, each with its `name`, `type` and `shape`."""
+        return [x for x in self._graph.inputs if x.name not in self._graph.constants]
+
+    @property
+    def outputs(self) -> list[NodeArg]:
+        return list(self._graph.outputs)
+
+    @property
+    def metadata(self) -> ModelMetadata:
+        return self._description.metadata
+
+    @functools.cached_property
+    def params(self) -> dict[str, Tensor]:
+        """A copy of the weights, by name. Changing it does not change the model."""
+        weights, constants = set(_weights_read(self._graph)), self._graph.constants
+        return {name: asarray(w, copy=True) for name, w in constants.items() if name in weights}
+
+    def apply(self, params: Mapping[str, Any], feeds: Mapping[str, Any]) -> list[Any]:
+        """The outputs. Weights that `params` leaves out are the ones that were loaded."""
+        values = checked_feeds(self._graph, feeds)
+        values |= {name: self._checked_weight(name, w) for name, w in params.items()}
+        concrete = [x for x in trees.flatten(values)[0] if not isinstance(x, Symbolic)]
+        results, structure = trees.flatten(self._run(values, None, common_device(concrete)))
+        return list(trees.unflatten(structure, map(_own, results)))
+
+    def profile(self, feeds: Mapping[str, Any], *, device: Any = None) -> Profile:
+        """Time each step. The result prints as a table."""
+        profiler = Profiler()
+        self._run(checked_feeds(self._graph, feeds), None, as_device(device), profiler)
+        return profiler.profile()
+
+    def _checked_weight(self, name: str, value: Any) -> Tensor:
+        if name not in self._graph.constants:
+            raise ArgumentError(f"the model has no weight named {name!r}")
+        given, own = as_tensor(value), self._graph.constants[name]
+        if given.shape != own.shape:
+            raise ShapeError(f"weight {name!r} has shape {given.shape}, but must have {own.shape}")
+        if given.dtype != own.dtype:
+            raise DTypeError(f"weight {name!r} is {given.dtype}, but must be {own.dtype}")
+        return given
+
+    def _run(
+        self,
+        values: Values,
+        outputs: Sequence[str] | None,
+        device: Device = CPU,
+        watcher: Watcher = UNWATCHED,
+    ) -> list[Any]:
+        names = tuple(outputs or [y.name for y in self._graph.outputs])
+        return self._runner(frozenset(values), names, device)(values, watcher)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(x.name for x in each) for each in (self.inputs, self.outputs))
+        return f"<Model ({inputs}) -> ({outputs})>"
+
+
+def _own(result: Any) -> Any:
+    return result.copy() if type(result) is Tensor and not result._array.flags.writeable else result
+
+
+def _weights_read(graph: Graph, outer: Graph | None = None) -> Iterator[str]:
+    """Single numbers are left out, as exporters write their formulas' constants that way."""
+    constants = (outer or graph).constants
+    for node in graph.nodes:
+        for name in node.inputs[: FIRST_SETTING.get(node.op)]:
+            if (
+                name in constants
+                and constants[name].ndim
+                and dtypes.is_float(constants[name].dtype)
+            ):
+                yield name
+        for subgraph in node.subgraphs.values():
+            yield from _weights_read(subgraph, outer or graph)
+
+
+def load(path_or_bytes: Any, *, outputs: Sequence[str] | None = None) -> Model:
+    """Read an ONNX model. With `outputs`, it ends at the values of those names."""
+    return Model(described(path_or_bytes, [outputs] if isinstance(outputs, str) else outputs))

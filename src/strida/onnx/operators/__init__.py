@@ -1,0 +1,27 @@
+"""What each ONNX operator means, as a function of strida's tensors. Importing fills `TABLE`."""
+
+from strida.onnx.operators import (  # noqa: F401
+    arranging,
+    control,
+    convolution,
+    creation,
+    detection,
+    elementwise,
+    indexing,
+    microsoft,
+    normalisation,
+    pooling,
+    products,
+    quantised,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    sequences,
+    signals,
+)
+from strida.onnx.operators.control import Body
+from strida.onnx.operators.creation import RANDOM
+from strida.onnx.operators.table import TABLE
+
+__all__ = ["RANDOM", "TABLE", "Body"]

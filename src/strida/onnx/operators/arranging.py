@@ -1,0 +1,145 @@
+"""Operators that only move elements."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+import strida as sd
+from strida.array.tensor import Tensor
+from strida.core import shapes
+from strida.core.errors import ShapeError
+from strida.nn.resizing import picked
+from strida.onnx.operators.table import operator
+from strida.onnx.operators.values import along, ints, number, tensor
+
+
+@operator("Reshape")
+def reshape(x: Tensor, shape: Any, *, allowzero: int = 0) -> Tensor:
+    wanted = ints(shape)
+    return x.reshape(tuple(n if n or allowzero else x.shape[a] for a, n in enumerate(wanted)))
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@operator("Squeeze")
+def squeeze(x: Tensor, axes: Any = None) -> Tensor:
+    given = [] if axes is None else ints(axes)
+    return sd.squeeze(x, tuple(given or [axis for axis, n in enumerate(x.shape) if n == 1]))
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Any) -> Tensor:
+    return sd.expand_dims(x, tuple(ints(axes)))
+
+
+@operator("Transpose")
+def transpose(x: Tensor, *, perm: Any = None) -> Tensor:
+    return sd.permute_dims(x, perm or tuple(reversed(range(x.ndim))))
+
+
+@operator("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    return sd.broadcast_to(x, shapes.broadcast(x.shape, tuple(ints(shape))))
+
+
+@operator("Tile")
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    return sd.tile(x, tuple(ints(repeats)))
+
+
+@operator("Concat")
+def concat(*parts: Tensor, axis: int = 1) -> Tensor:
+    """Exporters write empty parts whose other extents do not fit, and onnxruntime takes them."""
+    full = [part for part in parts if part.shape[axis]] or parts[:1]
+    return full[0] if len(full) == 1 else sd.concat(full, axis=axis)
+
+
+def parts_of(x: Tensor, lengths: list[int], axis: int) -> list[Tensor]:
+    axis = shapes.as_axis(axis, x.ndim)
+    if sum(lengths) != x.shape[axis] or min(lengths, default=0) < 0:
+        raise ShapeError(f"axis {axis} of shape {x.shape} cannot be split into {lengths}")
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [x[shapes.along(axis, slice(*pair))] for pair in bounds]
+
+
+@operator("Split")
+def split(
+    x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
+) -> tuple[Tensor, ...]:
+    size, count = x.shape[axis], num_outputs or outputs
+    longest = -(-size // count)
+    even = [max(min(longest, size - n * longest), 0) for n in range(count)]
+    return tuple(parts_of(x, ([] if split is None else ints(split)) or even, axis))
+
+
+@operator("Slice")
+def slice_of(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
+    first, key = ints(starts), [slice(None)] * x.ndim
+    chosen = range(len(first)) if axes is None else shapes.as_axes(tuple(ints(axes)), x.ndim)
+    strides = [1] * len(first) if steps is None else ints(steps)
+    for axis, start, end, step in zip(chosen, first, ints(ends), strides, strict=True):
+        # Going backward, ONNX starts at the first cell where Python would find none.
+        size = x.shape[axis]
+        key[axis] = slice(min(max(start, -size), size), min(max(end, -size - 1), size), step)
+    return x[(*key, ...)]
+
+
+@operator("Pad")
+def pad(
+    x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: Any = "constant"
+) -> Tensor:
+    """Negative padding cuts."""
+    shapes.one_of(mode, ("constant", "edge", "reflect", "wrap"), "mode")
+    amounts = ints(pads)
+    chosen = range(x.ndim) if axes is None else shapes.as_axes(tuple(ints(axes)), x.ndim)
+    for axis, before, after in zip(
+        chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True
+    ):
+        added, cut = (max(before, 0), max(after, 0)), (max(-before, 0), max(-after, 0))
+        if mode != "constant":
+            x = picked(x, {axis: np.pad(np.arange(cut[0], x.shape[axis] - cut[1]), added, mode)})
+        elif before or after:
+            fill = value.reshape(()) if isinstance(value, Tensor) else tensor(value or 0, x.dtype)
+            ends = [sd.broadcast_to(fill, shapes.with_extent(x.shape, axis, n)) for n in added]
+            x = concat(ends[0], x, ends[1], axis=axis)
+            x = parts_of(x, [cut[0], x.shape[axis] - sum(cut), cut[1]], axis)[1]
+    return x
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    shapes.one_of(mode, ("DCR", "CRD"), "mode")
+    (n, c, h, w), b = x.shape, blocksize
+    if mode == "DCR":
+        blocks = sd.permute_dims(x.reshape(n, b, b, c // b**2, h, w), (0, 3, 4, 1, 5, 2))
+    else:
+        blocks = sd.permute_dims(x.reshape(n, c // b**2, b, b, h, w), (0, 1, 4, 2, 5, 3))
+    return blocks.reshape(n, c // b**2, h * b, w * b)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    shapes.one_of(mode, ("DCR", "CRD"), "mode")
+    (n, c, h, w), b = x.shape, blocksize
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    blocks = sd.permute_dims(x.reshape(n, c, h // b, b, w // b, b), order)
+    return blocks.reshape(n, c * b * b, h // b, w // b)
+
+
+@operator("Trilu")
+def triangle(x: Tensor, k: Any = None, *, upper: int = 1) -> Tensor:
+    return (sd.triu if upper else sd.tril)(x, k=0 if k is None else number(k))
+
+
+@operator("ReverseSequence")
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    times = along(sd.arange(x.shape[time_axis]), time_axis, x.ndim)
+    ends = along(lengths, batch_axis, x.ndim)
+    return sd.take_along_axis(x, sd.where(times < ends, ends - 1 - times, times), axis=time_axis)

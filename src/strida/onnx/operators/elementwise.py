@@ -1,0 +1,150 @@
+"""Arithmetic, comparisons, conversions and activations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import strida as sd
+from strida import nn
+from strida.array.tensor import Tensor, wrap
+from strida.array.types import cast, floating
+from strida.core import dtypes, shapes
+from strida.core.onnx_types import dtype_of
+from strida.onnx.operators.table import operator
+from strida.onnx.operators.values import on_host
+
+UNARY = {
+    "Abs": sd.abs, "Acos": sd.acos, "Acosh": sd.acosh, "Asin": sd.asin, "Asinh": sd.asinh,
+    "Atan": sd.atan, "Atanh": sd.atanh, "BitwiseNot": sd.bitwise_invert, "Ceil": sd.ceil,
+    "Cos": sd.cos, "Cosh": sd.cosh, "Exp": sd.exp, "Expm1": sd.expm1, "Floor": sd.floor,
+    "IsNaN": sd.isnan, "Log": sd.log, "Log1p": sd.log1p, "Neg": sd.negative, "Not": sd.logical_not,
+    "Reciprocal": sd.reciprocal, "Relu": nn.relu, "Round": sd.round, "Sigmoid": nn.sigmoid,
+    "Sign": sd.sign, "Sin": sd.sin, "Sinh": sd.sinh, "Sqrt": sd.sqrt, "Tan": sd.tan,
+    "Tanh": sd.tanh,
+}  # fmt: skip
+BINARY = {
+    "Add": sd.add, "And": sd.logical_and, "BitwiseAnd": sd.bitwise_and, "BitwiseOr": sd.bitwise_or,
+    "BitwiseXor": sd.bitwise_xor, "Equal": sd.equal, "Greater": sd.greater,
+    "GreaterOrEqual": sd.greater_equal, "Less": sd.less, "LessOrEqual": sd.less_equal,
+    "Mul": sd.multiply, "Or": sd.logical_or, "Sub": sd.subtract, "Xor": sd.logical_xor,
+}  # fmt: skip
+VARIADIC = {"Max": sd.maximum, "Min": sd.minimum, "Sum": sd.add}
+
+
+def _define(name: str, function: Callable[..., Tensor]) -> None:
+    if name in UNARY:
+        operator(name)(lambda x: function(x))
+    elif name in BINARY:
+        operator(name)(lambda a, b: function(a, b))
+    else:
+        operator(name)(lambda first, *others: functools.reduce(function, others, first))
+
+
+for _name, _function in (UNARY | BINARY | VARIADIC).items():
+    _define(_name, _function)
+
+
+@operator("Identity")
+def identity(x: Any) -> Any:
+    return x
+
+
+@operator("Mean")
+def mean(first: Tensor, *others: Tensor) -> Tensor:
+    return sum(others, first) / (1 + len(others))
+
+
+@operator("Div")
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """Integers are rounded toward zero."""
+    if dtypes.is_float(a.dtype):
+        return a / b
+    return a // b + cast((a % b != 0) & ((a < 0) != (b < 0)), a.dtype)
+
+
+@operator("Mod")
+def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    if not fmod:
+        return a % b
+    return sd.copysign(abs(a) % abs(b), a) if dtypes.is_float(a.dtype) else a - divide(a, b) * b
+
+
+@operator("Pow")
+def power(x: Tensor, exponent: Tensor) -> Tensor:
+    if exponent.size == 1 and exponent.ndim <= x.ndim:
+        exponent = exponent.reshape(())  # So that a known small power becomes products.
+    is_own_type_enough = dtypes.is_float(x.dtype) or not dtypes.is_float(exponent.dtype)
+    return cast(x ** (cast(exponent, x.dtype) if is_own_type_enough else exponent), x.dtype)
+
+
+@operator("Erf")
+def erf(x: Tensor) -> Tensor:
+    return cast(sd.erf(x), x.dtype)
+
+
+@operator("BitShift")
+def shift(x: Tensor, bits: Tensor, *, direction: str) -> Tensor:
+    shapes.one_of(direction, ("LEFT", "RIGHT"), "direction")
+    return x << bits if direction == "LEFT" else x >> bits
+
+
+@operator("IsInf")
+def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    return sd.isinf(x) & sd.where(x < 0, bool(detect_negative), bool(detect_positive))
+
+
+@operator("Where")
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return sd.where(condition, a, b)
+
+
+@operator("Cast")
+def convert(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """The last two options concern only 8-bit floats."""
+    return cast(x, dtype_of(to))
+
+
+@operator("CastLike")
+def convert_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast(x, like.dtype)
+
+
+@operator("BitCast")
+def reinterpret(x: Tensor, *, to: int) -> Tensor:
+    result = on_host(x).copy().view(dtype_of(to))
+    if result.itemsize != x.dtype.itemsize:
+        raise sd.DTypeError(f"{x.dtype} and {result.dtype} differ in width")
+    return wrap(result.view("u1") != 0 if result.dtype == dtypes.BOOL else result)
+
+
+@operator("Clip")
+def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    x = x if min is None else sd.maximum(x, min)
+    return x if max is None else sd.minimum(x, max)
+
+
+@operator("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return sd.where(x < 0, x * alpha, x)
+
+
+@operator("PRelu")
+def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+    return sd.where(x < 0, x * slope, x)
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return clip(x * alpha + beta, 0, 1)
+
+
+@operator("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    """ONNX's own function overflows."""
+    wide = floating(x)
+    return cast(sd.maximum(wide, 0) + sd.log1p(sd.exp(-abs(wide))), x.dtype)
+
+
+@operator("Gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    return nn.gelu(x, approximate=approximate)

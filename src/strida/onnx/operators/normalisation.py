@@ -1,0 +1,123 @@
+"""Softmax and the normalisation layers."""
+
+import math
+from typing import Any
+
+import strida as sd
+from strida import nn
+from strida.array.tensor import Tensor
+from strida.array.types import cast, floating
+from strida.core import dtypes, shapes
+from strida.core.onnx_types import CODES, dtype_of
+from strida.nn.normalisation import moments
+from strida.onnx.operators.table import operator
+from strida.onnx.operators.values import along
+
+
+def _from_axis(x: Tensor, axis: int) -> tuple[int, ...]:
+    return tuple(range(shapes.as_axis(axis, x.ndim), x.ndim))
+
+
+def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> tuple[int, ...]:
+    """Before opset 13, it spans every axis from the given one on."""
+    if opset >= 13:
+        return (shapes.as_axis(-1 if axis is None else axis, x.ndim),)
+    return _from_axis(x, min(1, x.ndim - 1) if axis is None else axis)
+
+
+@operator("Softmax")
+def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+    axes = _softmax_axes(x, axis, opset)
+    if not (dtypes.is_half(x.dtype) and x.size):
+        return nn.softmax(x, axes)
+    # ONNX's definition rounds the powers and their sum to the half type.
+    powers = sd.exp(x - sd.stop_gradient(x).max(axes, keepdims=True))
+    return powers / powers.sum(axes, keepdims=True)
+
+
+@operator("LogSoftmax")
+def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+    return nn.log_softmax(x, _softmax_axes(x, axis, opset))
+
+
+@operator("Hardmax")
+def hardmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+    axes = _softmax_axes(x, axis, opset)
+    spanned = [size if n in axes else 1 for n, size in enumerate(x.shape)]
+    places = sd.arange(math.prod(spanned)).reshape(*spanned)
+    return cast(places == sd.argmax(x, axes, keepdims=True), x.dtype)
+
+
+@operator("BatchNormalization")
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Any:
+    """With `spatial=0`, each element of a sample may have statistics of its own."""
+    if not spatial and scale.ndim > 1:
+        flat = [x.reshape(len(x), -1), *(each.reshape(-1) for each in (scale, bias, mean, var))]
+        return batch_norm(*flat, epsilon=epsilon).reshape(x.shape)
+    if not training_mode:
+        return nn.batch_norm(x, mean, var, scale, bias, eps=epsilon, axis=min(x.ndim - 1, 1))[0]
+    own_mean, _, own_var = (
+        y.reshape(-1) for y in moments(floating(x), shapes.other_axes([1], x.ndim))
+    )
+    return (
+        nn.batch_norm(x, own_mean, own_var, scale, bias, eps=epsilon)[0],
+        cast(mean * momentum + own_mean * (1 - momentum), mean.dtype),
+        cast(var * momentum + own_var * (1 - momentum), var.dtype),
+    )
+
+
+@operator("InstanceNormalization")
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    weight, shift = along(scale, 1, x.ndim), along(bias, 1, x.ndim)
+    return nn.layer_norm(x, weight, shift, axis=_from_axis(x, 2), eps=epsilon)
+
+
+@operator("LayerNormalization")
+def layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Any = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = CODES["float"],
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    y = nn.layer_norm(x, scale, bias, axis=_from_axis(x, axis), eps=epsilon)
+    if outputs == 1:
+        return (y,)
+    mean, _, variance = moments(floating(x), _from_axis(x, axis))
+    return y, *(
+        cast(each, dtype_of(stash_type)) for each in (mean, 1 / sd.sqrt(variance + epsilon))
+    )
+
+
+@operator("LpNormalization")
+def lp_normalise(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    norm = sd.linalg.vector_norm(x, axis=axis, keepdims=True, ord=p)
+    return sd.where(norm == 0, 0, x / norm)
+
+
+@operator("LRN")
+def local_response_norm(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    squares = sd.square(floating(x)).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    padding = [((size - 1) // 2, size // 2)]
+    sums = sd.sum_pool(squares, size, stride=1, padding=padding, layout="NLC").reshape(x.shape)
+    base = sums * (alpha / size) + bias
+    # Both are much quicker than a general power.
+    if beta == 0.75:
+        return cast(x / sd.sqrt(base * sd.sqrt(base)), x.dtype)
+    return cast(x * sd.exp(sd.log(base) * -beta), x.dtype)

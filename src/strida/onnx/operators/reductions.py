@@ -1,0 +1,96 @@
+"""Folds over axes. Their results keep the input's type."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import strida as sd
+from strida.array.tensor import Tensor
+from strida.array.types import cast, floating
+from strida.core import dtypes, shapes
+from strida.nn.activations import log_of_powers
+from strida.onnx.operators.table import operator
+from strida.onnx.operators.values import filled, ints, number
+
+Axes = tuple[int, ...]
+
+
+def _sum(x: Tensor, axes: Axes) -> Tensor:
+    return x.sum(axes, keepdims=True)
+
+
+def _extreme(x: Tensor, axes: Axes, is_max: bool) -> Tensor:
+    """Of nothing, it is the other end of the type."""
+    if math.prod([x.shape[axis] for axis in axes]):
+        return (sd.max if is_max else sd.min)(x, axes, keepdims=True)
+    ends: Any = (False, True) if x.dtype == dtypes.BOOL else (-math.inf, math.inf)
+    if x.dtype.kind in "iu":
+        ends = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    return filled(ends[not is_max], shapes.reduced_shape(x.shape, axes, True), x.dtype)
+
+
+def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
+    largest = sd.stop_gradient(_extreme(x := floating(x), axes, is_max=True))
+    is_finite = sd.isfinite(largest)
+    logs = log_of_powers(sd.where(is_finite, x - largest, 0), axes)
+    return sd.where(is_finite, logs + largest, largest)
+
+
+FOLDS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
+    "ReduceL1": lambda x, axes: _sum(abs(x), axes),
+    "ReduceL2": lambda x, axes: sd.sqrt(_sum(sd.square(floating(x)), axes)),
+    "ReduceLogSum": lambda x, axes: sd.log(_sum(floating(x), axes)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": lambda x, axes: _extreme(x, axes, is_max=True),
+    "ReduceMean": lambda x, axes: x.mean(axes, keepdims=True),
+    "ReduceMin": lambda x, axes: _extreme(x, axes, is_max=False),
+    "ReduceProd": lambda x, axes: x.prod(axes, keepdims=True),
+    "ReduceSum": _sum,
+    "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
+}
+
+
+def _define(name: str) -> None:
+    @operator(name)
+    def fold(
+        x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        given = [] if axes is None else ints(axes)
+        every = () if noop_with_empty_axes else range(x.ndim)
+        folded = tuple(sorted({shapes.as_axis(axis, x.ndim) for axis in given or every}))
+        result = cast(FOLDS[name](x, folded), x.dtype)
+        return result if keepdims else sd.squeeze(result, folded)
+
+
+for _name in FOLDS:
+    _define(_name)
+
+
+def _position(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def position(
+        x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Tensor:
+        if not select_last_index:
+            return find(x, axis, keepdims=bool(keepdims))
+        return x.shape[axis] - 1 - find(sd.flip(x, axis=axis), axis, keepdims=bool(keepdims))
+
+    return position
+
+
+def _running(accumulate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def running(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        chosen = shapes.as_axis(number(axis), x.ndim)
+        x = sd.flip(x, axis=chosen) if reverse else x
+        totals = accumulate(x, axis=chosen, dtype=x.dtype, include_initial=bool(exclusive))
+        totals = totals[shapes.along(chosen, slice(x.shape[chosen]))]
+        return sd.flip(totals, axis=chosen) if reverse else totals
+
+    return running
+
+
+operator("ArgMax")(_position(sd.argmax))
+operator("ArgMin")(_position(sd.argmin))
+operator("CumSum")(_running(sd.cumulative_sum))
+operator("CumProd")(_running(sd.cumulative_prod))

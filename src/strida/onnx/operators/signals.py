@@ -1,0 +1,55 @@
+"""Fourier transforms, which run alone in NumPy. ONNX keeps a complex number as a pair of floats."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from strida.array.tensor import Tensor
+from strida.core import dtypes, shapes
+from strida.core.dtypes import Array
+from strida.onnx.operators.table import operator
+from strida.onnx.operators.values import number, on_host, tensor
+
+
+def _joined(x: Tensor) -> Array:
+    parts = on_host(x).astype(dtypes.accumulator(x.dtype))
+    joined: Array = parts[..., 0] if x.shape[-1] == 1 else parts[..., 0] + 1j * parts[..., 1]
+    return joined
+
+
+def _parted(numbers: Array, like: Tensor) -> Tensor:
+    parts = [numbers.real, numbers.imag] if numbers.dtype.kind == "c" else [numbers]
+    return tensor(np.stack(parts, -1), like.dtype)
+
+
+def _forward(signal: Array, length: int | None, axis: int, onesided: int) -> Array:
+    spectrum: Array = np.fft.fft(signal, length, axis)
+    return spectrum.take(range(spectrum.shape[axis] // 2 + 1), axis) if onesided else spectrum
+
+
+@operator("DFT")
+def dft(
+    x: Tensor,
+    length: Any = None,
+    axis: Any = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+    opset: int,
+) -> Tensor:
+    chosen = shapes.as_axis((-2 if opset >= 20 else 1) if axis is None else number(axis), x.ndim)
+    count = None if length is None else number(length)
+    if inverse:
+        return _parted((np.fft.irfft if onesided else np.fft.ifft)(_joined(x), count, chosen), x)
+    return _parted(_forward(_joined(x), count, chosen, onesided), x)
+
+
+@operator("STFT")
+def stft(
+    x: Tensor, step: Tensor, window: Any = None, length: Any = None, *, onesided: int = 1
+) -> Tensor:
+    signal = _joined(x[..., None] if x.ndim == 2 else x)
+    frames = sliding_window_view(signal, len(window) if length is None else number(length), 1)
+    frames = frames[:, :: number(step)] * (1 if window is None else on_host(window).astype(float))
+    return _parted(_forward(frames, None, 2, onesided), x)

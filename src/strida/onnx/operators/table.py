@@ -1,0 +1,67 @@
+"""The table of operators.
+
+A function takes a node's inputs by position, with None for one that is left out, and its
+attributes by name. What moved from an attribute to an input in a later opset is thus one parameter.
+A parameter named `opset` gets the node's opset, and one named `outputs` how many it has. Several
+results are a tuple.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+from strida.core.errors import ModelError
+from strida.onnx.description import Node
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Operator:
+    def __init__(self, function: Callable[..., Any], attributes_of: Any) -> None:
+        self.function, self._attributes_of = function, attributes_of
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        own = inspect.signature(self.function)
+        if self._attributes_of is None:
+            return own
+        more = inspect.signature(self._attributes_of).parameters.values()
+        named = [each for each in own.parameters.values() if each.kind != each.VAR_KEYWORD]
+        return own.replace(parameters=named + [p for p in more if p.kind == p.KEYWORD_ONLY])
+
+    def _context(self, node: Node) -> dict[str, int]:
+        offered = {"opset": node.opset, "outputs": len(node.outputs)}
+        return {name: value for name, value in offered.items() if name in self.signature.parameters}
+
+    def objections(self, node: Node) -> list[str]:
+        """What is missing to run this node. An attribute that is not understood is not ignored."""
+        if unknown := node.attributes.keys() - self.signature.parameters.keys():
+            return [f"{node.op} with the attribute {name}" for name in unknown]
+        try:
+            self.signature.bind(*node.inputs, **node.attributes, **self._context(node))
+        except TypeError as error:
+            raise ModelError(f"{node} has the wrong inputs or attributes: {error}") from None
+        return []
+
+    def evaluate(
+        self, node: Node, inputs: Sequence[Any], bodies: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        results = self.function(*inputs, **{**node.attributes, **bodies}, **self._context(node))
+        results = results if type(results) is tuple else (results,)
+        if any(node.outputs[len(results) :]):
+            raise ModelError(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
+        return {name: y for name, y in zip(node.outputs, results, strict=False) if name}
+
+
+TABLE: dict[str, Operator] = {}
+
+
+def operator(*names: str, attributes_of: Any = None) -> Callable[[F], F]:
+    """A function with `**attributes` names another, whose keyword parameters those are."""
+
+    def add(function: F) -> F:
+        TABLE.update(dict.fromkeys(names, Operator(function, attributes_of)))
+        return function
+
+    return add

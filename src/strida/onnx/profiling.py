@@ -1,0 +1,41 @@
+"""Joins the profiles of a run's segments, and of the nodes between them."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+from strida.array.tensor import Tensor
+from strida.graph.profile import Profile, StepProfile
+from strida.onnx.description import Node
+from strida.onnx.runner import Values, Watcher
+from strida.transforms import trees
+from strida.transforms.jit import Jitted
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in trees.flatten(tree)[0] if isinstance(leaf, Tensor)]
+
+
+class Profiler(Watcher):
+    def __init__(self) -> None:
+        self.steps: list[StepProfile] = []
+
+    def segment(self, segment: Jitted, *arguments: Any) -> Any:
+        program = segment.program(*arguments)
+        feeds = dict(zip(program.inputs, _tensors(arguments), strict=True))
+        self.steps += program.profile(feeds).steps
+        return segment(*arguments)
+
+    def alone(self, node: Node, run: Callable[[], Values]) -> Values:
+        run()  # It may compile.
+        start = time.perf_counter()
+        results = run()
+        ms, made = (time.perf_counter() - start) * 1e3, _tensors(results)
+        shape, rate = made[0].shape if made else (), sum(y.nbytes for y in made) / ms / 1e6
+        self.steps.append(StepProfile(node.op, shape, ms, 0, rate, None, is_host=True))
+        return results
+
+    def profile(self) -> Profile:
+        total = sum(step.ms for step in self.steps)
+        return Profile(tuple(dataclasses.replace(s, share=s.ms / total) for s in self.steps))

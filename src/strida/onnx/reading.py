@@ -1,0 +1,287 @@
+"""Turns an ONNX file into a `Description`, with its functions written out."""
+
+import graphlib
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, helper
+
+from strida.core.dtypes import Array
+from strida.core.errors import ModelError
+from strida.core.onnx_types import CODES, NAMES, code_of
+from strida.core.spec import Spec
+from strida.graph.frozen import freeze
+from strida.onnx import operators, tensors
+from strida.onnx.description import Description, Graph, ModelMetadata, Node, NodeArg, refuse
+from strida.onnx.rewrites import rewritten
+
+NEWEST_OPSET = 29
+MOST_NODES = 10**6  # With every function written out.
+MOST_NESTING = 32  # Of functions and subgraphs.
+TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype", "to")
+PLAIN_CONSTANTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+
+
+def parse(content: bytes) -> Any:
+    try:
+        model = onnx.ModelProto.FromString(content)
+    except DecodeError as error:
+        raise ModelError(f"it is cut short, damaged, or not an ONNX model ({error})") from None
+    if not model.HasField("graph") or not model.opset_import:
+        raise ModelError("it is cut short or not an ONNX model: it lacks a graph or an opset")
+    return model
+
+
+def describe(model: Any, path: Path | None, outputs: Sequence[str] | None = None) -> Description:
+    """With `outputs`, only what those values need has to be supported."""
+    reader, opsets = _Reader(model.functions, path), _opsets(model)
+    if opsets.get("", 0) > NEWEST_OPSET:
+        raise ModelError(f"it has opset {opsets['']}, and the newest known is {NEWEST_OPSET}")
+    graph = reader.graph(model.graph, _Scope(opsets, {}, {}))
+    if graph.captures:
+        raise ModelError(f"nothing in it makes the values {list(graph.captures)}, which it reads")
+    if outputs is not None:
+        graph = _cut(graph, outputs, [*model.graph.value_info, *model.graph.output])
+    properties = {entry.key: entry.value for entry in model.metadata_props}
+    texts = model.producer_name, model.graph.name, model.domain, model.doc_string
+    metadata = ModelMetadata(*texts, model.graph.doc_string, model.model_version, properties)
+    return Description(graph, metadata, opsets, reader.missing(graph))
+
+
+def expansion(node: Node, inputs: Sequence[Spec | None]) -> Graph:
+    """The function that ONNX defines for this node and these inputs. It takes those given."""
+    proto = onnx.NodeProto.FromString(node.unexpanded or b"")
+    schema: Any = onnx.defs.get_schema(proto.op_type, node.opset, proto.domain)
+    types = [
+        helper.make_tensor_type_proto(code_of(x.dtype), x.shape) if x else onnx.TypeProto()
+        for x in inputs
+    ]
+    body = schema.get_context_dependent_function_with_opset_version(
+        max(schema.context_dependent_function_opset_versions),
+        node.unexpanded,
+        [each.SerializeToString() for each in types],
+    )
+    if not (function := onnx.FunctionProto.FromString(body)).node:
+        raise ModelError(f"ONNX does not define it for the inputs {[str(x) for x in inputs]}")
+    names = [f"input {n}" if x else "" for n, x in enumerate(inputs)]
+    results = [name and f"output {n}" for n, name in enumerate(proto.output)]
+    graph, reader = Graph(_undeclared(names), _undeclared(results), [], {}), _Reader([], None)
+    call = Node(node.op, node.opset, tuple(names), tuple(results), {}, node.name)
+    given = _defaults(schema) | {attribute.name: attribute for attribute in proto.attribute}
+    reader.write_out(function, call, given, _Scope({proto.domain: node.opset}, {}, {}), graph)
+    refuse(reader.missing(graph))
+    return graph
+
+
+def _undeclared(names: Iterable[str]) -> list[NodeArg]:
+    return [NodeArg(name, "undefined", [], has_shape=False) for name in names if name]
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(owner: Any) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def _defaults(schema: Any) -> dict[str, Any]:
+    given = {name: each.default_value for name, each in schema.attributes.items()}
+    return {name: default for name, default in given.items() if default.type}
+
+
+class _Scope(NamedTuple):
+    """Inside a function, its parameters stand for the caller's values and attributes."""
+
+    opsets: Mapping[str, int]
+    parameters: Mapping[str, str]
+    attributes: Mapping[str, Any]
+    prefix: str = ""  # It keeps a function's own names apart from all others.
+    depth: int = 0
+
+    def name(self, name: str) -> str:
+        return name and self.parameters.get(name, self.prefix + name)
+
+    def deeper(self) -> "_Scope":
+        if self.depth == MOST_NESTING:
+            raise ModelError(
+                f"a function calls itself, or functions and subgraphs nest over {MOST_NESTING} deep"
+            )
+        return self._replace(depth=self.depth + 1)
+
+
+class _Reader:
+    def __init__(self, functions: Iterable[Any], path: Path | None) -> None:
+        self.path, self.count = path, itertools.count()
+        self.functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
+        self.missing_types: set[str] = set()
+
+    def graph(self, proto: Any, scope: _Scope) -> Graph:
+        inputs, outputs = (
+            [tensors.declared(info, scope.name(info.name)) for info in infos]
+            for infos in (proto.input, proto.output)
+        )
+        constants = {scope.name(tensor.name): self._array(tensor) for tensor in proto.initializer}
+        for sparse in proto.sparse_initializer:
+            constants[scope.name(sparse.values.name)] = tensors.dense_array_of(sparse, self.path)
+        graph = Graph(inputs, outputs, [], constants)
+        for node in proto.node:
+            self._add(node, scope, graph)
+        graph.nodes = rewritten(_in_order(graph))
+        return graph
+
+    def _has_type(self, code: int) -> bool:
+        if code not in NAMES:
+            self.missing_types.add(tensors.type_name(code))
+        return code in NAMES
+
+    def _array(self, tensor: Any) -> Array:
+        is_usable = self._has_type(tensor.data_type)
+        return tensors.array_of(tensor, self.path) if is_usable else np.empty(0)
+
+    def _add(self, proto: Any, scope: _Scope, graph: Graph) -> None:
+        if next(self.count) > MOST_NODES:
+            raise ModelError(f"it has more than {MOST_NODES} nodes")
+        domain, given = _domain(proto.domain), {}
+        for attribute in proto.attribute:
+            source = attribute.ref_attr_name
+            if not source or source in scope.attributes:
+                given[attribute.name] = scope.attributes[source] if source else attribute
+        inputs, outputs = (tuple(map(scope.name, names)) for names in (proto.input, proto.output))
+        op = f"{domain}.{proto.op_type}" if domain else proto.op_type
+        node = Node(op, scope.opsets.get(domain, 1), inputs, outputs, {}, proto.name)
+        if function := self.functions.get((domain, proto.op_type, proto.overload)):
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            self.write_out(function, node, defaults | given, scope, graph)
+            return
+        node.attributes.update((key, self._value(key, a, scope)) for key, a in given.items())
+        if op == "Constant" and len(given) == len(outputs) == 1:
+            graph.constants[outputs[0]] = self._constant(*node.attributes.popitem())
+        elif op in operators.TABLE or not onnx.defs.has(proto.op_type, node.opset, domain):
+            graph.nodes.append(node)
+        else:
+            schema = onnx.defs.get_schema(proto.op_type, node.opset, domain)
+            self._add_by_schema(schema, node, given, scope, graph)
+
+    def _add_by_schema(
+        self, schema: Any, node: Node, given: dict[str, Any], scope: _Scope, graph: Graph
+    ) -> None:
+        if unknown := given.keys() - schema.attributes.keys():
+            raise ModelError(f"{node} has attributes that ONNX does not define: {sorted(unknown)}")
+        if schema.has_function:
+            body = schema.get_function_with_opset_version(max(schema.function_opset_versions))
+            function = onnx.FunctionProto.FromString(body)
+            self.write_out(function, node, _defaults(schema) | given, scope, graph)
+        elif schema.has_context_dependent_function and not _captures(node):
+            proto = helper.make_node(schema.name, node.inputs, node.outputs, domain=schema.domain)
+            for name, attribute in given.items():
+                proto.attribute.append(attribute)
+                proto.attribute[-1].name = name
+            graph.nodes.append(node._replace(attributes={}, unexpanded=proto.SerializeToString()))
+        else:
+            graph.nodes.append(node)
+
+    def write_out(
+        self, function: Any, call: Node, attributes: dict[str, Any], outer: _Scope, graph: Graph
+    ) -> None:
+        parameters = dict(zip(function.input, itertools.chain(call.inputs, itertools.repeat(""))))  # noqa: B905
+        opsets, prefix = {**outer.opsets, **_opsets(function)}, f"{call.op} {next(self.count)}: "
+        scope = _Scope(opsets, parameters, attributes, prefix, outer.depth).deeper()
+        for node in function.node:
+            self._add(node, scope, graph)
+        for own, result in zip(function.output, call.outputs, strict=False):
+            if result:
+                graph.nodes.append(
+                    Node("Identity", 1, (scope.name(own),), (result,), {}, call.name)
+                )
+
+    def _value(self, name: str, attribute: Any, scope: _Scope) -> Any:
+        match attribute.type:
+            case AttributeProto.GRAPH:
+                return self.graph(attribute.g, scope.deeper())
+            case AttributeProto.TENSOR:
+                return self._array(attribute.t)
+            case AttributeProto.SPARSE_TENSOR:
+                return tensors.dense_array_of(attribute.sparse_tensor, self.path)
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return tuple(text.decode(errors="replace") for text in attribute.strings)
+            case AttributeProto.INT:
+                if name in TYPE_ATTRIBUTES and attribute.i:
+                    self._has_type(attribute.i)
+                return attribute.i
+            case AttributeProto.FLOAT:
+                return attribute.f
+            case AttributeProto.INTS | AttributeProto.FLOATS:
+                return (*attribute.ints, *attribute.floats)
+        return None
+
+    def _constant(self, kind: str, value: Any) -> Array:
+        if kind in PLAIN_CONSTANTS:
+            return freeze(np.array(value, PLAIN_CONSTANTS[kind]))
+        if not isinstance(value, np.ndarray):
+            self.missing_types.add("string")
+            return np.empty(0)
+        return value
+
+    def missing(self, graph: Graph) -> list[str]:
+        declared = {x.element for x in (*graph.inputs, *graph.outputs)} - {*CODES, "undefined"}
+        types = [f"the type {name}" for name in sorted(self.missing_types | declared)]
+        return sorted(_missing_operators(graph)) + types
+
+
+def _captures(node: Node) -> bool:
+    return any(graph.captures for graph in node.subgraphs.values())
+
+
+def _missing_operators(graph: Graph) -> set[str]:
+    missing = set()
+    for node in graph.nodes:
+        if node.op in operators.TABLE:
+            missing.update(operators.TABLE[node.op].objections(node))
+        elif node.unexpanded is None:
+            missing.add(node.op)
+        for subgraph in node.subgraphs.values():
+            missing |= _missing_operators(subgraph)
+    return missing
+
+
+def _in_order(graph: Graph) -> list[Node]:
+    """Most files are in order already, and keep their own."""
+    makers: dict[str, int] = {}
+    given = {*graph.constants, *(x.name for x in graph.inputs)}
+    for position, node in enumerate(graph.nodes):
+        for name in filter(None, node.outputs):
+            if name in given or makers.setdefault(name, position) != position:
+                raise ModelError(f"the value {name!r} is made twice, the second time by {node}")
+    needs = {
+        position: [makers[name] for name in node.reads if name in makers]
+        for position, node in enumerate(graph.nodes)
+    }
+    if all(max(earlier, default=-1) < position for position, earlier in needs.items()):
+        return graph.nodes
+    try:
+        return [graph.nodes[n] for n in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(str(graph.nodes[n]) for n in error.args[1])
+        raise ModelError(f"its nodes form a cycle: {cycle}") from None
+
+
+def _cut(graph: Graph, outputs: Sequence[str], infos: Iterable[Any]) -> Graph:
+    if unknown := [name for name in outputs if name not in graph.names]:
+        raise ModelError(f"it has no values named {unknown}")
+    known = {info.name: tensors.declared(info, info.name) for info in infos}
+    nodes = graph.nodes_for(outputs)
+    read = {*outputs, *(name for node in nodes for name in node.reads)}
+    return Graph(
+        [x for x in graph.inputs if x.name in read],
+        [known.get(y.name, y) for y in _undeclared(outputs)],
+        nodes,
+        {name: array for name, array in graph.constants.items() if name in read},
+    )

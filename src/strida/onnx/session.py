@@ -1,0 +1,101 @@
+"""onnxruntime's `InferenceSession`."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from strida.array.devices import CPU, as_device
+from strida.array.tensor import Tensor
+from strida.core import shapes
+from strida.core.dtypes import Array
+from strida.core.errors import ArgumentError
+from strida.onnx.description import ModelMetadata, NodeArg
+from strida.onnx.feeds import checked_feeds
+from strida.onnx.model import load
+from strida.onnx.options import CPU_PROVIDER, CUDA_PROVIDER, SessionOptions, device_of, ignored
+from strida.transforms import trees
+
+
+class InferenceSession:
+    """Runs an ONNX model. It compiles when it first meets a shape, and threads may share it.
+
+    Its own attributes have mangled names, because packages subclass it and add theirs.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Any] | None = None,
+        *,
+        device: Any = None,
+        **ignored_options: Any,
+    ) -> None:
+        self.__options = sess_options or SessionOptions()
+        self.__threads = shapes.as_int(self.__options.intra_op_num_threads, "intra_op_num_threads")
+        self.__device = (
+            device_of(providers, provider_options) if device is None else as_device(device)
+        )
+        self.__model = load(path_or_bytes)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """The named outputs, or with None all of them, as new NumPy arrays."""
+        names = [y.name for y in self.__model.outputs]
+        if unknown := [name for name in output_names or () if name not in names]:
+            raise ArgumentError(f"there are no outputs {unknown}. The outputs are {names}")
+        values = checked_feeds(self.__model._graph, input_feed)
+        with CPU.using_threads(self.__threads) if self.__threads > 0 else contextlib.nullcontext():
+            results = self.__model._run(values, output_names, self.__device)
+        leaves, structure = trees.flatten(results)
+        taken = [x._array for x in trees.flatten(values)[0] if type(x) is Tensor]
+        arrays = [None if y is None else _as_numpy(y, taken) for y in leaves]
+        return list(trees.unflatten(structure, arrays))
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self.__model.inputs
+
+    def get_outputs(self) -> list[NodeArg]:
+        return self.__model.outputs
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [x for x in self.__model._graph.inputs if x.name in self.__model._graph.constants]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self.__model.metadata
+
+    def get_session_options(self) -> Any:
+        return self.__options
+
+    def get_providers(self) -> list[str]:
+        return list(self.get_provider_options())
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        backend, _, number = self.__device.name.partition(":")
+        name = CUDA_PROVIDER if backend == "cuda" else "OpenCLExecutionProvider"
+        return ({name: {"device_id": number}} if number else {}) | {CPU_PROVIDER: {}}
+
+    def set_providers(
+        self, providers: Sequence[Any] | None = None, provider_options: Sequence[Any] | None = None
+    ) -> None:
+        self.__device = device_of(providers, provider_options)
+
+    disable_fallback = enable_fallback = ignored
+    # Packages read these of onnxruntime's sessions.
+    _providers = property(get_providers)
+    _provider_options = property(get_provider_options)
+
+
+def _as_numpy(y: Tensor, taken: list[Array]) -> Array:
+    """Dense, writable, and apart from the arrays in `taken`, which it joins."""
+    array = np.asarray(y if type(y) is Tensor else y.to_device(CPU))
+    is_own = array.flags.writeable and not any(np.may_share_memory(array, x) for x in taken)
+    taken.append(array if is_own and array.flags.c_contiguous else array.copy())
+    return taken[-1]

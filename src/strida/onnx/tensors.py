@@ -1,0 +1,98 @@
+"""Reads the tensors and the declared types of an ONNX file."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from strida.core import dtypes
+from strida.core.dtypes import Array
+from strida.core.errors import ModelError
+from strida.core.onnx_types import dtype_of
+from strida.graph.frozen import freeze
+from strida.onnx.description import NodeArg
+
+MOST_SPARSE_ELEMENTS = 2**31
+
+
+def type_name(code: int) -> str:
+    names = onnx.TensorProto.DataType
+    return str(names.Name(code)).lower() if code in names.values() else f"number {code}"
+
+
+def declared(info: Any, name: str) -> NodeArg:
+    tensor = info.type.tensor_type
+    shape = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    ]
+    return NodeArg(name, _type_text(info.type), shape, tensor.HasField("shape"))
+
+
+def _type_text(proto: Any) -> str:
+    match proto.WhichOneof("value"):
+        case "tensor_type":
+            return f"tensor({type_name(proto.tensor_type.elem_type)})"
+        case "sequence_type":
+            return f"seq({_type_text(proto.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_text(proto.optional_type.elem_type)})"
+        case kind:
+            return kind.removesuffix("_type") if kind else "undefined"
+
+
+def array_of(tensor: Any, model_path: Path | None) -> Array:
+    dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+    if min(shape, default=0) < 0:
+        raise ModelError(f"tensor {tensor.name!r} is declared with the shape {shape}")
+    try:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            array = _external(tensor, model_path, math.prod(shape) * dtype.itemsize).view(dtype)
+        else:
+            array = numpy_helper.to_array(tensor)
+        array = array.reshape(shape)
+    except ValueError as error:
+        raise ModelError(
+            f"tensor {tensor.name!r} is declared as {dtype} {shape}, but its data is of another "
+            f"size ({error})"
+        ) from None
+    # Kernels count on a bool being 0 or 1.
+    return freeze(np.asarray(array.view(np.uint8) != 0) if dtype == dtypes.BOOL else array)
+
+
+def _external(tensor: Any, model_path: Path | None, nbytes: int) -> Array:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    about = f"the data of tensor {tensor.name!r} is in {location!r}"
+    if model_path is None:
+        raise ModelError(f"{about}, so the model must be loaded from its path, not from bytes")
+    path = (model_path.parent / location).resolve()
+    # Download caches keep a model as links into one other folder.
+    if not any(
+        map(path.is_relative_to, [model_path.parent.resolve(), model_path.resolve().parent])
+    ):
+        raise ModelError(f"{about}, which lies outside the model's folder")
+    if not path.is_file():
+        raise ModelError(f"{about}, which is missing")
+    offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
+    if length != nbytes or not 0 <= offset <= path.stat().st_size - nbytes:
+        raise ValueError(
+            f"it needs {nbytes} bytes, and is given {length} from offset {offset} of {location!r}, "
+            f"which has {path.stat().st_size}"
+        )
+    return np.fromfile(path, np.uint8, nbytes, offset=offset)
+
+
+def dense_array_of(sparse: Any, model_path: Path | None) -> Array:
+    values, places = (array_of(part, model_path) for part in (sparse.values, sparse.indices))
+    try:
+        if math.prod(sparse.dims) > MOST_SPARSE_ELEMENTS:
+            raise ValueError(f"it has more than {MOST_SPARSE_ELEMENTS} elements")
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        (dense.reshape(-1) if places.ndim == 1 else dense)[*np.atleast_2d(places.T)] = values
+    except (IndexError, ValueError) as error:
+        raise ModelError(f"sparse tensor {sparse.values.name!r} is unusable: {error}") from None
+    return freeze(dense)

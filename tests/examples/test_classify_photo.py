@@ -1,0 +1,8 @@
+import subprocess
+import sys
+
+
+def test_it_knows_a_cat(pytestconfig, tmp_path):
+    script = pytestconfig.rootpath / "examples" / "classify_photo.py"
+    printed = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
+    assert all("cat" in line for line in printed.splitlines()) and printed.count("%") == 3

@@ -1,0 +1,116 @@
+"""What the node cases leave out: older opsets, long sequences, and onnxruntime's own operators."""
+
+import numpy as np
+import pytest
+
+from tests.support.onnx_models import assert_agrees, model_of, normal
+
+X = normal(2, 4, 5, 6)
+OLDER = [
+    (7, "Softmax<axis = 2>(x)"),
+    (11, "LogSoftmax(x)"),
+    (11, "Hardmax<axis = -2>(x)"),
+    (7, "Clip<min = -0.5, max = 0.25>(x)"),
+    (9, "Slice<starts = [1, -3], ends = [9, -1], axes = [1, 3]>(x)"),
+    (9, "Pad<pads = [0, 0, 1, -1, 0, 1, 2, 3], value = 1.5>(x)"),
+    (9, 'Pad<pads = [0, 0, 1, 2, 0, 0, 2, 3], mode = "reflect">(x)'),
+    (11, "ReduceSum<axes = [1, -1], keepdims = 0>(x)"),
+    (11, "Unsqueeze<axes = [0, -1]>(x)"),
+    (7, "Upsample<scales = [1.0, 1.0, 2.0, 1.5]>(x)"),
+    (9, 'Upsample<mode = "linear">(x, up)'),
+    (10, "Resize(x, down)"),
+    (10, 'Resize<mode = "linear">(x, down)'),
+    (11, 'Resize<coordinate_transformation_mode = "tf_half_pixel_for_nn">(x, none, up)'),
+    (13, 'Resize<mode = "cubic", coordinate_transformation_mode = "align_corners">(x, , down)'),
+    (7, "Elu<alpha = 0.7>(x)"),
+    (9, "MeanVarianceNormalization(x)"),
+    (7, 'AveragePool<kernel_shape = [3, 2], strides = [2, 2], auto_pad = "SAME_LOWER">(x)'),
+    (11, 'ConvTranspose<strides = [2, 3], group = 2, auto_pad = "SAME_UPPER">(x, w)'),
+    (11, "ConvTranspose<strides = [2, 2], dilations = [2, 1], pads = [0, 1, 2, 1]>(x, w)"),
+    (7, "LRN<size = 3, alpha = 0.5, beta = 0.6>(x)"),
+    (12, 'Einsum<equation = "n...hw,n...hv,n...hw">(x, x, x)'),
+    (17, "com.microsoft.FastGelu(x, bias)"),
+    (17, "com.microsoft.QuickGelu(x)"),
+]
+
+
+def single(node, opset, inputs, outputs="y", **constants):
+    declared = ", ".join(f"float[] {name.strip()}" for name in outputs.split(",") if name.strip())
+    used = {name: value for name, value in constants.items() if name in node}
+    return model_of(f"g ({inputs}) => ({declared}) {{ {outputs} = {node} }}", opset, **used)
+
+
+@pytest.mark.parametrize(("opset", "node"), OLDER)
+def test_single_nodes(opset, node):
+    scales = {"up": [1, 1, 2, 1.7], "down": [1, 1, 0.7, 0.5], "none": []}
+    constants = {name: np.float32(value) for name, value in scales.items()}
+    assert_agrees(
+        single(node, opset, "float[] x", w=normal(4, 2, 3, 3), bias=normal(6), **constants), [X]
+    )
+
+
+@pytest.mark.parametrize("length", [3, 21])
+@pytest.mark.parametrize(
+    ("op", "gates", "options", "more"),
+    [
+        ("RNN", 1, ', activations = ["Relu", "LeakyRelu"], activation_alpha = [0.2]', ""),
+        ("GRU", 3, ", linear_before_reset = 1", ""),
+        ("GRU", 3, ", clip = 0.8", ""),
+        ("LSTM", 4, "", ", h0, peepholes"),
+        ("LSTM", 4, ", input_forget = 1, clip = 1.5", ""),
+    ],
+)
+def test_recurrent_layers(op, gates, options, more, length):
+    shapes = {"wx": (2, gates * 5, 4), "wh": (2, gates * 5, 5), "bias": (2, gates * 10)}
+    shapes |= {"h0": (2, 3, 5), "peepholes": (2, 15)}
+    model = single(
+        f'{op}<hidden_size=5, direction="bidirectional"{options}>(x, wx, wh, bias, n, h0{more})',
+        14,
+        "float[] x, int32[3] n",
+        "y, h, c" if op == "LSTM" else "y, h",
+        **{name: normal(*shape) / 3 for name, shape in shapes.items()},
+    )
+    assert_agrees(model, [normal(length, 3, 4), np.int32([length, 1, length - 1])])
+
+
+@pytest.mark.parametrize("options", ["", ", unidirectional = 1", ", scale = 0.3"])
+def test_attention(options):
+    node = f"com.microsoft.Attention<num_heads = 2{options}>(x, weights, bias, mask)"
+    model = single(node, 17, "float[] x, int32[] mask", weights=normal(8, 24), bias=normal(24))
+    masks = [[5, 3], [5, 4, 0, 0], [[1] * 5, [1, 1, 0, 1, 0]], np.tril(np.ones((2, 5, 5)))]
+    assert_agrees(model, *([normal(2, 5, 8) / 2, np.int32(mask)] for mask in masks))
+
+
+def test_attention_with_a_past():
+    node = "com.microsoft.Attention<num_heads = 2, unidirectional = 1>(x, weights, bias, , past)"
+    model = single(
+        node, 17, "float[] x, float[] past", "y, now", weights=normal(8, 24), bias=normal(24)
+    )
+    assert_agrees(model, [normal(2, 3, 8) / 2, normal(2, 2, 2, 6, 4)])
+
+
+def test_embedding_and_skip_normalisation():
+    shapes = {"words": (9, 8), "places": (6, 8), "parts": (2, 8), "gamma": (8,)}
+    model = model_of(
+        """g (int32[2,4] ids, int32[2,4] mask) => (float[] y, float[] sum, int32[] ends) {
+            e, ends = com.microsoft.EmbedLayerNormalization(
+                ids, mask, words, places, parts, gamma, gamma, mask)
+            skip = Tanh(e)
+            y, , , sum = com.microsoft.SkipLayerNormalization(e, skip, gamma, gamma, gamma)
+        }""",
+        **{name: normal(*shape) for name, shape in shapes.items()},
+    )
+    assert_agrees(
+        model, [np.int32([[1, 8, 0, 3], [2, 2, 7, 0]]), np.int32([[1] * 4, [1, 1, 0, 0]])]
+    )
+
+
+def test_quantising_zeros_by_their_range():
+    text = "g (float[] x) => (uint8[] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }"
+    assert_agrees(model_of(text), [X * 0], [X], [abs(X)])
+
+
+def test_regions_with_as_many_points_as_cells():
+    node = "RoiAlign<output_height = 2, output_width = 3>(x, regions, samples)"
+    regions = np.float32([[0, 0, 5, 4], [1.5, 0.2, 2.5, 3], [-3, -2, 9, 9]])
+    assert_agrees(single(node, 16, "float[] x", regions=regions, samples=[0, 1, 1]), [X])

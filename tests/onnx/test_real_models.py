@@ -1,0 +1,104 @@
+"""Real networks beside ONNX Runtime. `make test` runs a few, and `make models` all."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw, ImageFont
+
+import strida as sd
+from benchmarks import models
+from benchmarks.models import pictures, sentences
+from tests.support.onnx_models import fed, in_onnxruntime
+
+whole_run = pytest.mark.skipif(not os.environ.get("STRIDA_ALL_MODELS"), reason="in `make models`")
+LINES = ["The quick brown fox", "jumps over 13 lazy dogs.", "Invoice total: $1,250.75"]
+
+
+def page_of_text(width, height):
+    page, font = Image.new("RGB", (width, height), "white"), ImageFont.load_default(size=28)
+    ImageDraw.Draw(page).multiline_text((12, 8), "\n".join(LINES), "black", font, spacing=18)
+    return page
+
+
+def pages(width, height):
+    return [(np.float32(page_of_text(width, height)) / 127.5 - 1).transpose(2, 0, 1)[None]]
+
+
+def case(name, build, *feeds, is_quick=False):
+    return pytest.param(build, feeds, id=name, marks=() if is_quick else whole_run)
+
+
+CASES = [
+    case(
+        "resnet18",
+        lambda: models.resnet(18),
+        pictures(1, 3, 224, 224),
+        pictures(3, 3, 97, 130),
+        is_quick=True,
+    ),
+    case("resnet50", lambda: models.resnet(50), pictures(1, 3, 224, 224), pictures(3, 3, 97, 130)),
+    case("minilm", models.minilm, sentences(1, 128), sentences(3, 17), is_quick=True),
+    case("detector", lambda: models.rapidocr("det"), pages(640, 640), pages(416, 160)),
+    case("classifier", lambda: models.rapidocr("cls"), pages(192, 48), pictures(5, 3, 48, 160)),
+    case("recogniser", lambda: models.rapidocr("rec"), pages(320, 48), pictures(3, 3, 48, 203)),
+    *(
+        case(
+            name,
+            lambda name=name: models.light(name),
+            pictures(1, 3, 224, 224),
+            is_quick=name in ("shufflenet", "squeezenet"),
+        )
+        for name in models.LIGHT
+    ),
+]
+
+
+def relative_error(result, expected):
+    return np.abs(result - expected).max() / np.abs(expected).max()
+
+
+@pytest.mark.parametrize(("build", "feeds"), CASES)
+def test_it_agrees_with_onnxruntime_and_has_no_host_step(build, feeds):
+    model = sd.onnx.load(content := build())
+    for arrays in feeds:
+        named = {x.name: array for x, array in zip(model.inputs, arrays, strict=True)}
+        for result, expected in zip(
+            model.apply({}, named), in_onnxruntime(content, *arrays), strict=True
+        ):
+            assert result.shape == expected.shape and np.unique(expected).size > 1
+            assert relative_error(np.asarray(result), expected) < 1e-4
+    assert [step.name for step in model.profile(named).steps if step.is_host] == []
+
+
+@whole_run
+def test_quantised_minilm_is_as_close_as_rounding_allows():
+    """A last digit can tip a rounding to 8 bits, so the yardstick is what quantising costs."""
+    quantised, arrays = models.minilm("model_quantized"), sentences(2, 40)
+    (ours,), (theirs,) = (
+        fed(sd.onnx.InferenceSession(quantised), arrays),
+        in_onnxruntime(quantised, *arrays),
+    )
+    (exact,) = in_onnxruntime(models.minilm(), *arrays)
+    cost = np.linalg.norm(theirs - exact)
+    assert np.linalg.norm(ours - theirs) < 0.6 * cost and np.linalg.norm(ours - exact) < 1.05 * cost
+
+
+@whole_run
+def test_rapidocr_reads_the_same_text_after_install(tmp_path):
+    page_of_text(420, 170).save(tmp_path / "page.png")
+    read = (
+        "import onnxruntime, rapidocr; found = rapidocr.RapidOCR()('page.png');"
+        "print(found.txts, found.boxes.tolist(), [round(s, 3) for s in found.scores]);"
+        "print(onnxruntime.InferenceSession.__module__)"
+    )
+    theirs, ours = (
+        subprocess.check_output(
+            [sys.executable, "-c", first + read], cwd=tmp_path, text=True
+        ).splitlines()
+        for first in ("", "import strida; strida.onnx.install();")
+    )
+    assert ours[-1].startswith("strida") and not theirs[-1].startswith("strida")
+    assert ours[-2] == theirs[-2] and LINES[0] in ours[-2]

@@ -1,0 +1,86 @@
+"""Models whose shapes or paths depend on their data."""
+
+import numpy as np
+import pytest
+
+import strida as sd
+from tests.support.onnx_models import assert_agrees, fed, model_of, normal
+
+BRANCH = """g (float[n] x, int64 rate) => (float[m] y) {
+    limit = Constant<value = int64 {8000}>()
+    is_low = Equal(rate, limit)
+    y = If(is_low) <then_branch = t () => (float[m] a) { a = Mul(x, w) },
+                    else_branch = e () => (float[m] b) { b = %s }>
+}"""
+LOOP = """g (float[3] x, int64 trips) => (float[3] y, float[k,3] all) {
+    yes = Constant<value = bool {1}>()
+    y, all = Loop(trips, yes, x) <body = b (int64 i, bool c, float[3] s)
+            => (bool go, float[3] t, float[3] u) {
+        step = Cast<to = 1>(i)
+        t = Add(s, step)
+        u = Mul(t, x)
+        top = ReduceMax<keepdims = 0>(t)
+        go = Less(top, w)
+    }>
+}"""
+
+
+def test_a_branch_on_an_input_may_change_the_shape(device):
+    model = model_of(BRANCH % "Concat<axis = 0>(x, x)", w=np.float32(3))
+    assert_agrees(
+        model, *([normal(n), np.array(r)] for n in (2, 5) for r in (8000, 16000)), device=device
+    )
+
+
+def test_a_branch_under_jit_and_grad():
+    model = sd.onnx.load(model_of(BRANCH % "Neg(x)", w=np.float32(3)))
+    slope = sd.jit(sd.grad(lambda x, rate: sd.sum(model.apply({}, {"x": x, "rate": rate})[0])))
+    assert [slope(normal(2), np.array(rate)).tolist() for rate in (8000, 1)] == [[3, 3], [-1, -1]]
+
+
+def test_a_loop_ends_by_its_count_or_its_condition(device):
+    feeds = ([normal(3), np.array(trips)] for trips in (0, 1, 5, 1000))
+    assert_agrees(model_of(LOOP, w=np.float32(200)), *feeds, device=device)
+
+
+def test_shapes_that_come_from_the_data(device):
+    model = model_of(
+        """g (float[n] x) => (float[a,b] y) {
+            is_high = Greater(x, zero)
+            places = NonZero(is_high)
+            kept = Gather(x, places)
+            size = Shape(x)
+            count = ArgMax(x)
+            wanted = Concat<axis = 0>(count, one)
+            y = Expand(kept, wanted)
+        }""",
+        zero=np.float32(0),
+        one=[1],
+    )
+    assert_agrees(model, *([normal(n)] for n in (9, 100, 9)), device=device)
+    steps = sd.onnx.load(model).profile({"x": normal(9)}, device=device).steps
+    assert [step.name for step in steps if step.is_host] == ["NonZero"]
+    with pytest.raises(sd.TracingError, match=r"NonZero node .* outside jit"):
+        sd.jit(lambda x: sd.onnx.load(model).apply({}, {"x": x}))(normal(9))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Gather(x, i)",
+        "GatherElements(x, i)",
+        "ScatterElements(x, i, u)",
+        'ScatterElements<reduction = "add">(x, i, u)',
+    ],
+)
+@pytest.mark.parametrize("index", [4, -5, 2**62])
+def test_an_index_out_of_range_is_an_error(node, index):
+    model = model_of(f"g (float[4] x, int64[1] i) => (float[n] y) {{ y = {node} }}", u=normal(1))
+    with pytest.raises(sd.BoundsError):
+        fed(sd.onnx.InferenceSession(model), [normal(4), [index]])
+
+
+def test_a_node_that_cannot_work_is_named():
+    model = model_of("g (float[n] x) => (float[2,3] y) { y = Reshape(x, shape) }", shape=[2, 3])
+    with pytest.raises(sd.ShapeError, match="Reshape node 'y'"):
+        fed(sd.onnx.InferenceSession(model), [normal(5)])

@@ -1,0 +1,41 @@
+"""Small ONNX models from text, and their comparison with ONNX Runtime."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+import strida as sd
+from tests.support.onnx_cases import assert_close
+
+ort.disable_telemetry_events()
+ort.set_default_logger_severity(3)
+
+
+def model_of(text, opset=17, **constants):
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "local": 1]>'
+    model = onnx.parser.parse_model(f"{header}\n{text}")
+    for name, value in constants.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+    return model
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def fed(session, arrays):
+    return session.run(None, dict(zip([x.name for x in session.get_inputs()], arrays, strict=True)))
+
+
+def in_onnxruntime(model, *arrays):
+    return fed(
+        ort.InferenceSession(model if isinstance(model, bytes) else model.SerializeToString()),
+        arrays,
+    )
+
+
+def assert_agrees(model, *feeds, device=None):
+    """Each of the feeds is a list of inputs. One session takes them all."""
+    session = sd.onnx.InferenceSession(model, device=device)
+    for arrays in feeds:
+        assert_close(fed(session, arrays), in_onnxruntime(model, *arrays), 1e-4, 1e-5)

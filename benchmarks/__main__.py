@@ -5,7 +5,21 @@ import sys
 from pathlib import Path
 
 import strida as sd
-from benchmarks import backward, eager, forward, gpu, graphs, images, latency, peers, scaling
+from benchmarks import (
+    backward,
+    eager,
+    forward,
+    gpu,
+    graphs,
+    images,
+    latency,
+    layers,
+    networks,
+    peers,
+    products,
+    scaling,
+    sessions,
+)
 from benchmarks.checks import Mismatch
 from benchmarks.options import Options
 from benchmarks.report import Report
@@ -18,6 +32,10 @@ SUITES = {
     "scaling": scaling.run,
     "eager": eager.run,
     "graphs": graphs.run,
+    "networks": networks.run,
+    "layers": layers.run,
+    "products": products.run,
+    "sessions": sessions.run,
 }
 
 

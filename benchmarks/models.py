@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
+from PIL import Image, ImageDraw, ImageFont
 from safetensors.numpy import load_file
 
 LIGHT = (
@@ -104,3 +105,24 @@ def sentences(batch: int, length: int) -> list[np.ndarray]:
     tokens = np.random.default_rng(1).integers(1000, 30000, (batch, length))
     mask = np.arange(length) < length - np.arange(batch)[:, None] % 2 * (length // 3)
     return [tokens, mask.astype(np.int64), np.zeros_like(tokens)]
+
+
+def with_fixed_shapes(content: bytes, arrays: list[np.ndarray]) -> bytes:
+    model = onnx.load_from_string(content)
+    for declared, array in zip(model.graph.input, arrays, strict=True):
+        for dim, size in zip(declared.type.tensor_type.shape.dim, array.shape, strict=True):
+            dim.dim_value = size
+    return model.SerializeToString()
+
+
+LINES = ["The quick brown fox", "jumps over 13 lazy dogs.", "Invoice total: $1,250.75"]
+
+
+def page_of_text(width: int, height: int) -> Image.Image:
+    page, font = Image.new("RGB", (width, height), "white"), ImageFont.load_default(size=28)
+    ImageDraw.Draw(page).multiline_text((12, 8), "\n".join(LINES), "black", font, spacing=18)
+    return page
+
+
+def pages(width: int, height: int) -> list[np.ndarray]:
+    return [(np.float32(page_of_text(width, height)) / 127.5 - 1).transpose(2, 0, 1)[None].copy()]

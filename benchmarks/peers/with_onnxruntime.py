@@ -42,3 +42,9 @@ def bind(session: ort.InferenceSession, case: Case, x: np.ndarray) -> Call:
         return y
 
     return call
+
+
+def network(model: bytes, arrays: list[np.ndarray], threads: int) -> Call:
+    session = open_session(model, LEVELS[0], threads)
+    feeds = {x.name: array for x, array in zip(session.get_inputs(), arrays, strict=True)}
+    return lambda: session.run(None, feeds)[0]

@@ -49,3 +49,8 @@ def bind(model: ov.CompiledModel, case: Case, x: np.ndarray) -> Call:
         return y
 
     return call
+
+
+def network(model: bytes, arrays: list[np.ndarray], threads: int) -> Call:
+    request = compile_model(CORE.read_model(model), threads).create_infer_request()
+    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]

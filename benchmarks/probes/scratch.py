@@ -7,16 +7,10 @@ import numpy as np
 
 from benchmarks import calls
 from benchmarks.cases import LAYERS, Case
-from benchmarks.probes import STATUS
+from benchmarks.probes import memory_bytes
 from benchmarks.timing import Call
 
 WARM_UP_BATCH = 2
-
-
-def memory_bytes(field: str) -> int:
-    """Unlike `getrusage`, these figures do not start from the parent process's peak."""
-    fields = dict(line.split(":", 1) for line in STATUS.read_text().splitlines())
-    return int(fields[field].split()[0]) * 1024
 
 
 def prepare(case: Case, direction: str) -> Call:

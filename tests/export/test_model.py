@@ -96,3 +96,10 @@ def test_programs_go_there_and_back(name):
 def test_all_that_is_inexpressible_is_named():
     with pytest.raises(sd.ModelError, match=r"to_onnx: .*atan2, max_pool with nodata"):
         exported(lambda x: sd.atan2(sd.max_pool(x, 2, nodata=np.nan), 1), X)
+
+
+@pytest.mark.parametrize("f", [sd.remainder, sd.floor_divide, sd.logaddexp, sd.hypot])
+def test_formulas_hold_at_the_ends_of_the_range(f):
+    pairs = [(1e9, 7), (1, 0.1), (-1, 0.1), (5, np.inf), (-np.inf, -np.inf), (3e20, 4e20), (1, 0)]
+    a, b = np.float32(pairs).T.copy()
+    np.testing.assert_allclose(in_onnxruntime(exported(f, a, b), a, b), run_eagerly(f, a, b), 1e-6)

@@ -95,6 +95,8 @@ def test_conv_in_other_layouts_and_types():
     [
         ("nearest", {"size": (10, 4)}),
         ("nearest", {"scale": 1.7}),
+        ("nearest", {"scale": 1.05}),
+        ("linear", {"scale": 1.05}),
         ("linear", {"size": (3, 20)}),
         ("linear", {"size": (12, 1), "align_corners": True}),
         ("linear", {"scale": 0.4, "antialias": True}),

@@ -1,9 +1,13 @@
 """What the node cases leave out: older opsets, long sequences, and onnxruntime's own operators."""
 
 import numpy as np
+import onnx
+import onnxruntime as ort
 import pytest
+from onnxruntime import quantization
 
-from tests.support.onnx_models import assert_agrees, model_of, normal
+import strida as sd
+from tests.support.onnx_models import assert_agrees, fed, in_onnxruntime, model_of, normal
 
 X = normal(2, 4, 5, 6)
 OLDER = [
@@ -22,6 +26,7 @@ OLDER = [
     (10, 'Resize<mode = "linear">(x, down)'),
     (11, 'Resize<coordinate_transformation_mode = "tf_half_pixel_for_nn">(x, none, up)'),
     (13, 'Resize<mode = "cubic", coordinate_transformation_mode = "align_corners">(x, , down)'),
+    (13, 'Resize<mode = "linear">(x, , same)'),
     (7, "Elu<alpha = 0.7>(x)"),
     (9, "MeanVarianceNormalization(x)"),
     (7, 'AveragePool<kernel_shape = [3, 2], strides = [2, 2], auto_pad = "SAME_LOWER">(x)'),
@@ -43,6 +48,7 @@ def single(node, opset, inputs, outputs="y", **constants):
 @pytest.mark.parametrize(("opset", "node"), OLDER)
 def test_single_nodes(opset, node):
     scales = {"up": [1, 1, 2, 1.7], "down": [1, 1, 0.7, 0.5], "none": []}
+    scales["same"] = [1, 1, 1.05, 1.05]
     constants = {name: np.float32(value) for name, value in scales.items()}
     assert_agrees(
         single(node, opset, "float[] x", w=normal(4, 2, 3, 3), bias=normal(6), **constants), [X]
@@ -114,3 +120,63 @@ def test_regions_with_as_many_points_as_cells():
     node = "RoiAlign<output_height = 2, output_width = 3>(x, regions, samples)"
     regions = np.float32([[0, 0, 5, 4], [1.5, 0.2, 2.5, 3], [-3, -2, 9, 9]])
     assert_agrees(single(node, 16, "float[] x", regions=regions, samples=[0, 1, 1]), [X])
+
+
+def test_halves_do_not_overflow_within_a_node():
+    text = "g (float16[] x) => (float16[] y) { y = %s }"
+    assert_agrees(model_of(text % "Softmax(x)"), [np.zeros((1, 70000), "f2")])
+    assert_agrees(
+        model_of(text % "Gemm<transB = 1, alpha = 0.001>(x, x)"), [np.full((1, 8), 100, "f2")]
+    )
+
+
+def test_negative_powers_of_integers():
+    model = model_of("g (int64[] x, int64[] p) => (int64[] y) { y = Pow(x, p) }")
+    assert_agrees(model, [np.array([2, 1, -1, -1, 3]), np.array([-1, -2, -3, -2, 4])])
+
+
+NETWORK = model_of(
+    """g (float[2,4,5,6] x) => (float[2,3] y, float[2,1,1,4] states) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, w)
+        b = Relu(a)
+        c = Sigmoid(x)
+        d = Add(b, c)
+        e = Concat<axis = 1>(d, c)
+        f = GlobalAveragePool(e)
+        g = Flatten(f)
+        h = Gemm<transB = 1>(g, dense, bias)
+        y = Softmax(h)
+        steps = Unsqueeze(g, one)
+        states = LSTM<hidden_size = 4>(steps, wx, wh)
+    }""",
+    w=normal(4, 4, 3, 3) / 6,
+    dense=normal(3, 8),
+    bias=normal(3),
+    one=[1],
+    wx=normal(1, 16, 8) / 3,
+    wh=normal(1, 16, 4) / 3,
+)
+
+
+@pytest.mark.parametrize("tool", ["static", "dynamic", "optimiser"])
+def test_what_onnxruntimes_tools_write(tool, tmp_path):
+    class Samples(quantization.CalibrationDataReader):
+        left = iter([{"x": X}])
+
+        def get_next(self):
+            return next(self.left, None)
+
+    onnx.save(NETWORK, source := tmp_path / "source.onnx")
+    made, options = tmp_path / "made.onnx", ort.SessionOptions()
+    if tool == "static":
+        quantization.quantize_static(source, made, Samples(), quantization.QuantFormat.QOperator)
+    elif tool == "dynamic":
+        quantization.quantize_dynamic(source, made, weight_type=quantization.QuantType.QUInt8)
+    else:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = str(made)
+        ort.InferenceSession(source, options)
+    assert any(node.domain == "com.microsoft" for node in onnx.load(made).graph.node)
+    results = fed(sd.onnx.InferenceSession(made), [X])
+    for pair in zip(results, in_onnxruntime(made.read_bytes(), X), strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-5 if tool == "optimiser" else 0.02)

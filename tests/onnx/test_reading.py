@@ -137,3 +137,9 @@ def test_external_data(external, tmp_path):
     assert "missing" in refusal(external("absent"))
     assert "needs 12 bytes" in refusal(external("weights", offset=8))
     assert "from its path" in refusal(external("weights").read_bytes())
+
+
+@pytest.mark.parametrize("name", [b"Relu", b"between"])
+def test_a_name_that_is_not_text(name):
+    model = model_of("g (float[2] x) => (float[2] y) { between = Relu(x)  y = Neg(between) }")
+    assert "damaged" in refusal(model.SerializeToString().replace(name, name[:-1] + b"\xff"))

@@ -6,25 +6,13 @@ import sys
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw, ImageFont
 
 import strida as sd
 from benchmarks import models
-from benchmarks.models import pictures, sentences
+from benchmarks.models import LINES, page_of_text, pages, pictures, sentences
 from tests.support.onnx_models import fed, in_onnxruntime
 
 whole_run = pytest.mark.skipif(not os.environ.get("STRIDA_ALL_MODELS"), reason="in `make models`")
-LINES = ["The quick brown fox", "jumps over 13 lazy dogs.", "Invoice total: $1,250.75"]
-
-
-def page_of_text(width, height):
-    page, font = Image.new("RGB", (width, height), "white"), ImageFont.load_default(size=28)
-    ImageDraw.Draw(page).multiline_text((12, 8), "\n".join(LINES), "black", font, spacing=18)
-    return page
-
-
-def pages(width, height):
-    return [(np.float32(page_of_text(width, height)) / 127.5 - 1).transpose(2, 0, 1)[None]]
 
 
 def case(name, build, *feeds, is_quick=False):

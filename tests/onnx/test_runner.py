@@ -43,6 +43,11 @@ def test_a_loop_ends_by_its_count_or_its_condition(device):
     assert_agrees(model_of(LOOP, w=np.float32(200)), *feeds, device=device)
 
 
+def test_a_body_may_end_a_loop_that_has_no_condition():
+    model = model_of(LOOP.replace("trips, yes", "trips, "), w=np.float32(5))
+    assert_agrees(model, [normal(3), np.array(30)])
+
+
 def test_shapes_that_come_from_the_data(device):
     model = model_of(
         """g (float[n] x) => (float[a,b] y) {

@@ -25,6 +25,7 @@ MODEL.metadata_props.add(key="character", value="a\nb")
 
 def test_results_are_dense_and_the_callers_own():
     session = ort.InferenceSession(MODEL.SerializeToString())
+    session.get_inputs()[0].shape[0] = 1
     first = session.run(None, {"x": X})
     kept = [y.copy() for y in first]
     for y in first:

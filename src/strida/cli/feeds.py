@@ -35,8 +35,8 @@ def read(
     named_first = sorted((_split(text, ports) for text in arguments), key=lambda pair: not pair[0])
     for name, path in named_first:
         if path.suffix.lower() == ".npz" and not name:
-            with file_errors("read", path), np.load(path, allow_pickle=False) as archive:
-                found = dict(archive)
+            with file_errors("read", path), path.open("rb") as file:
+                found = dict(np.lib.npyio.NpzFile(file))
         else:
             name = name or next((each for each in ports if each not in feeds), "")
             if not name:
@@ -74,6 +74,8 @@ def _from_picture(pixels: Array, port: Port, how: Normalisation) -> Array:
     wanted = [n if isinstance(n, int) else own for n, own in zip(sizes, pixels.shape, strict=False)]
     x = _colours(pixels, channels == 1)
     x = np.asarray(sd.nn.resize(x, wanted, mode="linear", antialias=True, layout="HWC"))
+    if 0 in how.std:
+        raise FileError("--std must not be zero")
     if port.dtype == np.uint8:
         x = np.rint(x * 255)
     elif dtypes.is_float(port.dtype) and all(len(each) in (1, channels) for each in how):

@@ -37,12 +37,14 @@ class _Formula:
     def __init__(self, writer: Writer, name: str, dtype: dtypes.DType) -> None:
         self.writer, self.name, self.dtype = writer, name, dtype
 
-    def __call__(self, op: str, *others: Any) -> "_Formula":
+    def __call__(self, op: str, *others: Any, **attributes: Any) -> "_Formula":
         names = [
             x.name if isinstance(x, _Formula) else self.writer.constant(x, self.dtype)
             for x in others
         ]
-        return _Formula(self.writer, self.writer.add(op, self.name, *names), self.dtype)
+        return _Formula(
+            self.writer, self.writer.add(op, self.name, *names, **attributes), self.dtype
+        )
 
 
 def _log1p(x: Any) -> Any:
@@ -52,24 +54,42 @@ def _log1p(x: Any) -> Any:
     return added("Equal", x)("Where", logarithm, corrected)
 
 
-def _floor_divide(a: Any, b: Any) -> Any:
-    return a("Div", b)("Floor") if dtypes.is_float(a.dtype) else a("Sub", a("Mod", b))("Div", b)
+def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
+    """From C's exact remainder, which has the sign of a where it should have b's."""
+    if not dtypes.is_float(a.dtype):
+        return a("Sub", a("Mod", b))("Div", b), a("Mod", b)
+    rest = a("Mod", b, fmod=1)
+    quotient, is_across = a("Sub", rest)("Div", b)("Round"), rest("Sign")("Mul", b)("Less", 0)
+    floor = b("Equal", 0)("Where", a("Div", b), is_across("Where", quotient("Sub", 1), quotient))
+    return floor, is_across("Where", rest("Add", b), rest)
+
+
+def _gap(a: Any, b: Any) -> Any:
+    """Zero between equal infinities too."""
+    return a("Equal", b)("Where", 0, a("Sub", b)("Abs"))
+
+
+def _hypot(a: Any, b: Any) -> Any:
+    """The squares themselves could leave the range of the type."""
+    long, short = a("Abs")("Max", b("Abs")), a("Abs")("Min", b("Abs"))
+    ratio = long("Equal", short)("Where", 1, short("Div", long))
+    return long("Mul", ratio("Mul", ratio)("Add", 1)("Sqrt"))
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
     "clip": lambda x, low, high: x("Max", low)("Min", high),
     "expm1": lambda x: x("Mul", 0.5)("Tanh")("Mul", x("Exp")("Add", 1)),
-    "floor_divide": _floor_divide,
-    "hypot": lambda a, b: a("Mul", a)("Add", b("Mul", b))("Sqrt"),
+    "floor_divide": lambda a, b: _divmod(a, b)[0],
+    "hypot": _hypot,
     "isfinite": lambda x: x("Sub", x)("Equal", 0),
     "isinf": lambda x: x("Sub", x)("Equal", 0)("Xor", x("Equal", x)),
     "isnan": lambda x: x("Equal", x)("Not"),
     "log10": lambda x: x("Log")("Div", math.log(10)),
     "log1p": _log1p,
     "log2": lambda x: x("Log")("Div", math.log(2)),
-    "logaddexp": lambda a, b: a("Max", b)("Add", _log1p(a("Sub", b)("Abs")("Neg")("Exp"))),
+    "logaddexp": lambda a, b: a("Max", b)("Add", _log1p(_gap(a, b)("Neg")("Exp"))),
     "not_equal": lambda a, b: a("Equal", b)("Not"),
-    "remainder": lambda a, b: a("Sub", _floor_divide(a, b)("Mul", b)),
+    "remainder": lambda a, b: _divmod(a, b)[1],
     "square": lambda x: x("Mul", x),
     "trunc": lambda x: x("Abs")("Floor")("Mul", x("Sign")),
 }

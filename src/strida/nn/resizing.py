@@ -102,6 +102,8 @@ def resize(
     axes = pooled_axes(x.shape, layout)
     old = [x.shape[axis] for axis in axes]
     new, steps = _grid(old, size, scale)
+    if mode != "cubic" and not antialias:  # PyTorch then leaves an axis alone if it keeps its size.
+        steps = [1 if a == b else step for a, b, step in zip(old, new, steps, strict=True)]
     if mode == "nearest":
         cells = [
             np.floor(np.arange(n, dtype="f4") * np.float32(s))

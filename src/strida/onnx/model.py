@@ -1,5 +1,6 @@
 """A loaded model, as a function of its weights and its inputs."""
 
+import copy
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -60,11 +61,11 @@ class Model:
     @property
     def inputs(self) -> list[NodeArg]:
         """Those that must be fed, each with its `name`, `type` and `shape`."""
-        return [x for x in self._graph.inputs if x.name not in self._graph.constants]
+        return [copy.deepcopy(x) for x in self._graph.inputs if x.name not in self._graph.constants]
 
     @property
     def outputs(self) -> list[NodeArg]:
-        return list(self._graph.outputs)
+        return copy.deepcopy(self._graph.outputs)
 
     @property
     def metadata(self) -> ModelMetadata:
@@ -72,12 +73,16 @@ class Model:
 
     @functools.cached_property
     def params(self) -> dict[str, Tensor]:
-        """A copy of the weights, by name. Changing it does not change the model."""
+        """The weights by name, copied at first use. Changes count only if passed to `apply`."""
         weights, constants = set(_weights_read(self._graph)), self._graph.constants
         return {name: asarray(w, copy=True) for name, w in constants.items() if name in weights}
 
     def apply(self, params: Mapping[str, Any], feeds: Mapping[str, Any]) -> list[Any]:
         """The outputs. Weights that `params` leaves out are the ones that were loaded."""
+        if not isinstance(params, Mapping):
+            raise DTypeError(
+                f"params must be a dict of weights, or {{}} for none, not {params!r:.40}"
+            )
         values = checked_feeds(self._graph, feeds)
         values |= {name: self._checked_weight(name, w) for name, w in params.items()}
         concrete = [x for x in trees.flatten(values)[0] if not isinstance(x, Symbolic)]

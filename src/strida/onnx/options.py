@@ -8,6 +8,7 @@ from typing import Any
 
 from strida.array.devices import CPU, device, search
 from strida.core.device import Device
+from strida.core.errors import ArgumentError
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -98,9 +99,12 @@ def ignored(*arguments: Any, **options: Any) -> None:
 
 def device_of(providers: Sequence[Any] | None, options: Sequence[Any] | None) -> Device:
     """That of the first provider that is present. As in onnxruntime, the CPU comes last."""
-    for position, entry in enumerate(
-        [providers] if isinstance(providers, str) else providers or ()
-    ):
+    entries = [providers] if isinstance(providers, str) else providers or ()
+    if options and len(options) != len(entries):
+        raise ArgumentError(
+            f"there are {len(options)} provider_options for {len(entries)} providers"
+        )
+    for position, entry in enumerate(entries):
         name, own = (
             (entry, options[position] if options else {}) if isinstance(entry, str) else entry
         )

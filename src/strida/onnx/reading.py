@@ -42,7 +42,10 @@ def describe(model: Any, path: Path | None, outputs: Sequence[str] | None = None
     reader, opsets = _Reader(model.functions, path), _opsets(model)
     if opsets.get("", 0) > NEWEST_OPSET:
         raise ModelError(f"it has opset {opsets['']}, and the newest known is {NEWEST_OPSET}")
-    graph = reader.graph(model.graph, _Scope(opsets, {}, {}))
+    try:
+        graph = reader.graph(model.graph, _Scope(opsets, {}, {}))
+    except TypeError as error:  # Protobuf gives a name that is not UTF-8 as bytes.
+        raise ModelError(f"it is damaged: a name in it is not text ({error})") from error
     if graph.captures:
         raise ModelError(f"nothing in it makes the values {list(graph.captures)}, which it reads")
     if outputs is not None:

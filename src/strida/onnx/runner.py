@@ -15,12 +15,12 @@ from strida.array.operands import snapshot
 from strida.array.symbolic import Symbolic, any_symbolic
 from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.core.device import Device
-from strida.core.errors import ModelError, StridaError, TracingError
+from strida.core.errors import DeviceError, ModelError, StridaError
 from strida.core.spec import Spec
 from strida.graph.frozen import freeze, is_frozen
 from strida.onnx import operators
 from strida.onnx.description import Graph, Node
-from strida.onnx.operators.values import IN_SEGMENT, Undecided
+from strida.onnx.operators.values import IN_SEGMENT, NeedsHost, Undecided
 from strida.transforms import trees
 from strida.transforms.jit import Jitted
 from strida.transforms.recorder import IS_TRACING
@@ -31,7 +31,7 @@ Values: TypeAlias = dict[str, Any]
 MOST_KNOWN_ELEMENTS = 64
 MOST_INNER_RUNNERS = 1024
 # What an operator raises when a node's attributes or inputs make no sense.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class Known:
@@ -143,7 +143,7 @@ class Runner:
         try:
             for position in range(start, len(self._nodes)):
                 values |= self._evaluate(self._nodes[position], values)
-        except TracingError as error:
+        except NeedsHost as error:
             stop = Stop(position, _wanted(error, self._nodes[position], values))
         finally:
             IN_SEGMENT.reset(token)
@@ -160,6 +160,8 @@ class Runner:
         except StridaError as error:
             error.args = (f"{node}: {error}",)
             raise
+        except MemoryError as error:
+            raise DeviceError(f"{node}: out of memory. {error}") from None
         except MALFORMED as error:
             received = ", ".join(map(_summary, inputs))
             raise ModelError(f"{node} cannot work with its inputs ({received}): {error}") from error
@@ -210,7 +212,7 @@ def _kept(value: Any) -> Any:
     return Known(value) if is_concrete and value.size <= MOST_KNOWN_ELEMENTS else value
 
 
-def _wanted(error: TracingError, node: Node, values: Values) -> str | None:
+def _wanted(error: NeedsHost, node: Node, values: Values) -> str | None:
     if not isinstance(error, Undecided) or error.value.size > MOST_KNOWN_ELEMENTS:
         return None
     return next((name for name in node.reads if values.get(name) is error.value), None)

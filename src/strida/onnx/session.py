@@ -1,6 +1,7 @@
 """onnxruntime's `InferenceSession`."""
 
 import contextlib
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,11 @@ class InferenceSession:
         **ignored_options: Any,
     ) -> None:
         self.__options = sess_options or SessionOptions()
+        if not hasattr(self.__options, "intra_op_num_threads"):
+            raise ArgumentError(f"sess_options must be SessionOptions, not {sess_options!r}")
+        self._model_path = (
+            os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        )
         self.__threads = shapes.as_int(self.__options.intra_op_num_threads, "intra_op_num_threads")
         self.__device = (
             device_of(providers, provider_options) if device is None else as_device(device)
@@ -48,7 +54,7 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """The named outputs, or with None all of them, as new NumPy arrays."""
-        names = [y.name for y in self.__model.outputs]
+        names = [y.name for y in self.__model._graph.outputs]
         if unknown := [name for name in output_names or () if name not in names]:
             raise ArgumentError(f"there are no outputs {unknown}. The outputs are {names}")
         values = checked_feeds(self.__model._graph, input_feed)

@@ -9,6 +9,7 @@ from strida.onnx.operators import (  # noqa: F401
     elementwise,
     indexing,
     microsoft,
+    microsoft_quantised,
     normalisation,
     pooling,
     products,

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import strida as sd
 from strida.array.symbolic import Symbolic
 from strida.array.tensor import Tensor
-from strida.core.errors import ModelError
 from strida.core.onnx_types import CODES, dtype_named
 from strida.onnx.description import NodeArg
 from strida.onnx.operators.table import operator
@@ -41,15 +40,13 @@ def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[
 
 @operator("Loop")
 def loop(trips: Any = None, condition: Any = None, *state: Any, body: Body) -> tuple[Any, ...]:
-    if trips is None and condition is None:
-        raise ModelError("it has neither a trip count nor a condition, so it would never end")
+    """As in onnxruntime, the body's condition counts even if the node has none to start with."""
     goes_on, turns = tensor(True) if condition is None else condition, []
     for turn in itertools.count() if trips is None else range(on_host(trips).item()):
         if not on_host(goes_on).item():
             break
         unroll(turn + 1)
-        verdict, *results = body.run(tensor(turn, sd.int64), goes_on, *state)
-        goes_on = goes_on if condition is None else verdict
+        goes_on, *results = body.run(tensor(turn, sd.int64), goes_on, *state)
         state = tuple(results[: len(state)])
         turns.append(results[len(state) :])
     return *state, *body.stacked(turns, len(body.outputs) - len(state) - 1)

@@ -9,10 +9,9 @@ import strida as sd
 from strida.array.tensor import Tensor
 from strida.array.types import cast
 from strida.core import dtypes, shapes
-from strida.core.errors import TracingError
 from strida.core.onnx_types import CODES, dtype_of
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import along, filled, ints, number, on_host, tensor
+from strida.onnx.operators.values import NeedsHost, along, filled, ints, number, on_host, tensor
 from strida.transforms.recorder import IS_TRACING
 
 RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
@@ -59,7 +58,7 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
 def _generator(seed: float | None) -> np.random.Generator:
     """With a seed, every run gives the same numbers."""
     if IS_TRACING.get():
-        raise TracingError("a trace would freeze its random numbers; run the model outside jit")
+        raise NeedsHost("a trace would freeze its random numbers; run the model outside jit")
     return np.random.default_rng(None if seed is None else int(seed) % 2**64)
 
 

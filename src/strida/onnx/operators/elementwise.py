@@ -31,11 +31,17 @@ BINARY = {
 VARIADIC = {"Max": sd.maximum, "Min": sd.minimum, "Sum": sd.add}
 
 
+def _alike(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    if a.dtype != b.dtype:
+        raise sd.DTypeError(f"ONNX does not mix types, but these are {a.dtype} and {b.dtype}")
+    return a, b
+
+
 def _define(name: str, function: Callable[..., Tensor]) -> None:
     if name in UNARY:
         operator(name)(lambda x: function(x))
     elif name in BINARY:
-        operator(name)(lambda a, b: function(a, b))
+        operator(name)(lambda a, b: function(*_alike(a, b)))
     else:
         operator(name)(lambda first, *others: functools.reduce(function, others, first))
 
@@ -73,8 +79,12 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 def power(x: Tensor, exponent: Tensor) -> Tensor:
     if exponent.size == 1 and exponent.ndim <= x.ndim:
         exponent = exponent.reshape(())  # So that a known small power becomes products.
-    is_own_type_enough = dtypes.is_float(x.dtype) or not dtypes.is_float(exponent.dtype)
-    return cast(x ** (cast(exponent, x.dtype) if is_own_type_enough else exponent), x.dtype)
+    if dtypes.is_float(x.dtype):
+        return x ** cast(exponent, x.dtype)
+    if dtypes.is_float(exponent.dtype):
+        return cast(x**exponent, x.dtype)
+    whole = x ** cast(abs(exponent), x.dtype)
+    return sd.where((exponent < 0) & (abs(x) != 1), 0, whole)
 
 
 @operator("Erf")

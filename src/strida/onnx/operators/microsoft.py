@@ -1,15 +1,21 @@
-"""The fused operators that onnxruntime's optimiser writes into transformer models."""
+"""The fused operators that onnxruntime's optimiser writes into models."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import strida as sd
 from strida import nn
 from strida.array.tensor import Tensor
 from strida.array.types import cast, floating
+from strida.core import shapes
 from strida.core.errors import ModelError, ShapeError
 from strida.nn.normalisation import moments
+from strida.onnx.operators import elementwise
 from strida.onnx.operators.arranging import parts_of
+from strida.onnx.operators.convolution import conv
+from strida.onnx.operators.products import gemm
+from strida.onnx.operators.recurrent import ACTIVATIONS
 from strida.onnx.operators.table import operator
 
 
@@ -30,6 +36,53 @@ def fast_gelu(x: Tensor, bias: Any = None) -> Tensor:
 @operator("com.microsoft.QuickGelu")
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return x * nn.sigmoid(x * alpha)
+
+
+def _activated(y: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
+    shapes.one_of(
+        name, ("Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"), "activation"
+    )
+    activate, defaults = (elementwise.clip, (0, 0)) if name == "Clip" else ACTIVATIONS[name.lower()]
+    return activate(y, *(parameters or defaults)[: len(defaults)])
+
+
+@operator("com.microsoft.FusedConv", attributes_of=conv)
+def fused_conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Any = None,
+    more: Any = None,
+    *,
+    activation: str = "",
+    activation_params: Any = (),
+    **attributes: Any,
+) -> Tensor:
+    y = _plus(conv(x, w, bias, **attributes), more)
+    return _activated(y, activation, activation_params) if activation else y
+
+
+@operator("com.microsoft.FusedGemm", attributes_of=gemm)
+def fused_gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Any = None,
+    *,
+    activation: str,
+    activation_alpha: float = 0.01,
+    activation_beta: float = 0.0,
+    **attributes: Any,
+) -> Tensor:
+    return _activated(gemm(a, b, c, **attributes), activation, (activation_alpha, activation_beta))
+
+
+@operator("com.microsoft.FusedMatMul", attributes_of=gemm)
+def fused_matmul(
+    a: Tensor, b: Tensor, *, transBatchA: int = 0, transBatchB: int = 0, **attributes: Any
+) -> Tensor:
+    a, b = (
+        sd.moveaxis(x, 0, -2) if moves else x for x, moves in ((a, transBatchA), (b, transBatchB))
+    )
+    return gemm(a, b, **attributes)
 
 
 @operator("com.microsoft.SkipLayerNormalization")

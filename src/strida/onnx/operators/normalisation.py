@@ -13,6 +13,8 @@ from strida.nn.normalisation import moments
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along
 
+LONGEST_HALF_SUM = 2048  # float16 counts no further in steps of one.
+
 
 def _from_axis(x: Tensor, axis: int) -> tuple[int, ...]:
     return tuple(range(shapes.as_axis(axis, x.ndim), x.ndim))
@@ -28,7 +30,9 @@ def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> tuple[int, ...]:
 @operator("Softmax")
 def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     axes = _softmax_axes(x, axis, opset)
-    if not (dtypes.is_half(x.dtype) and x.size):
+    if not (
+        dtypes.is_half(x.dtype) and 0 < math.prod([x.shape[n] for n in axes]) <= LONGEST_HALF_SUM
+    ):
         return nn.softmax(x, axes)
     # ONNX's definition rounds the powers and their sum to the half type.
     powers = sd.exp(x - sd.stop_gradient(x).max(axes, keepdims=True))

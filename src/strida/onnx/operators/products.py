@@ -8,7 +8,7 @@ from typing import Any
 import strida as sd
 from strida.array.tensor import Tensor
 from strida.array.types import cast
-from strida.core import shapes
+from strida.core import dtypes, shapes
 from strida.core.errors import ShapeError
 from strida.onnx.operators.table import operator
 
@@ -32,11 +32,13 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
+    dtype = a.dtype
+    a, b = (cast(x, dtypes.accumulator(dtype)) for x in (a, b))
     y = (a.mT if transA and a.ndim > 1 else a) @ (b.mT if transB and b.ndim > 1 else b)
     y = y if alpha == 1 else y * alpha
     if c is not None and beta:
         y = y + (c if beta == 1 else c * beta)
-    return cast(y, a.dtype)
+    return cast(y, dtype)
 
 
 @operator("Det")

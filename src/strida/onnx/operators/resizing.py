@@ -90,6 +90,8 @@ def resize(
     chosen = shapes.as_axes(axes, x.ndim) if axes else range(x.ndim)
     found = _axes([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
     regions = known(roi).reshape(2, -1).T.tolist() if transform == CROP else [None] * len(found)
+    if transform != CROP and all(each.old == each.new for each in found):
+        return x  # As in onnxruntime, even if the scales are not quite 1.
     # Which cell is nearest can hang on the last bit, so that is settled in onnxruntime's type.
     dtype = np.float32 if mode == "nearest" else np.float64
     places, filters = {}, {}
@@ -108,6 +110,8 @@ def resize(
 @operator("Upsample")
 def upsample(x: Tensor, scales: Any, *, mode: str = "nearest") -> Tensor:
     found = dict(enumerate(_axes(list(x.shape), scales, None, "stretch")))
+    if all(each.old == each.new for each in found.values()):
+        return x
     changed = {axis: each for axis, each in found.items() if each.scale != 1}
     places = {axis: each.places("asymmetric", None, np.float32) for axis, each in changed.items()}
     roundings = {axis: "floor" if each.scale > 1 else "ceil" for axis, each in changed.items()}

@@ -26,7 +26,8 @@ class Operator:
         own = inspect.signature(self.function)
         if self._attributes_of is None:
             return own
-        more = inspect.signature(self._attributes_of).parameters.values()
+        known = (each for each in TABLE.values() if each.function is self._attributes_of)
+        more = next(known, Operator(self._attributes_of, None)).signature.parameters.values()
         named = [each for each in own.parameters.values() if each.kind != each.VAR_KEYWORD]
         return own.replace(parameters=named + [p for p in more if p.kind == p.KEYWORD_ONLY])
 
@@ -39,7 +40,7 @@ class Operator:
         if unknown := node.attributes.keys() - self.signature.parameters.keys():
             return [f"{node.op} with the attribute {name}" for name in unknown]
         try:
-            self.signature.bind(*node.inputs, **node.attributes, **self._context(node))
+            self.signature.bind(*node.inputs, **{**self._context(node), **node.attributes})
         except TypeError as error:
             raise ModelError(f"{node} has the wrong inputs or attributes: {error}") from None
         return []
@@ -47,7 +48,7 @@ class Operator:
     def evaluate(
         self, node: Node, inputs: Sequence[Any], bodies: Mapping[str, Any]
     ) -> dict[str, Any]:
-        results = self.function(*inputs, **{**node.attributes, **bodies}, **self._context(node))
+        results = self.function(*inputs, **{**self._context(node), **node.attributes, **bodies})
         results = results if type(results) is tuple else (results,)
         if any(node.outputs[len(results) :]):
             raise ModelError(f"it has {len(node.outputs)} outputs, but gives {len(results)}")

@@ -18,7 +18,11 @@ MOST_UNROLLED_TURNS = 8
 ADVICE = "which a traced value does not have; run this model outside jit and grad"
 
 
-class Undecided(TracingError):
+class NeedsHost(TracingError):
+    """The node cannot be part of a trace."""
+
+
+class Undecided(NeedsHost):
     def __init__(self, value: Tensor) -> None:
         super().__init__(f"it needs the numbers in one of its inputs, {ADVICE}")
         self.value = value
@@ -42,14 +46,14 @@ def number(x: Any) -> Any:
 def on_host(x: Tensor) -> Array:
     """The data, for an operator that runs alone."""
     if isinstance(x, Symbolic):
-        raise TracingError(f"it needs the data of its input, {ADVICE}")
+        raise NeedsHost(f"it needs the data of its input, {ADVICE}")
     return x._array
 
 
 def unroll(turns: int) -> None:
     """Lets a loop of this many turns go on, or has it run alone."""
     if turns > MOST_UNROLLED_TURNS and IN_SEGMENT.get():
-        raise TracingError("the loop is too long to unroll")
+        raise NeedsHost("the loop is too long to unroll")
 
 
 def tensor(value: Any, dtype: Any = None) -> Tensor:

@@ -44,4 +44,5 @@ $(BIN)/python:
 
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m compileall -q src
 	@touch $@

@@ -1,9 +1,11 @@
 """What a session costs beside its steady runs: starting, memory, and shapes that keep changing."""
 
+import compileall
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import strida as sd
 from benchmarks import models, peers, probes
 from benchmarks.options import Options
 from benchmarks.probes.new_shapes import CALLS, KINDS
@@ -37,6 +39,7 @@ def run(options: Options, report: Report) -> None:
 
 
 def report_starts(report: Report, threads: int) -> None:
+    compileall.compile_dir(Path(sd.__file__).parent, quiet=1)  # As pip has done for the peer.
     with TemporaryDirectory() as folder:
         (path := Path(folder, "model.onnx")).write_bytes(models.resnet(18))
 

@@ -75,3 +75,12 @@ def test_each_function_is_within_three_units_in_the_last_place(name, dtype):
     assert (np.signbit(result) == np.signbit(rounded))[~np.isnan(rounded)].all()
     errors = np.abs(result - exact) / np.spacing(np.abs(rounded) * dtype(1 - 1e-7))
     assert errors[~is_limit].max() <= 3, x[~is_limit][errors[~is_limit].argmax()]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_activations(dtype):
+    x, info = spread_over_the_range(dtype), np.finfo(dtype)
+    exact = special.expit(x.astype(float))
+    np.testing.assert_allclose(mapped(maths.logistic, x), exact, 3 * info.eps, 2 * info.tiny)
+    exact = special.ndtr(x.astype(float))
+    np.testing.assert_allclose(mapped(maths.normal_cdf, x), exact, 0, 2 * info.eps)

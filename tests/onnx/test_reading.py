@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 import strida as sd
+from strida.core.onnx_types import NAMES, dtype_of
 from tests.support.onnx_models import assert_agrees, fed, model_of, normal
 
 X = normal(2, 3)
@@ -143,3 +144,11 @@ def test_external_data(external, tmp_path):
 def test_a_name_that_is_not_text(name):
     model = model_of("g (float[2] x) => (float[2] y) { between = Relu(x)  y = Neg(between) }")
     assert "damaged" in refusal(model.SerializeToString().replace(name, name[:-1] + b"\xff"))
+
+
+@pytest.mark.parametrize("code", NAMES)
+def test_tensors_that_list_their_numbers(code):
+    values = np.array([0, 1, 1, 100]).astype(dtype_of(code))
+    model = model_of("g () => (float[4] y) { y = Cast<to = 1>(w) }")
+    model.graph.initializer.append(onnx.helper.make_tensor("w", code, [4], values))
+    assert sd.onnx.load(model).apply({}, {})[0].tolist() == values.astype(float).tolist()

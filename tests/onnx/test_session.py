@@ -106,3 +106,22 @@ def test_install():
         else:
             raise AssertionError
     """)
+
+
+def test_a_run_does_not_import_onnx_and_a_later_import_works(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(MODEL.SerializeToString())
+    python(f"""
+        import sys, numpy, strida.onnx
+        session = strida.onnx.InferenceSession({str(path)!r})
+        session.run(None, {{"x": numpy.ones((1, 3, 4, 4), "f4")}})
+        assert not {{"onnx", "ml_dtypes"}} & set(sys.modules)
+        import onnx
+        onnx.checker.check_model(onnx.load({str(path)!r}))
+    """)
+
+
+def test_a_large_result_is_row_major_too():
+    session, x = ort.InferenceSession(MODEL), normal(500, 3, 4, 4)
+    (y,) = session.run(["y"], {"x": x})
+    assert y.flags.c_contiguous
+    np.testing.assert_allclose(y[-2:], session.run(["y"], {"x": x[-2:]})[0], atol=1e-6)

@@ -82,6 +82,9 @@ class GuardedDevice(CpuDevice):
             guarded(*tensor, at_end=True)[0] if tensor.spec.size else np.empty(*tensor.spec)
         )
 
+    def arena_allocator(self, nbytes):
+        return lambda: guarded((nbytes,), np.uint8, (1,), at_end=True)[0]
+
     def plan(self, operator, inputs, outputs, attributes, choice=0):
         plan, choices = KERNELS[operator]
         chosen = [choices[self.choice % len(choices)]] if choices else []

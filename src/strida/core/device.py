@@ -64,6 +64,9 @@ class Device(Protocol):
     def allocator(self, tensor: Strided) -> Callable[[], Any]:
         """A function that returns a new, uninitialised array of this dense form."""
 
+    def arena_allocator(self, nbytes: int) -> Callable[[], Any]:
+        """The same for at least this many bytes, which only one run of a program uses."""
+
     def from_host(self, array: Array) -> Any:
         """An array with the same strides, which nothing may write to."""
 

@@ -18,7 +18,7 @@ from strida.graph.fusion import fuse
 from strida.graph.host_steps import HostStep, explain
 from strida.graph.ir import Function
 from strida.graph.layout import ARENA, CONSTANT, COUNTER
-from strida.graph.lowering import BYTE, Lowering, Problem, Step
+from strida.graph.lowering import Lowering, Problem, Step
 from strida.graph.passes import run_passes
 from strida.graph.passes.direct import with_direct_convolutions
 from strida.graph.printing import as_text
@@ -29,7 +29,6 @@ from strida.kernel.calling import NO_ARRAY, Launch
 Segment: TypeAlias = Callable[[tuple[Any, ...]], None]
 
 REMEMBERED_STRIDES = 8
-SMALLEST_ARENA = 32 * 2**10  # So that it comes from the device's pool.
 
 
 @contextmanager
@@ -106,11 +105,9 @@ class Executable:
         self.steps, self._buffers = lowered.steps, lowered.buffers  # Buffers keep constants alive.
         self._results = slice(len(feeds), len(feeds) + len(lowered.results))
         own_bytes = _assign_memory(lowered, len(feeds))
-        forms = [place.form for place in lowered.results]
-        if own_bytes:
-            forms.append(Strided((max(own_bytes, SMALLEST_ARENA),), BYTE, (1,)))
-        self._allocators = [device.allocator(form) for form in forms]
-        self._constants = _place_constants(lowered, device, len(feeds) + len(forms))
+        self._allocators = [device.allocator(place.form) for place in lowered.results]
+        self._allocators += [device.arena_allocator(own_bytes)] if own_bytes else []
+        self._constants = _place_constants(lowered, device, len(feeds) + len(self._allocators))
 
         # From here on, every place has its binding.
         self._hosts = {

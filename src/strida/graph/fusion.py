@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from strida.core.dtypes import DType
 from strida.core.spec import Shape
+from strida.graph.attention import joined_attention
 from strida.graph.ir import Function, Node, Value
 from strida.kernel import evaluation, scalar
 from strida.ops import elementwise
@@ -32,7 +33,7 @@ def fuse(function: Function, optimize: bool) -> Function:
     groups = _grouped(function, MOST_NODES if optimize else 1)
     nodes = [group if isinstance(group, tuple) else group.as_node(counters) for group in groups]
     if optimize:
-        nodes = _joined_to_anchors(nodes, function.outputs)
+        nodes = _joined_to_anchors(joined_attention(nodes, function.outputs), function.outputs)
     return Function(function.inputs, nodes, function.outputs)
 
 

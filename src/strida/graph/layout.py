@@ -68,6 +68,26 @@ def _reshape(x: Strided, shape: Shape, *_: Any) -> Moved:
     return 0, tuple(reversed(strides))
 
 
+def order_after_reshape(x: Strided, shape: Shape) -> list[int]:
+    """For a reshape that must copy. Axes that merge or split stay together, where they lay in x."""
+    groups: list[tuple[int, list[int]]] = []
+    old = [(size, abs(stride)) for size, stride in zip(x.shape, x.strides, strict=True) if size > 1]
+    axes: list[int] = []
+    finest, covered, taken = [], 1, 1
+    for axis, size in enumerate(shape):
+        axes.append(axis)
+        covered *= size
+        while taken < covered:
+            length, stride = old.pop(0)
+            taken *= length
+            finest += [stride] if stride else []
+        if taken == covered and (finest or not groups):
+            groups.append((min(finest, default=2**63), axes))
+            axes, finest = [], []
+    groups[-1][1].extend(axes)
+    return [axis for _, group in sorted(groups, key=lambda pair: -pair[0]) for axis in group]
+
+
 def _broadcast(x: Strided, shape: Shape, *_: Any) -> Moved:
     return 0, x.strides_in(len(shape))
 

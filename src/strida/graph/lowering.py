@@ -11,7 +11,17 @@ from strida.core.device import Device
 from strida.core.dtypes import is_half
 from strida.core.spec import Shape, Spec, Strided
 from strida.graph.ir import Function, Node, Value, number
-from strida.graph.layout import ARENA, CONSTANT, COUNTER, INPUT, RESULT, VIEWS, Buffer, Place
+from strida.graph.layout import (
+    ARENA,
+    CONSTANT,
+    COUNTER,
+    INPUT,
+    RESULT,
+    VIEWS,
+    Buffer,
+    Place,
+    order_after_reshape,
+)
 from strida.graph.packing import packed_constant
 from strida.kernel.calling import Launch
 from strida.ops.expression import Expression, Loop, Term
@@ -87,12 +97,13 @@ class Lowering:
 
     def _view(self, source: Place, node: Node) -> Place:
         shape = node.outputs[0].shape
-        view = source.viewed(node.op, shape, node.attributes)
-        view = view or self._copied(source, range(len(source.form.shape))).viewed(
-            node.op, shape, ()
-        )
-        assert view is not None
-        return view
+        if view := source.viewed(node.op, shape, node.attributes):
+            return view
+        result = self._new(node.outputs[0].spec, order_after_reshape(source.form, shape))
+        destination = result.viewed("reshape", source.form.shape, ())
+        assert destination is not None
+        self._copy(source, destination)
+        return result
 
     def _compute(self, node: Node) -> None:
         inputs = list(map(self._place if node.op == "loop" else self._in_memory, node.inputs))
@@ -103,7 +114,9 @@ class Lowering:
             for value in node.outputs
         ]
         op = "linear" if self._is_linear(node, inputs) else node.op
-        if self._add(op, inputs, outputs, node.attributes, has_kernel):
+        if (has_kernel or not node.parts) and self._add(
+            op, inputs, outputs, node.attributes, has_kernel
+        ):
             self.places.update(zip(node.outputs, outputs, strict=True))
         else:
             for part in node.parts:

@@ -47,7 +47,7 @@ def as_text(function: Function) -> str:
 
     lines = [f"  inputs {named(function.inputs, True)}"]
     for op, inputs, attributes, outputs, _ in function.nodes:
-        is_plain = attributes and not isinstance(attributes, Loop | Fused)
+        is_plain = attributes and not isinstance(attributes, Expression | Loop | Fused)
         call = f"{label(op, attributes)}({named(inputs)})"
         lines.append(f"  {named(outputs, True)} = {call}" + f" {attributes}" * bool(is_plain))
     return "\n".join([*lines, f"  outputs {named(function.outputs)}"])

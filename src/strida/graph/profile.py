@@ -15,7 +15,7 @@ from strida.kernel import evaluation
 from strida.ops.expression import Fused
 from strida.ops.pooling_attributes import Pooling
 
-PRODUCTS = ("conv", "linear", "matmul")
+PRODUCTS = ("attention", "conv", "linear", "matmul")
 FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 50, 0.2
 # A rough core, for estimates of steps that were not timed.
 BYTES_PER_MS, OPERATIONS_PER_MS, PRODUCT_OPERATIONS_PER_MS = 25e6, 30e6, 80e6
@@ -114,6 +114,9 @@ def _operations(problem: Problem) -> int:
         return math.prod(attributes.shape) * evaluation.cost(attributes.expression)
     if op == "conv":
         return 2 * outputs[0].spec.size * math.prod(inputs[1].shape[1:])
+    if op == "attention":
+        (depth, keys), (*rows, width) = inputs[1].shape[-2:], outputs[0].shape
+        return 2 * math.prod(rows) * keys * (depth + width)
     if op in PRODUCTS:
         return 2 * outputs[0].spec.size * inputs[0].shape[-1]
     if isinstance(attributes, Pooling):

@@ -64,6 +64,11 @@ FORMATS = {
         6,
     ),
 }
+# Minimax fits for float32: log2 of the normal distribution's tail, and 2**x from -0.5 to 0.5.
+TAIL_END = 5.6
+LOG2_OF_TAIL = (-1, -1.15111167, -0.459136195, -0.0527531396, 0.00747781852, -0.0004796407,
+                -3.61307644e-05, 6.46125005e-06)
+SMALL_EXP2 = (1, 0.693146978, 0.240222421, 0.0555073375, 0.00967151286, 0.00132647271)
 # fmt: on
 
 
@@ -130,6 +135,14 @@ def exp(x: Value) -> Value:
     return where(vanishes, 0, _scaled(q + 1, exponent))
 
 
+def exp_of_negative(x: Value) -> Value:
+    """For x up to zero. What would be subnormal is zero."""
+    lowest = -math.floor((format_of(x).exponent_bias - 1) * LN2)
+    q, exponent = _exp_parts(where(x < lowest, lowest, x))
+    scale = _power_of_two(exponent, x)
+    return where(x < lowest, 0, multiply_add(scale, q, scale))
+
+
 def exp2(x: Value) -> Value:
     lowest, highest = (end / LN2 for end in format_of(x).exp_range)
     bounded = where(x < lowest, lowest, _at_most(x, highest))
@@ -158,6 +171,25 @@ def erf(x: Value) -> Value:
     q, exponent = _exp_parts(polynomial(_at_most(size, form.erf_saturation) - 1, form.erf_far))
     scale = _power_of_two(exponent, x)
     return copysign(where(size < 1, near, 1 - multiply_add(scale, q, scale)), x)
+
+
+def logistic(x: Value) -> Value:
+    """1 / (1 + exp(-x)). What would be subnormal is zero."""
+    form = format_of(x)
+    limit = math.floor((form.exponent_bias - 1) * LN2)
+    q, exponent = _exp_parts(_at_most(where(x > form.saturation, -form.saturation, -x), limit))
+    scale = _power_of_two(exponent, x)
+    return where(x < -limit, 0, 1 / multiply_add(scale, q, scale + 1))
+
+
+def normal_cdf(x: Value) -> Value:
+    """(1 + erf(x / sqrt(2))) / 2. In float32 it has that formula's error, in half the steps."""
+    if format_of(x) is not FORMATS[FLOAT32]:
+        return multiply_add(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+    logarithm = polynomial(_at_most(abs(x), TAIL_END), LOG2_OF_TAIL)
+    whole, exponent = _nearest(logarithm, 1)
+    tail = polynomial(logarithm - whole, SMALL_EXP2) * _power_of_two(exponent, x)
+    return where(x < -TAIL_END, 0, where(x < 0, tail, 1 - tail))
 
 
 def _log_parts(x: Value) -> tuple[Value, Value]:

@@ -1,9 +1,11 @@
 """Variables, and typed pointers into memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from strida.kernel.tree import Node, builder
-from strida.kernel.types import ADDRESS, Type
+from strida.kernel.types import ADDRESS, INT32, Type
 from strida.kernel.values import Index, Operand, Value, as_value, constant, pure
 
 
@@ -101,6 +103,15 @@ def fence() -> None:
 def pause() -> None:
     """Tell the processor that this loop only waits."""
     builder().add(Node("pause"))
+
+
+@contextmanager
+def subnormals_as_zero() -> Iterator[None]:
+    """On x86, where each one can cost a hundred cycles. Other processors keep them."""
+    saved = local_array(INT32.vector(2))
+    builder().add(Node("flush_subnormals", operands=(saved.address,)))
+    yield
+    builder().add(Node("restore_subnormals", operands=(saved.address,)))
 
 
 class Variable:

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from strida.array.arithmetic import erf, exp, log1p, tanh, where
+from strida.array.arithmetic import exp, log1p, where
+from strida.array.dispatch import emit
 from strida.array.tensor import Tensor
 from strida.array.types import cast, floating
 from strida.core import dtypes, shapes
@@ -23,10 +24,7 @@ def relu(x: Any) -> Tensor:
 
 @compiled("x")
 def sigmoid(x: Any) -> Tensor:
-    wide = floating(x)
-    is_negative = wide < 0
-    small = exp(where(is_negative, wide, -wide))  # It never overflows, nor does its gradient.
-    return rounded_like(where(is_negative, small, 1) / (1 + small), x)
+    return rounded_like(emit("logistic", [floating(x)], ()), x)
 
 
 @compiled("x")
@@ -35,10 +33,9 @@ def gelu(x: Any, *, approximate: str = "none") -> Tensor:
     shapes.one_of(approximate, ("none", "tanh"), "approximate")
     wide = floating(x)
     if approximate == "none":
-        signed = erf(wide * math.sqrt(0.5))
-    else:
-        signed = tanh((wide + 0.044715 * wide**3) * math.sqrt(2 / math.pi))
-    return rounded_like(wide * 0.5 * (signed + 1), x)
+        return rounded_like(wide * emit("normal_cdf", [wide], ()), x)
+    inner = wide * (1 + 0.044715 * wide * wide) * math.sqrt(8 / math.pi)
+    return rounded_like(wide * emit("logistic", [inner], ()), x)
 
 
 def _shifted(x: Tensor, axis: Any) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 from strida.array.devices import search
 from strida.core.errors import ArgumentError, ModelError
 from strida.onnx.model import load
+from strida.onnx.reading import NEWEST_OPSET
 from strida.onnx.session import InferenceSession
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -53,8 +54,6 @@ def run_node(
     node: Any, inputs: Sequence[Any], device: str = "CPU", outputs_info: Any = None, **options: Any
 ) -> tuple[Any, ...]:
     from onnx import helper
-
-    from strida.onnx.reading import NEWEST_OPSET
 
     given, results = (
         [helper.make_empty_tensor_value_info(name) for name in names if name]

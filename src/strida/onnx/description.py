@@ -1,4 +1,4 @@
-"""A model in plain Python values, so that nothing but the reader needs the onnx package."""
+"""A model in plain Python values, which hold nothing of the file that it came from."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -16,6 +16,7 @@ from strida.core import dtypes
 from strida.core.device import Device
 from strida.core.errors import ArgumentError, DTypeError, ModelError, ShapeError, blame
 from strida.graph.profile import Profile
+from strida.onnx import reading
 from strida.onnx.description import Description, Graph, ModelMetadata, NodeArg, refuse
 from strida.onnx.feeds import checked_feeds
 from strida.onnx.profiling import Profiler
@@ -32,8 +33,6 @@ FIRST_SETTING = {
 
 
 def described(source: Any, outputs: Sequence[str] | None = None) -> Description:
-    from strida.onnx import reading  # It imports onnx, which is slow.
-
     if hasattr(source, "SerializeToString"):
         source = source.SerializeToString()
     if isinstance(source, bytes | bytearray | memoryview):

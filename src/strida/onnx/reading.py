@@ -4,21 +4,23 @@ import graphlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, helper
 
 from strida.core.dtypes import Array
 from strida.core.errors import ModelError
-from strida.core.onnx_types import CODES, NAMES, code_of
+from strida.core.onnx_types import CODES, NAMES
 from strida.core.spec import Spec
 from strida.graph.frozen import freeze
 from strida.onnx import operators, tensors
 from strida.onnx.description import Description, Graph, ModelMetadata, Node, NodeArg, refuse
+from strida.onnx.messages import proto as messages
 from strida.onnx.rewrites import rewritten
+
+if TYPE_CHECKING:
+    from strida.onnx.schemas import Schema
 
 NEWEST_OPSET = 29
 MOST_NODES = 10**6  # With every function written out.
@@ -29,7 +31,7 @@ PLAIN_CONSTANTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8",
 
 def parse(content: bytes) -> Any:
     try:
-        model = onnx.ModelProto.FromString(content)
+        model = messages.ModelProto.FromString(content)
     except DecodeError as error:
         raise ModelError(f"it is cut short, damaged, or not an ONNX model ({error})") from None
     if not model.HasField("graph") or not model.opset_import:
@@ -58,25 +60,14 @@ def describe(model: Any, path: Path | None, outputs: Sequence[str] | None = None
 
 def expansion(node: Node, inputs: Sequence[Spec | None]) -> Graph:
     """The function that ONNX defines for this node and these inputs. It takes those given."""
-    proto = onnx.NodeProto.FromString(node.unexpanded or b"")
-    schema: Any = onnx.defs.get_schema(proto.op_type, node.opset, proto.domain)
-    types = [
-        helper.make_tensor_type_proto(code_of(x.dtype), x.shape) if x else onnx.TypeProto()
-        for x in inputs
-    ]
-    body = schema.get_context_dependent_function_with_opset_version(
-        max(schema.context_dependent_function_opset_versions),
-        node.unexpanded,
-        [each.SerializeToString() for each in types],
-    )
-    if not (function := onnx.FunctionProto.FromString(body)).node:
-        raise ModelError(f"ONNX does not define it for the inputs {[str(x) for x in inputs]}")
+    schema, written = _schema(node), messages.NodeProto.FromString(node.unexpanded)
     names = [f"input {n}" if x else "" for n, x in enumerate(inputs)]
-    results = [name and f"output {n}" for n, name in enumerate(proto.output)]
+    results = [name and f"output {n}" for n, name in enumerate(node.outputs)]
     graph, reader = Graph(_undeclared(names), _undeclared(results), [], {}), _Reader([], None)
     call = Node(node.op, node.opset, tuple(names), tuple(results), {}, node.name)
-    given = _defaults(schema) | {attribute.name: attribute for attribute in proto.attribute}
-    reader.write_out(function, call, given, _Scope({proto.domain: node.opset}, {}, {}), graph)
+    given = {attribute.name: attribute for attribute in written.attribute}
+    scope = _Scope({schema.domain: node.opset}, {}, {})
+    reader.write_out(schema.typed_function(inputs), call, given, scope, graph)
     refuse(reader.missing(graph))
     return graph
 
@@ -93,9 +84,10 @@ def _opsets(owner: Any) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in owner.opset_import}
 
 
-def _defaults(schema: Any) -> dict[str, Any]:
-    given = {name: each.default_value for name, each in schema.attributes.items()}
-    return {name: default for name, default in given.items() if default.type}
+def _schema(node: Node) -> "Schema":
+    from strida.onnx.schemas import Schema
+
+    return Schema(node)
 
 
 class _Scope(NamedTuple):
@@ -165,27 +157,12 @@ class _Reader:
         node.attributes.update((key, self._value(key, a, scope)) for key, a in given.items())
         if op == "Constant" and len(given) == len(outputs) == 1:
             graph.constants[outputs[0]] = self._constant(*node.attributes.popitem())
-        elif op in operators.TABLE or not onnx.defs.has(proto.op_type, node.opset, domain):
+        elif op in operators.TABLE:
             graph.nodes.append(node)
-        else:
-            schema = onnx.defs.get_schema(proto.op_type, node.opset, domain)
-            self._add_by_schema(schema, node, given, scope, graph)
-
-    def _add_by_schema(
-        self, schema: Any, node: Node, given: dict[str, Any], scope: _Scope, graph: Graph
-    ) -> None:
-        if unknown := given.keys() - schema.attributes.keys():
-            raise ModelError(f"{node} has attributes that ONNX does not define: {sorted(unknown)}")
-        if schema.has_function:
-            body = schema.get_function_with_opset_version(max(schema.function_opset_versions))
-            function = onnx.FunctionProto.FromString(body)
-            self.write_out(function, node, _defaults(schema) | given, scope, graph)
-        elif schema.has_context_dependent_function and not _captures(node):
-            proto = helper.make_node(schema.name, node.inputs, node.outputs, domain=schema.domain)
-            for name, attribute in given.items():
-                proto.attribute.append(attribute)
-                proto.attribute[-1].name = name
-            graph.nodes.append(node._replace(attributes={}, unexpanded=proto.SerializeToString()))
+        elif (schema := _schema(node)).has_plain_function:
+            self.write_out(schema.plain_function(), node, schema.with_defaults(given), scope, graph)
+        elif schema.has_typed_function and not _captures(node):
+            graph.nodes.append(node._replace(attributes={}, unexpanded=schema.written_node(given)))
         else:
             graph.nodes.append(node)
 
@@ -205,23 +182,23 @@ class _Reader:
 
     def _value(self, name: str, attribute: Any, scope: _Scope) -> Any:
         match attribute.type:
-            case AttributeProto.GRAPH:
+            case messages.AttributeProto.GRAPH:
                 return self.graph(attribute.g, scope.deeper())
-            case AttributeProto.TENSOR:
+            case messages.AttributeProto.TENSOR:
                 return self._array(attribute.t)
-            case AttributeProto.SPARSE_TENSOR:
+            case messages.AttributeProto.SPARSE_TENSOR:
                 return tensors.dense_array_of(attribute.sparse_tensor, self.path)
-            case AttributeProto.STRING:
+            case messages.AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
-            case AttributeProto.STRINGS:
+            case messages.AttributeProto.STRINGS:
                 return tuple(text.decode(errors="replace") for text in attribute.strings)
-            case AttributeProto.INT:
+            case messages.AttributeProto.INT:
                 if name in TYPE_ATTRIBUTES and attribute.i:
                     self._has_type(attribute.i)
                 return attribute.i
-            case AttributeProto.FLOAT:
+            case messages.AttributeProto.FLOAT:
                 return attribute.f
-            case AttributeProto.INTS | AttributeProto.FLOATS:
+            case messages.AttributeProto.INTS | messages.AttributeProto.FLOATS:
                 return (*attribute.ints, *attribute.floats)
         return None
 

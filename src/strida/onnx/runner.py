@@ -21,6 +21,7 @@ from strida.graph.frozen import freeze, is_frozen
 from strida.onnx import operators
 from strida.onnx.description import Graph, Node
 from strida.onnx.operators.values import IN_SEGMENT, NeedsHost, Undecided
+from strida.onnx.reading import expansion
 from strida.transforms import trees
 from strida.transforms.jit import Jitted
 from strida.transforms.recorder import IS_TRACING
@@ -167,8 +168,6 @@ class Runner:
             raise ModelError(f"{node} cannot work with its inputs ({received}): {error}") from error
 
     def _call_function(self, node: Node, inputs: list[Any]) -> Values:
-        from strida.onnx.reading import expansion  # It imports onnx, which is slow.
-
         specs = [None if x is None else Spec(x.shape, x.dtype) for x in inputs]
         if (runner := self._inner.get(key := (node.unexpanded, *specs))) is None:
             graph = expansion(node, specs)

@@ -17,6 +17,11 @@ from strida.onnx.feeds import checked_feeds
 from strida.onnx.model import load
 from strida.onnx.options import CPU_PROVIDER, CUDA_PROVIDER, SessionOptions, device_of, ignored
 from strida.transforms import trees
+from strida.transforms.jit import jit
+
+# From this size on, a kernel puts a result in row-major order faster than NumPy does.
+SMALLEST_REARRANGED = 2**15
+_flattened = jit(lambda y: y.reshape(-1))
 
 
 class InferenceSession:
@@ -101,6 +106,8 @@ class InferenceSession:
 
 def _as_numpy(y: Tensor, taken: list[Array]) -> Array:
     """Dense, writable, and apart from the arrays in `taken`, which it joins."""
+    if y.size >= SMALLEST_REARRANGED and not y._form.is_row_major:
+        y = _flattened(y).reshape(y.shape)
     array = np.asarray(y if type(y) is Tensor else y.to_device(CPU))
     is_own = array.flags.writeable and not any(np.may_share_memory(array, x) for x in taken)
     taken.append(array if is_own and array.flags.c_contiguous else array.copy())

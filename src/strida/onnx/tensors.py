@@ -5,21 +5,27 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
 from strida.core import dtypes
-from strida.core.dtypes import Array
+from strida.core.dtypes import Array, DType
 from strida.core.errors import ModelError
 from strida.core.onnx_types import dtype_of
 from strida.graph.frozen import freeze
 from strida.onnx.description import NodeArg
+from strida.onnx.messages import proto
 
 MOST_SPARSE_ELEMENTS = 2**31
+LISTS = {
+    "float32": ("float_data", "f4"),
+    "float64": ("double_data", "f8"),
+    "int64": ("int64_data", "i8"),
+    "uint32": ("uint64_data", "u8"),
+    "uint64": ("uint64_data", "u8"),
+}
 
 
 def type_name(code: int) -> str:
-    names = onnx.TensorProto.DataType
+    names = proto.TensorProto.DataType
     return str(names.Name(code)).lower() if code in names.values() else f"number {code}"
 
 
@@ -32,16 +38,16 @@ def declared(info: Any, name: str) -> NodeArg:
     return NodeArg(name, _type_text(info.type), shape, tensor.HasField("shape"))
 
 
-def _type_text(proto: Any) -> str:
-    match proto.WhichOneof("value"):
+def _type_text(kind: Any) -> str:
+    match kind.WhichOneof("value"):
         case "tensor_type":
-            return f"tensor({type_name(proto.tensor_type.elem_type)})"
+            return f"tensor({type_name(kind.tensor_type.elem_type)})"
         case "sequence_type":
-            return f"seq({_type_text(proto.sequence_type.elem_type)})"
+            return f"seq({_type_text(kind.sequence_type.elem_type)})"
         case "optional_type":
-            return f"optional({_type_text(proto.optional_type.elem_type)})"
-        case kind:
-            return kind.removesuffix("_type") if kind else "undefined"
+            return f"optional({_type_text(kind.optional_type.elem_type)})"
+        case other:
+            return other.removesuffix("_type") if other else "undefined"
 
 
 def array_of(tensor: Any, model_path: Path | None) -> Array:
@@ -49,10 +55,12 @@ def array_of(tensor: Any, model_path: Path | None) -> Array:
     if min(shape, default=0) < 0:
         raise ModelError(f"tensor {tensor.name!r} is declared with the shape {shape}")
     try:
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        if tensor.data_location == proto.TensorProto.EXTERNAL:
             array = _external(tensor, model_path, math.prod(shape) * dtype.itemsize).view(dtype)
+        elif tensor.HasField("raw_data"):
+            array = np.frombuffer(tensor.raw_data, dtype)
         else:
-            array = numpy_helper.to_array(tensor)
+            array = _listed(tensor, dtype)
         array = array.reshape(shape)
     except ValueError as error:
         raise ModelError(
@@ -61,6 +69,13 @@ def array_of(tensor: Any, model_path: Path | None) -> Array:
         ) from None
     # Kernels count on a bool being 0 or 1.
     return freeze(np.asarray(array.view(np.uint8) != 0) if dtype == dtypes.BOOL else array)
+
+
+def _listed(tensor: Any, dtype: DType) -> Array:
+    """Narrow types are listed as int32, and the half types as their bits."""
+    field, listed = LISTS.get(dtype.name, ("int32_data", "i4"))
+    numbers = np.array(getattr(tensor, field), listed)
+    return numbers.astype("u2").view(dtype) if dtypes.is_half(dtype) else numbers.astype(dtype)
 
 
 def _external(tensor: Any, model_path: Path | None, nbytes: int) -> Array:

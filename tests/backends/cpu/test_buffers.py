@@ -46,3 +46,12 @@ def test_the_pool_is_bounded(monkeypatch):
 def test_a_result_that_cannot_fit_is_refused():
     with pytest.raises(sd.DeviceError, match=r"adaptive_avg_pool: out of memory.*GiB"):
         sd.adaptive_avg_pool(np.ones((1, 1, 2, 2)), 2**25)
+
+
+def test_arenas_of_changing_sizes_leave_one_block():
+    pool = buffers.BufferPool()
+    first, second = pool.arena(10**5), pool.arena(10**5)
+    assert not np.shares_memory(first, second)
+    del first, second
+    address = pool.arena(10**6).ctypes.data
+    assert {pool.arena(size).ctypes.data for size in (1, 10**5, 10**6)} == {address}

@@ -67,3 +67,13 @@ def test_verification_finds_a_value_that_is_read_too_early():
     function = traced(lambda x: sd.exp(-x), X)
     with pytest.raises(sd.ModelError, match="exp reads a value that nothing has made"):
         verify(Function(function.inputs, function.nodes[::-1], function.outputs))
+
+
+@pytest.mark.parametrize("factor", [0.5**0.5, 0.7])
+def test_one_plus_erf_is_the_normal_distribution(factor):
+    def names(f):
+        assert_compiles_right(f, x := X.astype("f4") - 2)
+        return [node.op for node in run_passes(traced(f, x), optimize=True).nodes]
+
+    assert "erf" not in names(lambda x: x * (1 + sd.erf(x * factor)))
+    assert "normal_cdf" not in names(lambda x: 2 + sd.erf(x * factor))

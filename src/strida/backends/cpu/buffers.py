@@ -25,10 +25,10 @@ MOST_BLOCKS_OF_ONE_SIZE = 16
 
 
 class _Block:
-    __slots__ = ("memory", "start")
+    __slots__ = ("memory", "size", "start")
 
     def __init__(self, size: int) -> None:
-        self.memory = np.empty(size + ALIGNMENT, np.uint8)
+        self.memory, self.size = np.empty(size + ALIGNMENT, np.uint8), size
         self.start = -self.memory.ctypes.data % ALIGNMENT
 
     def references(self) -> int:
@@ -48,6 +48,7 @@ class BufferPool:
     def _start_afresh(self) -> None:
         self._lock = threading.RLock()
         self._blocks: dict[int, list[_Block]] = {}  # By size; the size used last comes last.
+        self._arenas: list[_Block] = []
 
     @property
     def held_bytes(self) -> int:
@@ -68,6 +69,18 @@ class BufferPool:
 
         return allocate
 
+    def arena(self, nbytes: int) -> Array:
+        """Any free block that is large enough will do, so changing shapes leave only one behind."""
+        with self._lock:
+            free = [block for block in self._arenas if block.references() == _UNUSED]
+            block = next((block for block in free if block.size >= nbytes), None)
+            if block is None:
+                self._arenas = [each for each in self._arenas if each not in free]
+                free.clear()
+                block = _allocated(_rounded(max(nbytes, SMALLEST_POOLED)), "a program's arena")
+                self._arenas += [block] if nbytes <= MOST_BYTES else []
+            return block.memory[block.start :]
+
     def disown(self, memory: Array) -> bool:
         """Never hand this memory out again. Returns whether it was the pool's."""
         with self._lock:
@@ -86,13 +99,7 @@ class BufferPool:
     def _new_block(self, size: int, tensor: Strided) -> _Block:
         if size <= MOST_BYTES:
             self._make_room(size)
-        try:
-            block = _Block(size)
-        except (MemoryError, ValueError):
-            raise DeviceError(
-                f"out of memory: a {tensor.dtype} result of shape {tensor.shape} "
-                f"needs {tensor.spec.nbytes / 2**30:,.1f} GiB"
-            ) from None
+        block = _allocated(size, f"a {tensor.dtype} result of shape {tensor.shape}")
         if size <= MOST_BYTES:
             self._blocks.setdefault(size, []).append(block)
         return block
@@ -105,6 +112,13 @@ class BufferPool:
             while blocks and excess > 0:
                 del blocks[0]
                 excess -= old_size
+
+
+def _allocated(size: int, purpose: str) -> _Block:
+    try:
+        return _Block(size)
+    except (MemoryError, ValueError):
+        raise DeviceError(f"out of memory: {purpose} needs {size / 2**30:,.1f} GiB") from None
 
 
 def _rounded(size: int) -> int:

@@ -1,7 +1,7 @@
 """The CPU as a device."""
 
+import functools
 import numbers
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -53,7 +53,7 @@ class CpuDevice:
 
     def get_num_threads(self) -> int:
         chosen = _threads_of_call.get() or self._threads
-        return chosen or settings.whole_number("STRIDA_NUM_THREADS", _usable_cores(), least=1)
+        return chosen or settings.whole_number("STRIDA_NUM_THREADS", target.usable_cores(), least=1)
 
     @contextmanager
     def using_threads(self, threads: int) -> Iterator[None]:
@@ -92,6 +92,9 @@ class CpuDevice:
 
     def allocator(self, tensor: Strided) -> Callable[[], Array]:
         return self._buffers.allocator(tensor)
+
+    def arena_allocator(self, nbytes: int) -> Callable[[], Array]:
+        return functools.partial(self._buffers.arena, nbytes)
 
     def disown(self, memory: Array) -> bool:
         return self._buffers.disown(memory)
@@ -137,7 +140,3 @@ def _failure(status: int) -> Failure:
     if status == OUT_OF_MEMORY:
         raise DeviceError("out of memory for the kernel's scratch space")
     return Failure(status >> STATUS_BITS)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

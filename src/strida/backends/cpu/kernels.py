@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from strida.backends.cpu import unpool
-from strida.backends.cpu.contract import convolution, matmul
+from strida.backends.cpu.contract import attention, convolution, matmul
 from strida.backends.cpu.loops import fused, gather
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window import backward, forward
@@ -25,6 +25,7 @@ def _plan_erf(
 KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(POOLING, Kernel(forward.plan, forward.CHOICES)),
     **{f"{name}_grad": Kernel(backward.plan, backward.CHOICES) for name in POOLING},
+    "attention": Kernel(attention.plan),
     "conv": Kernel(convolution.plan, convolution.CHOICES),
     "erf": Kernel(_plan_erf),
     "gather": Kernel(gather.plan),

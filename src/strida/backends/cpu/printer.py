@@ -44,6 +44,7 @@ METADATA = """!0 = !{!"branch_weights", i32 1000, i32 1}
 !1 = !{!"branch_weights", i32 1, i32 1000}
 !2 = !{i32 1}"""
 # Without these, LLVM splits 512-bit vectors in two on many of the processors that have them.
+FLUSH_BITS = 0x8040  # Of MXCSR: flush to zero, and denormals are zero.
 ATTRIBUTES = 'nounwind noinline "prefer-vector-width"="512" "min-legal-vector-width"="512"'
 
 
@@ -326,6 +327,20 @@ class _FunctionPrinter:
             self.intrinsic("x86.sse2.pause", "void")
         else:
             self.intrinsic("aarch64.isb", "void", ("i32", "15"))  # YIELD takes no time at all.
+
+    def _print_flush_subnormals(self, node: Node) -> None:
+        """The operand has room for the old control word, and then the new one."""
+        if self.target.is_x86:
+            saved = self.name(node.operands[0])
+            self.intrinsic("x86.sse.stmxcsr", "void", ("ptr", saved))
+            word = self.assign(f"or i32 {self.assign(f'load i32, ptr {saved}')}, {FLUSH_BITS}")
+            new = self.assign(f"getelementptr i32, ptr {saved}, i64 1")
+            self.do(f"store i32 {word}, ptr {new}")
+            self.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", new))
+
+    def _print_restore_subnormals(self, node: Node) -> None:
+        if self.target.is_x86:
+            self.intrinsic("x86.sse.ldmxcsr", "void", self.argument(node.operands[0]))
 
     # Control
 

@@ -95,3 +95,7 @@ def named(name: str) -> Target:
     if missing := [feature for feature in known[name] if feature not in host().features]:
         raise DeviceError(f"STRIDA_CPU is {name!r}, but this processor lacks {', '.join(missing)}")
     return Target(host().triple, name, known[name])
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -6,7 +6,7 @@ from strida.backends.cpu.target import Target
 from strida.kernel.control import loop, otherwise, subroutine, when
 from strida.kernel.memory import Pointer, Variable, local_array
 from strida.kernel.types import UINT8, UINT64, Type
-from strida.kernel.values import TRUE, Index, Value, as_value, clamp, constant
+from strida.kernel.values import TRUE, Index, Value, as_value, clamp, constant, take
 
 
 class Lanes(NamedTuple):
@@ -124,3 +124,15 @@ def _scatter(address: Value, vector: Value, step: Value, first: Value, stop: Val
     spare.store(vector)
     with loop(first, stop) as lane:
         destination[lane * step] = spare[lane]
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """Interleaving the two halves of a square, once for each bit of its side, transposes it."""
+    side, half = len(rows), len(rows) // 2
+    for _ in range(side.bit_length() - 1):
+        rows = [
+            take([rows[n], rows[n + half]], [start + k // 2 + k % 2 * side for k in range(side)])
+            for n in range(half)
+            for start in (0, half)
+        ]
+    return rows

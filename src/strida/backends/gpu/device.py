@@ -99,6 +99,9 @@ class GpuDevice(ABC):
         nbytes, fields = tensor.spec.nbytes, (tensor.shape, tensor.dtype, tensor.byte_strides)
         return lambda: DeviceArray(self.allocate(nbytes), 0, *fields)
 
+    def arena_allocator(self, nbytes: int) -> Callable[[], DeviceArray]:
+        return self.allocator(Strided((nbytes,), np.dtype("uint8"), (1,)))
+
     def upload(self, memory: Any, offset: int, data: Array) -> None:
         if data.size:
             self._write(memory, offset, data)

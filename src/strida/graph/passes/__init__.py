@@ -8,6 +8,7 @@ from strida.graph.passes.constants import fold_constants
 from strida.graph.passes.dead_code import remove_dead_code
 from strida.graph.passes.duplicates import merge_duplicates
 from strida.graph.passes.folded_axes import keep_folded_axes
+from strida.graph.passes.normal_cdf import find_normal_cdfs
 from strida.graph.passes.primitives import expand_to_primitives
 from strida.graph.passes.views import simplify_views
 from strida.graph.printing import as_text
@@ -16,6 +17,7 @@ NEEDED = (expand_to_primitives, remove_dead_code)
 ALL = (
     expand_to_primitives,
     fold_constants,
+    find_normal_cdfs,
     keep_folded_axes,
     simplify_views,
     merge_duplicates,

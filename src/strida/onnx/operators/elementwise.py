@@ -148,6 +148,11 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return clip(x * alpha + beta, 0, 1)
 
 
+@operator("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
 @operator("Softplus")
 def softplus(x: Tensor) -> Tensor:
     """ONNX's own function overflows."""

@@ -53,3 +53,47 @@ def test_winograd_has_two_switches(monkeypatch):
     assert uses_winograd() and not uses_winograd(winograd=False)
     monkeypatch.setenv("STRIDA_WINOGRAD", "0")
     assert not uses_winograd()
+
+
+def conv_in_torch(x, w=W):
+    return in_torch(x, w, 1, [(1, 1)] * 2, 1, 1).astype("f4")
+
+
+def test_a_value_before_the_activation_is_kept_if_it_is_a_result():
+    def block(x):
+        y = sd.nn.conv(x, W, padding=1)
+        return y, sd.nn.relu(y)
+
+    assert_same(run_compiled(block, X), [conv_in_torch(X), conv_in_torch(X).clip(0)])
+
+
+def test_shared_weights_are_not_changed_by_what_follows_one_use():
+    def block(x):
+        mean, var = np.ones(64, "f4"), np.full(64, 4, "f4")
+        first = sd.nn.batch_norm(sd.nn.conv(x, W, padding=1), mean, var, eps=0)[0]
+        return first, sd.nn.conv(x[:, :, :7, :7], W, padding=1), sd.nn.conv(x, W[::-1], padding=1)
+
+    expected = [
+        (conv_in_torch(X) - 1) / 2,
+        conv_in_torch(X[:, :, :7, :7]),
+        conv_in_torch(X, W[::-1]),
+    ]
+    assert_same(run_compiled(block, X), expected)
+
+
+def test_padding_stays_zero_after_a_shift():
+    assert_same(run_compiled(lambda x: sd.nn.conv(x + 5, W, padding=1), X), [conv_in_torch(X + 5)])
+
+
+def test_a_part_that_is_written_in_place_may_be_used_again():
+    def block(x):
+        y, z = sd.nn.conv(x, W, padding=1), sd.nn.relu(x)
+        return sd.concat([y, z, y], axis=1), sd.concat([z, y * 2], axis=1), z
+
+    y, z = conv_in_torch(X), X.clip(0)
+    assert_same(run_compiled(block, X), [np.hstack([y, z, y]), np.hstack([z, y * 2]), z])
+
+
+def test_subnormals_come_back_after_a_convolution():
+    sd.nn.conv(X, W)
+    assert np.float32(1e-30) * np.float32(1e-10) > 0

@@ -30,8 +30,10 @@ class Choice(NamedTuple):
 CHOICES = (
     Choice(),
     *(Choice(side) for side in (0, *winograd.SIDES)),
-    Choice(0, direct.Choice(96, 128)),
-    Choice(0, direct.Choice(576, 1024)),
+    Choice(0, direct.Choice(pixels=48)),
+    Choice(0, direct.Choice(pixels=288)),
+    Choice(0, direct.Choice(slice_bytes=16 * 2**10)),
+    Choice(0, direct.Choice(slice_bytes=128 * 2**10)),
 )
 
 

@@ -16,7 +16,7 @@ from strida.core.window import ceil_div
 from strida.kernel.axes import Cut, Position, take_piece
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import loop, otherwise, when
-from strida.kernel.memory import Pointer, Variable
+from strida.kernel.memory import Pointer, Variable, subnormals_as_zero
 from strida.kernel.types import UINT64
 from strida.kernel.values import Value, constant, divide_up, maximum, minimum, where
 
@@ -56,7 +56,8 @@ def plan(layer: Layer) -> list[Launch]:
 
 
 def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
-    _Chunk(target, form, arguments).emit(chunk)
+    with subnormals_as_zero():
+        _Chunk(target, form, arguments).emit(chunk)
 
 
 class _Chunk:

@@ -5,32 +5,33 @@ lies. With few channels a tap is too short a run, so x must have no padding, and
 offsets serves every pixel.
 """
 
+import math
 from typing import NamedTuple
 
 from strida.backends.cpu.contract import packing, tile
 from strida.backends.cpu.contract.epilogue import Epilogue, EpilogueForm
 from strida.backends.cpu.contract.layer import SPATIAL, Layer
 from strida.backends.cpu.contract.tile import Runs, TileForm
-from strida.backends.cpu.target import Target
+from strida.backends.cpu.target import Target, usable_cores
 from strida.kernel.axes import Cut, Position, axes_of, describe, each_position, take_piece
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import loop, when
-from strida.kernel.memory import Pointer
+from strida.kernel.memory import Pointer, subnormals_as_zero
 from strida.kernel.types import INT64, UINT64
 from strida.kernel.values import Value, constant, minimum, where
 
 FEWEST_CHANNELS_IN_A_RUN = 16
-WANTED_CHUNKS = 32
+WANTED_CHUNKS, FEW_CHUNKS_PER_CORE, FEWEST_PIXELS = 32, 8, 24
 SMALLEST_CHUNK = 2**19  # In products.
-# Weights this small stay in the second cache, so a tile can go through all of them in turn.
-CACHED_WEIGHT_BYTES = 256 * 2**10
+# A chunk with little work for each pixel takes more of them, up to these limits.
+SMALLEST_PIXEL_RUN, MOST_PIXELS = 2**18, 384
 TABLE_LANES = 8
 MOST_TABLE_ENTRIES = 2**14
 
 
 class Choice(NamedTuple):
-    pixels: int = 288  # The most in a chunk.
-    depth: int = 384  # Of the slice of a panel that the tiles share.
+    pixels: int = 84  # The most in a chunk.
+    slice_bytes: int = tile.SLICE_BYTES
 
 
 class Form(NamedTuple):
@@ -50,11 +51,12 @@ def plan(layer: Layer, choice: Choice) -> list[Launch]:
     form = TileForm.of(layer.target, layer.element, layer.outputs)
     listed, (sizes, epilogue) = is_listed(layer), layer.sizes()
     runs, length = (1, layer.taps * layer.inputs) if listed else (layer.taps, layer.inputs)
-    pixels, panels, block = _chunks(layer, form, runs, choice)
-    depth = Cut.evenly(length, choice.depth)
+    pixels, panels = _chunks(layer, form, runs, choice)
+    deepest = choice.slice_bytes // (form.width * layer.element.bytes)
+    depth = Cut.evenly(length, deepest, tile.UNROLL)
     sizes |= pixels.sizes("pixels") | panels.sizes("panels") | depth.sizes("length")
-    sizes |= Cut.evenly(runs, choice.depth // length).sizes("runs")
-    sizes |= {"block": block, "table pitch": pixels.piece + 2 * TABLE_LANES}
+    sizes |= Cut.evenly(runs, deepest // length).sizes("runs")
+    sizes |= {"table pitch": pixels.piece + 2 * TABLE_LANES}
     for number, size in enumerate((layer.batch, *(windows.outputs for windows in layer.windows))):
         sizes[f"pixel {number}"] = size
     shape = (layer.batch, 1, *(windows.outputs for windows in layer.windows))
@@ -62,7 +64,7 @@ def plan(layer: Layer, choice: Choice) -> list[Launch]:
     axes = axes_of(shape, results, range(5))
     rank = describe(sizes, "result", axes, len(results), fewest=1)
     words = (runs + 4) * sizes["table pitch"] + length
-    cells = (block + tile.MOST_ROWS) * form.width + length + layer.lanes
+    cells = (pixels.piece + tile.MOST_ROWS) * form.width + length + layer.lanes
     launch = Launch(
         generate,
         Form(form, epilogue, rank, listed, layer.is_clipped),
@@ -73,21 +75,26 @@ def plan(layer: Layer, choice: Choice) -> list[Launch]:
     return [packing.plan(layer.arrays[1], layer.groups, form.width), launch]
 
 
-def _chunks(layer: Layer, form: TileForm, runs: int, choice: Choice) -> tuple[Cut, Cut, int]:
-    """A chunk's pixels and panels, and how many of those pixels go through the panels together."""
-    panels, depth = -(-layer.outputs // form.width), layer.taps * layer.inputs
-    per_pixel = depth * panels * form.width
-    work = max(layer.pixels * per_pixel * layer.groups // WANTED_CHUNKS, SMALLEST_CHUNK)
-    most = max(min(choice.pixels, MOST_TABLE_ENTRIES // runs), form.rows)
-    if per_pixel * layer.element.bytes <= CACHED_WEIGHT_BYTES:
-        pixels = Cut.evenly(layer.pixels, min(most, max(work // per_pixel, form.rows)), form.rows)
-        return pixels, Cut(panels, panels), form.rows
+def _chunks(layer: Layer, form: TileForm, runs: int, choice: Choice) -> tuple[Cut, Cut]:
+    """A chunk's pixels and panels."""
+    panels, per_panel = -(-layer.outputs // form.width), layer.taps * layer.inputs * form.width
+    wanted = max(choice.pixels, min(SMALLEST_PIXEL_RUN // (per_panel * panels), MOST_PIXELS))
+    most = max(min(wanted, MOST_TABLE_ENTRIES // runs), form.rows)
     pixels = Cut.evenly(layer.pixels, most, form.rows)
-    return pixels, Cut.evenly(panels, work // (pixels.piece * depth * form.width)), pixels.piece
+    work = max(layer.pixels * per_panel * panels * layer.groups // WANTED_CHUNKS, SMALLEST_CHUNK)
+    across = Cut.evenly(panels, -(-work // (pixels.piece * per_panel)))
+    # A few chunks should come out even among the cores. No result depends on their number.
+    cores, others = usable_cores(), across.pieces * layer.groups
+    if 1 < pixels.pieces * others < FEW_CHUNKS_PER_CORE * cores:
+        step = cores // math.gcd(cores, others)
+        pieces = -(-pixels.pieces // step) * step
+        pixels = Cut.evenly(layer.pixels, max(-(-layer.pixels // pieces), FEWEST_PIXELS), 2)
+    return pixels, across
 
 
 def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
-    _Chunk(target, form, arguments, chunk).emit()
+    with subnormals_as_zero():
+        _Chunk(target, form, arguments, chunk).emit()
 
 
 class _Chunk:
@@ -98,7 +105,7 @@ class _Chunk:
         self.first, stop, self.group = take_piece(arguments, "pixels", rest)
         self.count, self.pitch = stop - self.first, self.size("table pitch")
         self.totals = arguments.scratch.to(element)
-        self.zeros = self.totals + (self.size("block") + tile.MOST_ROWS) * form.tile.width
+        self.zeros = self.totals + (self.size("pixels piece") + tile.MOST_ROWS) * form.tile.width
         # For each pixel, its window's address and where that starts along d, h and w.
         self.corners = (self.zeros + (self.size("length") + form.tile.lanes)).to(INT64)
         self.table = self.corners + 4 * self.pitch
@@ -107,9 +114,8 @@ class _Chunk:
     def emit(self) -> None:
         self._find_corners()
         self._list_taps()
-        with loop(0, self.count, self.size("block")) as block:
-            with loop(self.first_panel, self.stop_panel) as panel:
-                self._multiply(block, minimum(block + self.size("block"), self.count), panel)
+        with loop(self.first_panel, self.stop_panel) as panel:
+            self._multiply(panel)
 
     def _find_corners(self) -> None:
         size, form = self.size, self.form
@@ -167,7 +173,7 @@ class _Chunk:
                 addresses = where(is_real, addresses, self.zeros.address.to(INT64))
             (self.table + tap * self.pitch + pixel).store(addresses)
 
-    def _multiply(self, first: Value, stop: Value, panel: Value) -> None:
+    def _multiply(self, panel: Value) -> None:
         size, form = self.size, self.form.tile
         runs, length = size("runs"), size("length")
         weights = self.arguments.buffer(packing.WEIGHTS, form.element)
@@ -186,14 +192,12 @@ class _Chunk:
                 part = part._replace(skip=0, offsets=self.offsets + skip)
             done = run * length + skip
             is_whole = (size("runs pieces") == 1) & (size("length pieces") == 1)
-            with loop(first, stop, form.rows) as row:
-                totals = self.totals + where(is_whole, 0, (row - first) * form.width)
-                own, turn = part._replace(table=part.table + row), (row - first) // form.rows
-                tile.multiply(
-                    form, stop - row, own, weights + done * form.width, totals, done > 0, turn
-                )
+            with loop(0, self.count, form.rows) as row:
+                totals, left = self.totals + where(is_whole, 0, row * form.width), self.count - row
+                own, turn = part._replace(table=part.table + row), row // form.rows
+                tile.multiply(form, left, own, weights + done * form.width, totals, done > 0, turn)
                 with when(done + count * depth == runs * length):
-                    self._deliver(totals, row, minimum(stop - row, form.rows), panel * form.width)
+                    self._deliver(totals, row, minimum(left, form.rows), panel * form.width)
 
     def _deliver(self, totals: Pointer, first: Value, rows: Value, column: Value) -> None:
         width, outputs = self.form.tile.width, self.size("outputs")

@@ -8,11 +8,10 @@ unless its rows are not dense.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from strida.backends.cpu import vectors
 from strida.backends.cpu.contract.epilogue import Epilogue, EpilogueForm
+from strida.backends.cpu.contract.strips import Strip, dense_axis, pack_panel, pack_strip
 from strida.backends.cpu.contract.tile import add_product
 from strida.backends.cpu.target import Target
-from strida.backends.cpu.vectors import Lanes
 from strida.core.spec import Strided
 from strida.kernel.axes import (
     Cut,
@@ -27,14 +26,12 @@ from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import loop, otherwise, when
 from strida.kernel.memory import Pointer, Variable
 from strida.kernel.types import Type
-from strida.kernel.values import Value, constant, minimum, take
+from strida.kernel.values import Value, constant, minimum
 from strida.ops.expression import unfused
 
 TILE_ROWS = 6
 WANTED_CHUNKS = 8
 SMALLEST_SHARED_PRODUCTS = 2**18
-# Which axis of an operand is dense: the one that vectors run along, the shared one, or neither.
-ALONG, DEEP, NEITHER = "along", "deep", "neither"
 
 
 class Choice(NamedTuple):
@@ -81,7 +78,7 @@ def plan(
     sizes |= {"left depth stride": a.strides[-1], "right depth stride": b.strides[-2]}
     sizes.update(zip(stride_names("down", len(arrays)), down.strides, strict=True))
     is_in_place = (a.strides[-1] == 1 or shared == 1) and element == Type.of(a.dtype)
-    left = None if is_in_place else _dense_axis(down.strides[0], a.strides[-1])
+    left = None if is_in_place else dense_axis(down.strides[0], a.strides[-1])
     # An odd number of vectors, so that a column of the packed rows spreads over the cache's sets.
     sizes["left pitch"] = (-(-rows.piece // lanes) | 1) * lanes
     cells = (rows.piece + depth.piece) * columns.piece + bool(left) * depth.piece * sizes[
@@ -90,16 +87,12 @@ def plan(
     form = Form(
         EpilogueForm.of(arrays, unfused(attributes).after, across.strides, sizes),
         left,
-        _dense_axis(across.strides[1], b.strides[-2]),
+        dense_axis(across.strides[1], b.strides[-2]),
         describe(sizes, "batch", batch, len(arrays)),
         tile_vectors,
     )
     chunks = volume(batch) * rows.pieces * columns.pieces
     return [Launch(generate, form, sizes, chunks, cells * element.bytes)]
-
-
-def _dense_axis(along: int, deep: int) -> str:
-    return ALONG if along == 1 else DEEP if deep == 1 else NEITHER
 
 
 def _blocks(
@@ -169,37 +162,15 @@ class _Block:
             return corner, down, constant(1)
         height, pitch = self.stop_row - self.first_row, self.size("left pitch")
         with loop(0, height, self.lanes) as row:
-            strip = _Strip(corner + row * down, self.form.left, down, deep, height - row, depth)
-            self._pack(strip, self.packed_left + row, pitch)
+            strip = Strip(corner + row * down, self.form.left, down, deep, height - row, depth)
+            pack_strip(self.target, strip, self.packed_left + row, pitch)
         return self.packed_left, constant(1), pitch
 
     def _pack_panel(self, start: Value, depth: Value, column: Value) -> None:
         along, deep = self.size("inner stride 1"), self.size("right depth stride")
         corner = self.operands[1] + self.matrix.offset(1) + start * deep + column * along
-        panel, count = self._panel(column), self.stop_column - column
-        with when((count >= self.tile_width) & (self.form.right == ALONG)):
-            with loop(0, depth) as k:
-                for n in range(0, self.tile_width, self.lanes):
-                    vector = (corner + k * deep + n).load(self.lanes)
-                    (panel + k * self.tile_width + n).store(vector.to(self.element))
-        with otherwise(), loop(0, self.tile_width, self.lanes) as lane:
-            strip = _Strip(corner + lane * along, self.form.right, along, deep, count - lane, depth)
-            self._pack(strip, panel + lane, constant(self.tile_width))
-
-    def _pack(self, strip: "_Strip", destination: Pointer, pitch: Value) -> None:
-        """One vector for each step along the shared axis. Lanes past the strip's end are zero."""
-        lanes, done = self.lanes, constant(0)
-        if strip.dense_axis == DEEP and lanes <= 16:
-            done = (strip.depth - strip.depth % lanes) * (strip.width >= lanes).to(done.type)
-            with loop(0, done, lanes) as k:
-                square = [(strip.corner + n * strip.along + k).load(lanes) for n in range(lanes)]
-                for n, vector in enumerate(_transposed([row.to(self.element) for row in square])):
-                    (destination + (k + n) * pitch).store(vector)
-        step = constant(1) if strip.dense_axis == ALONG else strip.along
-        with loop(done, strip.depth) as k:
-            source = strip.corner + k * strip.deep
-            vector = vectors.load_exactly(self.target, source, step, Lanes(lanes, 0, strip.width))
-            (destination + k * pitch).store(vector.to(self.element))
+        strip = Strip(corner, self.form.right, along, deep, self.stop_column - column, depth)
+        pack_panel(self.target, strip, self._panel(column), self.tile_width)
 
     def _multiply(
         self,
@@ -237,26 +208,3 @@ class _Block:
                 tile + row * self.tile_width,
             )
             self.epilogue.store_line(line, position, first_column, width, self.tile_width)
-
-
-class _Strip(NamedTuple):
-    """Part of an operand: up to one vector wide, and as deep as a slice of the shared axis."""
-
-    corner: Pointer
-    dense_axis: str
-    along: Value
-    deep: Value
-    width: Value
-    depth: Value
-
-
-def _transposed(rows: list[Value]) -> list[Value]:
-    """Interleaving the two halves of a square, once for each bit of its side, transposes it."""
-    side, half = len(rows), len(rows) // 2
-    for _ in range(side.bit_length() - 1):
-        rows = [
-            take([rows[n], rows[n + half]], [start + k // 2 + k % 2 * side for k in range(side)])
-            for n in range(half)
-            for start in (0, half)
-        ]
-    return rows

@@ -18,6 +18,9 @@ SHAPES = {
     16: ((2, 6, 1.0), (1, 8, 0.65)),
 }
 MOST_ROWS = 8
+UNROLL = 4
+# How much of a panel the tiles share at a time, so that it stays in the first cache.
+SLICE_BYTES = 32 * 2**10
 
 
 class TileForm(NamedTuple):
@@ -78,9 +81,8 @@ def multiply(
     numbers = runs.pitch, runs.number, runs.skip, runs.length, as_value(adds).to(INT64)
     for height in range(form.rows, 0, -2):
         with when((rows > height - 2) & ((rows <= height) | (height == form.rows))):
-            _tile(
-                *addresses, *numbers, form=form._replace(rows=height), is_listed=bool(runs.offsets)
-            )
+            own, unroll = form._replace(rows=height), UNROLL if height == form.rows else 1
+            _tile(*addresses, *numbers, form=own, is_listed=bool(runs.offsets), unroll=unroll)
 
 
 @subroutine
@@ -98,6 +100,7 @@ def _tile(
     *,
     form: TileForm,
     is_listed: bool,
+    unroll: int,
 ) -> None:
     """Each call sums from zero, which keeps the rounding of a long product small."""
     element, lanes, vectors, height = form
@@ -107,14 +110,24 @@ def _tile(
         starts = Pointer(table, ADDRESS) + run * pitch
         rows = [Pointer(starts[n], element) + skip for n in range(height)]
         weights = Pointer(panel, element) + run * length * form.width
-        with loop(0, length) as k:
+
+        def step(k: Value) -> None:
             right = [(weights + k * form.width + n * lanes).load(lanes) for n in range(vectors)]
-            (Pointer(ahead, UINT8) + run * length * CACHE_LINE + k * CACHE_LINE).prefetch()
+            if vectors > 1:  # A narrow tile has no load to spare.
+                (Pointer(ahead, UINT8) + run * length * CACHE_LINE + k * CACHE_LINE).prefetch()
             offset = Pointer(offsets, INT64)[k] if is_listed else k
             for row, line in zip(rows, sums, strict=True):
                 left = row[offset]
                 for vector, total in zip(right, line, strict=True):
                     total.set(add_product(left, vector, total.get()))
+
+        whole = length - (length & (unroll - 1))
+        with loop(0, whole, unroll) as k:
+            for n in range(unroll):
+                step(k + n)
+        if unroll > 1:
+            with loop(whole, length) as k:
+                step(k)
     flat = [total for line in sums for total in line]
     places = [(Pointer(totals, element) + n * lanes, total) for n, total in enumerate(flat)]
     with when(adds != 0):

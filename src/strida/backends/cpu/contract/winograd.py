@@ -11,13 +11,13 @@ from strida.backends.cpu.contract import packing, tile, transforms
 from strida.backends.cpu.contract.epilogue import Epilogue, EpilogueForm
 from strida.backends.cpu.contract.layer import Layer
 from strida.backends.cpu.contract.tile import Runs, TileForm
-from strida.backends.cpu.target import Target
+from strida.backends.cpu.target import Target, usable_cores
 from strida.backends.cpu.vectors import Lanes
 from strida.core.window import ceil_div
 from strida.kernel.axes import Cut, Position, take_piece
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import loop
-from strida.kernel.memory import Pointer, local_array
+from strida.kernel.memory import Pointer, local_array, subnormals_as_zero
 from strida.kernel.types import ADDRESS, FLOAT32, INT64, UINT64
 from strida.kernel.values import Value, constant, minimum, where
 
@@ -26,9 +26,8 @@ FEWEST_CHANNELS = 8
 # A chunk's transformed cells should stay in the second cache. But weights that do not fit there
 # are read once for each chunk, so it takes at least a number of squares.
 CACHED_CELL_BYTES = 256 * 2**10
-CACHED_WEIGHT_BYTES = 640 * 2**10
+CACHED_WEIGHT_BYTES, MOST_REREAD_BYTES = 640 * 2**10, 4 * 2**20
 FEWEST_SQUARES, FEWEST_SQUARES_FOR_LARGE_WEIGHTS, MOST_SQUARES = 12, 54, 96
-FEWEST_CHUNKS = 2
 TABLE_LANES = 8
 
 
@@ -56,16 +55,20 @@ def plan(layer: Layer, side: int) -> list[Launch]:
     form, (sizes, epilogue) = TileForm.of(layer.target, FLOAT32, layer.outputs), layer.sizes()
     (batch, down, across), points = squares_of(layer, side), (side + 2) ** 2
     pitch = ceil_div(layer.inputs, layer.lanes) * layer.lanes
-    is_large = points * layer.inputs * layer.outputs * 4 > CACHED_WEIGHT_BYTES
-    fewest = FEWEST_SQUARES_FOR_LARGE_WEIGHTS if is_large else FEWEST_SQUARES
+    weight_bytes = points * layer.inputs * layer.outputs * 4
+    fewest = (
+        FEWEST_SQUARES_FOR_LARGE_WEIGHTS if weight_bytes > CACHED_WEIGHT_BYTES else FEWEST_SQUARES
+    )
     most = min(max(CACHED_CELL_BYTES // (points * pitch * 4), fewest), MOST_SQUARES)
-    squares = Cut.evenly(batch * down * across, most, 2)
-    count = ceil_div(layer.outputs, form.width)
-    parts = 1 if squares.pieces >= 8 or squares.pieces % FEWEST_CHUNKS == 0 else FEWEST_CHUNKS
-    panels = Cut.evenly(count, ceil_div(count, parts))
+    squares, panels = _chunks(
+        batch * down * across, most, ceil_div(layer.outputs, form.width), weight_bytes
+    )
     # With a spare vector, so that the points of one square fall into different sets of the cache.
     planes = [squares.piece * length + layer.lanes for length in (pitch, form.width)]
     sizes |= squares.sizes("squares") | panels.sizes("panels") | {"down": down, "across": across}
+    sizes["slice"] = Cut.evenly(
+        layer.inputs, tile.SLICE_BYTES // (form.width * 4), tile.UNROLL
+    ).piece
     sizes |= {"pitch": pitch, "cell plane": planes[0], "product plane": planes[1]}
     launch = Launch(
         generate,
@@ -77,8 +80,23 @@ def plan(layer: Layer, side: int) -> list[Launch]:
     return [packing.plan(layer.arrays[1], 1, form.width, side), launch]
 
 
+def _chunks(squares: int, most: int, panels: int, weight_bytes: int) -> tuple[Cut, Cut]:
+    """Chunks are large, so their number should suit the cores. No result depends on it.
+
+    Cores that share out the panels each transform all the cells, so that is the second choice.
+    """
+    cores, pieces = usable_cores(), ceil_div(squares, most)
+    if pieces > 1 or weight_bytes <= MOST_REREAD_BYTES:
+        pieces = max(min(ceil_div(pieces, cores) * cores, squares // FEWEST_SQUARES), pieces)
+    parts = ceil_div(cores, pieces)
+    return Cut.evenly(squares, ceil_div(squares, pieces)), Cut.evenly(
+        panels, ceil_div(panels, parts)
+    )
+
+
 def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
-    _Chunk(target, form, arguments, chunk).emit()
+    with subnormals_as_zero():
+        _Chunk(target, form, arguments, chunk).emit()
 
 
 class _Chunk:
@@ -156,15 +174,17 @@ class _Chunk:
 
     def _multiply(self, panel: Value) -> None:
         size, form = self.size, self.form.tile
-        with loop(0, self.points) as point:
+        with loop(0, self.points) as point, loop(0, size("inputs"), size("slice")) as done:
             weights = self.arguments.buffer(packing.WEIGHTS, FLOAT32)
-            weights += (panel * self.points + point) * size("inputs") * form.width
+            weights += ((panel * self.points + point) * size("inputs") + done) * form.width
+            skip, depth = (
+                point * size("cell plane") + done,
+                minimum(size("slice"), size("inputs") - done),
+            )
             with loop(0, self.count, form.rows) as row:
-                runs = Runs(self.table + row, 0, 1, point * size("cell plane"), size("inputs"))
+                runs, turn = Runs(self.table + row, 0, 1, skip, depth), row // form.rows
                 totals = self.products + point * size("product plane") + row * form.width
-                tile.multiply(
-                    form, self.count - row, runs, weights, totals, False, row // form.rows
-                )
+                tile.multiply(form, self.count - row, runs, weights, totals, done > 0, turn)
 
     def _transform_products(self, square: Value) -> None:
         _, lanes, *_ = form = self.form.tile

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from strida.backends.cpu.loops import across, along
+from strida.backends.cpu.loops import across, along, transposing
 from strida.backends.cpu.loops.body import Form
 from strida.backends.cpu.loops.streams import STRIDED, walk_of
 from strida.backends.cpu.runtime import CACHE_LINE, MOST_CHUNKS
@@ -49,6 +49,8 @@ def plan(
     loop: Loop,
     choice: Choice = CHOICES[0],
 ) -> list[Launch]:
+    if len(inputs) == 1 and (launch := transposing.plan(target, [*inputs, *outputs], loop)):
+        return [launch]
     nest = _Nest(target, [*inputs, *outputs], loop, choice)
     if not nest.is_shared:
         return [nest.launch()]

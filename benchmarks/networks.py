@@ -42,7 +42,6 @@ NETWORKS = (
     Network("OCR detector", lambda: models.rapidocr("det"), lambda: models.pages(640, 640)),
     Network("MiniLM", models.minilm, lambda: models.sentences(1, 128)),
 )
-# Nothing was tuned on these.
 OTHERS = (
     _classifier("AlexNet", models.light, "bvlc_alexnet"),
     _classifier("DenseNet-121", models.light, "densenet121"),

@@ -5,6 +5,7 @@ import pytest
 
 import strida as sd
 import strida.onnx as ort
+from strida.graph.tuning import Tuner
 from strida.onnx import model as model_module
 from tests.support.kernels import python
 from tests.support.onnx_models import model_of, normal
@@ -125,3 +126,11 @@ def test_a_large_result_is_row_major_too():
     (y,) = session.run(["y"], {"x": x})
     assert y.flags.c_contiguous
     np.testing.assert_allclose(y[-2:], session.run(["y"], {"x": x[-2:]})[0], atol=1e-6)
+
+
+def test_tuning_times_the_variants_and_keeps_the_result(monkeypatch):
+    raced, race = [], Tuner._race
+    monkeypatch.setattr(Tuner, "_race", lambda self, p: raced.append(p.op) or race(self, p))
+    tuned, usual = (ort.InferenceSession(MODEL, tune=t).run(["y"], {"x": X}) for t in (True, False))
+    assert raced.count("conv") == 1
+    np.testing.assert_allclose(tuned, usual, atol=1e-5)

@@ -50,11 +50,11 @@ def described(source: Any, outputs: Sequence[str] | None = None) -> Description:
 class Model:
     """Get one from `load`. Threads may share it."""
 
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: Description, tune: bool = False) -> None:
         refuse(description.missing)
         self._description, self._graph = description, description.graph
         self._runner = functools.lru_cache(REMEMBERED_RUNNERS)(
-            functools.partial(Runner, self._graph)
+            functools.partial(Runner, self._graph, tune=tune)
         )
 
     @property
@@ -138,6 +138,8 @@ def _weights_read(graph: Graph, outer: Graph | None = None) -> Iterator[str]:
             yield from _weights_read(subgraph, outer or graph)
 
 
-def load(path_or_bytes: Any, *, outputs: Sequence[str] | None = None) -> Model:
+def load(path_or_bytes: Any, *, outputs: Sequence[str] | None = None, tune: bool = False) -> Model:
     """Read an ONNX model. With `outputs`, it ends at the values of those names."""
-    return Model(described(path_or_bytes, [outputs] if isinstance(outputs, str) else outputs))
+    return Model(
+        described(path_or_bytes, [outputs] if isinstance(outputs, str) else outputs), bool(tune)
+    )

@@ -78,6 +78,8 @@ class Runner:
         outputs: Sequence[str],
         device: Device = CPU,
         outer_constants: Mapping[str, Any] | None = None,
+        *,
+        tune: bool = False,
     ) -> None:
         """`fed` names the values that each run gives, which may include constants."""
         self.outputs, self.device = outputs, device
@@ -90,7 +92,7 @@ class Runner:
         self._last_use = {name: n for n, node in enumerate(self._nodes) for name in node.reads}
         self._last_use |= dict.fromkeys(outputs, len(self._nodes))
         self._constants = self._live(self._constants, 0)
-        self._segment = Jitted(self._trace, static_argnames="start", tune=False)
+        self._segment = Jitted(self._trace, static_argnames="start", tune=tune)
 
     def _fold(self, node: Node) -> bool:
         if node.subgraphs or node.op in operators.RANDOM:

@@ -38,6 +38,7 @@ class InferenceSession:
         provider_options: Sequence[Any] | None = None,
         *,
         device: Any = None,
+        tune: bool = False,
         **ignored_options: Any,
     ) -> None:
         self.__options = sess_options or SessionOptions()
@@ -50,7 +51,7 @@ class InferenceSession:
         self.__device = (
             device_of(providers, provider_options) if device is None else as_device(device)
         )
-        self.__model = load(path_or_bytes)
+        self.__model = load(path_or_bytes, tune=tune)
 
     def run(
         self,

@@ -28,7 +28,8 @@ from strida.transforms.recorder import IS_TRACING, Constants, Recorder, tracing
 
 __all__ = ["elementwise", "jit"]
 
-REMEMBERED_PLANS = 256
+# A plan takes about 2 KiB for each node, so a large function keeps fewer.
+MOST_PLANS, FEWEST_PLANS, MOST_REMEMBERED_NODES = 256, 8, 25_000
 WEAK = (int, float, complex)
 STATIC, ARRAY, NUMBER = range(3)
 
@@ -129,7 +130,8 @@ class Jitted:
         if plan is None:
             plan = self._trace(leaves, structure, fixed, arrays, device)
             # A new table, so that another thread never sees one that is changing.
-            recent = list(self._plans.items())[1 - REMEMBERED_PLANS :]
+            room = MOST_REMEMBERED_NODES // (len(plan.function.nodes) + 1)
+            recent = list(self._plans.items())[1 - min(max(room, FEWEST_PLANS), MOST_PLANS) :]
             self._plans = dict([*recent, (signature, plan)])
         if plan.compiled.device is not device:
             arrays = list(map(plan.compiled.device.from_host, arrays))

@@ -16,7 +16,8 @@ from benchmarks.timing import Call, best_times
 ENGINES = ("onnxruntime", "openvino")
 RELATIVE_ERROR = 1e-4
 NOTE = (
-    "Float32 at batch 1, with default settings. The peers get fixed shapes. The speed-up is the "
+    "Float32 at batch 1, with default settings. The peers get fixed shapes. The ResNets, MiniLM "
+    "and the OCR models have real weights, and the rest random ones. The speed-up is the "
     "faster peer's time over strida's. Results are checked against the first peer's."
 )
 

@@ -17,12 +17,13 @@ KINDS = {
 }
 
 
-def main(engine: str, kind: str, threads: str, seed: str) -> None:
+def main(engine: str, kind: str, threads: str, part: str) -> None:
     ort, (build, make_inputs, *extents) = importlib.import_module(engine), KINDS[kind]
     options = ort.SessionOptions()
     options.intra_op_num_threads = int(threads)
     session, seconds, peaks = ort.InferenceSession(build(), options), 0.0, []
-    for shape in random.Random(seed).sample(list(itertools.product(*extents)), CALLS):
+    shapes = random.Random(0).sample(list(itertools.product(*extents)), 2 * CALLS)
+    for shape in shapes[:CALLS] if part == "timed" else shapes[CALLS:]:
         feeds = {x.name: a for x, a in zip(session.get_inputs(), make_inputs(*shape), strict=True)}
         start = time.perf_counter()
         session.run(None, feeds)

@@ -50,3 +50,12 @@ def test_the_gradient_of_max_pooling_keeps_a_byte_for_each_result_and_not_x():
     program = sd.jit(sd.grad(loss)).program(np.ones((1, 8, 64, 64), np.float32))
     assert "uint8 (1, 8, 32, 32)" in program.to_dot()
     assert program.arena_bytes < 1.7 * 8 * 64 * 64 * 4
+
+
+def test_rows_that_lie_scattered_are_not_revisited():
+    def normalised(x):
+        return sd.nn.layer_norm(x, axis=(2, 3)), sd.argmax(x, axis=(2, 3))
+
+    x = np.random.default_rng(0).normal(size=(2, 6, 5, 20)).astype("f4").transpose(0, 3, 1, 2)
+    assert len(step_names(normalised, x)) > len(step_names(normalised, x.copy()))
+    assert_compiles_right(normalised, x)

@@ -55,7 +55,7 @@ def test_single_nodes(opset, node):
     )
 
 
-@pytest.mark.parametrize("length", [3, 21])
+@pytest.mark.parametrize("length", [3, 43])
 @pytest.mark.parametrize(
     ("op", "gates", "options", "more"),
     [

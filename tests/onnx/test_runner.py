@@ -1,5 +1,7 @@
 """Models whose shapes or paths depend on their data."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -89,3 +91,35 @@ def test_a_node_that_cannot_work_is_named():
     model = model_of("g (float[n] x) => (float[2,3] y) { y = Reshape(x, shape) }", shape=[2, 3])
     with pytest.raises(sd.ShapeError, match="Reshape node 'y'"):
         fed(sd.onnx.InferenceSession(model), [normal(5)])
+
+
+def test_what_is_computed_from_weights_is_shared_by_all_shapes():
+    model = model_of(
+        """g (float[1,64,n,3] x) => (float[] y, int32[] z, float[] places) {
+            y = ConvTranspose<strides = [2, 2]>(x, w)
+            steps = Cast<to = 2>(x)
+            rows = Transpose<perm = [0, 2, 3, 1]>(steps)
+            z = MatMulInteger(rows, table, , zero)
+            size = Size(x)
+            counted = Range(none, size, step)
+            places = Gather(long, counted)
+        }""",
+        w=normal(64, 64, 3, 3),
+        table=abs(normal(64, 512) * 30).astype("u1"),
+        long=normal(8000, 32),
+        zero=np.uint8(3),
+        none=0,
+        step=1,
+    )
+    session = sd.onnx.InferenceSession(model)
+    assert_agrees(model, [abs(normal(1, 64, 2, 3))])
+    for n in (9, 10, 30):
+        fed(session, [abs(normal(1, 64, n, 3))])
+    tracemalloc.start()
+    for n in range(11, 21):
+        fed(session, [abs(normal(1, 64, n, 3))])
+    kept = [
+        t.size for t in tracemalloc.take_snapshot().traces if "buffers.py" not in str(t.traceback)
+    ]
+    tracemalloc.stop()
+    assert sum(size > 2**16 for size in kept) <= 2

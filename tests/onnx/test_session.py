@@ -116,7 +116,8 @@ def test_a_run_does_not_import_onnx_and_a_later_import_works(tmp_path):
         session = strida.onnx.InferenceSession({str(path)!r})
         session.run(None, {{"x": numpy.ones((1, 3, 4, 4), "f4")}})
         assert not {{"onnx", "ml_dtypes"}} & set(sys.modules)
-        import onnx
+        import onnx.onnx_ml_pb2
+        assert onnx.onnx_ml_pb2.ModelProto is onnx.ModelProto
         onnx.checker.check_model(onnx.load({str(path)!r}))
     """)
 

@@ -34,7 +34,7 @@ def random_layer(rng, kind):
     elif kind == "first":
         inputs = int(rng.integers(1, 5))
     elif kind == "depthwise":
-        groups, inputs, outputs = inputs + 1, 1, 1
+        groups, inputs, outputs = inputs + 1, 1, int(rng.choice([1, 1, 2, 3]))
     elif kind == "winograd":
         groups, window, stride, dilation = 1, (3, 3), (1, 1), (1, 1)
         inputs, outputs = inputs + 7, outputs + 7

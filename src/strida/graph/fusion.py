@@ -30,11 +30,18 @@ ELEMENTWISE = frozenset([*elementwise.OPERATORS, "astype", "broadcast_to", "copy
 def fuse(function: Function, optimize: bool) -> Function:
     """Without `optimize`, each node that a loop can compute gets a loop of its own."""
     counters = {node.outputs[0] for node in function.nodes if node.op == "positions"}
-    groups = _grouped(function, MOST_NODES if optimize else 1)
+    groups = _grouped(function, MOST_NODES if optimize else 1, LONGEST_REVISITED_ROW)
     nodes = [group if isinstance(group, tuple) else group.as_node(counters) for group in groups]
     if optimize:
         nodes = _joined_to_anchors(joined_attention(nodes, function.outputs), function.outputs)
     return Function(function.inputs, nodes, function.outputs)
+
+
+def without_revisits(loop: Node) -> list[Node]:
+    """A loop as several, none of which goes over a row again after folding it."""
+    counters = {loop.inputs[n] for n in loop.attributes.expression.counters}
+    groups = _grouped(Function(loop.inputs, loop.parts, loop.outputs), MOST_NODES, longest_row=0)
+    return [group if isinstance(group, tuple) else group.as_node(counters) for group in groups]
 
 
 @functools.cache
@@ -61,7 +68,7 @@ class _Group:
         self.outputs: list[Value] = []
         self.spread: set[Value] = set()  # The values that something of the whole shape depends on.
 
-    def fits(self, node: Node, fold: Node | None) -> bool:
+    def fits(self, node: Node, fold: Node | None, longest_row: int) -> bool:
         """`fold` is the node itself or the one that it is computed from, if it has that shape."""
         result = node.outputs[0]
         if result.shape == self.shape and (fold is not node or self.folded_shape is None):
@@ -71,7 +78,7 @@ class _Group:
             return result.shape == self.folded_shape and not is_spread
         if fold.inputs[0].shape != self.shape or self.folded_shape not in (None, result.shape):
             return False
-        return not is_spread or _can_revisit(self.shape, result.shape)
+        return not is_spread or _can_revisit(self.shape, result.shape, longest_row)
 
     def add(self, node: Node, fold: Node | None, is_output: bool) -> None:
         result = node.outputs[0]
@@ -103,12 +110,12 @@ class _Group:
             tuple([n for n, value in enumerate(inputs) if value in counters]),
         )
         loop = Loop(expression, self.shape, self.axes)
-        return Node("loop", tuple(inputs), loop, tuple(self.outputs))
+        return Node("loop", tuple(inputs), loop, tuple(self.outputs), tuple(nodes))
 
 
-def _can_revisit(shape: Shape, folded: Shape) -> bool:
+def _can_revisit(shape: Shape, folded: Shape, longest_row: int) -> bool:
     first = next(axis for axis, size in enumerate(shape) if size != folded[axis])
-    return math.prod(folded[first:]) == 1 and math.prod(shape[first:]) <= LONGEST_REVISITED_ROW
+    return math.prod(folded[first:]) == 1 and math.prod(shape[first:]) <= longest_row
 
 
 def _folds_behind(nodes: Iterable[Node]) -> dict[Value, Node]:
@@ -123,14 +130,16 @@ def _folds_behind(nodes: Iterable[Node]) -> dict[Value, Node]:
     return folds
 
 
-def _grouped(function: Function, most_nodes: int) -> list[_Group | Node]:
+def _grouped(function: Function, most_nodes: int, longest_row: int) -> list[_Group | Node]:
     folds, end = _folds_behind(function.nodes), len(function.nodes)
     placed: dict[int, _Group | Node] = {}
     readers: dict[Value, set[int]] = defaultdict(set, {value: {end} for value in function.outputs})
     for position in reversed(range(end)):
         node = function.nodes[position]
         result = node.outputs[0]
-        group = _group_for(node, position, readers[result], placed, folds.get(result), most_nodes)
+        group = _group_for(
+            node, position, readers[result], placed, folds.get(result), (most_nodes, longest_row)
+        )
         if group is not None:
             position = group.position
             group.add(node, folds.get(result), is_output=readers[result] != {position})
@@ -146,8 +155,9 @@ def _group_for(
     readers: set[int],
     placed: dict[int, _Group | Node],
     fold: Node | None,
-    most_nodes: int,
+    limits: tuple[int, int],
 ) -> _Group | None:
+    most_nodes, longest_row = limits
     if not _is_fusible(node):
         return None
     # A broadcast is free as a view, so it joins a loop only if it need not be stored.
@@ -155,7 +165,7 @@ def _group_for(
     has_room = isinstance(earliest, _Group) and len(earliest.nodes) < most_nodes
     if has_room and not (is_view and len(readers) > 1):
         assert isinstance(earliest, _Group)
-        if earliest.fits(node, fold):
+        if earliest.fits(node, fold, longest_row):
             return earliest
     return None if is_view else _Group(position, node.outputs[0].shape)
 

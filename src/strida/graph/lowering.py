@@ -10,6 +10,7 @@ from strida import ops
 from strida.core.device import Device
 from strida.core.dtypes import is_half
 from strida.core.spec import Shape, Spec, Strided
+from strida.graph.fusion import without_revisits
 from strida.graph.ir import Function, Node, Value, number
 from strida.graph.layout import (
     ARENA,
@@ -24,11 +25,13 @@ from strida.graph.layout import (
 )
 from strida.graph.packing import packed_constant
 from strida.kernel.calling import Launch
+from strida.kernel.stages import stages_of
 from strida.ops.expression import Expression, Loop, Term
 from strida.ops.pooling import FAMILY as POOLING
 
 BYTE = np.dtype("uint8")
 SHORTEST_PART_IN_PLACE = 16
+WIDEST_ROW_STEP = 4  # In elements.
 
 
 class Problem(NamedTuple):
@@ -107,6 +110,10 @@ class Lowering:
 
     def _compute(self, node: Node) -> None:
         inputs = list(map(self._place if node.op == "loop" else self._in_memory, node.inputs))
+        if node.op == "loop" and _revisits_scattered_rows(node.attributes, inputs):
+            for part in without_revisits(node):
+                self._lower(part)
+            return
         has_kernel = self.device.has_kernel(node.op) and not _is_complex(node)
         order = _order_of_results(node, inputs) if has_kernel else None
         outputs = [
@@ -149,7 +156,7 @@ class Lowering:
                 Problem("pack", (place.form,), (packed.form,), ()), [place, packed], [launch]
             )
             return packed
-        key = (launch.generator, launch.form, place.offset, *launch.sizes.values())
+        key = (launch.generator, launch.form, launch.chunks, *launch.sizes.values(), place.offset)
         if key not in constant.derived:
             constant.derived[key] = packed_constant(self.device, launch, place)
         return self._place(constant.derived[key])
@@ -280,6 +287,14 @@ def _part_of(whole: Place, axis: int, start: int, shape: Shape) -> Place:
 def _writes_anywhere(node: Node) -> bool:
     """Whether its results may have gaps."""
     return node.op in ("conv", "loop", "matmul", "gather") or node.op in POOLING
+
+
+def _revisits_scattered_rows(loop: Loop, inputs: Sequence[Place]) -> bool:
+    """As instance norm does after a convolution. Fusion cannot know, since it sees no strides."""
+    if not loop.axes or len(stages_of(loop.expression)) == 1:
+        return False
+    strides = _largest(inputs).strides_in(len(loop.shape))
+    return min(abs(strides[axis]) for axis in loop.axes if loop.shape[axis] > 1) > WIDEST_ROW_STEP
 
 
 def _is_complex(node: Node) -> bool:

@@ -14,6 +14,7 @@ from strida.core.pool_config import PoolConfig, as_size, per_axis, sizes
 from strida.core.spec import Shape
 from strida.nn.compiling import compiled
 from strida.ops.convolution import Convolution, check_ranks
+from strida.transforms.recorder import lifted
 
 
 @compiled("x", "w", "bias")
@@ -132,7 +133,7 @@ def transposed(x: Tensor, w: Tensor, options: Convolution) -> Tensor:
     extents = [
         (size - 1) * gap + 1 for size, gap in zip(w.shape[2:], options.dilation, strict=True)
     ]
-    phases = _weights_by_phase(w, extents, options)
+    phases = _weights_by_phase(lifted(w, x), extents, options)
     full = tuple((size - 1, size - 1) for size in phases.shape[2:])
     y = emit("conv", [x, phases], tuple(Convolution((1,) * rank, full, (1,) * rank, groups)))
 

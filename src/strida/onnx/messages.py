@@ -1,27 +1,20 @@
 """ONNX's protobuf messages, without the rest of its package.
 
-Importing onnx takes several times as long as loading a model and running it once. So its generated
-module is loaded on its own, under its real name, where a later `import onnx` finds it.
+Importing onnx takes several times as long as loading a model and running it once, so its generated
+module is loaded on its own. Protobuf gives a later `import onnx` the same classes.
 """
 
 import importlib.machinery
 import importlib.util
-import sys
 from typing import Any
-
-NAME = "onnx.onnx_ml_pb2"
 
 
 def _load() -> Any:
-    if NAME not in sys.modules:
-        package: Any = importlib.util.find_spec("onnx")
-        spec: Any = importlib.machinery.PathFinder.find_spec(
-            NAME, package.submodule_search_locations
-        )
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        sys.modules.setdefault(NAME, module)
-    return sys.modules[NAME]
+    package: Any = importlib.util.find_spec("onnx")
+    folders = package.submodule_search_locations
+    spec: Any = importlib.machinery.PathFinder.find_spec("onnx.onnx_ml_pb2", folders)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 proto = _load()

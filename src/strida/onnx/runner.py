@@ -18,13 +18,14 @@ from strida.core.device import Device
 from strida.core.errors import DeviceError, ModelError, StridaError
 from strida.core.spec import Spec
 from strida.graph.frozen import freeze, is_frozen
+from strida.graph.passes.constants import SMALL
 from strida.onnx import operators
 from strida.onnx.description import Graph, Node
 from strida.onnx.operators.values import IN_SEGMENT, NeedsHost, Undecided
 from strida.onnx.reading import expansion
 from strida.transforms import trees
 from strida.transforms.jit import Jitted
-from strida.transforms.recorder import IS_TRACING
+from strida.transforms.recorder import IS_TRACING, Traced, lifted
 
 # By name: tensors, lists of them for sequences, and None for empty optionals.
 Values: TypeAlias = dict[str, Any]
@@ -153,8 +154,14 @@ class Runner:
         live = self._live(values, stop.position).items()
         return {name: _kept(x) for name, x in live if name not in given}, stop
 
+    def _input(self, name: str, values: Values) -> Any:
+        x = self._read(name, values)
+        if name in values or type(x) is not Tensor or x.size <= SMALL:
+            return x
+        return lifted(x, next((each for each in values.values() if type(each) is Traced), None))
+
     def _evaluate(self, node: Node, values: Values) -> Values:
-        inputs = [self._read(name, values) if name else None for name in node.inputs]
+        inputs = [self._input(name, values) if name else None for name in node.inputs]
         try:
             if node.unexpanded is not None:
                 return self._call_function(node, inputs)

@@ -75,6 +75,17 @@ class TracedNumber(Traced):
         )
 
 
+def lifted(x: Tensor, beside: Any) -> Tensor:
+    """A concrete tensor as a constant of the graph that `beside` belongs to, if there is one.
+
+    What is computed from it is then worked out once for all shapes, not again in each trace.
+    """
+    if type(beside) is not Traced or isinstance(x, Symbolic):
+        return x
+    assert isinstance(beside._trace, Recorder)
+    return Traced(beside._trace, beside._trace.value_of(x))
+
+
 def as_number(x: Tensor) -> Tensor:
     return TracedNumber(x._trace, x._value) if type(x) is Traced else x  # type: ignore[arg-type]
 

@@ -9,6 +9,7 @@ from strida.ops.registry import ArrayOperator
 # A result that is much larger than its inputs is cheaper to make again than to load.
 MOST_GROWTH = 4
 SMALL = 1024
+FOLDED, MOST_REMEMBERED = "folded", 64  # What is kept in `Value.derived`, for each constant.
 
 
 def fold_constants(function: Function) -> Function:
@@ -22,12 +23,15 @@ def _fold(builder: Builder, node: Node) -> list[Value] | None:
     largest = max(node.inputs, key=lambda value: value.spec.size, default=None)
     if largest is None or largest.spec.size <= SMALL:
         return _folded(node)
+    if node.op == "gather":  # As quick as reading its result, which each shape would have to keep.
+        return None
     # Weights are rearranged in the same way for every shape of the inputs.
     others = [None if value is largest else value for value in node.inputs]
-    key = (node.op, repr(node.attributes), *others)
-    if key not in largest.derived:
-        largest.derived[key] = _folded(node)
-    results: list[Value] | None = largest.derived[key]
+    key, known = (node.op, repr(node.attributes), *others), largest.derived.get(FOLDED, {})
+    if key not in known:
+        recent = list(known.items())[1 - MOST_REMEMBERED :]
+        known = largest.derived[FOLDED] = dict([*recent, (key, _folded(node))])
+    results: list[Value] | None = known[key]
     return results
 
 

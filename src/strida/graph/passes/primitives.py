@@ -16,12 +16,14 @@ from strida.core.spec import Spec
 from strida.graph.ir import Builder, Function, Node, Value, number, rewritten
 from strida.ops import elementwise
 from strida.ops.arranging import tiling
+from strida.ops.convolution import Convolution
 from strida.ops.products import as_matrices
 from strida.ops.reductions import folded_axes, freedom
 from strida.ops.views import permutation
 
 UINT8, INT32 = np.dtype("uint8"), np.dtype("int32")
 HIGHEST_MULTIPLIED_POWER = 8
+MOST_REPEATED_CHANNELS = 4
 
 
 def expand_to_primitives(function: Function) -> Function:
@@ -193,6 +195,17 @@ def _matmul(b: Builder, result: Spec, x: Value, y: Value) -> Value | None:
 def _conv(b: Builder, result: Spec, x: Value, w: Value, *options: Any) -> Value:
     if not x.spec.size:
         return _filled(b, 0, result)
+    convolution, (batch, channels, *sizes) = Convolution(*options), x.shape
+    repeats = w.shape[0] // channels
+    if convolution.groups == channels > 1 and 1 < repeats <= MOST_REPEATED_CHANNELS:
+        # So few results in a group would leave most lanes empty, unlike a depthwise one.
+        spread = b.broadcast(
+            b.reshape(x, (batch, channels, 1, *sizes)), (batch, channels, repeats, *sizes)
+        )
+        x, options = (
+            b.reshape(spread, (batch, w.shape[0], *sizes)),
+            tuple(convolution._replace(groups=w.shape[0])),
+        )
     return b.add("conv", _widened(b, x), _widened(b, w), options=options)
 
 

@@ -13,7 +13,7 @@ from strida.array.tensor import Tensor
 from strida.core import shapes
 from strida.core.errors import BoundsError, ShapeError
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import along, known, number, on_host, tensor
+from strida.onnx.operators.values import along, concrete_if_known, known, number, on_host, tensor
 
 REDUCTIONS = {
     "add": np.add,
@@ -90,7 +90,7 @@ def scatter_elements(
 
 @operator("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return _scattered(x, sd.unstack(indices, axis=-1), updates, reduction)
+    return _scattered(x, sd.unstack(concrete_if_known(indices), axis=-1), updates, reduction)
 
 
 @operator("TensorScatter")

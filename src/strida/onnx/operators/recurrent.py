@@ -1,5 +1,6 @@
 """RNN, GRU and LSTM. The input's share of every step is one product, made beforehand."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import MOST_UNROLLED_TURNS, filled, unroll
 
 State = tuple[Tensor, ...]
+
+LONG_BLOCK = 32  # Steps in one call.
 
 # Each activation, and the defaults of the alpha and beta that it takes.
 ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -93,10 +96,11 @@ def _steps(
 def _one_way(
     cell: Cell, xs: Tensor, are_live: Any, state: State, weights: Any
 ) -> tuple[Tensor, State]:
-    """A few steps at a time, so that one plan serves a sequence of any length."""
+    """A few steps at a time, so that a few plans serve a sequence of any length."""
     parts = [filled(0, (0, *state[0].shape), xs.dtype)]
-    for start in range(0, len(xs), MOST_UNROLLED_TURNS):
-        block = slice(start, start + MOST_UNROLLED_TURNS)
+    whole = len(xs) - len(xs) % LONG_BLOCK
+    starts = [*range(0, whole, LONG_BLOCK), *range(whole, len(xs), MOST_UNROLLED_TURNS), len(xs)]
+    for block in itertools.starmap(slice, itertools.pairwise(starts)):
         ys, state = _steps(
             cell, xs[block], None if are_live is None else are_live[block], state, weights
         )

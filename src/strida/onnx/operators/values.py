@@ -10,6 +10,7 @@ from strida.array.tensor import Tensor, wrap
 from strida.array.views import broadcast_to
 from strida.core.dtypes import Array, DType
 from strida.core.errors import TracingError
+from strida.transforms.recorder import Traced
 
 # Whether the trace is a runner's, which can end at any node. A user's `jit` or `grad` cannot.
 IN_SEGMENT = ContextVar("in_segment", default=False)
@@ -28,11 +29,21 @@ class Undecided(NeedsHost):
         self.value = value
 
 
+def _data_of(x: Any) -> Array | None:
+    if isinstance(x, Symbolic):
+        return x._value.data if isinstance(x, Traced) else None
+    return x._array if isinstance(x, Tensor) else np.asarray(x)
+
+
 def known(x: Any) -> Array:
     """An attribute, or an input that seldom changes: code is planned for each of its values."""
-    if isinstance(x, Symbolic):
+    if (data := _data_of(x)) is None:
         raise Undecided(x)
-    return x._array if isinstance(x, Tensor) else np.asarray(x)
+    return data
+
+
+def concrete_if_known(x: Tensor) -> Tensor:
+    return x if (data := _data_of(x)) is None else wrap(data)
 
 
 def ints(x: Any) -> list[int]:
@@ -45,9 +56,9 @@ def number(x: Any) -> Any:
 
 def on_host(x: Tensor) -> Array:
     """The data, for an operator that runs alone."""
-    if isinstance(x, Symbolic):
+    if (data := _data_of(x)) is None:
         raise NeedsHost(f"it needs the data of its input, {ADVICE}")
-    return x._array
+    return data
 
 
 def unroll(turns: int) -> None:

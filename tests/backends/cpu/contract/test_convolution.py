@@ -97,3 +97,12 @@ def test_a_part_that_is_written_in_place_may_be_used_again():
 def test_subnormals_come_back_after_a_convolution():
     sd.nn.conv(X, W)
     assert np.float32(1e-30) * np.float32(1e-10) > 0
+
+
+def test_a_slice_of_weights_is_packed_apart_from_the_whole():
+    graph, w = sd.Graph(), W[:, :16].copy()
+    x, whole = graph.input("x", (1, 32, 28, 28)), graph.constant(w)
+    graph.output("a", sd.nn.conv(x[:, :16], whole[:32], stride=2))
+    graph.output("b", sd.nn.conv(x, whole, stride=2, groups=2))
+    result = graph.compile(optimize=False).run({"x": X[:, :32]})["b"]
+    assert_same([result], [in_torch(X[:, :32], w, 2, [], 1, 2).astype("f4")])

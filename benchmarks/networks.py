@@ -71,6 +71,18 @@ def run(options: Options, report: Report) -> None:
             for network in chosen(options, networks):
                 table.add(network.name, race(network, engines, threads))
             table.print_summary()
+    if len(options.threads) > 1:
+        report_scaling(options, report)
+
+
+def report_scaling(options: Options, report: Report) -> None:
+    table = report.table("Networks, by threads", "The counts of threads take turns in one run.")
+    fewest, most = min(options.threads), max(options.threads)
+    for network in chosen(options, NETWORKS):
+        model, arrays = network.build(), network.inputs()
+        seconds = best_times({f"on {n}": in_strida(model, arrays, n) for n in (fewest, most)})
+        gain = seconds[f"on {fewest}"] / seconds[f"on {most}"]
+        table.add(network.name, milliseconds(seconds) | {"speed-up": gain})
 
 
 def race(network: Network, engines: dict, threads: int) -> dict[str, float]:

@@ -19,7 +19,7 @@ test: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND)) emulator
 	$(BIN)/pytest -q -n auto $(ARGS)
 
 models: $(VENV)/with-models
-	STRIDA_ALL_MODELS=1 $(BIN)/pytest -q tests/onnx/test_real_models.py $(ARGS)
+	$(BIN)/pytest -q -m "" tests/onnx/test_real_models.py $(ARGS)
 
 lint: $(VENV)/with-dev
 	$(BIN)/ruff check .

@@ -49,8 +49,8 @@ def assert_close(name, result, wanted, ulps):
         return
     info = dtypes.float_info(wanted.dtype)
     result, wanted = result.astype(float), wanted.astype(float)
-    # A logarithm of a sum can cancel.
-    floor = float(info.eps if name == "logaddexp" else info.smallest_subnormal)
+    # A logarithm of a sum can cancel, as can the 1 + erf that normal_cdf stands for.
+    floor = float(info.eps if name in ("logaddexp", "normal_cdf") else info.smallest_subnormal)
     np.testing.assert_allclose(result, wanted, ulps * float(info.eps), 2 * floor, err_msg=name)
     if name not in ANY_ZERO:
         np.testing.assert_array_equal(*(np.signbit(y[wanted == 0]) for y in (result, wanted)), name)

@@ -1,6 +1,5 @@
 """Real networks beside ONNX Runtime. `make test` runs a few, and `make models` all."""
 
-import os
 import subprocess
 import sys
 
@@ -12,7 +11,7 @@ from benchmarks import models
 from benchmarks.models import LINES, page_of_text, pages, pictures, sentences
 from tests.support.onnx_models import fed, in_onnxruntime
 
-whole_run = pytest.mark.skipif(not os.environ.get("STRIDA_ALL_MODELS"), reason="in `make models`")
+whole_run = pytest.mark.all_models
 
 
 def case(name, build, *feeds, is_quick=False):

@@ -16,7 +16,8 @@ from tests.support.random_graphs import random_graph
 
 X = normal(2, 3, 9, 8)
 WITHOUT_COUNTERPART = {
-    "atan2", "bitwise_left_shift", "bitwise_right_shift", "cholesky", "copysign", "cumulative_prod",
+    "atan2", "bitwise_left_shift", "bitwise_right_shift", "cholesky", "conv_weight_grad",
+    "copysign", "cumulative_prod",
     "eig", "eigh", "eigvals", "eigvalsh", "fft", "hfft", "ifft", "ihfft", "imag", "inv", "irfft",
     "isin", "nextafter", "nonzero", "pinv", "qr", "repeat_each", "rfft", "searchsorted", "signbit",
     "slogdet", "solve", "svd", "svdvals", "unique_all", "unique_counts", "unique_inverse",

@@ -12,12 +12,14 @@ KINDS = ("any", "pointwise", "first", "depthwise", "winograd")
 AFTER = (lambda y, other: y, lambda y, other: sd.nn.relu(y + other), lambda y, other: y * y)
 
 
-def in_torch(x, w, stride, padding, dilation, groups):
-    x, w = (torch.tensor(np.array(array, np.float64)) for array in (x, w))
+def torch_convolution(x, w, stride, padding, dilation, groups):
     padded = torch.nn.functional.pad(x, [n for pair in padding[::-1] for n in pair])
-    return getattr(torch, f"conv{x.ndim - 2}d")(
-        padded, w, None, stride, 0, dilation, groups
-    ).numpy()
+    return getattr(torch, f"conv{x.ndim - 2}d")(padded, w, None, stride, 0, dilation, groups)
+
+
+def in_torch(x, w, *geometry, **options):
+    x, w = (torch.tensor(np.array(array, np.float64)) for array in (x, w))
+    return torch_convolution(x, w, *geometry, **options).numpy()
 
 
 def random_layer(rng, kind):
@@ -62,3 +64,30 @@ def check_random_convolution(number, device, has_constant_weights=None):
     expected = np.asarray(after(sd.asarray(y), other)).astype(dtype)
     message = f"{number}: {kind} {dtype} {shapes} {options}"
     assert_same(run_compiled(layer, x, w, other, device=device), [expected], message, slack=4)
+
+
+def check_random_gradients(number, device):
+    rng, placing = np.random.default_rng(number), random.Random(number)
+    kind = KINDS[number % len(KINDS)]
+    (batch, *rest), weights, options = random_layer(rng, kind)
+    dtype = rng.choice(["float32"] * 5 + ["float64"] * (kind != "winograd"))
+    shapes = (
+        (batch * int(rng.choice([1, 1, 7])), *rest),
+        weights,
+    )  # Enough pixels for several parts.
+    x, w = (scattered(placing, rng.normal(0, 3, shape).astype(dtype)) for shape in shapes)
+    if rng.random() < 0.5:
+        x = np.moveaxis(scattered(placing, np.moveaxis(x, 1, -1)), -1, 1)
+    theirs = [torch.tensor(np.array(array, np.float64), requires_grad=True) for array in (x, w)]
+    y = torch_convolution(*theirs, **options)
+    dy = scattered(placing, rng.normal(0, 3, y.shape).astype(dtype))
+    expected = torch.autograd.grad(y, theirs, torch.tensor(np.array(dy, np.float64)))
+
+    def gradients(x, w, dy):
+        return sd.vjp(lambda x, w: sd.nn.conv(x, w, **options), x, w)[1](dy)
+
+    results, message = (
+        run_compiled(gradients, x, w, dy, device=device),
+        f"{number}: {shapes} {options}",
+    )
+    assert_same(results, [each.numpy().astype(dtype) for each in expected], message, slack=4)

@@ -255,6 +255,11 @@ def _products():
 def _convolutions():
     yield case("conv", [(2, 4, 5), (6, 2, 3)], (2,), ((1, 2),), (1,), 2, False)
     yield case("conv", [(1, 2, 4, 3), (3, 2, 2, 2)], (1, 1), ((0, 0), (3, 0)), (2, 1), 1, False)
+    yield case("conv", [(1, 1, 1), (2, 1, 1)], (3,), ((1, 0),), (1,), 1, False)
+    yield case("conv_weight_grad", [(2, 4, 5), (2, 6, 3)], (3,), (2,), ((1, 2),), (1,), 2, False)
+    yield case("conv_weight_grad", [(0, 2, 4), (0, 3, 3)], (2,), (1,), ((0, 0),), (1,), 1, False)
+    yield case("check_labels", [[0, 2, 1]], 3)
+    yield case("positions_like", [(2, 3)], np.dtype("int32"))
     yield case("conv", [(0, 2, 4), (3, 2, 2)], (1,), ((0, 0),), (1,), 1, False)
 
 

@@ -33,6 +33,7 @@ from strida.core.errors import (
     name_culprit,
 )
 from strida.core.spec import Strided
+from strida.ops.convolution import CONVOLUTIONS
 from strida.ops.registry import ArrayOperator
 
 # Checks a public function's options and returns the operator's attributes.
@@ -153,7 +154,7 @@ def emit(name: str, inputs: Sequence[Any], attributes: Any) -> Any:
         return record(operator, inputs, attributes)
     if isinstance(operator, ArrayOperator) and operator.in_numpy:
         return compute_all(operator, inputs, *attributes)
-    if name == "conv":  # It takes several launches and a workspace, as only a program has.
+    if name in CONVOLUTIONS:  # They take a workspace, as only a program has.
         with blame(name):
             tensors = list(map(as_tensor, inputs))
             return on_device.run(name, tensors, attributes, on_device.common_device(tensors))[0]

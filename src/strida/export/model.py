@@ -11,7 +11,7 @@ from strida.core.spec import Spec
 from strida.export import arithmetic, arranging, pooling
 from strida.export.writer import Inexpressible, Writer, declared
 from strida.graph.ir import Function, Node, Value, stored_part
-from strida.graph.passes import run_passes
+from strida.graph.passes import FOR_EXPORT, run_passes
 
 OPSET, IR_VERSION = 21, 10
 MOST_BYTES = 2**31  # Protobuf's limit.
@@ -48,7 +48,7 @@ class _Exporter(Writer):
         self._constants: dict[Value, str] = {}
 
     def write(self, function: Function, inputs: Sequence[str]) -> list[str]:
-        function = run_passes(function, optimize=True)
+        function = run_passes(function, FOR_EXPORT)
         names = dict(zip(function.inputs, inputs, strict=True))
         for node in function.nodes:
             operands = [names.get(x) or self._constant(x) for x in node.inputs]

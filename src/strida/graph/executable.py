@@ -19,7 +19,7 @@ from strida.graph.host_steps import HostStep, explain
 from strida.graph.ir import Function
 from strida.graph.layout import ARENA, CONSTANT, COUNTER
 from strida.graph.lowering import Lowering, Problem, Step
-from strida.graph.passes import run_passes
+from strida.graph.passes import ALL, NEEDED, run_passes
 from strida.graph.passes.direct import with_direct_convolutions
 from strida.graph.printing import as_text
 from strida.graph.tuning import Tuner
@@ -52,7 +52,7 @@ class Compiled:
         self.device, self.optimize, self.tune, self.winograd = device, optimize, tune, winograd
         function = function if winograd else with_direct_convolutions(function)
         with _collector_paused():
-            self.function = fuse(run_passes(function, optimize), optimize)
+            self.function = fuse(run_passes(function, ALL if optimize else NEEDED), optimize)
         if settings.debug_level() >= settings.DEBUG_GRAPHS:
             print(f"strida: after fusion\n{as_text(self.function)}", file=sys.stderr)
         self._executables: dict[tuple[Any, ...], Executable] = {}

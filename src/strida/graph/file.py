@@ -5,7 +5,6 @@ import json
 import math
 import os
 import struct
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import DTypeError, ModelError, StridaError
-from strida.core.files import replacing
+from strida.core.files import saving
 from strida.core.pool_config import AdaptiveConfig, PoolConfig
 from strida.core.spec import UNKNOWN, Spec
 from strida.graph.ir import Builder, Function, Value, constant, stored_part
@@ -53,12 +52,9 @@ def write(path: Any, saved: Saved) -> None:
     for blob in writer.blobs:
         digest.update(blob)
     length = HEADER.size + len(description) + writer.length
-    try:
-        with replacing(Path(path)) as file:
-            file.write(HEADER.pack(MAGIC, VERSION, len(description), length, digest.digest()))
-            file.writelines([description, *writer.blobs])
-    except OSError as error:
-        raise ModelError(f"cannot write {path}: {error.strerror}") from None
+    with saving(path) as file:
+        file.write(HEADER.pack(MAGIC, VERSION, len(description), length, digest.digest()))
+        file.writelines([description, *writer.blobs])
 
 
 class _Writer:

@@ -1,4 +1,4 @@
-"""Groups elementwise nodes and folds into loops, and loops into the pooling or product beside them.
+"""Groups elementwise nodes and folds into loops.
 
 Going backward through the function, a node joins the group of its earliest reader if it fits. A
 group runs where its last node stood, so all other readers come later and no cycle can form.
@@ -7,33 +7,32 @@ group runs where its last node stood, so all other readers come later and no cyc
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from strida.core.dtypes import DType
 from strida.core.spec import Shape
+from strida.graph.anchors import joined_to_anchors, possible_epilogues
 from strida.graph.attention import joined_attention
 from strida.graph.ir import Function, Node, Value
-from strida.kernel import evaluation, scalar
+from strida.graph.passes.dead_code import remove_dead_code
+from strida.kernel import scalar
 from strida.ops import elementwise
-from strida.ops.expression import FOLDS, Expression, Fused, Loop, Term
-from strida.ops.pooling import FAMILY as POOLING
+from strida.ops.expression import FOLDS, Expression, Loop, Term
 
 MOST_NODES = 48
 # A fold's result is used in the same loop only if what it covers stays in the cache meanwhile.
 LONGEST_REVISITED_ROW = 2**15
-# Pooling loads a cell once for each row of windows over it, and unrolls its loads.
-MOST_COST_BEFORE_POOLING = 6
-MOST_COST_AFTER = 100
 ELEMENTWISE = frozenset([*elementwise.OPERATORS, "astype", "broadcast_to", "copy"])
 
 
 def fuse(function: Function, optimize: bool) -> Function:
     """Without `optimize`, each node that a loop can compute gets a loop of its own."""
     counters = {node.outputs[0] for node in function.nodes if node.op == "positions"}
+    function = _with_own_deviations(function) if optimize else function
     groups = _grouped(function, MOST_NODES if optimize else 1, LONGEST_REVISITED_ROW)
     nodes = [group if isinstance(group, tuple) else group.as_node(counters) for group in groups]
     if optimize:
-        nodes = _joined_to_anchors(joined_attention(nodes, function.outputs), function.outputs)
+        nodes = joined_to_anchors(joined_attention(nodes, function.outputs), function.outputs)
     return Function(function.inputs, nodes, function.outputs)
 
 
@@ -118,6 +117,27 @@ def _can_revisit(shape: Shape, folded: Shape, longest_row: int) -> bool:
     return math.prod(folded[first:]) == 1 and math.prod(shape[first:]) <= longest_row
 
 
+def _with_own_deviations(function: Function) -> Function:
+    """Each reader of x minus its mean subtracts for itself, if several loops must read x anyway."""
+    folds, shared = _folds_behind(function.nodes), {}
+    for node in function.nodes:
+        if node.op == "subtract" and (fold := folds.get(node.inputs[1])):
+            x, mean = node.inputs
+            if fold.inputs[0] is x and not _can_revisit(x.shape, mean.shape, LONGEST_REVISITED_ROW):
+                shared[node.outputs[0]] = node
+
+    nodes = []
+    for node in function.nodes:
+        if node.op in ELEMENTWISE and not shared.keys().isdisjoint(node.inputs):
+            own = {x: Value(x.spec) for x in node.inputs if x in shared}
+            nodes += [shared[x]._replace(outputs=(copy,)) for x, copy in own.items()]
+            node = node._replace(inputs=tuple([own.get(x, x) for x in node.inputs]))
+        nodes.append(node)
+    return (
+        remove_dead_code(Function(function.inputs, nodes, function.outputs)) if shared else function
+    )
+
+
 def _folds_behind(nodes: Iterable[Node]) -> dict[Value, Node]:
     folds: dict[Value, Node] = {}
     for node in nodes:
@@ -133,6 +153,7 @@ def _folds_behind(nodes: Iterable[Node]) -> dict[Value, Node]:
 def _grouped(function: Function, most_nodes: int, longest_row: int) -> list[_Group | Node]:
     folds, end = _folds_behind(function.nodes), len(function.nodes)
     placed: dict[int, _Group | Node] = {}
+    epilogues = possible_epilogues(function, ELEMENTWISE)
     readers: dict[Value, set[int]] = defaultdict(set, {value: {end} for value in function.outputs})
     for position in reversed(range(end)):
         node = function.nodes[position]
@@ -140,6 +161,9 @@ def _grouped(function: Function, most_nodes: int, longest_row: int) -> list[_Gro
         group = _group_for(
             node, position, readers[result], placed, folds.get(result), (most_nodes, longest_row)
         )
+        # Stored for later anyway, it is better written by its anchor than copied by a fold.
+        if group and group.axes and result in epilogues and len(readers[result]) > 1:
+            group = _Group(position, result.shape)
         if group is not None:
             position = group.position
             group.add(node, folds.get(result), is_output=readers[result] != {position})
@@ -168,64 +192,3 @@ def _group_for(
         if earliest.fits(node, fold, longest_row):
             return earliest
     return None if is_view else _Group(position, node.outputs[0].shape)
-
-
-def _is_map(node: Node, most_cost: int) -> bool:
-    if node.op != "loop" or node.attributes.axes or node.attributes.expression.counters:
-        return False
-    return evaluation.cost(node.attributes.expression) <= most_cost
-
-
-def _is_anchor(node: Node) -> bool:
-    is_kind = node.op in POOLING or (
-        node.op in ("conv", "matmul") and node.outputs[0].dtype.kind != "c"
-    )
-    return is_kind and 0 not in node.outputs[0].shape
-
-
-def _joined_to_anchors(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
-    """An anchor is a node with a kernel of its own, which can compute as it loads and stores."""
-    readers: dict[Value, list[int]] = defaultdict(list)
-    producers = {value: position for position, node in enumerate(nodes) for value in node.outputs}
-    for position, inputs in enumerate([*(node.inputs for node in nodes), outputs]):
-        for value in dict.fromkeys(inputs):
-            readers[value].append(position)
-    slots: list[Node | None] = [*nodes, None]
-
-    def take(position: int, most_cost: int) -> Node | None:
-        found = slots[position]
-        if found is None or not _is_map(found, most_cost):
-            return None
-        slots[position] = None
-        return found
-
-    for position, anchor in enumerate(nodes):
-        if not _is_anchor(anchor):
-            continue
-        x, y = anchor.inputs[0], anchor.outputs[0]
-        before = after = None
-        if anchor.op in POOLING and readers[x] == [position] and x in producers:
-            loop = nodes[producers[x]]
-            if len(loop.outputs) == 1 and loop.inputs[0].shape == x.shape:
-                before = take(producers[x], MOST_COST_BEFORE_POOLING)
-        first = readers[y][0] if len(anchor.outputs) == 1 else len(nodes)
-        if first < len(nodes) and nodes[first].outputs[0].shape == y.shape:
-            after = take(first, MOST_COST_AFTER)
-        if before or after:
-            slots[position] = None
-            slots[first if after else position] = _fused(before, anchor, after, len(readers[y]) > 1)
-    return [node for node in slots if node is not None]
-
-
-def _fused(before: Node | None, anchor: Node, after: Node | None, stores_result: bool) -> Node:
-    inputs, outputs, following = (before or anchor).inputs, anchor.outputs, None
-    if after is not None:
-        place = after.inputs.index(anchor.outputs[0])
-        following = after.attributes.expression.with_input_first(place)
-        inputs += after.inputs[:place] + after.inputs[place + 1 :]
-        outputs = after.outputs
-        if stores_result:
-            following = following._replace(outputs=(0, *following.outputs))
-            outputs = anchor.outputs + outputs
-    fused = Fused(anchor.attributes, before.attributes.expression if before else None, following)
-    return Node(anchor.op, inputs, fused, outputs, tuple(n for n in (before, anchor, after) if n))

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from strida import ops
+from strida.core import shapes
 from strida.core.device import Device
 from strida.core.dtypes import is_half
-from strida.core.spec import Shape, Spec, Strided
+from strida.core.spec import Spec, Strided
 from strida.graph.fusion import without_revisits
 from strida.graph.ir import Function, Node, Value, number
 from strida.graph.layout import (
@@ -26,6 +27,7 @@ from strida.graph.layout import (
 from strida.graph.packing import packed_constant
 from strida.kernel.calling import Launch
 from strida.kernel.stages import stages_of
+from strida.ops.convolution import WEIGHT_GRADIENT
 from strida.ops.expression import Expression, Loop, Term
 from strida.ops.pooling import FAMILY as POOLING
 
@@ -64,7 +66,7 @@ class Lowering:
         for position, (value, form) in enumerate(zip(function.inputs, feeds, strict=True)):
             self.places[value] = Place(Buffer(INPUT), 0, form)
             self.places[value].buffer.array = position
-        self._concats = _concats_by_part(function)
+        self._wholes, self._returned = _wholes_by_part(function), frozenset(function.outputs)
         for node in function.nodes:
             self._lower(node)
         self.results = [self._result(value) for value in function.outputs]
@@ -116,6 +118,8 @@ class Lowering:
             return
         has_kernel = self.device.has_kernel(node.op) and not _is_complex(node)
         order = _order_of_results(node, inputs) if has_kernel else None
+        if node.op == "loop" and self._returned.issuperset(node.outputs):
+            order = _order_of_updated_input(node, inputs) or order
         outputs = [
             self._home(value, order) if _writes_anywhere(node) else self._new(value.spec, order)
             for value in node.outputs
@@ -138,14 +142,28 @@ class Lowering:
 
     def _home(self, value: Value, order: Sequence[int] | None) -> Place:
         """New memory for a result. For one that is joined to others, its part of the whole."""
-        if value not in self._concats:
+        if value not in self._wholes:
             return self._new(value.spec, order)
-        concat = self._concats[value]
-        (whole,), (axis,) = concat.outputs, concat.attributes
+        node = self._wholes[value]
+        return self._part(node, node.inputs.index(value), order)
+
+    def _part(self, node: Node, position: int, order: Sequence[int] | None) -> Place:
+        """Where an input lies in a result that is put together, which its first part allocates."""
+        (whole,), shape = node.outputs, node.inputs[position].shape
         if whole not in self.places:
-            self.places[whole] = self._home(whole, order)
-        start = sum(part.shape[axis] for part in concat.inputs[: concat.inputs.index(value)])
-        return _part_of(self.places[whole], axis, start, value.shape)
+            is_filled = sum(part.spec.size for part in node.inputs) == whole.spec.size
+            self.places[whole] = (
+                self._home(whole, order) if is_filled else self._zeros(whole.spec, order)
+            )
+        if node.op == "concat":
+            (axis,) = node.attributes
+            start = sum(part.shape[axis] for part in node.inputs[:position])
+            key = shapes.along(axis, slice(start, start + shape[axis]))
+        else:
+            key = node.attributes[1][position]
+        part = self.places[whole].viewed("index", shape, (key,))
+        assert part is not None
+        return part
 
     def _packed(self, launch: Launch, place: Place) -> Place:
         assert launch.packs is not None
@@ -211,16 +229,13 @@ class Lowering:
         self._copy(self._place(number(0, spec.dtype)), result)
         return result
 
-    def _concat(self, node: Node) -> Place:
-        parts, (axis,) = list(map(self._place, node.inputs)), node.attributes
-        (whole,), start = node.outputs, 0
-        result = self.places.get(whole) or self._home(whole, _largest(parts).memory_order())
-        for part in parts:
-            destination = _part_of(result, axis, start, part.form.shape)
-            if part != destination:
+    def _joined(self, node: Node) -> Place:
+        parts = list(map(self._place, node.inputs))
+        order = _largest(parts).memory_order()
+        for position, part in enumerate(parts):
+            if part != (destination := self._part(node, position, order)):
                 self._copy(part, destination)
-            start += part.form.shape[axis]
-        return result
+        return self.places[node.outputs[0]]
 
     def _embed(self, node: Node) -> Place:
         (values,), (_, view, options) = node.inputs, node.attributes
@@ -236,6 +251,8 @@ class Lowering:
         return result
 
     def _add_slices(self, node: Node) -> Place:
+        if _interleaves(node):
+            return self._joined(node)
         result = self._zeros(node.outputs[0].spec)
         dtype = result.form.dtype
         expression = Expression((dtype, dtype), (Term("add", (0, 1), dtype),), (2,))
@@ -263,25 +280,32 @@ class Lowering:
 # Their results are put together by several steps.
 ASSEMBLED = {
     "add_slices": Lowering._add_slices,
-    "concat": Lowering._concat,
+    "concat": Lowering._joined,
     "embed": Lowering._embed,
     "scatter_add": Lowering._scatter_add,
 }
 
 
-def _concats_by_part(function: Function) -> dict[Value, Node]:
-    """The first concatenation of each value. Short rows are better copied than written in place."""
+def _wholes_by_part(function: Function) -> dict[Value, Node]:
+    """The first node that joins each value to others. Short rows are better copied."""
     found: dict[Value, Node] = {}
     for node in reversed(function.nodes):
         if node.op == "concat" and node.outputs[0].dtype.kind != "c":
             (axis,) = node.attributes
             found.update((x, node) for x in node.inputs if x.shape[axis] >= SHORTEST_PART_IN_PLACE)
+        elif node.op == "add_slices" and _interleaves(node):
+            found.update(dict.fromkeys(node.inputs, node))
     return {value: node for value, node in found.items() if value not in function.outputs}
 
 
-def _part_of(whole: Place, axis: int, start: int, shape: Shape) -> Place:
-    offset = whole.offset + start * whole.form.strides[axis]
-    return Place(whole.buffer, offset, whole.form._replace(shape=shape))
+def _interleaves(add_slices: Node) -> bool:
+    """Whether its slices are different phases of the same steps, and so cannot overlap."""
+    keys = add_slices.attributes[1]
+    if not all(type(s) is slice and min(s.start or 0, s.step or 0) >= 0 for k in keys for s in k):
+        return False
+    steps = {tuple([s.step or 1 for s in key]) for key in keys}
+    phases = {tuple([(s.start or 0) % (s.step or 1) for s in key]) for key in keys}
+    return len(steps) == 1 and len(phases) == len(keys)
 
 
 def _writes_anywhere(node: Node) -> bool:
@@ -314,10 +338,17 @@ def _order_of_results(node: Node, inputs: Sequence[Place]) -> Sequence[int] | No
     if node.op == "conv":
         return (0, *range(2, ndim), 1)
     if (
-        node.op == "matmul"
+        node.op in ("matmul", WEIGHT_GRADIENT)
         or ndim < 2
         or (node.op == "gather" and ndim != len(node.inputs[0].shape))
     ):
         return None
     leading = _largest(inputs) if node.op == "loop" else inputs[0].form
     return leading.with_rank(ndim).memory_order()
+
+
+def _order_of_updated_input(loop: Node, inputs: Sequence[Place]) -> Sequence[int] | None:
+    """A result such as a weight is fed in again, and with other strides would need a new plan."""
+    fed = [place.form for place in inputs if place.buffer.kind == INPUT]
+    whole = [form for form in fed if form.shape == loop.outputs[0].shape and not form.is_broadcast]
+    return whole[0].memory_order() if whole else None

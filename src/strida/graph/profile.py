@@ -12,10 +12,11 @@ from strida.graph.executable import Executable
 from strida.graph.lowering import Problem
 from strida.graph.printing import label
 from strida.kernel import evaluation
+from strida.ops.convolution import CONVOLUTIONS
 from strida.ops.expression import Fused
 from strida.ops.pooling_attributes import Pooling
 
-PRODUCTS = ("attention", "conv", "linear", "matmul")
+PRODUCTS = ("attention", "linear", "matmul", *CONVOLUTIONS)
 FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 50, 0.2
 # A rough core, for estimates of steps that were not timed.
 BYTES_PER_MS, OPERATIONS_PER_MS, PRODUCT_OPERATIONS_PER_MS = 25e6, 30e6, 80e6
@@ -112,8 +113,9 @@ def _operations(problem: Problem) -> int:
     attributes = attributes.attributes if isinstance(attributes, Fused) else attributes
     if op == "loop":
         return math.prod(attributes.shape) * evaluation.cost(attributes.expression)
-    if op == "conv":
-        return 2 * outputs[0].spec.size * math.prod(inputs[1].shape[1:])
+    if op in CONVOLUTIONS:
+        y, w = (outputs[0], inputs[1]) if op == "conv" else (inputs[1], outputs[0])
+        return 2 * y.spec.size * math.prod(w.shape[1:])
     if op == "attention":
         (depth, keys), (*rows, width) = inputs[1].shape[-2:], outputs[0].shape
         return 2 * math.prod(rows) * keys * (depth + width)

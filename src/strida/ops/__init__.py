@@ -10,6 +10,7 @@ from strida.ops import (  # noqa: F401
     elementwise,
     fourier,
     indexing,
+    labels,
     linalg,
     pooling,
     products,

@@ -1,6 +1,8 @@
 """Convolution of N, C, spatial arrays with weights of O, I / groups, spatial."""
 
+import itertools
 import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +11,12 @@ from strida.core import dtypes
 from strida.core.dtypes import Array
 from strida.core.errors import DTypeError, ShapeError
 from strida.core.spec import Shape, Spec
-from strida.core.window import Windows
+from strida.core.window import Windows, ceil_div
 from strida.ops.definition import define
+from strida.ops.registry import Emit
 
+WEIGHT_GRADIENT = "conv_weight_grad"  # It takes x and dy. Its options start with the window.
+CONVOLUTIONS = ("conv", WEIGHT_GRADIENT)
 MOST_SPATIAL_AXES = 3
 TYPES = (*dtypes.FLOATS, "int32", "int64")
 
@@ -63,29 +68,132 @@ def _infer(x: Spec, w: Spec, *options: Any) -> Spec:
     return Spec((x.shape[0], w.shape[0], *sizes), x.dtype)
 
 
-def _reference(x: Array, w: Array, *options: Any) -> Array:
-    """One product for each tap."""
-    result = _infer(Spec(x.shape, x.dtype), Spec(w.shape, w.dtype), *options)
-    convolution, wide = Convolution(*options), np.float64 if dtypes.is_float(x.dtype) else x.dtype
-    windows, groups = convolution.windows(x.shape, w.shape), convolution.groups
-    padded = np.pad(x.astype(wide), [(0, 0), (0, 0), *convolution.padding])
-    pixels = math.prod(result.shape[2:])
-    total = np.zeros((len(x), groups, len(w) // groups, pixels), wide)
-    for tap in np.ndindex(w.shape[2:]):
+def _infer_weight_gradient(x: Spec, dy: Spec, window: Shape, *options: Any) -> Spec:
+    check_ranks(x.shape, dy.shape)
+    dtypes.require(x.dtype, dtypes.FLOATS, "x")
+    groups = max(Convolution(*options).groups, 1)
+    w = Spec((dy.shape[1], x.shape[1] // groups, *window), x.dtype)
+    if dy != (y := _infer(x, w, *options)):
+        error = DTypeError if dy.shape == y.shape else ShapeError
+        raise error(f"dy is {dy}, but the convolution gives {y}")
+    return w
+
+
+def _cells_by_tap(x: Array, w: Shape, convolution: Convolution) -> Iterator[tuple[Any, Array]]:
+    """Each tap's key into the weights, and what it meets, as N, groups, I / groups, pixels."""
+    windows = convolution.windows(x.shape, w)
+    padded = np.pad(x, [(0, 0), (0, 0), *convolution.padding])
+    pixels = math.prod(each.outputs for each in windows)
+    for tap in np.ndindex(w[2:]):
         starts = [(each, n * each.dilation) for each, n in zip(windows, tap, strict=True)]
         key = [
             slice(n, n + (each.outputs - 1) * each.stride + 1, each.stride) for each, n in starts
         ]
-        cells = padded[:, :, *key].reshape(len(x), groups, w.shape[1], pixels)
-        total += w[(..., *tap)].astype(wide).reshape(groups, len(w) // groups, w.shape[1]) @ cells
+        yield (..., *tap), padded[:, :, *key].reshape(len(x), convolution.groups, w[1], pixels)
+
+
+def _reference(x: Array, w: Array, *options: Any) -> Array:
+    """One product for each tap."""
+    result = _infer(Spec(x.shape, x.dtype), Spec(w.shape, w.dtype), *options)
+    convolution, wide = Convolution(*options), np.float64 if dtypes.is_float(x.dtype) else x.dtype
+    groups = convolution.groups
+    total = np.zeros((len(x), groups, len(w) // groups, math.prod(result.shape[2:])), wide)
+    for tap, cells in _cells_by_tap(x.astype(wide), w.shape, convolution):
+        total += w[tap].astype(wide).reshape(groups, len(w) // groups, w.shape[1]) @ cells
     return total.reshape(result.shape).astype(x.dtype)
 
 
-CONV = define(
-    "conv",
-    "Convolution, without a bias",
-    _reference,
-    _infer,
-    options=Convolution._fields,
-    in_numpy=False,
-)
+def _weight_reference(x: Array, dy: Array, window: Shape, *options: Any) -> Array:
+    specs = Spec(x.shape, x.dtype), Spec(dy.shape, dy.dtype)
+    dw, convolution = (
+        np.zeros(*_infer_weight_gradient(*specs, window, *options)),
+        Convolution(*options),
+    )
+    shape = (len(dy), convolution.groups, len(dw) // convolution.groups, math.prod(dy.shape[2:]))
+    rows = dy.astype(np.float64).reshape(shape)
+    for tap, cells in _cells_by_tap(x.astype(np.float64), dw.shape, convolution):
+        dw[tap] = (rows @ cells.mT).sum(0).reshape(dw.shape[:2])
+    return dw
+
+
+class _Phase(NamedTuple):
+    """Along one axis, the cells of x that have one remainder by the stride. Their gradient is a
+    convolution at stride 1, of some of dy with some of the taps, mirrored."""
+
+    cells: slice
+    taps: slice
+    outputs: slice
+    padding: tuple[int, int]
+    dilation: int
+
+
+def _phases(axis: Windows) -> Iterator[_Phase]:
+    """Those that any window reaches."""
+    common = math.gcd(axis.stride, axis.dilation)
+    for first in range(min(axis.stride, axis.size)):
+        reaches = {tap: first + axis.before - tap * axis.dilation for tap in range(axis.window)}
+        taps = [tap for tap, reach in reaches.items() if reach % axis.stride == 0]
+        if not taps:
+            continue
+        start, cells = reaches[taps[-1]] // axis.stride, ceil_div(axis.size - first, axis.stride)
+        stop = reaches[taps[0]] // axis.stride + cells
+        if start < axis.outputs and stop > 0:
+            yield _Phase(
+                slice(first, None, axis.stride),
+                slice(taps[-1], None, -axis.stride // common),
+                slice(max(start, 0), stop),
+                (max(-start, 0), max(stop - axis.outputs, 0)),
+                axis.dilation // common,
+            )
+
+
+def _input_gradient(emit: Emit, dy: Any, w: Any, shape: Shape, convolution: Convolution) -> Any:
+    groups, (outputs, inputs, *window) = convolution.groups, w.shape
+    axes = list(map(_phases, convolution.windows(shape, w.shape)))
+    w = emit("reshape", [w], ((groups, outputs // groups, inputs, *window),))
+    w = emit("permute_dims", [w], ((0, 2, 1, *range(3, w.ndim)),))
+    w = emit("reshape", [w], ((groups * inputs, outputs // groups, *window),))
+    parts, keys = [], []
+    for phase in itertools.product(*axes):
+        cells, taps, used, padding, dilation = zip(*phase, strict=True)
+        plain = convolution._replace(stride=(1,) * len(phase), padding=padding, dilation=dilation)
+        parts.append(emit("conv", [dy[:, :, *used], w[:, :, *taps]], tuple(plain)))
+        keys.append((slice(None), slice(None), *cells))
+    if not parts:
+        return emit("broadcast_to", [dy[:0].sum()], (shape,))
+    return parts[0] if parts[0].shape == shape else emit("add_slices", parts, (shape, tuple(keys)))
+
+
+def _gradient(emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], options: Any) -> Any:
+    (x, w), dy, wanted = specs, saved["dy"], saved.get("wanted", (True, True))
+    dw = emit(WEIGHT_GRADIENT, [saved["x"], dy], (w.shape[2:], *options)) if wanted[1] else None
+    if not wanted[0]:
+        return None, dw
+    return _input_gradient(emit, dy, saved["x2"], x.shape, Convolution(*options)), dw
+
+
+def _curvature(emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], options: Any) -> Any:
+    """The weights' gradient is linear in both x and dy, so its own are convolutions too."""
+    w, wanted, convolution = (
+        saved["dy"],
+        saved.get("wanted", (True, True)),
+        Convolution(*options[1:]),
+    )
+    return (
+        _input_gradient(emit, saved["x2"], w, specs[0].shape, convolution) if wanted[0] else None,
+        emit("conv", [saved["x"], w], tuple(convolution)) if wanted[1] else None,
+    )
+
+
+def _other_operands(wanted: tuple[bool, ...], _: Any) -> set[str]:
+    return set(itertools.compress(("x2", "x"), wanted))
+
+
+# fmt: off
+CONV = define("conv", "Convolution, without a bias", _reference, _infer,
+              gradient=_gradient, needs=("dy", "x"), reads=_other_operands,
+              options=Convolution._fields, in_numpy=False)
+define(WEIGHT_GRADIENT, "The gradient of conv by its weights", _weight_reference,
+       _infer_weight_gradient, gradient=_curvature, needs=("dy", "x"), reads=_other_operands,
+       options=("window", *Convolution._fields), in_numpy=False)
+# fmt: on

@@ -35,6 +35,7 @@ def define(
     *derivatives: Derivative,
     gradient: GradientRule | None = None,
     needs: Iterable[str] = ("dy",),
+    reads: Callable[..., set[str]] | None = None,
     options: tuple[str, ...] = (),
     **traits: Any,
 ) -> ArrayOperator:
@@ -51,8 +52,8 @@ def define(
         results = function(*arrays, *attributes)
         return tuple(map(np.asarray, results if isinstance(results, tuple) else (results,)))
 
-    reads = functools.partial(_keys_read, derivatives) if derivatives else None
     if derivatives:
+        reads = functools.partial(_keys_read, derivatives)
         gradient = functools.partial(_gradient, derivatives, options)
         read = {name.rstrip("23") for rule in derivatives if rule for name in _parameters(rule)}
         needs = read & {"dy", "x", "y"}

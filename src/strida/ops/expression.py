@@ -60,8 +60,8 @@ def unfused(attributes: Any) -> "Fused":
 class Fused(NamedTuple):
     """Pooling or a product, with expressions applied as it loads and as it stores.
 
-    The step's inputs are those of `before`, or else the operator's own, and then those of `after`
-    but its first, which is the operator's result.
+    The step's inputs are the operator's own, with those of `before` in the place of x (or of a
+    gradient's dy), and then those of `after` but its first, which is the operator's result.
     """
 
     attributes: Any

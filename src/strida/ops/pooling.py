@@ -103,6 +103,8 @@ FAMILY = {
     "adaptive_avg_pool": ("The mean of each bin", {"dy"}),
 }
 
+GRADIENTS = frozenset(f"{name}_grad" for name in FAMILY)
+
 # fmt: off
 for _name, (_summary, _needs) in FAMILY.items():
     add(Operator(_name, _summary, _infer, pooling_reference.forward,

@@ -10,7 +10,7 @@ import strida as sd
 from strida.array.dispatch import emit
 from strida.backends.gpu import calling, matmul
 from strida.core import dtypes
-from tests.support.convolutions import check_random_convolution
+from tests.support.convolutions import check_random_convolution, check_random_gradients
 from tests.support.gpus import guarded_if_possible, run_on
 from tests.support.graphs import assert_compiles_right, assert_same, run_compiled
 from tests.support.problems import placed, random_problem, random_unpooling, random_values
@@ -96,6 +96,7 @@ def test_unpooling_and_its_gradient(gpu, numbers):
         (check_random_gather, 8),
         (check_random_product, 10),
         (check_random_convolution, 10),
+        (check_random_gradients, 5),
     ],
 )
 def test_array_kernels_agree_with_numpy(gpu, check, count, numbers):

@@ -14,7 +14,7 @@ X = np.arange(6.0).reshape(2, 3)
 
 def operators(f):
     assert_compiles_right(f, X)
-    return [node.op for node in run_passes(traced(f, X), optimize=True).nodes]
+    return [node.op for node in run_passes(traced(f, X), ALL).nodes]
 
 
 def test_constants_are_folded():
@@ -73,7 +73,7 @@ def test_verification_finds_a_value_that_is_read_too_early():
 def test_one_plus_erf_is_the_normal_distribution(factor):
     def names(f):
         assert_compiles_right(f, x := X.astype("f4") - 2)
-        return [node.op for node in run_passes(traced(f, x), optimize=True).nodes]
+        return [node.op for node in run_passes(traced(f, x), ALL).nodes]
 
     assert "erf" not in names(lambda x: x * (1 + sd.erf(x * factor)))
     assert "normal_cdf" not in names(lambda x: 2 + sd.erf(x * factor))

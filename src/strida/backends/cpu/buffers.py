@@ -20,8 +20,9 @@ ALIGNMENT = 64
 # Below this, NumPy's own allocation is quicker and does not go to the system.
 SMALLEST_POOLED = 32 * 2**10
 MOST_BYTES = 2**30
-# Bounds the search for a free block, when a program keeps thousands of results.
-MOST_BLOCKS_OF_ONE_SIZE = 16
+# Bounds the search for a free block, when a program keeps thousands of results. A training step
+# has several for each weight, and many weights have one size.
+MOST_BLOCKS_OF_ONE_SIZE = 256
 
 
 class _Block:

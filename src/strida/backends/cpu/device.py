@@ -12,7 +12,7 @@ from strida.backends.cpu import compiler, target
 from strida.backends.cpu.buffers import BufferPool
 from strida.backends.cpu.kernels import KERNELS
 from strida.backends.cpu.runtime import OUT_OF_MEMORY, STATUS_BITS
-from strida.backends.cpu.threads import Program, ThreadPool
+from strida.backends.cpu.threads import Program, ThreadPool, openmp_pool
 from strida.core import settings
 from strida.core.device import Failure, Runner
 from strida.core.dtypes import Array, DType
@@ -65,6 +65,17 @@ class CpuDevice:
         finally:
             _threads_of_call.reset(token)
             self._pool.resize(self.get_num_threads())
+
+    @contextmanager
+    def using_openmp(self, library: str, threads: int) -> Iterator[None]:
+        """Run on a library's threads. They spin after its own work, and would hold the cores."""
+        deputy = openmp_pool(library)
+        deputy.resize(threads)
+        self._pool.hand_over(deputy)
+        try:
+            yield
+        finally:
+            self._pool.hand_over(None)
 
     def set_num_threads(self, threads: Any) -> None:
         if isinstance(threads, bool) or not isinstance(threads, numbers.Integral) or threads < 1:

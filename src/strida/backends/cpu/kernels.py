@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from strida.backends.cpu import unpool
+from strida.backends.cpu import labels, unpool
 from strida.backends.cpu.contract import attention, convolution, matmul
+from strida.backends.cpu.contract.weight_gradient import schedules as weight_gradient
 from strida.backends.cpu.loops import fused, gather
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window import backward, forward
@@ -12,6 +13,7 @@ from strida.core.spec import Strided
 from strida.kernel.calling import Kernel, Launch
 from strida.ops.expression import Expression, Loop, Term
 from strida.ops.pooling import FAMILY as POOLING
+from strida.ops.pooling import GRADIENTS
 
 
 def _plan_erf(
@@ -24,9 +26,11 @@ def _plan_erf(
 
 KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(POOLING, Kernel(forward.plan, forward.CHOICES)),
-    **{f"{name}_grad": Kernel(backward.plan, backward.CHOICES) for name in POOLING},
+    **dict.fromkeys(GRADIENTS, Kernel(backward.plan, backward.CHOICES)),
     "attention": Kernel(attention.plan),
+    "check_labels": Kernel(labels.plan),
     "conv": Kernel(convolution.plan, convolution.CHOICES),
+    "conv_weight_grad": Kernel(weight_gradient.plan, weight_gradient.CHOICES),
     "erf": Kernel(_plan_erf),
     "gather": Kernel(gather.plan),
     "linear": Kernel(convolution.plan_linear, convolution.CHOICES),

@@ -62,6 +62,10 @@ class PoolWord(enum.IntEnum):
 
     THREADS = 0
     SERVICES = 1
+    DEPUTY = 13  # If not zero, the address of a pool that takes this one's work for now.
+    # In a pool that borrows OpenMP's threads: `GOMP_parallel` and `omp_get_thread_num`.
+    OPENMP_RUN = 14
+    OPENMP_NUMBER = 15
     BUSY = 16  # From here on, a pool that has not started is all zeros.
     STARTED = 17
     JOB_NUMBER = 32
@@ -129,7 +133,9 @@ def _first_field(python_object: Value, type: Type) -> Value:
 @subroutine
 def _run_program(address: Value, arrays: Value) -> Value:
     program, buffers = _words(address), local_array(INT64.vector(MOST_BUFFERS))
-    pool = _words(program[ProgramWord.POOL])
+    own = program[ProgramWord.POOL]
+    deputy = (_words(own) + PoolWord.DEPUTY).atomic_load()
+    pool = _words(where(deputy != 0, deputy, own))
     with loop(0, program[ProgramWord.LAUNCH_COUNT]) as position:
         launch = program + ProgramWord.LAUNCHES + position * LaunchWord.WORDS
         _find_buffers(launch, arrays, buffers)
@@ -158,7 +164,11 @@ def _run_launch(pool: Pointer, launch: Pointer, buffers: Value) -> Value:
         # Callers that find the pool taken are already running side by side.
         has_pool.set((pool + PoolWord.BUSY).atomic_swap(1) == 0)
     with when(has_pool.get() & (team > 1)):
-        status.set(_run_together(pool, launch, buffers, _start_workers(pool, team)))
+        with when(pool[PoolWord.OPENMP_RUN] != 0):
+            _run_on_openmp(pool, launch, buffers, team)
+        with otherwise():
+            _run_together(pool, launch, buffers, _start_workers(pool, team))
+        status.set(pool[PoolWord.STATUS])
     with otherwise():
         own = local_array(INT64.vector(2))
         own.store(constant(0, INT64.vector(2)))
@@ -189,16 +199,31 @@ def _start_workers(pool: Pointer, team: Value) -> Value:
     return minimum(team, pool[PoolWord.STARTED])
 
 
-def _run_together(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -> Value:
-    with when(team == 0):
-        (pool + PoolWord.BUSY).atomic_swap(0)
-        finish(OUT_OF_MEMORY)
+def _deal(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -> None:
     chunks = launch[LaunchWord.CHUNKS]
     pool[PoolWord.LAUNCH], pool[PoolWord.BUFFERS] = launch.address.to(INT64), buffers.to(INT64)
     pool[PoolWord.TEAM], pool[PoolWord.UNFINISHED], pool[PoolWord.STATUS] = team, chunks, 0
     with loop(0, team) as number:
         first, end = chunks * number // team, chunks * (number + 1) // team
         (_seat(pool, number) + SeatWord.RUN).atomic_swap(end << 32 | first)
+
+
+def _run_on_openmp(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -> None:
+    _deal(pool, launch, buffers, team)
+    run, member = pool[PoolWord.OPENMP_RUN].to(ADDRESS), address_of(_openmp_member, [ADDRESS])
+    call_at(run, VOID, member, pool.address, team.to(INT32), constant(0, INT32))
+
+
+def _openmp_member(address: Value) -> None:
+    number = call_at(_words(address)[PoolWord.OPENMP_NUMBER].to(ADDRESS), INT32)
+    _take_part(address, number.to(INT64))
+
+
+def _run_together(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -> None:
+    with when(team == 0):
+        (pool + PoolWord.BUSY).atomic_swap(0)
+        finish(OUT_OF_MEMORY)
+    _deal(pool, launch, buffers, team)
     (pool + PoolWord.JOB_NUMBER).atomic_add(1)
     with loop(1, team) as number:
         with when((_seat(pool, number) + SeatWord.ASLEEP).atomic_swap(0) == 1):
@@ -208,7 +233,6 @@ def _run_together(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -
     with when(~_spin_until(pool, lambda: unfinished.atomic_load() == 0)):
         with when(unfinished.atomic_add(CALLER_ASLEEP) != 0):
             _sleep(pool, _seat(pool, 0))  # Which frees this core for the thread that is late.
-    return pool[PoolWord.STATUS]
 
 
 def _worker(address: Value) -> None:

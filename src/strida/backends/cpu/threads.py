@@ -44,21 +44,25 @@ class ThreadPool:
     def __init__(self) -> None:
         words = _immortal(np.zeros(runtime.POOL_WORDS + runtime.CACHE_LINE, np.int64))
         self.table = words[-words.ctypes.data % (2 * runtime.CACHE_LINE) // words.itemsize :]
+        self.address = self.table.ctypes.data
         for position, name in enumerate(runtime.SERVICES, runtime.PoolWord.SERVICES):
-            service = getattr(ctypes.pythonapi, name)
-            self.table[position] = ctypes.cast(service, ctypes.c_void_p).value or 0
+            self.table[position] = _function_in(ctypes.pythonapi, name)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
 
     def resize(self, threads: int) -> None:
         self.table[runtime.PoolWord.THREADS] = min(threads, runtime.MOST_THREADS)
 
+    def hand_over(self, deputy: "ThreadPool | None") -> None:
+        """Have another pool run this one's programs, or with None take them back."""
+        self.table[runtime.PoolWord.DEPUTY] = deputy.address if deputy else 0
+
     def _forget_workers(self) -> None:
-        self.table[runtime.PoolWord.BUSY :] = 0
+        self.table[runtime.PoolWord.BUSY :] = self.table[runtime.PoolWord.DEPUTY] = 0
 
     def program(self, launches: Sequence[Launch], target: Target) -> Program:
         """Launches that run one after another, in one call without the GIL."""
-        words = [self.table.ctypes.data, len(launches)]
+        words = [self.address, len(launches)]
         details: list[int] = []
         details_at = runtime.ProgramWord.LAUNCHES + len(launches) * runtime.LaunchWord.WORDS
         for launch in tracked(launches):
@@ -78,6 +82,20 @@ class ThreadPool:
         positions[...] = table.ctypes.data + positions * table.itemsize
         program: Program = _new_method(ctypes.addressof(_entry()), table, None)
         return program
+
+
+@functools.cache
+def openmp_pool(library: str) -> ThreadPool:
+    """One that runs on the OpenMP threads of a loaded library, or on its own if that has none."""
+    pool, functions = ThreadPool(), ctypes.CDLL(library)
+    if hasattr(functions, "GOMP_parallel"):
+        pool.table[runtime.PoolWord.OPENMP_RUN] = _function_in(functions, "GOMP_parallel")
+        pool.table[runtime.PoolWord.OPENMP_NUMBER] = _function_in(functions, "omp_get_thread_num")
+    return pool
+
+
+def _function_in(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
 
 
 @functools.cache

@@ -3,19 +3,24 @@
 from strida.backends.gpu import (
     convolution,
     gather,
+    labels,
     loops,
     matmul,
     pooling,
     pooling_gradient,
     unpool,
+    weight_gradient,
 )
 from strida.kernel.calling import Kernel
 from strida.ops.pooling import FAMILY as POOLING
+from strida.ops.pooling import GRADIENTS
 
 KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(POOLING, Kernel(pooling.plan)),
-    **{f"{name}_grad": Kernel(pooling_gradient.plan) for name in POOLING},
+    **dict.fromkeys(GRADIENTS, Kernel(pooling_gradient.plan)),
+    "check_labels": Kernel(labels.plan),
     "conv": Kernel(convolution.plan),
+    "conv_weight_grad": Kernel(weight_gradient.plan),
     "gather": Kernel(gather.plan),
     "loop": Kernel(loops.plan),
     "matmul": Kernel(matmul.plan, matmul.CHOICES),

@@ -25,6 +25,7 @@ from strida.kernel.window.choice import gradient_for, reducer_for
 from strida.kernel.window.gradients import Cells, Gradient
 from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import State
+from strida.ops.expression import Fused
 from strida.ops.pooling import TAG, with_tags
 from strida.ops.pooling_attributes import Pooling
 
@@ -39,7 +40,11 @@ class Form(NamedTuple):
     streams: tuple[StreamForm, ...]
 
 
-def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling) -> list[Launch]:
+def plan(
+    inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling | Fused
+) -> list[Launch] | None:
+    if isinstance(pooling, Fused):
+        return None
     arrays, at_dx = [*inputs, *outputs], len(inputs)
     at_dy = 1 if len(inputs) > 1 else 0  # The inputs are x or the tags, dy and y, or dy alone.
     at_x = 0 if pooling.gradient_reads_x else at_dx  # dx stands in where x is not read.

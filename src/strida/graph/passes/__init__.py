@@ -1,6 +1,7 @@
 """Rewrites that keep a function's meaning, in the order in which they run."""
 
 import sys
+from collections.abc import Callable, Iterable
 
 from strida.core import settings
 from strida.graph.ir import Function, verify
@@ -9,25 +10,32 @@ from strida.graph.passes.dead_code import remove_dead_code
 from strida.graph.passes.duplicates import merge_duplicates
 from strida.graph.passes.folded_axes import keep_folded_axes
 from strida.graph.passes.normal_cdf import find_normal_cdfs
-from strida.graph.passes.primitives import expand_to_primitives
+from strida.graph.passes.primitives import expand_to_primitives, fold_vector_products
+from strida.graph.passes.transposed_products import swap_transposed_products
 from strida.graph.passes.views import simplify_views
 from strida.graph.printing import as_text
 
-NEEDED = (expand_to_primitives, remove_dead_code)
+NEEDED = (expand_to_primitives, fold_vector_products, remove_dead_code)
 ALL = (
     expand_to_primitives,
+    fold_vector_products,
     fold_constants,
     find_normal_cdfs,
     keep_folded_axes,
+    swap_transposed_products,
     simplify_views,
     merge_duplicates,
     remove_dead_code,
 )
 
 
-def run_passes(function: Function, optimize: bool) -> Function:
+# In a model for other engines, and for `replace_head`, a linear layer should stay one.
+FOR_EXPORT = tuple(each for each in ALL if each is not fold_vector_products)
+
+
+def run_passes(function: Function, passes: Iterable[Callable[[Function], Function]]) -> Function:
     is_watched = settings.debug_level() >= settings.DEBUG_GRAPHS
-    for rewrite in ALL if optimize else NEEDED:
+    for rewrite in passes:
         function = rewrite(function)
         if is_watched:
             print(f"strida: after {rewrite.__name__}\n{as_text(function)}", file=sys.stderr)

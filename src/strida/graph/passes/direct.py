@@ -1,13 +1,13 @@
 """Keeps convolutions from Winograd's method, which rounds more, and spreads a NaN."""
 
 from strida.graph.ir import Function
-from strida.ops.convolution import Convolution
+from strida.ops.convolution import CONVOLUTIONS
 
 
 def with_direct_convolutions(function: Function) -> Function:
     nodes = [
-        node._replace(attributes=tuple(Convolution(*node.attributes)._replace(is_direct=True)))
-        if node.op == "conv"
+        node._replace(attributes=(*node.attributes[:-1], True))  # The last is `is_direct`.
+        if node.op in CONVOLUTIONS
         else node
         for node in function.nodes
     ]

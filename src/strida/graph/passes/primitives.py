@@ -12,11 +12,11 @@ import numpy as np
 
 from strida.core import dtypes, shapes
 from strida.core.dtypes import BOOL, INT64
-from strida.core.spec import Spec
+from strida.core.spec import Shape, Spec
 from strida.graph.ir import Builder, Function, Node, Value, number, rewritten
 from strida.ops import elementwise
 from strida.ops.arranging import tiling
-from strida.ops.convolution import Convolution
+from strida.ops.convolution import WEIGHT_GRADIENT, Convolution
 from strida.ops.products import as_matrices
 from strida.ops.reductions import folded_axes, freedom
 from strida.ops.views import permutation
@@ -179,34 +179,55 @@ def _vecdot(b: Builder, result: Spec, x: Value, y: Value) -> Value | None:
 
 
 def _matmul(b: Builder, result: Spec, x: Value, y: Value) -> Value | None:
-    """A product with a vector reads each element once, so it is a fold."""
     left, right = as_matrices(x.shape, y.shape)
     if not left[-1]:
         return _filled(b, 0, result)
     dtype = _index_type(left[-1]) if result.dtype == BOOL else result.dtype
-    x, y = b.reshape(b.cast(x, dtype), left), b.reshape(b.cast(y, dtype), right)
+    return b.add("matmul", b.reshape(b.cast(x, dtype), left), b.reshape(b.cast(y, dtype), right))
+
+
+def fold_vector_products(function: Function) -> Function:
+    """A product with a vector reads each element once, so it is a fold."""
+    return rewritten(function, _vector_product)
+
+
+def _vector_product(b: Builder, node: Node) -> list[Value] | None:
+    if node.op != "matmul" or node.outputs[0].dtype.kind == "c":
+        return None
+    (x, y), (result,) = node.inputs, node.outputs
+    left, right = x.shape, y.shape
     if right[-1] == 1:
-        return _dot(b, x, b.reshape(y, (*right[:-2], 1, right[-2])), -1)
-    if left[-2] == 1 and (len(right) > 2 or x.spec.size == left[-1]):
-        return _dot(b, b.reshape(x, (*left[:-2], left[-1], 1)), y, -2)
-    return b.add("matmul", x, y)
+        total = _dot(b, x, b.reshape(y, (*right[:-2], 1, right[-2])), -1)
+    elif left[-2] == 1 and (len(right) > 2 or x.spec.size == left[-1]):
+        total = _dot(b, b.reshape(x, (*left[:-2], left[-1], 1)), y, -2)
+    else:
+        return None
+    return [b.reshape(b.cast(total, result.dtype), result.shape)]
+
+
+def _depthwise(b: Builder, x: Value, w: Shape, options: Any) -> tuple[Value, Convolution]:
+    """Repeat each channel if it has only a few results, which would leave most lanes empty."""
+    convolution, (batch, channels, *sizes) = Convolution(*options), x.shape
+    repeats = w[0] // channels
+    if not (convolution.groups == channels > 1 and 1 < repeats <= MOST_REPEATED_CHANNELS):
+        return x, convolution
+    apart = b.reshape(x, (batch, channels, 1, *sizes))
+    spread = b.broadcast(apart, (batch, channels, repeats, *sizes))
+    return b.reshape(spread, (batch, w[0], *sizes)), convolution._replace(groups=w[0])
 
 
 def _conv(b: Builder, result: Spec, x: Value, w: Value, *options: Any) -> Value:
     if not x.spec.size:
         return _filled(b, 0, result)
-    convolution, (batch, channels, *sizes) = Convolution(*options), x.shape
-    repeats = w.shape[0] // channels
-    if convolution.groups == channels > 1 and 1 < repeats <= MOST_REPEATED_CHANNELS:
-        # So few results in a group would leave most lanes empty, unlike a depthwise one.
-        spread = b.broadcast(
-            b.reshape(x, (batch, channels, 1, *sizes)), (batch, channels, repeats, *sizes)
-        )
-        x, options = (
-            b.reshape(spread, (batch, w.shape[0], *sizes)),
-            tuple(convolution._replace(groups=w.shape[0])),
-        )
-    return b.add("conv", _widened(b, x), _widened(b, w), options=options)
+    x, convolution = _depthwise(b, x, w.shape, options)
+    return b.add("conv", _widened(b, x), _widened(b, w), options=tuple(convolution))
+
+
+def _conv_weight_grad(b: Builder, result: Spec, x: Value, dy: Value, *options: Any) -> Value:
+    if not x.spec.size:
+        return _filled(b, 0, result)
+    window, (x, convolution) = options[0], _depthwise(b, x, result.shape, options[1:])
+    return b.add(WEIGHT_GRADIENT, _widened(b, x), _widened(b, dy), options=(window, *convolution))
 
 
 # Arrangements
@@ -280,6 +301,7 @@ RULES: dict[str, Callable[..., Value | None]] = {
     "argmin": _position("min"),
     "concat": _concat,
     "conv": _conv,
+    WEIGHT_GRADIENT: _conv_weight_grad,
     "count_nonzero": _count_nonzero,
     "index": _index,
     "matmul": _matmul,
@@ -289,6 +311,7 @@ RULES: dict[str, Callable[..., Value | None]] = {
     "permute_dims": lambda b, result, x, axes: b.add(
         "permute_dims", x, options=(permutation(axes, result.ndim),)
     ),
+    "positions_like": lambda b, result, x, dtype: b.add("positions", options=tuple(result)),
     "prod": _arithmetic("prod"),
     "repeat": _repeat,
     "roll": _roll,

@@ -75,3 +75,21 @@ def test_padding_is_not_put_through_a_fused_expression():
     x = np.zeros((1, 1, 3, 3), np.float32)
     assert_compiles_right(lambda x: sd.sum_pool(x + 1, 3, stride=1, padding=1), x)
     assert_compiles_right(lambda x: sd.max_pool(-1 - x, 3, stride=1, padding=1), x)
+
+
+@each_target
+def test_fused_gradients_agree_with_the_steps_alone(target):
+    device = GuardedDevice(target)
+    for _, (rng, problem) in zip(range(30), float_problems(target, True), strict=False):
+        (x, dy), name = problem.inputs, problem.operator.removesuffix("_grad")
+
+        def f(x, dy, scale, name=name, pooling=problem.attributes):
+            (dx,) = sd.vjp(lambda x: emit(name, [x], pooling), x)[1](dy * scale)
+            return sd.where(x > 0, dx, 1), dx
+
+        device.choice += 1
+        scale = beside(rng, dy.shape, (), dy.dtype)
+        dense = [np.copy(array, "K") for array in (x, dy.astype(x.dtype), scale.astype(x.dtype))]
+        assert_compiles_right(f, *dense, message=repr(problem), device=device)
+    forms = [launch.form for launch in device.launches if hasattr(launch.form, "gathering")]
+    assert sum(bool(form.before and form.after) for form in forms) > 10

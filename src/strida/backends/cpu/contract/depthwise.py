@@ -12,7 +12,7 @@ from strida.backends.cpu.contract.layer import Layer
 from strida.backends.cpu.contract.tile import add_product
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
-from strida.core.window import ceil_div
+from strida.core.window import Windows, ceil_div
 from strida.kernel.axes import Cut, Position, take_piece
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import loop, otherwise, when
@@ -39,9 +39,20 @@ def applies(layer: Layer) -> bool:
     return layer.inputs == layer.outputs == 1 and layer.groups > 1
 
 
+def unrolled_taps(w: Windows) -> int:
+    return max(n for n in range(1, LONGEST_UNROLLED_WINDOW + 1) if w.window % n == 0)
+
+
+def real_taps(arguments: Arguments, axis: str, output: Value) -> tuple[Value, Value, Value]:
+    """The cell under the first tap, and the range of the taps that are not in the padding."""
+    size, step = arguments.size, arguments.size(f"{axis}.dilation")
+    start = output * size(f"{axis}.stride") - size(f"{axis}.before")
+    stop = divide_up(maximum(size(f"{axis}.size") - start, 0), step)
+    return start, divide_up(maximum(-start, 0), step), minimum(stop, size(f"{axis}.window"))
+
+
 def plan(layer: Layer) -> list[Launch]:
     (sizes, epilogue), (d, h, w), channels = layer.sizes(), layer.windows, layer.groups
-    taps = max(n for n in range(1, LONGEST_UNROLLED_WINDOW + 1) if w.window % n == 0)
     work = max(layer.pixels * channels * layer.taps // WANTED_CHUNKS, SMALLEST_CHUNK)
     wanted = ceil_div(work, channels * layer.taps)
     columns = Cut.evenly(w.outputs, wanted, STRIP)
@@ -49,7 +60,7 @@ def plan(layer: Layer) -> list[Launch]:
     sizes |= (
         columns.sizes("columns") | rows.sizes("rows") | {"channels": channels, "taps": layer.taps}
     )
-    form = Form(epilogue, taps, w.stride, w.dilation, channels % layer.lanes != 0)
+    form = Form(epilogue, unrolled_taps(w), w.stride, w.dilation, channels % layer.lanes != 0)
     scratch = (STRIP + 1) * CHANNELS_AT_ONCE * layer.element.bytes
     launch = Launch(generate, form, sizes, columns.pieces * rows.pieces, scratch)
     return [packing.plan(layer.arrays[1], 1, layer.lanes), launch]
@@ -87,23 +98,13 @@ class _Chunk:
                     line = self.totals + n * CHANNELS_AT_ONCE
                     self.epilogue.store_line(line, position.moved("w", w + n), start, count, 0)
 
-    def _real_taps(self, axis: str, output: Value) -> tuple[Value, Value, Value]:
-        """The cell under the first tap, and the range of the taps that are not in the padding."""
-        size = self.size
-        start, step = (
-            output * size(f"{axis}.stride") - size(f"{axis}.before"),
-            size(f"{axis}.dilation"),
-        )
-        stop = minimum(
-            divide_up(maximum(size(f"{axis}.size") - start, 0), step), size(f"{axis}.window")
-        )
-        return start, divide_up(maximum(-start, 0), step), stop
-
     def _sum_strips(
         self, sample: Value, d: Value, h: Value, w: Value, first: Value, count: Value
     ) -> None:
         size, form = self.size, self.form
-        (front, *layers), (top, *rows) = self._real_taps("d", d), self._real_taps("h", h)
+        (front, *layers), (top, *rows) = (
+            real_taps(self.arguments, *at) for at in (("d", d), ("h", h))
+        )
         left = w * form.stride - size("w.before")
         reach = (STRIP - 1) * form.stride + (size("w.window") - 1) * form.dilation
 

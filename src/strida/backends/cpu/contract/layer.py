@@ -10,6 +10,8 @@ from strida.core.spec import Strided
 from strida.core.window import Windows
 from strida.kernel.axes import stride_names
 from strida.kernel.types import Type
+from strida.kernel.window.nest import ABSENT
+from strida.ops.convolution import Convolution
 from strida.ops.expression import Expression
 
 SPATIAL = ("d", "h", "w")
@@ -23,6 +25,19 @@ class Layer(NamedTuple):
     windows: Sequence[Windows]
     groups: int
     after: Expression | None
+
+    @classmethod
+    def of(
+        cls,
+        target: Target,
+        arrays: Sequence[Strided],
+        convolution: Convolution,
+        after: Expression | None,
+    ) -> "Layer":
+        """The arrays start with x and the weights, and have any rank."""
+        rank, windows = len(arrays[0].shape), convolution.windows(arrays[0].shape, arrays[1].shape)
+        arrays = [_with_five_axes(x, rank) for x in arrays]
+        return cls(target, arrays, [ABSENT] * (5 - rank) + list(windows), convolution.groups, after)
 
     @property
     def element(self) -> Type:
@@ -68,3 +83,12 @@ class Layer(NamedTuple):
 
 
 _FIELD_NAMES = {name: [f"{name}.{field}" for field in Windows._fields] for name in SPATIAL}
+
+
+def _with_five_axes(x: Strided, rank: int) -> Strided:
+    if not x.shape:
+        return x
+    (shape, dtype, strides), more = x.with_rank(rank), 5 - rank
+    return Strided(
+        (*shape[:2], *[1] * more, *shape[2:]), dtype, (*strides[:2], *[0] * more, *strides[2:])
+    )

@@ -9,16 +9,21 @@ from typing import NamedTuple
 
 from strida.backends.cpu import vectors
 from strida.backends.cpu.contract.transforms import transformed_weights
+from strida.backends.cpu.runtime import CACHE_LINE
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
 from strida.core.spec import Strided
 from strida.kernel.axes import Axis, Position, describe
 from strida.kernel.calling import Arguments, Launch
-from strida.kernel.control import loop
-from strida.kernel.types import Type
-from strida.kernel.values import Value, constant
+from strida.kernel.control import loop, when
+from strida.kernel.memory import Pointer, fence
+from strida.kernel.types import INT64, Type
+from strida.kernel.values import Value, clamp, constant, minimum
 
 WEIGHTS = 1  # The operand's number.
+# In training, weights are packed at every step. From this size, that waits for memory.
+SMALLEST_UNCACHED_BYTES = 8 * 2**20
+STAGED_VECTORS, ROWS_AT_ONCE = 144, 4
 
 
 class Form(NamedTuple):
@@ -27,46 +32,97 @@ class Form(NamedTuple):
     tap_axes: int
     is_dense: bool  # Along the output channels.
     winograd_side: int  # Of the squares of results, or 0 for the taps as they are.
+    bypasses_cache: bool
 
 
 def plan(w: Strided, groups: int, width: int, winograd_side: int = 0) -> Launch:
     outputs, inputs, *window = w.shape
-    taps = (winograd_side + 2) ** 2 if winograd_side else math.prod(window)
-    panels = -(-(outputs // groups) // width)
+    taps, panels = math.prod(window), -(-(outputs // groups) // width)
+    planes = (winograd_side + 2) ** 2 if winograd_side else taps
+    block = min(max(STAGED_VECTORS // taps, 1), inputs)
     sizes = {"outputs": outputs // groups, "inputs": inputs, "taps": taps, "panels": panels}
     sizes |= {"output stride": w.strides[0], "input stride": w.strides[1]}
+    sizes |= {"planes": planes, "block": block}
     axes = [Axis(size, (stride,)) for size, stride in zip(window, w.strides[2:], strict=True)]
+    nbytes = groups * panels * planes * inputs * width * w.dtype.itemsize
     form = Form(
-        Type.of(w.dtype), width, describe(sizes, "tap", axes, 1), w.strides[0] == 1, winograd_side
+        Type.of(w.dtype),
+        width,
+        describe(sizes, "tap", axes, 1),
+        w.strides[0] == 1,
+        winograd_side,
+        nbytes >= SMALLEST_UNCACHED_BYTES,
     )
-    nbytes = groups * panels * taps * inputs * width * w.dtype.itemsize
-    return Launch(generate, form, sizes, groups * panels, packs=(WEIGHTS, nbytes))
+    scratch = block * taps * (CACHE_LINE + INT64.bytes)
+    return Launch(generate, form, sizes, groups * panels, scratch, packs=(WEIGHTS, nbytes))
 
 
 def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
-    size, lanes = arguments.size, target.vector_bits // form.element.bits
-    group, panel = arguments.divided(chunk, "panels")
-    step = constant(1) if form.is_dense else size("output stride")
-    tap_pitch = size("inputs") * form.width
-    packed = arguments.buffer(1, form.element) + chunk * size("taps") * tap_pitch
-    source = arguments.buffer(0, form.element) + group * size("outputs") * step
+    _Panel(target, form, arguments, chunk).emit()
+    if form.bypasses_cache:
+        fence()
 
-    with loop(0, form.width, lanes) as lane:
-        first = panel * form.width + lane
 
-        def load(tap: Value, channel: Value) -> Value:
-            start = source + first * step + channel * size("input stride")
-            start += Position(arguments).unravelled("tap", form.tap_axes, tap).offset(0)
-            return vectors.load_exactly(
-                target, start, step, Lanes(lanes, 0, size("outputs") - first)
+class _Panel:
+    """One vector of outputs for a *block* of inputs is first staged in scratch memory."""
+
+    def __init__(self, target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+        self.target, self.form, self.arguments, self.size = target, form, arguments, arguments.size
+        self.lanes, self.pitch = (
+            target.vector_bits // form.element.bits,
+            self.size("inputs") * form.width,
+        )
+        self.group, self.panel = arguments.divided(chunk, "panels")
+        self.packed = arguments.buffer(1, form.element) + chunk * self.size("planes") * self.pitch
+        self.staged = arguments.scratch.to(form.element)
+        self.offsets = (self.staged + self.size("block") * self.size("taps") * self.lanes).to(INT64)
+
+    def emit(self) -> None:
+        size, width = self.size, self.form.width
+        with loop(0, size("taps")) as tap:
+            offset = Position(self.arguments).unravelled("tap", self.form.tap_axes, tap).offset(0)
+            with loop(0, size("block")) as channel:
+                self.offsets[channel * size("taps") + tap] = offset + channel * size("input stride")
+        with loop(0, size("inputs"), size("block")) as first, loop(0, width, self.lanes) as lane:
+            count, output = (
+                minimum(size("inputs") - first, size("block")),
+                self.panel * width + lane,
             )
+            source = self.arguments.buffer(0, self.form.element) + first * size("input stride")
+            source += (self.group * size("outputs") + output) * size("output stride")
+            self._stage(
+                source, count * size("taps"), clamp(size("outputs") - output, 0, self.lanes)
+            )
+            with loop(0, count) as channel:
+                taps = self.staged + channel * size("taps") * self.lanes
+                self._store(taps, self.packed + (first + channel) * width + lane)
 
-        with loop(0, size("inputs")) as channel:
-            destination = packed + lane + channel * form.width
-            if form.winograd_side:
-                taps = [load(constant(tap), channel) for tap in range(9)]
-                for point, value in enumerate(transformed_weights(taps, form.winograd_side)):
-                    (destination + point * tap_pitch).store(value)
-            else:
-                with loop(0, size("taps")) as tap:
-                    (destination + tap * tap_pitch).store(load(tap, channel))
+    def _stage(self, source: Pointer, count: Value, outputs: Value) -> None:
+        lanes = self.lanes
+        if self.form.is_dense:
+            with loop(0, count) as n:
+                start, used = source + self.offsets[n], Lanes(lanes, 0, outputs)
+                (self.staged + n * lanes).store(
+                    vectors.load_exactly(self.target, start, constant(1), used)
+                )
+            return
+        with when(outputs < lanes), loop(0, count) as n:
+            (self.staged + n * lanes).store(constant(0, self.form.element.vector(lanes)))
+        # Plain loads are several times quicker than gathers on many of Intel's processors.
+        step, whole = self.size("output stride"), outputs - outputs % ROWS_AT_ONCE
+        for low, high, rows in ((0, whole, ROWS_AT_ONCE), (whole, outputs, 1)):
+            with loop(low, high, rows) as lane, loop(0, count) as n:
+                offset = self.offsets[n]
+                for row in range(rows):
+                    (self.staged + lane + n * lanes)[row] = (source + (lane + row) * step)[offset]
+
+    def _store(self, taps: Pointer, destination: Pointer) -> None:
+        store = Pointer.store_past_cache if self.form.bypasses_cache else Pointer.store
+        if not self.form.winograd_side:
+            with loop(0, self.size("taps")) as tap:
+                store(destination + tap * self.pitch, (taps + tap * self.lanes).load(self.lanes))
+            return
+        window = [(taps + tap * self.lanes).load(self.lanes) for tap in range(9)]
+        for value in transformed_weights(window, self.form.winograd_side):
+            store(destination, value)
+            destination += self.pitch

@@ -67,3 +67,40 @@ def results_of(products: Line, side: int) -> list[Value]:
         )
 
     return _in_both_directions(products, side + 2, along)
+
+
+# The gradient by the weights runs the same steps, with these two in the opposite direction.
+
+
+def transformed_gradients(dy: Line, side: int) -> list[Value]:
+    """The transpose of `results_of`."""
+
+    def along(d: Line) -> Line:
+        if side == 2:
+            return d[0], d[0] + d[1], d[0] - d[1], d[1]
+
+        def at_both(point: float) -> Line:
+            even, odd = multiply_add(d[2], point**2, d[0]), multiply_add(d[3], point**2, d[1])
+            return multiply_add(odd, point, even), multiply_add(odd, -point, even)
+
+        return d[0], *at_both(A), *at_both(B), d[3]
+
+    return _in_both_directions(dy, side, along)
+
+
+def taps_of(products: Line, side: int) -> list[Value]:
+    """The transpose of `transformed_weights`."""
+
+    def along(m: Line) -> Line:
+        if side == 2:
+            even = (m[1] + m[2]) * 0.5
+            return m[0] + even, (m[1] - m[2]) * 0.5, even + m[3]
+        near, far = 1 / (2 * A**2 * (A**2 - B**2)), 1 / (2 * B**2 * (B**2 - A**2))
+        even, far_even = m[1] + m[2], m[3] + m[4]
+        return (
+            multiply_add(even, near, multiply_add(far_even, far, m[0] * (1 / (A * B) ** 2))),
+            multiply_add(m[1] - m[2], near * A, (m[3] - m[4]) * (far * B)),
+            multiply_add(even, near * A**2, multiply_add(far_even, far * B**2, m[5])),
+        )
+
+    return _in_both_directions(products, side + 2, along)

@@ -99,6 +99,63 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
         _Chunk(target, form, arguments, chunk).emit()
 
 
+class Squares:
+    """Finds and loads the cells of a square. Those in the padding are read from `zeros`."""
+
+    def __init__(self, target: Target, arguments: Arguments, side: int, zeros: Pointer) -> None:
+        self.target, self.arguments, self.side, self.zeros = target, arguments, side, zeros
+        self.lanes = target.vector_bits // FLOAT32.bits
+
+    def clear_zeros(self, count: Value) -> None:
+        with loop(0, count, self.lanes) as n:
+            (self.zeros + n).store(constant(0, FLOAT32.vector(self.lanes)))
+
+    def corner(self, square: Value) -> tuple[Value, Value, Value]:
+        """The sample, row and column of a square's first result."""
+        rest, across = self.arguments.divided(square, "across")
+        sample, down = self.arguments.divided(rest, "down")
+        return sample, down * self.side, across * self.side
+
+    def addresses(self, square: Value, origin: Pointer, array: int) -> Pointer:
+        """In rows of TABLE_LANES. Array 0 is x, and any other has the shape of the results."""
+        size, (sample, top, left) = self.arguments.size, self.corner(square)
+        height, width = size("h.outputs"), size("w.outputs")
+        if array == 0:
+            top, left = top - size("h.before"), left - size("w.before")
+            height, width = size("h.size"), size("w.size")
+        addresses = local_array(INT64.vector(TABLE_LANES * TABLE_LANES))
+        columns = constant(range(TABLE_LANES)) + left
+        are_real = columns.to(UINT64) < width.to(UINT64)
+        with loop(0, self.side + 2) as n:
+            row = (
+                origin + sample * size(f"n stride {array}") + (top + n) * size(f"h stride {array}")
+            )
+            real = row.address.to(INT64) + columns * (size(f"w stride {array}") * FLOAT32.bytes)
+            is_real = are_real & ((top + n).to(UINT64) < height.to(UINT64))
+            (addresses + n * TABLE_LANES).store(where(is_real, real, self.zeros.address.to(INT64)))
+        return addresses.to(ADDRESS)
+
+    def load(
+        self, addresses: Pointer, side: int, channel: Value, left: Value | None
+    ) -> list[Value]:
+        """One vector of each cell. `left` counts the channels from here on, if they may run out."""
+        places = [row * TABLE_LANES + n for row in range(side) for n in range(side)]
+        starts = (Pointer(addresses[n], FLOAT32) + channel for n in places)
+        lanes = Lanes(self.lanes, 0, left)
+        return [vectors.load_exactly(self.target, start, constant(1), lanes) for start in starts]
+
+    def transform_cells(
+        self, square: Value, x: Pointer, channels: Value, is_partial: bool, destination: Pointer
+    ) -> None:
+        addresses = self.addresses(square, x, 0)
+        with loop(0, channels, self.lanes) as channel:
+            left, place = channels - channel if is_partial else None, destination + channel
+            cells = self.load(addresses, self.side + 2, channel, left)
+            for value in transforms.transformed_cells(cells, self.side):
+                place.store(value)
+                place += self.arguments.size("cell plane")
+
+
 class _Chunk:
     def __init__(self, target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
         self.target, self.form, self.arguments, self.size = target, form, arguments, arguments.size
@@ -114,63 +171,23 @@ class _Chunk:
         self.results = self.products + self.points * self.size("product plane")
         self.zeros = self.results + form.side**2 * form.tile.width
         self.table = (self.zeros + self.size("pitch")).to(INT64)
+        self.squares = Squares(target, arguments, form.side, self.zeros)
 
     def emit(self) -> None:
-        lanes = self.form.tile.lanes
-        with loop(0, self.size("pitch"), lanes) as n:
-            (self.zeros + n).store(constant(0, FLOAT32.vector(lanes)))
+        self.squares.clear_zeros(self.size("pitch"))
         with loop(0, self.count + 1) as square:  # A tile may take one row too many.
             row = self.cells + minimum(square, self.count - 1) * self.size("pitch")
             self.table[square] = row.address.to(INT64)
         with loop(0, self.count) as square:
-            self._transform_cells(square)
+            x, cells = self.arguments.buffer(0, FLOAT32), self.cells + square * self.size("pitch")
+            self.squares.transform_cells(
+                self.first + square, x, self.size("inputs"), self.form.has_partial_vector, cells
+            )
         with loop(self.first_panel, self.stop_panel) as panel:
             self._multiply(panel)
             with loop(0, self.count) as square:
                 self._transform_products(square)
                 self._deliver(square, panel * self.form.tile.width)
-
-    def _corner(self, square: Value) -> tuple[Value, Value, Value]:
-        """The sample, row and column of a square's first result."""
-        rest, across = self.arguments.divided(self.first + square, "across")
-        sample, down = self.arguments.divided(rest, "down")
-        return sample, down * self.form.side, across * self.form.side
-
-    def _addresses(self, square: Value) -> Pointer:
-        """Of each cell under a square, in rows of TABLE_LANES."""
-        size, (sample, top, left) = self.size, self._corner(square)
-        addresses = local_array(INT64.vector(TABLE_LANES * TABLE_LANES))
-        x = self.arguments.buffer(0, FLOAT32) + sample * size("n stride 0")
-        columns = constant(range(TABLE_LANES)) + (left - size("w.before"))
-        are_real = columns.to(UINT64) < size("w.size").to(UINT64)
-        with loop(0, self.form.side + 2) as n:
-            row = top - size("h.before") + n
-            real = (x + row * size("h stride 0")).address.to(INT64) + columns * (
-                size("w stride 0") * 4
-            )
-            is_real = are_real & (row.to(UINT64) < size("h.size").to(UINT64))
-            (addresses + n * TABLE_LANES).store(where(is_real, real, self.zeros.address.to(INT64)))
-        return addresses.to(ADDRESS)
-
-    def _transform_cells(self, square: Value) -> None:
-        size, form, addresses = self.size, self.form, self._addresses(square)
-        places = [
-            row * TABLE_LANES + n for row in range(form.side + 2) for n in range(form.side + 2)
-        ]
-        with loop(0, size("inputs"), form.tile.lanes) as channel:
-            lanes = Lanes(
-                form.tile.lanes, 0, size("inputs") - channel if form.has_partial_vector else None
-            )
-            cells = [
-                vectors.load_exactly(
-                    self.target, Pointer(addresses[n], FLOAT32) + channel, constant(1), lanes
-                )
-                for n in places
-            ]
-            destination = self.cells + square * size("pitch") + channel
-            for value in transforms.transformed_cells(cells, form.side):
-                destination.store(value)
-                destination += size("cell plane")
 
     def _multiply(self, panel: Value) -> None:
         size, form = self.size, self.form.tile
@@ -198,7 +215,8 @@ class _Chunk:
 
     def _deliver(self, square: Value, column: Value) -> None:
         size, side, width = self.size, self.form.side, self.form.tile.width
-        (sample, top, left), count = self._corner(square), minimum(size("outputs") - column, width)
+        sample, top, left = self.squares.corner(self.first + square)
+        count = minimum(size("outputs") - column, width)
         with loop(0, minimum(size("h.outputs") - top, side)) as h:
             row = Position(self.arguments).moved("n", sample).moved("h", top + h)
             with loop(0, minimum(size("w.outputs") - left, side)) as w:

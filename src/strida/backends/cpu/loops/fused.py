@@ -48,10 +48,11 @@ def plan(
     outputs: Sequence[Strided],
     loop: Loop,
     choice: Choice = CHOICES[0],
+    may_share_folds: bool = True,
 ) -> list[Launch]:
     if len(inputs) == 1 and (launch := transposing.plan(target, [*inputs, *outputs], loop)):
         return [launch]
-    nest = _Nest(target, [*inputs, *outputs], loop, choice)
+    nest = _Nest(target, [*inputs, *outputs], loop, choice, None if may_share_folds else False)
     if not nest.is_shared:
         return [nest.launch()]
     return _in_two_launches(nest, SharedFold(loop, inputs, outputs))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window import schedules
 from strida.backends.cpu.window.fold import Fold, Schedule, Space
-from strida.backends.cpu.window.operands import Computed, fits, input_step
+from strida.backends.cpu.window.operands import Computed, Stored, fits, input_step
 from strida.backends.cpu.window.tiles import LARGEST_TILE_BYTES, Box, Tiling
-from strida.backends.cpu.window.views import Access, ArrayView, Source, Spot, ViewForm
+from strida.backends.cpu.window.views import Access, ArrayView, Sink, Source, Spot, ViewForm
 from strida.core.spec import Strided
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.evaluation import computed_types
@@ -94,17 +94,15 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
     views = [ArrayView(target, arguments, n, str(n), view) for n, view in enumerate(form.views)]
     loaded = len(form.before.inputs) if form.before else 1
     source: Source = Computed(form.before, views[:loaded]) if form.before else views[0]
-    first_result = loaded + (len(form.after.inputs) - 1 if form.after else 0)
-    after = Computed(form.after, [None, *views[loaded:first_result]]) if form.after else None
+    sinks: Sequence[Sink] = [Stored(form.after, views[loaded:])] if form.after else views[loaded:]
 
     def store(spot: Spot, values: State) -> None:
-        stored = after.outputs(spot, values[0]) if after else values
-        for view, value in zip(views[first_result:], stored, strict=True):
-            view.store(spot, value)
+        for sink, value in zip(sinks, values, strict=True):
+            sink.store(spot, value)
 
     space = Space(arguments, form.axes)
     box = Box.of_chunk(arguments, chunk, Six(*(axis.outputs for axis in space.axes)))
     fold = Fold(target, space, form.reducer, source, store, arguments.scratch, form.is_row_major)
     form.schedule.emit(fold, box)
-    for view in views[first_result:]:
-        view.close()
+    for sink in sinks:
+        sink.close()

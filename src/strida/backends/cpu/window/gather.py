@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window.fold import Problem, Space
 from strida.backends.cpu.window.tiles import Box
-from strida.backends.cpu.window.views import ArrayView, ScratchView, Source, Spot
+from strida.backends.cpu.window.views import ScratchView, Sink, Source, Spot
 from strida.kernel.memory import Pointer, Variable
 from strida.kernel.types import Type
 from strida.kernel.values import Value, constant, where
@@ -40,7 +40,7 @@ class Gather:
     gradient: Gradient
     notes: Sequence[ScratchView]
     x: Source
-    dx: ArrayView
+    dx: Sink
     scratch: Pointer
 
     def note(self, spot: Spot) -> State:

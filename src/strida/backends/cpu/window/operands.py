@@ -37,6 +37,22 @@ class Computed:
         return self.outputs(spot)[0]
 
 
+class Stored:
+    """An expression of the kernel's result. The views are its further inputs, then its outputs."""
+
+    def __init__(self, expression: Expression, views: Sequence[ArrayView]) -> None:
+        count = len(expression.inputs) - 1
+        self.computed, self.outputs = Computed(expression, [None, *views[:count]]), views[count:]
+
+    def store(self, spot: Spot, value: Value) -> None:
+        for view, output in zip(self.outputs, self.computed.outputs(spot, value), strict=True):
+            view.store(spot, output)
+
+    def close(self) -> None:
+        for view in self.outputs:
+            view.close()
+
+
 def fits(nest: Nest, loaded: int) -> bool:
     """Whether every array can be read by the vectors that suit x and the result."""
     x, result = nest.strides[0], nest.strides[-1]

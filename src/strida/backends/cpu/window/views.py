@@ -46,6 +46,12 @@ class Source(Protocol):
     def load(self, spot: Spot) -> Value: ...
 
 
+class Sink(Protocol):
+    def store(self, spot: Spot, value: Value) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class ViewForm(NamedTuple):
     element: Type
     step: int | None  # From one lane to the next, if that is known while compiling.

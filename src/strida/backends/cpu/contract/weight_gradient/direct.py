@@ -1,0 +1,153 @@
+"""dw as a product whose rows are taps and inputs, and whose shared axis is the pixels.
+
+A slice of dy is packed as the panel. x is read in place, through a list of offsets. With padding
+each tap has a list of its own, in which a padded cell leads to zeros.
+"""
+
+from typing import NamedTuple
+
+from strida.backends.cpu import vectors
+from strida.backends.cpu.contract import tile
+from strida.backends.cpu.contract.layer import SPATIAL, Layer
+from strida.backends.cpu.contract.tile import Runs, TileForm
+from strida.backends.cpu.contract.weight_gradient.blocks import DY, Block, Blocks, X
+from strida.backends.cpu.target import Target
+from strida.backends.cpu.vectors import Lanes
+from strida.kernel.axes import Cut, Position, each_position
+from strida.kernel.calling import Arguments, Launch
+from strida.kernel.control import loop
+from strida.kernel.memory import Pointer, subnormals_as_zero
+from strida.kernel.types import INT64, UINT64
+from strida.kernel.values import Value, constant, minimum, where
+
+FEWEST_CHANNELS_FOR_A_TAP = 16
+MOST_ROWS = 640  # Their totals stay in the second cache.
+SLICE_BYTES = 24 * 2**10
+SHORTEST_PART = 256
+TABLE_LANES = 8
+
+
+class Form(NamedTuple):
+    tile: TileForm
+    is_clipped: bool
+
+
+def needs_padded_x(layer: Layer) -> bool:
+    is_wide = layer.inputs >= FEWEST_CHANNELS_FOR_A_TAP and layer.arrays[X].strides[1] == 1
+    return layer.is_clipped and not is_wide
+
+
+def plan(layer: Layer) -> tuple[Launch, int]:
+    """Also gives the number of parts."""
+    form, sizes = TileForm.of(layer.target, layer.element, layer.outputs), layer.sizes()[0]
+    blocks = Blocks.of(
+        layer, form, max(MOST_ROWS // layer.taps, form.lanes), layer.pixels, SHORTEST_PART
+    )
+    length = Cut.evenly(
+        blocks.depth.piece, SLICE_BYTES // (form.width * layer.element.bytes), tile.UNROLL
+    ).piece
+    rows = blocks.inputs.piece * layer.taps + form.lanes + 1
+    sizes |= blocks.sizes() | {"taps": layer.taps, "slice": length, "rows": rows}
+    for number, size in enumerate((layer.batch, *(windows.outputs for windows in layer.windows))):
+        sizes[f"pixel {number}"] = size
+    words, cells = 2 * rows + 5 * (length + TABLE_LANES), (2 * rows + length) * form.width
+    scratch = words * 8 + cells * layer.element.bytes
+    return Launch(
+        generate, Form(form, layer.is_clipped), sizes, blocks.chunks, scratch
+    ), blocks.depth.pieces
+
+
+def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+    with subnormals_as_zero():
+        _Chunk(target, form, arguments, chunk).emit()
+
+
+class _Chunk:
+    def __init__(self, target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+        self.target, self.form, self.arguments, self.size = target, form, arguments, arguments.size
+        self.block, rows = Block(target, form.tile, arguments, chunk), self.size("rows")
+        self.panel = arguments.scratch.to(form.tile.element)
+        self.totals = self.panel + self.size("slice") * form.tile.width
+        self.zeros = self.totals + rows * form.tile.width
+        self.table = (self.zeros + rows * form.tile.width).to(INT64)
+        # For each pixel, its window's offset and where that starts along d, h and w.
+        self.corners, self.pitch = self.table + rows, self.size("slice") + TABLE_LANES
+        self.offsets = self.corners + 4 * self.pitch
+
+    def emit(self) -> None:
+        block, size = self.block, self.size
+        self._list_rows()
+        with loop(block.first, block.stop, size("slice")) as first:
+            count, adds = minimum(block.stop - first, size("slice")), first > block.first
+            self._take_pixels(first, count)
+            if not self.form.is_clipped:
+                self._multiply(constant(0), size("taps") * block.inputs, self.corners, count, adds)
+            else:
+                with loop(0, size("taps")) as tap:
+                    self._list_offsets(tap, count)
+                    self._multiply(tap * block.inputs, block.inputs, self.offsets, count, adds)
+        block.store(self.totals, self.table)
+
+    def _steps(self, tap: Value) -> tuple[list[Value], Value]:
+        """From a window's corner to a tap: along each axis, and in memory."""
+        rest, w = self.arguments.divided(tap, "w.window")
+        taps = zip((*self.arguments.divided(rest, "h.window"), w), SPATIAL, strict=True)
+        steps = {axis: n * self.size(f"{axis}.dilation") for n, axis in taps}
+        moves = [step * self.size(f"{axis} stride {X}") for axis, step in steps.items()]
+        return list(steps.values()), sum(moves, constant(0))
+
+    def _list_rows(self) -> None:
+        block, size = self.block, self.size
+        with loop(0, size("taps")) as tap:
+            start = block.x if self.form.is_clipped else block.x + self._steps(tap)[1]
+            with loop(0, block.inputs) as channel:
+                row = start + channel * size(f"inner stride {X}")
+                self.table[tap * block.inputs + channel] = row.address.to(INT64)
+        with loop(0, block.inputs if self.form.is_clipped else 0) as channel:
+            self.zeros[channel] = 0
+        self.table[size("taps") * block.inputs] = self.table[0]  # A tile may take one row too many.
+
+    def _take_pixels(self, first: Value, count: Value) -> None:
+        size, form = self.size, self.form.tile
+        pixels = each_position(Position(self.arguments), "pixel", 4, first, first + count)
+        with pixels as (position, pixel):
+            at, own = dict(position.coordinates), self.corners + (pixel - first)
+            corner, dy = at["pixel 0"] * size(f"n stride {X}"), self.block.dy
+            dy += at["pixel 0"] * size(f"n stride {DY}")
+            for number, axis in enumerate(SPATIAL, 1):
+                start = at[f"pixel {number}"] * size(f"{axis}.stride") - size(f"{axis}.before")
+                corner += start * size(f"{axis} stride {X}")
+                dy += at[f"pixel {number}"] * size(f"{axis} stride {DY}")
+                own[number * self.pitch] = start
+            own.store(corner)
+            for n in range(0, form.width, form.lanes):
+                lanes = Lanes(form.lanes, 0, self.block.outputs - n)
+                vector = vectors.load_exactly(self.target, dy + n, constant(1), lanes)
+                (self.panel + (pixel - first) * form.width + n).store(vector)
+
+    def _list_offsets(self, tap: Value, count: Value) -> None:
+        steps, offset = self._steps(tap)
+        distance = self.zeros.address.to(INT64) - self.block.x.address.to(INT64)
+        to_zeros = distance >> (self.form.tile.element.bytes.bit_length() - 1)
+        with loop(0, count, TABLE_LANES) as pixel:
+            offsets = (self.corners + pixel).load(TABLE_LANES) + offset
+            for number, (axis, step) in enumerate(zip(SPATIAL, steps, strict=True), 1):
+                cells = (self.corners + number * self.pitch + pixel).load(TABLE_LANES) + step
+                is_real = cells.to(UINT64) < self.size(f"{axis}.size").to(UINT64)
+                offsets = where(is_real, offsets, to_zeros)
+            (self.offsets + pixel).store(offsets)
+
+    def _multiply(
+        self, first: Value, rows: Value, offsets: Pointer, count: Value, adds: Value
+    ) -> None:
+        form = self.form.tile
+        # An odd last row brings the next tap's first with it, whose total must be kept.
+        beyond = self.totals + (first + rows) * form.width
+        kept = beyond.load(form.width)
+        with loop(first, first + rows, form.rows) as row:
+            runs, totals = (
+                Runs(self.table + row, 0, 1, 0, count, offsets),
+                self.totals + row * form.width,
+            )
+            tile.multiply(form, first + rows - row, runs, self.panel, totals, adds, constant(0))
+        beyond.store(kept)

@@ -1,0 +1,31 @@
+"""The kernel of `check_labels`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from strida.backends.cpu.target import Target
+from strida.core.spec import Strided
+from strida.kernel.axes import Cut, take_piece
+from strida.kernel.calling import Arguments, Launch
+from strida.kernel.control import finish, loop, when
+from strida.kernel.types import INT64
+from strida.kernel.values import Value
+
+CHUNK_LENGTH = 2**15
+
+
+def plan(
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
+) -> list[Launch]:
+    (labels,), (classes,) = inputs, attributes
+    cut = Cut.evenly(labels.shape[0], CHUNK_LENGTH)
+    sizes = cut.sizes("labels") | {"stride": labels.strides[0], "classes": classes}
+    return [Launch(generate, (), sizes, cut.pieces)]
+
+
+def generate(target: Target, form: Any, arguments: Arguments, chunk: Value) -> None:
+    with loop(*take_piece(arguments, "labels", chunk)[:2]) as n:
+        label = arguments.buffer(0, INT64)[n * arguments.size("stride")]
+        with when((label < 0) | (label >= arguments.size("classes"))):
+            finish(1)
+        arguments.buffer(1, INT64)[n] = label

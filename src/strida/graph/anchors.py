@@ -1,0 +1,98 @@
+"""Joins loops to an *anchor*: a node with a kernel that can compute as it loads and stores."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
+
+from strida.graph.ir import Function, Node, Value
+from strida.kernel import evaluation
+from strida.ops.expression import Fused
+from strida.ops.pooling import FAMILY as POOLING
+from strida.ops.pooling import GRADIENTS
+
+# Pooling loads a cell once for each row of windows over it, and unrolls its loads.
+MOST_COST_BEFORE_POOLING = 6
+MOST_COST_AFTER = 100
+
+
+def possible_epilogues(function: Function, elementwise: Container[str]) -> set[Value]:
+    """The ends of chains of elementwise nodes that are the only readers of an anchor."""
+    reads = Counter([value for node in function.nodes for value in set(node.inputs)])
+    found: set[Value] = set()
+    for node in function.nodes:
+        y = node.outputs[0]
+        if node.op not in elementwise:
+            found.update(node.outputs if _is_anchor(node) and len(node.outputs) == 1 else ())
+        elif any(x in found and reads[x] == 1 and x.shape == y.shape for x in node.inputs):
+            found.add(y)
+    return found
+
+
+def _is_map(node: Node, most_cost: int) -> bool:
+    if node.op != "loop" or node.attributes.axes or node.attributes.expression.counters:
+        return False
+    return evaluation.cost(node.attributes.expression) <= most_cost
+
+
+def _pools(node: Node) -> bool:
+    return node.op in POOLING or node.op in GRADIENTS
+
+
+def _computed_input(anchor: Node) -> int:
+    """The position of the input that a loop may stand in for: x, or for a gradient dy."""
+    return int(anchor.op in GRADIENTS and len(anchor.inputs) > 1)
+
+
+def _is_anchor(node: Node) -> bool:
+    is_kind = _pools(node) or (node.op in ("conv", "matmul") and node.outputs[0].dtype.kind != "c")
+    return is_kind and 0 not in node.outputs[0].shape
+
+
+def joined_to_anchors(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
+    readers: dict[Value, list[int]] = defaultdict(list)
+    producers = {value: position for position, node in enumerate(nodes) for value in node.outputs}
+    for position, inputs in enumerate([*(node.inputs for node in nodes), outputs]):
+        for value in dict.fromkeys(inputs):
+            readers[value].append(position)
+    slots: list[Node | None] = [*nodes, None]
+
+    def take(position: int, most_cost: int) -> Node | None:
+        found = slots[position]
+        if found is None or not _is_map(found, most_cost):
+            return None
+        slots[position] = None
+        return found
+
+    for position, anchor in enumerate(nodes):
+        if not _is_anchor(anchor):
+            continue
+        x, y = anchor.inputs[_computed_input(anchor)], anchor.outputs[0]
+        before = after = None
+        is_own = readers[x] == [position] and anchor.inputs.count(x) == 1 and x in producers
+        if _pools(anchor) and is_own:
+            loop = nodes[producers[x]]
+            if len(loop.outputs) == 1 and loop.inputs[0].shape == x.shape:
+                before = take(producers[x], MOST_COST_BEFORE_POOLING)
+        first = readers[y][0] if len(anchor.outputs) == 1 else len(nodes)
+        if first < len(nodes) and nodes[first].outputs[0].shape == y.shape:
+            after = take(first, MOST_COST_AFTER)
+        if before or after:
+            slots[position] = None
+            slots[first if after else position] = _fused(before, anchor, after, len(readers[y]) > 1)
+    return [node for node in slots if node is not None]
+
+
+def _fused(before: Node | None, anchor: Node, after: Node | None, stores_result: bool) -> Node:
+    inputs, outputs, following = anchor.inputs, anchor.outputs, None
+    if before is not None:
+        place = _computed_input(anchor)
+        inputs = inputs[:place] + before.inputs + inputs[place + 1 :]
+    if after is not None:
+        place = after.inputs.index(anchor.outputs[0])
+        following = after.attributes.expression.with_input_first(place)
+        inputs += after.inputs[:place] + after.inputs[place + 1 :]
+        outputs = after.outputs
+        if stores_result:
+            following = following._replace(outputs=(0, *following.outputs))
+            outputs = anchor.outputs + outputs
+    fused = Fused(anchor.attributes, before.attributes.expression if before else None, following)
+    return Node(anchor.op, inputs, fused, outputs, tuple(n for n in (before, anchor, after) if n))

@@ -1,0 +1,29 @@
+"""The check that class labels lie in range, which a compiled program makes as it runs."""
+
+from strida.core import dtypes
+from strida.core.dtypes import Array
+from strida.core.errors import BoundsError, ShapeError
+from strida.core.spec import Spec
+from strida.ops.definition import define
+
+
+def _checked(labels: Array, classes: int) -> Array:
+    _infer(Spec(labels.shape, labels.dtype), classes)
+    if (wrong := labels[(labels < 0) | (labels >= classes)]).size:
+        raise BoundsError(
+            f"label {wrong[0]} is out of range: the logits have {classes} classes, "
+            f"numbered 0 to {classes - 1}"
+        )
+    return labels.copy()
+
+
+def _infer(labels: Spec, classes: int) -> Spec:
+    dtypes.require(labels.dtype, ("int64",), "labels")
+    if labels.ndim != 1:
+        raise ShapeError(f"the labels must have one axis, not the shape {labels.shape}")
+    return labels
+
+
+define(
+    "check_labels", "Class labels, refused if out of range", _checked, _infer, options=("classes",)
+)

@@ -14,12 +14,13 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 run: $(VENV)/with-examples
 	$(BIN)/python examples/pool_photo.py
+	$(BIN)/python examples/train_digits.py
 
 test: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND)) emulator
 	$(BIN)/pytest -q -n auto $(ARGS)
 
 models: $(VENV)/with-models
-	$(BIN)/pytest -q -m "" tests/onnx/test_real_models.py $(ARGS)
+	$(BIN)/pytest -q -m "" tests/onnx/test_real_models.py tests/onnx/test_editing.py $(ARGS)
 
 lint: $(VENV)/with-dev
 	$(BIN)/ruff check .

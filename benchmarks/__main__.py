@@ -19,6 +19,7 @@ from benchmarks import (
     products,
     scaling,
     sessions,
+    training,
 )
 from benchmarks.checks import Mismatch
 from benchmarks.options import Options
@@ -36,6 +37,8 @@ SUITES = {
     "layers": layers.run,
     "products": products.run,
     "sessions": sessions.run,
+    "training": training.run,
+    "accelerate": training.run_accelerated,
 }
 
 

@@ -39,10 +39,10 @@ def resnet18(weights: dict[str, np.ndarray], x: sd.Tensor) -> sd.Tensor:
     return sd.nn.linear(sd.mean(x, axis=(2, 3)), weights["fc.weight"], weights["fc.bias"])
 
 
-def export(path: Path) -> None:
+def export(path: Path, side: int = SIDE) -> None:
     weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     graph = sd.Graph()
-    graph.output("scores", sd.nn.softmax(resnet18(weights, graph.input("x", (1, 3, SIDE, SIDE)))))
+    graph.output("logits", resnet18(weights, graph.input("x", (1, 3, side, side))))
     path.parent.mkdir(exist_ok=True)
     onnx.save(graph.to_onnx(), path)
 
@@ -55,7 +55,8 @@ def prepared(photo: Image.Image) -> np.ndarray:
 
 def main(photo: Image.Image) -> None:
     export(path := Path("out/resnet18.onnx"))
-    (scores,) = sd.onnx.InferenceSession(path).run(None, {"x": prepared(photo)})[0]
+    (logits,) = sd.onnx.InferenceSession(path).run(None, {"x": prepared(photo)})[0]
+    scores = np.asarray(sd.nn.softmax(logits))
     # timm's files do not name ImageNet's classes, and this one does.
     config = Path(hf_hub_download("microsoft/resnet-50", "config.json"))
     labels = json.loads(config.read_bytes())["id2label"]

@@ -28,6 +28,7 @@ from strida.array.tensor import Tensor as Tensor
 from strida.array.types import *
 from strida.array.views import *
 from strida.array.writing import *
+from strida.checkpoints import *
 from strida.core import dtypes as _dtypes
 from strida.core.errors import *
 from strida.core.pool_config import PoolConfig as PoolConfig
@@ -65,14 +66,15 @@ float64 = _np.dtype("float64")
 complex64 = _np.dtype("complex64")
 complex128 = _np.dtype("complex128")
 
-_SUBMODULES = ("fft", "linalg", "nn", "onnx")
-_LAYERS = ("backends", "core", "export", "graph", "kernel", "pooling", "transforms")
+_SUBMODULES = ("fft", "linalg", "nn", "onnx", "optim", "torch")
+_LAYERS = ("backends", "checkpoints", "core", "export", "graph", "kernel", "pooling", "transforms")
 
 if _typing.TYPE_CHECKING:
     from strida import fft as fft
     from strida import linalg as linalg
     from strida import nn as nn
     from strida import onnx as onnx
+    from strida import optim as optim
 
     bfloat16: _dtypes.DType
 else:

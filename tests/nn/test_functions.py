@@ -1,4 +1,4 @@
-"""Each function of `sd.nn` beside PyTorch's, on every device."""
+"""Each function of `sd.nn` and its gradient beside PyTorch's, on every device."""
 
 import numpy as np
 import pytest
@@ -12,13 +12,26 @@ RNG = np.random.default_rng(0)
 
 
 def normal(*shape):
-    return RNG.normal(size=shape).astype(np.float32)
+    return np.asarray(RNG.normal(size=shape), np.float32)
 
 
 def check(device, ours, theirs, *arrays):
     result = ours(*(sd.asarray(array, device=device) for array in arrays))
     assert result.device is device
-    assert_same([result], [theirs(*map(torch.tensor, arrays)).numpy()], slack=2)
+    leaves = [torch.tensor(array, requires_grad=array.dtype.kind == "f") for array in arrays]
+    expected = theirs(*leaves)
+    assert_same([result], [expected.detach()], slack=2)
+
+    dy, floats = normal(*result.shape), [x for x in leaves if x.requires_grad]
+
+    def gradients(dy, *given):
+        others = given[len(floats) :]
+        return sd.vjp(lambda *primals: ours(*primals, *others), *given[: len(floats)])[1](dy)
+
+    wanted = torch.autograd.grad(expected, floats, torch.tensor(dy))
+    for each in (gradients, sd.jit(gradients)):
+        found = each(*(sd.asarray(array, device=device) for array in (dy, *arrays)))
+        assert_same(found, wanted, slack=4)
 
 
 X = normal(2, 4, 7, 9)
@@ -50,8 +63,12 @@ def test_cross_entropy(device):
     logits, labels = normal(5, 7), np.array([0, 6, 2, 2, 1])
     check(device, sd.nn.cross_entropy, functional.cross_entropy, logits, labels)
     for label in (-1, 7):
-        with pytest.raises(sd.BoundsError):
-            sd.nn.cross_entropy(logits[:1], [label])
+        gradient = sd.grad(sd.nn.cross_entropy)
+        for call in (sd.nn.cross_entropy, gradient, sd.jit(gradient)):
+            with pytest.raises(
+                sd.BoundsError, match=f"label {label} is out of range: .* 7 classes"
+            ):
+                call(sd.asarray(logits[:2], device=device), sd.asarray([1, label], device=device))
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -61,6 +78,37 @@ def test_batch_norm(training):
     y, running = sd.nn.batch_norm(*arrays, training=training, momentum=0.3)
     expected = functional.batch_norm(*tensors, training=training, momentum=0.3)
     assert_same([y, *running], [expected, *tensors[1:3]], slack=2)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_by_its_input_and_weights(training, device):
+    mean, var = normal(4), normal(4) ** 2
+
+    def ours(x, *affine):
+        running = (sd.asarray(each, device=device) for each in (mean, var))
+        return sd.nn.batch_norm(x, *running, *affine, training=training)[0]
+
+    def theirs(x, *affine):
+        return functional.batch_norm(x, torch.tensor(mean), torch.tensor(var), *affine, training)
+
+    check(device, ours, theirs, X + 3, normal(4), normal(4))
+
+
+def test_second_derivatives_through_convolution_and_batch_norm():
+    arrays = [X.astype("f8"), normal(3, 4, 3, 3).astype("f8")]
+
+    def ours(x, w):
+        y = sd.nn.conv(x, w, stride=2, padding=1)
+        return sd.sum(sd.nn.batch_norm(y, np.zeros(3), np.ones(3), training=True)[0] ** 3)
+
+    def penalty(x, w):
+        return sum(sd.sum(each**2) for each in sd.grad(ours, (0, 1))(x, w))
+
+    leaves = [torch.tensor(array, requires_grad=True) for array in arrays]
+    y = functional.batch_norm(functional.conv2d(*leaves, None, 2, 1), None, None, training=True)
+    first = torch.autograd.grad((y**3).sum(), leaves, create_graph=True)
+    expected = torch.autograd.grad(sum((each**2).sum() for each in first), leaves)
+    assert_same(sd.jit(sd.grad(penalty, (0, 1)))(*arrays), expected, slack=100)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -8,6 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
+from strida.core.errors import ModelError
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
@@ -22,3 +24,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)
+
+
+@contextmanager
+def saving(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """`replacing`, for a model, a program or a checkpoint."""
+    try:
+        with replacing(Path(path)) as file:
+            yield file
+    except OSError as error:
+        raise ModelError(f"cannot write {path}: {error.strerror}") from None

@@ -4,9 +4,17 @@ from strida.nn.activations import gelu, log_softmax, relu, sigmoid, softmax
 from strida.nn.layers import conv, conv_transpose, linear
 from strida.nn.losses import cross_entropy
 from strida.nn.normalisation import batch_norm, layer_norm
+from strida.nn.randomness import (
+    dropout,
+    kaiming_normal,
+    kaiming_uniform,
+    xavier_normal,
+    xavier_uniform,
+)
 from strida.nn.resizing import resize
 
 __all__ = [
-    "batch_norm", "conv", "conv_transpose", "cross_entropy", "gelu", "layer_norm", "linear",
-    "log_softmax", "relu", "resize", "sigmoid", "softmax",
+    "batch_norm", "conv", "conv_transpose", "cross_entropy", "dropout", "gelu", "kaiming_normal",
+    "kaiming_uniform", "layer_norm", "linear", "log_softmax", "relu", "resize", "sigmoid",
+    "softmax", "xavier_normal", "xavier_uniform",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ from typing import Any
 
 from strida.array.arithmetic import where
 from strida.array.creation import arange
-from strida.array.indexing import take
+from strida.array.dispatch import emit
 from strida.array.tensor import Tensor
 from strida.core import dtypes
 from strida.core.errors import ShapeError
@@ -22,7 +22,7 @@ def cross_entropy(logits: Any, labels: Any) -> Tensor:
         )
     count = logits.shape[1]
     classes = arange(count, device=logits._peer_device)
-    # Looking the labels up refuses those out of range. A negative one must not count from the end.
-    checked = take(classes, where(labels < 0, count, labels.astype(dtypes.INT64)))
+    flat = labels.astype(dtypes.INT64).reshape(-1)
+    checked = emit("check_labels", [flat], (count,)).reshape(labels.shape)
     is_label = checked[:, None] == classes.reshape(count, *[1] * (logits.ndim - 2))
     return where(is_label, -log_softmax(logits, 1), 0).sum(1).mean()

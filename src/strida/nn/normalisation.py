@@ -61,7 +61,7 @@ def batch_norm(
         return (
             None
             if vector is None
-            else cast(vector, wide.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
+            else cast(vector, wide.dtype).reshape(shapes.with_extent((1,) * x.ndim, axis, -1))
         )
 
     if not training:
@@ -71,8 +71,14 @@ def batch_norm(
     count = x.size // max(x.shape[axis], 1)
     if count < 2:
         raise ShapeError(f"training needs more than one value for each channel, but x is {x.shape}")
-    own_mean, centred, own_var = moments(wide, shapes.other_axes([axis], x.ndim))
-    y = _affine(centred, _affine(1 / sqrt(own_var + eps), along(weight), None), along(bias))
+    axes = shapes.other_axes([axis], x.ndim)
+    own_mean = wide.mean(axes, keepdims=True)
+    # The gradient reaches the mean through `drift`, which is zero, and not through each centred
+    # value. That leaves the backward pass one fold of x fewer.
+    centred, drift = wide - stop_gradient(own_mean), own_mean - stop_gradient(own_mean)
+    own_var = (centred * centred).mean(axes, keepdims=True) - drift * drift
+    scale = _affine(1 / sqrt(own_var + eps), along(weight), None)
+    y = _affine(centred, scale, _affine(-drift * scale, None, along(bias)))
 
     def moved(running: Tensor, toward: Tensor) -> Tensor:
         return cast(

@@ -1,4 +1,4 @@
-"""A model in plain Python values, which hold nothing of the file that it came from."""
+"""A model in plain Python values."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -90,6 +90,7 @@ class Description(NamedTuple):
     metadata: ModelMetadata
     opsets: dict[str, int]
     missing: list[str]  # The operators, attributes and types that it needs and strida lacks.
+    skeleton: bytes  # See skeleton.py.
 
 
 def refuse(missing: list[str]) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from strida.array.creation import asarray
 from strida.array.devices import CPU, as_device
 from strida.array.on_device import common_device
@@ -15,9 +17,12 @@ from strida.array.tensor import Tensor, as_tensor
 from strida.core import dtypes
 from strida.core.device import Device
 from strida.core.errors import ArgumentError, DTypeError, ModelError, ShapeError, blame
+from strida.core.files import saving
+from strida.core.pool_config import as_size
 from strida.graph.profile import Profile
-from strida.onnx import reading
+from strida.onnx import reading, skeleton
 from strida.onnx.description import Description, Graph, ModelMetadata, NodeArg, refuse
+from strida.onnx.editing import Editor
 from strida.onnx.feeds import checked_feeds
 from strida.onnx.profiling import Profiler
 from strida.onnx.runner import UNWATCHED, Runner, Values, Watcher
@@ -52,7 +57,7 @@ class Model:
 
     def __init__(self, description: Description, tune: bool = False) -> None:
         refuse(description.missing)
-        self._description, self._graph = description, description.graph
+        self._description, self._graph, self._tune = description, description.graph, tune
         self._runner = functools.lru_cache(REMEMBERED_RUNNERS)(
             functools.partial(Runner, self._graph, tune=tune)
         )
@@ -78,12 +83,7 @@ class Model:
 
     def apply(self, params: Mapping[str, Any], feeds: Mapping[str, Any]) -> list[Any]:
         """The outputs. Weights that `params` leaves out are the ones that were loaded."""
-        if not isinstance(params, Mapping):
-            raise DTypeError(
-                f"params must be a dict of weights, or {{}} for none, not {params!r:.40}"
-            )
-        values = checked_feeds(self._graph, feeds)
-        values |= {name: self._checked_weight(name, w) for name, w in params.items()}
+        values = checked_feeds(self._graph, feeds) | self._checked_weights(params)
         concrete = [x for x in trees.flatten(values)[0] if not isinstance(x, Symbolic)]
         results, structure = trees.flatten(self._run(values, None, common_device(concrete)))
         return list(trees.unflatten(structure, map(_own, results)))
@@ -93,6 +93,32 @@ class Model:
         profiler = Profiler()
         self._run(checked_feeds(self._graph, feeds), None, as_device(device), profiler)
         return profiler.profile()
+
+    def replace_head(self, n: int, *, seed: Any = 0) -> "Model":
+        """A new model, in which the last linear layer before the first output has n fresh ones."""
+        with blame("replace_head"):
+            editor = self._editor()
+            editor.replace_head(as_size(n, "n"), seed)
+            return Model(described(editor.content()), self._tune)
+
+    def save(self, path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) -> None:
+        """Write the same graph with these weights, by default `self.params`, as one ONNX file."""
+        with blame("save"):
+            weights = self._checked_weights(self.params if params is None else params)
+            constants = self._graph.constants | {name: np.asarray(w) for name, w in weights.items()}
+            content = skeleton.filled(reading.parse(self._description.skeleton), constants)
+            with saving(path) as file:
+                file.write(content)
+
+    def _editor(self) -> Editor:
+        return Editor(reading.parse(self._description.skeleton), dict(self._graph.constants))
+
+    def _checked_weights(self, params: Mapping[str, Any]) -> dict[str, Tensor]:
+        if not isinstance(params, Mapping):
+            raise DTypeError(
+                f"params must be a dict of weights, or {{}} for none, not {params!r:.40}"
+            )
+        return {name: self._checked_weight(name, w) for name, w in params.items()}
 
     def _checked_weight(self, name: str, value: Any) -> Tensor:
         if name not in self._graph.constants:
@@ -138,8 +164,21 @@ def _weights_read(graph: Graph, outer: Graph | None = None) -> Iterator[str]:
             yield from _weights_read(subgraph, outer or graph)
 
 
-def load(path_or_bytes: Any, *, outputs: Sequence[str] | None = None, tune: bool = False) -> Model:
-    """Read an ONNX model. With `outputs`, it ends at the values of those names."""
-    return Model(
-        described(path_or_bytes, [outputs] if isinstance(outputs, str) else outputs), bool(tune)
-    )
+def load(
+    path_or_bytes: Any,
+    *,
+    outputs: Sequence[str] | None = None,
+    tune: bool = False,
+    any_batch: bool = False,
+) -> Model:
+    """Read an ONNX model. With `outputs`, it ends at the values of those names.
+
+    `any_batch` opens the first extent of a model that was exported for one batch size.
+    """
+    names = [outputs] if isinstance(outputs, str) else outputs
+    model = Model(described(path_or_bytes, names), bool(tune))
+    if not any_batch:
+        return model
+    editor = model._editor()
+    editor.open_batch()
+    return Model(described(editor.content()), bool(tune))

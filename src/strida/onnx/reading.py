@@ -14,7 +14,7 @@ from strida.core.errors import ModelError
 from strida.core.onnx_types import CODES, NAMES
 from strida.core.spec import Spec
 from strida.graph.frozen import freeze
-from strida.onnx import operators, tensors
+from strida.onnx import operators, skeleton, tensors
 from strida.onnx.description import Description, Graph, ModelMetadata, Node, NodeArg, refuse
 from strida.onnx.messages import proto as messages
 from strida.onnx.rewrites import rewritten
@@ -40,7 +40,7 @@ def parse(content: bytes) -> Any:
 
 
 def describe(model: Any, path: Path | None, outputs: Sequence[str] | None = None) -> Description:
-    """With `outputs`, only what those values need has to be supported."""
+    """It uses up the model. With `outputs`, only what those values need has to be supported."""
     reader, opsets = _Reader(model.functions, path), _opsets(model)
     if opsets.get("", 0) > NEWEST_OPSET:
         raise ModelError(f"it has opset {opsets['']}, and the newest known is {NEWEST_OPSET}")
@@ -52,10 +52,14 @@ def describe(model: Any, path: Path | None, outputs: Sequence[str] | None = None
         raise ModelError(f"nothing in it makes the values {list(graph.captures)}, which it reads")
     if outputs is not None:
         graph = _cut(graph, outputs, [*model.graph.value_info, *model.graph.output])
+        skeleton.cut(model.graph, outputs)
     properties = {entry.key: entry.value for entry in model.metadata_props}
     texts = model.producer_name, model.graph.name, model.domain, model.doc_string
     metadata = ModelMetadata(*texts, model.graph.doc_string, model.model_version, properties)
-    return Description(graph, metadata, opsets, reader.missing(graph))
+    missing = reader.missing(graph)
+    return Description(
+        graph, metadata, opsets, missing, b"" if missing else skeleton.stripped(model, path)
+    )
 
 
 def expansion(node: Node, inputs: Sequence[Spec | None]) -> Graph:

@@ -1,0 +1,144 @@
+"""Nested dicts, lists and tuples in a safetensors file. docs/training.md describes the format."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from strida.array.creation import asarray
+from strida.array.tensor import Tensor, as_tensor
+from strida.core import dtypes
+from strida.core.dtypes import Array
+from strida.core.errors import DTypeError, ModelError, blame
+from strida.core.files import saving
+from strida.transforms import trees
+
+__all__ = ["load_checkpoint", "save_checkpoint"]
+
+VERSION = "1"
+VERSION_KEY, TREE_KEY = "strida.version", "strida.tree"
+PLAIN = (bool, int, float, str, type(None))
+SEQUENCES = {"list": list, "tuple": tuple}
+MOST_LISTED_FAULTS = 5
+
+
+def save_checkpoint(path: str | os.PathLike[str], tree: Any) -> None:
+    """Arrays, numbers, strings and None in any nesting. A failure leaves an older file whole."""
+    import safetensors.numpy  # Here, to keep it out of the time that `import strida` takes.
+
+    with blame("save_checkpoint"):
+        leaves, structure = trees.flatten(tree)
+        arrays: dict[str, Array] = {}
+        outline = _outline(structure, iter(leaves), (), arrays)
+        metadata = {VERSION_KEY: VERSION, TREE_KEY: json.dumps(outline)}
+        with saving(path) as file:
+            file.write(safetensors.numpy.save(arrays, metadata))
+
+
+def _outline(structure: Any, leaves: Any, keys: tuple[Any, ...], arrays: dict[str, Array]) -> Any:
+    """The tree as JSON values, with the name of each array that this adds to `arrays`."""
+    name = "/".join(map(str, keys))
+    if structure is None:
+        return _leaf(next(leaves), name or "array", arrays)
+    kind, own, children = structure
+    if odd := [key for key in own or () if type(key) not in PLAIN]:
+        raise DTypeError(
+            f"keys must be strings or numbers, but {name or 'the dict'} has {odd[0]!r}"
+        )
+    pairs = zip(own or range(len(children)), children, strict=True)
+    items = [[key, _outline(child, leaves, (*keys, key), arrays)] for key, child in pairs]
+    if own is not None:
+        return {"dict": items}
+    return {"list" if issubclass(kind, list) else "tuple": [item for _, item in items]}
+
+
+def _leaf(leaf: Any, name: str, arrays: dict[str, Array]) -> Any:
+    if type(leaf) in PLAIN:
+        return leaf
+    if not trees.is_array(leaf):
+        raise DTypeError(f"{name} is a {type(leaf).__name__}, which a checkpoint cannot hold")
+    with blame(name):
+        array = np.asarray(as_tensor(leaf), order="C")
+    if array.dtype == np.complex128:
+        raise DTypeError(f"{name} is complex128, which safetensors cannot hold")
+    name = name.encode(errors="backslashreplace").decode()
+    while name in arrays or name == "__metadata__":  # As after {"a/b": x, "a": {"b": y}}.
+        name += "'"
+    arrays[name] = array
+    return {"array": name}
+
+
+def load_checkpoint(path: str | os.PathLike[str], like: Any = None) -> Any:
+    """The tree, with tensors for its arrays. Any other safetensors file gives a flat dict.
+
+    With `like`, the file must have that tree's keys, shapes and types, and the result takes its
+    containers, order and devices.
+    """
+    with blame(str(path)):
+        tree = _read(Path(path))
+        return tree if like is None else _fitted(tree, like)
+
+
+def _read(path: Path) -> Any:
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                dtypes.bfloat16()  # NumPy knows the type only from then on.
+            arrays = {name: asarray(file.get_tensor(name)) for name in names}
+    except OSError as error:
+        raise ModelError(f"it cannot be read: {error}") from None
+    except (safetensors.SafetensorError, AttributeError, TypeError) as error:
+        raise ModelError(f"it is cut short, damaged, or not a checkpoint ({error})") from None
+    if VERSION_KEY not in metadata:
+        return arrays
+    if metadata[VERSION_KEY] != VERSION:
+        raise ModelError(f"it has format {metadata[VERSION_KEY]!r}, so it needs a newer strida")
+    try:
+        return _rebuilt(json.loads(metadata[TREE_KEY]), arrays)
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise ModelError(f"its outline is damaged ({error!r})") from None
+
+
+def _rebuilt(outline: Any, arrays: dict[str, Tensor]) -> Any:
+    if type(outline) in PLAIN:
+        return outline
+    ((kind, content),) = outline.items()
+    if kind == "array":
+        return arrays[content]
+    if kind == "dict":
+        return {key: _rebuilt(child, arrays) for key, child in content}
+    return SEQUENCES[kind](_rebuilt(child, arrays) for child in content)
+
+
+def _by_path(tree: Any) -> dict[str, Any]:
+    leaves, structure = trees.flatten(tree)
+    return dict(zip(trees.paths(structure, "tree"), leaves, strict=True))
+
+
+def _kind(leaf: Any) -> str:
+    return f"{(x := as_tensor(leaf)).dtype} {x.shape}" if trees.is_array(leaf) else "no array"
+
+
+def _fitted(tree: Any, like: Any) -> Any:
+    found, wanted = _by_path(tree), _by_path(like)
+    faults = [f"it lacks {path}" for path in wanted if path not in found]
+    faults += [f"it also has {path}" for path in found if path not in wanted]
+    faults += [
+        f"{path} is {_kind(found[path])}, but should be {_kind(leaf)}"
+        for path, leaf in wanted.items()
+        if path in found and _kind(found[path]) != _kind(leaf)
+    ]
+    if faults:
+        more = len(faults) - MOST_LISTED_FAULTS
+        listed = "; ".join(faults[:MOST_LISTED_FAULTS]) + (f"; and {more} more" if more > 0 else "")
+        raise ModelError(f"the checkpoint does not fit: {listed}")
+    leaves = (
+        asarray(found[path], device=leaf.device) if isinstance(leaf, Tensor) else found[path]
+        for path, leaf in wanted.items()
+    )
+    return trees.unflatten(trees.flatten(like)[1], leaves)

@@ -1,0 +1,153 @@
+"""Changes to a parsed skeleton and its constants: a new last layer, and an open batch size."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from strida.core.dtypes import Array
+from strida.core.errors import ModelError
+from strida.nn.randomness import kaiming_uniform
+from strida.onnx import skeleton
+
+LINEAR = ("Conv", "Gemm", "MatMul")
+# What may follow the last layer, since it works for any number of classes.
+INDIFFERENT = frozenset([
+    "ArgMax", "AveragePool", "Cast", "Concat", "Dropout", "Flatten", "Gather", "GlobalAveragePool",
+    "GlobalMaxPool", "Identity", "LogSoftmax", "MaxPool", "ReduceMax", "ReduceMean", "Relu",
+    "Resize", "Shape", "Sigmoid", "Slice", "Softmax", "Squeeze", "Tanh", "Transpose", "Unsqueeze",
+])  # fmt: skip
+HEAD_GAIN = 3**-0.5  # As in a new layer of PyTorch's: within 1 / sqrt(inputs) of zero.
+
+
+def _attribute(node: Any, name: str) -> int:
+    return next((each.i for each in node.attribute if each.name == name), 0)
+
+
+class Editor:
+    def __init__(self, model: Any, constants: dict[str, Array]) -> None:
+        self.model, self.graph, self.constants = model, model.graph, constants
+        self.makers = {name: node for node in self.graph.node for name in node.output}
+
+    def content(self) -> bytes:
+        del self.graph.value_info[:]  # Its shapes are out of date.
+        skeleton.cut(self.graph, [y.name for y in self.graph.output], keeps_inputs=True)
+        return skeleton.filled(self.model, self.constants)
+
+    def _constant(self, name: str) -> Array | None:
+        """Exporters pass a constant that is used twice through Identity nodes."""
+        while name in self.makers and self.makers[name].op_type == "Identity":
+            name = self.makers[name].input[0]
+        return self.constants.get(name)
+
+    def _set_input(self, node: Any, position: int, value: Array) -> None:
+        """It keeps its name, unless another node shares it."""
+        name = node.input[position]
+        if (
+            name not in self.constants
+            or sum(name in skeleton.reads(n) for n in self.graph.node) > 1
+        ):
+            fresh = (f"{node.input[position]}_{n}" for n in itertools.count(1))
+            name = next(
+                each for each in fresh if each not in self.constants and each not in self.makers
+            )
+            node.input[position] = name
+            self.graph.initializer.add(name=name)
+        skeleton.keep_only(self.graph.input, lambda x: x.name != name)
+        self.model.ir_version = max(self.model.ir_version, 4)  # Before, each had to be an input.
+        self.constants[name] = value
+
+    def _downstream(self, names: set[str]) -> list[Any]:
+        """The nodes that depend on these values, which this adds their results to."""
+        found = []
+        for node in self.graph.node:
+            if not names.isdisjoint(skeleton.reads(node)):
+                found.append(node)
+                names.update(node.output)
+        return found
+
+    def _last_linear_layer(self) -> Any:
+        needed = {self.graph.output[0].name}
+        for node in reversed(self.graph.node):
+            if needed.isdisjoint(node.output):
+                continue
+            if node.op_type in LINEAR:
+                weights = self._constant(node.input[1])
+                if weights is None or weights.ndim < 2 or _attribute(node, "group") > 1:
+                    raise ModelError(
+                        f"its last {node.op_type} node has no plain weights of its own"
+                    )
+                return node
+            needed |= skeleton.reads(node)
+        raise ModelError(f"no {', '.join(LINEAR)} node leads to its first output")
+
+    def replace_head(self, count: int, seed: Any) -> None:
+        head = self._last_linear_layer()
+        old = self._constant(head.input[1])
+        assert old is not None
+        is_transposed = head.op_type != "Conv" and not _attribute(head, "transB")
+        classes, *inputs = old.T.shape if is_transposed else old.shape
+        fresh = np.asarray(
+            kaiming_uniform((count, *inputs), seed=seed, gain=HEAD_GAIN, dtype=old.dtype)
+        )
+        self._set_input(head, 1, fresh.T if is_transposed else fresh)
+        if len(head.input) > 2 and head.input[2]:
+            self._set_input(head, 2, np.zeros(count, old.dtype))
+        changed = set(head.output)
+        for node in self._downstream(changed):
+            self._follow_head(node, changed, classes, count)
+        for y in self.graph.output:
+            dims = y.type.tensor_type.shape.dim if y.name in changed else ()
+            sizes = _with_count(
+                [dim.dim_value for dim in dims], classes, count, head.op_type == "Conv"
+            )
+            for dim, size in zip(dims, sizes, strict=True):
+                if size != dim.dim_value:
+                    dim.dim_value = size
+
+    def _follow_head(self, node: Any, changed: set[str], classes: int, count: int) -> None:
+        others = [
+            (n, self._constant(name)) for n, name in enumerate(node.input) if name not in changed
+        ]
+        position, value = others[0] if others else (0, None)
+        if node.op_type == "Reshape":
+            if value is not None:
+                self._set_input(
+                    node, position, np.array(_with_count(value.tolist(), classes, count, True))
+                )
+        elif node.op_type == "Add" and value is not None and value.size == classes:
+            shape = _with_count(list(value.shape or (1,)), classes, count, False)
+            self._set_input(node, position, np.zeros(shape, value.dtype))
+        elif node.op_type not in INDIFFERENT and (value is None or value.size > 1):
+            raise ModelError(
+                f"its last linear layer is followed by {node.op_type}, which may depend on the "
+                f"{classes} classes; end the model before that, with "
+                f"load(..., outputs=[{node.input[0]!r}])"
+            )
+
+    def open_batch(self) -> None:
+        inputs = [x for x in self.graph.input if x.name not in self.constants]
+        firsts = [dim for x in inputs for dim in x.type.tensor_type.shape.dim[:1]]
+        batch = firsts[0].dim_value if firsts else 0
+        if batch <= 0:
+            return
+        batched = {x.name for x in inputs}
+        for node in self._downstream(batched):
+            shape = self._constant(node.input[-1]) if node.op_type == "Reshape" else None
+            if shape is not None and shape[:1].tolist() == [batch]:
+                # -1 takes what is left over, and 0 the input's own extent.
+                self._set_input(node, 1, np.array([0 if -1 in shape else -1, *shape[1:]]))
+                skeleton.keep_only(node.attribute, lambda each: each.name != "allowzero")
+        for dim in (
+            *firsts,
+            *(d for y in self.graph.output for d in y.type.tensor_type.shape.dim[:1]),
+        ):
+            if dim.dim_value == batch:
+                dim.dim_param = "batch"
+
+
+def _with_count(shape: list[int], old: int, new: int, prefers_channels: bool) -> list[int]:
+    """The classes are the last extent that equals their number, or else the channels."""
+    places = [n for n, size in enumerate(shape) if size == old]
+    place = 1 if prefers_channels and 1 in places else max(places, default=None)
+    return [new if n == place else size for n, size in enumerate(shape)]

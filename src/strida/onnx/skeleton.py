@@ -1,0 +1,94 @@
+"""A model's file without its weights, which is kept so that the model can be written again."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from strida.core.dtypes import Array
+from strida.core.errors import ModelError
+from strida.core.onnx_types import code_of
+from strida.onnx import tensors
+from strida.onnx.messages import proto
+
+MOST_BYTES = 2**31 - 1  # Protobuf's limit.
+TENSOR_BYTES = 512  # Room for what describes one.
+
+
+def constant_nodes(graph: Any) -> dict[str, Any]:
+    plain = (node for node in graph.node if node.domain in ("", "ai.onnx") and node.output)
+    return {node.output[0]: node for node in plain if node.op_type == "Constant"}
+
+
+def _with_inner(nodes: Iterable[Any]) -> Iterator[Any]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _with_inner(attribute.g.node)
+
+
+def reads(node: Any) -> set[str]:
+    """With all that its subgraphs read."""
+    every = list(_with_inner([node]))
+    passed_on = [y.name for each in every for a in each.attribute for y in a.g.output]
+    return {*(name for each in every for name in each.input), *passed_on} - {""}
+
+
+def keep_only(items: Any, is_kept: Any) -> None:
+    for position in reversed(range(len(items))):
+        if not is_kept(items[position]):
+            del items[position]
+
+
+def cut(graph: Any, outputs: Iterable[str], keeps_inputs: bool = False) -> None:
+    """End the graph at these values, and drop all that they do not need."""
+    known = {info.name: info for info in (*graph.value_info, *graph.input, *graph.output)}
+    ends = [known.get(name) or proto.ValueInfoProto(name=name) for name in outputs]
+    makers = {name: node for node in graph.node for name in node.output}
+    needed, waiting = set(), [x.name for x in (*ends, *(graph.input if keeps_inputs else ()))]
+    while waiting:
+        if (name := waiting.pop()) not in needed:
+            needed.add(name)
+            waiting += reads(makers[name]) if name in makers else ()
+    del graph.output[:]
+    graph.output.extend(ends)
+    keep_only(graph.node, lambda node: not needed.isdisjoint(node.output))
+    for items in (graph.input, graph.initializer, graph.value_info):
+        keep_only(items, lambda item: item.name in needed)
+    keep_only(graph.sparse_initializer, lambda sparse: sparse.values.name in needed)
+
+
+def tensor_of(name: str, array: Array) -> Any:
+    code = code_of(array.dtype)
+    return proto.TensorProto(name=name, dims=array.shape, data_type=code, raw_data=array.tobytes())
+
+
+def stripped(model: Any, path: Path | None) -> bytes:
+    """This empties the graph's own constants. Any others that lie in other files are brought in."""
+    graph = model.graph
+    names = [each.name for each in graph.initializer]
+    names += [sparse.values.name for sparse in graph.sparse_initializer]
+    del graph.initializer[:], graph.sparse_initializer[:]
+    graph.initializer.extend(proto.TensorProto(name=name) for name in names)
+    for node in constant_nodes(graph).values():
+        del node.attribute[:]
+    bodies = [node for function in model.functions for node in function.node]
+    attributes = [a for node in _with_inner([*graph.node, *bodies]) for a in node.attribute]
+    for tensor in (each for a in attributes for each in (a.t, *a.g.initializer)):
+        if tensor.data_location == proto.TensorProto.EXTERNAL:
+            tensor.CopyFrom(tensor_of(tensor.name, tensors.array_of(tensor, path)))
+    return bytes(model.SerializeToString())
+
+
+def filled(model: Any, constants: Mapping[str, Array]) -> bytes:
+    """The whole file, from a parsed skeleton."""
+    graph = model.graph
+    names = [*(each.name for each in graph.initializer), *constant_nodes(graph)]
+    if model.ByteSize() + sum(constants[name].nbytes + TENSOR_BYTES for name in names) > MOST_BYTES:
+        raise ModelError("the weights are past the 2 GiB that one ONNX file can hold")
+    for tensor in graph.initializer:
+        tensor.CopyFrom(tensor_of(tensor.name, constants[tensor.name]))
+    for name, node in constant_nodes(graph).items():
+        node.attribute.add(
+            name="value", type=proto.AttributeProto.TENSOR, t=tensor_of(name, constants[name])
+        )
+    return bytes(model.SerializeToString())

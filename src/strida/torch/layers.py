@@ -1,0 +1,132 @@
+"""Subclasses of PyTorch's pooling layers, and the swap."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from strida.core.errors import DTypeError, StridaError
+from strida.core.pool_config import AdaptiveConfig, PoolConfig
+from strida.ops.pooling_attributes import Pooling
+from strida.torch.autograd import Pool, run
+
+TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+POOLED_AXES = {1: "L", 2: "HW", 3: "DHW"}
+
+
+def _is_plain(x: Any) -> bool:
+    """Whether it is numbers in the CPU's memory, with no tracer or transform watching."""
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or type(x) not in (torch.Tensor, nn.Parameter)
+    ):
+        return False
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return False
+    return bool(x.is_cpu and x.dtype in TYPES and x.layout == torch.strided and not x.is_nested)
+
+
+def _in_order_of_result(x: Any, operator: str, rank: int) -> Any:
+    """strida's results follow x. PyTorch's are contiguous, unless it has a channels-last kernel."""
+    if x.ndim == rank + 2 and (rank == 2 or (rank == 3 and operator == "max_pool")):
+        order = torch.channels_last if rank == 2 else torch.channels_last_3d
+        if x.is_contiguous(memory_format=order):
+            return x
+    return x.contiguous()
+
+
+def _per_axis(option: Any, rank: int) -> tuple[Any, ...]:
+    values = tuple(option) if isinstance(option, tuple | list) else (option,)
+    return values * rank if len(values) == 1 else values
+
+
+@functools.lru_cache(1024)
+def _sliding(
+    reducer: str, layout: str, window: Any, counts_padding: bool, **options: Any
+) -> Pooling:
+    config = PoolConfig(window, layout=layout, **options)
+    return Pooling(reducer, config, count_include_pad=counts_padding)
+
+
+class _Accelerated:
+    """A layer's options are read at each call, since PyTorch lets them change."""
+
+    def forward(self: Any, input: Any) -> Any:
+        original = super().forward  # type: ignore[misc]
+        operator, rank = OPERATORS[self._original()]
+        if not (_is_plain(input) and _matches(self) and input.ndim - rank in (1, 2)):
+            return original(input)
+        if rank == 3 and torch.is_autocast_enabled("cpu"):  # Which would widen the type first.
+            return original(input)
+        x = _in_order_of_result(input, operator, rank)
+        try:
+            pooling = self._pooling(operator, rank, x.shape)
+            if x.requires_grad and torch.is_grad_enabled():
+                return Pool.apply(x, operator, pooling, original)
+            return run(operator, [x], pooling)[0]
+        except StridaError as error:
+            if not isinstance(error, ValueError | TypeError):
+                raise
+        return original(input)  # It has its own error for this shape, or its own answer.
+
+    def _original(self) -> Any:
+        return next(kind for kind in type(self).__mro__ if kind in OPERATORS)
+
+    def _pooling(self: Any, operator: str, rank: int, shape: tuple[int, ...]) -> Pooling:
+        layout = ("NC" + POOLED_AXES[rank])[-len(shape) :]
+        reducer = operator.removesuffix("_pool").removeprefix("adaptive_")
+        if operator.startswith("adaptive"):
+            pairs = zip(_per_axis(self.output_size, rank), shape[-rank:], strict=False)
+            sizes = [size if wanted is None else wanted for wanted, size in pairs]
+            return Pooling(reducer, AdaptiveConfig.of(sizes, layout))
+        return _sliding(
+            reducer,
+            layout,
+            _per_axis(self.kernel_size, rank),
+            bool(getattr(self, "count_include_pad", False)),
+            stride=_per_axis(self.stride or self.kernel_size, rank),
+            padding=_per_axis(self.padding, rank),
+            dilation=_per_axis(getattr(self, "dilation", 1), rank),
+            ceil_mode=bool(self.ceil_mode),
+        )
+
+    def __prepare_scriptable__(self) -> Any:
+        """TorchScript cannot call strida, so it gets PyTorch's layer."""
+        plain = copy.copy(self)
+        plain.__class__ = self._original()
+        return plain
+
+
+# For each of PyTorch's layers, strida's operator and the number of pooled axes.
+OPERATORS = {
+    getattr(nn, f"{prefix}Pool{rank}d"): (operator, rank)
+    for prefix, operator in {
+        "Max": "max_pool",
+        "Avg": "avg_pool",
+        "AdaptiveMax": "adaptive_max_pool",
+        "AdaptiveAvg": "adaptive_avg_pool",
+    }.items()
+    for rank in POOLED_AXES
+}
+SUBCLASSES = {
+    kind: type(kind.__name__, (_Accelerated, kind), {"__module__": __name__}) for kind in OPERATORS
+}
+globals().update({kind.__name__: kind for kind in SUBCLASSES.values()})  # For pickle to find.
+
+
+def _matches(layer: Any) -> bool:
+    options = vars(layer)
+    return not options.get("return_indices") and options.get("divisor_override") is None
+
+
+def accelerate(module: Any) -> Any:
+    """Have strida compute the module's pooling layers. It is changed in place, and returned."""
+    if not isinstance(module, nn.Module):
+        raise DTypeError(f"accelerate: it takes a torch.nn.Module, not a {type(module).__name__}")
+    for layer in module.modules():
+        if type(layer) in SUBCLASSES and _matches(layer):
+            layer.__class__ = SUBCLASSES[type(layer)]  # Which keeps its hooks and its place.
+    return module

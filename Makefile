@@ -9,7 +9,7 @@ EMULATION_TOOLS := qemu-aarch64 aarch64-linux-gnu-as aarch64-linux-gnu-ld
 EMULATION_PACKAGES := qemu-user binutils-aarch64-linux-gnu
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: run test models lint bench emulator
+.PHONY: run test models fuzz lint bench emulator
 .PRECIOUS: $(VENV)/with-%
 
 run: $(VENV)/with-examples
@@ -21,6 +21,10 @@ test: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND)) emulator
 
 models: $(VENV)/with-models
 	$(BIN)/pytest -q -m "" tests/onnx/test_real_models.py tests/onnx/test_editing.py $(ARGS)
+
+fuzz: $(VENV)/with-dev
+	$(BIN)/python -m tests.support.fuzzing programs $(ARGS)
+	$(BIN)/python -m tests.support.fuzzing onnx $(ARGS)
 
 lint: $(VENV)/with-dev
 	$(BIN)/ruff check .

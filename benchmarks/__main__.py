@@ -20,6 +20,7 @@ from benchmarks import (
     scaling,
     sessions,
     training,
+    volumes,
 )
 from benchmarks.checks import Mismatch
 from benchmarks.options import Options
@@ -39,6 +40,7 @@ SUITES = {
     "sessions": sessions.run,
     "training": training.run,
     "accelerate": training.run_accelerated,
+    "volumes": volumes.run,
 }
 
 

@@ -59,11 +59,11 @@ class Pair(NamedTuple):
 
 
 def test_like_gives_its_containers_and_devices(tmp_path, device):
-    sd.save_checkpoint(tmp_path / "c", {"b": Pair(GRID, 4), "a": 1})
+    sd.save_checkpoint(tmp_path / "c", {"b": Pair(GRID, 4), "a": [0.5, 0.25]})
     loaded = sd.load_checkpoint(
-        tmp_path / "c", {"a": 0, "b": Pair(sd.asarray(GRID * 0, device=device), 0)}
+        tmp_path / "c", {"a": [], "b": Pair(sd.asarray(GRID * 0, device=device), 0)}
     )
-    assert list(loaded) == ["a", "b"] and loaded["b"].step == 4
+    assert list(loaded) == ["a", "b"] and loaded["b"].step == 4 and loaded["a"] == [0.5, 0.25]
     assert loaded["b"].w.device is device and loaded["b"].w.tolist() == GRID.tolist()
 
 

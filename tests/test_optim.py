@@ -47,6 +47,17 @@ def test_half_weights_keep_a_wide_state_and_none_is_left_alone():
     assert state["mean"]["a"].dtype == sd.float32
 
 
+def test_a_weight_that_was_frozen_starts_as_a_new_one_does():
+    optimiser, params = (
+        sd.optim.AdamW(0.1, weight_decay=0),
+        {"body": [np.ones(1)], "head": np.ones(1)},
+    )
+    state = optimiser.init(params)
+    for body in [None] * 50 + [[np.ones(1)]]:
+        params, state = optimiser.update(params, {"body": body, "head": np.ones(1)}, state)
+    assert params["body"][0].item() == pytest.approx(0.9)
+
+
 def test_a_memory_does_not_linger_among_the_subnormal_numbers():
     w, optimiser = np.ones(1, "f4"), sd.optim.SGD(0.1, 0.9)
     state = {"step": 5, "velocity": np.float32([1e-44])}
@@ -156,6 +167,7 @@ W = {"w": np.ones(3, "f4")}
         (lambda: sd.optim.SGD(-1), "SGD: lr must be a number from 0"),
         (lambda: sd.optim.AdamW(betas=(0.9, 1)), "AdamW: each of betas .* below 1"),
         (lambda: OPTIMISER.update(W, W, OPTIMISER.init(W), float("nan")), "lr must be"),
+        (lambda: OPTIMISER.update(W, W, OPTIMISER.init(W), np.ones(3)), "lr must be"),
         (lambda: OPTIMISER.update(W, {}, OPTIMISER.init(W)), r"grads must be a dict .*\['w'\]"),
         (
             lambda: OPTIMISER.update(W, {"w": np.ones(1)}, OPTIMISER.init(W)),

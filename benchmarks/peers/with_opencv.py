@@ -26,3 +26,8 @@ def shrink(image: np.ndarray, factor: int) -> Call:
     height, width = image.shape[0] // factor, image.shape[1] // factor
     out = aligned_empty((height, width, *image.shape[2:]), image.dtype)
     return lambda: cv2.resize(image, (width, height), dst=out, interpolation=cv2.INTER_AREA)
+
+
+def median(image: np.ndarray, window: int) -> Call:
+    out = aligned_empty(image.shape, image.dtype)
+    return lambda: cv2.medianBlur(image, window, dst=out)

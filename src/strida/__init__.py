@@ -32,7 +32,9 @@ from strida.checkpoints import *
 from strida.core import dtypes as _dtypes
 from strida.core.errors import *
 from strida.core.pool_config import PoolConfig as PoolConfig
+from strida.pooling.downsampling import *
 from strida.pooling.functions import *
+from strida.pooling.sorting import *
 from strida.transforms import custom as _custom
 from strida.transforms.control import *
 from strida.transforms.gradients import *
@@ -67,7 +69,17 @@ complex64 = _np.dtype("complex64")
 complex128 = _np.dtype("complex128")
 
 _SUBMODULES = ("fft", "linalg", "nn", "onnx", "optim", "torch")
-_LAYERS = ("backends", "checkpoints", "core", "export", "graph", "kernel", "pooling", "transforms")
+_LAYERS = (
+    "backends",
+    "checkpoints",
+    "chunked",
+    "core",
+    "export",
+    "graph",
+    "kernel",
+    "pooling",
+    "transforms",
+)
 
 if _typing.TYPE_CHECKING:
     from strida import fft as fft

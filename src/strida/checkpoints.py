@@ -1,5 +1,6 @@
 """Nested dicts, lists and tuples in a safetensors file. docs/training.md describes the format."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -115,30 +116,46 @@ def _rebuilt(outline: Any, arrays: dict[str, Tensor]) -> Any:
     return SEQUENCES[kind](_rebuilt(child, arrays) for child in content)
 
 
-def _by_path(tree: Any) -> dict[str, Any]:
-    leaves, structure = trees.flatten(tree)
-    return dict(zip(trees.paths(structure, "tree"), leaves, strict=True))
+def _kind(tree: Any) -> str:
+    if trees.is_array(tree):
+        return f"{(x := as_tensor(tree)).dtype} {x.shape}"
+    return f"a {type(tree).__name__}"
 
 
-def _kind(leaf: Any) -> str:
-    return f"{(x := as_tensor(leaf)).dtype} {x.shape}" if trees.is_array(leaf) else "no array"
+def _children(tree: Any) -> dict[Any, Any]:
+    """By key or position. A leaf has none."""
+    if isinstance(tree, tuple | list):
+        return dict(enumerate(tree))
+    if dataclasses.is_dataclass(tree):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return tree if isinstance(tree, dict) else {}
+
+
+def _shaped_like(tree: Any, like: Any, path: str, faults: list[str]) -> Any:
+    """A part of `like` that has no arrays, such as a list of losses, asks for nothing."""
+    if not any(map(trees.is_array, trees.flatten(like)[0])):
+        return tree
+    if trees.is_array(like) or trees.is_array(tree):
+        if _kind(tree) != _kind(like):
+            faults.append(f"{path} is {_kind(tree)}, but should be {_kind(like)}")
+            return like
+        return asarray(tree, device=like.device) if isinstance(like, Tensor) else tree
+    found, wanted = _children(tree), _children(like)
+    faults += [f"it lacks {path}[{key!r}]" for key in wanted if key not in found]
+    faults += [f"it also has {path}[{key!r}]" for key in found if key not in wanted]
+    parts = [
+        _shaped_like(found.get(key, part), part, f"{path}[{key!r}]", faults)
+        for key, part in wanted.items()
+    ]
+    keys = None if isinstance(like, tuple | list) else tuple(wanted)
+    return trees.unflatten((type(like), keys, (None,) * len(parts)), parts)
 
 
 def _fitted(tree: Any, like: Any) -> Any:
-    found, wanted = _by_path(tree), _by_path(like)
-    faults = [f"it lacks {path}" for path in wanted if path not in found]
-    faults += [f"it also has {path}" for path in found if path not in wanted]
-    faults += [
-        f"{path} is {_kind(found[path])}, but should be {_kind(leaf)}"
-        for path, leaf in wanted.items()
-        if path in found and _kind(found[path]) != _kind(leaf)
-    ]
+    faults: list[str] = []
+    result = _shaped_like(tree, like, "tree", faults)
     if faults:
         more = len(faults) - MOST_LISTED_FAULTS
         listed = "; ".join(faults[:MOST_LISTED_FAULTS]) + (f"; and {more} more" if more > 0 else "")
         raise ModelError(f"the checkpoint does not fit: {listed}")
-    leaves = (
-        asarray(found[path], device=leaf.device) if isinstance(leaf, Tensor) else found[path]
-        for path, leaf in wanted.items()
-    )
-    return trees.unflatten(trees.flatten(like)[1], leaves)
+    return result

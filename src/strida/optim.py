@@ -3,8 +3,10 @@
 import math
 import numbers
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from strida.array.arithmetic import expm1, sqrt, where
 from strida.array.creation import zeros, zeros_like
@@ -18,6 +20,7 @@ from strida.transforms.jit import jit
 __all__ = ["SGD", "AdamW"]
 
 State = dict[str, Any]  # The count of steps, and for each of `_memories` a tree like the params.
+UPDATES = "updates"  # The memory that counts a weight's own steps. All others have its shape.
 
 
 def _check_range(name: str, value: Any, below: float = math.inf) -> None:
@@ -26,8 +29,9 @@ def _check_range(name: str, value: Any, below: float = math.inf) -> None:
         raise ArgumentError(f"{name} must be a number from 0{limit}, but got {value!r}")
 
 
+@dataclass(frozen=True)
 class _Optimiser(ABC):
-    lr: Any
+    lr: float
 
     @property
     @abstractmethod
@@ -35,69 +39,65 @@ class _Optimiser(ABC):
         """The names of what it keeps for each weight."""
 
     @abstractmethod
-    def _moved(
-        self, w: Tensor, grad: Tensor, lr: Any, step: Tensor, *memories: Tensor
-    ) -> tuple[Tensor, ...]:
-        """One weight after this step, which counts from 1, and its new memories."""
+    def _moved(self, w: Tensor, grad: Tensor, lr: Any, *memories: Tensor) -> tuple[Tensor, ...]:
+        """One weight after this step, and its new memories."""
 
     def init(self, params: Any) -> State:
         """The state before the first step. For the half types it is float32."""
         weights, structure = trees.flatten(params)
         state: State = {"step": zeros((), dtype=dtypes.INT64)}
         for name in self._memories:
-            empty = [w if w is None else zeros_like(floating(w)) for w in weights]
-            state[name] = trees.unflatten(structure, empty)
+            state[name] = trees.unflatten(structure, [_blank(name, w) for w in weights])
         return state
 
     def update(self, params: Any, grads: Any, state: State, lr: Any = None) -> tuple[Any, State]:
         """New params and state. `lr` overrides the optimiser's own, and may be traced."""
         with blame(type(self).__name__):
-            if isinstance(lr, numbers.Real):
+            lr = self.lr if lr is None else lr
+            if not isinstance(lr, Tensor | np.ndarray) or lr.shape:
                 _check_range("lr", lr)
                 lr = float(lr)
-            # Its own rate is an input too, so that optimisers with other rates share a plan.
-            return _update(_Rule(self), params, grads, state, float(self.lr) if lr is None else lr)  # type: ignore[no-any-return]
+            # The rate is an input, so optimisers that differ only in that share a plan.
+            result: tuple[Any, State] = _update(replace(self, lr=0), params, grads, state, lr)
+        return result
 
 
-class _Rule:
-    """An optimiser as a static argument. It compares without its rate."""
-
-    def __init__(self, optimiser: _Optimiser) -> None:
-        self.moved, self.memories = optimiser._moved, optimiser._memories
-        self._key = type(optimiser), *(v for k, v in vars(optimiser).items() if k != "lr")
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: Any) -> bool:
-        return bool(self._key == other._key)
+def _blank(memory: str, w: Any) -> Tensor | None:
+    if w is None:
+        return None
+    return zeros((), dtype=dtypes.INT64) if memory == UPDATES else zeros_like(floating(w))
 
 
 @jit(static_argnames="rule")  # type: ignore[untyped-decorator]
-def _update(rule: _Rule, params: Any, grads: Any, state: State, lr: Any) -> tuple[Any, State]:
-    keys = ["step", *rule.memories]
-    if not isinstance(state, dict) or state.keys() != set(keys):
-        raise ArgumentError(f"the state must be a dict with the keys {keys}, as `init` gives it")
+def _update(rule: _Optimiser, params: Any, grads: Any, state: State, lr: Any) -> tuple[Any, State]:
+    names = rule._memories
+    if not isinstance(state, dict) or state.keys() != {"step", *names}:
+        raise ArgumentError(
+            f"the state must be a dict with the keys {['step', *names]}, as `init` gives it"
+        )
     weights, structure = trees.flatten(params)
-    given = {"grads": grads} | {f"state[{name!r}]": state[name] for name in rule.memories}
-    columns = [trees.leaves_like(structure, tree, role) for role, tree in given.items()]
-    step, rows = state["step"] + 1, []
+    given = {"grads": grads} | {f"state[{name!r}]": state[name] for name in names}
+    columns, rows = [trees.leaves_like(structure, tree, role) for role, tree in given.items()], []
     for path, w, grad, *memories in zip(trees.paths(structure, ""), weights, *columns, strict=True):
-        if w is None or grad is None:
-            rows.append((w, *memories))
-            continue
-        w = as_tensor(w)
-        _check_fit(path, w, dict(zip(given, (grad, *memories), strict=True)))
-        wide = floating(w)
-        rate = cast(lr, wide.dtype) if hasattr(lr, "dtype") else lr
-        moved, *memories = rule.moved(wide, cast(grad, wide.dtype), rate, step, *memories)
-        rows.append((cast(moved, w.dtype), *map(_flushed, memories)))
-    params, *kept = (trees.unflatten(structure, [row[n] for row in rows]) for n in range(len(keys)))
-    return params, dict(zip(keys, (step, *kept), strict=True))
+        if w is not None and grad is not None:
+            _check_fit(path, as_tensor(w), dict(zip(given, (grad, *memories), strict=True)))
+            wide = floating(w)
+            rate = cast(lr, wide.dtype) if hasattr(lr, "dtype") else lr
+            moved, *memories = rule._moved(
+                wide, cast(grad, wide.dtype), rate, *map(as_tensor, memories)
+            )
+            w, memories = cast(moved, as_tensor(w).dtype), list(map(_flushed, memories))
+        rows.append((w, *memories))
+    params, *kept = (
+        trees.unflatten(structure, [row[n] for row in rows]) for n in range(len(given))
+    )
+    return params, {"step": state["step"] + 1, **dict(zip(names, kept, strict=True))}
 
 
 def _flushed(memory: Tensor) -> Tensor:
     """Without a gradient it decays to a subnormal number and stays there, slowing every step."""
+    if not dtypes.is_float(memory.dtype):
+        return memory
     return where(abs(memory) < finfo(memory.dtype).smallest_normal, 0, memory)
 
 
@@ -105,7 +105,7 @@ def _check_fit(path: str, w: Tensor, others: dict[str, Any]) -> None:
     if not dtypes.is_float(w.dtype):
         raise DTypeError(f"params{path} holds {w.dtype}, but only floats can be trained")
     for role, other in others.items():
-        if (shape := as_tensor(other).shape) != w.shape:
+        if UPDATES not in role and (shape := as_tensor(other).shape) != w.shape:
             raise ShapeError(f"{role}{path} has shape {shape}, but params{path} has {w.shape}")
 
 
@@ -127,17 +127,14 @@ class SGD(_Optimiser):
     def _memories(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
-    def _moved(
-        self, w: Tensor, grad: Tensor, lr: Any, step: Tensor, *memories: Tensor
-    ) -> tuple[Tensor, ...]:
+    def _moved(self, w: Tensor, grad: Tensor, lr: Any, *memories: Tensor) -> tuple[Tensor, ...]:
         if self.weight_decay:
             grad = w * float(self.weight_decay) + grad
         if not self.momentum:
             return (w - grad * lr,)
         velocity = memories[0] * float(self.momentum) + grad
-        return w - (
-            velocity * float(self.momentum) + grad if self.nesterov else velocity
-        ) * lr, velocity
+        direction = velocity * float(self.momentum) + grad if self.nesterov else velocity
+        return w - direction * lr, velocity
 
 
 @dataclass(frozen=True)
@@ -161,19 +158,19 @@ class AdamW(_Optimiser):
 
     @property
     def _memories(self) -> tuple[str, ...]:
-        return "mean", "mean_square"
+        return "mean", "mean_square", UPDATES
 
-    def _moved(
-        self, w: Tensor, grad: Tensor, lr: Any, step: Tensor, *memories: Tensor
-    ) -> tuple[Tensor, ...]:
-        (first, second), count = self.betas, astype(step, w.dtype)
+    def _moved(self, w: Tensor, grad: Tensor, lr: Any, *memories: Tensor) -> tuple[Tensor, ...]:
+        (first, second), updates = self.betas, memories[2] + 1
+        count = astype(updates, w.dtype)
         mean = memories[0] * first + grad * (1 - first)
         square = memories[1] * second + grad * grad * (1 - second)
-        # 1 - beta**step, without the cancellation.
+        # 1 - beta**count, without the cancellation.
         seen = [-expm1(count * (math.log(beta) if beta else -math.inf)) for beta in self.betas]
         spread = sqrt(square) * (1 / sqrt(seen[1])) + float(self.eps)
         return (
             w * (1 - lr * float(self.weight_decay)) - mean * (lr / seen[0]) / spread,
             mean,
             square,
+            updates,
         )

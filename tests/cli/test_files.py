@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from strida.volumes import stores
+
 X = np.arange(24, dtype=np.float32).reshape(1, 1, 4, 6)
 POOLED = np.float32([[[[7, 9, 11], [19, 21, 23]]]])
 
@@ -36,7 +38,7 @@ class MakesAFolder:
 
 def test_a_pickle_is_never_loaded(strida):
     np.save("x.npy", np.array([MakesAFolder()]), allow_pickle=True)
-    assert "Object arrays cannot be loaded" in strida.fails("pool x.npy --window 2 -o y.npy")
+    assert "it holds pickled objects" in strida.fails("pool x.npy --window 2 -o y.npy")
     assert not Path("unpickled").exists()
 
 
@@ -64,7 +66,7 @@ def test_the_report_shows_the_name_as_typed(strida):
 @pytest.mark.parametrize(
     ("outputs", "cause"),
     [
-        ("-o y.txt", "must end in one of .npy, .png"),
+        ("-o y.txt", "must end in one of .npy, .zarr"),
         ("-o absent/y.npy", "cannot write absent/y.npy: No such file"),
         ("-o folder.npy", "not a writable file"),
         ("-o y.npy --indices ./y.npy", "named for two results"),
@@ -78,11 +80,11 @@ def test_one_bad_destination_leaves_all_files_alone(strida, outputs, cause):
 
 
 def test_a_full_disk_leaves_the_earlier_result(strida, monkeypatch):
-    def save_half(file, array, allow_pickle):
-        file.write(b"half")
+    def write_half(store, box, block):
+        store.path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(np, "save", save_half)
+    monkeypatch.setattr(stores.RawFile, "_write", write_half)
     assert "cannot write y.npy: No space left" in strida.fails("pool x.npy --window 2 -o y.npy")
 
 

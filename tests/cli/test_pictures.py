@@ -21,6 +21,16 @@ LOSSLESS = [
     for channels in counts
     if suffix not in (".jpg", ".jpeg") and dtype != "bool"
 ]
+LOSSLESS += [
+    (".tif", dtype, channels)
+    for dtype in ("uint8", "uint16", "float32")
+    for channels in range(1, 6)
+]
+
+
+def read(name):
+    store = files.open_input(Path(name))
+    return store.read(store.whole)
 
 
 def assert_pools_like(strida, name, pixels):
@@ -113,7 +123,7 @@ def test_a_phone_photo_with_a_preview_is_one_picture(strida):
     photo = Image.fromarray(RGB)
     photo.save("x.jpg", "MPO", save_all=True, append_images=[photo.reduce(2)])
     photo.save("plain.jpg")
-    assert_pools_like(strida, "x.jpg", files.read(Path("plain.jpg")))
+    assert_pools_like(strida, "x.jpg", read(Path("plain.jpg")))
 
 
 def test_the_content_decides_the_format(strida):
@@ -124,7 +134,8 @@ def test_the_content_decides_the_format(strida):
 @pytest.mark.parametrize("name", ["x.gif", "x.png", "x.webp", "x.tif"])
 def test_several_frames_are_ambiguous(strida, name):
     Image.fromarray(RGB).save(name, save_all=True, append_images=[Image.fromarray(255 - RGB)])
-    assert "it has 2 frames" in strida.fails(f"pool {name} --window 2 -o y.npy")
+    message = strida.fails(f"pool {name} --window 2 -o y.npy")
+    assert "separate pictures" in message and "a volume" in message
 
 
 @pytest.mark.parametrize("name", ["x.png", "x.tif", "x.ppm"])
@@ -132,13 +143,25 @@ def test_deep_colour_is_not_cut_to_8_bits(strida, name):
     Path("x.png").write_bytes(deep_png(DEEP))
     Path("x.ppm").write_bytes(b"P6 8 6 65535\n" + DEEP.astype(">u2").tobytes())
     tifffile.imwrite("x.tif", DEEP, photometric="rgb")
-    assert "more than 8 bits" in strida.fails(f"pool {name} --window 2 -o y.npy")
+    if name == "x.ppm":
+        assert "more than 8 bits" in strida.fails(f"pool {name} --window 2 -o y.npy")
+    else:
+        assert_pools_like(strida, name, DEEP)
+
+
+def test_deep_colour_is_turned_upright(strida):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    chunk, whole = b"eXIf" + exif.tobytes()[6:], deep_png(DEEP)
+    framed = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    Path("x.png").write_bytes(whole[:33] + framed + whole[33:])
+    assert_pools_like(strida, "x.png", np.rot90(DEEP, -1))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint32"])
 def test_samples_do_not_change_sign(strida, dtype):
     tifffile.imwrite("x.tif", GREY.astype(dtype))
-    assert f"its {dtype} samples" in strida.fails("pool x.tif --window 2 -o y.npy")
+    assert_pools_like(strida, "x.tif", GREY.astype(dtype))
 
 
 @pytest.mark.parametrize("name", ["x.png", "x.jpg", "x.tif", "x.webp"])
@@ -168,18 +191,18 @@ def test_a_picture_has_no_other_layout(strida):
 
 
 @pytest.mark.parametrize(("suffix", "dtype", "channels"), LOSSLESS)
-def test_each_format_holds_what_it_claims(tmp_path, suffix, dtype, channels):
+def test_each_format_holds_what_it_claims(strida, suffix, dtype, channels):
     # Three rows, which an encoder could take for colours; and one transparent pixel.
     pixels = np.random.default_rng(1).integers(-70000, 70000, (3, 4, channels)).astype(dtype)
     pixels[0, 0, -1] = 0
-    path = tmp_path / f"y{suffix}"
-    pictures.write(path, pixels, "HWC")
-    assert_array_equal(files.read(path), pixels.squeeze(), strict=True)
+    np.save("x.npy", pixels)
+    strida.succeeds(f"pool x.npy --window 1 --layout HWC -o y{suffix}")
+    assert_array_equal(read(f"y{suffix}").squeeze(), pixels.squeeze(), strict=True)
 
 
 def test_a_mask_is_written_black_and_white(tmp_path):
-    pictures.write(tmp_path / "y.png", GREY > 99, "HW")
-    assert_array_equal(files.read(tmp_path / "y.png"), (GREY > 99) * 255)
+    pictures.write(tmp_path / "y.png", GREY > 99)
+    assert_array_equal(read(tmp_path / "y.png"), (GREY > 99) * 255)
 
 
 def test_a_photo_to_a_jpeg(strida):
@@ -195,7 +218,7 @@ def test_a_photo_to_a_jpeg(strida):
     [
         (GREY, "--layout HW --op sum -o y.png", ".png cannot hold grey pixels of type uint64"),
         (GREY / 255, "--layout HW -o y.png", "grey pixels of type float64"),
-        (DEEP, "--layout HWC -o y.png", "RGB pixels of type uint16"),
+        (DEEP, "--layout HWC -o y.bmp", "RGB pixels of type uint16"),
         (DEEP[..., 0], "--layout HW -o y.jpg", ".jpg cannot hold grey pixels of type uint16"),
         (RGBA, "--layout HWC -o y.jpg", ".jpg cannot hold RGBA"),
         (np.dstack([RGB, RGB]), "--layout HWC -o y.png", "6-channel"),

@@ -1,5 +1,7 @@
 """Each function of `sd.nn` and its gradient beside PyTorch's, on every device."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -62,6 +64,11 @@ def test_functions_of_one_array(name, device):
 def test_cross_entropy(device):
     logits, labels = normal(5, 7), np.array([0, 6, 2, 2, 1])
     check(device, sd.nn.cross_entropy, functional.cross_entropy, logits, labels)
+    options = {"ignore_index": 255, "label_smoothing": 0.2}
+    both = (
+        functools.partial(f, **options) for f in (sd.nn.cross_entropy, functional.cross_entropy)
+    )
+    check(device, *both, normal(2, 7, 2), np.array([[255, 6], [2, 1]]))
     for label in (-1, 7):
         gradient = sd.grad(sd.nn.cross_entropy)
         for call in (sd.nn.cross_entropy, gradient, sd.jit(gradient)):

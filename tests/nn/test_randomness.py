@@ -77,3 +77,8 @@ def test_initial_weights_spread_as_pytorchs(name):
 def test_refusals(call, message):
     with pytest.raises(sd.StridaError, match=message):
         call()
+
+
+def test_seeds_that_numpy_would_confuse_give_different_weights():
+    seeds = [5, (5, 0), 2**32, (0, 1), 0, (0, 0)]
+    assert len({sd.nn.kaiming_normal((1, 1), seed=seed).item() for seed in seeds}) == len(seeds)

@@ -103,8 +103,16 @@ CONVOLUTION_HEAD = written(
 )
 
 
+TRANSPOSED_HEAD = written(
+    "(float[1, 2, 3] x) => (float[1, 1, 4] y) <float[4] flat = {1, 2, 3, 4}, float[1] b = {1}>",
+    "shape = Constant<value_ints = [2, 1, 2]>() w = Reshape(flat, shape) "
+    "y = ConvTranspose(x, w, b)",
+)
+
+
 @pytest.mark.parametrize(
-    ("source", "shape"), [(CONSTANT_NODES, (6, 5)), (CONVOLUTION_HEAD, (6, 5, 1, 1))]
+    ("source", "shape"),
+    [(CONSTANT_NODES, (6, 5)), (CONVOLUTION_HEAD, (6, 5, 1, 1)), (TRANSPOSED_HEAD, (6, 5, 4))],
 )
 def test_other_heads(source, shape, tmp_path):
     model = sd.onnx.load(source, any_batch=True).replace_head(5, seed=1)
@@ -117,7 +125,7 @@ def test_other_heads(source, shape, tmp_path):
 
 def test_a_head_follows_its_seed_and_leaves_shared_weights_alone():
     heads = [sd.onnx.load(CONVOLUTION_HEAD).replace_head(4, seed=n).params for n in (0, 0, 1)]
-    first, again, other = (each["same_1"].tolist() for each in heads)
+    first, again, other = (each["same"].tolist() for each in heads)
     assert first == again != other and heads[0]["w"].reshape(-1).tolist() == [1, 2, 3, 4]
 
 
@@ -135,6 +143,7 @@ def test_saving_keeps_the_nodes_and_brings_in_external_data(tmp_path):
 def test_a_cut_model_is_saved_cut(tmp_path):
     sd.onnx.load(CONSTANT_NODES, outputs=["product"]).save(path := tmp_path / "m.onnx")
     assert [node.op_type for node in onnx.load(path).graph.node] == ["Constant", "MatMul"]
+    onnx.checker.check_model(path, full_check=True)
     (y,) = onnxruntime.InferenceSession(path).run(None, {"x": np.float32([[1, 1]])})
     assert y.tolist() == [[5, 7, 9]]
 
@@ -146,7 +155,10 @@ def test_refusals(tmp_path):
     )
     for call, message in [
         (lambda: model.replace_head(0), "replace_head: n"),
-        (lambda: sd.onnx.load(written(signature, "y = Relu(x)")).replace_head(2), "no Conv, Gemm"),
+        (
+            lambda: sd.onnx.load(written(signature, "y = Relu(x)")).replace_head(2),
+            "no Conv, .* node leads",
+        ),
         (lambda: sd.onnx.load(scaled).replace_head(3), r"followed by Mul.*outputs=\['a'\]"),
         (lambda: model.save(tmp_path / "m", {"w": np.ones(3, "f4")}), "weight 'w' has shape"),
         (lambda: model.save(tmp_path / "m", {"v": np.ones(3, "f4")}), "no weight named 'v'"),
@@ -155,3 +167,34 @@ def test_refusals(tmp_path):
         with pytest.raises(sd.StridaError, match=message):
             call()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "tail", ["y = Concat<axis = 1>(a, a)", "y = Gather<axis = 1>(a, n)", "y = Reshape(a, n)"]
+)
+def test_a_head_is_not_replaced_before_what_counts_on_its_size(tail):
+    constants = "<float[1, 2] w = {1, 2}, int64[3] n = {-1, 1, 1}>"
+    source = written(f"(float[1, 1] x) => (float[] y) {constants}", f"a = MatMul(x, w) {tail}")
+    with pytest.raises(sd.ModelError, match="may depend on the 2 outputs"):
+        sd.onnx.load(source).replace_head(3)
+
+
+def test_tensors_that_the_exporter_merged_are_trained_apart(tmp_path):
+    source = written(
+        "(float[2, 1] x) => (float[2, 1] y) <float[1] scale = {1}, float[1] shift = {0}>",
+        "mean = Identity(shift) var = Identity(scale) "
+        "y = BatchNormalization(x, scale, shift, mean, var)",
+    )
+    model, x = sd.onnx.load(source), np.float32([[1], [2]])
+    grads = sd.grad(lambda params: sd.sum(model.apply(params, {"x": x})[0]))(model.params)
+    assert {name: round(g.item(), 3) for name, g in grads.items()} == {"scale": 3, "shift": 2}
+    assert_saves_right(model, grads, tmp_path / "m.onnx", x)
+
+
+@pytest.mark.parametrize(
+    "body", ["q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)", "y = Unique(x)"]
+)
+def test_an_operator_with_no_gradient_is_named(body):
+    model = sd.onnx.load(written("(float[2] x) => (float[] y) <float s = {0.1}>", body))
+    with pytest.raises(sd.TracingError, match=r"(QuantizeLinear|Unique) node .*no gradient"):
+        sd.grad(lambda x: sd.sum(model.apply({}, {"x": x})[0]))(np.float32([1, 2]))

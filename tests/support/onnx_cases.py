@@ -16,7 +16,7 @@ def node_cases():
         return {case.name: case for case in collect_testcases()}
 
 
-def _plain(value):
+def plain(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
@@ -40,5 +40,5 @@ def assert_close(result, expected, rtol, atol):
 def check_case(case, device="CPU"):
     prepared = sd.onnx.backend.prepare(case.model, device)
     for inputs, outputs in case.data_sets:
-        results = prepared.run(list(map(_plain, inputs)))
-        assert_close(list(results), list(map(_plain, outputs)), case.rtol, case.atol)
+        results = prepared.run(list(map(plain, inputs)))
+        assert_close(list(results), list(map(plain, outputs)), case.rtol, case.atol)

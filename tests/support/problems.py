@@ -72,7 +72,7 @@ class Problem:
 
     def _compare(self, output, wanted):
         moves_only = self.operator == "max_unpool" or self.operator.endswith(
-            ("max_pool", "min_pool")
+            ("max_pool", "min_pool", "median_pool", "mode_pool")
         )
         if not dtypes.is_float(output.dtype):
             np.testing.assert_array_equal(output, wanted, err_msg=repr(self))
@@ -104,6 +104,34 @@ def random_problem(number, backward):
     dy_type = dtype if dtypes.is_float(dtype) else named_type(rng.choice(dtypes.FLOATS))
     dy = random_values(rng, pooling.geometry(shape).output_shape, dy_type)
     return placed(rng, f"{operator}_grad", pooling, [x, dy])
+
+
+def random_sorting(number, most_taps=400):
+    """Median or mode pooling, or the median's gradient."""
+    rng, reducer = random.Random(number), ("median", "mode", "median")[number % 3]
+    while True:
+        pooling, shape = _fitting_pooling(rng)
+        geometry = pooling.geometry(shape)
+        is_small = geometry.volume <= most_taps and math.prod(shape) < 40_000
+        if is_small and not isinstance(pooling.config, AdaptiveConfig):
+            break
+    names = [*(dtypes.ORDERED if reducer == "mode" else dtypes.NUMBERS), *["uint8", "float32"] * 2]
+    x, pooling = (
+        random_values(rng, shape, named_type(rng.choice(names))),
+        Pooling(reducer, pooling.config),
+    )
+    if rng.random() < 0.2:
+        x[...] = np.sort(x, axis=None).reshape(shape)  # In regions, as labels are.
+    if rng.random() < 0.3:
+        pooling = pooling._replace(nodata=_with_missing_cells(rng, x))
+    problem = placed(rng, f"{reducer}_pool", pooling, [x])
+    if number % 9:
+        return problem
+    (y,) = sd.ops.get("median_pool").reference(problem.inputs, pooling)
+    dy = random_values(rng, y.shape, named_type(rng.choice(dtypes.FLOATS)))
+    gradient = placed(rng, "median_pool_grad", pooling, [x, dy, y])
+    gradient.inputs[::2] = problem.inputs[0], y  # Placing may have repeated their values.
+    return gradient
 
 
 def random_unpooling(number):

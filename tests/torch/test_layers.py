@@ -105,6 +105,21 @@ def test_a_network_can_still_be_saved_traced_and_scripted():
     assert seen == [1]
 
 
+def test_an_average_leaves_its_input_free_to_change():
+    x = torch.randn(1, 2, 4, 4, requires_grad=True)
+    y = sd.torch.accelerate(nn.AdaptiveAvgPool2d(1))(between := x + 1)
+    between.add_(1).detach().resize_(100)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], torch.full_like(x, 1 / 16))
+
+
+@pytest.mark.parametrize("kind", [nn.MaxPool2d, nn.AvgPool2d])
+def test_batched_gradients(kind):
+    x, layers = torch.randn(1, 2, 4, 4), (kind(2), sd.torch.accelerate(kind(2)))
+    torch.testing.assert_close(
+        *(torch.autograd.functional.jacobian(f, x, vectorize=True) for f in layers)
+    )
+
+
 def test_gradients_of_gradients():
     layer, x = sd.torch.accelerate(nn.MaxPool2d(3, 2)), torch.randn(1, 2, 5, 5, dtype=torch.float64)
     assert torch.autograd.gradgradcheck(lambda x: layer(x) ** 2, x.requires_grad_())

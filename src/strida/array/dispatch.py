@@ -14,13 +14,15 @@ import numpy as np
 
 from strida import ops
 from strida.array import on_device
+from strida.array.blocks import pool_lazily
 from strida.array.devices import CPU
 from strida.array.eager import compute_all
 from strida.array.memory import addressable, addressable_form, is_addressable, overlap
 from strida.array.stored import Stored
 from strida.array.symbolic import Symbolic, any_symbolic, record
 from strida.array.tensor import Tensor, as_tensor, read, wrap, writable
-from strida.core import settings
+from strida.chunked.lazy import is_lazy
+from strida.core import dtypes, settings
 from strida.core.device import Runner
 from strida.core.dtypes import Array
 from strida.core.errors import (
@@ -32,6 +34,7 @@ from strida.core.errors import (
     blame,
     name_culprit,
 )
+from strida.core.pool_config import PoolConfig
 from strida.core.spec import Strided
 from strida.ops.convolution import CONVOLUTIONS
 from strida.ops.registry import ArrayOperator
@@ -67,9 +70,16 @@ def apply(
         arrays: tuple[Array, ...] = ()
         forms: tuple[Any, ...] = ()
         for value in inputs:
-            if type(value) is Stored:
+            if type(value) is np.ndarray:
+                array = value
+            elif type(value) is Tensor:
+                array = value._array
+            elif type(value) is Stored:
                 return _apply_stored(name, inputs, parse(*options), out, sync)
-            array = value if type(value) is np.ndarray else read(value)
+            elif is_lazy(value) and out is None and _has_fixed_window(pooling := parse(*options)):
+                return pool_lazily(name, inputs, pooling)
+            else:
+                array = read(value)
             arrays += (array,)
             forms += (array.shape, array.dtype, array.strides)
         try:
@@ -98,6 +108,10 @@ def apply(
             raise TracingError("a traced result cannot be written into `out`; use what is returned")
         attributes = parse(*options)
     return record(ops.get(name), inputs, attributes)
+
+
+def _has_fixed_window(attributes: Any) -> bool:
+    return isinstance(getattr(attributes, "config", None), PoolConfig)
 
 
 def _apply_stored(name: str, inputs: Sequence[Any], attributes: Any, out: Any, sync: bool) -> Any:
@@ -170,6 +184,8 @@ def _make_plan(name: str, parse: Parser, forms: tuple[Any, ...], *options: Any) 
     inputs = tuple(addressable_form(*form) for form in given)
     attributes = parse(*options)
     specs = ops.get(name).infer([tensor.spec for tensor in inputs], attributes)
+    for tensor in inputs:  # A shape rule that follows NumPy would let objects through.
+        dtypes.require(tensor.dtype, dtypes.ALL, "an input")
     order = inputs[0].memory_order() if CPU.has_kernel(name) else None
     outputs = tuple(Strided.dense(spec, order or tuple(range(spec.ndim))) for spec in specs)
     allocators = tuple(CPU.allocator(output) for output in outputs)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 import strida as sd
-from strida.cli import files
-from strida.cli.errors import FileError, file_errors
+from strida.cli import files, pictures
 from strida.core import dtypes
 from strida.core.dtypes import Array, DType
+from strida.core.files import FileError, file_errors
 
 CHANNEL_COUNTS = (1, 3)
 
@@ -58,8 +58,9 @@ def _split(text: str, ports: Mapping[str, Port]) -> tuple[str, Path]:
 def _read_one(path: Path, name: str, port: Port, how: Normalisation) -> Array:
     if path.suffix.lower() == ".npz":
         raise FileError(f"the arrays in {path} have their own names, so leave out {name}=")
-    array = files.read(path)
-    if files.is_array_file(path):
+    store = files.open_input(path)
+    array = store.read(store.whole)
+    if store.axes not in pictures.LAYOUTS or path.is_dir():
         return array
     with file_errors(f"feed input {name!r} with", path):
         return _from_picture(array, port, how)

@@ -1,63 +1,116 @@
-"""Reading inputs, and writing results so that a failure leaves every existing file alone."""
+"""Opening inputs, and writing results so that a failure leaves every existing file alone."""
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
-
+from strida.chunked.jobs import Box, key_of
 from strida.cli import pictures
-from strida.cli.errors import FileError, file_errors
 from strida.core.dtypes import Array
+from strida.core.files import FileError, file_errors
+from strida.core.spec import Spec
+from strida.volumes import ome_zarr, stores, tiff
+from strida.volumes.stores import Store
 
-OUTPUT_SUFFIXES = (".npy", *pictures.WRITABLE)
+TIFF_SUFFIXES = (".tif", ".tiff")
+OUTPUT_SUFFIXES = (".npy", ".zarr", *TIFF_SUFFIXES, *pictures.WRITABLE)
 
 
-def is_array_file(path: Path) -> bool:
-    return path.suffix.lower() == ".npy"
+class Picture(Store):
+    """It is decoded whole, so each worker would need all of it."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self.pixels = pictures.read(file)
+        super().__init__(path, self.pixels.shape, self.pixels.dtype)
+        self.axes = "HWC"[: self.pixels.ndim]
+
+    def _read(self, box: Box) -> Array:
+        return self.pixels[key_of(box)]
 
 
-def read(path: Path) -> Array:
-    with file_errors("read", path), path.open("rb") as file:
-        if is_array_file(path):
-            return np.lib.format.read_array(file, allow_pickle=False)
-        return pictures.read(file)
+def open_input(path: Path, layout: str | None = None) -> Store:
+    """With a layout that is not a picture's, a TIFF is taken as it is stored."""
+    with file_errors("read", path):
+        if path.is_dir():
+            return _open_zarr(path)
+        if path.suffix.lower() == ".npy":
+            return stores.open_npy(path)
+        if tiff.is_tiff(path) and not (
+            layout in (None, *pictures.LAYOUTS) and tiff.is_picture(path)
+        ):
+            return tiff.open_tiff(path)
+        return Picture(path)
+
+
+def _open_zarr(path: Path) -> Store:
+    if not ome_zarr.is_array(path):
+        if "multiscales" not in ome_zarr.Group(path).ome:
+            raise FileError("it is a folder, but neither a Zarr array nor an OME-Zarr image")
+        return ome_zarr.Image(path).level(0)
+    array = stores.ZarrArray(path)
+    names = getattr(array.opened.metadata, "dimension_names", None) or array.opened.attrs.get(
+        "_ARRAY_DIMENSIONS"
+    )
+    unnamed = {1: "L", 2: "HW", 3: f"{stores.UNKNOWN_AXIS}HW"}.get(len(array.shape))
+    array.axes = stores.axes_named(names) or unnamed
+    return array
 
 
 def check_outputs(paths: Sequence[Path]) -> None:
-    """Refuse, before any work is done, the paths that `write_all` must not be given."""
+    """Refuse, before any work is done, the paths that `drafting` must not be given."""
     for position, path in enumerate(paths):
         with file_errors("write", path):
             if path.suffix.lower() not in OUTPUT_SUFFIXES:
                 raise FileError(f"the name must end in one of {', '.join(OUTPUT_SUFFIXES)}")
-            if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            if path.suffix.lower() == ".zarr":
+                if path.exists() and not ome_zarr.is_array(path):
+                    raise FileError("it exists, and is not a Zarr array")
+            elif path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
                 raise FileError("it exists, and is not a writable file")
             if path.resolve() in [earlier.resolve() for earlier in paths[:position]]:
                 raise FileError("it is named for two results")
 
 
-def write_all(results: Mapping[Path, Array], layout: str | None) -> None:
-    """Write each result beside its destination, and move them in only when all are complete."""
+@contextmanager
+def drafting(
+    paths: Sequence[Path], specs: Sequence[Spec], source: Store, layout: str
+) -> Iterator[list[Store]]:
+    """A store beside each path. They move into place only when all are complete."""
     with ExitStack() as cleanup:
-        drafts = {}
-        for path, array in results.items():
+        drafts, sinks = [], []
+        for path, spec in zip(paths, specs, strict=True):
             with file_errors("write", path):
                 folder = TemporaryDirectory(prefix=".strida-", dir=path.resolve().parent)
-                drafts[path] = Path(cleanup.enter_context(folder), path.name)
-                _write(drafts[path], array, layout)
-                if path.exists():
-                    shutil.copymode(path, drafts[path])
-        for path, draft in drafts.items():
+                drafts.append(Path(cleanup.enter_context(folder), f"new{path.suffix.lower()}"))
+                sinks.append(_create(drafts[-1], spec, source, layout))
+                sinks[-1].name = path
+        yield sinks
+        for path, draft, sink in zip(paths, drafts, sinks, strict=True):
             with file_errors("write", path):
-                draft.replace(path.resolve())  # Resolved, so that a link stays a link.
+                if draft.suffix in pictures.WRITABLE:
+                    pictures.write(draft, sink.read(sink.whole))
+        for path, draft in zip(paths, drafts, strict=True):
+            with file_errors("write", path):
+                _move(draft, path.resolve())  # Resolved, so that a link stays a link.
 
 
-def _write(path: Path, array: Array, layout: str | None) -> None:
-    if is_array_file(path):
-        with path.open("wb") as file:  # Given a name, NumPy would turn x.NPY into x.NPY.npy.
-            np.save(file, array, allow_pickle=False)
-    else:
-        pictures.write(path, array, layout)
+def _create(draft: Path, spec: Spec, source: Store, layout: str) -> Store:
+    if draft.suffix == ".zarr":
+        return stores.create_zarr(draft, spec, source, layout)
+    if draft.suffix in TIFF_SUFFIXES:
+        return tiff.create_tiff(draft, spec, layout)
+    if draft.suffix in pictures.WRITABLE:  # It is encoded at the end.
+        pictures.check_writable(draft.suffix, spec, layout)
+    return stores.create_npy(draft.with_suffix(".npy"), spec, source.order)
+
+
+def _move(draft: Path, path: Path) -> None:
+    if path.exists():
+        shutil.copymode(path, draft)
+    if path.is_dir():  # A folder cannot be replaced in one step.
+        path.rename(draft.with_name("old"))
+    draft.replace(path)

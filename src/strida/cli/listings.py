@@ -9,6 +9,7 @@ from rich.table import Column, Table
 
 import strida as sd
 from strida.array.devices import BACKENDS, search
+from strida.core.text import printable
 from strida.graph.coverage import compiles
 
 
@@ -41,5 +42,9 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         pad_edge=False,
     )
     for row in rows:
-        table.add_row(*row)
-    Console(markup=False, emoji=False).print(table)
+        table.add_row(*map(printable, row))
+    Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def print_line(text: str) -> None:
+    typer.echo(printable(text))

@@ -9,10 +9,12 @@ from rich.console import Console
 from rich.text import Text
 
 import strida as sd
-from strida.cli import listings, models, pool
+from strida.cli import listings, models, pool, pyramid
+from strida.core.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(pool.pool)
+app.command()(pyramid.pyramid)
 app.command()(models.run)
 app.command()(models.profile)
 app.command()(models.inspect)
@@ -46,5 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _fail(message: str) -> NoReturn:
     # Text, not a string: rich would read the brackets in a file's name as markup.
-    Console(stderr=True).print(Text.assemble(("error: ", "bold red"), message), soft_wrap=True)
+    Console(stderr=True).print(
+        Text.assemble(("error: ", "bold red"), printable(message)), soft_wrap=True
+    )
     sys.exit(1)

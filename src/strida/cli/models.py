@@ -11,12 +11,11 @@ import typer
 
 import strida as sd
 from strida.cli import feeds, values
-from strida.cli.errors import FileError, file_errors
-from strida.cli.listings import print_table
+from strida.cli.listings import print_line, print_table
 from strida.cli.progress import compiling
 from strida.core import dtypes
 from strida.core.dtypes import Array
-from strida.core.files import replacing
+from strida.core.files import FileError, file_errors, replacing
 from strida.core.onnx_types import dtype_named
 from strida.core.pool_config import as_shape
 from strida.graph import file
@@ -181,7 +180,7 @@ def inspect(model: ModelPath) -> None:
         return
     graph, metadata, opsets, missing, _ = described(model)
     versions = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in opsets.items())
-    typer.echo(
+    print_line(
         f"ONNX model by {metadata.producer_name or 'an unnamed producer'}; opsets: {versions}"
     )
     inputs = [x for x in graph.inputs if x.name not in graph.constants]
@@ -191,7 +190,7 @@ def inspect(model: ModelPath) -> None:
         for x in group
     ]
     _print_contents(ends, Counter(_operators(graph)), list(graph.constants.values()))
-    typer.echo(
+    print_line(
         f"strida lacks: {', '.join(missing)}" if missing else "strida has all that it needs."
     )
 
@@ -218,6 +217,6 @@ def _inspect_program(saved: file.Saved) -> None:
 
 def _print_contents(ends: list[list[str]], operators: Counter[str], constants: list[Array]) -> None:
     print_table(["", "Name", "Type", "Shape"], ends)
-    typer.echo("Operators: " + ", ".join(f"{count} {op}" for op, count in operators.most_common()))
+    print_line("Operators: " + ", ".join(f"{count} {op}" for op, count in operators.most_common()))
     numbers, nbytes = sum(x.size for x in constants), sum(x.nbytes for x in constants)
     typer.echo(f"Constants: {numbers:,} numbers, {nbytes / 2**20:.1f} MiB")

@@ -4,18 +4,19 @@ import warnings
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import imagecodecs
 import imageio.v3 as iio
 import numpy as np
-from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from strida.cli.errors import FileError
 from strida.core.dtypes import Array
+from strida.core.files import FileError
+from strida.core.spec import Spec
 
 LAYOUTS = ("HW", "HWC")
 # Formats whose depth can be checked. Pillow opens more, but may cut them to 8 bits unnoticed.
 READABLE = ("PNG", "JPEG", "TIFF", "WEBP", "BMP", "GIF", "PPM")
 CHANNELS = {1: "grey", 2: "grey and alpha", 3: "RGB", 4: "RGBA"}
-UNSIGNED, SIGNED = 1, 2  # Values of TIFF's SampleFormat tag.
 
 
 class Format(NamedTuple):
@@ -24,12 +25,9 @@ class Format(NamedTuple):
 
 
 _JPEG = Format({"uint8": (1, 3)}, {"quality": 95})
-_TIFF = Format({"uint8": (1, 2, 3, 4), "uint16": (1,), "int32": (1,), "float32": (1,)}, {})
 # Encoders clip or convert what they cannot hold, so nothing outside this table reaches one.
 WRITABLE = {
-    ".png": Format({"uint8": (1, 2, 3, 4), "uint16": (1,), "bool": (1,)}, {}),
-    ".tif": _TIFF,
-    ".tiff": _TIFF,
+    ".png": Format({"uint8": (1, 2, 3, 4), "uint16": (1, 2, 3, 4), "bool": (1,)}, {}),
     ".jpg": _JPEG,
     ".jpeg": _JPEG,
     ".webp": Format({"uint8": (3, 4)}, {"lossless": True, "exact": True}),
@@ -47,26 +45,34 @@ def read(file: BinaryIO) -> Array:
     # Pillow warns of large pictures and odd metadata, and neither changes a pixel.
     with warnings.catch_warnings(action="ignore"), _open(file) as image:
         _require_one_frame(image)
-        _require_exact_samples(image)
+        if _has_deep_colours(image):
+            return _read_deep_colours(image, file)
         _decode(image)
         pixels = np.asarray(ImageOps.exif_transpose(image).convert(_plain_mode(image)))
         # Pillow widens a 16-bit PGM to int32.
         return pixels.astype(np.uint16) if (image.format, image.mode) == ("PPM", "I") else pixels
 
 
-def write(path: Path, pixels: Array, layout: str | None) -> None:
+def check_writable(suffix: str, spec: Spec, layout: str) -> None:
     if layout not in LAYOUTS:
         raise FileError(f"a picture needs layout HW or HWC, but the result has {layout}; use .npy")
-    suffix = path.suffix.lower()
-    holds, options = WRITABLE[suffix]
-    channels = pixels.shape[2] if layout == "HWC" else 1
-    if channels not in holds.get(pixels.dtype.name, ()):
+    channels = spec.shape[2] if layout == "HWC" else 1
+    if channels not in WRITABLE[suffix].holds.get(spec.dtype.name, ()):
         kind = CHANNELS.get(channels, f"{channels}-channel")
-        raise FileError(f"{suffix} cannot hold {kind} pixels of type {pixels.dtype}; use .npy")
-    pixels = pixels.reshape(pixels.shape[:2]) if channels == 1 else pixels
-    path.write_bytes(
-        iio.imwrite("<bytes>", pixels, plugin="pillow", extension=suffix, is_batch=False, **options)
-    )
+        raise FileError(f"{suffix} cannot hold {kind} pixels of type {spec.dtype}; use .npy")
+
+
+def write(path: Path, pixels: Array) -> None:
+    pixels = np.ascontiguousarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    if pixels.ndim == 3 and pixels.dtype == np.uint16:
+        imagecodecs.imwrite(path, pixels, codec="png")
+    else:
+        options = WRITABLE[path.suffix].options
+        path.write_bytes(
+            iio.imwrite(
+                "<bytes>", pixels, plugin="pillow", extension=path.suffix, is_batch=False, **options
+            )
+        )
 
 
 def _open(file: BinaryIO) -> Image.Image:
@@ -91,33 +97,32 @@ def _require_one_frame(image: Image.Image) -> None:
     if frames > 1 and image.format != "MPO":
         raise FileError(
             f"it has {frames} frames, which could be separate pictures or a volume; "
-            "save one frame, or save them all as .npy and give --layout"
+            "save one frame, or save them all as TIFF or .npy"
         )
 
 
-def _require_exact_samples(image: Image.Image) -> None:
-    if _has_deep_samples(image) and image.mode not in ("I", "I;16", "I;16B", "F"):
-        raise FileError(
-            "it has several channels of more than 8 bits, which would be cut to 8; "
-            "save it as .npy and give --layout HWC"
-        )
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        bits = image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (1,))[0]
-        kind = image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT, (UNSIGNED,))[0]
-        if (kind, bits) in ((SIGNED, 8), (UNSIGNED, 32)):
-            name = "int8" if kind == SIGNED else "uint32"
-            raise FileError(f"its {name} samples would get the wrong sign; save it as .npy")
-
-
-def _has_deep_samples(image: Any) -> bool:
-    """Whether the file has more than 8 bits a sample, which the decoded mode does not tell."""
-    if image.format == "TIFF":
-        return bool(max(image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (1,))) > 8)
-    if image.format == "PNG":
-        return ";16" in image.tile[0].args
+def _has_deep_colours(image: Any) -> bool:
+    """Whether it has several channels of more than 8 bits, which Pillow would cut to 8."""
+    if image.mode.startswith(("I", "F")):
+        return False
     if image.format == "PPM" and isinstance(image.tile[0].args, tuple):
         return bool(image.tile[0].args[-1] > 255)
-    return False
+    return image.format == "PNG" and ";16" in image.tile[0].args
+
+
+def _read_deep_colours(image: Image.Image, file: BinaryIO) -> Array:
+    if image.format != "PNG":
+        raise FileError(
+            "its colours have more than 8 bits, which would be cut; save it as PNG or TIFF"
+        )
+    # Each channel takes the picture's EXIF data along, so that Pillow turns it upright.
+    exif, _ = image.getexif().tobytes(), file.seek(0)
+    channels = [
+        Image.fromarray(each) for each in np.moveaxis(imagecodecs.png_decode(file.read()), 2, 0)
+    ]
+    for channel in channels:
+        channel.info["exif"] = exif
+    return np.stack([np.asarray(ImageOps.exif_transpose(each)) for each in channels], axis=2)
 
 
 def _plain_mode(image: Image.Image) -> str:

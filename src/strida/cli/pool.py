@@ -1,7 +1,7 @@
 """`strida pool`: pool a file, or take the gradient of that."""
 
+import functools
 import inspect
-import os
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
@@ -11,10 +11,19 @@ import numpy as np
 import typer
 
 import strida as sd
-from strida.cli import files, pictures, values
-from strida.core.spec import Shape
+from strida.array.blocks import run_block
+from strida.chunked.jobs import pooling_job
+from strida.cli import files, layouts, values
+from strida.cli.listings import print_line
+from strida.cli.progress import show_tasks
+from strida.core.device import Device
+from strida.core.errors import blame
+from strida.pooling.options import attributes_of
+from strida.volumes.stores import Store
+from strida.volumes.streaming import Stream, run_tasks, workers
 
-DEFAULT_LAYOUTS = {3: "NCL", 4: "NCHW", 5: "NCDHW"}
+KINDS = "A .npy file, a Zarr array, a TIFF stack or a picture."
+SMALLEST_STREAMED_BYTES = 16 * 2**20
 FLAGS = {"return_indices": "--indices"}
 
 
@@ -24,6 +33,8 @@ class Op(StrEnum):
     AVG = "avg"
     SUM = "sum"
     LP = "lp"
+    MEDIAN = "median"
+    MODE = "mode"
     ADAPTIVE_MAX = "adaptive-max"
     ADAPTIVE_AVG = "adaptive-avg"
 
@@ -33,8 +44,8 @@ def _option(text: str, metavar: str, parser: Callable[[str], Any] = values.sizes
 
 
 def pool(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="A .npy file or a picture.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .npy file or a picture.")],
+    source: Annotated[Path, typer.Argument(metavar="IN", help=KINDS)],
+    output: Annotated[Path, typer.Option("--output", "-o", help=KINDS)],
     op: Annotated[Op, typer.Option(help="What to take of each window.")] = Op.MAX,
     window: Annotated[Any, _option("Cells in a window: 3, or 3,2 for each axis.", "N")] = None,
     stride: Annotated[Any, _option("The step between windows. Default: the window.", "N")] = None,
@@ -47,7 +58,8 @@ def pool(
     ] = False,
     output_size: Annotated[Any, _option("Adaptive: the number of bins on each axis.", "N")] = None,
     layout: Annotated[
-        str | None, typer.Option(help="The axes of a .npy file, such as HWC. Default: N, C first.")
+        str | None,
+        typer.Option(help="The axes, such as HWC. Default: the file's own, or N, C first."),
     ] = None,
     nodata: Annotated[
         Any, _option("Leave out cells of this value, or nan.", "V", values.number)
@@ -66,11 +78,14 @@ def pool(
         Path | None, typer.Option(metavar="DY", help="Write the gradient of IN, given this one.")
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda:N or opencl:N.")] = "cpu",
+    scheduler: values.Scheduler = None,
 ) -> None:
     """Pool an array or a picture, or take the gradient of that."""
     if indices is not None and grad is not None:
         raise sd.ArgumentError("--indices does not apply with --grad")
-    function = getattr(sd, f"{op.name.lower()}_pool{'' if grad is None else '_grad'}")
+    if op is Op.MODE and grad is not None:
+        raise sd.ArgumentError("the mode has no gradient")
+    operator = f"{op.name.lower()}_pool{'' if grad is None else '_grad'}"
     options = _given(
         window=window,
         stride=stride,
@@ -84,20 +99,51 @@ def pool(
         p=p,
         return_indices=indices is not None,
     )
-    _check_options(op, function, options)
+    _check_options(op, getattr(sd, operator), options)
     outputs = [output] if indices is None else [output, indices]
     files.check_outputs(outputs)
-    chosen = sd.device(device)
-    inputs = [files.read(path) for path in (source, grad) if path is not None]
-    choose_layout = _array_layout if files.is_array_file(source) else _picture_layout
-    layout = choose_layout(inputs[0].shape, layout)
-    operands = inputs if chosen.is_host else [sd.asarray(x, device=chosen) for x in inputs]
-    returned = function(*operands, layout=layout, **options)
-    results = [np.asarray(r) for r in (returned if isinstance(returned, tuple) else [returned])]
-    files.write_all(dict(zip(outputs, results, strict=True)), layout)
-    for path, result in zip(outputs, results, strict=True):
-        # As bytes, since a file's name need not be valid in the terminal's encoding.
-        typer.echo(os.fsencode(f"{path}: {result.shape} {result.dtype} {layout}"))
+    if not (chosen := sd.device(device)).is_host and scheduler is not None:
+        raise sd.ArgumentError("--scheduler runs on the workers' CPUs, so it takes no --device")
+
+    sources = [files.open_input(path, layout) for path in (source, grad) if path is not None]
+    layout = layouts.chosen(sources[0], layout, window or output_size)
+    with blame(operator):
+        pooling = attributes_of(operator, layout=layout, **options)
+        job, read = pooling_job(run_block, operator, [x.spec for x in sources], pooling)
+    assert layout is not None  # The job would have refused an array that has no default.
+    is_large = max(x.nbytes for x in (sources[0].spec, *job.results)) >= SMALLEST_STREAMED_BYTES
+    streams = scheduler is not None or (
+        is_large and chosen.is_host and not isinstance(sources[0], files.Picture)
+    )
+    with files.drafting(outputs, job.results, sources[0], layout) as sinks:
+        if streams and job.results[0].size:
+            _stream(Stream.of(job, sources[read], sinks), scheduler)
+        else:
+            _in_memory(
+                functools.partial(getattr(sd, operator), layout=layout, **options),
+                sources,
+                sinks,
+                chosen,
+            )
+    for path, result in zip(outputs, job.results, strict=True):
+        print_line(f"{path}: {result.shape} {result.dtype} {layout}")
+
+
+def _stream(stream: Stream, scheduler: str | None) -> None:
+    with workers(scheduler) as executor:
+        show_tasks(
+            "Pooling", stream.tasks, 0, run_tasks(executor, stream.run_task, range(stream.tasks))
+        )
+
+
+def _in_memory(
+    function: Callable[..., Any], sources: list[Store], sinks: list[Store], device: Device
+) -> None:
+    returned = function(*(sd.asarray(x.read(x.whole), device=device) for x in sources))
+    for sink, result in zip(
+        sinks, returned if isinstance(returned, tuple) else [returned], strict=True
+    ):
+        sink.write(sink.whole, np.asarray(result))
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -117,24 +163,3 @@ def _check_options(op: Op, function: Callable[..., Any], options: dict[str, Any]
 
 def _flag(name: str) -> str:
     return FLAGS.get(name, "--" + name.replace("_", "-"))
-
-
-def _picture_layout(shape: Shape, given: str | None) -> str:
-    """Either name suits any picture, so that one command serves grey and colour files alike."""
-    if given is not None and given not in pictures.LAYOUTS:
-        raise sd.ShapeError(f"a picture's layout is HW or HWC, not {given!r}")
-    return "HW" if len(shape) == 2 else "HWC"
-
-
-def _array_layout(shape: Shape, given: str | None) -> str | None:
-    if given is not None:
-        return given
-    default = DEFAULT_LAYOUTS.get(len(shape))
-    # By default the last axis is pooled, which would blend the colours of a saved photo.
-    if default and shape[-1] in (3, 4) and min(shape[-3:-1]) > 4:
-        channels_last = {3: "HWC", 4: "NHWC", 5: "NDHWC"}[len(shape)]
-        raise sd.ShapeError(
-            f"the last axis of shape {shape} could be colours; "
-            f"give --layout {channels_last} if so, or --layout {default} to pool it"
-        )
-    return default

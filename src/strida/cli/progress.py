@@ -1,12 +1,14 @@
-"""The bar that shows while kernels compile."""
+"""Progress bars. They show only in a terminal, and leave nothing behind."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import Progress
 
 from strida.core.progress import LISTENER
+from strida.core.text import printable
 
 
 class _Bar:
@@ -22,12 +24,23 @@ class _Bar:
         self.progress.advance(self.task)
 
 
+def _progress() -> Progress:
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not console.is_terminal)
+
+
 @contextmanager
 def compiling() -> Iterator[None]:
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    with _progress() as progress:
         token = LISTENER.set(_Bar(progress))
         try:
             yield
         finally:
             LISTENER.reset(token)
+
+
+def show_tasks(title: str, total: int, done: int, running: Iterator[None]) -> None:
+    with _progress() as progress:
+        bar = progress.add_task(escape(printable(title)), total=total, completed=done)
+        for _ in running:
+            progress.advance(bar)

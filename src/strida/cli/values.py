@@ -1,9 +1,15 @@
 """Option values as they are typed, such as `3,2` and `0:1`. The library checks their meaning."""
 
+from typing import Annotated
+
 import typer
 
 from strida.core.dtypes import Number
 from strida.core.pool_config import PADDING_NAMES, Padding, Sizes
+
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
+]
 
 
 def sizes(text: str) -> Sizes:
@@ -38,3 +44,10 @@ def number(text: str) -> Number:
 
 def floats(text: str) -> list[float]:
     return [float(number(part)) for part in text.split(",")]
+
+
+def factors(text: str) -> dict[str, int]:
+    pairs = [part.partition("=") for part in text.split(",")]
+    if not all(name and value.strip().isdecimal() and int(value) for name, _, value in pairs):
+        raise typer.BadParameter(f"{text!r} is not like z=1,y=2,x=2")
+    return {name.strip(): int(value) for name, _, value in pairs}

@@ -62,6 +62,8 @@ _FROM_NUMPY: dict[type[Exception], type[StridaError]] = {
     OverflowError: DTypeError,
     MemoryError: DeviceError,
 }
+# What a rule raises when a file gives it attributes or inputs that make no sense.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 NUMPY_ERRORS: tuple[type[Exception], ...] = (StridaError, *_FROM_NUMPY)
 
 

@@ -1,4 +1,4 @@
-"""Writing a file so that a failure leaves the old one alone."""
+"""Writing a file so that a failure leaves the old one alone, and naming it in errors."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
-from strida.core.errors import ModelError
+from strida.core.errors import ModelError, StridaError
 
 
 @contextmanager
@@ -34,3 +34,20 @@ def saving(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise ModelError(f"cannot write {path}: {error.strerror}") from None
+
+
+class FileError(StridaError):
+    """A file that cannot be read, or a result that cannot be written."""
+
+
+@contextmanager
+def file_errors(verb: str, path: Path) -> Iterator[None]:
+    """Name the file in whatever goes wrong inside.
+
+    Every exception is caught, because decoders fail on damaged input with nearly any of them.
+    """
+    try:
+        yield
+    except Exception as error:
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise FileError(f"cannot {verb} {path}: {reason}") from error

@@ -5,13 +5,15 @@ import json
 import math
 import os
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.core import dtypes, shapes
+from strida.core import dtypes, limits, shapes
 from strida.core.dtypes import Array
-from strida.core.errors import DTypeError, ModelError, StridaError
+from strida.core.errors import MALFORMED, DeviceError, DTypeError, ModelError, StridaError
 from strida.core.files import saving
 from strida.core.pool_config import AdaptiveConfig, PoolConfig
 from strida.core.spec import UNKNOWN, Spec
@@ -111,7 +113,7 @@ class _Writer:
 def read(path: Any) -> Saved:
     _require_path(path)
     description, blobs = _checked_parts(path)
-    try:
+    with refusing(path):
         fields = json.loads(description)
         function = _Reader(fields["constants"], blobs).function(fields["function"])
         saved = Saved(
@@ -122,11 +124,23 @@ def read(path: Any) -> Saved:
         )
         if (len(saved.inputs), len(saved.outputs)) != (len(function.inputs), len(function.outputs)):
             raise ValueError("its names do not match its inputs and outputs")
+        for names in (saved.inputs, saved.outputs):
+            if len({name for name in names if type(name) is str}) != len(names):
+                raise ValueError("its names are not distinct strings")
+    return saved
+
+
+@contextmanager
+def refusing(path: Any) -> Iterator[None]:
+    """Blame the file for what goes wrong in building or planning its graph."""
+    try:
+        yield
+    except DeviceError:
+        raise
     except StridaError as error:
         raise ModelError(f"{path} holds a graph that cannot be built: {error}") from None
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except (*MALFORMED, MemoryError, RecursionError) as error:
         raise ModelError(f"{path} is not a valid program: {error!r}") from None
-    return saved
 
 
 def _checked_parts(path: Any) -> tuple[bytes, Array]:
@@ -164,17 +178,27 @@ class _Reader:
     """Every node goes through its shape rule again, so a file cannot state a wrong shape."""
 
     def __init__(self, constants: list[dict[str, Any]], blobs: Array) -> None:
-        self.constants = []
+        self.constants, self.nodes, self.depth = [], 0, 0
         for entry in constants:
             stored = Spec(shapes.as_shape(entry["stored"]), dtypes.as_dtype(entry["dtype"]))
             part = (
                 blobs[entry["offset"] :][: stored.nbytes].view(stored.dtype).reshape(stored.shape)
             )
+            if part.ctypes.data % part.itemsize:
+                raise ValueError("a constant is not aligned")
+            part = part.view(np.uint8) != 0 if part.dtype == dtypes.BOOL else part  # 0 or 1.
             self.constants.append(constant(np.broadcast_to(part, shapes.as_shape(entry["shape"]))))
 
     def function(self, fields: dict[str, Any]) -> Function:
         specs = [Spec(shapes.as_shape(s), dtypes.as_dtype(dtype)) for s, dtype in fields["inputs"]]
         values, builder = list(map(Value, specs)), Builder()
+        self.nodes, self.depth = self.nodes + len(fields["nodes"]), self.depth + 1
+        if self.nodes > limits.MOST_NODES:
+            raise ModelError(f"it has more than {limits.MOST_NODES} nodes")
+        if self.depth > 1 + limits.MOST_NESTING:
+            raise ModelError(f"its subgraphs nest over {limits.MOST_NESTING} deep")
+        for spec in specs:
+            limits.check_declared(spec)
 
         def found(numbers: list[int]) -> list[Value]:
             return [values[n] if n >= 0 else self.constants[-1 - n] for n in numbers]
@@ -183,7 +207,10 @@ class _Reader:
             results = builder.add_all(op, found(inputs), self._attribute(attributes))
             if any(UNKNOWN in value.shape for value in results):
                 raise ValueError(f"the shape of {op}'s result depends on its data")
+            for value in results:
+                limits.check_declared(Spec(shapes.as_shape(value.shape), value.dtype))
             values += results
+        self.depth -= 1
         return Function(values[: len(specs)], builder.nodes, found(fields["outputs"]))
 
     def _attribute(self, value: Any) -> Any:

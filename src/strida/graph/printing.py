@@ -1,11 +1,13 @@
 """Functions as text, and as DOT for Graphviz."""
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from strida import ops
+from strida.core.text import printable
 from strida.graph.ir import Function, Value
 from strida.ops.expression import Expression, Fused, Loop
 
@@ -60,8 +62,9 @@ def as_dot(function: Function, inputs: Sequence[str], outputs: Sequence[str]) ->
 
 def _quoted(text: str) -> str:
     """Users' names stay text: no quote ends the label, and no backslash or entity is expanded."""
-    escapes = {"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n", "\r": "\\n", "\0": " "}
-    return f'"{text.translate(str.maketrans(escapes))}"'
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+    lines = (printable(line).translate(escapes) for line in re.split("[\r\n]", text))
+    return '"{}"'.format("\\n".join(lines))
 
 
 def _dot_lines(

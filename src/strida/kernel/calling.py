@@ -16,6 +16,7 @@ from strida.kernel.values import Value, constant
 
 SCRATCH, SIZES, BUFFERS = range(3)
 ARGUMENT_COUNT = 3
+SCRATCH_ALIGNMENT = 64
 NO_ARRAY = -1  # With this for an array's number, the offset is the address.
 
 
@@ -38,8 +39,21 @@ class Arguments:
         """The quotient and the remainder of an index and a size."""
         return index // self.size(name), index % self.size(name)
 
+    def room(self, name: str, element: Type) -> Pointer:
+        """A part of the scratch memory that `lay_out_scratch` was told of."""
+        return (self.scratch + self.size(f"{name} room")).to(element)
+
     def buffer(self, position: int, element: Type) -> Pointer:
         return Pointer(_read_once(self._buffers, position), element)
+
+
+def lay_out_scratch(sizes: dict[str, int], **nbytes: int) -> int:
+    """Add each part's place to `sizes`, and return the bytes that they take in all."""
+    total = 0
+    for name, room in nbytes.items():
+        sizes[f"{name} room"] = total
+        total += -(-room // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+    return total
 
 
 def _read_once(table: Pointer, position: int) -> Value:

@@ -63,10 +63,12 @@ def dropout(x: Any, p: float, *, seed: Any, training: bool = True) -> Tensor:
 
     The seed is an int or a tuple of ints, such as (step, layer), and may be traced.
     """
-    p, parts = plain(p), _seed_parts(seed)
+    p = plain(p)
     if not isinstance(p, numbers.Real) or not 0 <= float(p) <= 1:
         raise ArgumentError(f"p must be a number from 0 to 1, but got {p!r}")
-    result: Tensor = _dropped(as_tensor(x), parts, p) if training and p else as_tensor(x)
+    result: Tensor = (
+        _dropped(as_tensor(x), _seed_parts(seed), p) if training and p else as_tensor(x)
+    )
     return result
 
 
@@ -79,7 +81,9 @@ def _drawn(
     if len(shape) < 2:
         raise ShapeError(f"weights are O, I and any spatial axes, but the shape is {shape}")
     fan = ((shape[0] + shape[1]) / 2 if counts_outputs else shape[1]) * math.prod(shape[2:])
-    generator = np.random.default_rng([int(part) % 2**64 for part in _seed_parts(seed)])
+    # NumPy pads a seed with zeros and cuts it into words, so both lengths must be fixed.
+    parts = np.array([int(part) % 2**64 for part in _seed_parts(seed)], UINT64)
+    generator = np.random.default_rng([len(parts), *parts.view(UINT32)])
     if law == "normal":
         values = generator.standard_normal(shape)
     else:

@@ -1,7 +1,8 @@
 """Changes to a parsed skeleton and its constants: a new last layer, and an open batch size."""
 
 import itertools
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,13 +11,15 @@ from strida.core.errors import ModelError
 from strida.nn.randomness import kaiming_uniform
 from strida.onnx import skeleton
 
-LINEAR = ("Conv", "Gemm", "MatMul")
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+LINEAR = (*CONVOLUTIONS, "Gemm", "MatMul")
 # What may follow the last layer, since it works for any number of classes.
 INDIFFERENT = frozenset([
-    "ArgMax", "AveragePool", "Cast", "Concat", "Dropout", "Flatten", "Gather", "GlobalAveragePool",
-    "GlobalMaxPool", "Identity", "LogSoftmax", "MaxPool", "ReduceMax", "ReduceMean", "Relu",
-    "Resize", "Shape", "Sigmoid", "Slice", "Softmax", "Squeeze", "Tanh", "Transpose", "Unsqueeze",
+    "ArgMax", "AveragePool", "Cast", "Dropout", "Flatten", "GlobalAveragePool", "GlobalMaxPool",
+    "Identity", "LogSoftmax", "MaxPool", "ReduceMax", "ReduceMean", "Relu", "Resize", "Sigmoid",
+    "Softmax", "Squeeze", "Tanh", "Transpose", "Unsqueeze",
 ])  # fmt: skip
+SCALING = ("Add", "Div", "Mul", "Sub")  # They may too, with a single number.
 HEAD_GAIN = 3**-0.5  # As in a new layer of PyTorch's: within 1 / sqrt(inputs) of zero.
 
 
@@ -24,8 +27,24 @@ def _attribute(node: Any, name: str) -> int:
     return next((each.i for each in node.attribute if each.name == name), 0)
 
 
+class _Change(NamedTuple):
+    old: int
+    new: int
+    is_in_channels: bool
+
+    def of(self, shape: Sequence[int]) -> list[int]:
+        """Of the extents that equal the old number, the channels or the last are the classes."""
+        places = [n for n, size in enumerate(shape) if size == self.old]
+        place = 1 if self.is_in_channels and 1 in places else max(places, default=None)
+        return [self.new if n == place else size for n, size in enumerate(shape)]
+
+
 class Editor:
-    def __init__(self, model: Any, constants: dict[str, Array]) -> None:
+    def __init__(
+        self, model: Any, constants: dict[str, Array], constant: Callable[[str], Array | None]
+    ) -> None:
+        """`constant` works out a value, unless that depends on the model's inputs."""
+        self._constant = constant
         self.model, self.graph, self.constants = model, model.graph, constants
         self.makers = {name: node for node in self.graph.node for name in node.output}
 
@@ -33,12 +52,6 @@ class Editor:
         del self.graph.value_info[:]  # Its shapes are out of date.
         skeleton.cut(self.graph, [y.name for y in self.graph.output], keeps_inputs=True)
         return skeleton.filled(self.model, self.constants)
-
-    def _constant(self, name: str) -> Array | None:
-        """Exporters pass a constant that is used twice through Identity nodes."""
-        while name in self.makers and self.makers[name].op_type == "Identity":
-            name = self.makers[name].input[0]
-        return self.constants.get(name)
 
     def _set_input(self, node: Any, position: int, value: Array) -> None:
         """It keeps its name, unless another node shares it."""
@@ -58,10 +71,10 @@ class Editor:
         self.constants[name] = value
 
     def _downstream(self, names: set[str]) -> list[Any]:
-        """The nodes that depend on these values, which this adds their results to."""
+        """The nodes that read these values, other than by their shapes. It adds their results."""
         found = []
         for node in self.graph.node:
-            if not names.isdisjoint(skeleton.reads(node)):
+            if not names.isdisjoint(skeleton.reads(node)) and node.op_type != "Shape":
                 found.append(node)
                 names.update(node.output)
         return found
@@ -85,44 +98,39 @@ class Editor:
         head = self._last_linear_layer()
         old = self._constant(head.input[1])
         assert old is not None
-        is_transposed = head.op_type != "Conv" and not _attribute(head, "transB")
-        classes, *inputs = old.T.shape if is_transposed else old.shape
-        fresh = np.asarray(
-            kaiming_uniform((count, *inputs), seed=seed, gain=HEAD_GAIN, dtype=old.dtype)
-        )
-        self._set_input(head, 1, fresh.T if is_transposed else fresh)
+        has_outputs_first = head.op_type == "Conv" or _attribute(head, "transB")
+        axis = 0 if has_outputs_first else 1 if head.op_type == "ConvTranspose" else -1
+        classes, *inputs = np.moveaxis(old, axis, 0).shape
+        fresh = kaiming_uniform((count, *inputs), seed=seed, gain=HEAD_GAIN, dtype=old.dtype)
+        self._set_input(head, 1, np.moveaxis(np.asarray(fresh), 0, axis))
         if len(head.input) > 2 and head.input[2]:
             self._set_input(head, 2, np.zeros(count, old.dtype))
-        changed = set(head.output)
+        change, changed = _Change(classes, count, head.op_type in CONVOLUTIONS), set(head.output)
         for node in self._downstream(changed):
-            self._follow_head(node, changed, classes, count)
+            self._follow_head(node, changed, change)
         for y in self.graph.output:
             dims = y.type.tensor_type.shape.dim if y.name in changed else ()
-            sizes = _with_count(
-                [dim.dim_value for dim in dims], classes, count, head.op_type == "Conv"
-            )
-            for dim, size in zip(dims, sizes, strict=True):
+            for dim, size in zip(dims, change.of([dim.dim_value for dim in dims]), strict=True):
                 if size != dim.dim_value:
                     dim.dim_value = size
 
-    def _follow_head(self, node: Any, changed: set[str], classes: int, count: int) -> None:
-        others = [
-            (n, self._constant(name)) for n, name in enumerate(node.input) if name not in changed
-        ]
-        position, value = others[0] if others else (0, None)
-        if node.op_type == "Reshape":
-            if value is not None:
-                self._set_input(
-                    node, position, np.array(_with_count(value.tolist(), classes, count, True))
-                )
-        elif node.op_type == "Add" and value is not None and value.size == classes:
-            shape = _with_count(list(value.shape or (1,)), classes, count, False)
-            self._set_input(node, position, np.zeros(shape, value.dtype))
-        elif node.op_type not in INDIFFERENT and (value is None or value.size > 1):
+    def _follow_head(self, node: Any, changed: set[str], change: _Change) -> None:
+        others = [(n, name) for n, name in enumerate(node.input) if name and name not in changed]
+        position, value = (others[0][0], self._constant(others[0][1])) if others else (0, None)
+        op, size = node.op_type, 0 if value is None else value.size
+        if op == "Add" and value is not None and size == change.old:
+            self._set_input(node, position, np.zeros(change.of(value.shape or (1,)), value.dtype))
+        elif op == "Reshape" and value is not None and (change.old in value or -1 in value[-1:]):
+            self._set_input(node, position, np.array(change.of(value.tolist())))
+        elif not (
+            op in INDIFFERENT
+            or (op in SCALING and size == 1)
+            or (op == "Reshape" and value is None)
+        ):
             raise ModelError(
-                f"its last linear layer is followed by {node.op_type}, which may depend on the "
-                f"{classes} classes; end the model before that, with "
-                f"load(..., outputs=[{node.input[0]!r}])"
+                f"its last linear layer is followed by {op}, which may depend on the {change.old} "
+                "outputs. If that layer is the head, end the model after it, with "
+                f"load(..., outputs=[{node.input[0]!r}]); if it has no head, add one around `apply`"
             )
 
     def open_batch(self) -> None:
@@ -144,10 +152,3 @@ class Editor:
         ):
             if dim.dim_value == batch:
                 dim.dim_param = "batch"
-
-
-def _with_count(shape: list[int], old: int, new: int, prefers_channels: bool) -> list[int]:
-    """The classes are the last extent that equals their number, or else the channels."""
-    places = [n for n, size in enumerate(shape) if size == old]
-    place = 1 if prefers_channels and 1 in places else max(places, default=None)
-    return [new if n == place else size for n, size in enumerate(shape)]

@@ -16,6 +16,7 @@ from strida.array.symbolic import Symbolic
 from strida.array.tensor import Tensor, as_tensor
 from strida.core import dtypes
 from strida.core.device import Device
+from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ModelError, ShapeError, blame
 from strida.core.files import saving
 from strida.core.pool_config import as_size
@@ -33,7 +34,7 @@ REMEMBERED_RUNNERS = 8
 FIRST_SETTING = {
     "BatchNormalization": 3, "Clip": 1, "DequantizeLinear": 0, "Dropout": 1, "NonMaxSuppression": 0,
     "OneHot": 0, "Pad": 1, "Pow": 1, "QLinearConv": 0, "QLinearMatMul": 0, "QuantizeLinear": 1,
-    "Range": 0, "Resize": 1, "Upsample": 1,
+    "Range": 0, "Resize": 1, "Upsample": 1, "GRU": 4, "LSTM": 4, "RNN": 4,
 }  # fmt: skip
 
 
@@ -54,6 +55,8 @@ def described(source: Any, outputs: Sequence[str] | None = None) -> Description:
 
 class Model:
     """Get one from `load`. Threads may share it."""
+
+    _advice = ""  # On shapes that do not fit.
 
     def __init__(self, description: Description, tune: bool = False) -> None:
         refuse(description.missing)
@@ -77,7 +80,7 @@ class Model:
 
     @functools.cached_property
     def params(self) -> dict[str, Tensor]:
-        """The weights by name, copied at first use. Changes count only if passed to `apply`."""
+        """The weights by name, copied at first use. `apply` sees changes only when given them."""
         weights, constants = set(_weights_read(self._graph)), self._graph.constants
         return {name: asarray(w, copy=True) for name, w in constants.items() if name in weights}
 
@@ -85,7 +88,11 @@ class Model:
         """The outputs. Weights that `params` leaves out are the ones that were loaded."""
         values = checked_feeds(self._graph, feeds) | self._checked_weights(params)
         concrete = [x for x in trees.flatten(values)[0] if not isinstance(x, Symbolic)]
-        results, structure = trees.flatten(self._run(values, None, common_device(concrete)))
+        try:
+            results, structure = trees.flatten(self._run(values, None, common_device(concrete)))
+        except ShapeError as error:
+            error.args = (f"{error}{self._advice}",)
+            raise
         return list(trees.unflatten(structure, map(_own, results)))
 
     def profile(self, feeds: Mapping[str, Any], *, device: Any = None) -> Profile:
@@ -99,19 +106,39 @@ class Model:
         with blame("replace_head"):
             editor = self._editor()
             editor.replace_head(as_size(n, "n"), seed)
-            return Model(described(editor.content()), self._tune)
+            return self._edited(editor, self._advice)
 
     def save(self, path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) -> None:
         """Write the same graph with these weights, by default `self.params`, as one ONNX file."""
         with blame("save"):
-            weights = self._checked_weights(self.params if params is None else params)
-            constants = self._graph.constants | {name: np.asarray(w) for name, w in weights.items()}
-            content = skeleton.filled(reading.parse(self._description.skeleton), constants)
+            constants = self._constants_with(self.params if params is None else params)
+            model = reading.parse(self._description.skeleton)
+            for name in constants.keys() - skeleton.weight_names(model.graph):
+                if constants[name].tobytes() != self._graph.constants[name].tobytes():
+                    raise ModelError(f"{name!r} lies in a function, so leave it out of training")
+            content = skeleton.filled(model, constants)
             with saving(path) as file:
                 file.write(content)
 
+    def _edited(self, editor: Editor, advice: str) -> "Model":
+        model = Model(described(editor.content()), self._tune)
+        model._advice = advice
+        return model
+
     def _editor(self) -> Editor:
-        return Editor(reading.parse(self._description.skeleton), dict(self._graph.constants))
+        changed = vars(self).get("params", {})  # If it was never asked for, nothing has changed.
+        return Editor(
+            reading.parse(self._description.skeleton), self._constants_with(changed), self._constant
+        )
+
+    def _constants_with(self, params: Mapping[str, Any]) -> dict[str, Array]:
+        weights = self._checked_weights(params)
+        return self._graph.constants | {name: np.asarray(w) for name, w in weights.items()}
+
+    def _constant(self, name: str) -> Array | None:
+        read = {name, *(each for node in self._graph.nodes_for([name]) for each in node.reads)}
+        is_fed = any(x.name in read for x in self.inputs)
+        return None if is_fed else np.asarray(self._run({}, [name])[0])
 
     def _checked_weights(self, params: Mapping[str, Any]) -> dict[str, Tensor]:
         if not isinstance(params, Mapping):
@@ -181,4 +208,4 @@ def load(
         return model
     editor = model._editor()
     editor.open_batch()
-    return Model(described(editor.content()), bool(tune))
+    return model._edited(editor, ". any_batch may not suit it; export it with an open batch axis")

@@ -10,7 +10,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from strida.core.dtypes import Array
-from strida.core.errors import ModelError
+from strida.core.errors import MALFORMED, ModelError, StridaError
+from strida.core.limits import MOST_NESTING, MOST_NODES
 from strida.core.onnx_types import CODES, NAMES
 from strida.core.spec import Spec
 from strida.graph.frozen import freeze
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
     from strida.onnx.schemas import Schema
 
 NEWEST_OPSET = 29
-MOST_NODES = 10**6  # With every function written out.
-MOST_NESTING = 32  # Of functions and subgraphs.
 TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype", "to")
 PLAIN_CONSTANTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
@@ -46,8 +45,14 @@ def describe(model: Any, path: Path | None, outputs: Sequence[str] | None = None
         raise ModelError(f"it has opset {opsets['']}, and the newest known is {NEWEST_OPSET}")
     try:
         graph = reader.graph(model.graph, _Scope(opsets, {}, {}))
-    except TypeError as error:  # Protobuf gives a name that is not UTF-8 as bytes.
-        raise ModelError(f"it is damaged: a name in it is not text ({error})") from error
+    except StridaError:
+        raise
+    except MALFORMED as error:  # Protobuf gives a name that is not UTF-8 as bytes, for one.
+        raise ModelError(
+            f"it is damaged: a name is not text, or a value is of the wrong kind ({error})"
+        ) from error
+    graph.constants |= (untied := skeleton.untie(model.graph, graph.constants))
+    graph.nodes = [node for node in graph.nodes if untied.keys().isdisjoint(node.outputs)]
     if graph.captures:
         raise ModelError(f"nothing in it makes the values {list(graph.captures)}, which it reads")
     if outputs is not None:

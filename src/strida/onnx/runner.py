@@ -15,7 +15,7 @@ from strida.array.operands import snapshot
 from strida.array.symbolic import Symbolic, any_symbolic
 from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.core.device import Device
-from strida.core.errors import DeviceError, ModelError, StridaError
+from strida.core.errors import MALFORMED, DeviceError, ModelError, StridaError, TracingError
 from strida.core.spec import Spec
 from strida.graph.frozen import freeze, is_frozen
 from strida.graph.passes.constants import SMALL
@@ -26,14 +26,18 @@ from strida.onnx.reading import expansion
 from strida.transforms import trees
 from strida.transforms.jit import Jitted
 from strida.transforms.recorder import IS_TRACING, Traced, lifted
+from strida.transforms.tape import Tracked
 
 # By name: tensors, lists of them for sequences, and None for empty optionals.
 Values: TypeAlias = dict[str, Any]
 
 MOST_KNOWN_ELEMENTS = 64
 MOST_INNER_RUNNERS = 1024
-# What an operator raises when a node's attributes or inputs make no sense.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+# A gradient would pass through their scales alone, and mean nothing.
+QUANTISING = frozenset([
+    "DynamicQuantizeLinear", "QuantizeLinear", "com.microsoft.DynamicQuantizeLSTM",
+    "com.microsoft.DynamicQuantizeMatMul", "com.microsoft.QuantizeLinear",
+])  # fmt: skip
 
 
 class Known:
@@ -163,6 +167,10 @@ class Runner:
     def _evaluate(self, node: Node, values: Values) -> Values:
         inputs = [self._input(name, values) if name else None for name in node.inputs]
         try:
+            if node.op in QUANTISING and Tracked in map(type, inputs):
+                raise TracingError(
+                    "it rounds to integers, so it has no gradient; use the float model"
+                )
             if node.unexpanded is not None:
                 return self._call_function(node, inputs)
             bodies = {key: self._body(graph, values) for key, graph in node.subgraphs.items()}

@@ -53,11 +53,14 @@ class Schema:
             helper.make_tensor_type_proto(code_of(x.dtype), x.shape) if x else onnx.TypeProto()
             for x in inputs
         ]
-        body = self._schema.get_context_dependent_function_with_opset_version(
-            max(self._schema.context_dependent_function_opset_versions),
-            self.node.unexpanded,
-            [each.SerializeToString() for each in types],
-        )
+        try:
+            body = self._schema.get_context_dependent_function_with_opset_version(
+                max(self._schema.context_dependent_function_opset_versions),
+                self.node.unexpanded,
+                [each.SerializeToString() for each in types],
+            )
+        except (onnx.shape_inference.InferenceError, RuntimeError) as error:
+            raise ModelError(f"ONNX cannot define it: {error}") from None
         if not (function := onnx.FunctionProto.FromString(body)).node:
             raise ModelError(f"ONNX does not define it for the inputs {[str(x) for x in inputs]}")
         return function

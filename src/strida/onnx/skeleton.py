@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from strida.core import dtypes
 from strida.core.dtypes import Array
 from strida.core.errors import ModelError
 from strida.core.onnx_types import code_of
@@ -17,6 +18,21 @@ TENSOR_BYTES = 512  # Room for what describes one.
 def constant_nodes(graph: Any) -> dict[str, Any]:
     plain = (node for node in graph.node if node.domain in ("", "ai.onnx") and node.output)
     return {node.output[0]: node for node in plain if node.op_type == "Constant"}
+
+
+def untie(graph: Any, constants: Mapping[str, Array]) -> dict[str, Array]:
+    """Make each Identity of a weight a constant of its own, and return those.
+
+    PyTorch's exporter writes tensors that happen to be equal in this way.
+    """
+    fed, found = {x.name for x in graph.input}, {}
+    for node in graph.node:
+        if node.op_type == "Identity" and len(node.input) == len(node.output) == 1:
+            source = None if node.input[0] in fed else constants.get(node.input[0])
+            if source is not None and source.ndim and dtypes.is_float(source.dtype):
+                found[node.output[0]], node.op_type = source, "Constant"
+                del node.input[:]
+    return found
 
 
 def _with_inner(nodes: Iterable[Any]) -> Iterator[Any]:
@@ -79,10 +95,25 @@ def stripped(model: Any, path: Path | None) -> bytes:
     return bytes(model.SerializeToString())
 
 
+def weight_names(graph: Any) -> list[str]:
+    return [*(each.name for each in graph.initializer), *constant_nodes(graph)]
+
+
+def _declare_outputs(model: Any) -> None:
+    """A graph that was cut may end at values with no type, which ONNX's checker refuses."""
+    if not all(y.HasField("type") for y in model.graph.output):
+        from onnx.shape_inference import infer_shapes
+
+        inferred = infer_shapes(model, data_prop=True).graph
+        known = {x.name: x for x in (*inferred.output, *inferred.value_info) if x.HasField("type")}
+        for y in model.graph.output:
+            y.CopyFrom(known.get(y.name, y))
+
+
 def filled(model: Any, constants: Mapping[str, Array]) -> bytes:
     """The whole file, from a parsed skeleton."""
     graph = model.graph
-    names = [*(each.name for each in graph.initializer), *constant_nodes(graph)]
+    names = weight_names(graph)
     if model.ByteSize() + sum(constants[name].nbytes + TENSOR_BYTES for name in names) > MOST_BYTES:
         raise ModelError("the weights are past the 2 GiB that one ONNX file can hold")
     for tensor in graph.initializer:
@@ -91,4 +122,5 @@ def filled(model: Any, constants: Mapping[str, Array]) -> bytes:
         node.attribute.add(
             name="value", type=proto.AttributeProto.TENSOR, t=tensor_of(name, constants[name])
         )
+    _declare_outputs(model)
     return bytes(model.SerializeToString())

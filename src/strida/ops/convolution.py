@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.core import dtypes
+from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import DTypeError, ShapeError
+from strida.core.pool_config import sizes
 from strida.core.spec import Shape, Spec
 from strida.core.window import Windows, ceil_div
 from strida.ops.definition import define
@@ -58,14 +59,18 @@ def _infer(x: Spec, w: Spec, *options: Any) -> Spec:
     dtypes.require(x.dtype, TYPES, "x")
     if w.dtype != x.dtype:
         raise DTypeError(f"x is {x.dtype}, but the weights are {w.dtype}; convert with astype")
-    groups = convolution.groups
+    for name in ("stride", "dilation"):
+        sizes(getattr(convolution, name), name)
+    for pair in convolution.padding:
+        sizes(pair, "padding", least=0)
+    groups = shapes.as_int(convolution.groups, "groups")
     if groups < 1 or x.shape[1] != w.shape[1] * groups or w.shape[0] % groups:
         raise ShapeError(
             f"x has {x.shape[1]} channels, but weights {w.shape} in {groups} groups need "
             f"{w.shape[1] * groups}, and a first extent that the groups divide"
         )
-    sizes = [windows.outputs for windows in convolution.windows(x.shape, w.shape)]
-    return Spec((x.shape[0], w.shape[0], *sizes), x.dtype)
+    outputs = [windows.outputs for windows in convolution.windows(x.shape, w.shape)]
+    return Spec((x.shape[0], w.shape[0], *outputs), x.dtype)
 
 
 def _infer_weight_gradient(x: Spec, dy: Spec, window: Shape, *options: Any) -> Spec:
@@ -173,15 +178,12 @@ def _gradient(emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], optio
 
 
 def _curvature(emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], options: Any) -> Any:
-    """The weights' gradient is linear in both x and dy, so its own are convolutions too."""
-    w, wanted, convolution = (
-        saved["dy"],
-        saved.get("wanted", (True, True)),
-        Convolution(*options[1:]),
-    )
+    """dw is linear in both x and dy. So with its own gradient for weights, theirs are plain."""
+    x, dy, weights = saved.get("x"), saved.get("x2"), saved["dy"]
+    wanted, convolution = saved.get("wanted", (True, True)), Convolution(*options[1:])
     return (
-        _input_gradient(emit, saved["x2"], w, specs[0].shape, convolution) if wanted[0] else None,
-        emit("conv", [saved["x"], w], tuple(convolution)) if wanted[1] else None,
+        _input_gradient(emit, dy, weights, specs[0].shape, convolution) if wanted[0] else None,
+        emit("conv", [x, weights], tuple(convolution)) if wanted[1] else None,
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array, DType
-from strida.core.errors import DTypeError
+from strida.core.errors import DTypeError, ShapeError
 from strida.core.spec import Spec
 from strida.ops.definition import Derivative, Operators, define, result_type
 from strida.ops.registry import ArrayOperator
@@ -234,6 +234,10 @@ def define_elementwise(
 ) -> ArrayOperator:
     @functools.lru_cache(64)
     def infer(*specs: Spec) -> Spec:
+        if (
+            isinstance(function, np.ufunc) and len(specs) != function.nin
+        ):  # One more would be `out`.
+            raise ShapeError(f"it takes {function.nin} inputs, not {len(specs)}")
         shape = specs[0].shape
         if any(spec.shape and spec.shape != shape for spec in specs):
             shape = shapes.broadcast(*(spec.shape for spec in specs))

@@ -11,7 +11,7 @@ import numpy as np
 
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
-from strida.core.errors import BoundsError
+from strida.core.errors import BoundsError, ShapeError
 from strida.core.spec import Shape, Spec
 from strida.ops.definition import Operators, define, fitted
 from strida.ops.registry import Emit
@@ -25,7 +25,7 @@ def _numpy_key(key: Key, indices: Any) -> tuple[Any, ...]:
         if index.dtype == np.uint64 and index.max(initial=0) >= 2**63:
             raise IndexError(f"index {index.max()} is out of bounds")
     remaining = iter(indices)
-    return tuple(next(remaining) if indexed else slice(None) for indexed in key)
+    return tuple([next(remaining) if indexed else slice(None) for indexed in key])
 
 
 def _gather(x: Array, *rest: Any) -> Any:
@@ -47,6 +47,8 @@ def _infer_gather(x: Spec, *rest: Any) -> Spec:
     *indices, key = rest
     if len(key) > x.ndim:
         raise BoundsError(f"there are {len(key)} indices for shape {x.shape}")
+    if sum(map(bool, key)) != len(indices):
+        raise ShapeError(f"there are {len(indices)} arrays of indices for the axes {key}")
     for index in indices:
         dtypes.require(index.dtype, dtypes.SIGNED + dtypes.UNSIGNED, "an array of indices")
     common = shapes.broadcast(*(index.shape for index in indices))

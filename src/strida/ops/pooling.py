@@ -2,11 +2,12 @@
 
 A gradient operator takes (x, dy). It may also be given y, which a back end is free to use or to
 work out again, and it may take dy alone where `Pooling.gradient_reads_x` is false.
-With `Pooling.tags` it takes the tags in place of x.
+With `Pooling.tags` it takes the tags in place of x. That of the median must be given y.
 """
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,22 +18,30 @@ from strida.core.errors import ArgumentError, ShapeError
 from strida.core.spec import Spec
 from strida.core.window import Geometry, ceil_div
 from strida.ops import pooling_curvature, pooling_reference
-from strida.ops.pooling_attributes import Pooling
+from strida.ops.pooling_attributes import TIE_RULES, Pooling
 from strida.ops.registry import Emit, Operator, add
 
 TAG = np.dtype("uint8")
 MOST_TAGGED_OVERLAP = 15
 MOST_TAPS = 2**53
+MOST_SORTED_TAPS = 2**24
 # Exact means of wide integers divide in 64-bit steps, with 32 bits to spare for the divisor.
 MOST_TAPS_OF_WIDE_INTEGERS = 2**31 - 1
 
 
 def _checked_geometry(x: Spec, pooling: Pooling) -> Geometry:
-    dtypes.require(x.dtype, dtypes.ORDERED if pooling.selects else dtypes.NUMBERS, "x")
+    takes_bool = pooling.selects or pooling.reducer == "mode"
+    dtypes.require(x.dtype, dtypes.ORDERED if takes_bool else dtypes.NUMBERS, "x")
     pooling.nodata_in(x.dtype)
     geometry = pooling.geometry(x.shape)
     wide_mean = pooling.reducer == "avg" and x.dtype.kind in "iu" and x.dtype.itemsize > 1
-    limit = MOST_TAPS_OF_WIDE_INTEGERS if wide_mean else MOST_TAPS
+    limit = (
+        MOST_TAPS_OF_WIDE_INTEGERS
+        if wide_mean
+        else MOST_SORTED_TAPS
+        if pooling.sorts
+        else MOST_TAPS
+    )
     if geometry.volume > limit:
         raise ShapeError(
             f"a window has {geometry.volume} cells, but the limit for {x.dtype} is {limit}"
@@ -40,7 +49,21 @@ def _checked_geometry(x: Spec, pooling: Pooling) -> Geometry:
     return geometry
 
 
-def _infer(inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...]:
+def _check_attributes(name: str, pooling: Pooling) -> None:
+    """The public functions cannot get these wrong, but a damaged program file can."""
+    is_named = name.removeprefix("adaptive_") == f"{pooling.reducer}_pool"
+    has_indices = pooling.return_indices or pooling.tags
+    if (
+        not is_named
+        or (has_indices and not pooling.selects)
+        or pooling.ties not in TIE_RULES
+        or not pooling.p > 0
+    ):
+        raise ArgumentError(f"{name} cannot have the options {pooling}")
+
+
+def _infer(name: str, inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...]:
+    _check_attributes(name, pooling)
     (x,) = inputs
     shape = _checked_geometry(x, pooling).output_shape
     y = Spec(shape, pooling.result_type(x.dtype))
@@ -49,7 +72,8 @@ def _infer(inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...]:
     )
 
 
-def _infer_gradient(inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...]:
+def _infer_gradient(name: str, inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...]:
+    _check_attributes(name, pooling)
     dy = inputs[:2][-1]
     dtypes.require(dy.dtype, dtypes.FLOATS, "dy")
     if pooling.tags and inputs[0] != Spec(dy.shape, TAG):
@@ -63,6 +87,8 @@ def _infer_gradient(inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...
     expected = _checked_geometry(x, pooling).output_shape
     if dy.shape != expected:
         raise ShapeError(f"dy has shape {dy.shape}, but pooling {x.shape} gives {expected}")
+    if pooling.sorts and list(inputs[2:]) != [Spec(expected, x.dtype)]:
+        raise ShapeError(f"the median's gradient also takes y, as {Spec(expected, x.dtype)}")
     return (Spec(x.shape, dy.dtype),)
 
 
@@ -76,6 +102,8 @@ def _gradient(
 
 
 def _reads(wanted: tuple[bool, ...], pooling: Pooling) -> set[str]:
+    if pooling.sorts:
+        return {"x", "y"}
     return {"y2"} if pooling.tags else {"x"} if pooling.gradient_reads_x else set()
 
 
@@ -105,11 +133,37 @@ FAMILY = {
 
 GRADIENTS = frozenset(f"{name}_grad" for name in FAMILY)
 
-# fmt: off
+
+def _register(name: str, summary: str, needs: set[str]) -> None:
+    """Without `needs`, it has no gradient."""
+    forward = Operator(name, summary, partial(_infer, name), pooling_reference.forward)
+    if not needs:
+        add(forward)
+        return
+    rule = partial(_gradient, name)
+    add(
+        replace(
+            forward,
+            gradient=rule,
+            grad_needs=frozenset(needs),
+            reads=_reads,
+            for_gradient=with_tags,
+        )
+    )
+    add(
+        Operator(
+            f"{name}_grad",
+            f"The gradient of {name}",
+            partial(_infer_gradient, name),
+            pooling_reference.backward,
+            partial(pooling_curvature.gradient, name),
+            frozenset({"dy", "x"}),
+        )
+    )
+
+
 for _name, (_summary, _needs) in FAMILY.items():
-    add(Operator(_name, _summary, _infer, pooling_reference.forward,
-                 partial(_gradient, _name), frozenset(_needs), _reads, with_tags))
-    add(Operator(f"{_name}_grad", f"The gradient of {_name}", _infer_gradient,
-                 pooling_reference.backward, partial(pooling_curvature.gradient, _name),
-                 frozenset({"dy", "x"})))
-# fmt: on
+    _register(_name, _summary, _needs)
+# These are no folds, so they have kernels of their own, and nothing fuses with them.
+_register("median_pool", "The middle cell of each window", {"dy", "x", "y"})
+_register("mode_pool", "The most frequent cell of each window", set())

@@ -14,7 +14,7 @@ TIE_RULES = ("first", "all", "split")
 
 
 class Pooling(NamedTuple):
-    reducer: str  # max, min, avg, sum or lp.
+    reducer: str  # max, min, avg, sum, lp, median or mode.
     config: PoolConfig | AdaptiveConfig
     nodata: Number | None = None
     return_indices: bool = False
@@ -31,8 +31,13 @@ class Pooling(NamedTuple):
 
     @property
     def selects(self) -> bool:
-        """Whether each result is one of the window's own cells."""
+        """Whether each result is the window's largest or smallest cell."""
         return self.reducer in ("max", "min")
+
+    @property
+    def sorts(self) -> bool:
+        """Whether it needs the whole window at once, and so is not a fold."""
+        return self.reducer in ("median", "mode")
 
     @property
     def gradient_reads_x(self) -> bool:

@@ -63,7 +63,11 @@ def gradient(
         weights = (tags == tags_of(windows.geometry)) & (windows.taps >= 0)
     else:
         values, is_real = _real_taps(f, windows, saved["x"], pooling)
-        weights = _weights(f, windows, values, is_real, pooling)
+        if pooling.sorts:
+            is_median = (values == windows.planes(saved["x3"])[..., None]) | f.isnan(values)
+            weights = _winners(f, cast(f, is_median, values.dtype), is_real, "first")
+        else:
+            weights = _weights(f, windows, values, is_real, pooling)
     along = f.sum(f.where(weights != 0, weights * taken, 0), axis=-1, keepdims=True)
     if (
         pooling.reducer == "lp"

@@ -93,6 +93,21 @@ class _Gathered:
         filled = np.where(self.valid, self.values, some_valid)
         return np.asarray(filled.max(axis=-1) if reducer == "max" else filled.min(axis=-1))
 
+    def by_sorting(self, reducer: str) -> Array:
+        """The lower middle value, or the smallest of the most frequent. Any NaN wins."""
+        order = np.lexsort((self.values, ~self.valid))
+        values, count = (
+            np.take_along_axis(self.values, order, -1),
+            self.valid.sum(-1, keepdims=True),
+        )
+        place, taps = np.maximum(count - 1, 0) // 2, np.arange(values.shape[-1])
+        if reducer == "mode":
+            starts_run = (values != np.roll(values, 1, -1)) | (taps == 0)
+            lengths = taps + 1 - np.maximum.accumulate(np.where(starts_run, taps, 0), axis=-1)
+            place = np.where(taps < count, lengths, 0).argmax(-1, keepdims=True)
+        picked, largest = np.take_along_axis(values, place, -1)[..., 0], self.extreme("max")
+        return np.where(largest != largest, largest, picked)
+
     def norm(self, p: float) -> Array:
         magnitudes = np.abs(self.zeroed.astype(np.float64))
         largest: Array = magnitudes.max(axis=-1)
@@ -117,6 +132,8 @@ def _exact_mean(zeroed: Array, divisor: Array) -> Array:
 def _reduce(windows: _Gathered, pooling: Pooling, dtype: dtypes.DType) -> Array:
     if pooling.selects:
         return windows.extreme(pooling.reducer)
+    if pooling.sorts:
+        return windows.by_sorting(pooling.reducer)
     if pooling.reducer == "lp":
         return windows.norm(pooling.p)
     if pooling.reducer == "sum":
@@ -165,6 +182,8 @@ def _norm_shares(windows: _Gathered, dy: Array, p: float) -> Array:
 
 def _shares(windows: _Gathered, dy: Array, y: Array | None, pooling: Pooling) -> Array:
     """What each tap receives of its window's gradient."""
+    if pooling.sorts:
+        return _share_among(windows.equal_to(windows.by_sorting("median")), dy, "first")
     if pooling.selects:
         extreme = windows.extreme(pooling.reducer) if y is None else y
         return _share_among(windows.equal_to(extreme), dy, pooling.ties)

@@ -146,6 +146,7 @@ def _embed(values: Array, shape: Shape, view: str, view_options: tuple[Any, ...]
 
 def _infer_embed(values: Spec, to: Shape, view: str, view_options: tuple[Any, ...]) -> Spec:
     result = Spec(shapes.as_shape(to), values.dtype)
+    shapes.one_of(view, ("index", "diagonal", "main_diagonal"), "view")
     (part,) = registry.get(view).infer([result], view_options)
     infer_broadcast(values, part.shape)
     return result

@@ -16,6 +16,13 @@ from strida.core.pool_config import AdaptiveConfig, PoolConfig, as_shape, flag, 
 from strida.ops.pooling_attributes import TIE_RULES, Pooling
 from strida.ops.unpool import Unpooling
 
+# In the order in which the parsers take them.
+_SLIDING_DEFAULTS: dict[str, Any] = {
+    "window": None, "stride": None, "padding": 0, "dilation": 1, "ceil_mode": False,
+    "layout": None, "nodata": None,
+}  # fmt: skip
+_ADAPTIVE_DEFAULTS: dict[str, Any] = {"output_size": None, "layout": None}
+
 
 def sliding(reducer: str, *extra_names: str) -> Parser:
     """A parser of the seven common options, followed by the named ones."""
@@ -34,6 +41,18 @@ def adaptive(reducer: str, *extra_names: str) -> Parser:
         return Pooling(reducer, config, **_extras(extra_names, extras))
 
     return parse
+
+
+def attributes_of(operator: str, **options: Any) -> Pooling:
+    """From the keywords of the public function of this name."""
+    reducer = operator.removeprefix("adaptive_").partition("_")[0]
+    extras = {name: options.pop(name) for name in _CHECKS if name in options}
+    if operator.startswith("adaptive_"):
+        parse, common = adaptive(reducer, *extras), _ADAPTIVE_DEFAULTS | options
+    else:
+        parse, common = sliding(reducer, *extras), _SLIDING_DEFAULTS | options
+    pooling: Pooling = parse(*common.values(), *extras.values())
+    return pooling
 
 
 def with_input_shape(shape: Any, parse: Parser, *options: Any) -> Pooling:

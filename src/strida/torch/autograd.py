@@ -14,11 +14,25 @@ from strida.core.spec import Spec
 from strida.ops.pooling import with_tags
 from strida.ops.pooling_attributes import Pooling
 
+CLASSES = (torch.Tensor, torch.nn.Parameter)
+TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def is_plain(x: Any) -> bool:
+    """Whether it is numbers in the CPU's memory, with no tracer or transform watching."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) not in CLASSES:
+        return False
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return False
+    is_dense = x.layout == torch.strided and not x.is_nested and torch._C._has_storage(x)
+    return bool(x.is_cpu and x.dtype in TYPES and is_dense and not x.is_neg())
+
 
 def _as_array(x: Any) -> Array:
-    if x.dtype == torch.bfloat16:  # Which PyTorch does not hand to NumPy.
-        return np.asarray(x.detach().view(torch.int16).numpy()).view(dtypes.bfloat16())
-    return np.asarray(x.numpy(force=True))
+    """By DLPack, since `numpy()` would forbid resizing x ever after."""
+    if x.dtype == torch.bfloat16:  # Which NumPy does not take.
+        return np.from_dlpack(x.detach().view(torch.int16)).view(dtypes.bfloat16())
+    return np.from_dlpack(x.detach())
 
 
 def _as_torch(x: Any) -> Any:
@@ -40,16 +54,21 @@ class Pool(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, x: Any, name: str, pooling: Pooling, original: Callable[..., Any]) -> Any:
         pooling = with_tags([Spec(tuple(x.shape), dtypes.FLOAT32)], pooling)
         y, *tags = run(name, [x], pooling)
-        ctx.save_for_backward(x, *tags)
+        ctx.save_for_backward(*([x, *tags] if pooling.selects else []))
+        ctx.form = x.shape, x.stride()
         ctx.name, ctx.original = f"{name}_grad", original
         ctx.pooling = pooling._replace(return_indices=False, input_shape=tuple(x.shape))
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
-        if torch.is_grad_enabled():  # A gradient of this gradient is wanted, which PyTorch tracks.
-            (dx,) = torch.autograd.grad(ctx.original(saved[0]), saved[0], dy, create_graph=True)
-        else:
+        # An average's gradient needs only the shape of x, and its order in memory.
+        saved = ctx.saved_tensors or [torch.empty_strided(*ctx.form, dtype=dy.dtype)]
+        is_tracked = torch.is_grad_enabled()  # For a gradient of this gradient.
+        if is_plain(dy) and not is_tracked:
             (dx,) = run(ctx.name, [saved[-1], dy], ctx.pooling)
+        else:
+            with torch.enable_grad():
+                y = ctx.original(x := saved[0].requires_grad_())
+            (dx,) = torch.autograd.grad(y, x, dy, create_graph=is_tracked)
         return dx, None, None, None

@@ -10,23 +10,9 @@ from torch import nn
 from strida.core.errors import DTypeError, StridaError
 from strida.core.pool_config import AdaptiveConfig, PoolConfig
 from strida.ops.pooling_attributes import Pooling
-from strida.torch.autograd import Pool, run
+from strida.torch.autograd import Pool, is_plain, run
 
-TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 POOLED_AXES = {1: "L", 2: "HW", 3: "DHW"}
-
-
-def _is_plain(x: Any) -> bool:
-    """Whether it is numbers in the CPU's memory, with no tracer or transform watching."""
-    if (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or type(x) not in (torch.Tensor, nn.Parameter)
-    ):
-        return False
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        return False
-    return bool(x.is_cpu and x.dtype in TYPES and x.layout == torch.strided and not x.is_nested)
 
 
 def _in_order_of_result(x: Any, operator: str, rank: int) -> Any:
@@ -57,7 +43,7 @@ class _Accelerated:
     def forward(self: Any, input: Any) -> Any:
         original = super().forward  # type: ignore[misc]
         operator, rank = OPERATORS[self._original()]
-        if not (_is_plain(input) and _matches(self) and input.ndim - rank in (1, 2)):
+        if not (is_plain(input) and _matches(self) and input.ndim - rank in (1, 2)):
             return original(input)
         if rank == 3 and torch.is_autocast_enabled("cpu"):  # Which would widen the type first.
             return original(input)

@@ -10,7 +10,7 @@ from strida.array.dispatch import emit
 from strida.array.symbolic import BRANCH, Symbolic
 from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.array.types import cast
-from strida.core import dtypes
+from strida.core import dtypes, limits
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.core.spec import Spec
@@ -221,8 +221,10 @@ def _run_cond(inputs: Sequence[Array], branches: Any) -> tuple[Array, ...]:
 
 def _run_loop(inputs: Sequence[Array], functions: Any) -> tuple[Array, ...]:
     (test, body), values = functions, list(inputs)
-    count = len(body.function.outputs)
+    count, turns = len(body.function.outputs), iter(range(limits.most_turns()))
     while test.is_true(test.run(values)[0]):
+        if next(turns, None) is None:
+            raise limits.too_many_turns()
         values[:count] = body.run(values)
     return tuple(values[:count])
 

@@ -192,6 +192,8 @@ def _feed(name: str, value: Any, spec: Spec, device: Device) -> Any:
 def load(path: Any, *, device: Any = "cpu", tune: bool = False) -> Program:
     """Read and compile a program that `Program.save` wrote. No code in the file is run."""
     function, inputs, outputs, optimize, winograd = file.read(path)
-    return Program(
-        function, inputs, outputs, Compiled(function, as_device(device), optimize, tune, winograd)
-    )
+    chosen = as_device(device)
+    with file.refusing(path):
+        return Program(
+            function, inputs, outputs, Compiled(function, chosen, optimize, tune, winograd)
+        )

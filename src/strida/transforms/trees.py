@@ -73,12 +73,14 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
 
 
 def leaves_like(structure: Structure, tree: Any, role: str) -> list[Any]:
-    """What `tree` has where `structure` has its leaves. Lists pass for tuples."""
+    """What `tree` has where `structure` has its leaves. Lists pass for tuples, and None for all."""
     if structure is None:
         if isinstance(tree, tuple | list | dict) and any(map(is_array, flatten(tree)[0])):
             raise ArgumentError(f"{role} must be one array, not a {type(tree).__name__}")
         return [tree]
     kind, keys, children = structure
+    if tree is None:
+        return [None] * len(paths(structure, role))
     tree = _fields(tree) if type(tree) is kind and dataclasses.is_dataclass(kind) else tree
     if keys is None and not (isinstance(tree, tuple | list) and len(tree) == len(children)):
         raise ArgumentError(f"{role} must be a list or tuple of {len(children)}, not {_kind(tree)}")

@@ -13,7 +13,13 @@ from strida.core import dtypes
 from tests.support.convolutions import check_random_convolution, check_random_gradients
 from tests.support.gpus import guarded_if_possible, run_on
 from tests.support.graphs import assert_compiles_right, assert_same, run_compiled
-from tests.support.problems import placed, random_problem, random_unpooling, random_values
+from tests.support.problems import (
+    placed,
+    random_problem,
+    random_sorting,
+    random_unpooling,
+    random_values,
+)
 from tests.support.random_graphs import random_graph
 from tests.support.random_kernels import (
     check_random_gather,
@@ -72,6 +78,13 @@ def test_fused_pooling_and_tags(gpu, order):
     assert_compiles_right(
         lambda *xs: (y := f(*xs))[1](y[0]), x, scale, device=guarded_if_possible(gpu)
     )
+
+
+def test_median_and_mode(gpu, numbers):
+    gpu = guarded_if_possible(gpu)
+    for number in numbers(10):
+        run_on(gpu, problem := random_sorting(number, most_taps=50))
+        problem.check()
 
 
 def test_unpooling_and_its_gradient(gpu, numbers):

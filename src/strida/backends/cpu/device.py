@@ -31,7 +31,8 @@ class CpuDevice:
 
     def __init__(self) -> None:
         self._buffers = BufferPool()
-        self._pool = ThreadPool()
+        self._pool, self._without_workers = ThreadPool(), ThreadPool()
+        self._without_workers.resize(1)
         self._threads: int | None = None
 
     def __repr__(self) -> str:
@@ -111,10 +112,23 @@ class CpuDevice:
         return self._buffers.disown(memory)
 
     def prepare(
-        self, operator: str, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
+        self,
+        operator: str,
+        inputs: Sequence[Strided],
+        outputs: Sequence[Strided],
+        attributes: Any,
+        is_alone: bool = False,
     ) -> Runner:
-        """Do all the work that does not depend on the data, compiling included."""
-        program = self.program(self.plan(operator, inputs, outputs, attributes))
+        """Do all the work that does not depend on the data, compiling included.
+
+        With `is_alone`, it will run in the calling thread only.
+        """
+        launches = self.plan(operator, inputs, outputs, attributes)
+        program = (
+            self._without_workers.program(launches, target.current())
+            if is_alone
+            else self.program(launches)
+        )
 
         def run(arrays: tuple[Array, ...]) -> None:
             if status := program(arrays):

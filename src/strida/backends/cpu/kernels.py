@@ -7,6 +7,7 @@ from strida.backends.cpu import labels, unpool
 from strida.backends.cpu.contract import attention, convolution, matmul
 from strida.backends.cpu.contract.weight_gradient import schedules as weight_gradient
 from strida.backends.cpu.loops import fused, gather
+from strida.backends.cpu.sorting import plans as sorting
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window import backward, forward
 from strida.core.spec import Strided
@@ -37,5 +38,8 @@ KERNELS: dict[str, Kernel] = {
     "loop": Kernel(fused.plan, fused.CHOICES),
     "matmul": Kernel(matmul.plan, matmul.CHOICES),
     "max_unpool": Kernel(unpool.plan),
+    "median_pool": Kernel(sorting.plan),
+    "median_pool_grad": Kernel(sorting.plan_gradient),
+    "mode_pool": Kernel(sorting.plan),
     "scatter_add": Kernel(gather.plan_scatter),
 }

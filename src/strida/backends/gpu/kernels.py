@@ -8,6 +8,7 @@ from strida.backends.gpu import (
     matmul,
     pooling,
     pooling_gradient,
+    sorting,
     unpool,
     weight_gradient,
 )
@@ -26,5 +27,8 @@ KERNELS: dict[str, Kernel] = {
     "matmul": Kernel(matmul.plan, matmul.CHOICES),
     "max_unpool": Kernel(unpool.plan),
     "max_unpool_grad": Kernel(unpool.plan_gradient),
+    "median_pool": Kernel(sorting.plan),
+    "median_pool_grad": Kernel(sorting.plan),
+    "mode_pool": Kernel(sorting.plan),
     "scatter_add": Kernel(gather.plan_scatter),
 }

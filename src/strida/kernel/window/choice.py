@@ -26,7 +26,7 @@ def reducer_for(pooling: Pooling, geometry: Geometry, dtype: DType) -> Reducer:
         reducer = _norm(pooling.p, geometry, cell)
     elif pooling.reducer == "sum":
         result = Type.of(pooling.result_type(dtype)).computed
-        reducer = sums.Sum(_total_type(cell, geometry.volume), result)
+        reducer = sums.Sum(total_type(cell, geometry.volume), result)
     else:
         reducer = _mean(pooling.count_include_pad, geometry, cell)
     nodata = pooling.nodata_in(dtype)
@@ -39,7 +39,7 @@ def reducer_for(pooling: Pooling, geometry: Geometry, dtype: DType) -> Reducer:
 def gradient_for(pooling: Pooling, geometry: Geometry, x: DType, dy: DType) -> Gradient:
     cell, nodata = Type.of(x), pooling.nodata_in(x)
     overlap = math.prod(-(-w.window // w.stride) for w in geometry.windows)
-    total = _total_type(Type.of(dy), overlap)
+    total = total_type(Type.of(dy), overlap)
 
     def folding(reducer: Reducer) -> Reducer:
         return reducer if nodata is None else _skipping(reducer, nodata, geometry)
@@ -77,7 +77,7 @@ def _extreme(pooling: Pooling, geometry: Geometry, cell: Type, with_index: bool)
 
 
 def _mean(counts_padding: bool, geometry: Geometry, cell: Type) -> Reducer:
-    total = _total_type(cell, geometry.volume)
+    total = total_type(cell, geometry.volume)
     if cell.is_float:
         return sums.Mean(total, total, counts_padding)
     largest_sum = max(cell.highest, -cell.lowest) * geometry.volume
@@ -94,7 +94,7 @@ def _norm(p: float, geometry: Geometry, cell: Type) -> Reducer:
     if p == math.inf:
         return Magnitudes(Extreme(True, _magnitude_type(cell)))
     if p == 1:
-        total = _total_type(_magnitude_type(cell), geometry.volume)
+        total = total_type(_magnitude_type(cell), geometry.volume)
         return Magnitudes(sums.Sum(total, total))
     return sums.Norm(p) if cell != FLOAT64 and p <= HIGHEST_UNSCALED_POWER else sums.ScaledNorm(p)
 
@@ -108,7 +108,7 @@ def _skipping(
     return Skipping(reducer, nodata, Type("uint", max(width, needed.bits)), fallback)
 
 
-def _total_type(cell: Type, terms: int) -> Type:
+def total_type(cell: Type, terms: int) -> Type:
     if cell.is_float:
         return FLOAT64 if terms > MOST_FLOAT32_TERMS else cell.computed
     return narrowest(cell.lowest * terms, cell.highest * terms) or _widest(cell)

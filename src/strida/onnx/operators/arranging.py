@@ -72,6 +72,8 @@ def split(
     x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> tuple[Tensor, ...]:
     size, count = x.shape[axis], num_outputs or outputs
+    if count != outputs:
+        raise ShapeError(f"num_outputs is {count}, but it has {outputs} outputs")
     longest = -(-size // count)
     even = [max(min(longest, size - n * longest), 0) for n in range(count)]
     return tuple(parts_of(x, ([] if split is None else ints(split)) or even, axis))

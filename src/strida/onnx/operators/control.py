@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import strida as sd
 from strida.array.symbolic import Symbolic
 from strida.array.tensor import Tensor
+from strida.core import limits
 from strida.core.onnx_types import CODES, dtype_named
 from strida.onnx.description import NodeArg
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import IN_SEGMENT, number, on_host, tensor, unroll
+
+OPEN_COUNT = 2**31 - 1  # Exporters write this, or more, for a loop that only its condition ends.
 
 
 class Body(NamedTuple):
@@ -42,9 +45,15 @@ def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[
 def loop(trips: Any = None, condition: Any = None, *state: Any, body: Body) -> tuple[Any, ...]:
     """As in onnxruntime, the body's condition counts even if the node has none to start with."""
     goes_on, turns = tensor(True) if condition is None else condition, []
+    most = limits.most_turns()
     for turn in itertools.count() if trips is None else range(on_host(trips).item()):
         if not on_host(goes_on).item():
             break
+        # Without a condition, the count says at once that the limit would be reached.
+        if turn == most or (
+            condition is None and trips is not None and most < on_host(trips).item() < OPEN_COUNT
+        ):
+            raise limits.too_many_turns()
         unroll(turn + 1)
         goes_on, *results = body.run(tensor(turn, sd.int64), goes_on, *state)
         state = tuple(results[: len(state)])

@@ -16,7 +16,7 @@ from strida.transforms.recorder import Traced
 IN_SEGMENT = ContextVar("in_segment", default=False)
 # A longer loop is cheaper to run turn by turn than to plan for each length.
 MOST_UNROLLED_TURNS = 8
-ADVICE = "which a traced value does not have; run this model outside jit and grad"
+ADVICE = "so it has no gradient and cannot be traced; run this model outside jit and grad"
 
 
 class NeedsHost(TracingError):

@@ -99,6 +99,12 @@ class Box(NamedTuple):
         with self.each_slice() as position, loop(self.start.h, self.stop.h, step) as h:
             yield position._replace(h=h)
 
+    @contextmanager
+    def each_cell(self) -> Iterator[Six[Value]]:
+        with self.each_row() as row, loop(self.start.w, self.stop.w) as w:
+            with loop(self.start.c, self.stop.c) as c:
+                yield row._replace(w=w, c=c)
+
 
 def round_up(number: int, multiple: int) -> int:
     return ceil_div(number, multiple) * multiple

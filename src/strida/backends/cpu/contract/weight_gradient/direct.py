@@ -14,7 +14,7 @@ from strida.backends.cpu.contract.weight_gradient.blocks import DY, Block, Block
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
 from strida.kernel.axes import Cut, Position, each_position
-from strida.kernel.calling import Arguments, Launch
+from strida.kernel.calling import Arguments, Launch, lay_out_scratch
 from strida.kernel.control import loop
 from strida.kernel.memory import Pointer, subnormals_as_zero
 from strida.kernel.types import INT64, UINT64
@@ -47,11 +47,19 @@ def plan(layer: Layer) -> tuple[Launch, int]:
         blocks.depth.piece, SLICE_BYTES // (form.width * layer.element.bytes), tile.UNROLL
     ).piece
     rows = blocks.inputs.piece * layer.taps + form.lanes + 1
-    sizes |= blocks.sizes() | {"taps": layer.taps, "slice": length, "rows": rows}
+    sizes |= blocks.sizes() | {"taps": layer.taps, "slice": length}
     for number, size in enumerate((layer.batch, *(windows.outputs for windows in layer.windows))):
         sizes[f"pixel {number}"] = size
-    words, cells = 2 * rows + 5 * (length + TABLE_LANES), (2 * rows + length) * form.width
-    scratch = words * 8 + cells * layer.element.bytes
+    line, pitch = form.width * layer.element.bytes, length + TABLE_LANES
+    scratch = lay_out_scratch(
+        sizes,
+        panel=length * line,
+        totals=rows * line,
+        zeros=blocks.inputs.piece * layer.element.bytes,
+        table=rows * INT64.bytes,
+        corners=4 * pitch * INT64.bytes,
+        offsets=pitch * INT64.bytes,
+    )
     return Launch(
         generate, Form(form, layer.is_clipped), sizes, blocks.chunks, scratch
     ), blocks.depth.pieces
@@ -65,14 +73,13 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
 class _Chunk:
     def __init__(self, target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
         self.target, self.form, self.arguments, self.size = target, form, arguments, arguments.size
-        self.block, rows = Block(target, form.tile, arguments, chunk), self.size("rows")
-        self.panel = arguments.scratch.to(form.tile.element)
-        self.totals = self.panel + self.size("slice") * form.tile.width
-        self.zeros = self.totals + rows * form.tile.width
-        self.table = (self.zeros + rows * form.tile.width).to(INT64)
+        self.block, room = Block(target, form.tile, arguments, chunk), arguments.room
+        self.panel, self.totals, self.zeros = (
+            room(name, form.tile.element) for name in ("panel", "totals", "zeros")
+        )
+        self.table, self.offsets = room("table", INT64), room("offsets", INT64)
         # For each pixel, its window's offset and where that starts along d, h and w.
-        self.corners, self.pitch = self.table + rows, self.size("slice") + TABLE_LANES
-        self.offsets = self.corners + 4 * self.pitch
+        self.corners, self.pitch = room("corners", INT64), self.size("slice") + TABLE_LANES
 
     def emit(self) -> None:
         block, size = self.block, self.size

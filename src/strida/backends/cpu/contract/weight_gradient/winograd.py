@@ -13,7 +13,7 @@ from strida.backends.cpu.contract.weight_gradient.blocks import DY, Block, Block
 from strida.backends.cpu.contract.winograd import Squares, squares_of
 from strida.backends.cpu.target import Target
 from strida.kernel.axes import Cut
-from strida.kernel.calling import Arguments, Launch
+from strida.kernel.calling import Arguments, Launch, lay_out_scratch
 from strida.kernel.control import loop
 from strida.kernel.memory import Pointer, subnormals_as_zero
 from strida.kernel.types import FLOAT32, INT64
@@ -46,14 +46,18 @@ def plan(layer: Layer, side: int) -> tuple[Launch, int]:
     }
     sizes |= blocks.sizes() | planes | {"down": down, "across": across, "taps": 9}
     sizes |= {"slice": length, "pitch": pitch}
-    cells = points * sum(planes.values()) + (9 * pitch + 1) * form.width + pitch
-    launch = Launch(
-        generate,
-        Form(form, side, layer.inputs % form.lanes != 0, layer.outputs % form.width != 0),
+    scratch = lay_out_scratch(
         sizes,
-        blocks.chunks,
-        cells * 4 + (length + 9 * pitch + form.lanes) * 8,
+        cells=points * planes["cell plane"] * FLOAT32.bytes,
+        gradients=points * planes["gradient plane"] * FLOAT32.bytes,
+        totals=points * planes["total plane"] * FLOAT32.bytes,
+        taps=9 * pitch * form.width * FLOAT32.bytes,
+        zeros=(pitch + form.width) * FLOAT32.bytes,
+        offsets=length * INT64.bytes,
+        table=(9 * pitch + form.lanes) * INT64.bytes,
     )
+    partial = layer.inputs % form.lanes != 0, layer.outputs % form.width != 0
+    launch = Launch(generate, Form(form, side, *partial), sizes, blocks.chunks, scratch)
     return launch, blocks.depth.pieces
 
 
@@ -65,14 +69,12 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
 class _Chunk:
     def __init__(self, target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
         self.form, self.size, self.points = form, arguments.size, (form.side + 2) ** 2
-        self.block, size = Block(target, form.tile, arguments, chunk), arguments.size
-        self.cells = arguments.scratch.to(FLOAT32)
-        self.gradients = self.cells + self.points * size("cell plane")
-        self.totals = self.gradients + self.points * size("gradient plane")
-        self.taps = self.totals + self.points * size("total plane")
-        self.zeros = self.taps + 9 * size("pitch") * form.tile.width
-        self.offsets = (self.zeros + size("pitch") + form.tile.width).to(INT64)
-        self.table = self.offsets + size("slice")
+        self.block = Block(target, form.tile, arguments, chunk)
+        self.cells, self.gradients, self.totals, self.taps, self.zeros = (
+            arguments.room(name, FLOAT32)
+            for name in ("cells", "gradients", "totals", "taps", "zeros")
+        )
+        self.offsets, self.table = (arguments.room(name, INT64) for name in ("offsets", "table"))
         self.squares = Squares(target, arguments, form.side, self.zeros)
 
     def emit(self) -> None:

@@ -1,0 +1,1 @@
+"""Median and mode pooling, which sort each window."""

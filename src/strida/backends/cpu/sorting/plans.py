@@ -1,0 +1,91 @@
+"""Picks the schedule of median or mode pooling, and has the median's gradient."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from strida.backends.cpu.sorting.in_memory import InMemory
+from strida.backends.cpu.sorting.in_registers import InRegisters
+from strida.backends.cpu.sorting.task import Task, loader
+from strida.backends.cpu.target import Target
+from strida.backends.cpu.vectors import Lanes
+from strida.backends.cpu.window.fold import Space
+from strida.backends.cpu.window.tiles import Box, Tiling
+from strida.backends.cpu.window.views import Access, ArrayView, Spot, ViewForm
+from strida.core.dtypes import Number
+from strida.core.spec import Strided
+from strida.kernel.calling import Arguments, Launch
+from strida.kernel.types import Type
+from strida.kernel.values import Value
+from strida.kernel.window.axis import AxisForm
+from strida.kernel.window.choice import total_type
+from strida.kernel.window.nest import Nest, Six
+from strida.kernel.window.single import median_gradient
+from strida.ops.pooling_attributes import Pooling
+
+
+class Form(NamedTuple):
+    axes: Six[AxisForm]
+    views: tuple[ViewForm, ...]
+    nodata: Number | None
+    reducer: str = ""
+    schedule: InRegisters | InMemory | None = None
+    total: Type | None = None  # Of a gradient.
+
+
+def _views(
+    nest: Nest, arrays: Sequence[Strided], steps: Sequence[int]
+) -> tuple[tuple[ViewForm, ...], dict[str, int]]:
+    accesses = list(map(Access, map(str, range(len(arrays))), arrays, nest.strides, steps))
+    sizes, traffic = nest.sizes(), sum(array.spec.nbytes for array in arrays)
+    for access in accesses:
+        sizes |= access.sizes()
+    return tuple(access.form(traffic) for access in accesses), sizes
+
+
+def plan(
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling
+) -> list[Launch]:
+    x, y = arrays = [*inputs, *outputs]
+    nest, element = Nest.of(pooling.geometry(x.shape), arrays), Type.of(x.dtype).computed
+    lanes = target.vector_bits // element.bits
+    schedule = InRegisters.choose(nest, lanes, pooling) or InMemory.of(nest, lanes)
+    views, sizes = _views(nest, arrays, schedule.steps(nest))
+    work = x.spec.nbytes + y.spec.nbytes * (nest.volume if isinstance(schedule, InMemory) else 1)
+    tiling = Tiling.of(nest.outputs, schedule.grain(nest), work)
+    form = Form(nest.forms, views, pooling.nodata_in(x.dtype), pooling.reducer, schedule)
+    sizes |= tiling.sizes() | {"volume": nest.volume}
+    return [Launch(generate, form, sizes, tiling.chunks, schedule.scratch_bytes(nest, element))]
+
+
+def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+    assert form.schedule is not None
+    x, y = (ArrayView(target, arguments, n, str(n), view) for n, view in enumerate(form.views))
+    space = Space(arguments, form.axes)
+    box = Box.of_chunk(arguments, chunk, Six(*(axis.outputs for axis in space.axes)))
+    form.schedule.emit(Task(target, space, x, y, form.reducer, form.nodata), box)
+    y.close()
+
+
+def plan_gradient(
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling
+) -> list[Launch]:
+    x, dy, *_ = arrays = [*inputs, *outputs]
+    nest = Nest.of(pooling.geometry(x.shape), arrays)
+    views, sizes = _views(nest, arrays, [0] * len(arrays))
+    tiling = Tiling.of(nest.inputs, Six(*[1] * 6), x.spec.nbytes * nest.overlap)
+    total = total_type(Type.of(dy.dtype), nest.overlap)
+    form = Form(nest.forms, views, pooling.nodata_in(x.dtype), total=total)
+    return [Launch(generate_gradient, form, sizes | tiling.sizes(), tiling.chunks)]
+
+
+def generate_gradient(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+    assert form.total is not None
+    x, dy, y, dx = (
+        ArrayView(target, arguments, n, str(n), view) for n, view in enumerate(form.views)
+    )
+    space = Space(arguments, form.axes)
+    box = Box.of_chunk(arguments, chunk, Six(*(axis.size for axis in space.axes)))
+    with box.each_cell() as cell:
+        loads = loader(x), loader(dy), loader(y)
+        total = median_gradient(space.axes, cell, space.index, loads, form.nodata, form.total)
+        dx.store(Spot(cell, Lanes(1)), total)

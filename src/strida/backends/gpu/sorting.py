@@ -1,0 +1,80 @@
+"""Median and mode pooling, with a thread for each result, and the median's gradient.
+
+A thread has no room to sort, so it counts for each cell how many others are equal or lower.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from strida.backends.gpu.calling import launch_of
+from strida.backends.gpu.streams import Stream, StreamForm, own_index
+from strida.backends.gpu.windows import Grid, Space, largest_index
+from strida.core.dtypes import Number
+from strida.core.spec import Strided
+from strida.kernel.calling import Launch
+from strida.kernel.control import when
+from strida.kernel.memory import Variable
+from strida.kernel.types import Type
+from strida.kernel.values import Value, constant, is_nan, where
+from strida.kernel.window.choice import total_type
+from strida.kernel.window.nest import Nest, Six
+from strida.kernel.window.single import Load, counts, each_tap, median_gradient
+from strida.ops.pooling_attributes import Pooling
+
+
+class Form(NamedTuple):
+    grid: Grid
+    streams: tuple[StreamForm, ...]
+    reducer: str
+    nodata: Number | None
+    total: Type | None  # Of a gradient.
+
+
+def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling) -> list[Launch]:
+    x, arrays, is_gradient = inputs[0], [*inputs, *outputs], len(inputs) > 1
+    nest = Nest.of(pooling.geometry(x.shape), arrays)
+    grid, pairs = Grid(nest.forms, 1), zip(arrays, nest.strides, strict=True)
+    streams = tuple(grid.stream(Type.of(array.dtype), strides, 1) for array, strides in pairs)
+    total = total_type(Type.of(outputs[0].dtype), nest.overlap) if is_gradient else None
+    form = Form(grid, streams, pooling.reducer, pooling.nodata_in(x.dtype), total)
+    sizes = grid.sizes(nest, nest.inputs if is_gradient else nest.outputs)
+    return [launch_of(generate, form, sizes, sizes["threads"], arrays, largest_index(nest))]
+
+
+def generate(target: Any, form: Form, arguments: Any, block: Value) -> None:
+    space = Space(arguments, form.grid)
+
+    def loader(stream: Stream) -> Load:
+        return lambda cell: stream.load(space.position(cell)).to(stream.form.element.computed)
+
+    *inputs, output = space.streams(form.streams)
+    own, (x, *others) = space.first_cell(own_index(arguments, block)), map(loader, inputs)
+    if form.total:
+        dy, y = others
+        result = median_gradient(space.axes, own, space.index, (x, dy, y), form.nodata, form.total)
+    else:
+        result = _selected(form, space, x, own)
+    output.store(space.position(own), result)
+
+
+def _selected(form: Form, space: Space, x: Load, window: Six[Value]) -> Value:
+    """The lowest value with the best score. For the median, that is having half at or below it."""
+    best = Variable(constant(form.nodata or 0, form.streams[0].element.computed))
+    best_score, has_nan = Variable(0), Variable(False)
+    with each_tap(space.axes, window) as cell, when(counts(value := x(cell), form.nodata)):
+        present, matching = Variable(0), Variable(0)
+        with each_tap(space.axes, window) as tap, when(counts(other := x(tap), form.nodata)):
+            matches = other <= value if form.reducer == "median" else other == value
+            present.set(present.get() + 1)
+            matching.set(matching.get() + where(matches, 1, 0))
+        score = matching.get()
+        if form.reducer == "median":
+            score = where(2 * score >= present.get(), 1, 0)
+        with when(
+            (score > best_score.get()) | ((score == best_score.get()) & (value < best.get()))
+        ):
+            best.set(value)
+            best_score.set(score)
+        has_nan.set(has_nan.get() | is_nan(value))
+    return where(has_nan.get(), math.nan, best.get()) if best.type.is_float else best.get()

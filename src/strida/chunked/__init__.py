@@ -1,0 +1,1 @@
+"""Pooling an array a block at a time."""

@@ -1,0 +1,186 @@
+"""What each block of a result reads, and how it is computed from that.
+
+A *span* is a start and a stop along one axis, and a *box* has a span for each axis. Jobs are small
+and can be pickled, since they travel to workers.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from strida import ops
+from strida.core.dtypes import Array
+from strida.core.pool_config import PoolConfig
+from strida.core.spec import Shape, Spec
+from strida.core.window import Geometry, Windows, ceil_div
+from strida.ops.pooling_attributes import Pooling
+
+Span: TypeAlias = tuple[int, int]
+Box: TypeAlias = tuple[Span, ...]
+# Runs an operator on NumPy arrays, in the calling thread.
+Run: TypeAlias = Callable[[str, Sequence[Array], Pooling], tuple[Array, ...]]
+
+
+def key_of(box: Box, within: Box | None = None) -> tuple[slice, ...]:
+    """The slices that select a box, from the whole array or from a block that holds `within`."""
+    origins = [start for start, _ in within] if within else [0] * len(box)
+    return tuple(slice(a - origin, b - origin) for (a, b), origin in zip(box, origins, strict=True))
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(stop - start for start, stop in box)
+
+
+def cells_under(windows: Windows, outputs: Span) -> Span:
+    if windows.adaptive or outputs[0] == outputs[1]:
+        return 0, windows.size
+    first, last = windows.taps(outputs[0]), windows.taps(outputs[1] - 1)
+    return max(first.start, 0), min(last.stop, windows.size)
+
+
+def windows_over(windows: Windows, cells: Span) -> Span:
+    """Where the cells lie between windows or after the last, it is one that is near."""
+    if windows.adaptive or not windows.size:
+        return 0, windows.outputs
+    first = ceil_div(cells[0] + windows.before - windows.extent + 1, windows.stride)
+    first = min(max(first, 0), windows.outputs - 1)
+    return first, min(
+        max(ceil_div(cells[1] + windows.before, windows.stride), first + 1), windows.outputs
+    )
+
+
+class Job(ABC):
+    def __init__(self, geometry: Geometry, results: Sequence[Spec]) -> None:
+        self.geometry, self.results, self.shape = geometry, results, results[0].shape
+        pooled = dict(zip(geometry.axes, geometry.windows, strict=True))
+        # For every axis of x. One that is not pooled has windows of one cell.
+        self.windows = [
+            pooled.get(n, Windows(size, size, 1)) for n, size in enumerate(geometry.input_shape)
+        ]
+        # Uneven bins depend on the whole axis, so those of such a job are never cut.
+        self.whole_axes = geometry.axes if any(w.adaptive for w in geometry.windows) else ()
+
+    @abstractmethod
+    def reads(self, axis: int, span: Span) -> list[Span]:
+        """For each input, what this span of the results needs."""
+
+    @abstractmethod
+    def compute(self, box: Box, *blocks: Array) -> tuple[Array, ...]:
+        """This box of each result, from the boxes that it reads."""
+
+    def boxes_read(self, box: Box) -> list[Box]:
+        return list(zip(*(self.reads(axis, span) for axis, span in enumerate(box)), strict=True))
+
+    def step(self, axis: int) -> int:
+        """How many cells of x lie between two neighbouring results."""
+        return self.windows[axis].stride
+
+    def _local(self, pooling: Pooling, outputs: Box) -> Pooling:
+        """The same windows over just the cells under them. Padding is left only at true edges."""
+        if self.whole_axes:
+            return pooling
+        axes, padding = self.geometry.windows, []
+        for axis, windows in zip(self.geometry.axes, axes, strict=True):
+            start, stop = (
+                windows.taps(outputs[axis][0]).start,
+                windows.taps(outputs[axis][1] - 1).stop,
+            )
+            padding.append((max(-start, 0), min(max(stop - windows.size, 0), windows.after)))
+        config = PoolConfig(
+            tuple(w.window for w in axes),
+            stride=tuple(w.stride for w in axes),
+            padding=tuple(padding),
+            dilation=tuple(w.dilation for w in axes),
+            ceil_mode=True,  # What is left of the last window then overhangs.
+            layout=pooling.config.layout,
+        )
+        return pooling._replace(config=config)
+
+
+class Forward(Job):
+    def __init__(self, run: Run, operator: str, x: Spec, pooling: Pooling) -> None:
+        results = ops.get(operator).infer([x], pooling)
+        super().__init__(pooling.geometry(x.shape), results)
+        self.run, self.operator, self.pooling = run, operator, pooling
+
+    def reads(self, axis: int, span: Span) -> list[Span]:
+        return [cells_under(self.windows[axis], span)]
+
+    def compute(self, box: Box, *blocks: Array) -> tuple[Array, ...]:
+        y, *indices = self.run(self.operator, blocks, self._local(self.pooling, box))
+        return y, *(self._in_whole_plane(each, self.boxes_read(box)[0]) for each in indices)
+
+    def _in_whole_plane(self, indices: Array, cells: Box) -> Array:
+        spans = tuple(cells[axis] for axis in self.geometry.axes)
+        local = np.unravel_index(np.maximum(indices, 0), shape_of(spans))
+        moved = np.zeros_like(indices)
+        for place, (start, _), windows in zip(local, spans, self.geometry.windows, strict=True):
+            moved = moved * windows.size + (place + start)
+        return np.where(indices < 0, indices, moved)
+
+
+class Backward(Job):
+    """It reads dy, and before that x if the gradient needs it.
+
+    A block takes in every window that lies over it, so no two blocks add to the same cell.
+    """
+
+    def __init__(self, run: Run, operator: str, inputs: Sequence[Spec], pooling: Pooling) -> None:
+        given = list(inputs[:2])
+        if pooling.sorts:
+            given += ops.get("median_pool").infer(given[:1], pooling)
+        results = ops.get(operator).infer(given, pooling)
+        super().__init__(pooling.geometry(results[0].shape), results)
+        self.run, self.operator, self.pooling = run, operator, pooling
+
+    def reads(self, axis: int, span: Span) -> list[Span]:
+        outputs = windows_over(self.windows[axis], span)
+        return [cells_under(self.windows[axis], outputs), outputs][
+            not self.pooling.gradient_reads_x :
+        ]
+
+    def step(self, axis: int) -> int:
+        return 1
+
+    def compute(self, box: Box, *blocks: Array) -> tuple[Array, ...]:
+        outputs = self.boxes_read(box)[-1]
+        cells = tuple(map(cells_under, self.windows, outputs))
+        pooling = self._local(self.pooling, outputs)._replace(input_shape=shape_of(cells))
+        if pooling.sorts:
+            blocks += self.run("median_pool", blocks[:1], pooling)
+        (dx,) = self.run(self.operator, blocks, pooling)
+        if cells == box:
+            return (dx,)
+        result = np.zeros(shape_of(box), dx.dtype)
+        common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, cells, strict=True))
+        if min(shape_of(common)) > 0:
+            result[key_of(common, box)] = dx[key_of(common, cells)]
+        return (result,)
+
+
+class Tiled(Job):
+    """For windows that tile an array of any rank, and a function that reduces whole tiles."""
+
+    def __init__(self, reduce: Callable[[Array], Array], geometry: Geometry, x: Spec) -> None:
+        super().__init__(geometry, [Spec(geometry.output_shape, x.dtype)])
+        self.reduce = reduce
+
+    def reads(self, axis: int, span: Span) -> list[Span]:
+        return [cells_under(self.windows[axis], span)]
+
+    def compute(self, box: Box, *blocks: Array) -> tuple[Array, ...]:
+        return (self.reduce(*blocks),)
+
+
+def pooling_job(
+    run: Run, operator: str, inputs: Sequence[Spec], pooling: Pooling
+) -> tuple[Job, slice]:
+    """Also gives which of the operator's inputs the job reads."""
+    if not operator.endswith("_grad"):
+        return Forward(run, operator, inputs[0], pooling), slice(1)
+    last = min(len(inputs), 2)
+    return Backward(run, operator, inputs, pooling), slice(
+        0 if pooling.gradient_reads_x else last - 1, last
+    )

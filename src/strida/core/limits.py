@@ -1,0 +1,31 @@
+"""Limits on what a file may ask for. Each lies far above real use."""
+
+import math
+
+from strida.core import settings
+from strida.core.errors import ModelError, ShapeError
+from strida.core.spec import Spec
+
+MOST_AXES = 64  # As in NumPy.
+MOST_BYTES = 2**56  # Of one array. Offsets into it then cannot overflow.
+MOST_NODES = 10**6  # With every function written out.
+MOST_NESTING = 32  # Of functions and subgraphs.
+MOST_TURNS = 10**6  # Of one loop, unless STRIDA_MAX_TURNS says otherwise.
+
+
+def check_declared(spec: Spec) -> None:
+    """An empty array counts as if its empty axes had one element."""
+    if spec.ndim > MOST_AXES:
+        raise ShapeError(f"an array has {spec.ndim} axes, and the limit is {MOST_AXES}")
+    if math.prod([size or 1 for size in spec.shape]) * spec.dtype.itemsize > MOST_BYTES:
+        raise ShapeError(f"an array of {spec} is past the limit of 2**56 bytes")
+
+
+def most_turns() -> int:
+    return settings.whole_number("STRIDA_MAX_TURNS", MOST_TURNS, least=1)
+
+
+def too_many_turns() -> ModelError:
+    return ModelError(
+        f"a loop has more than {most_turns():,} turns; STRIDA_MAX_TURNS raises that limit"
+    )

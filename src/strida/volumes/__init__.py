@@ -1,0 +1,1 @@
+"""Arrays in files that may be larger than memory, and pyramids of them."""

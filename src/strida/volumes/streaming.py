@@ -1,0 +1,148 @@
+"""Runs a job from stores to stores, in memory that does not grow with them.
+
+A *piece* of the results is computed at once. A *unit* is some pieces that are written together. A
+*task* is a run of units, so that there are few tasks however many chunks there are.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from strida.array.devices import CPU
+from strida.chunked.jobs import Box, Job, key_of, shape_of
+from strida.core.errors import DeviceError
+from strida.core.spec import Shape
+from strida.core.window import ceil_div
+from strida.volumes.stores import Store, from_extra
+
+MOST_TASKS, FEWEST_UNITS = 1024, 32
+PIECE_BYTES = 4 * 2**20  # Of input.
+UNIT_BYTES = 4 * 2**20  # Of results.
+# Where windows overlap, a piece also decodes the chunks around it, so it takes up to this much.
+OVERLAPPING_PIECE_BYTES, WINDOWS_PER_PIECE = 64 * 2**20, 4
+CONNECT_SECONDS = 10
+
+
+class Stream(NamedTuple):
+    job: Job
+    sources: Sequence[Store]
+    sinks: Sequence[Store]
+    piece: Shape
+    unit: Shape
+    tasks: int
+
+    @classmethod
+    def of(cls, job: Job, sources: Sequence[Store], sinks: Sequence[Store]) -> "Stream":
+        def read_bytes(shape: Shape) -> int:
+            boxes = job.boxes_read(tuple((0, size) for size in shape))
+            return sum(
+                math.prod(shape_of(box)) * x.dtype.itemsize
+                for box, x in zip(boxes, sources, strict=True)
+            )
+
+        piece = _grown(
+            _smallest_piece(job, sources[0]), job.shape, sources[0].order, read_bytes, PIECE_BYTES
+        )
+        grain = map(math.lcm, *(sink.shards for sink in sinks))
+        unit = tuple(
+            min(ceil_div(p, g) * g, size)
+            for p, g, size in zip(piece, grain, job.shape, strict=True)
+        )
+        cells = min(
+            UNIT_BYTES // job.results[0].dtype.itemsize, math.prod(job.shape) // FEWEST_UNITS
+        )
+        unit = _grown(unit, job.shape, sinks[0].order, math.prod, cells)
+        tasks = min(math.prod(map(ceil_div, job.shape, unit)), MOST_TASKS)
+        return cls(job, sources, sinks, piece, unit, tasks)
+
+    @property
+    def grid(self) -> Shape:
+        return tuple(map(ceil_div, self.job.shape, self.unit))
+
+    def run_task(self, number: int) -> None:
+        """Doing one again does no harm."""
+        units = math.prod(self.grid)
+        for unit in range(units * number // self.tasks, units * (number + 1) // self.tasks):
+            places = zip(
+                map(int, np.unravel_index(unit, self.grid)), self.unit, self.job.shape, strict=True
+            )
+            self._run_unit(tuple((n * step, min((n + 1) * step, size)) for n, step, size in places))
+
+    def _run_unit(self, unit: Box) -> None:
+        results = [
+            np.empty(shape_of(unit), spec.dtype, self.sinks[0].order) for spec in self.job.results
+        ]
+        spans = [
+            itertools.pairwise([*range(*span, step), span[1]])
+            for span, step in zip(unit, self.piece, strict=True)
+        ]
+        for box in itertools.product(*spans):
+            blocks = [
+                x.read(each) for x, each in zip(self.sources, self.job.boxes_read(box), strict=True)
+            ]
+            for result, block in zip(results, self.job.compute(box, *blocks), strict=True):
+                result[key_of(box, unit)] = block
+        for sink, result in zip(self.sinks, results, strict=True):
+            sink.write(unit, result)
+
+
+def _smallest_piece(job: Job, source: Store) -> Shape:
+    """It starts at the edge of a chunk where it can, so that none is decoded twice."""
+    overlapping = [
+        n
+        for n, windows in enumerate(job.windows)
+        if windows.extent > windows.stride or windows.before
+    ]
+    room = OVERLAPPING_PIECE_BYTES / (math.prod(source.chunks) * source.dtype.itemsize)
+    chunks_across = min(max(int(room ** (1 / max(len(overlapping), 1))), 1), WINDOWS_PER_PIECE)
+    piece = []
+    for axis, (windows, size) in enumerate(zip(job.windows, job.shape, strict=True)):
+        cells = math.lcm(source.chunks[axis], windows.stride)
+        if axis in overlapping:
+            cells = max(source.chunks[axis] * chunks_across, windows.extent * WINDOWS_PER_PIECE)
+        piece.append(size if axis in job.whole_axes else min(ceil_div(cells, job.step(axis)), size))
+    return tuple(piece)
+
+
+def _grown(box: Shape, whole: Shape, order: str, cost: Callable[[Shape], int], most: int) -> Shape:
+    """Doubled while it costs no more than `most`, along the innermost axes first."""
+    for axis in range(len(box)) if order == "F" else reversed(range(len(box))):
+        while box[axis] < whole[axis]:
+            larger = (*box[:axis], min(2 * box[axis], whole[axis]), *box[axis + 1 :])
+            if cost(larger) > most:
+                return box
+            box = larger
+    return box
+
+
+@contextmanager
+def workers(scheduler: str | None) -> Iterator[Executor]:
+    """This process's threads, or the workers of a Dask scheduler, which must see the same files."""
+    if scheduler is None:
+        executor = ThreadPoolExecutor(CPU.get_num_threads())
+        try:
+            yield executor
+        finally:
+            executor.shutdown(cancel_futures=True)
+        return
+    try:
+        client = from_extra("distributed").Client(
+            scheduler, timeout=CONNECT_SECONDS, set_as_default=False
+        )
+    except (OSError, ValueError) as error:
+        raise DeviceError(f"cannot reach the scheduler at {scheduler}: {error}") from None
+    with client:
+        yield client.get_executor()
+
+
+def run_tasks(
+    executor: Executor, task: Callable[[int], None], numbers: Iterable[int]
+) -> Iterator[None]:
+    """Yields as each one finishes."""
+    for future in as_completed([executor.submit(task, number) for number in numbers]):
+        yield future.result()

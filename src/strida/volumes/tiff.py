@@ -1,0 +1,117 @@
+"""TIFF stacks, and the single pictures that Pillow would not read exactly."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+
+from strida.chunked.jobs import Box, key_of
+from strida.core.dtypes import Array
+from strida.core.files import FileError
+from strida.core.spec import Spec
+from strida.volumes.stores import UNKNOWN_AXIS, RawFile, Store, from_extra
+
+MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+LETTERS = {"T": "N", "C": "C", "S": "C", "Z": "D", "Y": "H", "X": "W"}
+NAMES = {"N": "T", "C": "C", "D": "Z", "H": "Y", "W": "X", "L": "X"}
+MOST_PIXELS_FOR_PILLOW = 2**27
+DEEP_TYPES_OF_PILLOW = ("uint16", "int16", "int32", "float32")  # For one channel.
+ORIENTATION = 274  # The number of the tag.
+
+
+def is_tiff(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) in MAGIC
+
+
+def is_picture(path: Path) -> bool:
+    """Whether it is one page that Pillow reads exactly, and shows as a viewer would."""
+    with tifffile.TiffFile(path) as file:
+        page = file.pages.first
+        if file.pages.is_multipage or file.series[0].size != page.size or page.imagedepth > 1:
+            return False
+        if page.imagewidth * page.imagelength > MOST_PIXELS_FOR_PILLOW or page.dtype is None:
+            return False
+        if page.dtype.name not in ("uint8", "bool"):
+            return page.samplesperpixel == 1 and page.dtype.name in DEEP_TYPES_OF_PILLOW
+        return page.samplesperpixel <= (
+            2 if page.photometric == tifffile.PHOTOMETRIC.MINISBLACK else 4
+        )
+
+
+def _main_series(file: Any) -> Any:
+    """Thumbnails and the levels of a pyramid are left out."""
+    every = [each for each in file.series if not each.keyframe.is_reduced] or file.series
+    if len(every) > 1:
+        shapes = ", ".join(dict.fromkeys(f"{each.dtype} {each.shape}" for each in every))
+        raise FileError(f"it holds {len(every)} separate images ({shapes}); save the one to pool")
+    return every[0]
+
+
+class _Decoded(Store):
+    def __init__(self, path: Path, series: Any, options: dict[str, bool]) -> None:
+        super().__init__(path, series.shape, series.dtype)
+        page, self.options = series.keyframe, options
+        height, width = (
+            (page.tilelength, page.tilewidth)
+            if page.is_tiled
+            else (page.rowsperstrip, page.imagewidth)
+        )
+        sizes = {"Y": height, "X": width, "S": page.samplesperpixel}
+        self.chunks = tuple(sizes.get(axis, 1) for axis in series.axes)
+
+    @functools.cached_property
+    def opened(self) -> Any:
+        file = tifffile.TiffFile(self.path, **self.options)  # type: ignore[arg-type]
+        return from_extra("zarr").open_array(_main_series(file).aszarr(level=0), mode="r")
+
+    def _read(self, box: Box) -> Array:
+        if box != self.whole:
+            return np.asarray(self.opened[key_of(box)])
+        with tifffile.TiffFile(self.path, **self.options) as file:  # type: ignore[arg-type]
+            return np.asarray(_main_series(file).asarray())
+
+
+def open_tiff(path: Path) -> Store:
+    with tifffile.TiffFile(path) as file:
+        # A stack that was written page by page calls each page an image of its own.
+        options = {"is_shaped": False} if len(file.series) == len(file.pages) > 1 else {}
+    with tifffile.TiffFile(path, **options) as file:  # type: ignore[arg-type]
+        series = _main_series(file)
+        if series.keyframe.tags.valueof(ORIENTATION, 1) != 1:
+            raise FileError(
+                "it is stored turned or mirrored, which is undone only for plain pictures"
+            )
+        if series.dataoffset is None:
+            store: Store = _Decoded(path, series, options)
+        else:
+            store = RawFile(
+                path, series.dataoffset, series.shape, series.dtype.newbyteorder(file.byteorder)
+            )
+        store.axes = "".join(LETTERS.get(axis, UNKNOWN_AXIS) for axis in series.axes)
+    return store
+
+
+def create_tiff(path: Path, spec: Spec, layout: str) -> RawFile:
+    """Uncompressed, with a page for each plane."""
+    if spec.dtype.kind not in "iuf" or not spec.size:
+        raise FileError(f"TIFF cannot hold {spec}; use .npy")
+    samples = spec.shape[-1] if layout.endswith("HWC") else 1
+    axes = "".join(map(NAMES.__getitem__, layout))
+    options: dict[str, Any] = {"photometric": "rgb" if samples in (3, 4) else "minisblack"}
+    if layout.endswith("HWC"):
+        axes = f"{axes[:-1]}S"
+        options |= {"planarconfig": "contig"} if samples > 1 else {}
+        options |= {"extrasamples": ["unassalpha"]} if samples in (2, 4) else {}
+    written = tifffile.imwrite(
+        path,
+        shape=spec.shape,
+        dtype=spec.dtype,
+        metadata={"axes": axes},
+        returnoffset=True,
+        **options,
+    )
+    assert written is not None
+    return RawFile(path, written[0], spec.shape, spec.dtype)

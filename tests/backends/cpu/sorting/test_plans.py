@@ -1,0 +1,27 @@
+import collections
+
+import pytest
+
+from tests.support.emulator import run_as_neon
+from tests.support.kernels import TARGETS
+from tests.support.problems import random_sorting
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)
+def test_sorting_agrees_with_the_reference(target, as_if_large):
+    schedules = collections.Counter()
+    for number in range(70):
+        if number == 50:
+            as_if_large()
+        problem = random_sorting(number + 1000 * TARGETS.index(target))
+        schedules[type(problem.launches(target)[0].form.schedule).__name__] += 1
+        problem.run(target)
+        problem.check()
+    assert min(schedules["InRegisters"], schedules["InMemory"]) >= 15
+
+
+def test_sorting_as_neon(tmp_path):
+    for number in range(12):
+        problem = random_sorting(number)
+        run_as_neon(problem, tmp_path)
+        problem.check()

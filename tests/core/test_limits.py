@@ -1,0 +1,61 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import strida as sd
+from strida.core import limits
+from tests.support.onnx_models import fed, model_of
+
+
+@pytest.mark.parametrize("target", ["programs", "onnx"])
+def test_damaged_files_give_only_stridas_errors(target, pytestconfig):
+    command = [sys.executable, "-m", "tests.support.fuzzing", target, "--count", "2500"]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    cases, runs, _ = (int(word) for word in done.stdout.split() if word.isdigit())
+    assert cases == 2500 and runs > 300
+
+
+def test_objects_never_reach_a_kernel():
+    with pytest.raises(sd.DTypeError, match="object"):
+        sd.erf(None)
+
+
+def test_a_compiled_loop_stops_at_the_limit(monkeypatch):
+    count = sd.jit(lambda stop: sd.while_loop(lambda n: n < stop, lambda n: n + 1, 0))
+    monkeypatch.setenv("STRIDA_MAX_TURNS", "50")
+    assert count(50).item() == 50
+    with pytest.raises(sd.ModelError, match="more than 50 turns; STRIDA_MAX_TURNS"):
+        count(51)
+
+
+@pytest.mark.parametrize(
+    ("start", "trips", "limit"), [("", 2 * 10**6, ""), ("go", 2**63 - 1, "20")]
+)
+def test_a_models_loop_stops_at_the_limit(start, trips, limit, monkeypatch):
+    monkeypatch.setenv("STRIDA_MAX_TURNS", limit)
+    body = "b (int64 n, bool on, float v) => (bool o, float w) { o = Identity(on) w = Neg(v) }"
+    text = f'g (float x) => (float y) {{ y = Loop <body = {body}> (trips, "{start}", x) }}'
+    session = sd.onnx.InferenceSession(model_of(text, trips=trips, go=True))
+    with pytest.raises(sd.ModelError, match="turns"):
+        fed(session, [np.float32(1)])
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "message"),
+    [
+        ("MOST_NODES", 2, "more than 2 nodes"),
+        ("MOST_NESTING", 0, "nest over"),
+        ("MOST_AXES", 1, "2 axes"),
+        ("MOST_BYTES", 8, "past the limit"),
+    ],
+)
+def test_a_program_past_a_limit_is_refused(limit, value, message, tmp_path, monkeypatch):
+    sd.jit(lambda x: sd.cond(sd.sum(x) > 0, sd.exp, sd.sin, x)).program(np.ones((2, 2))).save(
+        tmp_path / "p"
+    )
+    monkeypatch.setattr(limits, limit, value)
+    with pytest.raises(sd.ModelError, match=message):
+        sd.load(tmp_path / "p")

@@ -14,7 +14,7 @@ from ome_zarr.io import parse_url
 from ome_zarr.reader import Reader
 
 import strida as sd
-from strida.volumes import streaming
+from strida.volumes import streaming, zarr_arrays
 
 RNG = np.random.default_rng(0)
 IMAGE, LABELS = (
@@ -122,14 +122,14 @@ def test_factors_nodata_more_levels_and_consolidated_metadata(strida, version):
 
 @pytest.fixture
 def reads(monkeypatch):
-    counts, get = collections.Counter(), zarr.storage.LocalStore.get
+    counts, decoded = collections.Counter(), zarr_arrays._decoded
 
-    async def counting(store, key, *arguments, **options):
-        if store.root.name == "0" and key[0].isdigit():
-            counts[key] += 1
-        return await get(store, key, *arguments, **options)
+    def counting(file, *arguments):
+        if Path(file).is_relative_to(Path("x.zarr/0").resolve()):
+            counts[file] += 1
+        return decoded(file, *arguments)
 
-    monkeypatch.setattr(zarr.storage.LocalStore, "get", counting)
+    monkeypatch.setattr(zarr_arrays, "_decoded", counting)
     return counts
 
 
@@ -144,7 +144,7 @@ def kill_at(target, call):
     code = f"""
 import itertools, os, pathlib
 from strida.cli.main import main
-from strida.volumes import stores, streaming
+from strida.volumes import streaming, zarr_arrays
 streaming.PIECE_BYTES = {PIECE_BYTES}
 original, calls = {target}, itertools.count(1)
 {target} = lambda *a: os.kill(os.getpid(), 9) if next(calls) == {call} else original(*a)
@@ -156,7 +156,7 @@ main("pyramid x.zarr --levels 2".split())
 def test_it_resumes_after_a_kill(strida, reads):
     write_with_labels("0.4")
     before = Path("x.zarr/.zattrs").read_bytes()
-    kill_at("stores.ZarrArray._write", 12)
+    kill_at("zarr_arrays.ZarrArray._write", 12)
     assert Path("x.zarr/.zattrs").read_bytes() == before and not Path("x.zarr/1").exists()
     assert "other options" in strida.fails("pyramid x.zarr --levels 2 --nodata 0 --resume")
     reads.clear()
@@ -167,7 +167,7 @@ def test_it_resumes_after_a_kill(strida, reads):
 
 
 @pytest.mark.parametrize(
-    ("target", "call"), [("stores.ZarrArray._write", 5), ("pathlib.Path.rename", 2)]
+    ("target", "call"), [("zarr_arrays.ZarrArray._write", 5), ("pathlib.Path.rename", 2)]
 )
 def test_a_plain_second_run_gives_the_same_pyramid(strida, target, call):
     write_with_labels("0.5")

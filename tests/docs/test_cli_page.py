@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import typer
 from PIL import Image
 
@@ -21,6 +22,7 @@ def test_the_example_commands_run(text, tmp_path, monkeypatch):
     Image.new("RGB", (8, 6), "teal").save("photo.jpg")
     np.save("x.npy", np.ones((1, 2, 14, 14), np.float32))
     np.save("dy.npy", np.ones((1, 2, 7, 7), np.float32))
+    tifffile.imwrite("stack.tif", np.ones((5, 8, 8), np.uint16))
     np.save("heights.npy", np.ones((8, 8), np.int16))
     commands = re.findall(r"^strida (pool .* -o (\S+).*)$", text, re.MULTILINE)
     assert commands

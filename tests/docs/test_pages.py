@@ -10,7 +10,16 @@ from strida.ops import registry
 
 @pytest.mark.parametrize(
     "name",
-    ["arrays.md", "devices.md", "graphs.md", "networks.md", "onnx.md", "pooling.md", "training.md"],
+    [
+        "arrays.md",
+        "devices.md",
+        "graphs.md",
+        "networks.md",
+        "onnx.md",
+        "pooling.md",
+        "training.md",
+        "volumes.md",
+    ],
 )
 def test_the_examples_print_what_the_page_shows(name, pytestconfig, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -4,6 +4,8 @@ A *span* is a start and a stop along one axis, and a *box* has a span for each a
 and can be pickled, since they travel to workers.
 """
 
+import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -25,19 +27,28 @@ Run: TypeAlias = Callable[[str, Sequence[Array], Pooling], tuple[Array, ...]]
 
 def key_of(box: Box, within: Box | None = None) -> tuple[slice, ...]:
     """The slices that select a box, from the whole array or from a block that holds `within`."""
-    origins = [start for start, _ in within] if within else [0] * len(box)
-    return tuple(slice(a - origin, b - origin) for (a, b), origin in zip(box, origins, strict=True))
+    if within is None:
+        return tuple(itertools.starmap(slice, box))
+    return tuple(
+        [slice(a - origin, b - origin) for (a, b), (origin, _) in zip(box, within, strict=True)]
+    )
 
 
 def shape_of(box: Box) -> Shape:
-    return tuple(stop - start for start, stop in box)
+    return tuple([stop - start for start, stop in box])
+
+
+def _reach(windows: Windows, outputs: Span) -> Span:
+    """From the first tap of these windows to past their last, real or not."""
+    start = outputs[0] * windows.stride - windows.before
+    return start, start + (outputs[1] - 1 - outputs[0]) * windows.stride + windows.extent
 
 
 def cells_under(windows: Windows, outputs: Span) -> Span:
     if windows.adaptive or outputs[0] == outputs[1]:
         return 0, windows.size
-    first, last = windows.taps(outputs[0]), windows.taps(outputs[1] - 1)
-    return max(first.start, 0), min(last.stop, windows.size)
+    start, stop = _reach(windows, outputs)
+    return max(start, 0), min(stop, windows.size)
 
 
 def windows_over(windows: Windows, cells: Span) -> Span:
@@ -81,22 +92,24 @@ class Job(ABC):
         """The same windows over just the cells under them. Padding is left only at true edges."""
         if self.whole_axes:
             return pooling
-        axes, padding = self.geometry.windows, []
-        for axis, windows in zip(self.geometry.axes, axes, strict=True):
-            start, stop = (
-                windows.taps(outputs[axis][0]).start,
-                windows.taps(outputs[axis][1] - 1).stop,
-            )
+        padding = []
+        for axis, windows in zip(self.geometry.axes, self.geometry.windows, strict=True):
+            start, stop = _reach(windows, outputs[axis])
             padding.append((max(-start, 0), min(max(stop - windows.size, 0), windows.after)))
-        config = PoolConfig(
-            tuple(w.window for w in axes),
-            stride=tuple(w.stride for w in axes),
-            padding=tuple(padding),
-            dilation=tuple(w.dilation for w in axes),
-            ceil_mode=True,  # What is left of the last window then overhangs.
-            layout=pooling.config.layout,
-        )
-        return pooling._replace(config=config)
+        return _with_padding(pooling, self.geometry.windows, tuple(padding))
+
+
+@functools.lru_cache(256)
+def _with_padding(pooling: Pooling, axes: tuple[Windows, ...], padding: Box) -> Pooling:
+    config = PoolConfig(
+        tuple(w.window for w in axes),
+        stride=tuple(w.stride for w in axes),
+        padding=padding,
+        dilation=tuple(w.dilation for w in axes),
+        ceil_mode=True,  # What is left of the last window then overhangs.
+        layout=pooling.config.layout,
+    )
+    return pooling._replace(config=config)
 
 
 class Forward(Job):

@@ -12,7 +12,7 @@ from strida.cli import pictures
 from strida.core.dtypes import Array
 from strida.core.files import FileError, file_errors
 from strida.core.spec import Spec
-from strida.volumes import ome_zarr, stores, tiff
+from strida.volumes import ome_zarr, stores, tiff, zarr_arrays
 from strida.volumes.stores import Store
 
 TIFF_SUFFIXES = (".tif", ".tiff")
@@ -51,12 +51,12 @@ def _open_zarr(path: Path) -> Store:
         if "multiscales" not in ome_zarr.Group(path).ome:
             raise FileError("it is a folder, but neither a Zarr array nor an OME-Zarr image")
         return ome_zarr.Image(path).level(0)
-    array = stores.ZarrArray(path)
+    array = zarr_arrays.ZarrArray(path)
     names = getattr(array.opened.metadata, "dimension_names", None) or array.opened.attrs.get(
         "_ARRAY_DIMENSIONS"
     )
     unnamed = {1: "L", 2: "HW", 3: f"{stores.UNKNOWN_AXIS}HW"}.get(len(array.shape))
-    array.axes = stores.axes_named(names) or unnamed
+    array.axes = zarr_arrays.axes_named(names) or unnamed
     return array
 
 
@@ -100,7 +100,7 @@ def drafting(
 
 def _create(draft: Path, spec: Spec, source: Store, layout: str) -> Store:
     if draft.suffix == ".zarr":
-        return stores.create_zarr(draft, spec, source, layout)
+        return zarr_arrays.create_zarr(draft, spec, source, layout)
     if draft.suffix in TIFF_SUFFIXES:
         return tiff.create_tiff(draft, spec, layout)
     if draft.suffix in pictures.WRITABLE:  # It is encoded at the end.

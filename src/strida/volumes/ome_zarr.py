@@ -8,7 +8,7 @@ from typing import Any
 
 from strida.core.files import FileError, replacing
 from strida.core.spec import Shape
-from strida.volumes.stores import ZarrArray, axes_named
+from strida.volumes.zarr_arrays import ZarrArray, axes_named
 
 VERSIONS = ("0.4", "0.5")
 DOCUMENT = "zarr.json"  # Zarr 3 has one for each node. Zarr 2 has .zarray, .zgroup and .zattrs.

@@ -24,8 +24,9 @@ from strida.core.spec import Shape, Spec
 from strida.pooling.downsampling import Downsampling
 from strida.volumes import ome_zarr
 from strida.volumes.ome_zarr import DOCUMENT, Image, read_json, write_json
-from strida.volumes.stores import ZarrArray, from_extra
+from strida.volumes.stores import from_extra
 from strida.volumes.streaming import Stream, run_tasks
+from strida.volumes.zarr_arrays import ZarrArray
 
 DRAFT, PLAN, COMPLETE = ".strida-pyramid", "plan.json", "complete"
 MOST_LEVELS = 64

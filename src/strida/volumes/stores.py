@@ -1,6 +1,5 @@
 """Arrays in files, which are read and written a box at a time. Workers open them by their paths."""
 
-import functools
 import importlib
 import math
 from abc import ABC, abstractmethod
@@ -98,24 +97,6 @@ class RawFile(Store):
                 file.write(block[place].reshape(-1).view(np.uint8).data)
 
 
-class ZarrArray(Store):
-    def __init__(self, path: Path) -> None:
-        self.path = path.resolve()
-        super().__init__(path, self.opened.shape, self.opened.dtype)
-        self.chunks, self.shards = self.opened.chunks, self.opened.shards or self.opened.chunks
-
-    @functools.cached_property
-    def opened(self) -> Any:
-        zarr = from_extra("zarr")
-        return zarr.open_array(zarr.storage.LocalStore(self.path), mode="r+")
-
-    def _read(self, box: Box) -> Array:
-        return np.asarray(self.opened[key_of(box)])
-
-    def _write(self, box: Box, block: Array) -> None:
-        self.opened[key_of(box)] = block
-
-
 def open_npy(path: Path) -> RawFile:
     with path.open("rb") as file:
         is_first = np.lib.format.read_magic(file) == (1, 0)
@@ -142,26 +123,3 @@ def create_npy(path: Path, spec: Spec, order: Order) -> RawFile:
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         return RawFile(path, file.tell(), spec.shape, spec.dtype, order)
-
-
-def create_zarr(path: Path, spec: Spec, like: Store | None, layout: str) -> ZarrArray:
-    """From a Zarr array it takes the format, the chunks and the compression."""
-    options: dict[str, Any] = {"dimension_names": [ZARR_NAMES[letter] for letter in layout]}
-    if isinstance(like, ZarrArray):
-        source, version = like.opened, like.opened.metadata.zarr_format
-        options = {"dimension_names": source.metadata.dimension_names} if version == 3 else {}
-        options |= {"chunks": source.chunks, "shards": source.shards, "zarr_format": version}
-        options["compressors"] = source.compressors or None
-    zarr = from_extra("zarr")
-    zarr.create_array(zarr.storage.LocalStore(path), shape=spec.shape, dtype=spec.dtype, **options)
-    return ZarrArray(path)
-
-
-ZARR_NAMES = {"N": "t", "C": "c", "D": "z", "H": "y", "W": "x", "L": "l"}
-
-
-def axes_named(names: Any) -> str | None:
-    """From names such as z, y and x, if they are all known."""
-    letters = {name: letter for letter, name in ZARR_NAMES.items()}
-    axes = [letters.get(str(name).lower()) for name in names or [None]]
-    return None if None in axes else "".join(map(str, axes))

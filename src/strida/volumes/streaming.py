@@ -22,6 +22,7 @@ from strida.volumes.stores import Store, from_extra
 
 MOST_TASKS, FEWEST_UNITS = 1024, 32
 PIECE_BYTES = 4 * 2**20  # Of input.
+SMALLEST_LONE_CHUNK_BYTES = 128 * 2**10  # Joining larger ones into a piece would only copy them.
 UNIT_BYTES = 4 * 2**20  # Of results.
 # Where windows overlap, a piece also decodes the chunks around it, so it takes up to this much.
 OVERLAPPING_PIECE_BYTES, WINDOWS_PER_PIECE = 64 * 2**20, 4
@@ -45,9 +46,9 @@ class Stream(NamedTuple):
                 for box, x in zip(boxes, sources, strict=True)
             )
 
-        piece = _grown(
-            _smallest_piece(job, sources[0]), job.shape, sources[0].order, read_bytes, PIECE_BYTES
-        )
+        source, piece = sources[0], _smallest_piece(job, sources[0])
+        if math.prod(source.chunks) * source.dtype.itemsize < SMALLEST_LONE_CHUNK_BYTES:
+            piece = _grown(piece, job.shape, source.order, read_bytes, PIECE_BYTES)
         grain = map(math.lcm, *(sink.shards for sink in sinks))
         unit = tuple(
             min(ceil_div(p, g) * g, size)

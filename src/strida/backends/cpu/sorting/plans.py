@@ -33,13 +33,13 @@ class Form(NamedTuple):
 
 
 def _views(
-    nest: Nest, arrays: Sequence[Strided], steps: Sequence[int]
+    nest: Nest, arrays: Sequence[Strided], steps: Sequence[int], slides: bool = False
 ) -> tuple[tuple[ViewForm, ...], dict[str, int]]:
     accesses = list(map(Access, map(str, range(len(arrays))), arrays, nest.strides, steps))
     sizes, traffic = nest.sizes(), sum(array.spec.nbytes for array in arrays)
     for access in accesses:
         sizes |= access.sizes()
-    return tuple(access.form(traffic) for access in accesses), sizes
+    return tuple(access.form(traffic, is_left_to_hardware=slides) for access in accesses), sizes
 
 
 def plan(
@@ -49,7 +49,7 @@ def plan(
     nest, element = Nest.of(pooling.geometry(x.shape), arrays), Type.of(x.dtype).computed
     lanes = target.vector_bits // element.bits
     schedule = InRegisters.choose(nest, lanes, pooling) or InMemory.of(nest, lanes)
-    views, sizes = _views(nest, arrays, schedule.steps(nest))
+    views, sizes = _views(nest, arrays, schedule.steps(nest), nest.overlap > 1)
     work = x.spec.nbytes + y.spec.nbytes * (nest.volume if isinstance(schedule, InMemory) else 1)
     tiling = Tiling.of(nest.outputs, schedule.grain(nest), work)
     form = Form(nest.forms, views, pooling.nodata_in(x.dtype), pooling.reducer, schedule)

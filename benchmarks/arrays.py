@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-CACHE_LINE = 64
+from strida.core.rounding import CACHE_LINE
 
 # A prime, so that the repeats never line up with a row, a plane or a sample.
 NOISE_PERIOD = 262_139

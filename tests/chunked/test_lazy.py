@@ -51,7 +51,9 @@ def check_random_problem(number):
 
 
 @pytest.mark.parametrize("first", range(0, 80, 20))
-def test_any_chunking_gives_the_same_results(first):
+def test_any_chunking_gives_the_same_results(first, monkeypatch):
+    if first % 40:
+        monkeypatch.setattr("strida.chunked.lazy.SMALLEST_CHUNK_WITH_RIMS", 0)
     for number in range(first, first + 20):
         check_random_problem(number)
 

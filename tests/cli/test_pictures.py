@@ -230,3 +230,30 @@ def test_a_result_is_never_clipped_to_fit(strida, pixels, flags, cause):
     np.save("x.npy", pixels)
     Path("y.png").write_bytes(b"an earlier result")
     assert cause in strida.fails(f"pool x.npy --window 2 {flags}")
+
+
+@pytest.mark.parametrize(
+    ("pixels", "options"),
+    [
+        (np.float32(GREY) / 7, {"byteorder": ">", "compression": "zlib"}),
+        (np.int16(GREY) - 99, {"byteorder": ">", "compression": "lzw"}),
+        (RGBA, {"photometric": "rgb", "extrasamples": ["unspecified"]}),
+        (RGBA, {"photometric": "rgb", "extrasamples": ["assocalpha"]}),
+        (RGBA[..., :2], {"photometric": "minisblack", "planarconfig": "contig"}),
+        (GREY, {"compression": "lerc"}),
+        (DEEP, {"photometric": "rgb", "planarconfig": "separate"}),
+    ],
+)
+def test_a_tiff_gives_its_stored_values(strida, pixels, options):
+    is_planar = options.get("planarconfig") == "separate"
+    tifffile.imwrite("x.tif", np.moveaxis(pixels, 2, 0) if is_planar else pixels, **options)
+    tifffile.imwrite("x.tif", GREY > 9, subfiletype=4, photometric="mask", append=True)
+    assert_pools_like(strida, "x.tif --layout HWC", pixels)
+
+
+def test_the_mode_of_a_palette_picture_is_that_of_its_labels(strida):
+    (image := Image.fromarray(np.uint8([[0, 1, 2, 2], [1, 2, 0, 2]]))).putpalette(PALETTE.tobytes())
+    image.save("x.png")
+    strida.succeeds("pool x.png --op mode --window 2 -o y.png")
+    assert np.asarray(Image.open("y.png")).tolist() == [[1, 2]]
+    assert_array_equal(read("y.png"), PALETTE[None, 1:])

@@ -193,3 +193,15 @@ def test_refusals(strida):
     fcntl.flock(folder := os.open("x.zarr", os.O_RDONLY), fcntl.LOCK_EX)
     assert "another run" in strida.fails("pyramid x.zarr --levels 1")
     os.close(folder)
+
+
+@each_version
+@pytest.mark.filterwarnings("ignore:Consolidated")
+def test_labels_catch_up_and_a_series_around_the_image_learns_of_it(strida, version):
+    write_with_labels(version)
+    strida.succeeds("pyramid x.zarr/labels/cells --levels 1")
+    zarr.open_group(".", mode="a", zarr_format=2 if version == "0.4" else 3)
+    zarr.consolidate_metadata(".")
+    strida.succeeds("pyramid x.zarr --levels 2")
+    assert_pyramid(2)
+    assert sorted(zarr.open_consolidated(".")["x.zarr/labels/cells"]) == ["s0", "s1", "s2"]

@@ -99,8 +99,10 @@ def test_zarr_keeps_its_format_chunks_and_compression(strida):
     source = zarr.create_array(
         "x.zarr", data=X, chunks=(4, 5, 7), zarr_format=2, compressors={"id": "gzip", "level": 3}
     )
+    source.attrs["_ARRAY_DIMENSIONS"] = ["Z", "y", "x"]
     strida.succeeds("pool x.zarr --window 1,2,2 -o y.zarr")
     y = zarr.open_array("y.zarr")
+    assert y.attrs.asdict() == source.attrs.asdict()
     assert (y.metadata.zarr_format, y.chunks, y.compressors) == (
         2,
         source.chunks,
@@ -161,9 +163,9 @@ def test_on_a_cluster(strida, in_small_pieces):
 def test_a_kill_leaves_the_earlier_result(strida):
     zarr.create_array("x.zarr", shape=(2000,) * 3, chunks=(50,) * 3, dtype="u1", fill_value=1)
     zarr.create_array("y.zarr", data=X)
-    code = "from strida.cli.main import main; main('pool x.zarr --window 2,2,2 -o y.zarr'.split())"
-    with subprocess.Popen([sys.executable, "-c", code]) as process:
-        while not any(Path().glob(".strida-*/new.zarr/c")):
+    code, line = "from strida.cli.main import main; main()", "pool x.zarr --op sum --window 2,2,2"
+    with subprocess.Popen([sys.executable, "-c", code, *line.split(), "-o", "y.zarr"]) as process:
+        while not any(Path().glob(".strida-*/new y.zarr/c")):
             assert process.poll() is None
             time.sleep(0.01)
         process.kill()

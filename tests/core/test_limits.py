@@ -59,3 +59,15 @@ def test_a_program_past_a_limit_is_refused(limit, value, message, tmp_path, monk
     monkeypatch.setattr(limits, limit, value)
     with pytest.raises(sd.ModelError, match=message):
         sd.load(tmp_path / "p")
+
+
+def test_a_diagonal_far_past_the_corner_is_empty():
+    diagonal = sd.jit(lambda x: sd.linalg.diagonal(x, offset=-(2**31)))
+    assert diagonal(np.ones((2, 3, 2))).shape == (2, 0)
+
+
+def test_constants_that_cannot_be_worked_out_give_stridas_error():
+    graph = sd.Graph()
+    graph.output("y", sd.take(graph.constant(np.ones(2)), np.array([5])))
+    with pytest.raises(sd.BoundsError, match="gather"):
+        graph.compile()

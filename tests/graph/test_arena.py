@@ -1,7 +1,8 @@
 import itertools
 import random
 
-from strida.graph.arena import ALIGNMENT, lay_out
+from strida.core.rounding import CACHE_LINE
+from strida.graph.arena import lay_out
 from strida.graph.layout import ARENA, Buffer
 
 
@@ -18,7 +19,7 @@ def test_buffers_that_live_at_the_same_time_never_overlap():
             living(rng.randint(1, 999), n // 2, n // 2 + rng.randint(0, 6)) for n in range(60)
         ]
         size = lay_out(buffers)
-        assert all(b.start % ALIGNMENT == 0 and b.start + b.nbytes <= size for b in buffers)
+        assert all(b.start % CACHE_LINE == 0 and b.start + b.nbytes <= size for b in buffers)
         for a, b in itertools.combinations(buffers, 2):
             if a.first_step <= b.last_step and b.first_step <= a.last_step:
                 assert a.start + a.nbytes <= b.start or b.start + b.nbytes <= a.start

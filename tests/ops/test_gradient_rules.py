@@ -26,6 +26,7 @@ CASES = [
     ("lp_pool", Pooling("lp", DILATED, p=0.5)),
     ("lp_pool", Pooling("lp", OVERLAPPING, p=1.0)),
     ("lp_pool", Pooling("lp", OVERLAPPING, p=np.inf)),
+    ("median_pool", Pooling("median", OVERLAPPING)),
     ("adaptive_max_pool", Pooling("max", BINS)),
     ("adaptive_avg_pool", Pooling("avg", BINS)),
 ]
@@ -66,7 +67,7 @@ def test_pooling(name, pooling):
     assert_rule_matches_differences(name, [distinct_values((1, 3, 4, 5))], pooling)
 
 
-@pytest.mark.parametrize("reducer", ["max", "avg", "sum", "lp"])
+@pytest.mark.parametrize("reducer", ["max", "avg", "sum", "lp", "median"])
 def test_pooling_with_nodata(reducer):
     x = distinct_values((1, 2, 4, 5))
     x[..., :2, :2] = np.nan

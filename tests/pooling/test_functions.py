@@ -169,3 +169,8 @@ def test_unpooling_keeps_the_last_repeat_and_skips_minus_one():
     y, indices = np.int16([[5, 6], [7, 8]]), np.int32([[0, 3], [3, -1]])
     result = sd.max_unpool(np.asfortranarray(y), indices, (2, 3), layout="HW")
     assert result.tolist() == [[5, 0, 0], [7, 0, 0]]
+
+
+def test_the_gradient_of_an_adaptive_average_takes_x_on_any_device(device):
+    x, dy = (sd.ones(shape, dtype=sd.float32, device=device) for shape in ((1, 1, 4), (1, 1, 2)))
+    assert sd.adaptive_avg_pool_grad(x, dy, 2).tolist() == [[[0.5] * 4]]

@@ -11,7 +11,7 @@ from strida.array.devices import CPU
 from strida.array.memory import addressable, borrow
 from strida.array.tensor import as_array
 from strida.chunked import jobs, lazy
-from strida.core.device import Runner
+from strida.core.device import Prepared
 from strida.core.dtypes import Array
 from strida.core.spec import Strided
 from strida.ops.pooling_attributes import Pooling
@@ -31,7 +31,7 @@ def run_block(operator: str, blocks: Sequence[Array], pooling: Pooling) -> tuple
 @functools.lru_cache(REMEMBERED_PLANS)
 def _plan(
     operator: str, inputs: tuple[Strided, ...], pooling: Pooling
-) -> tuple[Runner, list[Strided]]:
+) -> tuple[Prepared, list[Strided]]:
     specs = ops.get(operator).infer([x.spec for x in inputs], pooling)
     outputs = [Strided.dense(spec, inputs[0].memory_order()) for spec in specs]
     return CPU.prepare(operator, inputs, outputs, pooling, is_alone=True), outputs
@@ -40,6 +40,6 @@ def _plan(
 def pool_lazily(operator: str, inputs: Sequence[Any], pooling: Pooling) -> Any:
     """For inputs of which some are Dask arrays."""
     arrays = [x if lazy.is_lazy(x) else as_array(x) for x in inputs]
-    job, read = jobs.pooling_job(run_block, operator, list(map(lazy.spec_of, arrays)), pooling)
-    results = lazy.run_lazily(job, arrays[read], next(filter(lazy.is_lazy, arrays)))
+    job = jobs.pooling_job(run_block, operator, list(map(lazy.spec_of, arrays)), pooling)
+    results = lazy.run_lazily(job, job.read_among(arrays), next(filter(lazy.is_lazy, arrays)))
     return results[0] if len(results) == 1 else tuple(results)

@@ -23,7 +23,7 @@ from strida.array.symbolic import Symbolic, any_symbolic, record
 from strida.array.tensor import Tensor, as_tensor, read, wrap, writable
 from strida.chunked.lazy import is_lazy
 from strida.core import dtypes, settings
-from strida.core.device import Runner
+from strida.core.device import Prepared
 from strida.core.dtypes import Array
 from strida.core.errors import (
     ArgumentError,
@@ -37,6 +37,7 @@ from strida.core.errors import (
 from strida.core.pool_config import PoolConfig
 from strida.core.spec import Strided
 from strida.ops.convolution import CONVOLUTIONS
+from strida.ops.failures import run_reference
 from strida.ops.registry import ArrayOperator
 
 # Checks a public function's options and returns the operator's attributes.
@@ -46,7 +47,7 @@ REMEMBERED_PLANS = 1024
 
 
 class Plan(NamedTuple):
-    run: Runner
+    run: Prepared
     allocators: tuple[Callable[[], Array], ...]
     outputs: tuple[Strided, ...]
     inputs: tuple[Strided, ...]
@@ -102,6 +103,13 @@ def apply(
     except StridaError as error:
         if not any_symbolic(inputs):
             raise name_culprit(error, name) from None
+    # A traced input refuses to be read, so looking for one costs the usual path nothing.
+    return _apply_traced(name, inputs, parse, options, out)
+
+
+def _apply_traced(
+    name: str, inputs: Sequence[Any], parse: Parser, options: tuple[Any, ...], out: Any
+) -> Any:
     with blame(name):
         _refuse_traced(options)
         if out is not None:
@@ -202,26 +210,25 @@ _plan = functools.lru_cache(REMEMBERED_PLANS, typed=True)(_make_plan)
 @functools.lru_cache(REMEMBERED_PLANS)
 def _runner(
     name: str, inputs: tuple[Strided, ...], outputs: tuple[Strided, ...], attributes: Any
-) -> Runner:
+) -> Prepared:
     if not any(tensor.spec.nbytes for tensor in inputs + outputs):
         return lambda arrays: None
     if CPU.has_kernel(name):
         run = CPU.prepare(name, inputs, outputs, attributes)
     else:
-        run = functools.partial(_host_step, ops.get(name), attributes, len(inputs))
+        run = functools.partial(_host_step, name, attributes, len(inputs))
     if settings.debug_level() >= settings.DEBUG_TIMINGS:
         return functools.partial(_timed, name, run)
     return run
 
 
-def _host_step(op: ops.Operator, attributes: Any, inputs: int, arrays: tuple[Array, ...]) -> None:
-    for output, result in zip(
-        arrays[inputs:], op.reference(arrays[:inputs], attributes), strict=True
-    ):
+def _host_step(name: str, attributes: Any, inputs: int, arrays: tuple[Array, ...]) -> None:
+    results = run_reference(name, arrays[:inputs], attributes)
+    for output, result in zip(arrays[inputs:], results, strict=True):
         output[...] = result
 
 
-def _timed(name: str, run: Runner, arrays: tuple[Array, ...]) -> None:
+def _timed(name: str, run: Prepared, arrays: tuple[Array, ...]) -> None:
     start = time.perf_counter()
     run(arrays)
     elapsed = (time.perf_counter() - start) * 1e3

@@ -9,9 +9,9 @@ from strida.array.types import isdtype
 from strida.core import dtypes
 from strida.core.device import Device
 from strida.core.dtypes import DType
+from strida.core.limits import MOST_AXES
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-MOST_AXES = 64
 
 
 class NamespaceInfo:

@@ -8,17 +8,19 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from strida import ops
 from strida.core.dtypes import Array
 from strida.core.pool_config import PoolConfig
+from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Spec
-from strida.core.window import Geometry, Windows, ceil_div
-from strida.ops.pooling_attributes import Pooling
+from strida.core.window import Geometry, Windows
+from strida.ops.pooling_attributes import Pooling, position_of_dy
 
+T = TypeVar("T")
 Span: TypeAlias = tuple[int, int]
 Box: TypeAlias = tuple[Span, ...]
 # Runs an operator on NumPy arrays, in the calling thread.
@@ -73,9 +75,13 @@ class Job(ABC):
         # Uneven bins depend on the whole axis, so those of such a job are never cut.
         self.whole_axes = geometry.axes if any(w.adaptive for w in geometry.windows) else ()
 
-    @abstractmethod
+    def read_among(self, inputs: list[T]) -> list[T]:
+        """Those of the operator's inputs that the job reads."""
+        return inputs
+
     def reads(self, axis: int, span: Span) -> list[Span]:
-        """For each input, what this span of the results needs."""
+        """For each of them, what this span of the results needs."""
+        return [cells_under(self.windows[axis], span)]
 
     @abstractmethod
     def compute(self, box: Box, *blocks: Array) -> tuple[Array, ...]:
@@ -118,9 +124,6 @@ class Forward(Job):
         super().__init__(pooling.geometry(x.shape), results)
         self.run, self.operator, self.pooling = run, operator, pooling
 
-    def reads(self, axis: int, span: Span) -> list[Span]:
-        return [cells_under(self.windows[axis], span)]
-
     def compute(self, box: Box, *blocks: Array) -> tuple[Array, ...]:
         y, *indices = self.run(self.operator, blocks, self._local(self.pooling, box))
         return y, *(self._in_whole_plane(each, self.boxes_read(box)[0]) for each in indices)
@@ -148,11 +151,14 @@ class Backward(Job):
         super().__init__(pooling.geometry(results[0].shape), results)
         self.run, self.operator, self.pooling = run, operator, pooling
 
+    def read_among(self, inputs: list[T]) -> list[T]:
+        return (
+            inputs[:2] if self.pooling.gradient_reads_x else [inputs[position_of_dy(len(inputs))]]
+        )
+
     def reads(self, axis: int, span: Span) -> list[Span]:
         outputs = windows_over(self.windows[axis], span)
-        return [cells_under(self.windows[axis], outputs), outputs][
-            not self.pooling.gradient_reads_x :
-        ]
+        return self.read_among([cells_under(self.windows[axis], outputs), outputs])
 
     def step(self, axis: int) -> int:
         return 1
@@ -180,20 +186,11 @@ class Tiled(Job):
         super().__init__(geometry, [Spec(geometry.output_shape, x.dtype)])
         self.reduce = reduce
 
-    def reads(self, axis: int, span: Span) -> list[Span]:
-        return [cells_under(self.windows[axis], span)]
-
     def compute(self, box: Box, *blocks: Array) -> tuple[Array, ...]:
         return (self.reduce(*blocks),)
 
 
-def pooling_job(
-    run: Run, operator: str, inputs: Sequence[Spec], pooling: Pooling
-) -> tuple[Job, slice]:
-    """Also gives which of the operator's inputs the job reads."""
-    if not operator.endswith("_grad"):
-        return Forward(run, operator, inputs[0], pooling), slice(1)
-    last = min(len(inputs), 2)
-    return Backward(run, operator, inputs, pooling), slice(
-        0 if pooling.gradient_reads_x else last - 1, last
-    )
+def pooling_job(run: Run, operator: str, inputs: Sequence[Spec], pooling: Pooling) -> Job:
+    if operator.endswith("_grad"):
+        return Backward(run, operator, inputs, pooling)
+    return Forward(run, operator, inputs[0], pooling)

@@ -6,15 +6,18 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from strida.chunked.jobs import Box, Job, Span, key_of, shape_of
 from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
-from strida.core.spec import Spec
-from strida.core.window import ceil_div
+from strida.core.rounding import ceil_div
+from strida.core.spec import Shape, Spec
+
+# A smaller chunk is sent whole sooner than a task can cut a rim from it.
+SMALLEST_CHUNK_WITH_RIMS = 4 * 2**20
 
 
 def is_lazy(value: Any) -> bool:
@@ -70,6 +73,28 @@ def _result_spans(job: Job, axis: int, lead: Any) -> tuple[Span, ...]:
     )
 
 
+class _Part(NamedTuple):
+    """Along one axis, what a block takes of one chunk."""
+
+    chunk: int
+    taken: slice  # Within the chunk.
+    placed: slice  # Within the block.
+    is_whole: bool
+
+
+def _parts(span: Span, edges: list[int]) -> list[_Part]:
+    parts = []
+    for n in range(bisect.bisect_right(edges, span[0]) - 1, bisect.bisect_left(edges, span[1])):
+        chunk, common = (
+            (edges[n], edges[n + 1]),
+            (max(edges[n], span[0]), min(edges[n + 1], span[1])),
+        )
+        if common[0] < common[1]:
+            taken, placed = key_of((common, common), (chunk, span))
+            parts.append(_Part(n, taken, placed, common == chunk))
+    return parts
+
+
 def _regrouped(x: Any, spans: Sequence[Sequence[Span]]) -> Any:
     """An array whose blocks are these spans of x, which may overlap or leave gaps."""
     import dask.array as da
@@ -77,43 +102,35 @@ def _regrouped(x: Any, spans: Sequence[Sequence[Span]]) -> Any:
     from dask.highlevelgraph import HighLevelGraph
 
     edges = [[0, *itertools.accumulate(chunks)] for chunks in x.chunks]
-    if all(
-        list(own) == list(itertools.pairwise(each)) for own, each in zip(spans, edges, strict=True)
-    ):
+    pairs = list(zip(spans, edges, strict=True))
+    if all(list(wanted) == list(itertools.pairwise(own)) for wanted, own in pairs):
         return x
     name = f"overlap-{tokenize(x, spans)}"
+    parts = [[_parts(span, own) for span in wanted] for wanted, own in pairs]
+    cuts_rims = math.prod(x.chunksize) * x.dtype.itemsize >= SMALLEST_CHUNK_WITH_RIMS
     tasks: dict[Any, Any] = {}
-
-    def piece(parts: Sequence[tuple[int, Span]]) -> Any:
-        """A rim is cut out where its chunk lies, so that only the rim travels."""
-        numbers, box = zip(*parts, strict=True)
-        chunk = tuple((each[n], each[n + 1]) for each, n in zip(edges, numbers, strict=True))
-        if box == chunk:
-            return (x.name, *numbers)
-        key = (f"rim-{name}", *itertools.chain(*box))
-        tasks[key] = (functools.partial(_cut, key_of(box, chunk)), (x.name, *numbers))
-        return key
-
-    axes = [
-        [(span, _parts(span, each)) for span in own] for own, each in zip(spans, edges, strict=True)
-    ]
-    for place in itertools.product(*(range(len(axis)) for axis in axes)):
-        box, by_axis = zip(*(axis[n] for axis, n in zip(axes, place, strict=True)), strict=True)
-        pieces = list(itertools.product(*by_axis))
-        keys = [key_of(tuple(span for _, span in parts), box) for parts in pieces]
-        tasks[name, *place] = (
-            functools.partial(_assembled, shape_of(box), keys),
-            *map(piece, pieces),
-        )
+    for place in itertools.product(*map(range, map(len, spans))):
+        axes = [along[n] for along, n in zip(parts, place, strict=True)]
+        keys = list(itertools.product([x.name], *([part.chunk for part in axis] for axis in axes)))
+        if cuts_rims:
+            keys = _add_rims(tasks, f"rim-{name}", place, keys, axes)
+        tasks[name, *place] = (functools.partial(_assembled, axes, cuts_rims), *keys)
     graph = HighLevelGraph.from_collections(name, tasks, dependencies=[x])
     return da.Array(graph, name, tuple(shape_of(tuple(each)) for each in spans), meta=x._meta)
 
 
-def _parts(span: Span, edges: list[int]) -> list[tuple[int, Span]]:
-    """The chunks that a span reaches, each with its part of it."""
-    numbers = range(bisect.bisect_right(edges, span[0]) - 1, bisect.bisect_left(edges, span[1]))
-    parts = [(n, (max(edges[n], span[0]), min(edges[n + 1], span[1]))) for n in numbers]
-    return [(n, (start, stop)) for n, (start, stop) in parts if start < stop]
+def _add_rims(
+    tasks: dict[Any, Any], name: str, place: Shape, chunks: list[Any], axes: list[list[_Part]]
+) -> list[Any]:
+    """Cut each part out where its chunk lies, so that only it travels. Returns the parts' keys."""
+    keys = []
+    for number, (chunk, parts) in enumerate(zip(chunks, itertools.product(*axes), strict=True)):
+        if all(part.is_whole for part in parts):
+            keys.append(chunk)
+        else:
+            keys.append((name, *place, number))
+            tasks[keys[-1]] = (functools.partial(_cut, tuple(part.taken for part in parts)), chunk)
+    return keys
 
 
 def _cut(key: tuple[slice, ...], block: Array) -> Array:
@@ -122,10 +139,15 @@ def _cut(key: tuple[slice, ...], block: Array) -> Array:
     return part.copy() if 2 * part.size < block.size else part
 
 
-def _assembled(shape: tuple[int, ...], keys: Sequence[tuple[slice, ...]], *pieces: Array) -> Array:
+def _assembled(axes: list[list[_Part]], are_cut: bool, *pieces: Array) -> Array:
+    every = list(itertools.product(*axes))
+    if not are_cut:
+        pieces = tuple(
+            x[tuple(part.taken for part in parts)] for x, parts in zip(pieces, every, strict=True)
+        )
     if len(pieces) == 1:
         return pieces[0]
-    block = np.empty_like(max(pieces, key=np.size), shape=shape)
-    for key, part in zip(keys, pieces, strict=True):
-        block[key] = part
+    block = np.empty_like(max(pieces, key=np.size), shape=[axis[-1].placed.stop for axis in axes])
+    for piece, parts in zip(pieces, every, strict=True):
+        block[tuple(part.placed for part in parts)] = piece
     return block

@@ -22,9 +22,9 @@ OUTPUT_SUFFIXES = (".npy", ".zarr", *TIFF_SUFFIXES, *pictures.WRITABLE)
 class Picture(Store):
     """It is decoded whole, so each worker would need all of it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keeps_palette: bool) -> None:
         with path.open("rb") as file:
-            self.pixels = pictures.read(file)
+            self.pixels, self.palette = pictures.read(file, keeps_palette)
         super().__init__(path, self.pixels.shape, self.pixels.dtype)
         self.axes = "HWC"[: self.pixels.ndim]
 
@@ -32,18 +32,17 @@ class Picture(Store):
         return self.pixels[key_of(box)]
 
 
-def open_input(path: Path, layout: str | None = None) -> Store:
+def open_input(path: Path, layout: str | None = None, keeps_palette: bool = False) -> Store:
     """With a layout that is not a picture's, a TIFF is taken as it is stored."""
     with file_errors("read", path):
         if path.is_dir():
             return _open_zarr(path)
         if path.suffix.lower() == ".npy":
             return stores.open_npy(path)
-        if tiff.is_tiff(path) and not (
-            layout in (None, *pictures.LAYOUTS) and tiff.is_picture(path)
-        ):
-            return tiff.open_tiff(path)
-        return Picture(path)
+        as_picture = layout in (None, *pictures.LAYOUTS)
+        if tiff.is_tiff(path) and not (as_picture and tiff.needs_pillow(path)):
+            return tiff.open_tiff(path, as_picture)
+        return Picture(path, keeps_palette)
 
 
 def _open_zarr(path: Path) -> Store:
@@ -52,11 +51,8 @@ def _open_zarr(path: Path) -> Store:
             raise FileError("it is a folder, but neither a Zarr array nor an OME-Zarr image")
         return ome_zarr.Image(path).level(0)
     array = zarr_arrays.ZarrArray(path)
-    names = getattr(array.opened.metadata, "dimension_names", None) or array.opened.attrs.get(
-        "_ARRAY_DIMENSIONS"
-    )
     unnamed = {1: "L", 2: "HW", 3: f"{stores.UNKNOWN_AXIS}HW"}.get(len(array.shape))
-    array.axes = zarr_arrays.axes_named(names) or unnamed
+    array.axes = zarr_arrays.axes_named(array.names) or unnamed
     return array
 
 
@@ -85,14 +81,15 @@ def drafting(
         for path, spec in zip(paths, specs, strict=True):
             with file_errors("write", path):
                 folder = TemporaryDirectory(prefix=".strida-", dir=path.resolve().parent)
-                drafts.append(Path(cleanup.enter_context(folder), f"new{path.suffix.lower()}"))
+                drafts.append(Path(cleanup.enter_context(folder), f"new {path.name.lower()}"))
                 sinks.append(_create(drafts[-1], spec, source, layout))
                 sinks[-1].name = path
         yield sinks
         for path, draft, sink in zip(paths, drafts, sinks, strict=True):
             with file_errors("write", path):
                 if draft.suffix in pictures.WRITABLE:
-                    pictures.write(draft, sink.read(sink.whole))
+                    palette = source.palette if isinstance(source, Picture) else None
+                    pictures.write(draft, sink.read(sink.whole), palette)
         for path, draft in zip(paths, drafts, strict=True):
             with file_errors("write", path):
                 _move(draft, path.resolve())  # Resolved, so that a link stays a link.

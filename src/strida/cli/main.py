@@ -1,5 +1,6 @@
 """The entry point: the list of commands, and the one place where errors become messages."""
 
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -38,12 +39,16 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # A batch system stops a job with this signal, and drafts should still be cleared away.
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(arguments, prog_name="strida")
     except (sd.StridaError, OSError) as error:
         _fail(str(error))
     except MemoryError as error:
         _fail(f"out of memory. {error}")
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def _fail(message: str) -> NoReturn:

@@ -37,20 +37,24 @@ WRITABLE = {
 }
 
 
-def read(file: BinaryIO) -> Array:
+def read(file: BinaryIO, keeps_palette: bool) -> tuple[Array, list[int] | None]:
     """The picture as a viewer shows it: upright, and in grey or RGB, with alpha if it has any.
 
+    With `keeps_palette`, a palette picture gives its indices and that palette.
     It takes an open file because Pillow, given a name, maps the file and scrambles a rotated TIFF.
     """
     # Pillow warns of large pictures and odd metadata, and neither changes a pixel.
     with warnings.catch_warnings(action="ignore"), _open(file) as image:
         _require_one_frame(image)
         if _has_deep_colours(image):
-            return _read_deep_colours(image, file)
+            return _read_deep_colours(image, file), None
         _decode(image)
+        if keeps_palette and image.mode == "P":
+            return np.asarray(ImageOps.exif_transpose(image)), image.getpalette()
         pixels = np.asarray(ImageOps.exif_transpose(image).convert(_plain_mode(image)))
         # Pillow widens a 16-bit PGM to int32.
-        return pixels.astype(np.uint16) if (image.format, image.mode) == ("PPM", "I") else pixels
+        is_widened = (image.format, image.mode) == ("PPM", "I")
+        return pixels.astype(np.uint16) if is_widened else pixels, None
 
 
 def check_writable(suffix: str, spec: Spec, layout: str) -> None:
@@ -62,9 +66,12 @@ def check_writable(suffix: str, spec: Spec, layout: str) -> None:
         raise FileError(f"{suffix} cannot hold {kind} pixels of type {spec.dtype}; use .npy")
 
 
-def write(path: Path, pixels: Array) -> None:
+def write(path: Path, pixels: Array, palette: list[int] | None = None) -> None:
     pixels = np.ascontiguousarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-    if pixels.ndim == 3 and pixels.dtype == np.uint16:
+    if palette and path.suffix in (".bmp", ".png"):
+        (image := Image.fromarray(pixels)).putpalette(palette)
+        image.save(path)
+    elif pixels.ndim == 3 and pixels.dtype == np.uint16:
         imagecodecs.imwrite(path, pixels, codec="png")
     else:
         options = WRITABLE[path.suffix].options

@@ -105,11 +105,12 @@ def pool(
     if not (chosen := sd.device(device)).is_host and scheduler is not None:
         raise sd.ArgumentError("--scheduler runs on the workers' CPUs, so it takes no --device")
 
-    sources = [files.open_input(path, layout) for path in (source, grad) if path is not None]
+    # A palette's indices are labels, and the modes of their colours would make up new ones.
+    sources = [files.open_input(path, layout, op is Op.MODE) for path in (source, grad) if path]
     layout = layouts.chosen(sources[0], layout, window or output_size)
-    with blame(operator):
+    with blame(f"{operator} with --layout {layout}" if layout else operator):
         pooling = attributes_of(operator, layout=layout, **options)
-        job, read = pooling_job(run_block, operator, [x.spec for x in sources], pooling)
+        job = pooling_job(run_block, operator, [x.spec for x in sources], pooling)
     assert layout is not None  # The job would have refused an array that has no default.
     is_large = max(x.nbytes for x in (sources[0].spec, *job.results)) >= SMALLEST_STREAMED_BYTES
     streams = scheduler is not None or (
@@ -117,7 +118,7 @@ def pool(
     )
     with files.drafting(outputs, job.results, sources[0], layout) as sinks:
         if streams and job.results[0].size:
-            _stream(Stream.of(job, sources[read], sinks), scheduler)
+            _stream(Stream.of(job, job.read_among(sources), sinks), scheduler)
         else:
             _in_memory(
                 functools.partial(getattr(sd, operator), layout=layout, **options),

@@ -8,7 +8,7 @@ from strida.core.dtypes import Array, DType
 from strida.core.spec import Shape, Strided
 
 # Runs one operator on its inputs followed by its outputs.
-Runner: TypeAlias = Callable[[tuple[Array, ...]], None]
+Prepared: TypeAlias = Callable[[tuple[Array, ...]], None]
 
 
 class DeviceArray(NamedTuple):

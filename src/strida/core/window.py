@@ -4,11 +4,8 @@ import math
 from typing import NamedTuple
 
 from strida.core.errors import ShapeError
+from strida.core.rounding import ceil_div
 from strida.core.spec import Shape
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class Windows(NamedTuple):

@@ -7,6 +7,7 @@ from onnx import helper
 
 from strida.core import dtypes
 from strida.core.errors import ModelError
+from strida.core.limits import MOST_ONNX_BYTES
 from strida.core.spec import Spec
 from strida.export import arithmetic, arranging, pooling
 from strida.export.writer import Inexpressible, Writer, declared
@@ -14,7 +15,7 @@ from strida.graph.ir import Function, Node, Value, stored_part
 from strida.graph.passes import FOR_EXPORT, run_passes
 
 OPSET, IR_VERSION = 21, 10
-MOST_BYTES = 2**31  # Protobuf's limit.
+
 RULES = arithmetic.RULES | arranging.RULES | pooling.RULES
 
 
@@ -25,7 +26,7 @@ def as_onnx(function: Function, inputs: Sequence[str], outputs: Sequence[str]) -
     results = exporter.write(function, inputs)
     if exporter.missing:
         raise ModelError(f"ONNX has no counterpart for: {', '.join(sorted(exporter.missing))}")
-    if sum(len(tensor.raw_data) for tensor in exporter.initializers) >= MOST_BYTES:
+    if sum(len(tensor.raw_data) for tensor in exporter.initializers) >= MOST_ONNX_BYTES:
         raise ModelError("the constants are past the 2 GiB that one ONNX file can hold")
     for result, name in zip(results, outputs, strict=True):
         exporter.nodes.append(helper.make_node("Identity", [result], [name]))

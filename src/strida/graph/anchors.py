@@ -8,6 +8,7 @@ from strida.kernel import evaluation
 from strida.ops.expression import Fused
 from strida.ops.pooling import FAMILY as POOLING
 from strida.ops.pooling import GRADIENTS
+from strida.ops.pooling_attributes import position_of_dy
 
 # Pooling loads a cell once for each row of windows over it, and unrolls its loads.
 MOST_COST_BEFORE_POOLING = 6
@@ -39,7 +40,7 @@ def _pools(node: Node) -> bool:
 
 def _computed_input(anchor: Node) -> int:
     """The position of the input that a loop may stand in for: x, or for a gradient dy."""
-    return int(anchor.op in GRADIENTS and len(anchor.inputs) > 1)
+    return position_of_dy(len(anchor.inputs)) if anchor.op in GRADIENTS else 0
 
 
 def _is_anchor(node: Node) -> bool:
@@ -47,38 +48,56 @@ def _is_anchor(node: Node) -> bool:
     return is_kind and 0 not in node.outputs[0].shape
 
 
-def joined_to_anchors(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
-    readers: dict[Value, list[int]] = defaultdict(list)
-    producers = {value: position for position, node in enumerate(nodes) for value in node.outputs}
-    for position, inputs in enumerate([*(node.inputs for node in nodes), outputs]):
-        for value in dict.fromkeys(inputs):
-            readers[value].append(position)
-    slots: list[Node | None] = [*nodes, None]
+class _Joiner:
+    """A loop that an anchor takes leaves its slot empty. The fused node runs in the later slot."""
 
-    def take(position: int, most_cost: int) -> Node | None:
-        found = slots[position]
-        if found is None or not _is_map(found, most_cost):
-            return None
-        slots[position] = None
-        return found
+    def __init__(self, nodes: list[Node], outputs: Sequence[Value]) -> None:
+        self.slots: list[Node | None] = [*nodes, None]  # The last stands for the function's end.
+        self.producers = {value: n for n, node in enumerate(nodes) for value in node.outputs}
+        self.readers: dict[Value, list[int]] = defaultdict(list)
+        for position, inputs in enumerate([*(node.inputs for node in nodes), outputs]):
+            for value in dict.fromkeys(inputs):
+                self.readers[value].append(position)
 
-    for position, anchor in enumerate(nodes):
-        if not _is_anchor(anchor):
-            continue
-        x, y = anchor.inputs[_computed_input(anchor)], anchor.outputs[0]
-        before = after = None
-        is_own = readers[x] == [position] and anchor.inputs.count(x) == 1 and x in producers
-        if _pools(anchor) and is_own:
-            loop = nodes[producers[x]]
-            if len(loop.outputs) == 1 and loop.inputs[0].shape == x.shape:
-                before = take(producers[x], MOST_COST_BEFORE_POOLING)
-        first = readers[y][0] if len(anchor.outputs) == 1 else len(nodes)
-        if first < len(nodes) and nodes[first].outputs[0].shape == y.shape:
-            after = take(first, MOST_COST_AFTER)
+    def join(self, position: int, anchor: Node) -> None:
+        before, after = self._take_loop_before(position, anchor), self._take_loop_after(anchor)
         if before or after:
-            slots[position] = None
-            slots[first if after else position] = _fused(before, anchor, after, len(readers[y]) > 1)
-    return [node for node in slots if node is not None]
+            readers = self.readers[anchor.outputs[0]]
+            self.slots[position] = None
+            self.slots[readers[0] if after else position] = _fused(
+                before, anchor, after, len(readers) > 1
+            )
+
+    def _take_loop_before(self, position: int, anchor: Node) -> Node | None:
+        x = anchor.inputs[_computed_input(anchor)]
+        is_only_reader = self.readers[x] == [position] and anchor.inputs.count(x) == 1
+        if not (_pools(anchor) and is_only_reader and x in self.producers):
+            return None
+        loop = self.slots[self.producers[x]]
+        if not (loop and _is_map(loop, MOST_COST_BEFORE_POOLING)):
+            return None
+        if len(loop.outputs) > 1 or loop.inputs[0].shape != x.shape:
+            return None
+        self.slots[self.producers[x]] = None
+        return loop
+
+    def _take_loop_after(self, anchor: Node) -> Node | None:
+        if len(anchor.outputs) > 1:
+            return None
+        (y,) = anchor.outputs
+        loop = self.slots[self.readers[y][0]]
+        if not (loop and _is_map(loop, MOST_COST_AFTER) and loop.outputs[0].shape == y.shape):
+            return None
+        self.slots[self.readers[y][0]] = None
+        return loop
+
+
+def joined_to_anchors(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
+    joiner = _Joiner(nodes, outputs)
+    for position, node in enumerate(nodes):
+        if _is_anchor(node):
+            joiner.join(position, node)
+    return [node for node in joiner.slots if node is not None]
 
 
 def _fused(before: Node | None, anchor: Node, after: Node | None, stores_result: bool) -> Node:

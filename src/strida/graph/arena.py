@@ -4,9 +4,8 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable
 
+from strida.core.rounding import CACHE_LINE, round_up
 from strida.graph.layout import Buffer
-
-ALIGNMENT = 64
 
 
 def lay_out(buffers: Iterable[Buffer]) -> int:
@@ -25,7 +24,7 @@ def lay_out(buffers: Iterable[Buffer]) -> int:
 
 
 def _room(buffer: Buffer) -> int:
-    return -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+    return round_up(buffer.nbytes, CACHE_LINE)
 
 
 class _Arena:

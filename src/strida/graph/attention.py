@@ -15,13 +15,13 @@ SOFTMAX_TERMS = 6
 
 
 def joined_attention(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
-    makers = {value: node for node in nodes for value in node.outputs}
+    producers = {value: node for node in nodes for value in node.outputs}
     uses = Counter([*outputs, *(value for node in nodes for value in node.inputs)])
 
     def sole_source(value: Value, op: str) -> Node | None:
-        maker = makers.get(value)
-        is_sole = maker and maker.op == op and len(maker.outputs) == uses[value] == 1
-        return maker if is_sole and value.dtype == FLOAT32 else None
+        producer = producers.get(value)
+        is_sole = producer and producer.op == op and len(producer.outputs) == uses[value] == 1
+        return producer if is_sole and value.dtype == FLOAT32 else None
 
     replaced: dict[int, Node | None] = {}
     for blend in (node for node in nodes if node.op == "matmul"):

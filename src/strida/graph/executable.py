@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from strida import ops
 from strida.core import settings
 from strida.core.device import Device
+from strida.core.recent import with_entry
 from strida.core.spec import Strided
 from strida.graph import arena
 from strida.graph.fusion import fuse
@@ -76,9 +77,7 @@ class Compiled:
         ]
         with _collector_paused():
             made = Executable(self, feeds)
-        # A new table, so that another thread never sees one that is changing.
-        recent = list(self._executables.items())[1 - REMEMBERED_STRIDES :]
-        self._executables = dict([*recent, (byte_strides, made)])
+        self._executables = with_entry(self._executables, byte_strides, made, REMEMBERED_STRIDES)
         return made
 
     def run(self, arrays: Sequence[Any]) -> tuple[Any, ...]:

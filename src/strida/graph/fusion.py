@@ -19,7 +19,7 @@ from strida.kernel import scalar
 from strida.ops import elementwise
 from strida.ops.expression import FOLDS, Expression, Loop, Term
 
-MOST_NODES = 48
+MOST_FUSED_NODES = 48
 # A fold's result is used in the same loop only if what it covers stays in the cache meanwhile.
 LONGEST_REVISITED_ROW = 2**15
 ELEMENTWISE = frozenset([*elementwise.OPERATORS, "astype", "broadcast_to", "copy"])
@@ -29,7 +29,7 @@ def fuse(function: Function, optimize: bool) -> Function:
     """Without `optimize`, each node that a loop can compute gets a loop of its own."""
     counters = {node.outputs[0] for node in function.nodes if node.op == "positions"}
     function = _with_own_deviations(function) if optimize else function
-    groups = _grouped(function, MOST_NODES if optimize else 1, LONGEST_REVISITED_ROW)
+    groups = _grouped(function, MOST_FUSED_NODES if optimize else 1, LONGEST_REVISITED_ROW)
     nodes = [group if isinstance(group, tuple) else group.as_node(counters) for group in groups]
     if optimize:
         nodes = joined_to_anchors(joined_attention(nodes, function.outputs), function.outputs)
@@ -39,7 +39,9 @@ def fuse(function: Function, optimize: bool) -> Function:
 def without_revisits(loop: Node) -> list[Node]:
     """A loop as several, none of which goes over a row again after folding it."""
     counters = {loop.inputs[n] for n in loop.attributes.expression.counters}
-    groups = _grouped(Function(loop.inputs, loop.parts, loop.outputs), MOST_NODES, longest_row=0)
+    groups = _grouped(
+        Function(loop.inputs, loop.parts, loop.outputs), MOST_FUSED_NODES, longest_row=0
+    )
     return [group if isinstance(group, tuple) else group.as_node(counters) for group in groups]
 
 

@@ -125,13 +125,13 @@ class Lowering:
             for value in node.outputs
         ]
         op = "linear" if self._is_linear(node, inputs) else node.op
-        if (has_kernel or not node.parts) and self._add(
-            op, inputs, outputs, node.attributes, has_kernel
-        ):
+        may_run_whole = has_kernel or not node.parts
+        is_added = may_run_whole and self._add(op, inputs, outputs, node.attributes, has_kernel)
+        if is_added:
             self.places.update(zip(node.outputs, outputs, strict=True))
-        else:
-            for part in node.parts:
-                self._lower(part)
+            return
+        for part in node.parts:
+            self._lower(part)
 
     def _is_linear(self, node: Node, inputs: Sequence[Place]) -> bool:
         if node.op != "matmul" or inputs[1].buffer.kind != CONSTANT or _is_complex(node):
@@ -188,8 +188,8 @@ class Lowering:
         has_kernel: bool,
     ) -> bool:
         """False if the device declines a fused node."""
-        forms = (tuple([place.form for place in places]) for places in (inputs, outputs))
-        problem, places = Problem(op, next(forms), next(forms), attributes), [*inputs, *outputs]
+        read, written = (tuple([place.form for place in each]) for each in (inputs, outputs))
+        problem, places = Problem(op, read, written, attributes), [*inputs, *outputs]
         launches = self.plan(problem) if has_kernel else None
         if has_kernel and launches is None:
             return False

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from strida.core import shapes
+from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Strided
 from strida.kernel.calling import Arguments
 from strida.kernel.control import loop
@@ -150,12 +151,12 @@ class Cut(NamedTuple):
 
     @classmethod
     def evenly(cls, extent: int, longest: int, multiple: int = 1) -> "Cut":
-        pieces = -(-extent // max(longest, 1))
-        return cls(extent, -(-extent // (pieces * multiple)) * multiple)
+        pieces = ceil_div(extent, max(longest, 1))
+        return cls(extent, ceil_div(extent, pieces * multiple) * multiple)
 
     @property
     def pieces(self) -> int:
-        return -(-self.extent // self.piece)
+        return ceil_div(self.extent, self.piece)
 
     def sizes(self, name: str) -> dict[str, int]:
         return {name: self.extent, f"{name} piece": self.piece, f"{name} pieces": self.pieces}

@@ -8,6 +8,7 @@ calling thread's alone, a table of int64 sizes, and a table with the address of 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from strida.core.rounding import CACHE_LINE, round_up
 from strida.kernel.control import define, loop
 from strida.kernel.memory import Pointer
 from strida.kernel.tree import Module, builder
@@ -16,7 +17,7 @@ from strida.kernel.values import Value, constant
 
 SCRATCH, SIZES, BUFFERS = range(3)
 ARGUMENT_COUNT = 3
-SCRATCH_ALIGNMENT = 64
+OUT_OF_RANGE = 1  # The status of a kernel whose data has a bad index.
 NO_ARRAY = -1  # With this for an array's number, the offset is the address.
 
 
@@ -52,7 +53,7 @@ def lay_out_scratch(sizes: dict[str, int], **nbytes: int) -> int:
     total = 0
     for name, room in nbytes.items():
         sizes[f"{name} room"] = total
-        total += -(-room // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        total += round_up(room, CACHE_LINE)
     return total
 
 

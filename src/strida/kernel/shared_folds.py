@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from strida.core.dtypes import DType
+from strida.core.rounding import CACHE_LINE, round_up
 from strida.core.spec import Spec, Strided
 from strida.kernel.axes import loop_order
 from strida.kernel.calling import Launch
 from strida.ops.expression import FOLDS, Expression, Loop
 
 WIDEST_ELEMENT = 8
-ALIGNMENT = 64
 
 
 class SharedFold:
@@ -35,7 +35,7 @@ class SharedFold:
         return arrays, Loop(self.halves.second, shape, (0,))
 
     def bound(self, first: Launch, second: Launch, parts: int) -> list[Launch]:
-        room = -(-parts * self.results * WIDEST_ELEMENT // ALIGNMENT) * ALIGNMENT
+        room = round_up(parts * self.results * WIDEST_ELEMENT, CACHE_LINE)
         workspace = [(len(self.arrays), n * room) for n in range(len(self.partials))]
         buffers = (*((n, 0) for n in self.given), *workspace)
         return [
@@ -65,6 +65,7 @@ def _halves(whole: Expression) -> _Halves:
 
     read = {operand for n, term in terms.items() if n not in folds for operand in term.operands}
     inputs = sorted(n for n in read if n < count)
+    # The second half takes the folds' partial results, then these inputs; its terms follow them.
     numbers = {old: new for new, old in enumerate([*inputs, *terms], len(folds))}
     later = [
         term._replace(

@@ -37,6 +37,7 @@ def stages_of(expression: Expression) -> tuple[Stage, ...]:
     kept: set[int] = set()
 
     def inputs_of(wanted: Iterable[int], stage: int) -> tuple[int, ...]:
+        """It stops at costly values of earlier stages, and adds those to `kept`."""
         seen, waiting = set(), list(wanted)
         while waiting:
             if (n := waiting.pop()) in seen:
@@ -49,7 +50,7 @@ def stages_of(expression: Expression) -> tuple[Stage, ...]:
                     waiting += terms[n].operands
         return tuple(sorted(n for n in seen if n < count))
 
-    stages = []
+    stages = []  # The last comes first, so that a stage knows what later ones want it to keep.
     for stage in reversed(range(total)):
         ending = tuple(n for n in folds if ready[n] == stage + 1)
         places = tuple(place for place, n in unfolded.items() if ready[n] == stage)

@@ -11,6 +11,7 @@ from strida.core import shapes
 from strida.core.errors import ShapeError
 from strida.core.layout import pooled_axes
 from strida.core.pool_config import PoolConfig, as_size, per_axis, sizes
+from strida.core.rounding import ceil_div
 from strida.core.spec import Shape
 from strida.nn.compiling import compiled
 from strida.ops.convolution import Convolution, check_ranks
@@ -157,7 +158,7 @@ def transposed(x: Tensor, w: Tensor, options: Convolution) -> Tensor:
 def _weights_by_phase(w: Tensor, extents: Sequence[int], options: Convolution) -> Tensor:
     """Weights of (groups, phases, O), I / groups, spatial."""
     strides, rank, groups = options.stride, w.ndim - 2, options.groups
-    taps = [-(-extent // step) for extent, step in zip(extents, strides, strict=True)]
+    taps = [ceil_div(extent, step) for extent, step in zip(extents, strides, strict=True)]
     shape = (*w.shape[:2], *(count * step for count, step in zip(taps, strides, strict=True)))
     if shape != w.shape:
         key = (slice(None), slice(None), *map(slice, [0] * rank, extents, options.dilation))

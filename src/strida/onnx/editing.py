@@ -46,7 +46,7 @@ class Editor:
         """`constant` works out a value, unless that depends on the model's inputs."""
         self._constant = constant
         self.model, self.graph, self.constants = model, model.graph, constants
-        self.makers = {name: node for node in self.graph.node for name in node.output}
+        self.producers = {name: node for node in self.graph.node for name in node.output}
 
     def content(self) -> bytes:
         del self.graph.value_info[:]  # Its shapes are out of date.
@@ -62,7 +62,7 @@ class Editor:
         ):
             fresh = (f"{node.input[position]}_{n}" for n in itertools.count(1))
             name = next(
-                each for each in fresh if each not in self.constants and each not in self.makers
+                each for each in fresh if each not in self.constants and each not in self.producers
             )
             node.input[position] = name
             self.graph.initializer.add(name=name)

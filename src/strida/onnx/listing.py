@@ -21,7 +21,9 @@ def page() -> str:
     families = defaultdict(list, {"creation": ["Constant"]})
     for name, operator in TABLE.items():
         families[operator.function.__module__.rpartition(".")[2]].append(name)
-    rows = {family.capitalize(): names for family, names in sorted(families.items())}
+    rows = {
+        family.replace("_", " ").capitalize(): names for family, names in sorted(families.items())
+    }
     expanded = rows.setdefault("Expanded from ONNX's functions", [])
     missing = rows.setdefault("**Not supported**", [])
     for schema in onnx.defs.get_all_schemas():

@@ -243,14 +243,14 @@ def _missing_operators(graph: Graph) -> set[str]:
 
 def _in_order(graph: Graph) -> list[Node]:
     """Most files are in order already, and keep their own."""
-    makers: dict[str, int] = {}
+    producers: dict[str, int] = {}
     given = {*graph.constants, *(x.name for x in graph.inputs)}
     for position, node in enumerate(graph.nodes):
         for name in filter(None, node.outputs):
-            if name in given or makers.setdefault(name, position) != position:
+            if name in given or producers.setdefault(name, position) != position:
                 raise ModelError(f"the value {name!r} is made twice, the second time by {node}")
     needs = {
-        position: [makers[name] for name in node.reads if name in makers]
+        position: [producers[name] for name in node.reads if name in producers]
         for position, node in enumerate(graph.nodes)
     }
     if all(max(earlier, default=-1) < position for position, earlier in needs.items()):

@@ -4,16 +4,16 @@ from strida.onnx.description import Node
 
 
 def rewritten(nodes: list[Node]) -> list[Node]:
-    makers = {name: node for node in nodes for name in node.outputs if name}
+    producers = {name: node for node in nodes for name in node.outputs if name}
 
-    def maker(node: Node | None, op: str) -> Node | None:
-        found = makers.get(node.inputs[0]) if node and node.inputs else None
+    def producer(node: Node | None, op: str) -> Node | None:
+        found = producers.get(node.inputs[0]) if node and node.inputs else None
         return found if found and found.op == op else None
 
     def as_log_sum_exp(log: Node) -> Node:
         """Step by step it may overflow, and loses the digits of a probability near one."""
-        total = maker(log, "ReduceSum")
-        if total is None or (powers := maker(total, "Exp")) is None:
+        total = producer(log, "ReduceSum")
+        if total is None or (powers := producer(total, "Exp")) is None:
             return log
         inputs = (*powers.inputs, *total.inputs[1:])
         return log._replace(op="ReduceLogSumExp", inputs=inputs, attributes=total.attributes)

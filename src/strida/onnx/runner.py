@@ -16,6 +16,7 @@ from strida.array.symbolic import Symbolic, any_symbolic
 from strida.array.tensor import Tensor, as_tensor, wrap
 from strida.core.device import Device
 from strida.core.errors import MALFORMED, DeviceError, ModelError, StridaError, TracingError
+from strida.core.recent import with_entry
 from strida.core.spec import Spec
 from strida.graph.frozen import freeze, is_frozen
 from strida.graph.passes.constants import SMALL
@@ -194,8 +195,7 @@ class Runner:
         return dict(zip(filter(None, node.outputs), results, strict=True))
 
     def _remember(self, key: Any, runner: "Runner") -> None:
-        recent = list(self._inner.items())[1 - MOST_INNER_RUNNERS :]
-        self._inner = dict([*recent, (key, runner)])
+        self._inner = with_entry(self._inner, key, runner, MOST_INNER_RUNNERS)
 
     def _body(self, graph: Graph, values: Values) -> operators.Body:
         names = [x.name for x in graph.inputs]

@@ -7,11 +7,11 @@ from typing import Any
 from strida.core import dtypes
 from strida.core.dtypes import Array
 from strida.core.errors import ModelError
+from strida.core.limits import MOST_ONNX_BYTES
 from strida.core.onnx_types import code_of
 from strida.onnx import tensors
 from strida.onnx.messages import proto
 
-MOST_BYTES = 2**31 - 1  # Protobuf's limit.
 TENSOR_BYTES = 512  # Room for what describes one.
 
 
@@ -59,12 +59,12 @@ def cut(graph: Any, outputs: Iterable[str], keeps_inputs: bool = False) -> None:
     """End the graph at these values, and drop all that they do not need."""
     known = {info.name: info for info in (*graph.value_info, *graph.input, *graph.output)}
     ends = [known.get(name) or proto.ValueInfoProto(name=name) for name in outputs]
-    makers = {name: node for node in graph.node for name in node.output}
+    producers = {name: node for node in graph.node for name in node.output}
     needed, waiting = set(), [x.name for x in (*ends, *(graph.input if keeps_inputs else ()))]
     while waiting:
         if (name := waiting.pop()) not in needed:
             needed.add(name)
-            waiting += reads(makers[name]) if name in makers else ()
+            waiting += reads(producers[name]) if name in producers else ()
     del graph.output[:]
     graph.output.extend(ends)
     keep_only(graph.node, lambda node: not needed.isdisjoint(node.output))
@@ -114,7 +114,10 @@ def filled(model: Any, constants: Mapping[str, Array]) -> bytes:
     """The whole file, from a parsed skeleton."""
     graph = model.graph
     names = weight_names(graph)
-    if model.ByteSize() + sum(constants[name].nbytes + TENSOR_BYTES for name in names) > MOST_BYTES:
+    if (
+        model.ByteSize() + sum(constants[name].nbytes + TENSOR_BYTES for name in names)
+        > MOST_ONNX_BYTES
+    ):
         raise ModelError("the weights are past the 2 GiB that one ONNX file can hold")
     for tensor in graph.initializer:
         tensor.CopyFrom(tensor_of(tensor.name, constants[tensor.name]))

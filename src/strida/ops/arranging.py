@@ -187,8 +187,8 @@ def _positions(shape: Shape, dtype: DType) -> Array:
 
 
 # fmt: off
-POSITIONS = define("positions", "Each element's own row-major position", _positions,
-                   lambda to, dtype: Spec(shapes.as_shape(to), dtype), options=("to", "dtype"))
+define("positions", "Each element's own row-major position", _positions,
+       lambda to, dtype: Spec(shapes.as_shape(to), dtype), options=("to", "dtype"))
 define("positions_like", "The positions of an array's elements",
        lambda x, dtype: _positions(x.shape, dtype),
        lambda x, dtype: Spec(x.shape, dtype), options=("dtype",))

@@ -11,8 +11,9 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import DTypeError, ShapeError
 from strida.core.pool_config import sizes
+from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Spec
-from strida.core.window import Windows, ceil_div
+from strida.core.window import Windows
 from strida.ops.definition import define
 from strida.ops.registry import Emit
 
@@ -192,9 +193,9 @@ def _other_operands(wanted: tuple[bool, ...], _: Any) -> set[str]:
 
 
 # fmt: off
-CONV = define("conv", "Convolution, without a bias", _reference, _infer,
-              gradient=_gradient, needs=("dy", "x"), reads=_other_operands,
-              options=Convolution._fields, in_numpy=False)
+define("conv", "Convolution, without a bias", _reference, _infer,
+       gradient=_gradient, needs=("dy", "x"), reads=_other_operands,
+       options=Convolution._fields, in_numpy=False)
 define(WEIGHT_GRADIENT, "The gradient of conv by its weights", _weight_reference,
        _infer_weight_gradient, gradient=_curvature, needs=("dy", "x"), reads=_other_operands,
        options=("window", *Convolution._fields), in_numpy=False)

@@ -53,7 +53,7 @@ class Loop(NamedTuple):
     axes: tuple[int, ...] = ()  # Those that its folds run over, and leave at extent 1.
 
 
-def unfused(attributes: Any) -> "Fused":
+def as_fused(attributes: Any) -> "Fused":
     return attributes if isinstance(attributes, Fused) else Fused(attributes, None, None)
 
 
@@ -67,3 +67,11 @@ class Fused(NamedTuple):
     attributes: Any
     before: Expression | None
     after: Expression | None
+
+    @property
+    def loaded_count(self) -> int:
+        """How many inputs stand for the operand that `before` computes."""
+        return len(self.before.inputs) if self.before else 1
+
+    def loaded_dtype(self, stored: DType) -> DType:
+        return self.before.dtype(self.before.outputs[0]) if self.before else stored

@@ -100,7 +100,7 @@ def _scatter_gradient(
 # fmt: off
 GATHER = define("gather", "The elements at arrays of indices", _gather, _infer_gather,
                 gradient=_gather_gradient, needs=("dy", "indices"), options=("key",))
-SCATTER_ADD = define("scatter_add", "Zeros, with values added at arrays of indices", _scatter_add,
-                     _infer_scatter_add, gradient=_scatter_gradient, needs=("dy", "indices"),
-                     options=("to", "key"))
+define("scatter_add", "Zeros, with values added at arrays of indices", _scatter_add,
+       _infer_scatter_add, gradient=_scatter_gradient, needs=("dy", "indices"),
+       options=("to", "key"))
 # fmt: on

@@ -15,10 +15,11 @@ import numpy as np
 
 from strida.core import dtypes
 from strida.core.errors import ArgumentError, ShapeError
+from strida.core.rounding import ceil_div
 from strida.core.spec import Spec
-from strida.core.window import Geometry, ceil_div
+from strida.core.window import Geometry
 from strida.ops import pooling_curvature, pooling_reference
-from strida.ops.pooling_attributes import TIE_RULES, Pooling
+from strida.ops.pooling_attributes import TIE_RULES, Pooling, position_of_dy
 from strida.ops.registry import Emit, Operator, add
 
 TAG = np.dtype("uint8")
@@ -74,7 +75,7 @@ def _infer(name: str, inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, .
 
 def _infer_gradient(name: str, inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...]:
     _check_attributes(name, pooling)
-    dy = inputs[:2][-1]
+    dy = inputs[position_of_dy(len(inputs))]
     dtypes.require(dy.dtype, dtypes.FLOATS, "dy")
     if pooling.tags and inputs[0] != Spec(dy.shape, TAG):
         raise ShapeError(f"the tags are {inputs[0]}, but dy is {dy}")

@@ -55,3 +55,8 @@ class Pooling(NamedTuple):
         if self.reducer == "sum" and not dtypes.is_float(dtype):
             return np.dtype("int64" if dtype.kind == "i" else "uint64")
         return dtype
+
+
+def position_of_dy(inputs: int) -> int:
+    """A gradient operator takes x or the tags, dy and perhaps y; or dy alone."""
+    return 1 if inputs > 1 else 0

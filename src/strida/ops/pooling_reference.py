@@ -13,7 +13,7 @@ from strida.core import dtypes
 from strida.core.dtypes import Array
 from strida.core.spec import Shape
 from strida.core.window import Geometry, Windows
-from strida.ops.pooling_attributes import Pooling
+from strida.ops.pooling_attributes import Pooling, position_of_dy
 
 PADDING = -1
 ABSENT = -2  # Ceil-mode overhang, or the filler after a short adaptive bin.
@@ -196,7 +196,7 @@ def _shares(windows: _Gathered, dy: Array, y: Array | None, pooling: Pooling) ->
 
 @np.errstate(all="ignore")
 def backward(inputs: Sequence[Array], pooling: Pooling) -> tuple[Array, ...]:
-    dy = inputs[:2][-1]
+    dy = inputs[position_of_dy(len(inputs))]
     x = (
         inputs[0]
         if len(inputs) > 1 and not pooling.tags

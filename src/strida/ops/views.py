@@ -124,7 +124,8 @@ def _flip(x: Array, axis: Any) -> Array:
 def _diagonal(x: Array, offset: int) -> Array:
     if x.ndim < 2:
         raise ShapeError(f"it needs a matrix or a stack of them, not shape {x.shape}")
-    view = x.diagonal(shapes.as_int(offset, "offset"), -2, -1)
+    # Past the corner every diagonal is empty, and NumPy overflows on an offset of -2**31.
+    view = x.diagonal(max(min(shapes.as_int(offset, "offset"), x.shape[-1]), -x.shape[-2]), -2, -1)
     view.flags.writeable = x.flags.writeable
     return view
 
@@ -210,8 +211,8 @@ MAIN_DIAGONAL = _view("main_diagonal", "The elements x[i, i, ..., i]", _main_dia
                       lambda f, dy, shape:
                           f.embed(dy, to=shape, view="main_diagonal", view_options=()),
                       infer=lambda x: Spec((min(x.shape, default=1),), x.dtype))
-EMBED = define("embed", "Zeros, with values written into a view of them", _embed,
-               _infer_embed, _embed_derivative, options=("to", "view", "view_options"))
-ADD_SLICES = define("add_slices", "Zeros, with values added to slices of them", _add_slices,
-                    _infer_add_slices, gradient=_add_slices_gradient, options=("to", "keys"))
+define("embed", "Zeros, with values written into a view of them", _embed,
+       _infer_embed, _embed_derivative, options=("to", "view", "view_options"))
+define("add_slices", "Zeros, with values added to slices of them", _add_slices,
+       _infer_add_slices, gradient=_add_slices_gradient, options=("to", "keys"))
 # fmt: on

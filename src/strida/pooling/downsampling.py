@@ -21,14 +21,15 @@ from strida.core.dtypes import Array, Number, as_number
 from strida.core.errors import ShapeError
 from strida.core.layout import MOST_POOLED_AXES
 from strida.core.pool_config import PoolConfig, sizes
+from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Spec
-from strida.core.window import Geometry, Windows, ceil_div
+from strida.core.window import Geometry, Windows
 from strida.ops.pooling_attributes import Pooling
 
 __all__ = ["downsample"]
 
 REDUCERS = {"mean": "avg", "max": "max", "min": "min", "median": "median", "mode": "mode"}
-MOST_AXES = MOST_POOLED_AXES + 2
+MOST_AXES_IN_A_LAYOUT = MOST_POOLED_AXES + 2
 
 
 class _Library(NamedTuple):
@@ -76,7 +77,7 @@ def _reduced(library: _Library, how: Downsampling, x: Any, factors: Shape) -> An
     shrunk = [axis for axis, factor in enumerate(factors) if factor > 1]
     if len(shrunk) > MOST_POOLED_AXES:
         return _with_two_axes_joined(library, how, x, factors, *shrunk[:2])
-    if not 1 <= x.ndim <= MOST_AXES:
+    if not 1 <= x.ndim <= MOST_AXES_IN_A_LAYOUT:
         return _with_other_axes_joined(library, how, x, factors, shrunk)
     # A layout has room for only two axes that are not pooled. More get a window of one cell.
     others = shapes.other_axes(shrunk, x.ndim)
@@ -105,17 +106,16 @@ def _with_two_axes_joined(
 ) -> Any:
     """A mean of means would round twice, so the first axis's windows move into the second's."""
     whole, rest = divmod(x.shape[first], factors[first])
-    parts = []
-    for start, count, length in (
-        (0, whole, factors[first]),
-        (whole * factors[first], how.keeps_partial, rest),
-    ):
+    parts, runs = [], [(0, whole, factors[first])]
+    if how.keeps_partial:
+        runs.append((whole * factors[first], 1, rest))
+    for start, count, length in runs:
         if count and length:
             part = x[shapes.along(first, slice(start, start + count * length))]
-            split = part.reshape(*x.shape[:first], int(count), length, *x.shape[first + 1 :])
+            split = part.reshape(*x.shape[:first], count, length, *x.shape[first + 1 :])
             moved = library.permute(split, shapes.moved_order(split.ndim, first + 1, second + 1))
             shape = shapes.with_extent(
-                shapes.with_extent(x.shape, first, int(count)), second, x.shape[second] * length
+                shapes.with_extent(x.shape, first, count), second, x.shape[second] * length
             )
             joined = shapes.with_extent(
                 shapes.with_extent(factors, first, 1), second, factors[second] * length

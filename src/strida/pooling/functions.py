@@ -288,13 +288,10 @@ def adaptive_avg_pool_grad(
     return _apply_with_shape("adaptive_avg_pool_grad", x, dy, _ADAPTIVE_AVG, options, out, sync)
 
 
-NODATA_OPTION = 6  # Its place among the options.
-
-
 def _apply_with_shape(
     name: str, x: Any, dy: Any, parse: Parser, options: tuple[Any, ...], out: Any, sync: bool
 ) -> Tensor:
-    if isinstance(x, Stored) and options[NODATA_OPTION] is None:
+    if isinstance(x, Stored) and not parse(*options).gradient_reads_x:
         x = x.shape  # Its values are not needed, so they should not be transferred.
     if isinstance(x, tuple | list) and all(isinstance(n, numbers.Integral) for n in x):
         return apply(name, (dy,), with_input_shape, (x, parse, *options), out, sync)

@@ -19,6 +19,7 @@ from strida.core import shapes
 from strida.core.device import Device
 from strida.core.dtypes import FLOAT32, FLOAT64, INT64, PYTHON_NUMBERS, Array
 from strida.core.errors import ArgumentError, DTypeError, TracingError, blame
+from strida.core.recent import with_entry
 from strida.core.spec import Spec
 from strida.graph.executable import Compiled
 from strida.graph.ir import Function
@@ -129,10 +130,9 @@ class Jitted:
             ) from None
         if plan is None:
             plan = self._trace(leaves, structure, fixed, arrays, device)
-            # A new table, so that another thread never sees one that is changing.
             room = MOST_REMEMBERED_NODES // (len(plan.function.nodes) + 1)
-            recent = list(self._plans.items())[1 - min(max(room, FEWEST_PLANS), MOST_PLANS) :]
-            self._plans = dict([*recent, (signature, plan)])
+            most = min(max(room, FEWEST_PLANS), MOST_PLANS)
+            self._plans = with_entry(self._plans, signature, plan, most)
         if plan.compiled.device is not device:
             arrays = list(map(plan.compiled.device.from_host, arrays))
         return plan, arrays

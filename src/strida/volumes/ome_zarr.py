@@ -53,8 +53,8 @@ class Image(Group):
         super().__init__(path)
         if not self.ome.get("multiscales"):
             raise FileError(
-                "it is not an OME-Zarr image, since it has no `multiscales`; "
-                "of a plate or a series, name one image, as in series.zarr/0"
+                "it is not an OME-Zarr image, which is a group with `multiscales` and its levels "
+                "inside; of a plate or a series, name one image, as in series.zarr/0"
             )
         self.multiscale = self.ome["multiscales"][0]
         if (
@@ -72,12 +72,9 @@ class Image(Group):
 
     @property
     def spatial_names(self) -> list[str]:
-        axes = self.multiscale["axes"]
-        return [
-            a["name"]
-            for a in axes
-            if a.get("type", "space" * (a["name"] in ("x", "y", "z"))) == "space"
-        ]
+        kinds = {"x": "space", "y": "space", "z": "space"}  # For an axis that does not say.
+        kinds |= {axis["name"]: axis["type"] for axis in self.multiscale["axes"] if "type" in axis}
+        return [name for name in self.names if kinds.get(name) == "space"]
 
     def label_images(self) -> list["Image"]:
         labels = Group(self.path / "labels")

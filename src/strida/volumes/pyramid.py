@@ -57,29 +57,26 @@ def add_levels(
     """Returns those that were added. With `resumes`, an earlier run's finished tasks are kept."""
     draft = root / DRAFT
     with _locked(root):
-        if (draft / COMPLETE).exists() and (
-            draft / PLAN
-        ).exists():  # It was stopped while moving its levels into place.
+        was_stopped = (draft / PLAN).exists()
+        if was_stopped and (draft / COMPLETE).exists():
             _publish(root, draft)
             return []
         image = Image(root)
-        if resumes and not (draft / PLAN).exists() and len(image.datasets) > request.levels:
+        if resumes and not was_stopped and len(image.datasets) > request.levels:
             return []
         levels, documents = _planned(image, request)
         plan = {
-            "request": repr(levels),
             "levels": [level.path for level in levels],
+            "shapes": [list(level.shape) for level in levels],
+            "nodata": repr(request.nodata),
             "documents": documents,
         }
-        if resumes and (draft / PLAN).exists():
-            if read_json(draft / PLAN) != plan:
-                raise FileError(
-                    "the stopped run had other options; repeat them, or leave out --resume"
-                )
-        else:
+        if not (resumes and was_stopped):
             _discard(draft)
             draft.mkdir()
             write_json(draft / PLAN, plan)
+        elif read_json(draft / PLAN) != plan:
+            raise FileError("the stopped run had other options; repeat them, or leave out --resume")
         for number, level in enumerate(levels):
             _build(root, level, draft / f"tasks {number}", executor, progress)
         (draft / COMPLETE).touch()
@@ -110,11 +107,13 @@ def _planned(image: Image, request: Request) -> tuple[list[Level], dict[str, Any
     if max(factors.values(), default=1) == 1:
         raise ArgumentError("no axis would shrink; give --factors with one above 1")
     levels: list[Level] = []
-    documents = {}
+    documents, total = {}, len(image.datasets) + request.levels
     for each in (image, *image.label_images()):
         nodata = request.nodata if each is image else None
         how = Downsampling("mode" if each.holds_labels else "avg", nodata, keeps_partial=True)
-        levels += _levels_of(each, each.path.relative_to(image.path), request.levels, factors, how)
+        levels += _levels_of(
+            each, each.path.relative_to(image.path), total - len(each.datasets), factors, how
+        )
         documents[str(each.file.relative_to(image.path))] = each.document
     return levels, documents
 
@@ -168,13 +167,22 @@ def _publish(root: Path, draft: Path) -> None:
                     zarr.storage.LocalStore((root / path).parent), mode="a", zarr_format=version
                 )
             built.rename(root / path)
-    is_consolidated = [_is_consolidated((root / name).parent) for name in plan["documents"]]
     for name, document in reversed(plan["documents"].items()):
         write_json(root / name, document)
-    for name in itertools.compress(plan["documents"], is_consolidated):
+    groups = {
+        group for name in plan["documents"] for group in _groups_around(root.resolve() / name)
+    }
+    for group in filter(_is_consolidated, sorted(groups, reverse=True)):
         with warnings.catch_warnings(action="ignore"):  # That Zarr 3 does not specify it.
-            zarr.consolidate_metadata(zarr.storage.LocalStore((root / name).parent))
+            zarr.consolidate_metadata(zarr.storage.LocalStore(group))
     _discard(draft)
+
+
+def _groups_around(path: Path) -> Iterator[Path]:
+    def is_group(folder: Path) -> bool:
+        return (folder / DOCUMENT).exists() or (folder / ".zgroup").exists()
+
+    return itertools.takewhile(is_group, path.parents)
 
 
 def _is_consolidated(path: Path) -> bool:

@@ -47,7 +47,10 @@ class Store(ABC):
 
     def read(self, box: Box) -> Array:
         with file_errors("read", self.name):
-            return self._read(box)
+            try:
+                return self._read(box)
+            except RuntimeError as error:  # As codecs raise.
+                raise FileError(f"it is damaged ({error})") from error
 
     def write(self, box: Box, block: Array) -> None:
         with file_errors("write", self.name):

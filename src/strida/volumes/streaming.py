@@ -16,8 +16,8 @@ import numpy as np
 from strida.array.devices import CPU
 from strida.chunked.jobs import Box, Job, key_of, shape_of
 from strida.core.errors import DeviceError
+from strida.core.rounding import ceil_div
 from strida.core.spec import Shape
-from strida.core.window import ceil_div
 from strida.volumes.stores import Store, from_extra
 
 MOST_TASKS, FEWEST_UNITS = 1024, 32

@@ -1,4 +1,4 @@
-"""TIFF stacks, and the single pictures that Pillow would not read exactly."""
+"""TIFF stacks and pictures, as the values that they store."""
 
 import functools
 from pathlib import Path
@@ -16,8 +16,8 @@ from strida.volumes.stores import UNKNOWN_AXIS, RawFile, Store, from_extra
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 LETTERS = {"T": "N", "C": "C", "S": "C", "Z": "D", "Y": "H", "X": "W"}
 NAMES = {"N": "T", "C": "C", "D": "Z", "H": "Y", "W": "X", "L": "X"}
-MOST_PIXELS_FOR_PILLOW = 2**27
-DEEP_TYPES_OF_PILLOW = ("uint16", "int16", "int32", "float32")  # For one channel.
+# Their stored values are not what a viewer shows.
+INDIRECT = ("CIELAB", "MINISWHITE", "PALETTE", "SEPARATED")
 ORIENTATION = 274  # The number of the tag.
 
 
@@ -26,24 +26,28 @@ def is_tiff(path: Path) -> bool:
         return file.read(4) in MAGIC
 
 
-def is_picture(path: Path) -> bool:
-    """Whether it is one page that Pillow reads exactly, and shows as a viewer would."""
+def needs_pillow(path: Path) -> bool:
+    """Whether it is one picture whose values or orientation must first be made plain."""
     with tifffile.TiffFile(path) as file:
         page = file.pages.first
-        if file.pages.is_multipage or file.series[0].size != page.size or page.imagedepth > 1:
+        if file.pages.is_multipage or file.series[0].size != page.size:
             return False
-        if page.imagewidth * page.imagelength > MOST_PIXELS_FOR_PILLOW or page.dtype is None:
-            return False
-        if page.dtype.name not in ("uint8", "bool"):
-            return page.samplesperpixel == 1 and page.dtype.name in DEEP_TYPES_OF_PILLOW
-        return page.samplesperpixel <= (
-            2 if page.photometric == tifffile.PHOTOMETRIC.MINISBLACK else 4
+        is_turned = page.tags.valueof(ORIENTATION, 1) != 1
+        if page.bitspersample > 8:  # Pillow has few deeper types, and swaps the bytes of some.
+            return is_turned and page.dtype == np.uint16 and page.samplesperpixel == 1
+        return (
+            is_turned
+            or page.bitspersample < 8
+            or tifffile.PHOTOMETRIC(page.photometric).name in INDIRECT
         )
 
 
 def _main_series(file: Any) -> Any:
-    """Thumbnails and the levels of a pyramid are left out."""
-    every = [each for each in file.series if not each.keyframe.is_reduced] or file.series
+    """Thumbnails, masks and the levels of a pyramid are left out."""
+    every = [
+        each for each in file.series if not (each.keyframe.is_reduced or each.keyframe.is_mask)
+    ]
+    every = every or file.series
     if len(every) > 1:
         shapes = ", ".join(dict.fromkeys(f"{each.dtype} {each.shape}" for each in every))
         raise FileError(f"it holds {len(every)} separate images ({shapes}); save the one to pool")
@@ -74,7 +78,19 @@ class _Decoded(Store):
             return np.asarray(_main_series(file).asarray())
 
 
-def open_tiff(path: Path) -> Store:
+class _Interleaved(Store):
+    """A picture that is stored one colour after another, with its colours last."""
+
+    def __init__(self, planes: Store) -> None:
+        super().__init__(planes.name, (*planes.shape[1:], planes.shape[0]), planes.dtype)
+        self.planes, self.axes = planes, "HWC"
+        self.chunks = (*planes.chunks[1:], planes.shape[0])
+
+    def _read(self, box: Box) -> Array:
+        return np.moveaxis(self.planes._read((box[2], *box[:2])), 0, 2)
+
+
+def open_tiff(path: Path, as_picture: bool) -> Store:
     with tifffile.TiffFile(path) as file:
         # A stack that was written page by page calls each page an image of its own.
         options = {"is_shaped": False} if len(file.series) == len(file.pages) > 1 else {}
@@ -90,8 +106,10 @@ def open_tiff(path: Path) -> Store:
             store = RawFile(
                 path, series.dataoffset, series.shape, series.dtype.newbyteorder(file.byteorder)
             )
-        store.axes = "".join(LETTERS.get(axis, UNKNOWN_AXIS) for axis in series.axes)
-    return store
+        axes = series.axes
+    letters = LETTERS | ({"C": "N"} if "S" in axes and "T" not in axes else {})
+    store.axes = "".join(letters.get(axis, UNKNOWN_AXIS) for axis in axes)
+    return _Interleaved(store) if as_picture and axes == "SYX" else store
 
 
 def create_tiff(path: Path, spec: Spec, layout: str) -> RawFile:

@@ -14,11 +14,12 @@ import numpy as np
 
 from strida.chunked.jobs import Box, key_of, shape_of
 from strida.core.dtypes import Array, DType
+from strida.core.rounding import ceil_div
 from strida.core.spec import Spec
-from strida.core.window import ceil_div
 from strida.volumes.stores import Order, Store, from_extra
 
 NAMES = {"N": "t", "C": "c", "D": "z", "H": "y", "W": "x", "L": "l"}
+NAMES_KEY = "_ARRAY_DIMENSIONS"  # Zarr 2 has no place for them, so xarray made this one.
 SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")  # In the order of Blosc's numbers for them.
 
 
@@ -57,7 +58,15 @@ class ZarrArray(Store):
     @functools.cached_property
     def opened(self) -> Any:
         zarr = from_extra("zarr")
+        from_extra("imagecodecs.numcodecs").register_codecs(verbose=False)
         return zarr.open_array(zarr.storage.LocalStore(self.path), mode="r+")
+
+    @property
+    def names(self) -> list[str] | None:
+        found = getattr(self.opened.metadata, "dimension_names", None) or self.opened.attrs.get(
+            NAMES_KEY
+        )
+        return list(found) if found else None
 
     def _chunks_in(self, box: Box) -> Iterator[tuple[str, Box, Box]]:
         """Each one's file, its whole box, and the part of that within `box`."""
@@ -98,7 +107,7 @@ class ZarrArray(Store):
             # As in zarr, a chunk that holds only the fill value has no file.
             if self._fill is None or bits[0] != blank or (bits != blank).any():
                 Path(file).parent.mkdir(parents=True, exist_ok=True)
-                Path(file).write_bytes(compressor.encode(flat) if compressor else flat.tobytes())
+                Path(file).write_bytes(compressor.encode(cells) if compressor else flat.tobytes())
 
 
 def _decoded(file: str, encoding: _Encoding, chunk: Box, fill: Any) -> Array:
@@ -112,13 +121,23 @@ def _decoded(file: str, encoding: _Encoding, chunk: Box, fill: Any) -> Array:
 
 
 def create_zarr(path: Path, spec: Spec, like: Store | None, layout: str) -> ZarrArray:
-    """From a Zarr array it takes the format, the chunks and the compression."""
-    options: dict[str, Any] = {"dimension_names": [NAMES[letter] for letter in layout]}
+    """From a Zarr array it takes the format, the chunks, the compression and the names."""
+    options: dict[str, Any] = {}
+    names = [NAMES[letter] for letter in layout]
     if isinstance(like, ZarrArray):
-        source, version = like.opened, like.opened.metadata.zarr_format
-        options = {"dimension_names": source.metadata.dimension_names} if version == 3 else {}
-        options |= {"chunks": source.chunks, "shards": source.shards, "zarr_format": version}
-        options["compressors"] = source.compressors or None
+        source, names = like.opened, like.names or names
+        options = {
+            "chunks": source.chunks,
+            "shards": source.shards,
+            "compressors": source.compressors or None,
+        }
+        options["zarr_format"] = source.metadata.zarr_format
+        if like.spec.dtype == spec.dtype:
+            options["fill_value"] = source.fill_value
+    if options.get("zarr_format") == 2:
+        options["attributes"] = {NAMES_KEY: names}
+    else:
+        options["dimension_names"] = names
     zarr = from_extra("zarr")
     zarr.create_array(zarr.storage.LocalStore(path), shape=spec.shape, dtype=spec.dtype, **options)
     return ZarrArray(path)

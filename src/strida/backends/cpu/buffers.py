@@ -14,9 +14,9 @@ import numpy as np
 
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
+from strida.core.rounding import CACHE_LINE, round_up
 from strida.core.spec import Strided
 
-ALIGNMENT = 64
 # Below this, NumPy's own allocation is quicker and does not go to the system.
 SMALLEST_POOLED = 32 * 2**10
 MOST_BYTES = 2**30
@@ -29,8 +29,8 @@ class _Block:
     __slots__ = ("memory", "size", "start")
 
     def __init__(self, size: int) -> None:
-        self.memory, self.size = np.empty(size + ALIGNMENT, np.uint8), size
-        self.start = -self.memory.ctypes.data % ALIGNMENT
+        self.memory, self.size = np.empty(size + CACHE_LINE, np.uint8), size
+        self.start = -self.memory.ctypes.data % CACHE_LINE
 
     def references(self) -> int:
         """Every view of a result, however it was made, refers to the memory as its base."""
@@ -85,7 +85,7 @@ class BufferPool:
     def disown(self, memory: Array) -> bool:
         """Never hand this memory out again. Returns whether it was the pool's."""
         with self._lock:
-            blocks = self._blocks.get(memory.nbytes - ALIGNMENT, [])
+            blocks = self._blocks.get(memory.nbytes - CACHE_LINE, [])
             others = [block for block in blocks if block.memory is not memory]
             was_held, blocks[:] = len(others) < len(blocks), others
         return was_held
@@ -125,4 +125,4 @@ def _allocated(size: int, purpose: str) -> _Block:
 def _rounded(size: int) -> int:
     """Up by at most an eighth, so that results of similar sizes share blocks."""
     step = 1 << size.bit_length() - 4
-    return -(-size // step) * step
+    return round_up(size, step)

@@ -22,12 +22,12 @@ from strida.kernel.tree import Module
 Build: TypeAlias = Callable[[str], tuple[Module, list[str]]]
 
 
-class Compiled(NamedTuple):
+class LoadedCode(NamedTuple):
     address: int
     size_names: list[str]
 
 
-_loaded: dict[tuple[str, Target], Compiled] = {}
+_loaded: dict[tuple[str, Target], LoadedCode] = {}
 
 # A child must not inherit LLVM in the middle of another thread's work.
 _lock = threading.Lock()
@@ -37,7 +37,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def load(identity: str, target: Target, build: Build) -> Compiled:
+def load(identity: str, target: Target, build: Build) -> LoadedCode:
     """The code that `identity` stands for. `build` is called only if no cache has it."""
     with _lock:
         if (identity, target) not in _loaded:
@@ -45,7 +45,7 @@ def load(identity: str, target: Target, build: Build) -> Compiled:
         return _loaded[identity, target]
 
 
-def _load(identity: str, target: Target, build: Build) -> Compiled:
+def _load(identity: str, target: Target, build: Build) -> LoadedCode:
     key = hashlib.sha256(f"{identity} {target} {generator_digest()}".encode()).hexdigest()
     symbol = f"strida_{key}"
     entry = None if settings.debug_level() >= settings.DEBUG_SOURCE else cache.read(key)
@@ -59,7 +59,7 @@ def _load(identity: str, target: Target, build: Build) -> Compiled:
     names, code = entry.split(b"\n", 1)
     _engine().add_object_file(llvm().ObjectFileRef.from_data(code))
     _engine().finalize_object()
-    return Compiled(_engine().get_function_address(symbol), json.loads(names))
+    return LoadedCode(_engine().get_function_address(symbol), json.loads(names))
 
 
 def object_code(module: Module, target: Target) -> bytes:

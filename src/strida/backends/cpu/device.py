@@ -12,9 +12,9 @@ from strida.backends.cpu import compiler, target
 from strida.backends.cpu.buffers import BufferPool
 from strida.backends.cpu.kernels import KERNELS
 from strida.backends.cpu.runtime import OUT_OF_MEMORY, STATUS_BITS
-from strida.backends.cpu.threads import Program, ThreadPool, openmp_pool
+from strida.backends.cpu.threads import Linked, ThreadPool, openmp_pool
 from strida.core import settings
-from strida.core.device import Failure, Runner
+from strida.core.device import Failure, Prepared
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ArgumentError, DeviceError
 from strida.core.spec import Strided
@@ -118,7 +118,7 @@ class CpuDevice:
         outputs: Sequence[Strided],
         attributes: Any,
         is_alone: bool = False,
-    ) -> Runner:
+    ) -> Prepared:
         """Do all the work that does not depend on the data, compiling included.
 
         With `is_alone`, it will run in the calling thread only.
@@ -155,7 +155,7 @@ class CpuDevice:
         program = self.program(launches)
         return lambda arrays: _failure(status) if (status := program(arrays)) else None
 
-    def program(self, launches: Sequence[Launch]) -> Program:
+    def program(self, launches: Sequence[Launch]) -> Linked:
         self._pool.resize(self.get_num_threads())
         return self._pool.program(launches, target.current())
 

@@ -6,7 +6,7 @@ from typing import Any
 from strida.backends.cpu.target import Target
 from strida.core.spec import Strided
 from strida.kernel.axes import Cut, take_piece
-from strida.kernel.calling import Arguments, Launch
+from strida.kernel.calling import OUT_OF_RANGE, Arguments, Launch
 from strida.kernel.control import finish, loop, when
 from strida.kernel.types import INT64
 from strida.kernel.values import Value
@@ -27,5 +27,5 @@ def generate(target: Target, form: Any, arguments: Arguments, chunk: Value) -> N
     with loop(*take_piece(arguments, "labels", chunk)[:2]) as n:
         label = arguments.buffer(0, INT64)[n * arguments.size("stride")]
         with when((label < 0) | (label >= arguments.size("classes"))):
-            finish(1)
+            finish(OUT_OF_RANGE)
         arguments.buffer(1, INT64)[n] = label

@@ -9,6 +9,7 @@ the system does not schedule delays nobody unless it holds a chunk.
 import enum
 from collections.abc import Callable
 
+from strida.core.rounding import CACHE_LINE
 from strida.kernel import calling
 from strida.kernel.control import (
     address_of,
@@ -33,7 +34,6 @@ MOST_BUFFERS = 256  # For one launch.
 # Statuses below zero are the runtime's own.
 OUT_OF_MEMORY = -1
 STATUS_BITS = 8  # Above them, a program gives the position of the launch that failed.
-CACHE_LINE = 64
 MOST_KEPT_SCRATCH = 8 * 2**20  # For each thread.
 # About 0.1 ms, which bridges the Python code between two calls. Waking a sleeper takes far longer
 # than a small kernel.

@@ -13,11 +13,12 @@ from strida.backends.cpu import compiler, runtime
 from strida.backends.cpu.target import Target, host
 from strida.core.dtypes import Array
 from strida.core.progress import tracked
+from strida.core.rounding import CACHE_LINE
 from strida.kernel import cache
 from strida.kernel.calling import Launch, build_kernel
 
 # Takes a tuple of arrays, and returns the first status that is not zero.
-Program: TypeAlias = Callable[[tuple[Array, ...]], int]
+Linked: TypeAlias = Callable[[tuple[Array, ...]], int]
 
 T = TypeVar("T")
 
@@ -42,8 +43,8 @@ class ThreadPool:
     """Workers start when a launch first has chunks for them, and sleep when there is no work."""
 
     def __init__(self) -> None:
-        words = _immortal(np.zeros(runtime.POOL_WORDS + runtime.CACHE_LINE, np.int64))
-        self.table = words[-words.ctypes.data % (2 * runtime.CACHE_LINE) // words.itemsize :]
+        words = _immortal(np.zeros(runtime.POOL_WORDS + CACHE_LINE, np.int64))
+        self.table = words[-words.ctypes.data % (2 * CACHE_LINE) // words.itemsize :]
         self.address = self.table.ctypes.data
         for position, name in enumerate(runtime.SERVICES, runtime.PoolWord.SERVICES):
             self.table[position] = _function_in(ctypes.pythonapi, name)
@@ -60,7 +61,7 @@ class ThreadPool:
     def _forget_workers(self) -> None:
         self.table[runtime.PoolWord.BUSY :] = self.table[runtime.PoolWord.DEPUTY] = 0
 
-    def program(self, launches: Sequence[Launch], target: Target) -> Program:
+    def program(self, launches: Sequence[Launch], target: Target) -> Linked:
         """Launches that run one after another, in one call without the GIL."""
         words = [self.address, len(launches)]
         details: list[int] = []
@@ -80,7 +81,7 @@ class ThreadPool:
         )
         positions = rows[:, runtime.LaunchWord.SIZES : runtime.LaunchWord.BUFFERS + 1]
         positions[...] = table.ctypes.data + positions * table.itemsize
-        program: Program = _new_method(ctypes.addressof(_entry()), table, None)
+        program: Linked = _new_method(ctypes.addressof(_entry()), table, None)
         return program
 
 
@@ -111,15 +112,15 @@ def _immortal(value: T) -> T:
 
 
 # A form's repr takes longer to make than a step takes to plan.
-_compiled: dict[tuple[Any, ...], compiler.Compiled] = {}
+_compiled: dict[tuple[Any, ...], compiler.LoadedCode] = {}
 
 
-def compile_kernel(launch: Launch, target: Target) -> compiler.Compiled:
+def compile_kernel(launch: Launch, target: Target) -> compiler.LoadedCode:
     key = (launch.generator, launch.form, target)
     return _compiled.get(key) or _compiled.setdefault(key, _compile_kernel(launch, target))
 
 
-def _compile_kernel(launch: Launch, target: Target) -> compiler.Compiled:
+def _compile_kernel(launch: Launch, target: Target) -> compiler.LoadedCode:
     generator = launch.generator
     if generator.__closure__:
         raise TypeError(f"{generator.__qualname__} is a closure; what varies belongs in the form")

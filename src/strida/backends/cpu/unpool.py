@@ -9,16 +9,15 @@ from strida.backends.cpu import vectors
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
 from strida.core.layout import pooled_axes
+from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
-from strida.core.window import ceil_div
-from strida.kernel.calling import Arguments, Launch
+from strida.kernel.calling import OUT_OF_RANGE, Arguments, Launch
 from strida.kernel.control import finish, loop, otherwise, when
 from strida.kernel.memory import Pointer
 from strida.kernel.types import INT64, UINT64, Type
 from strida.kernel.values import Value, constant, minimum
 from strida.ops.unpool import Unpooling
 
-INDEX_OUT_OF_RANGE = 1
 CHUNK_BYTES = 128 * 2**10
 ARRAYS = ("y", "indices", "result")
 
@@ -111,7 +110,7 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
         with when(index.to(UINT64) < size("cells").to(UINT64), likely=True):
             plane[_offset(form, arguments, index)] = y.load()
         with otherwise(), when(index != -1 if form.indices.kind == "int" else True):
-            finish(INDEX_OUT_OF_RANGE)
+            finish(OUT_OF_RANGE)
 
 
 def _offset(form: Form, arguments: Arguments, index: Value) -> Value:

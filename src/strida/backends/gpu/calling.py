@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from strida.backends.gpu.dialects import KERNEL_NAME, THREADS
+from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
 from strida.kernel.calling import Arguments, Generator, Launch
 from strida.kernel.control import define
@@ -56,7 +57,7 @@ def size_named(sizes: Mapping[str, int], name: str) -> int:
     if not part:
         return int(sizes[name])
     shift = 31 + (sizes[divisor] - 1).bit_length()
-    return shift if part == "shift" else int(INT32.held(-(-(1 << shift) // sizes[divisor])))
+    return shift if part == "shift" else int(INT32.held(ceil_div(1 << shift, sizes[divisor])))
 
 
 class Built(NamedTuple):
@@ -87,7 +88,7 @@ def launch_of(
     """`largest` is any further bound on the indices that the kernel works out."""
     reaches = (sum(n * abs(s) for n, s in zip(x.shape, x.strides, strict=True)) for x in arrays)
     is_narrow = max(largest, threads, *reaches, *map(abs, sizes.values())) <= LARGEST_NARROW_INDEX
-    blocks = -(-threads // THREADS)
+    blocks = ceil_div(threads, THREADS)
     return Launch(generator, form, sizes, blocks, index_type=INT32 if is_narrow else INT64)
 
 

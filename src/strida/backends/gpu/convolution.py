@@ -16,7 +16,7 @@ from strida.kernel.types import Type
 from strida.kernel.values import Value, constant, multiply_add
 from strida.kernel.window.axis import Axis, AxisForm
 from strida.ops.convolution import Convolution
-from strida.ops.expression import Expression, unfused
+from strida.ops.expression import Expression, as_fused
 
 
 class Form(NamedTuple):
@@ -30,7 +30,7 @@ class Form(NamedTuple):
 
 def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any) -> list[Launch]:
     (x, w, *_), y, arrays = inputs, outputs[0], [*inputs, *outputs]
-    options, _, after = unfused(attributes)
+    options, _, after = as_fused(attributes)
     convolution = Convolution(*options)
     sizes = {
         "threads": y.spec.size,

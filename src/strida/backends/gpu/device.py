@@ -157,7 +157,7 @@ class GpuDevice(ABC):
         return plan(inputs, outputs, attributes, *choices[choice : choice + 1])
 
     def link(self, launches: Sequence[Launch]) -> Callable[[tuple[Any, ...]], Failure | None]:
-        return _Program(self, [_Call(self._kernel(launch), launch) for launch in tracked(launches)])
+        return _Linked(self, [_Call(self._kernel(launch), launch) for launch in tracked(launches)])
 
     def _kernel(self, launch: Launch) -> "_Kernel":
         if launch.chunks > MOST_BLOCKS:
@@ -232,7 +232,7 @@ class _Call:
             device.start(compiled, self.blocks, memories, table)
 
 
-class _Program:
+class _Linked:
     """It returns at once, unless a kernel has indices to check."""
 
     def __init__(self, device: GpuDevice, calls: Sequence[_Call]) -> None:

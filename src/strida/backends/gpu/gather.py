@@ -4,6 +4,7 @@ To add without atomics, a thread goes through all the indices in order. So a sca
 threads as each index picks elements, and is slow where that is few.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,8 +22,9 @@ from strida.kernel.axes import (
 )
 from strida.kernel.calling import Launch
 from strida.kernel.control import finish, loop, when
-from strida.kernel.types import INT64, UINT64, Type
-from strida.kernel.values import Value, constant, where
+from strida.kernel.indices import moved_type, table_sizes, wrapped
+from strida.kernel.types import Type
+from strida.kernel.values import Value, constant
 from strida.ops.indexing import Key
 
 
@@ -58,12 +60,8 @@ def _launch(arrays: list[Strided], table: Strided, key: Key, adds: bool) -> Laun
     parallel = [*outer, Axis(inner.size // lanes, tuple(step * lanes for step in inner.strides))]
     sizes = {"threads": volume(parallel), "turns": volume(serial)}
     sizes.update(zip(stride_names("lane", count), inner.strides, strict=True))
-    indexed = [axis for axis, is_indexed in enumerate(key) if is_indexed]
-    for n, axis in enumerate(indexed):
-        sizes |= {f"table extent {n}": table.shape[axis], f"table stride {n}": table.strides[axis]}
-    # A gather only moves its values, so their width is all that matters.
-    value = Type.of(table.dtype) if adds else Type("uint", table.dtype.itemsize * 8)
-    picked = [table.strides[axis] for axis in indexed]
+    sizes |= table_sizes(table, key)
+    value, picked = moved_type(table, adds), list(itertools.compress(table.strides, key))
     streams = [
         StreamForm.of(
             Type.of(x.dtype) if 0 < n < count - 1 else value,
@@ -93,14 +91,11 @@ def generate(target: Any, form: Form, arguments: Any, block: Value) -> None:
 
 
 def _picked(arguments: GpuArguments, indices: Sequence[Stream], position: Position) -> Value:
-    """The offset in the table that the indices give. A negative index counts from the end."""
+    """The offset in the table that the indices give."""
     offset = constant(0)
     for n, stream in enumerate(indices):
-        index = stream.load(position).to(INT64)
-        extent = arguments.size(f"table extent {n}").to(INT64)
-        if stream.form.element.kind == "int":
-            index = where(index < 0, index + extent, index)
-        with when(index.to(UINT64) >= extent.to(UINT64)):
+        index, is_outside = wrapped(stream.load(position), arguments.size(f"table extent {n}"))
+        with when(is_outside):
             arguments.report_fault()
             finish()
         offset += index.to(offset.type) * arguments.size(f"table stride {n}")

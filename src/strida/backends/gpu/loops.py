@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from strida.backends.gpu.calling import GpuArguments, launch_of
 from strida.backends.gpu.streams import Stream, StreamForm, lanes_for, own_index
 from strida.backends.gpu.teams import WANTED_THREADS, Team, TeamForm
+from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
 from strida.kernel import scalar
 from strida.kernel.axes import Axis, Position, axes_of, describe, loop_order, stride_names, volume
@@ -65,7 +66,7 @@ class _Nest:
     def launch(self, parts: int = 1, part_stride: int = 0) -> Launch:
         count, rows, length = len(self.arrays), volume(self.kept), volume(self.folded)
         sizes = {"threads": rows * parts, "rows": rows, "length": length}
-        sizes["piece"] = -(-length // parts)
+        sizes["piece"] = ceil_div(length, parts)
         sizes.update(zip(stride_names("lane", count), self.inner.strides, strict=True))
         sizes.update(dict.fromkeys(stride_names("part", count), part_stride))
         form = Form(

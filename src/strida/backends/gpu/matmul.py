@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from strida.backends.gpu.calling import GpuArguments, barrier, launch_of, shared_array, thread
 from strida.backends.gpu.dialects import THREADS
 from strida.backends.gpu.streams import Stream, StreamForm, lanes_for
+from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
 from strida.kernel.axes import Position, describe, product_axes, stride_names, volume
 from strida.kernel.calling import Launch
@@ -46,7 +47,7 @@ def plan(
     batch, down, across = product_axes(outputs[0].shape, arrays)
     large_tiles = volume(batch) * (down.size // (2 * SPAN)) * (across.size // (2 * SPAN))
     patches = patches or 1 + (large_tiles >= FEWEST_LARGE_TILES and a.dtype.itemsize <= 4)
-    tiles = [-(-axis.size // (SPAN * patches)) for axis in (down, across)]
+    tiles = [ceil_div(axis.size, SPAN * patches) for axis in (down, across)]
     sizes = {"rows": down.size, "columns": across.size, "depth": a.shape[-1]}
     sizes |= {"tiles down": tiles[0], "tiles across": tiles[1]}
     sizes |= {"depth stride 0": a.strides[-1], "depth stride 1": b.strides[-2]}

@@ -25,7 +25,7 @@ from strida.kernel.window.choice import reducer_for
 from strida.kernel.window.gradients import Gradient
 from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import Reducer, State, StateVariable
-from strida.ops.expression import Expression, Fused
+from strida.ops.expression import Expression, Fused, as_fused
 from strida.ops.pooling_attributes import Pooling
 
 MOST_UNROLLED_TAPS = 27
@@ -53,11 +53,8 @@ class Form(NamedTuple):
 def plan(
     inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Pooling | Fused
 ) -> list[Launch]:
-    pooling, before, after = (
-        attributes if isinstance(attributes, Fused) else (attributes, None, None)
-    )
-    x = inputs[0]
-    dtype = before.dtype(before.outputs[0]) if before else x.dtype
+    pooling, before, after = fused = as_fused(attributes)
+    x, dtype = inputs[0], fused.loaded_dtype(inputs[0].dtype)
     reducer = reducer_for(pooling, pooling.geometry(x.shape), dtype)
     return [folding([*inputs, *outputs], pooling, reducer, Ends(before, after))]
 

@@ -15,6 +15,7 @@ from strida.backends.gpu.pooling import Ends, folding
 from strida.backends.gpu.streams import StreamForm, lane_numbers, lanes_for, own_index
 from strida.backends.gpu.windows import Grid, Space, largest_index
 from strida.core.dtypes import DType
+from strida.core.rounding import CACHE_LINE, round_up
 from strida.core.spec import Spec, Strided
 from strida.kernel.calling import Launch
 from strida.kernel.control import loop
@@ -27,9 +28,7 @@ from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import State
 from strida.ops.expression import Fused
 from strida.ops.pooling import TAG, with_tags
-from strida.ops.pooling_attributes import Pooling
-
-ALIGNMENT = 64
+from strida.ops.pooling_attributes import Pooling, position_of_dy
 
 
 class Form(NamedTuple):
@@ -46,20 +45,22 @@ def plan(
     if isinstance(pooling, Fused):
         return None
     arrays, at_dx = [*inputs, *outputs], len(inputs)
-    at_dy = 1 if len(inputs) > 1 else 0  # The inputs are x or the tags, dy and y, or dy alone.
+    at_dy = position_of_dy(len(inputs))
     at_x = 0 if pooling.gradient_reads_x else at_dx  # dx stands in where x is not read.
     x, dy, dx = (arrays[n] for n in (at_x, at_dy, at_dx))
     geometry, is_tagged = pooling.geometry(x.shape), pooling.tags
     pooling = pooling if is_tagged else with_tags([x.spec], pooling)
     gradient = gradient_for(pooling, geometry, x.dtype, dy.dtype)
+    # With tags from the forward pass, or a rule that folds nothing, one launch collects.
     if is_tagged or not (pooling.tags or gradient.reducer.fields):
-        order = [at_x, at_dx, at_dy, *[0] * is_tagged]
+        order = [at_x, at_dx, at_dy, 0] if is_tagged else [at_x, at_dx, at_dy]
         launch = _collecting([arrays[n] for n in order], pooling, gradient)
         return [launch._replace(buffers=tuple((n, 0) for n in order))]
 
+    # Otherwise a first launch leaves a tag or a note for each window in the workspace.
     types = [TAG] if pooling.tags else list(map(_dtype, gradient.fields))
     notes = [Strided.dense(Spec(dy.shape, dtype), dx.memory_order()) for dtype in types]
-    room = -(-max(note.spec.nbytes for note in notes) // ALIGNMENT) * ALIGNMENT
+    room = round_up(max(note.spec.nbytes for note in notes), CACHE_LINE)
     workspace = [(len(arrays), n * room) for n in range(len(notes))]
     if pooling.tags:
         reducer = reducer_for(pooling, geometry, x.dtype)

@@ -3,7 +3,10 @@
 import numpy as np
 
 from strida import ops
+from strida.core.errors import blame
+from strida.core.recent import with_entry
 from strida.graph.ir import Builder, Function, Node, Value, constant, rewritten, stored_part
+from strida.ops.failures import run_reference
 from strida.ops.registry import ArrayOperator
 
 # A result that is much larger than its inputs is cheaper to make again than to load.
@@ -29,8 +32,7 @@ def _fold(builder: Builder, node: Node) -> list[Value] | None:
     others = [None if value is largest else value for value in node.inputs]
     key, known = (node.op, repr(node.attributes), *others), largest.derived.get(FOLDED, {})
     if key not in known:
-        recent = list(known.items())[1 - MOST_REMEMBERED :]
-        known = largest.derived[FOLDED] = dict([*recent, (key, _folded(node))])
+        known = largest.derived[FOLDED] = with_entry(known, key, _folded(node), MOST_REMEMBERED)
     results: list[Value] | None = known[key]
     return results
 
@@ -47,8 +49,8 @@ def _folded(node: Node) -> list[Value] | None:
         size = 0 if operator.is_view else sum(value.spec.size for value in node.outputs)
     if size > max(SMALL, MOST_GROWTH * sum(stored_part(array).size for array in arrays)):
         return None
-    with np.errstate(all="ignore"):  # As quiet as the kernel would be.
-        results = operator.reference(arrays, node.attributes)
+    with blame(node.op):
+        results = run_reference(node.op, arrays, node.attributes)
     return [
         constant(result if result.shape == value.shape else np.broadcast_to(result, value.shape))
         for result, value in zip(results, node.outputs, strict=True)

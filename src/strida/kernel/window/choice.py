@@ -3,6 +3,7 @@
 import math
 
 from strida.core.dtypes import DType, Number
+from strida.core.rounding import ceil_div
 from strida.core.window import Geometry
 from strida.kernel.types import FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT64, Type, narrowest
 from strida.kernel.window import gradients, sums
@@ -38,7 +39,7 @@ def reducer_for(pooling: Pooling, geometry: Geometry, dtype: DType) -> Reducer:
 
 def gradient_for(pooling: Pooling, geometry: Geometry, x: DType, dy: DType) -> Gradient:
     cell, nodata = Type.of(x), pooling.nodata_in(x)
-    overlap = math.prod(-(-w.window // w.stride) for w in geometry.windows)
+    overlap = math.prod(ceil_div(w.window, w.stride) for w in geometry.windows)
     total = total_type(Type.of(dy), overlap)
 
     def folding(reducer: Reducer) -> Reducer:

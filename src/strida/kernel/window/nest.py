@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
-from strida.core.window import Geometry, Windows, ceil_div
+from strida.core.window import Geometry, Windows
 from strida.kernel.window.axis import AxisForm
 
 T = TypeVar("T")

@@ -10,6 +10,7 @@ import strida as sd
 from strida.array.tensor import Tensor
 from strida.core import shapes
 from strida.core.errors import ShapeError
+from strida.core.rounding import ceil_div
 from strida.nn.resizing import picked
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, ints, number, tensor
@@ -74,7 +75,7 @@ def split(
     size, count = x.shape[axis], num_outputs or outputs
     if count != outputs:
         raise ShapeError(f"num_outputs is {count}, but it has {outputs} outputs")
-    longest = -(-size // count)
+    longest = ceil_div(size, count)
     even = [max(min(longest, size - n * longest), 0) for n in range(count)]
     return tuple(parts_of(x, ([] if split is None else ints(split)) or even, axis))
 

@@ -15,8 +15,8 @@ from strida.backends.cpu.loops.streams import DENSE, Spot, Stream, walk_of
 from strida.backends.cpu.runtime import MOST_KEPT_SCRATCH
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
+from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
-from strida.core.window import ceil_div
 from strida.kernel import maths
 from strida.kernel.axes import Cut, Position, axes_of, describe, stride_names, take_piece, volume
 from strida.kernel.calling import Arguments, Launch

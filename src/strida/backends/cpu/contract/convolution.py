@@ -13,7 +13,7 @@ from strida.core.spec import Strided
 from strida.kernel.calling import Launch
 from strida.kernel.window.nest import ABSENT
 from strida.ops.convolution import Convolution
-from strida.ops.expression import unfused
+from strida.ops.expression import as_fused
 
 # The cost model, in cycles of one core. A network's weights seldom stay in a near cache.
 VECTOR_PRODUCTS_PER_CYCLE = 2
@@ -43,7 +43,7 @@ def plan(
     attributes: Any,
     choice: Choice = CHOICES[0],
 ) -> list[Launch]:
-    options, _, after = unfused(attributes)
+    options, _, after = as_fused(attributes)
     convolution = Convolution(*options)
     layer = Layer.of(target, [*inputs, *outputs], convolution, after)
     side = choice.winograd_side
@@ -77,7 +77,7 @@ def plan_linear(
     weights = Strided((*b.shape[::-1], 1, 1, 1), b.dtype, (*b.strides[::-1], 0, 0, 0))
     arrays = [channels_second(a), weights, *map(channels_second, others)]
     windows = [ABSENT._replace(size=size, outputs=size) for size in arrays[0].shape[2:]]
-    return _launches(Layer(target, arrays, windows, 1, unfused(attributes).after), 0, choice)
+    return _launches(Layer(target, arrays, windows, 1, as_fused(attributes).after), 0, choice)
 
 
 def _cycles(layer: Layer, side: int) -> float:

@@ -12,7 +12,8 @@ from strida.backends.cpu.contract.layer import Layer
 from strida.backends.cpu.contract.tile import add_product
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
-from strida.core.window import Windows, ceil_div
+from strida.core.rounding import ceil_div
+from strida.core.window import Windows
 from strida.kernel.axes import Cut, Position, take_piece
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import loop, otherwise, when

@@ -13,6 +13,7 @@ from strida.backends.cpu.contract.epilogue import Epilogue, EpilogueForm
 from strida.backends.cpu.contract.layer import SPATIAL, Layer
 from strida.backends.cpu.contract.tile import Runs, TileForm
 from strida.backends.cpu.target import Target, usable_cores
+from strida.core.rounding import ceil_div, round_up
 from strida.kernel.axes import Cut, Position, axes_of, describe, each_position, take_piece
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import loop, when
@@ -77,18 +78,18 @@ def plan(layer: Layer, choice: Choice) -> list[Launch]:
 
 def _chunks(layer: Layer, form: TileForm, runs: int, choice: Choice) -> tuple[Cut, Cut]:
     """A chunk's pixels and panels."""
-    panels, per_panel = -(-layer.outputs // form.width), layer.taps * layer.inputs * form.width
+    panels, per_panel = ceil_div(layer.outputs, form.width), layer.taps * layer.inputs * form.width
     wanted = max(choice.pixels, min(SMALLEST_PIXEL_RUN // (per_panel * panels), MOST_PIXELS))
     most = max(min(wanted, MOST_TABLE_ENTRIES // runs), form.rows)
     pixels = Cut.evenly(layer.pixels, most, form.rows)
     work = max(layer.pixels * per_panel * panels * layer.groups // WANTED_CHUNKS, SMALLEST_CHUNK)
-    across = Cut.evenly(panels, -(-work // (pixels.piece * per_panel)))
+    across = Cut.evenly(panels, ceil_div(work, pixels.piece * per_panel))
     # A few chunks should come out even among the cores. No result depends on their number.
     cores, others = usable_cores(), across.pieces * layer.groups
     if 1 < pixels.pieces * others < FEW_CHUNKS_PER_CORE * cores:
         step = cores // math.gcd(cores, others)
-        pieces = -(-pixels.pieces // step) * step
-        pixels = Cut.evenly(layer.pixels, max(-(-layer.pixels // pieces), FEWEST_PIXELS), 2)
+        pieces = round_up(pixels.pieces, step)
+        pixels = Cut.evenly(layer.pixels, max(ceil_div(layer.pixels, pieces), FEWEST_PIXELS), 2)
     return pixels, across
 
 

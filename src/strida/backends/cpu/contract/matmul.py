@@ -12,6 +12,7 @@ from strida.backends.cpu.contract.epilogue import Epilogue, EpilogueForm
 from strida.backends.cpu.contract.strips import Strip, dense_axis, pack_panel, pack_strip
 from strida.backends.cpu.contract.tile import add_product
 from strida.backends.cpu.target import Target
+from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
 from strida.kernel.axes import (
     Cut,
@@ -27,7 +28,7 @@ from strida.kernel.control import loop, otherwise, when
 from strida.kernel.memory import Pointer, Variable
 from strida.kernel.types import Type
 from strida.kernel.values import Value, constant, minimum
-from strida.ops.expression import unfused
+from strida.ops.expression import as_fused
 
 TILE_ROWS = 6
 WANTED_CHUNKS = 8
@@ -80,12 +81,12 @@ def plan(
     is_in_place = (a.strides[-1] == 1 or shared == 1) and element == Type.of(a.dtype)
     left = None if is_in_place else dense_axis(down.strides[0], a.strides[-1])
     # An odd number of vectors, so that a column of the packed rows spreads over the cache's sets.
-    sizes["left pitch"] = (-(-rows.piece // lanes) | 1) * lanes
+    sizes["left pitch"] = (ceil_div(rows.piece, lanes) | 1) * lanes
     cells = (rows.piece + depth.piece) * columns.piece + bool(left) * depth.piece * sizes[
         "left pitch"
     ]
     form = Form(
-        EpilogueForm.of(arrays, unfused(attributes).after, across.strides, sizes),
+        EpilogueForm.of(arrays, as_fused(attributes).after, across.strides, sizes),
         left,
         dense_axis(across.strides[1], b.strides[-2]),
         describe(sizes, "batch", batch, len(arrays)),

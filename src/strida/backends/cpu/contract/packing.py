@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from strida.backends.cpu import vectors
 from strida.backends.cpu.contract.transforms import transformed_weights
-from strida.backends.cpu.runtime import CACHE_LINE
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
+from strida.core.rounding import CACHE_LINE, ceil_div
 from strida.core.spec import Strided
 from strida.kernel.axes import Axis, Position, describe
 from strida.kernel.calling import Arguments, Launch
@@ -37,7 +37,7 @@ class Form(NamedTuple):
 
 def plan(w: Strided, groups: int, width: int, winograd_side: int = 0) -> Launch:
     outputs, inputs, *window = w.shape
-    taps, panels = math.prod(window), -(-(outputs // groups) // width)
+    taps, panels = math.prod(window), ceil_div(outputs // groups, width)
     planes = (winograd_side + 2) ** 2 if winograd_side else taps
     block = min(max(STAGED_VECTORS // taps, 1), inputs)
     sizes = {"outputs": outputs // groups, "inputs": inputs, "taps": taps, "panels": panels}

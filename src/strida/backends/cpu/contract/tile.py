@@ -5,8 +5,8 @@ Rows are found through a table of addresses, so that one may be a pixel at any p
 
 from typing import NamedTuple
 
-from strida.backends.cpu.runtime import CACHE_LINE
 from strida.backends.cpu.target import Target
+from strida.core.rounding import CACHE_LINE, ceil_div
 from strida.kernel.control import loop, otherwise, subroutine, when
 from strida.kernel.memory import Pointer, Variable
 from strida.kernel.types import ADDRESS, INT64, UINT8, Type
@@ -35,7 +35,7 @@ class TileForm(NamedTuple):
         lanes = target.vector_bits // element.bits
 
         def cost(shape: tuple[int, int, float]) -> float:
-            return -(-columns // (shape[0] * lanes)) * shape[0] / shape[2]
+            return ceil_div(columns, shape[0] * lanes) * shape[0] / shape[2]
 
         return cls(element, lanes, *min(SHAPES[target.registers], key=cost)[:2])
 

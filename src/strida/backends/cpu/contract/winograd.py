@@ -13,7 +13,7 @@ from strida.backends.cpu.contract.layer import Layer
 from strida.backends.cpu.contract.tile import Runs, TileForm
 from strida.backends.cpu.target import Target, usable_cores
 from strida.backends.cpu.vectors import Lanes
-from strida.core.window import ceil_div
+from strida.core.rounding import ceil_div
 from strida.kernel.axes import Cut, Position, take_piece
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import loop

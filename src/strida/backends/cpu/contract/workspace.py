@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from strida.backends.cpu.contract.layer import Layer
 from strida.backends.cpu.loops import fused
-from strida.backends.cpu.runtime import CACHE_LINE
+from strida.core.rounding import CACHE_LINE, ceil_div
 from strida.core.spec import Spec, Strided
-from strida.core.window import ceil_div
 from strida.kernel.calling import Launch
 from strida.ops.expression import Expression, Loop, Term
 

@@ -7,6 +7,7 @@ from strida.backends.cpu.loops.body import Body, Form
 from strida.backends.cpu.loops.streams import Spot
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
+from strida.core.rounding import round_up
 from strida.kernel import scalar
 from strida.kernel.axes import Position, each_position, take_piece
 from strida.kernel.calling import Arguments
@@ -22,7 +23,7 @@ KEPT_BYTES = 8  # The room for each element of a kept value.
 
 
 def scratch_bytes(form: Form, lines: int, length: int) -> tuple[int, dict[str, int]]:
-    pitch = -(-length // form.lanes) * form.lanes
+    pitch = round_up(length, form.lanes)
     kept = sum(len(stage.kept) for stage in stages_of(form.expression))
     return kept * lines * pitch * KEPT_BYTES, {"kept pitch": pitch}
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from strida.backends.cpu.loops import across, along, transposing
 from strida.backends.cpu.loops.body import Form
 from strida.backends.cpu.loops.streams import STRIDED, walk_of
-from strida.backends.cpu.runtime import CACHE_LINE, MOST_CHUNKS
+from strida.backends.cpu.runtime import MOST_CHUNKS
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window.views import SMALLEST_UNCACHED_BYTES
+from strida.core.rounding import CACHE_LINE
 from strida.core.spec import Strided
 from strida.kernel import evaluation
 from strida.kernel.axes import Axis, Cut, axes_of, describe, loop_order, stride_names, volume

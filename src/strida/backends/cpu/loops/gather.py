@@ -22,13 +22,13 @@ from strida.kernel.axes import (
     take_piece,
     volume,
 )
-from strida.kernel.calling import Arguments, Launch
+from strida.kernel.calling import OUT_OF_RANGE, Arguments, Launch
 from strida.kernel.control import finish, loop, when
-from strida.kernel.types import INT64, UINT64, Type
-from strida.kernel.values import Value, as_value, where
+from strida.kernel.indices import moved_type, table_sizes, wrapped
+from strida.kernel.types import Type
+from strida.kernel.values import Value, as_value
 from strida.ops.indexing import Key
 
-INDEX_OUT_OF_RANGE = 1
 CHUNK_ELEMENTS = 2**14
 
 
@@ -71,11 +71,9 @@ def _launch(
     rows = Cut.evenly(volume(outer), budget // columns.piece)
     sizes = columns.sizes("inner") | rows.sizes("outer")
     sizes.update(zip(stride_names("inner", len(arrays)), inner.strides, strict=True))
-    for n, axis in enumerate(axis for axis, is_indexed in enumerate(key) if is_indexed):
-        sizes |= {f"table extent {n}": table.shape[axis], f"table stride {n}": table.strides[axis]}
+    sizes |= table_sizes(table, key)
     walks = tuple(walk_of(1, step) for step in inner.strides)
-    # A gather only moves its values, so their width is all that matters.
-    value = Type.of(table.dtype) if adds else Type("uint", table.dtype.itemsize * 8)
+    value = moved_type(table, adds)
     is_row = walks[0] == walks[-1] == DENSE and not any(inner.strides[1:-1])
     form = Form(
         (value, *(Type.of(index.dtype) for index in arrays[1:-1]), value),
@@ -118,13 +116,11 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
 
 
 def _picked(arguments: Arguments, indices: Sequence[Stream], spot: Spot) -> Value:
-    """The offset in the table that the indices give. A negative index counts from the end."""
+    """The offset in the table that the indices give."""
     offset = as_value(0)
     for n, stream in enumerate(indices):
-        index, extent = stream.load(spot).to(INT64), arguments.size(f"table extent {n}")
-        if stream.element.kind == "int":
-            index = where(index < 0, index + extent, index)
-        with when(index.to(UINT64) >= extent.to(UINT64), likely=False):
-            finish(INDEX_OUT_OF_RANGE)
+        index, is_outside = wrapped(stream.load(spot), arguments.size(f"table extent {n}"))
+        with when(is_outside, likely=False):
+            finish(OUT_OF_RANGE)
         offset += index * arguments.size(f"table stride {n}")
     return offset

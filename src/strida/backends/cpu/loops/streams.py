@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from strida.backends.cpu import vectors
-from strida.backends.cpu.runtime import CACHE_LINE
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
+from strida.core.rounding import CACHE_LINE
 from strida.kernel.axes import Position
 from strida.kernel.calling import Arguments
 from strida.kernel.control import otherwise, when

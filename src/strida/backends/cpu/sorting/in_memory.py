@@ -4,7 +4,7 @@ side by side."""
 import math
 from dataclasses import dataclass
 
-from strida.backends.cpu.sorting.task import Task, loader
+from strida.backends.cpu.sorting.task import Sorting, loader
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import Spot
@@ -41,7 +41,7 @@ class InMemory:
     def scratch_bytes(self, nest: Nest, element: Type) -> int:
         return nest.volume * self.lanes * element.bytes
 
-    def emit(self, task: Task, box: Box) -> None:
+    def emit(self, task: Sorting, box: Box) -> None:
         batch, used = _Batch(task, self.lanes), Variable(0)
         with box.each_cell() as window:
             batch.take(window, used.get())
@@ -53,7 +53,7 @@ class InMemory:
 
 
 class _Batch:
-    def __init__(self, task: Task, lanes: int) -> None:
+    def __init__(self, task: Sorting, lanes: int) -> None:
         self.task, self.lanes, self.volume = task, lanes, task.space.size("volume")
         self.cells = task.space.arguments.scratch.to(task.element)
         # For each lane: its number of cells, or -1 for a NaN, and the address of its result.

@@ -6,13 +6,13 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from strida.backends.cpu.sorting.task import Task
+from strida.backends.cpu.sorting.task import Sorting
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.channels import ChannelBlocks
-from strida.backends.cpu.window.packing import Block, Packing
+from strida.backends.cpu.window.row_layout import Block, RowLayout
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import Spot
-from strida.core.window import ceil_div
+from strida.core.rounding import ceil_div
 from strida.kernel.control import loop, otherwise, when
 from strida.kernel.memory import Variable
 from strida.kernel.types import Type
@@ -30,14 +30,14 @@ Row = list[tuple[Value, Value]]
 
 @dataclass(frozen=True)
 class InRegisters:
-    packing: Packing | None  # None for vectors across the channels.
+    layout: RowLayout | None  # None for vectors across the channels.
     block: Block
     channels: ChannelBlocks | None
     group: int  # Output rows that are made together, and share their sorted input rows.
 
     @classmethod
     def choose(cls, nest: Nest, lanes: int, pooling: Pooling) -> "InRegisters | None":
-        forms, packing = nest.forms, Packing.of(nest, lanes)
+        forms, layout = nest.forms, RowLayout.of(nest, lanes)
         are_listed = all(0 < (form.window or 0) <= LONGEST_LISTED_WINDOW for form in forms[2:5])
         if (
             not are_listed
@@ -52,12 +52,12 @@ class InRegisters:
         ) and forms.h.window != 1
         shares = slides and pooling.reducer == "median" and pooling.nodata is None
         group = 1 if not shares else 4 if nest.volume <= MOST_TAPS_IN_TALL_GROUPS else 2
-        if packing is None:
+        if layout is None:
             return cls(None, Block(1, 1, 1), ChannelBlocks.of(nest.inputs.c, lanes, 1), group)
-        return cls(packing, Block.of_about(1, packing.channels, lanes), None, group)
+        return cls(layout, Block.of_about(1, layout.channels, lanes), None, group)
 
     def steps(self, nest: Nest) -> list[int]:
-        return self.packing.steps(nest) if self.packing else [each.c for each in nest.strides]
+        return self.layout.steps(nest) if self.layout else [each.c for each in nest.strides]
 
     def grain(self, nest: Nest) -> Six[int]:
         channels = self.channels.width if self.channels else nest.inputs.c
@@ -66,7 +66,7 @@ class InRegisters:
     def scratch_bytes(self, nest: Nest, element: Type) -> int:
         return 0
 
-    def emit(self, task: Task, box: Box) -> None:
+    def emit(self, task: Sorting, box: Box) -> None:
         d, h, w = task.space.axes[2:5]
         with (
             box.each_row(self.group) as row,
@@ -91,7 +91,7 @@ class InRegisters:
             for spot in self.block.spots(corner, stop):
                 emit(spot)
 
-    def _inside(self, task: Task, spot: Spot) -> None:
+    def _inside(self, task: Sorting, spot: Spot) -> None:
         (d, h), at = task.space.axes[2:4], spot.position
         layers = [d.start(at.d) + n * d.form.dilation for n in range(d.window.known)]
         lines = [
@@ -104,14 +104,14 @@ class InRegisters:
             own = own if n % 2 else own[1:] + own[:1]
             task.y.store(spot._replace(position=at._replace(h=at.h + n)), _result(task, own))
 
-    def _at_edge(self, task: Task, spot: Spot) -> None:
+    def _at_edge(self, task: Sorting, spot: Spot) -> None:
         (d, h), at = task.space.axes[2:4], spot.position
         pairs = itertools.product(d.taps(at.d).listed, h.taps(at.h).listed)
         task.y.store(spot, _result(task, [self._row(task, spot, *pair) for pair in pairs]))
 
-    def _row(self, task: Task, spot: Spot, d: Tap, h: Tap) -> Row:
+    def _row(self, task: Sorting, spot: Spot, d: Tap, h: Tap) -> Row:
         w, line = task.space.axes.w, spot.position._replace(d=d.cell, h=h.cell)
-        if self.packing:
+        if self.layout:
             taps = self._along_row(task, spot, line._replace(w=w.start(line.w)))
         else:
             cells = w.taps(line.w).listed
@@ -127,9 +127,9 @@ class InRegisters:
 
     def _sources(self, w: Axis, spot: Spot, tap: int) -> tuple[range, list[int | None]]:
         """The first lanes of the vectors to load for a tap, and what to take of them."""
-        assert self.packing and isinstance(spot.skip, int)
-        stride, lanes, pitch = w.stride.known, self.block.lanes, self.packing.pitch
-        starts = self.packing.source_lanes(spot, stride)
+        assert self.layout and isinstance(spot.skip, int)
+        stride, lanes, pitch = w.stride.known, self.block.lanes, self.layout.pitch
+        starts = self.layout.source_lanes(spot, stride)
         starts = starts[: self.block.pixels * self.block.channels - spot.skip]
         # Taps within one stride share their loads. At stride 1, a load needs no shuffle.
         steps, rest = divmod(tap * w.form.dilation, stride)
@@ -138,25 +138,25 @@ class InRegisters:
         return range(base, base + count * lanes, lanes), [*picks, *[None] * (lanes - len(picks))]
 
     def _loads_are_inside(self, w: Axis, first: Value) -> Value:
-        if self.packing is None:
+        if self.layout is None:
             return _is_inside(w, first, first)
         spots = self.block.spots(Six(*[first] * 6), None)
         reach = max(
             self._sources(w, s, tap)[0].stop for s in spots for tap in range(w.window.known)
         )
-        return (w.start(first) >= 0) & (self.packing.lanes_of(w.size - w.start(first)) >= reach)
+        return (w.start(first) >= 0) & (self.layout.lanes_of(w.size - w.start(first)) >= reach)
 
-    def _along_row(self, task: Task, spot: Spot, start: Six[Value]) -> Row:
-        w, packing, width = task.space.axes.w, self.packing, self.block.lanes
-        assert packing
+    def _along_row(self, task: Sorting, spot: Spot, start: Six[Value]) -> Row:
+        w, layout, width = task.space.axes.w, self.layout, self.block.lanes
+        assert layout
 
         @functools.cache
         def load(skip: int) -> Value:
             real = Lanes(
-                width, -start.w * packing.pitch - skip, packing.lanes_of(w.size - start.w) - skip
+                width, -start.w * layout.pitch - skip, layout.lanes_of(w.size - start.w) - skip
             )
             return task.x.load(
-                Spot(start, Lanes(width) if spot.is_inside else real, skip + packing.origin)
+                Spot(start, Lanes(width) if spot.is_inside else real, skip + layout.origin)
             )
 
         def is_real(tap: int) -> Value:
@@ -164,7 +164,7 @@ class InRegisters:
                 return TRUE
             cell = start.w + tap * w.form.dilation
             ends = (divide_up(maximum(end - cell, 0), w.stride) for end in (0, w.size))
-            return Lanes(width, *(n * packing.channels - spot.skip for n in ends)).mask(task.target)
+            return Lanes(width, *(n * layout.channels - spot.skip for n in ends)).mask(task.target)
 
         sources = (self._sources(w, spot, tap) for tap in range(w.window.known))
         return [
@@ -180,7 +180,7 @@ def _is_inside(axis: Axis, first: Value, last: Value) -> Value:
     return (axis.start(first) >= 0) & (axis.start(last) + axis.extent <= axis.size)
 
 
-def _result(task: Task, rows: list[Row]) -> Value:
+def _result(task: Sorting, rows: list[Row]) -> Value:
     cells = [cells for row in rows for cells, _ in row]
     are_present = [is_real & counts(each, task.nodata) for row in rows for each, is_real in row]
     if task.reducer == "median":

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from strida.backends.cpu.sorting.in_memory import InMemory
 from strida.backends.cpu.sorting.in_registers import InRegisters
-from strida.backends.cpu.sorting.task import Task, loader
+from strida.backends.cpu.sorting.task import Sorting, loader
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.fold import Space
@@ -62,7 +62,7 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
     x, y = (ArrayView(target, arguments, n, str(n), view) for n, view in enumerate(form.views))
     space = Space(arguments, form.axes)
     box = Box.of_chunk(arguments, chunk, Six(*(axis.outputs for axis in space.axes)))
-    form.schedule.emit(Task(target, space, x, y, form.reducer, form.nodata), box)
+    form.schedule.emit(Sorting(target, space, x, y, form.reducer, form.nodata), box)
     y.close()
 
 

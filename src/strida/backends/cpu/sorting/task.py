@@ -11,7 +11,7 @@ from strida.kernel.types import Type
 from strida.kernel.window.single import Load
 
 
-class Task(NamedTuple):
+class Sorting(NamedTuple):
     target: Target
     space: Space
     x: ArrayView

@@ -15,9 +15,9 @@ from strida.backends.cpu.window.channels import ChannelBlocks
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule, Space
 from strida.backends.cpu.window.gather import Gather, Gathering
 from strida.backends.cpu.window.gatherings import AcrossChannels, AlongRows, AlongSpans
-from strida.backends.cpu.window.operands import Computed, Stored
+from strida.backends.cpu.window.operands import Computed, ComputingSink
 from strida.backends.cpu.window.overlaps import Mirrored, Scattered
-from strida.backends.cpu.window.tiles import Box, Tiling, round_up
+from strida.backends.cpu.window.tiles import Box, Tiling
 from strida.backends.cpu.window.views import (
     MARGIN,
     Access,
@@ -30,8 +30,9 @@ from strida.backends.cpu.window.views import (
     ViewForm,
     dense_strides,
 )
+from strida.core.rounding import ceil_div, round_up
 from strida.core.spec import Strided
-from strida.core.window import Windows, ceil_div
+from strida.core.window import Windows
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import when
 from strida.kernel.evaluation import computed_types
@@ -42,8 +43,8 @@ from strida.kernel.window.choice import gradient_for
 from strida.kernel.window.gradients import Gradient
 from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import State
-from strida.ops.expression import Expression, Fused, unfused
-from strida.ops.pooling_attributes import Pooling
+from strida.ops.expression import Expression, Fused, as_fused
+from strida.ops.pooling_attributes import Pooling, position_of_dy
 
 # x is read in both halves of the kernel, whose vectors may run in different ways.
 VIEWS = ("folded x", "dy", "gathered x", "dx", "tags")
@@ -97,6 +98,25 @@ def _go_with(main: Strided, arrays: Iterable[Strided]) -> bool:
     )
 
 
+class _Operands(NamedTuple):
+    """Where a step's arrays lie among its inputs and outputs."""
+
+    x: int  # Where x is not read, dx stands in for it, so that its strides do not matter.
+    dy: int
+    dx: int
+    early: dict[int, Strided]  # Those that dy is computed from, or dy itself.
+    late: dict[int, Strided]  # Those of the expression after dx, or dx itself.
+
+    @classmethod
+    def of(cls, arrays: Sequence[Strided], inputs: int, fused: Fused) -> "_Operands":
+        own = inputs - (len(fused.after.inputs) - 1 if fused.after else 0)
+        first = position_of_dy(own - fused.loaded_count + 1)
+        early = {n: _simplest(arrays[n]) for n in range(first, first + fused.loaded_count)}
+        late = {n: _simplest(arrays[n]) for n in range(own, len(arrays))}
+        dy = next((n for n, array in early.items() if array.shape == arrays[first].shape), first)
+        return cls(0 if fused.attributes.gradient_reads_x else inputs, dy, inputs, early, late)
+
+
 def plan(
     target: Target,
     inputs: Sequence[Strided],
@@ -104,26 +124,14 @@ def plan(
     attributes: Pooling | Fused,
     tile_bytes: int = TILE_BYTES,
 ) -> list[Launch] | None:
-    """The operator's own inputs are x or the tags, dy and y, or dy alone."""
-    (pooling, before, after), operands = unfused(attributes), [*inputs, *outputs]
-    loaded, own = (
-        len(before.inputs) if before else 1,
-        len(inputs) - (len(after.inputs) - 1 if after else 0),
-    )
-    at_dy, at_dx = int(own > loaded), len(inputs)
-    early = {n: _simplest(operands[n]) for n in range(at_dy, at_dy + loaded)}
-    late = {n: _simplest(operands[n]) for n in range(own, len(operands))}
-    at_dy = next((n for n, array in early.items() if array.shape == operands[at_dy].shape), at_dy)
-    if not (_go_with(operands[at_dy], early.values()) and _go_with(operands[at_dx], late.values())):
+    pooling, before, after = fused = as_fused(attributes)
+    every = [*inputs, *outputs]
+    at = _Operands.of(every, len(inputs), fused)
+    x, dy, dx = every[at.x], every[at.dy], every[at.dx]
+    if not (_go_with(dy, at.early.values()) and _go_with(dx, at.late.values())):
         return None
-    # Where x is not read, dx stands in for it, so that its strides do not matter.
-    at_x = 0 if pooling.gradient_reads_x else at_dx
-    x, dy, _ = arrays = [operands[at_x], operands[at_dy], operands[at_dx]]
-    arrays += inputs[: pooling.tags]
-    geometry, dtype = (
-        pooling.geometry(x.shape),
-        before.dtype(before.outputs[0]) if before else dy.dtype,
-    )
+    arrays = [x, dy, dx, inputs[0]] if pooling.tags else [x, dy, dx]
+    geometry, dtype = pooling.geometry(x.shape), fused.loaded_dtype(dy.dtype)
     x_type = x.dtype if pooling.gradient_reads_x else dtype
     gradient = gradient_for(pooling, geometry, x_type, dtype)
     types = [Type.of(x_type), gradient.total, *gradient.fields]
@@ -146,10 +154,10 @@ def plan(
         gathering,
         nest.forms,
         tuple(access.form(traffic) for access in accesses),
-        (at_x, at_dy, at_x, at_dx, 0),
+        (at.x, at.dy, at.x, at.dx, 0),
         nest.is_row_major,
-        Beside.of(before, early, accesses[1], traffic) if before else None,
-        Beside.of(after, late, accesses[3], traffic) if after else None,
+        Beside.of(before, at.early, accesses[VIEWS.index("dy")], traffic) if before else None,
+        Beside.of(after, at.late, accesses[VIEWS.index("dx")], traffic) if after else None,
     )
     return [Launch(generate, form, sizes, tiling.chunks, scratch_bytes)]
 
@@ -221,7 +229,7 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
         source = Computed(form.before.expression, form.before.open(target, arguments, "dy"))
     sink: Sink = dx
     if form.after:
-        sink = Stored(form.after.expression, form.after.open(target, arguments, "dx"))
+        sink = ComputingSink(form.after.expression, form.after.open(target, arguments, "dx"))
     gradient, space = form.gradient, Space(arguments, form.axes)
     cells = _cells_of(space, chunk)
     windows = space.windows_over(cells)

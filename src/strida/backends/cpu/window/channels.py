@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule
-from strida.backends.cpu.window.tiles import Box, power_of_two_from, round_up
+from strida.backends.cpu.window.tiles import Box, power_of_two_from
 from strida.backends.cpu.window.views import Spot, StateBuffer
+from strida.core.rounding import round_up
 from strida.kernel.control import loop
 from strida.kernel.memory import Variable
 from strida.kernel.values import Value, maximum, minimum

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import Source, Spot
+from strida.core.rounding import ceil_div
 from strida.kernel.calling import Arguments
 from strida.kernel.control import loop
 from strida.kernel.memory import Pointer
@@ -209,7 +210,7 @@ def split_run(taps: int, pieces: int, idempotent: bool) -> list[tuple[int, int]]
     Where runs must not overlap, single taps make up the remainder.
     """
     if idempotent:
-        length = -(-taps // pieces)
+        length = ceil_div(taps, pieces)
         return [(min(first, taps - length), length) for first in range(0, taps, length)]
     length = taps // pieces
     whole = [(piece * length, length) for piece in range(pieces)]

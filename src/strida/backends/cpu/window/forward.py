@@ -6,7 +6,7 @@ from typing import NamedTuple
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window import schedules
 from strida.backends.cpu.window.fold import Fold, Schedule, Space
-from strida.backends.cpu.window.operands import Computed, Stored, fits, input_step
+from strida.backends.cpu.window.operands import Computed, ComputingSink, fits, input_step
 from strida.backends.cpu.window.tiles import LARGEST_TILE_BYTES, Box, Tiling
 from strida.backends.cpu.window.views import Access, ArrayView, Sink, Source, Spot, ViewForm
 from strida.core.spec import Strided
@@ -18,7 +18,7 @@ from strida.kernel.window.axis import AxisForm
 from strida.kernel.window.choice import reducer_for
 from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import Reducer, State
-from strida.ops.expression import Expression, Fused
+from strida.ops.expression import Expression, Fused, as_fused
 from strida.ops.pooling_attributes import Pooling
 
 
@@ -48,15 +48,10 @@ def plan(
     choice: Choice = CHOICES[0],
 ) -> list[Launch] | None:
     """None if the arrays of a fused expression do not suit the schedule that pooling alone has."""
-    pooling, before, after = (
-        attributes if isinstance(attributes, Fused) else (attributes, None, None)
-    )
-    arrays, loaded = [*inputs, *outputs], len(before.inputs) if before else 1
+    pooling, before, after = fused = as_fused(attributes)
+    arrays, loaded = [*inputs, *outputs], fused.loaded_count
     x = arrays[0]
-    dtype, geometry = (
-        before.dtype(before.outputs[0]) if before else x.dtype,
-        pooling.geometry(x.shape),
-    )
+    dtype, geometry = fused.loaded_dtype(x.dtype), pooling.geometry(x.shape)
     ranked = [array.with_rank(len(x.shape)) for array in arrays]
     whole = Nest.of(geometry, ranked, pooling.tags)
     types = [Type.of(dtype), *(t for e in (before, after) if e for t in computed_types(e))]
@@ -94,7 +89,9 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
     views = [ArrayView(target, arguments, n, str(n), view) for n, view in enumerate(form.views)]
     loaded = len(form.before.inputs) if form.before else 1
     source: Source = Computed(form.before, views[:loaded]) if form.before else views[0]
-    sinks: Sequence[Sink] = [Stored(form.after, views[loaded:])] if form.after else views[loaded:]
+    sinks: Sequence[Sink] = (
+        [ComputingSink(form.after, views[loaded:])] if form.after else views[loaded:]
+    )
 
     def store(spot: Spot, values: State) -> None:
         for sink, value in zip(sinks, values, strict=True):

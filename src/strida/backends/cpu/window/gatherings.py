@@ -7,10 +7,10 @@ from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.channels import ChannelBlocks
 from strida.backends.cpu.window.fold import Problem
 from strida.backends.cpu.window.gather import Gather, Gathering, Total
-from strida.backends.cpu.window.packing import LONGEST_WHOLE_ROW, Block, Packing
+from strida.backends.cpu.window.row_layout import LONGEST_WHOLE_ROW, Block, RowLayout
 from strida.backends.cpu.window.tiles import Box, power_of_two_from
 from strida.backends.cpu.window.views import Spot
-from strida.core.window import ceil_div
+from strida.core.rounding import ceil_div
 from strida.kernel.control import loop
 from strida.kernel.types import BOOL, INT32
 from strida.kernel.values import TRUE, Value, clamp, constant
@@ -49,11 +49,11 @@ class AcrossChannels(Gathering):
 class _InBlocks(Gathering):
     """Vectors run along rows, a block of pixels at a time."""
 
-    packing: Packing
+    layout: RowLayout
     block: Block
 
     def steps(self, nest: Nest) -> list[int]:
-        return self.packing.steps(nest)
+        return self.layout.steps(nest)
 
     def grain(self, nest: Nest) -> Six[int]:
         return Six(1, 1, 1, 1, self.block.pixels, nest.inputs.c)
@@ -80,7 +80,7 @@ class _InBlocks(Gathering):
     def _notes(self, gather: Gather, window: Six[Value], spot: Spot, further: list[int]) -> State:
         """For each lane, the note for its channel of the window that lies `further` on."""
         assert isinstance(spot.skip, int)
-        channels = self.packing.channels
+        channels = self.layout.channels
         places = [n * channels + (spot.skip + lane) % channels for lane, n in enumerate(further)]
         first = min(places)
         count = min(power_of_two_from(max(places) - first + 1), spot.lanes.width)
@@ -98,16 +98,16 @@ class AlongRows(_InBlocks):
     @classmethod
     def choose(cls, problem: Problem) -> "AlongRows | None":
         nest, w, lanes = problem.nest, problem.nest.windows.w, problem.lanes
-        packing = Packing.of(nest, lanes, dense=True)
+        layout = RowLayout.of(nest, lanes, dense=True)
         overlap = ceil_div(w.extent, w.stride)
         is_small = w.stride <= LARGEST_FIXED_STRIDE and overlap <= MOST_WINDOWS_OVER_A_CELL
-        if packing is None or not nest.forms.w.window or not is_small:
+        if layout is None or not nest.forms.w.window or not is_small:
             return None
-        block = Block.of_row(w.size, packing.channels, lanes)
+        block = Block.of_row(w.size, layout.channels, lanes)
         if block.vectors > LONGEST_WHOLE_ROW:
             vectors = VECTORS_PER_BLOCK if overlap <= 4 else 1
-            block = Block.of_about(vectors, packing.channels, lanes, multiple=w.stride)
-        return cls(packing, block, w.before % w.stride)
+            block = Block.of_about(vectors, layout.channels, lanes, multiple=w.stride)
+        return cls(layout, block, w.before % w.stride)
 
     def _is_inside(self, gather: Gather, first: Value) -> Value:
         w = gather.space.axes.w
@@ -140,16 +140,16 @@ class AlongSpans(_InBlocks):
 
     @classmethod
     def choose(cls, problem: Problem) -> "AlongSpans | None":
-        packing = Packing.of(problem.nest, problem.lanes, dense=True)
-        if packing is None or problem.nest.windows.w.dilation > 1:
+        layout = RowLayout.of(problem.nest, problem.lanes, dense=True)
+        if layout is None or problem.nest.windows.w.dilation > 1:
             return None
         w, lanes = problem.nest.windows.w, problem.lanes
         if problem.nest.forms.w.kind != "whole":
-            return cls(packing, Block.of_about(1, packing.channels, lanes))
-        block = Block.of_row(w.size, packing.channels, lanes)
+            return cls(layout, Block.of_about(1, layout.channels, lanes))
+        block = Block.of_row(w.size, layout.channels, lanes)
         if block.vectors > LONGEST_WHOLE_ROW:
-            block = Block.of_about(VECTORS_PER_BLOCK, packing.channels, lanes)
-        return cls(packing, block)
+            block = Block.of_about(VECTORS_PER_BLOCK, layout.channels, lanes)
+        return cls(layout, block)
 
     def _add_row(self, gather: Gather, totals: list[Total], windows: Six[Value]) -> None:
         w, first = gather.space.axes.w, windows.w

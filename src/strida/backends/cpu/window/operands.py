@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from strida.backends.cpu.window.packing import MOST_CHANNELS
+from strida.backends.cpu.window.row_layout import MOST_CHANNELS
 from strida.backends.cpu.window.views import ArrayView, Spot
 from strida.kernel.evaluation import Evaluation
 from strida.kernel.types import Type
@@ -37,7 +37,7 @@ class Computed:
         return self.outputs(spot)[0]
 
 
-class Stored:
+class ComputingSink:
     """An expression of the kernel's result. The views are its further inputs, then its outputs."""
 
     def __init__(self, expression: Expression, views: Sequence[ArrayView]) -> None:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule, split_run
-from strida.backends.cpu.window.packing import LONGEST_WHOLE_ROW, Block, Packing, lanes_for_row
+from strida.backends.cpu.window.row_layout import LONGEST_WHOLE_ROW, Block, RowLayout, lanes_for_row
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import Spot
-from strida.core.window import ceil_div
+from strida.core.rounding import ceil_div
 from strida.kernel.control import when
 from strida.kernel.types import Type
 from strida.kernel.values import Value, minimum
@@ -29,7 +29,7 @@ TALLEST_GROUP = 4
 
 @dataclass(frozen=True)
 class Rows(Schedule):
-    packing: Packing
+    layout: RowLayout
     block: Block  # Of results.
     lanes: int
     vectors: int  # Of input, for one block.
@@ -40,29 +40,29 @@ class Rows(Schedule):
     @classmethod
     def choose(cls, problem: Problem) -> "Rows | None":
         nest, lanes = problem.nest, problem.lanes
-        packing, w = Packing.of(nest, lanes), nest.windows.w
-        if packing is None or not 0 < (nest.forms.w.window or 0) <= WIDEST_WINDOW:
+        layout, w = RowLayout.of(nest, lanes), nest.windows.w
+        if layout is None or not 0 < (nest.forms.w.window or 0) <= WIDEST_WINDOW:
             return None
-        if packing.lanes_of(w.extent) > MOST_VECTORS_UNDER_A_WINDOW * lanes:
+        if layout.lanes_of(w.extent) > MOST_VECTORS_UNDER_A_WINDOW * lanes:
             return None
-        cells, padding = packing.lanes_of(w.size), w.before * packing.pitch
+        cells, padding = layout.lanes_of(w.size), w.before * layout.pitch
         # At stride 1, the registers are better spent on a group of rows.
         longest = problem.target.registers // 2 if w.stride > 1 else LONGEST_WHOLE_ROW
         if cells * max(len(problem.reducer.fields), 1) <= longest * lanes:
-            block = Block.of_row(w.outputs, packing.channels, lanes)
+            block = Block.of_row(w.outputs, layout.channels, lanes)
             lanes = lanes_for_row(cells, lanes)
         else:
-            block = Block.of_about(max(VECTORS_PER_BLOCK // w.stride, 1), packing.channels, lanes)
-            cells, padding = packing.lanes_of((block.pixels - 1) * w.stride + w.extent), 0
+            block = Block.of_about(max(VECTORS_PER_BLOCK // w.stride, 1), layout.channels, lanes)
+            cells, padding = layout.lanes_of((block.pixels - 1) * w.stride + w.extent), 0
         vectors = ceil_div(cells, lanes)
-        return cls(packing, block, lanes, vectors, padding, _group(problem, vectors))
+        return cls(layout, block, lanes, vectors, padding, _group(problem, vectors))
 
     @property
     def is_regular(self) -> bool:
         return self.block.is_whole_row and self.vectors <= LONGEST_WHOLE_ROW
 
     def steps(self, nest: Nest) -> list[int]:
-        return self.packing.steps(nest)
+        return self.layout.steps(nest)
 
     def grain(self, nest: Nest) -> Six[int]:
         return Six(1, 1, 1, self.group, self.block.pixels, nest.inputs.c)
@@ -71,7 +71,7 @@ class Rows(Schedule):
         w = fold.space.axes.w
 
         def is_inside(first: Value) -> Value:
-            room = self.packing.lanes_of(w.size - w.start(first))
+            room = self.layout.lanes_of(w.size - w.start(first))
             return (w.start(first) >= 0) & (room >= self.vectors * self.lanes)
 
         with box.each_row(self.group) as position:
@@ -88,16 +88,16 @@ class Rows(Schedule):
             self.block.each(box, is_inside, emit_block)
 
     def _input_spots(self, fold: Fold, block: Six[Value], at_edge: bool) -> list[Spot]:
-        w, packing = fold.space.axes.w, self.packing
+        w, layout = fold.space.axes.w, self.layout
         start = block.w if self.block.is_whole_row else w.start(block.w)
         spots = []
         for vector in range(self.vectors):
             skip, lanes = vector * self.lanes, Lanes(self.lanes)
             if at_edge and (vector == self.vectors - 1 or not self.block.is_whole_row):
-                first = -start * packing.pitch - skip if w.form.clipped else 0
-                lanes = Lanes(self.lanes, first, packing.lanes_of(w.size - start) - skip)
-            pixels = tuple((skip + lane) // packing.pitch for lane in range(self.lanes))
-            spots.append(Spot(block._replace(w=start), lanes, skip + packing.origin, pixels))
+                first = -start * layout.pitch - skip if w.form.clipped else 0
+                lanes = Lanes(self.lanes, first, layout.lanes_of(w.size - start) - skip)
+            pixels = tuple((skip + lane) // layout.pitch for lane in range(self.lanes))
+            spots.append(Spot(block._replace(w=start), lanes, skip + layout.origin, pixels))
         return spots
 
     def _columns(
@@ -121,13 +121,13 @@ class Rows(Schedule):
         self, fold: Fold, block: Six[Value], stop: Value | None, columns: list[State]
     ) -> None:
         w = fold.space.axes.w
-        gap = w.form.dilation * self.packing.pitch
+        gap = w.form.dilation * self.layout.pitch
         taps = _Taps(
             fold.reducer, columns, self.lanes, gap, w.form.clipped and self.block.is_whole_row
         )
         cells = self.block.pixels * self.block.channels
         for vector, spot in enumerate(self.block.spots(block, stop)):
-            starts = self.packing.source_lanes(spot, w.stride.known)
+            starts = self.layout.source_lanes(spot, w.stride.known)
             used = [start - self.padding for start in starts[: cells - vector * len(starts)]]
             unused = [None] * (len(starts) - len(used))
             fold.deliver(spot, taps.fold([*used, *unused], w.window.known, w.stride.known))

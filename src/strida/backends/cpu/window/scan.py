@@ -14,10 +14,11 @@ from dataclasses import dataclass
 
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule, split_run
-from strida.backends.cpu.window.packing import Block, Packing
-from strida.backends.cpu.window.tiles import Box, round_up
+from strida.backends.cpu.window.row_layout import Block, RowLayout
+from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import Spot, StateBuffer
-from strida.core.window import Windows, ceil_div
+from strida.core.rounding import ceil_div, round_up
+from strida.core.window import Windows
 from strida.kernel.control import loop, when
 from strida.kernel.types import Type
 from strida.kernel.values import Index, Value, constant, maximum, minimum
@@ -43,31 +44,31 @@ CELLS, RUNS, OTHER_RUNS, PREFIX, SUFFIXES = range(5)
 
 @dataclass(frozen=True)
 class Scan(Schedule):
-    packing: Packing
+    layout: RowLayout
     block: Block  # Of the last pass.
     runs_along_h: bool
 
     @classmethod
     def choose(cls, problem: Problem) -> "Scan | None":
         nest, lanes = problem.nest, problem.lanes
-        packing, h, w = Packing.of(nest, lanes), nest.windows.h, nest.windows.w
-        if packing is None or not nest.forms.w.window or not _fits(w):
+        layout, h, w = RowLayout.of(nest, lanes), nest.windows.h, nest.windows.w
+        if layout is None or not nest.forms.w.window or not _fits(w):
             return None
         overlaps = (nest.forms.h.window or 0) >= MUCH_OVERLAP * h.stride and h.dilation == 1
-        block = Block.of_about(2 if w.stride == 1 else 1, packing.channels, lanes)
-        return cls(packing, block, runs_along_h=overlaps and _fits(h))
+        block = Block.of_about(2 if w.stride == 1 else 1, layout.channels, lanes)
+        return cls(layout, block, runs_along_h=overlaps and _fits(h))
 
     @property
     def lanes(self) -> int:
         return self.block.lanes
 
     def steps(self, nest: Nest) -> list[int]:
-        return self.packing.steps(nest)
+        return self.layout.steps(nest)
 
     def grain(self, nest: Nest) -> Six[int]:
         h, w = nest.windows.h, nest.windows.w
         vectors = max(VECTORS_IN_ALL_LINES // self._lines(nest), SHORTEST_LINE)
-        cells = max(vectors * self.lanes // self.packing.pitch, WINDOWS_PER_TILE * w.extent)
+        cells = max(vectors * self.lanes // self.layout.pitch, WINDOWS_PER_TILE * w.extent)
         columns = ceil_div(w.outputs, ceil_div(w.outputs * w.stride, cells))
         rows = WINDOWS_PER_TILE * h.window if self.runs_along_h else 1
         return Six(1, 1, 1, rows, round_up(columns, self.block.pixels), nest.inputs.c)
@@ -79,7 +80,7 @@ class Scan(Schedule):
         w = problem.nest.windows.w
         cells = (tile.w + self.block.pixels) * w.stride + w.extent
         # Whole vectors overshoot the end of a line, and so does the padding that follows them.
-        line = round_up(cells * self.packing.pitch, self.lanes) + 3 * self.lanes
+        line = round_up(cells * self.layout.pitch, self.lanes) + 3 * self.lanes
         lines = self._lines(problem.nest)
         return StateBuffer.bytes(problem.reducer.fields, line * lines), {"line": line}
 
@@ -105,15 +106,15 @@ class _Lines:
     def __init__(self, scan: Scan, fold: Fold, box: Box) -> None:
         self.scan, self.fold, self.box = scan, fold, box
         self.reducer, self.lanes = fold.reducer, scan.lanes
-        w, packing = fold.space.axes.w, scan.packing
+        w, layout = fold.space.axes.w, scan.layout
         self.line = fold.space.size("line")
         count = SUFFIXES + fold.space.axes.h.window if scan.runs_along_h else PREFIX
         self.buffer = StateBuffer(fold.scratch, fold.reducer.fields, self.line * count)
         start, stop = w.start(box.start.w), w.start(box.stop.w - 1) + w.extent
-        self.length = packing.lanes_of(stop - start)
+        self.length = layout.lanes_of(stop - start)
         self.first_real = maximum(start, 0)
-        self.padding = (self.first_real - start) * packing.pitch
-        self.real_length = packing.lanes_of(minimum(stop, w.size) - self.first_real)
+        self.padding = (self.first_real - start) * layout.pitch
+        self.real_length = layout.lanes_of(minimum(stop, w.size) - self.first_real)
 
     def load(self, line: Index, lane: Index) -> State:
         return self.buffer.load(line * self.line, lane, self.lanes)
@@ -127,7 +128,7 @@ class _Lines:
 
     def each_vector(self, row: Six[Value], do: Callable[[Spot, Value], None]) -> None:
         """Go over the real cells of an input row. `do` also gets each spot's first lane."""
-        position, origin = row._replace(w=self.first_real), self.scan.packing.origin
+        position, origin = row._replace(w=self.first_real), self.scan.layout.origin
         whole = self.real_length // self.lanes * self.lanes
         with loop(0, whole, self.lanes) as lane:
             do(Spot(position, Lanes(self.lanes), lane + origin), lane)
@@ -141,7 +142,7 @@ class _Lines:
         def write(spot: Spot, lane: Value) -> None:
             def along_w(type: Type) -> Value:
                 lanes = constant(range(self.lanes), type) + lane.to(type)
-                pixels = lanes // self.scan.packing.pitch + self.first_real.to(type)
+                pixels = lanes // self.scan.layout.pitch + self.first_real.to(type)
                 return pixels * self.fold.space.weights.w.to(type)
 
             self.store(CELLS, self.padding + lane, self.reducer.moved(column(spot), along_w))
@@ -168,7 +169,7 @@ class _Lines:
             with loop(0, minimum(h.window, last + 1 - top)) as j:
 
                 def extend_prefix(spot: Spot) -> State:
-                    lane = spot.skip - self.scan.packing.origin
+                    lane = spot.skip - self.scan.layout.origin
                     prefix = self._with(
                         self._read(position, top + j + h.window - 1, spot), PREFIX, lane
                     )
@@ -193,9 +194,9 @@ class _Lines:
         windows = self._runs(w.window.known, RUNS)
 
         def deliver(first: Value, stop: Value | None) -> None:
-            start = (first - box.start.w) * w.stride * scan.packing.pitch
+            start = (first - box.start.w) * w.stride * scan.layout.pitch
             for spot in scan.block.spots(row._replace(w=first), stop):
-                lanes = scan.packing.source_lanes(spot, w.stride.known)
+                lanes = scan.layout.source_lanes(spot, w.stride.known)
                 lowest = min(lanes)
                 vectors = [windows(start + n) for n in range(lowest, max(lanes) + 1, self.lanes)]
                 self.fold.deliver(spot, take_lanes(vectors, [lane - lowest for lane in lanes]))
@@ -208,7 +209,7 @@ class _Lines:
 
     def _runs(self, taps: int, spare: int) -> Callable[[Value], State]:
         """Make the shorter runs in line `spare`; the result folds `taps` taps from any lane."""
-        gap = self.fold.space.axes.w.form.dilation * self.scan.packing.pitch
+        gap = self.fold.space.axes.w.form.dilation * self.scan.layout.pitch
         pieces = _cheapest_split(taps, self.reducer.idempotent)[1]
         length = pieces[0][1]
         if length > 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window.channels import Channels
 from strida.backends.cpu.window.fold import Problem, Schedule
-from strida.backends.cpu.window.packing import MOST_CHANNELS, Packing
+from strida.backends.cpu.window.row_layout import MOST_CHANNELS, RowLayout
 from strida.backends.cpu.window.rows import Rows
 from strida.backends.cpu.window.scan import Scan
 from strida.backends.cpu.window.spans import Spans
@@ -25,7 +25,7 @@ def problem_of(target: Target, nest: Nest, reducer: Reducer, types: Iterable[Typ
     lanes = target.vector_bits // max(type.computed.bits for type in (*types, *reducer.fields))
     # A flipped or rotated photo cannot be loaded by whole vectors. Where windows overlap much, it
     # is still far quicker to pick out each channel's cells once than to fold pixel by pixel.
-    is_uneven = 1 < nest.inputs.c <= MOST_CHANNELS and Packing.of(nest, MOST_CHANNELS * 2) is None
+    is_uneven = 1 < nest.inputs.c <= MOST_CHANNELS and RowLayout.of(nest, MOST_CHANNELS * 2) is None
     if is_uneven and nest.overlap >= MUCH_OVERLAP**2:
         nest = nest.with_channels_as_planes()
     return Problem(target, nest, reducer, lanes)

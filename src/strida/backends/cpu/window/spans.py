@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.fold import Fold, Problem, Schedule
-from strida.backends.cpu.window.packing import Packing
+from strida.backends.cpu.window.row_layout import RowLayout
 from strida.backends.cpu.window.tiles import Box, power_of_two_from, power_of_two_within
 from strida.backends.cpu.window.views import Spot
 from strida.kernel.control import loop
@@ -18,31 +18,31 @@ FEWEST_PIXELS = 4
 
 @dataclass(frozen=True)
 class Spans(Schedule):
-    packing: Packing
+    layout: RowLayout
     pixels: int  # In one vector; a power of two.
     is_one_vector: bool  # No row of a window has more pixels.
 
     @classmethod
     def choose(cls, problem: Problem) -> "Spans | None":
-        packing, w = Packing.of(problem.nest, problem.lanes), problem.nest.windows.w
-        if packing is None or w.dilation > 1:
+        layout, w = RowLayout.of(problem.nest, problem.lanes), problem.nest.windows.w
+        if layout is None or w.dilation > 1:
             return None
-        most = power_of_two_within(problem.lanes // packing.pitch)
+        most = power_of_two_within(problem.lanes // layout.pitch)
         pixels = min(max(power_of_two_from(w.window), FEWEST_PIXELS), most)
-        return cls(packing, pixels, w.window <= pixels)
+        return cls(layout, pixels, w.window <= pixels)
 
     @property
     def lanes(self) -> int:
-        return power_of_two_from(self.pixels * self.packing.pitch)
+        return power_of_two_from(self.pixels * self.layout.pitch)
 
     def steps(self, nest: Nest) -> list[int]:
-        return self.packing.steps(nest)
+        return self.layout.steps(nest)
 
     def grain(self, nest: Nest) -> Six[int]:
         return Six(1, 1, 1, 1, 1, nest.inputs.c)
 
     def emit(self, fold: Fold, box: Box) -> None:
-        channels = self.packing.channels
+        channels = self.layout.channels
         lanes = Lanes(power_of_two_from(channels), 0, channels)
         with box.each_row() as row, loop(box.start.w, box.stop.w) as w:
             taps = fold.space.axes.w.taps(w)
@@ -51,7 +51,7 @@ class Spans(Schedule):
                 return [self._span(fold, row._replace(d=d, h=h), taps)]
 
             (state,) = fold.over(fold.row_taps(row), read, [self.lanes], in_order=False)
-            picks = [*self.packing.offsets, *[None] * (lanes.width - channels)]
+            picks = [*self.layout.offsets, *[None] * (lanes.width - channels)]
             fold.deliver(
                 Spot(row._replace(w=w), lanes), take_lanes([self._halved(fold, state)], picks)
             )
@@ -59,18 +59,18 @@ class Spans(Schedule):
     def _span(self, fold: Fold, row: Six[Value], taps: Taps) -> State:
         """Fold one row of a window into one vector."""
         whole = 0 if self.is_one_vector else (taps.length - 1) // self.pixels * self.pixels
-        rest = Lanes(self.lanes, 0, self.packing.lanes_of(taps.length - whole))
+        rest = Lanes(self.lanes, 0, self.layout.lanes_of(taps.length - whole))
         last = self._read(fold, row._replace(w=taps.first + whole), rest)
         total = StateVariable(fold.reducer.only(rest.mask(fold.target), last))
         with loop(0, whole, self.pixels) as offset:
-            lanes = Lanes(self.lanes, 0, self.packing.lanes_of(self.pixels))
+            lanes = Lanes(self.lanes, 0, self.layout.lanes_of(self.pixels))
             state = self._read(fold, row._replace(w=taps.first + offset), lanes)
             total.set(fold.reducer.combine(total.get(), state))
         return total.get()
 
     def _read(self, fold: Fold, position: Six[Value], lanes: Lanes) -> State:
-        state = fold.read(Spot(position, lanes, self.packing.origin), fold.space.index(position))
-        pixels = [lane // self.packing.pitch for lane in range(self.lanes)]
+        state = fold.read(Spot(position, lanes, self.layout.origin), fold.space.index(position))
+        pixels = [lane // self.layout.pitch for lane in range(self.lanes)]
         return fold.reducer.moved(state, lambda type: fold.space.lane_indices(pixels, type))
 
     def _halved(self, fold: Fold, state: State) -> State:
@@ -78,7 +78,7 @@ class Spans(Schedule):
         pixels = self.pixels
         while pixels > 1:
             pixels //= 2
-            cells = pixels * self.packing.pitch
+            cells = pixels * self.layout.pitch
             unused = [None] * (power_of_two_from(cells) - cells)
             low, high = ([*range(first, first + cells), *unused] for first in (0, cells))
             state = fold.reducer.combine(take_lanes([state], low), take_lanes([state], high))

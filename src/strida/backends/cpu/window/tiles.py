@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from strida.backends.cpu.runtime import MOST_CHUNKS
-from strida.core.window import ceil_div
+from strida.core.rounding import ceil_div, round_up
 from strida.kernel.calling import Arguments
 from strida.kernel.control import loop
 from strida.kernel.values import Value, constant, minimum
@@ -104,10 +104,6 @@ class Box(NamedTuple):
         with self.each_row() as row, loop(self.start.w, self.stop.w) as w:
             with loop(self.start.c, self.stop.c) as c:
                 yield row._replace(w=w, c=c)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return ceil_div(number, multiple) * multiple
 
 
 def power_of_two_from(number: int) -> int:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from strida.backends.cpu import vectors
-from strida.backends.cpu.runtime import CACHE_LINE
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Extent, Lanes
-from strida.backends.cpu.window.tiles import round_up
+from strida.core.rounding import CACHE_LINE, round_up
 from strida.core.spec import Strided
 from strida.kernel.calling import Arguments
 from strida.kernel.control import otherwise, when

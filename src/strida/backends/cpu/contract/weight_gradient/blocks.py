@@ -11,7 +11,7 @@ from strida.backends.cpu.contract.layer import Layer
 from strida.backends.cpu.contract.tile import TileForm
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
-from strida.core.window import ceil_div
+from strida.core.rounding import ceil_div
 from strida.kernel.axes import Cut, take_piece
 from strida.kernel.calling import Arguments
 from strida.kernel.control import loop, when

@@ -12,7 +12,7 @@ from strida.backends.cpu.contract.layer import Layer
 from strida.backends.cpu.contract.weight_gradient.blocks import DW, DY, WANTED_CHUNKS, X
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
-from strida.core.window import ceil_div
+from strida.core.rounding import ceil_div
 from strida.kernel.axes import Cut, take_piece
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import loop

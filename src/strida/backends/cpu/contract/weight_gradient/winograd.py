@@ -12,6 +12,7 @@ from strida.backends.cpu.contract.tile import Runs, TileForm
 from strida.backends.cpu.contract.weight_gradient.blocks import DY, Block, Blocks
 from strida.backends.cpu.contract.winograd import Squares, squares_of
 from strida.backends.cpu.target import Target
+from strida.core.rounding import round_up
 from strida.kernel.axes import Cut
 from strida.kernel.calling import Arguments, Launch, lay_out_scratch
 from strida.kernel.control import loop
@@ -37,7 +38,7 @@ def plan(layer: Layer, side: int) -> tuple[Launch, int]:
     (batch, down, across), points = squares_of(layer, side), (side + 2) ** 2
     blocks = Blocks.of(layer, form, MOST_INPUTS, batch * down * across, SHORTEST_PART)
     length = Cut.evenly(blocks.depth.piece, MOST_SQUARES, tile.UNROLL).piece
-    pitch = -(-blocks.inputs.piece // form.lanes) * form.lanes
+    pitch = round_up(blocks.inputs.piece, form.lanes)
     # With a spare vector, so that the points fall into different sets of the cache.
     planes = {
         "cell plane": length * pitch + form.lanes,

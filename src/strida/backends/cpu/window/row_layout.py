@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from strida.backends.cpu.vectors import Lanes
-from strida.backends.cpu.window.tiles import Box, power_of_two_from, round_up
+from strida.backends.cpu.window.tiles import Box, power_of_two_from
 from strida.backends.cpu.window.views import Spot
-from strida.core.window import ceil_div
+from strida.core.rounding import ceil_div, round_up
 from strida.kernel.control import loop, otherwise, when
 from strida.kernel.values import Value, constant, minimum
 from strida.kernel.window.nest import Nest, Six
@@ -22,7 +22,7 @@ MOST_VECTORS_FOR_WHOLE_PIXELS = 6
 LONGEST_WHOLE_ROW = 8
 
 
-class Packing(NamedTuple):
+class RowLayout(NamedTuple):
     """Channel c of pixel p is in lane `p * pitch + offsets[c]`.
 
     Lanes follow memory as it is where they can, so that the RGB of an RGBA photo, or BGR seen as
@@ -35,7 +35,7 @@ class Packing(NamedTuple):
     is_raw: bool = True
 
     @classmethod
-    def of(cls, nest: Nest, lanes: int, dense: bool = False) -> "Packing | None":
+    def of(cls, nest: Nest, lanes: int, dense: bool = False) -> "RowLayout | None":
         """None if the channels are better served by vectors of their own."""
         channels, strides = nest.inputs.c, nest.strides[0]
         if channels > min(MOST_CHANNELS, lanes // 2) or nest.volume >= 2**31:

@@ -179,7 +179,7 @@ def test_pieces_and_tasks_do_not_grow_with_the_volume(tmp_path):
         )
         source = ZarrArray(path)
         job = Downsampling("avg", None, True).job(source.spec, (2, 2, 2))
-        return streaming.Stream.of(job, [source], [source])
+        return streaming.Transfer.of(job, [source], [source])
 
     for each in map(stream, (640, 6400, 64000)):
         assert (

@@ -81,6 +81,6 @@ def test_each_function_is_within_three_units_in_the_last_place(name, dtype):
 def test_the_activations(dtype):
     x, info = spread_over_the_range(dtype), np.finfo(dtype)
     exact = special.expit(x.astype(float))
-    np.testing.assert_allclose(mapped(maths.logistic, x), exact, 3 * info.eps, 2 * info.tiny)
+    np.testing.assert_allclose(mapped(maths.sigmoid, x), exact, 3 * info.eps, 2 * info.tiny)
     exact = special.ndtr(x.astype(float))
     np.testing.assert_allclose(mapped(maths.normal_cdf, x), exact, 0, 2 * info.eps)

@@ -76,15 +76,15 @@ class ExchangingOpenCl(OpenClDevice):
 
     def borrow(self, producer):
         array = np.from_dlpack(producer)
-        form = Strided.of(array)
-        low, high = aligned_span(form, array.ctypes.data)
+        strided = Strided.of(array)
+        low, high = aligned_span(strided, array.ctypes.data)
         start = (array.ctypes.data + low, False)
         interface = {"version": 3, "data": start, "shape": (high - low,), "typestr": "|u1"}
         memory = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
-        return DeviceArray.of(self._over(memory), -low, form), high - low
+        return DeviceArray.of(self._over(memory), -low, strided), high - low
 
     def lend(self, array):
-        return array.form.over(array.memory.hostbuf, array.offset)
+        return array.strided.over(array.memory.hostbuf, array.offset)
 
     def address_of(self, memory):
         return memory.hostbuf.ctypes.data

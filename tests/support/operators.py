@@ -124,7 +124,7 @@ def _elementwise():
         yield case(name, [TIED, [2.0, 0.0, -1.0]], smooth=False)
     for shape in SHAPES:
         yield case("astype", [shape], F64)
-        yield from (case(name, [shape]) for name in ("erf", "logistic", "normal_cdf"))
+        yield from (case(name, [shape]) for name in ("erf", "sigmoid", "normal_cdf"))
         yield case("stop_gradient", [shape])
     yield case("narrow", [np.int64(100)], np.dtype("int8"))
     for dtype in ["float32", "int16", "bool", "complex64"]:

@@ -36,7 +36,7 @@ LARGE = 2**22
 
 
 def _pooled(function: Callable[..., Any], *operands: Any) -> Any:
-    """The function's result, in pooled memory if the first operand shows which form it takes."""
+    """The function's result, in pooled memory if the first operand shows its shape and type."""
     first = operands[0]
     arrays = [operand for operand in operands if type(operand) is np.ndarray]
     if not isinstance(function, np.ufunc) or not first.flags.c_contiguous:

@@ -87,7 +87,7 @@ def _is_dense(tensor: Tensor, order: str) -> bool:
     shapes.one_of(order, ("C", "F"), "order")
     if isinstance(tensor, Symbolic):
         return False
-    return tensor.size <= 1 or (tensor if order == "C" else tensor.T)._form.is_row_major
+    return tensor.size <= 1 or (tensor if order == "C" else tensor.T)._strided.is_row_major
 
 
 def _from_list(items: Any, dtype: DType | None) -> Tensor:

@@ -17,7 +17,7 @@ from strida.array import on_device
 from strida.array.blocks import pool_lazily
 from strida.array.devices import CPU
 from strida.array.eager import compute_all
-from strida.array.memory import addressable, addressable_form, is_addressable, overlap
+from strida.array.memory import addressable, addressable_strided, is_addressable, overlap
 from strida.array.stored import Stored
 from strida.array.symbolic import Symbolic, any_symbolic, record
 from strida.array.tensor import Tensor, as_tensor, read, wrap, writable
@@ -52,7 +52,7 @@ class Plan(NamedTuple):
     outputs: tuple[Strided, ...]
     inputs: tuple[Strided, ...]
     attributes: Any
-    copies_inputs: bool  # Into a form that kernels can read.
+    copies_inputs: bool  # Because kernels cannot address them as they are.
 
 
 def apply(
@@ -69,7 +69,7 @@ def apply(
     """
     try:
         arrays: tuple[Array, ...] = ()
-        forms: tuple[Any, ...] = ()
+        signature: tuple[Any, ...] = ()
         for value in inputs:
             if type(value) is np.ndarray:
                 array = value
@@ -82,15 +82,15 @@ def apply(
             else:
                 array = read(value)
             arrays += (array,)
-            forms += (array.shape, array.dtype, array.strides)
+            signature += (array.shape, array.dtype, array.strides)
         try:
-            plan = _plan(name, parse, forms, *options)
+            plan = _plan(name, parse, signature, *options)
         except StridaError:
             raise
         except TypeError:
             _refuse_traced(options)
             # Options such as lists cannot be a key, but the attributes parsed from them can.
-            plan = _plan(name, _unchanged, forms, parse(*options))
+            plan = _plan(name, _unchanged, signature, parse(*options))
         if plan.copies_inputs:
             arrays = tuple(map(addressable, arrays))
         if out is not None or len(plan.allocators) > 1:
@@ -187,9 +187,9 @@ def _unchanged(attributes: Any) -> Any:
     return attributes
 
 
-def _make_plan(name: str, parse: Parser, forms: tuple[Any, ...], *options: Any) -> Plan:
-    given = [forms[start : start + 3] for start in range(0, len(forms), 3)]
-    inputs = tuple(addressable_form(*form) for form in given)
+def _make_plan(name: str, parse: Parser, signature: tuple[Any, ...], *options: Any) -> Plan:
+    given = [signature[start : start + 3] for start in range(0, len(signature), 3)]
+    inputs = tuple(addressable_strided(*each) for each in given)
     attributes = parse(*options)
     specs = ops.get(name).infer([tensor.spec for tensor in inputs], attributes)
     for tensor in inputs:  # A shape rule that follows NumPy would let objects through.

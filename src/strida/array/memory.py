@@ -1,4 +1,4 @@
-"""Other libraries' memory as NumPy arrays, in a form that kernels can address."""
+"""Other libraries' memory as NumPy arrays that kernels can address."""
 
 from typing import Any
 
@@ -51,8 +51,8 @@ def is_addressable(dtype: DType, byte_strides: tuple[int, ...]) -> bool:
     return dtype.isnative
 
 
-def addressable_form(shape: Shape, dtype: DType, byte_strides: tuple[int, ...]) -> Strided:
-    """The form of what `addressable` gives for such an array."""
+def addressable_strided(shape: Shape, dtype: DType, byte_strides: tuple[int, ...]) -> Strided:
+    """The shape, type and strides of what `addressable` gives for such an array."""
     if is_addressable(dtype, byte_strides):
         return Strided(shape, dtype, tuple(s // (dtype.itemsize or 1) for s in byte_strides))
     order = Strided(shape, dtype, byte_strides).memory_order()
@@ -63,7 +63,7 @@ def addressable(array: Array) -> Array:
     """The array itself if kernels can read it, or else a copy that they can."""
     if is_addressable(array.dtype, array.strides):
         return array
-    shape, dtype, strides = addressable_form(array.shape, array.dtype, array.strides)
+    shape, dtype, strides = addressable_strided(array.shape, array.dtype, array.strides)
     copy = np.ndarray(shape, dtype, strides=[stride * dtype.itemsize for stride in strides])
     copy[...] = array
     return copy

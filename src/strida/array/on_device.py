@@ -60,8 +60,8 @@ def device_for(op: str, inputs: Sequence[Any]) -> Device:
 def on_device(x: Tensor, device: Device, sync: bool = True) -> Any:
     """x as an array of the device's own kind, to read."""
     if isinstance(x, Stored):
-        storage, _, form, offset, _ = x._view
-        return storage.read(device, form, offset, sync)
+        storage, _, strided, offset, _ = x._view
+        return storage.read(device, strided, offset, sync)
     if not sync and x.ndim and device is not CPU:
         raise DeviceError(f"sync=False, but an input is on the CPU and not on {device.name}")
     return device.from_host(x._array)
@@ -73,14 +73,14 @@ def viewed(operator: ops.Operator, x: Stored, options: tuple[Any, ...]) -> Tenso
         return stored(x._view, is_view=True)
     if operator.name not in VIEWS:
         return None
-    storage, device, form, offset, is_writable = x._view
-    (result,) = operator.infer([form.spec], options)
+    storage, device, strided, offset, is_writable = x._view
+    (result,) = operator.infer([strided.spec], options)
     moved, strides = 0, cast(Any, Strided.dense(result, tuple(range(result.ndim))).strides)
     if result.size:
-        moved, strides = VIEWS[operator.name](form, result.shape, *options)
+        moved, strides = VIEWS[operator.name](strided, result.shape, *options)
     if strides is None:
         return None
-    offset += moved * form.dtype.itemsize
+    offset += moved * strided.dtype.itemsize
     is_writable &= operator.name != "broadcast_to"
     return stored(
         View(storage, device, Strided(*result, strides), offset, is_writable), is_view=True
@@ -147,7 +147,7 @@ def overwrite(target: Stored, value: Tensor, sync: bool = True) -> None:
     if isinstance(value, Stored) and value._view == target._view and target._view.is_writable:
         return  # As at the end of `x[i] += 1`.
     if isinstance(value, Stored) and value._view.storage.may_alias(target._view.storage):
-        value = dense_copy(value, device, value._form.memory_order())
+        value = dense_copy(value, device, value._strided.memory_order())
     source = on_device(value, device, sync)
-    with target._writing(fills=not target._form.is_broadcast, sync=sync) as destination:
+    with target._writing(fills=not target._strided.is_broadcast, sync=sync) as destination:
         copy_into(device, destination, source)

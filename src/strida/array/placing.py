@@ -57,7 +57,7 @@ def moved(x: Tensor, device: Any) -> Tensor:
 
 
 def _copied(x: Tensor, found: Device) -> Tensor:
-    order = x._form.memory_order()
+    order = x._strided.memory_order()
     if found in x.resident:
         return dense_copy(x, found, order)
     if found is not CPU:

@@ -100,10 +100,10 @@ class Storage:
             cast(Accelerator, device).upload(memory, 0, self._bytes())
         self._current.add(device)
 
-    def _array(self, device: Device, form: Strided, offset: int) -> Any:
+    def _array(self, device: Device, strided: Strided, offset: int) -> Any:
         if device is CPU:
-            return form.over(self._bytes(), offset)
-        return DeviceArray.of(self._memory(device), offset, form)
+            return strided.over(self._bytes(), offset)
+        return DeviceArray.of(self._memory(device), offset, strided)
 
     def may_alias(self, other: "Storage") -> bool:
         """Each borrowing makes a storage, so two that are shared may be the same memory."""
@@ -132,7 +132,7 @@ class Storage:
             if self._settle() is None:
                 self._refresh(device)
 
-    def read(self, device: Device, form: Strided, offset: int, sync: bool = True) -> Any:
+    def read(self, device: Device, strided: Strided, offset: int, sync: bool = True) -> Any:
         """An array of the device's own kind, with current data."""
         with self._lock:
             home = self._settle()
@@ -140,29 +140,31 @@ class Storage:
                 self._require_current(device, home)
             if home in (None, device):
                 self._refresh(device)
-                return self._array(device, form, offset)
+                return self._array(device, strided, offset)
             assert home is not None
             self._refresh(CPU)
             if home is not CPU:
                 self._current = {home}  # It may be changed, and let go of, before the next look.
             if device is CPU:
-                return self._array(CPU, form, offset)
+                return self._array(CPU, strided, offset)
             # Only the part that is needed, and for this call alone. It gets an axis, because a
             # device shares the memory of single numbers.
-            part = device.from_host(self._array(CPU, form.with_rank(len(form.shape) + 1), offset))
-            return DeviceArray.of(part.memory, part.offset, form)
+            part = device.from_host(
+                self._array(CPU, strided.with_rank(len(strided.shape) + 1), offset)
+            )
+            return DeviceArray.of(part.memory, part.offset, strided)
 
     @contextmanager
     def writing(
-        self, device: Device, form: Strided, offset: int, fills: bool, sync: bool = True
+        self, device: Device, strided: Strided, offset: int, fills: bool, sync: bool = True
     ) -> Iterator[Any]:
         """An array to change. `fills` promises that every one of its elements will be written."""
         with self._lock:
             home = self._settle()
-            if fills and form.spec.nbytes == self.nbytes and home in (None, device):
-                array = self._array(device, form, offset)
+            if fills and strided.spec.nbytes == self.nbytes and home in (None, device):
+                array = self._array(device, strided, offset)
             else:
-                array = self.read(device, form, offset, sync)
+                array = self.read(device, strided, offset, sync)
             yield array
             if home in (None, device):
                 self._current, self._before_export = {device}, None
@@ -171,7 +173,7 @@ class Storage:
                 self._write_back(array, device, home, offset)
 
     def _write_back(self, array: Any, device: Device, home: Device, offset: int) -> None:
-        low, high = (Strided.of(array) if device is CPU else array.form).span()
+        low, high = (Strided.of(array) if device is CPU else array.strided).span()
         changed = self._bytes()[offset + low : offset + high]
         if device is not CPU:
             cast(Accelerator, device).download(array.memory, array.offset + low, changed)
@@ -179,7 +181,7 @@ class Storage:
             cast(Accelerator, home).upload(self._memories[home], offset + low, changed)
         self._current = {home}
 
-    def export_to_numpy(self, form: Strided, offset: int) -> Array | None:
+    def export_to_numpy(self, strided: Strided, offset: int) -> Array | None:
         """A writable view, or None if the memory is shared on a GPU."""
         with self._lock:
             if self._settle() not in (None, CPU):
@@ -189,9 +191,9 @@ class Storage:
                 is_small = self.nbytes <= MOST_COMPARED_BYTES
                 self._was_exported = True
                 self._before_export = self._bytes().copy() if is_small else None
-            return form.over(self._exported_bytes(), offset)
+            return strided.over(self._exported_bytes(), offset)
 
-    def export_on(self, device: Exchanging, form: Strided, offset: int) -> Any:
+    def export_on(self, device: Exchanging, strided: Strided, offset: int) -> Any:
         """An object with `__dlpack__`. The storage is shared for as long as that lives."""
         with self._lock:
             if (home := self._settle()) not in (None, device):
@@ -199,7 +201,7 @@ class Storage:
                     f"this memory is already shared with another library on {home.name}; "
                     "export x.copy()"
                 )
-            exported = device.lend(self.read(device, form, offset))
+            exported = device.lend(self.read(device, strided, offset))
             self._exports = WeakValueDictionary() if self._exports is None else self._exports
             self._exports[device, id(exported)], self._current = exported, {device}
             return exported

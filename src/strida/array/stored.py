@@ -25,7 +25,7 @@ from strida.core.spec import Shape, Strided, spanned_bytes
 class View(NamedTuple):
     storage: Storage
     device: Device  # Where its operators run.
-    form: Strided
+    strided: Strided
     offset: int  # Of its first element, in bytes.
     is_writable: bool = True
 
@@ -42,11 +42,11 @@ class Stored(Tensor):
 
     @property
     def shape(self) -> Shape:
-        return self._view.form.shape
+        return self._view.strided.shape
 
     @property
     def dtype(self) -> DType:
-        return self._view.form.dtype
+        return self._view.strided.dtype
 
     @property
     def ndim(self) -> int:
@@ -54,7 +54,7 @@ class Stored(Tensor):
 
     @property
     def size(self) -> int:
-        return self._view.form.spec.size
+        return self._view.strided.spec.size
 
     @property
     def device(self) -> Device:
@@ -65,33 +65,33 @@ class Stored(Tensor):
         return self._view.storage.resident
 
     @property
-    def _form(self) -> Strided:
-        return self._view.form
+    def _strided(self) -> Strided:
+        return self._view.strided
 
     @property
     def _array(self) -> Array:  # type: ignore[override]
         """To read on the host."""
-        storage, _, form, offset, _ = self._view
-        array: Array = storage.read(CPU, form, offset)
+        storage, _, strided, offset, _ = self._view
+        array: Array = storage.read(CPU, strided, offset)
         array.flags.writeable = False
         return array
 
     def _on_device(self, sync: bool = True) -> Any:
-        storage, device, form, offset, _ = self._view
-        return storage.read(device, form, offset, sync)
+        storage, device, strided, offset, _ = self._view
+        return storage.read(device, strided, offset, sync)
 
     @contextmanager
     def _writing(self, fills: bool, sync: bool = True) -> Iterator[Any]:
-        storage, device, form, offset, is_writable = self._view
+        storage, device, strided, offset, is_writable = self._view
         if not is_writable:
             raise ArgumentError("cannot write into a read-only array; copy it first")
-        with storage.writing(device, form, offset, fills, sync) as array:
+        with storage.writing(device, strided, offset, fills, sync) as array:
             yield array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        storage, _, form, offset, is_writable = self._view
-        is_alias = not copy and dtype in (None, form.dtype)
-        if is_alias and (array := storage.export_to_numpy(form, offset)) is not None:
+        storage, _, strided, offset, is_writable = self._view
+        is_alias = not copy and dtype in (None, strided.dtype)
+        if is_alias and (array := storage.export_to_numpy(strided, offset)) is not None:
             array.flags.writeable = is_writable
             return array
         if copy is False:
@@ -101,7 +101,7 @@ class Stored(Tensor):
         return array
 
     def __dlpack__(self, /, **options: Any) -> object:
-        storage, device, form, offset, _ = self._view
+        storage, device, strided, offset, _ = self._view
         consumer = sys._getframe(1).f_globals.get("__name__", "")
         if device is CPU or options.get("dl_device") == (dlpack.CPU_DEVICE, 0):
             if options.get("copy") is False and storage.home() not in (None, CPU):
@@ -110,10 +110,10 @@ class Stored(Tensor):
         if not isinstance(device, Exchanging):
             raise ExchangeError(f"DLPack cannot share memory on {device.name}; export x.on('cpu')")
         if options.pop("copy", None):
-            storage, _, form, offset, _ = cast(Stored, self.copy())._view
-        dlpack.refuse_negative_strides(form.strides, consumer)
-        is_bfloat = form.dtype.kind == "V"
-        plain = form._replace(dtype=np.dtype("uint16")) if is_bfloat else form
+            storage, _, strided, offset, _ = cast(Stored, self.copy())._view
+        dlpack.refuse_negative_strides(strided.strides, consumer)
+        is_bfloat = strided.dtype.kind == "V"
+        plain = strided._replace(dtype=np.dtype("uint16")) if is_bfloat else strided
         with device.current():
             return dlpack.capsule_of(storage.export_on(device, plain, offset), options, is_bfloat)
 
@@ -137,16 +137,16 @@ def from_device(device: Device, array: Any) -> Tensor:
     """A tensor over a new, dense array of the device's own kind."""
     if device is CPU:
         return wrap(array)
-    form = array.form
-    return stored(View(Storage(device, array.memory, form.spec.nbytes), device, form, 0))
+    strided = array.strided
+    return stored(View(Storage(device, array.memory, strided.spec.nbytes), device, strided, 0))
 
 
 def uploaded(x: Tensor, device: Device) -> Tensor:
     """A private copy on a GPU, in the same memory order."""
     gpu, array = cast(Accelerator, device), x._array
-    form = Strided.dense(x._form.spec, x._form.memory_order())
-    result: DeviceArray = gpu.allocator(form)()
-    dense = np.ascontiguousarray(array.transpose(x._form.memory_order()))
+    strided = Strided.dense(x._strided.spec, x._strided.memory_order())
+    result: DeviceArray = gpu.allocator(strided)()
+    dense = np.ascontiguousarray(array.transpose(x._strided.memory_order()))
     gpu.upload(result.memory, 0, spanned_bytes(dense))
     return from_device(device, result)
 
@@ -155,10 +155,10 @@ def borrowed_from_gpu(producer: Any) -> Tensor:
     gpu = cast(Exchanging, device(f"cuda:{producer.__dlpack_device__()[1]}"))
     source = dlpack.Relabelled(producer)
     array, nbytes = dlpack.imported(gpu.borrow, source)
-    form = array.form._replace(dtype=source.real_type(array.dtype))
-    gpu.require(form.dtype)
+    strided = array.strided._replace(dtype=source.real_type(array.dtype))
+    gpu.require(strided.dtype)
     storage = Storage(gpu, array.memory, nbytes, is_borrowed=True)
-    return stored(View(storage, gpu, form, array.offset, not source.was_read_only))
+    return stored(View(storage, gpu, strided, array.offset, not source.was_read_only))
 
 
 def view_of(x: Tensor) -> View:
@@ -168,9 +168,9 @@ def view_of(x: Tensor) -> View:
     if isinstance(x, Stored):
         return x._view
     array = x._array
-    memory, form = spanned_bytes(array), Strided.of(array)
+    memory, strided = spanned_bytes(array), Strided.of(array)
     storage = Storage(CPU, memory, memory.size, is_borrowed=True)
-    return View(storage, CPU, form, -form.span()[0], array.flags.writeable)
+    return View(storage, CPU, strided, -strided.span()[0], array.flags.writeable)
 
 
 def _root(x: Tensor) -> Array:

@@ -65,25 +65,25 @@ class Tensor:
         return frozenset([self.device])
 
     @property
-    def _form(self) -> Strided:
+    def _strided(self) -> Strided:
         return Strided.of(self._array)
 
     @property
     def strides(self) -> tuple[int, ...]:
         """The step along each axis, in elements."""
-        return self._form.strides
+        return self._strided.strides
 
     @property
     def order(self) -> str | None:
         """Whether the elements are dense in "C" or "F" order; None for any other arrangement."""
-        form, axes = self._form, tuple(range(self.ndim))
-        c, f = (Strided.dense(form.spec, order) for order in (axes, axes[::-1]))
-        if self.size <= 1 or form == c:
+        strided, axes = self._strided, tuple(range(self.ndim))
+        c, f = (Strided.dense(strided.spec, order) for order in (axes, axes[::-1]))
+        if self.size <= 1 or strided == c:
             return "C"
         # A single row or column is dense both ways, but its strides still say how it was made.
-        if form == f:
+        if strided == f:
             return "F"
-        strides = form.strides_in(0)
+        strides = strided.strides_in(0)
         return "C" if strides == c.strides_in(0) else "F" if strides == f.strides_in(0) else None
 
     @property
@@ -237,7 +237,7 @@ def read(value: Any) -> Array:
 
 
 def as_array(value: Any) -> Array:
-    """The same, of a supported type and in addressable form."""
+    """The same, of a supported type and addressable by kernels."""
     if isinstance(value, Tensor):
         return value._array
     array = value if type(value) is np.ndarray else memory.borrow(value)

@@ -187,12 +187,12 @@ def _are_one(first: Tensor, second: Tensor) -> bool:
 def _outlines(*tensors: Tensor) -> list[Array]:
     """Arrays that overlap just as the tensors do, wherever those are. Their values mean nothing."""
     starts = list(map(_address, tensors))
-    spans = [np.add(start, x._form.span()) for start, x in zip(starts, tensors, strict=True)]
+    spans = [np.add(start, x._strided.span()) for start, x in zip(starts, tensors, strict=True)]
     if max(low for low, _ in spans) >= min(high for _, high in spans):
         return [np.empty(1) for _ in tensors]
     base = np.min(spans)
     untouched = np.empty(np.max(spans) - base, np.uint8)
-    return [x._form.over(untouched, n - base) for n, x in zip(starts, tensors, strict=True)]
+    return [x._strided.over(untouched, n - base) for n, x in zip(starts, tensors, strict=True)]
 
 
 def _address(x: Tensor) -> int:

@@ -20,7 +20,7 @@ from strida.core.device import Device
 from strida.core.errors import blame
 from strida.pooling.options import attributes_of
 from strida.volumes.stores import Store
-from strida.volumes.streaming import Stream, run_tasks, workers
+from strida.volumes.streaming import Transfer, run_tasks, workers
 
 KINDS = "A .npy file, a Zarr array, a TIFF stack or a picture."
 SMALLEST_STREAMED_BYTES = 16 * 2**20
@@ -118,7 +118,7 @@ def pool(
     )
     with files.drafting(outputs, job.results, sources[0], layout) as sinks:
         if streams and job.results[0].size:
-            _stream(Stream.of(job, job.read_among(sources), sinks), scheduler)
+            _stream(Transfer.of(job, job.read_among(sources), sinks), scheduler)
         else:
             _in_memory(
                 functools.partial(getattr(sd, operator), layout=layout, **options),
@@ -130,10 +130,13 @@ def pool(
         print_line(f"{path}: {result.shape} {result.dtype} {layout}")
 
 
-def _stream(stream: Stream, scheduler: str | None) -> None:
+def _stream(transfer: Transfer, scheduler: str | None) -> None:
     with workers(scheduler) as executor:
         show_tasks(
-            "Pooling", stream.tasks, 0, run_tasks(executor, stream.run_task, range(stream.tasks))
+            "Pooling",
+            transfer.tasks,
+            0,
+            run_tasks(executor, transfer.run_task, range(transfer.tasks)),
         )
 
 

@@ -21,11 +21,11 @@ class DeviceArray(NamedTuple):
     strides: tuple[int, ...]
 
     @classmethod
-    def of(cls, memory: Any, offset: int, form: Strided) -> "DeviceArray":
-        return cls(memory, offset, form.shape, form.dtype, form.byte_strides)
+    def of(cls, memory: Any, offset: int, strided: Strided) -> "DeviceArray":
+        return cls(memory, offset, strided.shape, strided.dtype, strided.byte_strides)
 
     @property
-    def form(self) -> Strided:
+    def strided(self) -> Strided:
         size = self.dtype.itemsize
         return Strided(self.shape, self.dtype, tuple([step // size for step in self.strides]))
 
@@ -62,7 +62,7 @@ class Device(Protocol):
         """Roughly how many CPU cores it is worth on a launch of this many chunks."""
 
     def allocator(self, tensor: Strided) -> Callable[[], Any]:
-        """A function that returns a new, uninitialised array of this dense form."""
+        """A function that returns a new, uninitialised array with these dense strides."""
 
     def arena_allocator(self, nbytes: int) -> Callable[[], Any]:
         """The same for at least this many bytes, which only one run of a program uses."""

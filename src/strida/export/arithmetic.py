@@ -16,7 +16,7 @@ SAME = {
     "copy": "Identity", "cos": "Cos", "cosh": "Cosh", "det": "Det", "divide": "Div",
     "equal": "Equal", "erf": "Erf", "exp": "Exp", "floor": "Floor", "greater": "Greater",
     "greater_equal": "GreaterOrEqual", "less": "Less", "less_equal": "LessOrEqual", "log": "Log",
-    "logistic": "Sigmoid",
+    "sigmoid": "Sigmoid",
     "matmul": "MatMul", "maximum": "Max", "minimum": "Min", "multiply": "Mul", "negative": "Neg",
     "positive": "Identity", "pow": "Pow", "real": "Identity", "reciprocal": "Reciprocal",
     "round": "Round", "sign": "Sign", "sin": "Sin", "sinh": "Sinh", "sqrt": "Sqrt",

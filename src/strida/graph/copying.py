@@ -13,7 +13,7 @@ def copy_into(device: Device, destination: Any, source: Any) -> None:
     if device.is_host:
         destination[...] = source
     elif 0 not in destination.shape:
-        _copier(device, source.form, destination.form)((source, destination))
+        _copier(device, source.strided, destination.strided)((source, destination))
 
 
 @functools.lru_cache(1024)

@@ -59,9 +59,9 @@ class Compiled:
         self._executables: dict[tuple[Any, ...], Executable] = {}
 
     def for_dense_inputs(self) -> "Executable":
-        forms = (Strided.dense(x.spec, tuple(range(len(x.shape)))) for x in self.function.inputs)
+        dense = (Strided.dense(x.spec, tuple(range(len(x.shape)))) for x in self.function.inputs)
         return self._executable(
-            tuple(tuple(s * f.dtype.itemsize for s in f.strides) for f in forms)
+            tuple(tuple(s * f.dtype.itemsize for s in f.strides) for f in dense)
         )
 
     def for_inputs(self, arrays: Sequence[Any]) -> "Executable":
@@ -104,7 +104,7 @@ class Executable:
         self.steps, self._buffers = lowered.steps, lowered.buffers  # Buffers keep constants alive.
         self._results = slice(len(feeds), len(feeds) + len(lowered.results))
         own_bytes = _assign_memory(lowered, len(feeds))
-        self._allocators = [device.allocator(place.form) for place in lowered.results]
+        self._allocators = [device.allocator(place.strided) for place in lowered.results]
         self._allocators += [device.arena_allocator(own_bytes)] if own_bytes else []
         self._constants = _place_constants(lowered, device, len(feeds) + len(self._allocators))
 

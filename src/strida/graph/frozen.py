@@ -31,7 +31,7 @@ def is_frozen(array: Array) -> bool:
 
 
 def frozen_constant(array: Array, key: Any) -> Value | None:
-    """The one constant for this view of a frozen array. `key` holds its address and its form."""
+    """The one constant for this view of a frozen array. `key` says where it lies."""
     if not is_frozen(array):
         return None
     return _constants.get(key) or _constants.setdefault(key, constant(array.view()))

@@ -25,9 +25,9 @@ class HostStep:
         self.arena_bytes: int = max(sizes, default=0)
 
     def __call__(self, arrays: tuple[Any, ...]) -> None:
-        device, (op, forms, _, attributes) = self.device, self.step.problem
+        device, (op, read, _, attributes) = self.device, self.step.problem
         views = [_view(place, device, arrays) for place in self.step.places]
-        inputs, outputs = views[: len(forms)], views[len(forms) :]
+        inputs, outputs = views[: len(read)], views[len(read) :]
         with blame(op):
             if self.subgraphs:
                 results = run_reference(op, inputs, self.subgraphs)
@@ -40,8 +40,8 @@ class HostStep:
 
 def explain(step: Step, device: Device, arrays: tuple[Any, ...]) -> None:
     """Raise the error for a step whose kernel found its data at fault."""
-    op, forms, _, attributes = step.problem
-    inputs = [_readable(_view(p, device, arrays), device) for p in step.places[: len(forms)]]
+    op, read, _, attributes = step.problem
+    inputs = [_readable(_view(p, device, arrays), device) for p in step.places[: len(read)]]
     with blame(op):
         explain_failure(op, inputs, attributes)
 
@@ -53,17 +53,19 @@ def _readable(view: Any, device: Device) -> Array:
 
 
 def _view(place: Place, device: Device, arrays: tuple[Any, ...]) -> Any:
-    (array, offset), form = place.binding, place.form
-    if 0 in form.shape:
-        return device.allocator(form)()
+    (array, offset), strided = place.binding, place.strided
+    if 0 in strided.shape:
+        return device.allocator(strided)()
     if not device.is_host:
-        return DeviceArray.of(arrays[array].memory, arrays[array].offset + offset, form)
+        return DeviceArray.of(arrays[array].memory, arrays[array].offset + offset, strided)
     owner = place.buffer.value if array == NO_ARRAY else arrays[array]
     interface = {
         "version": 3,
         "data": (offset + (0 if array == NO_ARRAY else arrays[array].ctypes.data), False),
-        "shape": form.shape,
-        "strides": form.byte_strides,
-        "typestr": f"|V{form.dtype.itemsize}",
+        "shape": strided.shape,
+        "strides": strided.byte_strides,
+        "typestr": f"|V{strided.dtype.itemsize}",
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(form.dtype)
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(
+        strided.dtype
+    )

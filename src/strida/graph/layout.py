@@ -25,24 +25,24 @@ class Buffer:
 class Place(NamedTuple):
     buffer: Buffer
     offset: int  # In elements.
-    form: Strided
+    strided: Strided
 
     @property
     def binding(self) -> tuple[int, int]:
-        return self.buffer.array, self.buffer.start + self.offset * self.form.dtype.itemsize
+        return self.buffer.array, self.buffer.start + self.offset * self.strided.dtype.itemsize
 
     def viewed(self, op: str, shape: Shape, options: tuple[Any, ...]) -> "Place | None":
         """None for a reshape that these strides do not allow."""
-        offset, strides = VIEWS[op](self.form, shape, *options)
+        offset, strides = VIEWS[op](self.strided, shape, *options)
         if strides is None:
             return None
-        return Place(self.buffer, self.offset + offset, Strided(shape, self.form.dtype, strides))
+        return Place(self.buffer, self.offset + offset, Strided(shape, self.strided.dtype, strides))
 
     def fills_buffer(self) -> bool:
-        form = self.form
-        dense = Strided.dense(form.spec, form.memory_order())
-        is_dense = dense.strides_in(0) == form.strides_in(0)
-        return is_dense and not self.offset and form.spec.nbytes == self.buffer.nbytes
+        strided = self.strided
+        dense = Strided.dense(strided.spec, strided.memory_order())
+        is_dense = dense.strides_in(0) == strided.strides_in(0)
+        return is_dense and not self.offset and strided.spec.nbytes == self.buffer.nbytes
 
 
 Moved = tuple[int, tuple[int, ...] | None]

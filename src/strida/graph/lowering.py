@@ -63,8 +63,8 @@ class Lowering:
         self.buffers: list[Buffer] = []
         self.places: dict[Value, Place] = {}
         self.constants: dict[Value, Place] = {}
-        for position, (value, form) in enumerate(zip(function.inputs, feeds, strict=True)):
-            self.places[value] = Place(Buffer(INPUT), 0, form)
+        for position, (value, strided) in enumerate(zip(function.inputs, feeds, strict=True)):
+            self.places[value] = Place(Buffer(INPUT), 0, strided)
             self.places[value].buffer.array = position
         self._wholes, self._returned = _wholes_by_part(function), frozenset(function.outputs)
         for node in function.nodes:
@@ -104,8 +104,8 @@ class Lowering:
         shape = node.outputs[0].shape
         if view := source.viewed(node.op, shape, node.attributes):
             return view
-        result = self._new(node.outputs[0].spec, order_after_reshape(source.form, shape))
-        destination = result.viewed("reshape", source.form.shape, ())
+        result = self._new(node.outputs[0].spec, order_after_reshape(source.strided, shape))
+        destination = result.viewed("reshape", source.strided.shape, ())
         assert destination is not None
         self._copy(source, destination)
         return result
@@ -136,7 +136,7 @@ class Lowering:
     def _is_linear(self, node: Node, inputs: Sequence[Place]) -> bool:
         if node.op != "matmul" or inputs[1].buffer.kind != CONSTANT or _is_complex(node):
             return False
-        left, right = inputs[0].form, inputs[1].form
+        left, right = inputs[0].strided, inputs[1].strided
         is_plain = len(left.shape) <= 4 and len(right.shape) == 2 and not is_half(left.dtype)
         return is_plain and self.device.has_kernel("linear")
 
@@ -171,7 +171,7 @@ class Lowering:
         if constant is None:
             packed = self._new(spec)
             self._append(
-                Problem("pack", (place.form,), (packed.form,), ()), [place, packed], [launch]
+                Problem("pack", (place.strided,), (packed.strided,), ()), [place, packed], [launch]
             )
             return packed
         key = (launch.generator, launch.form, launch.chunks, *launch.sizes.values(), place.offset)
@@ -188,7 +188,7 @@ class Lowering:
         has_kernel: bool,
     ) -> bool:
         """False if the device declines a fused node."""
-        read, written = (tuple([place.form for place in each]) for each in (inputs, outputs))
+        read, written = (tuple([place.strided for place in each]) for each in (inputs, outputs))
         problem, places = Problem(op, read, written, attributes), [*inputs, *outputs]
         launches = self.plan(problem) if has_kernel else None
         if has_kernel and launches is None:
@@ -211,7 +211,7 @@ class Lowering:
         self.steps.append(Step(problem, tuple(places), launches))
 
     def _copy(self, source: Place, destination: Place) -> None:
-        shape, dtype = destination.form.spec
+        shape, dtype = destination.strided.spec
         if dtype.kind == "c":
             self._add("copy", [source], [destination], ("C",), has_kernel=False)
         elif 0 not in shape:
@@ -220,7 +220,7 @@ class Lowering:
             self._add("loop", [source], [destination], Loop(expression, shape), has_kernel=True)
 
     def _copied(self, source: Place, order: Sequence[int] | None = None) -> Place:
-        copy = self._new(source.form.spec, order or source.form.memory_order())
+        copy = self._new(source.strided.spec, order or source.strided.memory_order())
         self._copy(source, copy)
         return copy
 
@@ -241,7 +241,7 @@ class Lowering:
         (values,), (_, view, options) = node.inputs, node.attributes
         source, spec = self._place(values), node.outputs[0].spec
         result = self._zeros(
-            spec, source.form.memory_order() if len(values.shape) == spec.ndim else None
+            spec, source.strided.memory_order() if len(values.shape) == spec.ndim else None
         )
         if 0 not in values.shape:
             shape = ops.get(view).infer([spec], options)[0].shape
@@ -254,7 +254,7 @@ class Lowering:
         if _interleaves(node):
             return self._joined(node)
         result = self._zeros(node.outputs[0].spec)
-        dtype = result.form.dtype
+        dtype = result.strided.dtype
         expression = Expression((dtype, dtype), (Term("add", (0, 1), dtype),), (2,))
         for value, key in zip(node.inputs, node.attributes[1], strict=True):
             if 0 not in value.shape and (part := result.viewed("index", value.shape, (key,))):
@@ -326,10 +326,12 @@ def _is_complex(node: Node) -> bool:
 
 
 def _largest(places: Sequence[Place]) -> Strided:
-    def stored(form: Strided) -> int:
-        return math.prod([n for n, stride in zip(form.shape, form.strides, strict=True) if stride])
+    def stored(strided: Strided) -> int:
+        return math.prod(
+            [n for n, stride in zip(strided.shape, strided.strides, strict=True) if stride]
+        )
 
-    return max([place.form for place in places], key=stored)
+    return max([place.strided for place in places], key=stored)
 
 
 def _order_of_results(node: Node, inputs: Sequence[Place]) -> Sequence[int] | None:
@@ -343,12 +345,16 @@ def _order_of_results(node: Node, inputs: Sequence[Place]) -> Sequence[int] | No
         or (node.op == "gather" and ndim != len(node.inputs[0].shape))
     ):
         return None
-    leading = _largest(inputs) if node.op == "loop" else inputs[0].form
+    leading = _largest(inputs) if node.op == "loop" else inputs[0].strided
     return leading.with_rank(ndim).memory_order()
 
 
 def _order_of_updated_input(loop: Node, inputs: Sequence[Place]) -> Sequence[int] | None:
     """A result such as a weight is fed in again, and with other strides would need a new plan."""
-    fed = [place.form for place in inputs if place.buffer.kind == INPUT]
-    whole = [form for form in fed if form.shape == loop.outputs[0].shape and not form.is_broadcast]
+    fed = [place.strided for place in inputs if place.buffer.kind == INPUT]
+    whole = [
+        strided
+        for strided in fed
+        if strided.shape == loop.outputs[0].shape and not strided.is_broadcast
+    ]
     return whole[0].memory_order() if whole else None

@@ -97,9 +97,9 @@ def estimate_ms(executable: Executable) -> float:
     return total
 
 
-def _stored_bytes(form: Strided) -> int:
-    sizes = [size for size, stride in zip(form.shape, form.strides, strict=True) if stride]
-    return math.prod(sizes) * form.dtype.itemsize
+def _stored_bytes(strided: Strided) -> int:
+    sizes = [size for size, stride in zip(strided.shape, strided.strides, strict=True) if stride]
+    return math.prod(sizes) * strided.dtype.itemsize
 
 
 def _bytes(problem: Problem) -> int:

@@ -85,9 +85,11 @@ class Tuner:
         )
 
 
-def _stand_in(form: Strided) -> Array:
+def _stand_in(strided: Strided) -> Array:
     """An array of ones with these strides, which starts on a cache line as pooled arrays do."""
-    low, high = form.span()
+    low, high = strided.span()
     # With at least one axis, so that a device does not take it for a number that it may share.
-    memory = np.ones((high - low + 64) // form.dtype.itemsize + 1, form.dtype).view(BYTE)
-    return form.with_rank(max(len(form.shape), 1)).over(memory, -memory.ctypes.data % 64 - low)
+    memory = np.ones((high - low + 64) // strided.dtype.itemsize + 1, strided.dtype).view(BYTE)
+    return strided.with_rank(max(len(strided.shape), 1)).over(
+        memory, -memory.ctypes.data % 64 - low
+    )

@@ -1,4 +1,4 @@
-"""The one calling form: `status = kernel(arguments, first_chunk, last_chunk)`.
+"""The one calling convention: `status = kernel(arguments, first_chunk, last_chunk)`.
 
 The kernel does chunks `first_chunk` up to, but not including, `last_chunk`, and returns zero
 unless its data is at fault. `arguments` holds three addresses: scratch memory that is the

@@ -173,7 +173,7 @@ def erf(x: Value) -> Value:
     return copysign(where(size < 1, near, 1 - multiply_add(scale, q, scale)), x)
 
 
-def logistic(x: Value) -> Value:
+def sigmoid(x: Value) -> Value:
     """1 / (1 + exp(-x)). What would be subnormal is zero."""
     form = format_of(x)
     limit = math.floor((form.exponent_bias - 1) * LN2)

@@ -247,7 +247,7 @@ FOR_FLOATS: dict[str, Rule] = {
     **{name: _library(name) for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh")},
     **{name: _library(name) for name in ("atan2", "nextafter")},
     **{name: getattr(maths, name) for name in ("copysign", "erf", "exp", "expm1", "tanh")},
-    **{name: getattr(maths, name) for name in ("log", "log1p", "log2", "logistic", "normal_cdf")},
+    **{name: getattr(maths, name) for name in ("log", "log1p", "log2", "sigmoid", "normal_cdf")},
     "ceil": lambda x: rounded(x, "ceil"),
     "cos": _sine("cos", 1),
     "cosh": _widened(lambda x: (maths.exp(x) + 1 / maths.exp(x)) * 0.5, "cosh"),
@@ -296,6 +296,6 @@ COSTS = {
     **dict.fromkeys(FOR_FLOATS.keys() - FOR_ALL.keys(), 200),
     **dict.fromkeys(["copysign", "sign", "signbit"], 2),
     **dict.fromkeys(["divide", "reciprocal", "sqrt"], 8),
-    **dict.fromkeys(["exp", "expm1", "log", "log2", "logistic", "normal_cdf", "tanh"], 22),
+    **dict.fromkeys(["exp", "expm1", "log", "log2", "sigmoid", "normal_cdf", "tanh"], 22),
     **dict.fromkeys(["cos", "erf", "hypot", "log1p", "log10", "logaddexp", "sin"], 40),
 }

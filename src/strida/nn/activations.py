@@ -24,7 +24,7 @@ def relu(x: Any) -> Tensor:
 
 @compiled("x")
 def sigmoid(x: Any) -> Tensor:
-    return rounded_like(emit("logistic", [floating(x)], ()), x)
+    return rounded_like(emit("sigmoid", [floating(x)], ()), x)
 
 
 @compiled("x")
@@ -35,7 +35,7 @@ def gelu(x: Any, *, approximate: str = "none") -> Tensor:
     if approximate == "none":
         return rounded_like(wide * emit("normal_cdf", [wide], ()), x)
     inner = wide * (1 + 0.044715 * wide * wide) * math.sqrt(8 / math.pi)
-    return rounded_like(wide * emit("logistic", [inner], ()), x)
+    return rounded_like(wide * emit("sigmoid", [inner], ()), x)
 
 
 def _shifted(x: Tensor, axis: Any) -> Tensor:

@@ -107,7 +107,7 @@ class InferenceSession:
 
 def _as_numpy(y: Tensor, taken: list[Array]) -> Array:
     """Dense, writable, and apart from the arrays in `taken`, which it joins."""
-    if y.size >= SMALLEST_REARRANGED and not y._form.is_row_major:
+    if y.size >= SMALLEST_REARRANGED and not y._strided.is_row_major:
         y = _flattened(y).reshape(y.shape)
     array = np.asarray(y if type(y) is Tensor else y.to_device(CPU))
     is_own = array.flags.writeable and not any(np.may_share_memory(array, x) for x in taken)

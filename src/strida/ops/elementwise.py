@@ -263,7 +263,7 @@ def _erf(x: Any) -> Any:
     return np.asarray(values, np.float64).astype(dtypes.inexact(x.dtype))
 
 
-def _logistic(x: Any) -> Any:
+def _sigmoid(x: Any) -> Any:
     wide = np.asarray(x).astype(np.float64, casting="same_kind")
     return np.asarray(np.exp(-np.logaddexp(0, -wide))).astype(dtypes.inexact(np.asarray(x).dtype))
 
@@ -286,9 +286,9 @@ def _narrow(x: Array, dtype: DType) -> Array:
 OPERATORS["erf"] = define_elementwise(
     "erf", "The error function", _erf,
     lambda f, dy, x: dy * f.exp(-x * x) * (2 / math.sqrt(math.pi)), in_numpy=False)
-OPERATORS["logistic"] = define_elementwise(
-    "logistic", "1 / (1 + exp(-x))", _logistic,
-    lambda f, dy, x, y: dy * y * f.logistic(-x))
+OPERATORS["sigmoid"] = define_elementwise(
+    "sigmoid", "1 / (1 + exp(-x))", _sigmoid,
+    lambda f, dy, x, y: dy * y * f.sigmoid(-x))
 OPERATORS["normal_cdf"] = define_elementwise(
     "normal_cdf", "The normal distribution's function", _normal_cdf,
     lambda f, dy, x: dy * f.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))
@@ -315,6 +315,6 @@ def operand_types(name: str, *given: Any) -> tuple[DType, ...]:
     if name == "where":
         return (dtypes.BOOL, *[dtypes.promoted(*samples[1:])] * 2)
     dtype = dtypes.promoted(*samples)
-    return (dtypes.inexact(dtype) if name in ("erf", "logistic", "normal_cdf") else dtype,) * len(
+    return (dtypes.inexact(dtype) if name in ("erf", "sigmoid", "normal_cdf") else dtype,) * len(
         given
     )

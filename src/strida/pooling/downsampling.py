@@ -30,6 +30,7 @@ __all__ = ["downsample"]
 
 REDUCERS = {"mean": "avg", "max": "max", "min": "min", "median": "median", "mode": "mode"}
 MOST_AXES_IN_A_LAYOUT = MOST_POOLED_AXES + 2
+REMEMBERED_SHAPES = 256
 
 
 class _Library(NamedTuple):
@@ -38,6 +39,9 @@ class _Library(NamedTuple):
     pool: Callable[[str, Sequence[Any], Pooling], Any]
     permute: Callable[..., Any]
     concat: Callable[..., Any]
+
+
+_TENSORS = _Library(emit, permute_dims, concat)
 
 
 class Downsampling(NamedTuple):
@@ -79,14 +83,19 @@ def _reduced(library: _Library, how: Downsampling, x: Any, factors: Shape) -> An
         return _with_two_axes_joined(library, how, x, factors, *shrunk[:2])
     if not 1 <= x.ndim <= MOST_AXES_IN_A_LAYOUT:
         return _with_other_axes_joined(library, how, x, factors, shrunk)
+    return library.pool(f"{how.reducer}_pool", [x], _as_pooling(how, factors))
+
+
+@functools.lru_cache(REMEMBERED_SHAPES)
+def _as_pooling(how: Downsampling, factors: Shape) -> Pooling:
+    shrunk = [axis for axis, factor in enumerate(factors) if factor > 1]
     # A layout has room for only two axes that are not pooled. More get a window of one cell.
-    others = shapes.other_axes(shrunk, x.ndim)
+    others = shapes.other_axes(shrunk, len(factors))
     spare = max(len(others) - 2, not shrunk)
     pooled = sorted([*shrunk, *others[:spare]])
     letters = {True: iter("DHW"), False: iter("NC")}
-    layout = "".join(next(letters[axis in pooled]) for axis in range(x.ndim))
-    pooling = how.pooling(tuple(factors[axis] for axis in pooled), layout)
-    return library.pool(f"{how.reducer}_pool", [x], pooling)
+    layout = "".join(next(letters[axis in pooled]) for axis in range(len(factors)))
+    return how.pooling(tuple(factors[axis] for axis in pooled), layout)
 
 
 def _with_other_axes_joined(
@@ -124,6 +133,9 @@ def _with_two_axes_joined(
     return library.concat(parts, axis=first)
 
 
+_job = functools.lru_cache(REMEMBERED_SHAPES)(Downsampling.job)
+
+
 @composite
 def downsample(
     x: Any,
@@ -145,9 +157,9 @@ def downsample(
     x, each = x if lazy.is_lazy(x) else as_tensor(x), sizes(factors, "factors")
     if not isinstance(each, tuple) or len(each) != x.ndim:
         raise ShapeError(f"factors {factors} must have one int for each axis of shape {x.shape}")
-    job = how.job(lazy.spec_of(x), each)
+    job = _job(how, lazy.spec_of(x), each)
     if lazy.is_lazy(x):
         return lazy.run_lazily(job, [x], x)[0]
     if not x.size:
         return x.reshape(job.shape).copy()
-    return _reduced(_Library(emit, permute_dims, concat), how, x, each)
+    return _reduced(_TENSORS, how, x, each)

@@ -55,7 +55,7 @@ class Pool(torch.autograd.Function):  # type: ignore[misc]
         pooling = with_tags([Spec(tuple(x.shape), dtypes.FLOAT32)], pooling)
         y, *tags = run(name, [x], pooling)
         ctx.save_for_backward(*([x, *tags] if pooling.selects else []))
-        ctx.form = x.shape, x.stride()
+        ctx.shape_and_strides = x.shape, x.stride()
         ctx.name, ctx.original = f"{name}_grad", original
         ctx.pooling = pooling._replace(return_indices=False, input_shape=tuple(x.shape))
         return y
@@ -63,7 +63,7 @@ class Pool(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
         # An average's gradient needs only the shape of x, and its order in memory.
-        saved = ctx.saved_tensors or [torch.empty_strided(*ctx.form, dtype=dy.dtype)]
+        saved = ctx.saved_tensors or [torch.empty_strided(*ctx.shape_and_strides, dtype=dy.dtype)]
         is_tracked = torch.is_grad_enabled()  # For a gradient of this gradient.
         if is_plain(dy) and not is_tracked:
             (dx,) = run(ctx.name, [saved[-1], dy], ctx.pooling)

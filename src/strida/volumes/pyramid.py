@@ -25,7 +25,7 @@ from strida.pooling.downsampling import Downsampling
 from strida.volumes import ome_zarr
 from strida.volumes.ome_zarr import DOCUMENT, Image, read_json, write_json
 from strida.volumes.stores import from_extra
-from strida.volumes.streaming import Stream, run_tasks
+from strida.volumes.streaming import Transfer, run_tasks
 from strida.volumes.zarr_arrays import ZarrArray
 
 DRAFT, PLAN, COMPLETE = ".strida-pyramid", "plan.json", "complete"
@@ -140,17 +140,17 @@ def _build(root: Path, level: Level, marks: Path, executor: Executor, progress: 
     sink = ome_zarr.create_like(drafts / level.path, source, level.shape)
     if not sink.spec.size:
         return
-    stream = Stream.of(level.how.job(source.spec, level.factors), [source], [sink])
+    transfer = Transfer.of(level.how.job(source.spec, level.factors), [source], [sink])
     # Marks count only for the same division into tasks, which another version may not have.
-    marks = (marks / f"{stream.tasks} of {stream.unit}").resolve()
+    marks = (marks / f"{transfer.tasks} of {transfer.unit}").resolve()
     marks.mkdir(parents=True, exist_ok=True)
-    left = [number for number in range(stream.tasks) if not (marks / str(number)).exists()]
-    running = run_tasks(executor, functools.partial(_run_and_mark, stream, marks), left)
-    progress(f"Level {level.path}", stream.tasks, stream.tasks - len(left), running)
+    left = [number for number in range(transfer.tasks) if not (marks / str(number)).exists()]
+    running = run_tasks(executor, functools.partial(_run_and_mark, transfer, marks), left)
+    progress(f"Level {level.path}", transfer.tasks, transfer.tasks - len(left), running)
 
 
-def _run_and_mark(stream: Stream, marks: Path, number: int) -> None:
-    stream.run_task(number)
+def _run_and_mark(transfer: Transfer, marks: Path, number: int) -> None:
+    transfer.run_task(number)
     (marks / str(number)).touch()
 
 

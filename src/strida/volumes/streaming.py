@@ -29,7 +29,9 @@ OVERLAPPING_PIECE_BYTES, WINDOWS_PER_PIECE = 64 * 2**20, 4
 CONNECT_SECONDS = 10
 
 
-class Stream(NamedTuple):
+class Transfer(NamedTuple):
+    """A job between files. A task writes one unit, and computes it piece by piece."""
+
     job: Job
     sources: Sequence[Store]
     sinks: Sequence[Store]
@@ -38,7 +40,7 @@ class Stream(NamedTuple):
     tasks: int
 
     @classmethod
-    def of(cls, job: Job, sources: Sequence[Store], sinks: Sequence[Store]) -> "Stream":
+    def of(cls, job: Job, sources: Sequence[Store], sinks: Sequence[Store]) -> "Transfer":
         def read_bytes(shape: Shape) -> int:
             boxes = job.boxes_read(tuple((0, size) for size in shape))
             return sum(

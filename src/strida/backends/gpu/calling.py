@@ -1,4 +1,4 @@
-"""The calling form on GPUs: a pointer for each buffer, and then one table of numbers.
+"""The calling convention on GPUs: a pointer for each buffer, and then one table of numbers.
 
 A *chunk* is a block of threads. The table has each buffer's offset in bytes, since an OpenCL
 buffer has no address to add it to, and then the sizes.

@@ -14,7 +14,7 @@ from strida.kernel.evaluation import Evaluation
 from strida.kernel.memory import Variable
 from strida.kernel.types import Type
 from strida.kernel.values import Value, constant, multiply_add
-from strida.kernel.window.axis import Axis, AxisForm
+from strida.kernel.window.axis import AxisForm, WindowAxis
 from strida.ops.convolution import Convolution
 from strida.ops.expression import Expression, as_fused
 
@@ -84,7 +84,7 @@ def _sum_of_products(
     with ExitStack() as loops:
         for number, dilation in enumerate(form.dilations, 2):
             sliding = AxisForm("sliding", None, None, dilation, clipped=True)
-            axis = Axis(sliding, lambda field, n=number: arguments.size(f"{n}.{field}"))  # type: ignore[misc]
+            axis = WindowAxis(sliding, lambda field, n=number: arguments.size(f"{n}.{field}"))  # type: ignore[misc]
             taps = axis.taps(at[number])
             place = taps.first + loops.enter_context(loop(0, taps.length)) * dilation
             cell = cell.moved(f"axis {number}", place)

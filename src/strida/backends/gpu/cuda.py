@@ -101,10 +101,10 @@ class CudaDevice(GpuDevice):
         """CuPy hands the producer the current stream, which then waits for the producer's work."""
         with self.current():
             array = cupy.from_dlpack(producer)
-            form = Strided.of(array)
-            low, high = aligned_span(form, array.data.ptr)
+            strided = Strided.of(array)
+            low, high = aligned_span(strided, array.data.ptr)
             memory = cupy.ndarray((high - low,), np.uint8, memptr=array.data + low)
-        return DeviceArray.of(memory, -low, form), high - low
+        return DeviceArray.of(memory, -low, strided), high - low
 
     def address_of(self, memory: Any) -> int:
         return int(memory.data.ptr)

@@ -114,17 +114,17 @@ class GpuDevice(ABC):
 
     def from_host(self, array: Array) -> DeviceArray:
         self.require(array.dtype)
-        form = Strided.of(array)
+        strided = Strided.of(array)
         if not array.shape:
-            return DeviceArray.of(self._number(array.tobytes()), 0, form)
+            return DeviceArray.of(self._number(array.tobytes()), 0, strided)
         data = spanned_bytes(array)
         self.upload(memory := self.allocate(data.size), 0, data)
-        return DeviceArray.of(memory, -form.span()[0], form)
+        return DeviceArray.of(memory, -strided.span()[0], strided)
 
     def to_host(self, array: DeviceArray) -> Array:
-        low, high = array.form.span()
+        low, high = array.strided.span()
         self.download(array.memory, array.offset + low, data := np.empty(high - low, np.uint8))
-        return array.form.over(data, -low)
+        return array.strided.over(data, -low)
 
     def is_set(self, status: Any) -> bool:
         self._read(status, 0, word := np.empty(4, np.uint8))
@@ -171,9 +171,9 @@ class GpuDevice(ABC):
             return self._kernels[key]
 
 
-def aligned_span(form: Strided, address: int) -> tuple[int, int]:
+def aligned_span(strided: Strided, address: int) -> tuple[int, int]:
     """An array's span, from an earlier start: kernels count on all memory starting on a vector."""
-    low, high = form.span()
+    low, high = strided.span()
     return low - (address + low) % WIDEST_ACCESS, high
 
 

@@ -25,13 +25,13 @@ LIBRARY = {"abs": "fabs", "multiply_add": "fma"} | {
 POINTER_BYTES = 8
 
 
-class Source(NamedTuple):
+class Printed(NamedTuple):
     text: str
     uses_float64: bool
     has_table_in_memory: bool  # Because it is too large for a parameter.
 
 
-def print_kernel(built: Built, dialect: Dialect, is_aligned: bool) -> Source:
+def print_kernel(built: Built, dialect: Dialect, is_aligned: bool) -> Printed:
     """Unless `is_aligned`, vectors in buffers are moved one lane at a time."""
     printer = _Printer(dialect, is_aligned)
     (function,) = built.module.functions.values()
@@ -51,7 +51,7 @@ def print_kernel(built: Built, dialect: Dialect, is_aligned: bool) -> Source:
         *printer.lines,
         "}\n",
     ]
-    return Source("\n".join(lines), any("f64" in line for line in printer.lines), is_in_memory)
+    return Printed("\n".join(lines), any("f64" in line for line in printer.lines), is_in_memory)
 
 
 def table_length(sizes: int) -> int:

@@ -9,7 +9,7 @@ from strida.backends.gpu.streams import Stream, StreamForm
 from strida.kernel.axes import Position
 from strida.kernel.types import Type
 from strida.kernel.values import Value, constant
-from strida.kernel.window.axis import Axis, AxisForm
+from strida.kernel.window.axis import AxisForm, WindowAxis
 from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import Counts
 
@@ -48,8 +48,8 @@ def largest_index(nest: Nest) -> int:
 
 class Space:
     def __init__(self, arguments: GpuArguments, grid: Grid) -> None:
-        def axis(name: str, form: AxisForm) -> Axis:
-            return Axis(form, lambda field: arguments.size(f"{name}.{field}"))
+        def axis(name: str, form: AxisForm) -> WindowAxis:
+            return WindowAxis(form, lambda field: arguments.size(f"{name}.{field}"))
 
         self.arguments, self.grid = arguments, grid
         self.axes = Six(*map(axis, Six._fields, grid.axes))

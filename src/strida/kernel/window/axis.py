@@ -84,7 +84,7 @@ def nearest(cell: Value, low: Index, high: Index) -> Tap:
     return Tap(real, real == cell)
 
 
-class Axis:
+class WindowAxis:
     def __init__(self, form: AxisForm, size_of: Callable[[str], Value]) -> None:
         def field(name: str, fixed: int | None) -> Value:
             return size_of(name) if fixed is None else constant(fixed)

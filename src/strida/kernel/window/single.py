@@ -8,7 +8,7 @@ from strida.kernel.control import loop, when
 from strida.kernel.memory import Variable
 from strida.kernel.types import Type
 from strida.kernel.values import TRUE, Value, constant, minimum
-from strida.kernel.window.axis import Axis
+from strida.kernel.window.axis import WindowAxis
 from strida.kernel.window.extremes import holds
 from strida.kernel.window.nest import Six
 from strida.kernel.window.reducer import is_present
@@ -21,7 +21,7 @@ def counts(value: Value, nodata: Number | None) -> Value:
 
 
 @contextmanager
-def each_tap(axes: Six[Axis], window: Six[Value]) -> Iterator[Six[Value]]:
+def each_tap(axes: Six[WindowAxis], window: Six[Value]) -> Iterator[Six[Value]]:
     """Loop over a window's real cells."""
     d, h, w = axes.d.taps(window.d), axes.h.taps(window.h), axes.w.taps(window.w)
     with loop(0, d.length) as i, loop(0, h.length) as j, loop(0, w.length) as k:
@@ -31,7 +31,7 @@ def each_tap(axes: Six[Axis], window: Six[Value]) -> Iterator[Six[Value]]:
 
 
 def median_gradient(
-    axes: Six[Axis],
+    axes: Six[WindowAxis],
     cell: Six[Value],
     index: Load,
     arrays: tuple[Load, Load, Load],

@@ -9,16 +9,24 @@ import math
 from typing import NamedTuple
 
 from strida.backends.cpu.contract import packing, tile
+from strida.backends.cpu.contract.corners import (
+    LINES,
+    TABLE_LANES,
+    Corners,
+    distance,
+    each_pixel,
+    pixel_sizes,
+)
 from strida.backends.cpu.contract.epilogue import Epilogue, EpilogueForm
 from strida.backends.cpu.contract.layer import SPATIAL, Layer
 from strida.backends.cpu.contract.tile import Runs, TileForm
 from strida.backends.cpu.target import Target, usable_cores
 from strida.core.rounding import ceil_div, round_up
-from strida.kernel.axes import Cut, Position, axes_of, describe, each_position, take_piece
+from strida.kernel.axes import Cut, Position, axes_of, describe, take_piece
 from strida.kernel.calling import Arguments, Launch
 from strida.kernel.control import loop, when
 from strida.kernel.memory import Pointer, subnormals_as_zero
-from strida.kernel.types import INT64, UINT64
+from strida.kernel.types import INT64
 from strida.kernel.values import Value, constant, minimum, where
 
 FEWEST_CHANNELS_IN_A_RUN = 16
@@ -26,7 +34,6 @@ WANTED_CHUNKS, FEW_CHUNKS_PER_CORE, FEWEST_PIXELS = 32, 8, 24
 SMALLEST_CHUNK = 2**19  # In products.
 # A chunk with little work for each pixel takes more of them, up to these limits.
 SMALLEST_PIXEL_RUN, MOST_PIXELS = 2**18, 384
-TABLE_LANES = 8
 MOST_TABLE_ENTRIES = 2**14
 
 
@@ -57,14 +64,12 @@ def plan(layer: Layer, choice: Choice) -> list[Launch]:
     depth = Cut.evenly(length, deepest, tile.UNROLL)
     sizes |= pixels.sizes("pixels") | panels.sizes("panels") | depth.sizes("length")
     sizes |= Cut.evenly(runs, deepest // length).sizes("runs")
-    sizes |= {"table pitch": pixels.piece + 2 * TABLE_LANES}
-    for number, size in enumerate((layer.batch, *(windows.outputs for windows in layer.windows))):
-        sizes[f"pixel {number}"] = size
+    sizes |= {"table pitch": pixels.piece + 2 * TABLE_LANES} | pixel_sizes(layer)
     shape = (layer.batch, 1, *(windows.outputs for windows in layer.windows))
     results = [x._replace(strides=(0,) * 5) for x in layer.arrays[:2]] + list(layer.arrays[2:])
     axes = axes_of(shape, results, range(5))
     rank = describe(sizes, "result", axes, len(results), fewest=1)
-    words = (runs + 4) * sizes["table pitch"] + length
+    words = (runs + LINES) * sizes["table pitch"] + length
     cells = (pixels.piece + tile.MOST_ROWS) * form.width + length + layer.lanes
     launch = Launch(
         generate,
@@ -107,9 +112,9 @@ class _Chunk:
         self.count, self.pitch = stop - self.first, self.size("table pitch")
         self.totals = arguments.scratch.to(element)
         self.zeros = self.totals + (self.size("pixels piece") + tile.MOST_ROWS) * form.tile.width
-        # For each pixel, its window's address and where that starts along d, h and w.
-        self.corners = (self.zeros + (self.size("length") + form.tile.lanes)).to(INT64)
-        self.table = self.corners + 4 * self.pitch
+        addresses = (self.zeros + (self.size("length") + form.tile.lanes)).to(INT64)
+        self.corners = Corners(arguments, addresses, self.pitch, form.is_clipped)
+        self.table = addresses + LINES * self.pitch
         self.offsets = self.table + self.size("runs") * self.pitch
 
     def emit(self) -> None:
@@ -119,27 +124,12 @@ class _Chunk:
             self._multiply(panel)
 
     def _find_corners(self) -> None:
-        size, form = self.size, self.form
-        x = self.arguments.buffer(0, form.tile.element)
-        x += self.group * size("inputs") * size("inner stride 0")
-        pixels = each_position(
-            Position(self.arguments), "pixel", 4, self.first, self.first + self.count
-        )
-        with pixels as (position, pixel):
-            at = dict(position.coordinates)
-            corner, own = (
-                x + at["pixel 0"] * size("n stride 0"),
-                self.corners + (pixel - self.first),
-            )
-            for number, axis in enumerate(SPATIAL, 1):
-                start = at[f"pixel {number}"] * size(f"{axis}.stride") - size(f"{axis}.before")
-                corner += start * size(f"{axis} stride 0")
-                if form.is_clipped:
-                    own[number * self.pitch] = start
-            own.store(corner.address.to(INT64))
-        for number in range(4 if form.is_clipped else 1):  # A tile may take one pixel too many.
-            line = self.corners + number * self.pitch
-            line[self.count] = line[self.count - 1]
+        x = self.arguments.buffer(0, self.form.tile.element)
+        x += self.group * self.size("inputs") * self.size("inner stride 0")
+        with each_pixel(self.arguments, self.first, self.count) as (entry, image, cell):
+            corner = x + self.corners.locate(entry, image, cell)
+            self.corners.table[entry] = corner.address.to(INT64)
+        self.corners.repeat_last(self.count)  # A tile may take one pixel too many.
 
     def _list_taps(self) -> None:
         size, form = self.size, self.form
@@ -152,8 +142,7 @@ class _Chunk:
                 steps = [
                     n * size(f"{axis}.dilation") for n, axis in zip((d, h, w), SPATIAL, strict=True)
                 ]
-                pairs = zip(steps, SPATIAL, strict=True)
-                offset = sum((step * size(f"{axis} stride 0") for step, axis in pairs), constant(0))
+                offset = distance(self.arguments, 0, steps)
                 if form.is_listed:
                     with loop(0, size("inputs")) as channel:
                         place = self.offsets + (tap * size("inputs") + channel)
@@ -162,24 +151,17 @@ class _Chunk:
                     self._list_addresses(tap, offset, steps)
 
     def _list_addresses(self, tap: Value, offset: Value, steps: list[Value]) -> None:
-        with loop(0, self.count + 1, TABLE_LANES) as pixel:
-            addresses = (self.corners + pixel).load(
-                TABLE_LANES
-            ) + offset * self.form.tile.element.bytes
-            for number, axis in enumerate(SPATIAL if self.form.is_clipped else (), 1):
-                cells = (self.corners + number * self.pitch + pixel).load(TABLE_LANES) + steps[
-                    number - 1
-                ]
-                is_real = cells.to(UINT64) < self.size(f"{axis}.size").to(UINT64)
-                addresses = where(is_real, addresses, self.zeros.address.to(INT64))
-            (self.table + tap * self.pitch + pixel).store(addresses)
+        moved, zeros = offset * self.form.tile.element.bytes, self.zeros.address.to(INT64)
+        with loop(0, self.count + 1, TABLE_LANES) as entry:
+            addresses = self.corners.of_tap(entry, steps, moved, zeros)
+            (self.table + tap * self.pitch + entry).store(addresses)
 
     def _multiply(self, panel: Value) -> None:
         size, form = self.size, self.form.tile
         runs, length = size("runs"), size("length")
         weights = self.arguments.buffer(packing.WEIGHTS, form.element)
         weights += (self.group * size("panels") + panel) * runs * length * form.width
-        table = self.corners if self.form.is_listed else self.table
+        table = self.corners.table if self.form.is_listed else self.table
         with (
             loop(0, runs, size("runs piece")) as run,
             loop(0, length, size("length piece")) as skip,

@@ -18,7 +18,7 @@ from strida.kernel.memory import Variable
 from strida.kernel.types import Type
 from strida.kernel.values import TRUE, Value, any_lane, divide_up, maximum, minimum, take, where
 from strida.kernel.window import sorting
-from strida.kernel.window.axis import LARGEST_FIXED_STRIDE, LONGEST_LISTED_WINDOW, Axis, Tap
+from strida.kernel.window.axis import LARGEST_FIXED_STRIDE, LONGEST_LISTED_WINDOW, Tap, WindowAxis
 from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.single import counts
 from strida.ops.pooling_attributes import Pooling
@@ -125,7 +125,7 @@ class InRegisters:
             (cells.to(task.element), is_real & d.is_real & h.is_real) for cells, is_real in taps
         ]
 
-    def _sources(self, w: Axis, spot: Spot, tap: int) -> tuple[range, list[int | None]]:
+    def _sources(self, w: WindowAxis, spot: Spot, tap: int) -> tuple[range, list[int | None]]:
         """The first lanes of the vectors to load for a tap, and what to take of them."""
         assert self.layout and isinstance(spot.skip, int)
         stride, lanes, pitch = w.stride.known, self.block.lanes, self.layout.pitch
@@ -137,7 +137,7 @@ class InRegisters:
         base, count = min(starts) + steps * stride * pitch, ceil_div(max(picks) + 1, lanes)
         return range(base, base + count * lanes, lanes), [*picks, *[None] * (lanes - len(picks))]
 
-    def _loads_are_inside(self, w: Axis, first: Value) -> Value:
+    def _loads_are_inside(self, w: WindowAxis, first: Value) -> Value:
         if self.layout is None:
             return _is_inside(w, first, first)
         spots = self.block.spots(Six(*[first] * 6), None)
@@ -173,7 +173,7 @@ class InRegisters:
         ]
 
 
-def _is_inside(axis: Axis, first: Value, last: Value) -> Value:
+def _is_inside(axis: WindowAxis, first: Value, last: Value) -> Value:
     """Whether every tap of these windows is real."""
     if not axis.form.clipped:
         return TRUE

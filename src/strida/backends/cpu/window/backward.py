@@ -12,7 +12,7 @@ from typing import NamedTuple
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window import schedules
 from strida.backends.cpu.window.channels import ChannelBlocks
-from strida.backends.cpu.window.fold import Fold, Problem, Schedule, Space
+from strida.backends.cpu.window.fold import Folding, Schedule, Space, Workload
 from strida.backends.cpu.window.gather import Gather, Gathering
 from strida.backends.cpu.window.gatherings import AcrossChannels, AlongRows, AlongSpans
 from strida.backends.cpu.window.operands import Computed, ComputingSink
@@ -137,13 +137,13 @@ def plan(
     types = [Type.of(x_type), gradient.total, *gradient.fields]
     types += [type for each in (before, after) if each for type in computed_types(each)]
     nest = Nest.of(geometry, arrays, pooling.tags)
-    problem = schedules.problem_of(target, nest, gradient.reducer, types)
-    schedule, gathering = schedules.choose(problem), _choose_gathering(problem, gradient)
+    workload = schedules.problem_of(target, nest, gradient.reducer, types)
+    schedule, gathering = schedules.choose(workload), _choose_gathering(workload, gradient)
 
-    nest, traffic = problem.nest, sum(array.spec.nbytes for array in arrays)
+    nest, traffic = workload.nest, sum(array.spec.nbytes for array in arrays)
     grain = _grain(nest, schedule, gathering)
     tiling = Tiling.of(nest.inputs, grain, traffic, tile_bytes)
-    scratch_bytes, sizes = _scratch(problem, gradient, schedule, gathering, tiling.tile)
+    scratch_bytes, sizes = _scratch(workload, gradient, schedule, gathering, tiling.tile)
     sizes = nest.sizes() | tiling.sizes() | {"c.grain": grain.c} | sizes
     accesses = _accesses(nest, arrays, schedule, gathering)
     for access in accesses:
@@ -175,13 +175,13 @@ def _accesses(
     ]
 
 
-def _choose_gathering(problem: Problem, gradient: Gradient) -> Gathering:
+def _choose_gathering(workload: Workload, gradient: Gradient) -> Gathering:
     return (
-        Mirrored.choose(problem, gradient)
-        or Scattered.choose(problem, gradient)
-        or AlongRows.choose(problem)
-        or AlongSpans.choose(problem)
-        or AcrossChannels(ChannelBlocks.of(problem.nest.inputs.c, problem.lanes))
+        Mirrored.choose(workload, gradient)
+        or Scattered.choose(workload, gradient)
+        or AlongRows.choose(workload)
+        or AlongSpans.choose(workload)
+        or AcrossChannels(ChannelBlocks.of(workload.nest.inputs.c, workload.lanes))
     )
 
 
@@ -201,13 +201,13 @@ def _grain(nest: Nest, schedule: Schedule, gathering: Gathering) -> Six[int]:
 
 
 def _scratch(
-    problem: Problem, gradient: Gradient, schedule: Schedule, gathering: Gathering, tile: Six[int]
+    workload: Workload, gradient: Gradient, schedule: Schedule, gathering: Gathering, tile: Six[int]
 ) -> tuple[int, dict[str, int]]:
     """The notes come first. The two halves take turns with what follows."""
-    notes = Six(*map(_most_windows_over, problem.nest.windows, tile))
+    notes = Six(*map(_most_windows_over, workload.nest.windows, tile))
     length = math.prod(notes) + 2 * MARGIN
-    folding_bytes, folding_sizes = schedule.scratch(problem, notes)
-    gathering_bytes, gathering_sizes = gathering.scratch(problem, tile)
+    folding_bytes, folding_sizes = schedule.scratch(workload, notes)
+    gathering_bytes, gathering_sizes = gathering.scratch(workload, tile)
     sizes = {f"notes.{axis}": stride for axis, stride in dense_strides(notes)._asdict().items()}
     sizes |= folding_sizes | gathering_sizes | {"notes.length": length}
     return StateBuffer.bytes(gradient.fields, length) + max(folding_bytes, gathering_bytes), sizes
@@ -243,7 +243,7 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
         for view, value in zip(notes, note, strict=True):
             view.store(spot, value)
 
-    fold = Fold(
+    fold = Folding(
         target, space, gradient.reducer, folded_x, write_note, buffer.end, form.is_row_major
     )
     # A tile may lie wholly between windows, or after the last.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from strida.backends.cpu.vectors import Lanes
-from strida.backends.cpu.window.fold import Fold, Problem, Schedule
+from strida.backends.cpu.window.fold import Folding, Schedule, Workload
 from strida.backends.cpu.window.tiles import Box, power_of_two_from
 from strida.backends.cpu.window.views import Spot, StateBuffer
 from strida.core.rounding import round_up
@@ -57,16 +57,16 @@ class Channels(Schedule):
     ring: int | None
 
     @classmethod
-    def choose(cls, problem: Problem) -> "Channels":
-        nest, w = problem.nest, problem.nest.windows.w
+    def choose(cls, workload: Workload) -> "Channels":
+        nest, w = workload.nest, workload.nest.windows.w
         ring = power_of_two_from(w.extent)
-        ring_bytes = StateBuffer.bytes(problem.reducer.fields, ring * nest.inputs.c)
+        ring_bytes = StateBuffer.bytes(workload.reducer.fields, ring * nest.inputs.c)
         overlaps = (nest.forms.w.window or 0) >= 3 * w.stride and w.dilation == 1
         has_ring = overlaps and nest.volume > w.window and 0 < ring_bytes <= LARGEST_RING_BYTES
         # Large windows visit each pixel once for each block, so wider blocks read longer runs.
-        accumulators = problem.target.registers // 2 // max(len(problem.reducer.fields), 1)
+        accumulators = workload.target.registers // 2 // max(len(workload.reducer.fields), 1)
         vectors = MOST_VECTORS if nest.forms.w.window else accumulators
-        blocks = ChannelBlocks.of(nest.inputs.c, problem.lanes, vectors)
+        blocks = ChannelBlocks.of(nest.inputs.c, workload.lanes, vectors)
         return cls(blocks, ring if has_ring else None)
 
     def steps(self, nest: Nest) -> list[int]:
@@ -75,18 +75,18 @@ class Channels(Schedule):
     def grain(self, nest: Nest) -> Six[int]:
         return Six(1, 1, 1, 1, 8 * (self.ring or 0) or 1, self.blocks.width)
 
-    def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
+    def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
         slot = max(round_up(tile.c, self.blocks.width), self.blocks.lanes)
-        return StateBuffer.bytes(problem.reducer.fields, slot * (self.ring or 0)), {"slot": slot}
+        return StateBuffer.bytes(workload.reducer.fields, slot * (self.ring or 0)), {"slot": slot}
 
-    def emit(self, fold: Fold, box: Box) -> None:
+    def emit(self, fold: Folding, box: Box) -> None:
         with box.each_row() as row:
             if self.ring:
                 self._row_with_ring(fold, box, row, self.ring)
             else:
                 self._row(fold, box, row)
 
-    def _row(self, fold: Fold, box: Box, row: Six[Value]) -> None:
+    def _row(self, fold: Folding, box: Box, row: Six[Value]) -> None:
         with loop(box.start.w, box.stop.w) as w, self.blocks.each(box, row._replace(w=w)) as block:
             _, spots = block
 
@@ -99,7 +99,7 @@ class Channels(Schedule):
             for spot, state in zip(spots, states, strict=True):
                 fold.deliver(spot, state)
 
-    def _row_with_ring(self, fold: Fold, box: Box, row: Six[Value], length: int) -> None:
+    def _row_with_ring(self, fold: Folding, box: Box, row: Six[Value], length: int) -> None:
         slot, lanes = fold.space.size("slot"), self.blocks.lanes
         ring = StateBuffer(fold.scratch, fold.reducer.fields, slot * length)
         unfolded = Variable(0)

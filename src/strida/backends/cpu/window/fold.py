@@ -18,7 +18,7 @@ from strida.kernel.control import loop
 from strida.kernel.memory import Pointer
 from strida.kernel.types import INT32, Type
 from strida.kernel.values import TRUE, Value, constant
-from strida.kernel.window.axis import Axis, AxisForm, Taps, nearest
+from strida.kernel.window.axis import AxisForm, Taps, WindowAxis, nearest
 from strida.kernel.window.nest import Nest, Six
 from strida.kernel.window.reducer import Counts, Reducer, State, StateVariable
 
@@ -26,7 +26,7 @@ from strida.kernel.window.reducer import Counts, Reducer, State, StateVariable
 MOST_UNROLLED_LOADS = 40
 
 
-class Problem(NamedTuple):
+class Workload(NamedTuple):
     """What a schedule is chosen for."""
 
     target: Target
@@ -39,7 +39,7 @@ class Schedule(ABC):
     """An order in which to fold the windows. Schedules are frozen: they are in a kernel's key."""
 
     @abstractmethod
-    def emit(self, fold: "Fold", box: Box) -> None:
+    def emit(self, fold: "Folding", box: Box) -> None:
         """Build the code that folds the windows in `box` and hands them to `fold.deliver`."""
 
     @abstractmethod
@@ -55,7 +55,7 @@ class Schedule(ABC):
         """Whether each load moves on by one short stride, which the hardware prefetches best."""
         return False
 
-    def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
+    def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
         """The bytes of scratch memory for a box of this size, and sizes that describe them."""
         return 0, {}
 
@@ -64,8 +64,8 @@ class Space:
     """A nest's geometry inside a kernel."""
 
     def __init__(self, arguments: Arguments, forms: Six[AxisForm], prefix: str = "") -> None:
-        def axis(name: str, form: AxisForm) -> Axis:
-            return Axis(form, lambda key: self.size(f"{name}.{key}"))
+        def axis(name: str, form: AxisForm) -> WindowAxis:
+            return WindowAxis(form, lambda key: self.size(f"{name}.{key}"))
 
         self.arguments, self.prefix = arguments, prefix
         self.axes = Six(*map(axis, Six._fields, forms))
@@ -102,7 +102,7 @@ class Space:
 
 
 @dataclass
-class Fold:
+class Folding:
     target: Target
     space: Space
     reducer: Reducer

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window import schedules
-from strida.backends.cpu.window.fold import Fold, Schedule, Space
+from strida.backends.cpu.window.fold import Folding, Schedule, Space
 from strida.backends.cpu.window.operands import Computed, ComputingSink, fits, input_step
 from strida.backends.cpu.window.tiles import LARGEST_TILE_BYTES, Box, Tiling
 from strida.backends.cpu.window.views import Access, ArrayView, Sink, Source, Spot, ViewForm
@@ -60,8 +60,8 @@ def plan(
         return None
     # The schedule is chosen for x and the arrays that have the result's shape.
     chosen = whole._replace(strides=(whole.strides[0], *whole.strides[loaded:]))
-    problem = schedules.problem_of(target, chosen, reducer, types)
-    nest, schedule = problem.nest, schedules.choose(problem)
+    workload = schedules.problem_of(target, chosen, reducer, types)
+    nest, schedule = workload.nest, schedules.choose(workload)
     step, *later = schedule.steps(nest)
     beside = whole.strides[1:loaded]
     steps = [step, *(input_step(s, whole.strides[0], step, nest.inputs.c) for s in beside), *later]
@@ -70,7 +70,7 @@ def plan(
 
     traffic = sum(array.spec.nbytes for array in arrays)
     tiling = Tiling.of(nest.outputs, schedule.grain(nest), traffic, choice.tile_bytes)
-    scratch_bytes, sizes = schedule.scratch(problem, tiling.tile)
+    scratch_bytes, sizes = schedule.scratch(workload, tiling.tile)
     sizes |= nest.sizes() | tiling.sizes()
     accesses = list(map(Access, map(str, range(len(arrays))), arrays, strides, steps))
     for access in accesses:
@@ -99,7 +99,7 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
 
     space = Space(arguments, form.axes)
     box = Box.of_chunk(arguments, chunk, Six(*(axis.outputs for axis in space.axes)))
-    fold = Fold(target, space, form.reducer, source, store, arguments.scratch, form.is_row_major)
+    fold = Folding(target, space, form.reducer, source, store, arguments.scratch, form.is_row_major)
     form.schedule.emit(fold, box)
     for sink in sinks:
         sink.close()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from strida.backends.cpu.target import Target
-from strida.backends.cpu.window.fold import Problem, Space
+from strida.backends.cpu.window.fold import Space, Workload
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import ScratchView, Sink, Source, Spot
 from strida.kernel.memory import Pointer, Variable
@@ -29,7 +29,7 @@ class Gathering(ABC):
     @abstractmethod
     def grain(self, nest: Nest) -> Six[int]: ...
 
-    def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
+    def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
         return 0, {}
 
 

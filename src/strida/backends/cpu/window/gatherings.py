@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.channels import ChannelBlocks
-from strida.backends.cpu.window.fold import Problem
+from strida.backends.cpu.window.fold import Workload
 from strida.backends.cpu.window.gather import Gather, Gathering, Total
 from strida.backends.cpu.window.row_layout import LONGEST_WHOLE_ROW, Block, RowLayout
 from strida.backends.cpu.window.tiles import Box, power_of_two_from
@@ -96,8 +96,8 @@ class AlongRows(_InBlocks):
     phase: int  # The padding before a row, modulo the stride.
 
     @classmethod
-    def choose(cls, problem: Problem) -> "AlongRows | None":
-        nest, w, lanes = problem.nest, problem.nest.windows.w, problem.lanes
+    def choose(cls, workload: Workload) -> "AlongRows | None":
+        nest, w, lanes = workload.nest, workload.nest.windows.w, workload.lanes
         layout = RowLayout.of(nest, lanes, dense=True)
         overlap = ceil_div(w.extent, w.stride)
         is_small = w.stride <= LARGEST_FIXED_STRIDE and overlap <= MOST_WINDOWS_OVER_A_CELL
@@ -139,12 +139,12 @@ class AlongSpans(_InBlocks):
     """For any window without dilation: each one's note is spread over the cells that it spans."""
 
     @classmethod
-    def choose(cls, problem: Problem) -> "AlongSpans | None":
-        layout = RowLayout.of(problem.nest, problem.lanes, dense=True)
-        if layout is None or problem.nest.windows.w.dilation > 1:
+    def choose(cls, workload: Workload) -> "AlongSpans | None":
+        layout = RowLayout.of(workload.nest, workload.lanes, dense=True)
+        if layout is None or workload.nest.windows.w.dilation > 1:
             return None
-        w, lanes = problem.nest.windows.w, problem.lanes
-        if problem.nest.forms.w.kind != "whole":
+        w, lanes = workload.nest.windows.w, workload.lanes
+        if workload.nest.forms.w.kind != "whole":
             return cls(layout, Block.of_about(1, layout.channels, lanes))
         block = Block.of_row(w.size, layout.channels, lanes)
         if block.vectors > LONGEST_WHOLE_ROW:

@@ -10,7 +10,7 @@ from typing import Self
 
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window import schedules
-from strida.backends.cpu.window.fold import Fold, Problem, Schedule, Space
+from strida.backends.cpu.window.fold import Folding, Schedule, Space, Workload
 from strida.backends.cpu.window.gather import Gather, Gathering
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import MARGIN, ScratchView, Spot, StateBuffer, dense_strides
@@ -47,9 +47,9 @@ class _ByPooling(Gathering):
         return Nest(Six(*map(cls._pooling, nest.windows)), nest.weights, (scratch, *nest.strides))
 
     @classmethod
-    def _of(cls, problem: Problem, gradient: Gradient) -> Self:
-        nest, summing = cls._nest(problem.nest), Sum(gradient.total, gradient.total)
-        return cls(schedules.choose(problem._replace(nest=nest, reducer=summing)), nest.forms)
+    def _of(cls, workload: Workload, gradient: Gradient) -> Self:
+        nest, summing = cls._nest(workload.nest), Sum(gradient.total, gradient.total)
+        return cls(schedules.choose(workload._replace(nest=nest, reducer=summing)), nest.forms)
 
     def steps(self, nest: Nest) -> list[int]:
         return self.schedule.steps(self._nest(nest))[1:]
@@ -57,9 +57,9 @@ class _ByPooling(Gathering):
     def grain(self, nest: Nest) -> Six[int]:
         return self.schedule.grain(self._nest(nest))
 
-    def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
-        nest, widest = self._nest(problem.nest), Sum(FLOAT64, FLOAT64)
-        nbytes, sizes = self.schedule.scratch(problem._replace(nest=nest, reducer=widest), tile)
+    def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
+        nest, widest = self._nest(workload.nest), Sum(FLOAT64, FLOAT64)
+        nbytes, sizes = self.schedule.scratch(workload._replace(nest=nest, reducer=widest), tile)
         return nbytes, {PREFIX + name: size for name, size in (sizes | nest.sizes()).items()}
 
     def _pool(self, gather: Gather, box: Box, source: ScratchView, scratch: Pointer) -> None:
@@ -68,7 +68,9 @@ class _ByPooling(Gathering):
 
         space = Space(gather.space.arguments, self.axes, PREFIX)
         summing = Sum(gather.gradient.total, gather.gradient.total)
-        self.schedule.emit(Fold(gather.target, space, summing, source, store, scratch, False), box)
+        self.schedule.emit(
+            Folding(gather.target, space, summing, source, store, scratch, False), box
+        )
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,9 @@ class Mirrored(_ByPooling):
     """At stride 1, adding up the notes over each cell is itself sum pooling, of the notes."""
 
     @classmethod
-    def choose(cls, problem: Problem, gradient: Gradient) -> "Mirrored | None":
-        slides = all(w.stride == w.dilation == 1 and not w.adaptive for w in problem.nest.windows)
-        return cls._of(problem, gradient) if slides and gradient.is_linear else None
+    def choose(cls, workload: Workload, gradient: Gradient) -> "Mirrored | None":
+        slides = all(w.stride == w.dilation == 1 and not w.adaptive for w in workload.nest.windows)
+        return cls._of(workload, gradient) if slides and gradient.is_linear else None
 
     @staticmethod
     def _pooling(windows: Windows) -> Windows:
@@ -97,21 +99,21 @@ class Scattered(_ByPooling):
     """
 
     @classmethod
-    def choose(cls, problem: Problem, gradient: Gradient) -> "Scattered | None":
-        nest = problem.nest
+    def choose(cls, workload: Workload, gradient: Gradient) -> "Scattered | None":
+        nest = workload.nest
         offsets_fit = math.prod(nest.inputs[2:]) < INT32.highest // 2 and nest.is_row_major
         slides = not any(w.adaptive for w in nest.windows)
         is_worthwhile = isinstance(gradient, ToFirst) and nest.overlap >= SCATTERED_OVERLAP
-        return cls._of(problem, gradient) if is_worthwhile and slides and offsets_fit else None
+        return cls._of(workload, gradient) if is_worthwhile and slides and offsets_fit else None
 
     @staticmethod
     def _pooling(windows: Windows) -> Windows:
         return Windows(windows.size, windows.size, 1)
 
-    def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
-        pairs = zip(problem.nest.windows, tile, strict=True)
+    def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
+        pairs = zip(workload.nest.windows, tile, strict=True)
         extents = Six(*(min(cells + 2 * (w.extent - 1), w.size) for w, cells in pairs))
-        nbytes, sizes = super().scratch(problem, tile)
+        nbytes, sizes = super().scratch(workload, tile)
         strides = dense_strides(extents)._asdict()
         # These replace the nest's own weights, in the fold as well. They keep the cells' order.
         sizes |= {f"{axis}.weight": stride for axis, stride in strides.items()}

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strida.backends.cpu.vectors import Lanes
-from strida.backends.cpu.window.fold import Fold, Problem, Schedule, split_run
+from strida.backends.cpu.window.fold import Folding, Schedule, Workload, split_run
 from strida.backends.cpu.window.row_layout import LONGEST_WHOLE_ROW, Block, RowLayout, lanes_for_row
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import Spot
@@ -38,8 +38,8 @@ class Rows(Schedule):
     group: int  # Output rows that are made together, and share the input rows common to them.
 
     @classmethod
-    def choose(cls, problem: Problem) -> "Rows | None":
-        nest, lanes = problem.nest, problem.lanes
+    def choose(cls, workload: Workload) -> "Rows | None":
+        nest, lanes = workload.nest, workload.lanes
         layout, w = RowLayout.of(nest, lanes), nest.windows.w
         if layout is None or not 0 < (nest.forms.w.window or 0) <= WIDEST_WINDOW:
             return None
@@ -47,15 +47,15 @@ class Rows(Schedule):
             return None
         cells, padding = layout.lanes_of(w.size), w.before * layout.pitch
         # At stride 1, the registers are better spent on a group of rows.
-        longest = problem.target.registers // 2 if w.stride > 1 else LONGEST_WHOLE_ROW
-        if cells * max(len(problem.reducer.fields), 1) <= longest * lanes:
+        longest = workload.target.registers // 2 if w.stride > 1 else LONGEST_WHOLE_ROW
+        if cells * max(len(workload.reducer.fields), 1) <= longest * lanes:
             block = Block.of_row(w.outputs, layout.channels, lanes)
             lanes = lanes_for_row(cells, lanes)
         else:
             block = Block.of_about(max(VECTORS_PER_BLOCK // w.stride, 1), layout.channels, lanes)
             cells, padding = layout.lanes_of((block.pixels - 1) * w.stride + w.extent), 0
         vectors = ceil_div(cells, lanes)
-        return cls(layout, block, lanes, vectors, padding, _group(problem, vectors))
+        return cls(layout, block, lanes, vectors, padding, _group(workload, vectors))
 
     @property
     def is_regular(self) -> bool:
@@ -67,7 +67,7 @@ class Rows(Schedule):
     def grain(self, nest: Nest) -> Six[int]:
         return Six(1, 1, 1, self.group, self.block.pixels, nest.inputs.c)
 
-    def emit(self, fold: Fold, box: Box) -> None:
+    def emit(self, fold: Folding, box: Box) -> None:
         w = fold.space.axes.w
 
         def is_inside(first: Value) -> Value:
@@ -87,7 +87,7 @@ class Rows(Schedule):
 
             self.block.each(box, is_inside, emit_block)
 
-    def _input_spots(self, fold: Fold, block: Six[Value], at_edge: bool) -> list[Spot]:
+    def _input_spots(self, fold: Folding, block: Six[Value], at_edge: bool) -> list[Spot]:
         w, layout = fold.space.axes.w, self.layout
         start = block.w if self.block.is_whole_row else w.start(block.w)
         spots = []
@@ -101,7 +101,7 @@ class Rows(Schedule):
         return spots
 
     def _columns(
-        self, fold: Fold, box: Box, block: Six[Value], spots: list[Spot]
+        self, fold: Folding, box: Box, block: Six[Value], spots: list[Spot]
     ) -> Sequence[Sequence[State]]:
         """For each output row of the group, the spots folded along d and h."""
         if self.group == 1:
@@ -118,7 +118,7 @@ class Rows(Schedule):
         return list(zip(*by_spot, strict=True))
 
     def _fold_along_w(
-        self, fold: Fold, block: Six[Value], stop: Value | None, columns: list[State]
+        self, fold: Folding, block: Six[Value], stop: Value | None, columns: list[State]
     ) -> None:
         w = fold.space.axes.w
         gap = w.form.dilation * self.layout.pitch
@@ -133,16 +133,16 @@ class Rows(Schedule):
             fold.deliver(spot, taps.fold([*used, *unused], w.window.known, w.stride.known))
 
 
-def _group(problem: Problem, vectors: int) -> int:
-    h, fields = problem.nest.forms.h, len(problem.reducer.fields)
+def _group(workload: Workload, vectors: int) -> int:
+    h, fields = workload.nest.forms.h, len(workload.reducer.fields)
     if not fields or h.stride != 1 or h.dilation > 1 or not 3 <= (h.window or 0) <= WIDEST_WINDOW:
         return 1
     # A third of the registers are left for constants and work in progress.
-    fitting = problem.target.registers * 2 // 3 // (vectors * fields)
+    fitting = workload.target.registers * 2 // 3 // (vectors * fields)
     return max(min(fitting, h.window or 1, TALLEST_GROUP), 1)
 
 
-def _overlapping_folds(fold: Fold, rows: list[State], count: int) -> list[State]:
+def _overlapping_folds(fold: Folding, rows: list[State], count: int) -> list[State]:
     """Fold each of `count` runs of rows, which start one apart, from the rows they all share."""
 
     def combine(a: State, b: State) -> State:
@@ -161,7 +161,7 @@ def _overlapping_folds(fold: Fold, rows: list[State], count: int) -> list[State]
     return [tops[0], *map(combine, tops[1:], itertools.accumulate(below, combine))]
 
 
-def _placed(fold: Fold, spot: Spot, state: State) -> State:
+def _placed(fold: Folding, spot: Spot, state: State) -> State:
     """Complete the indices of folded columns, and put the identity where they are padding."""
 
     def along_w(type: Type) -> Value:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from strida.backends.cpu.vectors import Lanes
-from strida.backends.cpu.window.fold import Fold, Problem, Schedule, split_run
+from strida.backends.cpu.window.fold import Folding, Schedule, Workload, split_run
 from strida.backends.cpu.window.row_layout import Block, RowLayout
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import Spot, StateBuffer
@@ -49,8 +49,8 @@ class Scan(Schedule):
     runs_along_h: bool
 
     @classmethod
-    def choose(cls, problem: Problem) -> "Scan | None":
-        nest, lanes = problem.nest, problem.lanes
+    def choose(cls, workload: Workload) -> "Scan | None":
+        nest, lanes = workload.nest, workload.lanes
         layout, h, w = RowLayout.of(nest, lanes), nest.windows.h, nest.windows.w
         if layout is None or not nest.forms.w.window or not _fits(w):
             return None
@@ -76,15 +76,15 @@ class Scan(Schedule):
     def _lines(self, nest: Nest) -> int:
         return SUFFIXES + nest.windows.h.window if self.runs_along_h else PREFIX
 
-    def scratch(self, problem: Problem, tile: Six[int]) -> tuple[int, dict[str, int]]:
-        w = problem.nest.windows.w
+    def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
+        w = workload.nest.windows.w
         cells = (tile.w + self.block.pixels) * w.stride + w.extent
         # Whole vectors overshoot the end of a line, and so does the padding that follows them.
         line = round_up(cells * self.layout.pitch, self.lanes) + 3 * self.lanes
-        lines = self._lines(problem.nest)
-        return StateBuffer.bytes(problem.reducer.fields, line * lines), {"line": line}
+        lines = self._lines(workload.nest)
+        return StateBuffer.bytes(workload.reducer.fields, line * lines), {"line": line}
 
-    def emit(self, fold: Fold, box: Box) -> None:
+    def emit(self, fold: Folding, box: Box) -> None:
         lines = _Lines(self, fold, box)
         with box.each_slice() as position:
             if self.runs_along_h:
@@ -103,7 +103,7 @@ def _fits(windows: Windows) -> bool:
 class _Lines:
     """The scratch lines of one box. Lane 0 of a line lies under the box's first window."""
 
-    def __init__(self, scan: Scan, fold: Fold, box: Box) -> None:
+    def __init__(self, scan: Scan, fold: Folding, box: Box) -> None:
         self.scan, self.fold, self.box = scan, fold, box
         self.reducer, self.lanes = fold.reducer, scan.lanes
         w, layout = fold.space.axes.w, scan.layout

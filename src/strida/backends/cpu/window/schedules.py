@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.window.channels import Channels
-from strida.backends.cpu.window.fold import Problem, Schedule
+from strida.backends.cpu.window.fold import Schedule, Workload
 from strida.backends.cpu.window.row_layout import MOST_CHANNELS, RowLayout
 from strida.backends.cpu.window.rows import Rows
 from strida.backends.cpu.window.scan import Scan
@@ -20,7 +20,7 @@ TALL_WINDOW_WITHOUT_SHARING = 7
 TALL_WINDOW_ON_SHORT_ROWS = 17
 
 
-def problem_of(target: Target, nest: Nest, reducer: Reducer, types: Iterable[Type]) -> Problem:
+def problem_of(target: Target, nest: Nest, reducer: Reducer, types: Iterable[Type]) -> Workload:
     """`types` are those that the kernel computes with, beside the reducer's."""
     lanes = target.vector_bits // max(type.computed.bits for type in (*types, *reducer.fields))
     # A flipped or rotated photo cannot be loaded by whole vectors. Where windows overlap much, it
@@ -28,15 +28,15 @@ def problem_of(target: Target, nest: Nest, reducer: Reducer, types: Iterable[Typ
     is_uneven = 1 < nest.inputs.c <= MOST_CHANNELS and RowLayout.of(nest, MOST_CHANNELS * 2) is None
     if is_uneven and nest.overlap >= MUCH_OVERLAP**2:
         nest = nest.with_channels_as_planes()
-    return Problem(target, nest, reducer, lanes)
+    return Workload(target, nest, reducer, lanes)
 
 
-def choose(problem: Problem) -> Schedule:
-    rows, scan = Rows.choose(problem), Scan.choose(problem)
+def choose(workload: Workload) -> Schedule:
+    rows, scan = Rows.choose(workload), Scan.choose(workload)
     if rows and scan and scan.runs_along_h:
-        h = problem.nest.windows.h
+        h = workload.nest.windows.h
         return scan if h.window >= _tall_window(rows) * h.stride else rows
-    return rows or scan or Spans.choose(problem) or Channels.choose(problem)
+    return rows or scan or Spans.choose(workload) or Channels.choose(workload)
 
 
 def _tall_window(rows: Rows) -> int:

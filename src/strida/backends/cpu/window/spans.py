@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from strida.backends.cpu.vectors import Lanes
-from strida.backends.cpu.window.fold import Fold, Problem, Schedule
+from strida.backends.cpu.window.fold import Folding, Schedule, Workload
 from strida.backends.cpu.window.row_layout import RowLayout
 from strida.backends.cpu.window.tiles import Box, power_of_two_from, power_of_two_within
 from strida.backends.cpu.window.views import Spot
@@ -23,11 +23,11 @@ class Spans(Schedule):
     is_one_vector: bool  # No row of a window has more pixels.
 
     @classmethod
-    def choose(cls, problem: Problem) -> "Spans | None":
-        layout, w = RowLayout.of(problem.nest, problem.lanes), problem.nest.windows.w
+    def choose(cls, workload: Workload) -> "Spans | None":
+        layout, w = RowLayout.of(workload.nest, workload.lanes), workload.nest.windows.w
         if layout is None or w.dilation > 1:
             return None
-        most = power_of_two_within(problem.lanes // layout.pitch)
+        most = power_of_two_within(workload.lanes // layout.pitch)
         pixels = min(max(power_of_two_from(w.window), FEWEST_PIXELS), most)
         return cls(layout, pixels, w.window <= pixels)
 
@@ -41,7 +41,7 @@ class Spans(Schedule):
     def grain(self, nest: Nest) -> Six[int]:
         return Six(1, 1, 1, 1, 1, nest.inputs.c)
 
-    def emit(self, fold: Fold, box: Box) -> None:
+    def emit(self, fold: Folding, box: Box) -> None:
         channels = self.layout.channels
         lanes = Lanes(power_of_two_from(channels), 0, channels)
         with box.each_row() as row, loop(box.start.w, box.stop.w) as w:
@@ -56,7 +56,7 @@ class Spans(Schedule):
                 Spot(row._replace(w=w), lanes), take_lanes([self._halved(fold, state)], picks)
             )
 
-    def _span(self, fold: Fold, row: Six[Value], taps: Taps) -> State:
+    def _span(self, fold: Folding, row: Six[Value], taps: Taps) -> State:
         """Fold one row of a window into one vector."""
         whole = 0 if self.is_one_vector else (taps.length - 1) // self.pixels * self.pixels
         rest = Lanes(self.lanes, 0, self.layout.lanes_of(taps.length - whole))
@@ -68,12 +68,12 @@ class Spans(Schedule):
             total.set(fold.reducer.combine(total.get(), state))
         return total.get()
 
-    def _read(self, fold: Fold, position: Six[Value], lanes: Lanes) -> State:
+    def _read(self, fold: Folding, position: Six[Value], lanes: Lanes) -> State:
         state = fold.read(Spot(position, lanes, self.layout.origin), fold.space.index(position))
         pixels = [lane // self.layout.pitch for lane in range(self.lanes)]
         return fold.reducer.moved(state, lambda type: fold.space.lane_indices(pixels, type))
 
-    def _halved(self, fold: Fold, state: State) -> State:
+    def _halved(self, fold: Folding, state: State) -> State:
         """Fold the pixels of a vector into its first."""
         pixels = self.pixels
         while pixels > 1:

@@ -8,23 +8,30 @@ from typing import NamedTuple
 
 from strida.backends.cpu import vectors
 from strida.backends.cpu.contract import tile
+from strida.backends.cpu.contract.corners import (
+    LINES,
+    TABLE_LANES,
+    Corners,
+    distance,
+    each_pixel,
+    pixel_sizes,
+)
 from strida.backends.cpu.contract.layer import SPATIAL, Layer
 from strida.backends.cpu.contract.tile import Runs, TileForm
 from strida.backends.cpu.contract.weight_gradient.blocks import DY, Block, Blocks, X
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.vectors import Lanes
-from strida.kernel.axes import Cut, Position, each_position
+from strida.kernel.axes import Cut
 from strida.kernel.calling import Arguments, Launch, lay_out_scratch
 from strida.kernel.control import loop
 from strida.kernel.memory import Pointer, subnormals_as_zero
-from strida.kernel.types import INT64, UINT64
-from strida.kernel.values import Value, constant, minimum, where
+from strida.kernel.types import INT64
+from strida.kernel.values import Value, constant, minimum
 
 FEWEST_CHANNELS_FOR_A_TAP = 16
 MOST_ROWS = 640  # Their totals stay in the second cache.
 SLICE_BYTES = 24 * 2**10
 SHORTEST_PART = 256
-TABLE_LANES = 8
 
 
 class Form(NamedTuple):
@@ -47,9 +54,7 @@ def plan(layer: Layer) -> tuple[Launch, int]:
         blocks.depth.piece, SLICE_BYTES // (form.width * layer.element.bytes), tile.UNROLL
     ).piece
     rows = blocks.inputs.piece * layer.taps + form.lanes + 1
-    sizes |= blocks.sizes() | {"taps": layer.taps, "slice": length}
-    for number, size in enumerate((layer.batch, *(windows.outputs for windows in layer.windows))):
-        sizes[f"pixel {number}"] = size
+    sizes |= blocks.sizes() | pixel_sizes(layer) | {"taps": layer.taps, "slice": length}
     line, pitch = form.width * layer.element.bytes, length + TABLE_LANES
     scratch = lay_out_scratch(
         sizes,
@@ -57,7 +62,7 @@ def plan(layer: Layer) -> tuple[Launch, int]:
         totals=rows * line,
         zeros=blocks.inputs.piece * layer.element.bytes,
         table=rows * INT64.bytes,
-        corners=4 * pitch * INT64.bytes,
+        corners=LINES * pitch * INT64.bytes,
         offsets=pitch * INT64.bytes,
     )
     return Launch(
@@ -78,8 +83,8 @@ class _Chunk:
             room(name, form.tile.element) for name in ("panel", "totals", "zeros")
         )
         self.table, self.offsets = room("table", INT64), room("offsets", INT64)
-        # For each pixel, its window's offset and where that starts along d, h and w.
-        self.corners, self.pitch = room("corners", INT64), self.size("slice") + TABLE_LANES
+        pitch = self.size("slice") + TABLE_LANES
+        self.corners = Corners(arguments, room("corners", INT64), pitch, form.is_clipped)
 
     def emit(self) -> None:
         block, size = self.block, self.size
@@ -88,7 +93,8 @@ class _Chunk:
             count, adds = minimum(block.stop - first, size("slice")), first > block.first
             self._take_pixels(first, count)
             if not self.form.is_clipped:
-                self._multiply(constant(0), size("taps") * block.inputs, self.corners, count, adds)
+                rows = size("taps") * block.inputs
+                self._multiply(constant(0), rows, self.corners.table, count, adds)
             else:
                 with loop(0, size("taps")) as tap:
                     self._list_offsets(tap, count)
@@ -99,9 +105,8 @@ class _Chunk:
         """From a window's corner to a tap: along each axis, and in memory."""
         rest, w = self.arguments.divided(tap, "w.window")
         taps = zip((*self.arguments.divided(rest, "h.window"), w), SPATIAL, strict=True)
-        steps = {axis: n * self.size(f"{axis}.dilation") for n, axis in taps}
-        moves = [step * self.size(f"{axis} stride {X}") for axis, step in steps.items()]
-        return list(steps.values()), sum(moves, constant(0))
+        steps = [n * self.size(f"{axis}.dilation") for n, axis in taps]
+        return steps, distance(self.arguments, X, steps)
 
     def _list_rows(self) -> None:
         block, size = self.block, self.size
@@ -116,33 +121,20 @@ class _Chunk:
 
     def _take_pixels(self, first: Value, count: Value) -> None:
         size, form = self.size, self.form.tile
-        pixels = each_position(Position(self.arguments), "pixel", 4, first, first + count)
-        with pixels as (position, pixel):
-            at, own = dict(position.coordinates), self.corners + (pixel - first)
-            corner, dy = at["pixel 0"] * size(f"n stride {X}"), self.block.dy
-            dy += at["pixel 0"] * size(f"n stride {DY}")
-            for number, axis in enumerate(SPATIAL, 1):
-                start = at[f"pixel {number}"] * size(f"{axis}.stride") - size(f"{axis}.before")
-                corner += start * size(f"{axis} stride {X}")
-                dy += at[f"pixel {number}"] * size(f"{axis} stride {DY}")
-                own[number * self.pitch] = start
-            own.store(corner)
+        with each_pixel(self.arguments, first, count) as (entry, image, cell):
+            self.corners.table[entry] = self.corners.locate(entry, image, cell)
+            dy = self.block.dy + image * size(f"n stride {DY}") + distance(self.arguments, DY, cell)
             for n in range(0, form.width, form.lanes):
                 lanes = Lanes(form.lanes, 0, self.block.outputs - n)
                 vector = vectors.load_exactly(self.target, dy + n, constant(1), lanes)
-                (self.panel + (pixel - first) * form.width + n).store(vector)
+                (self.panel + entry * form.width + n).store(vector)
 
     def _list_offsets(self, tap: Value, count: Value) -> None:
         steps, offset = self._steps(tap)
-        distance = self.zeros.address.to(INT64) - self.block.x.address.to(INT64)
-        to_zeros = distance >> (self.form.tile.element.bytes.bit_length() - 1)
-        with loop(0, count, TABLE_LANES) as pixel:
-            offsets = (self.corners + pixel).load(TABLE_LANES) + offset
-            for number, (axis, step) in enumerate(zip(SPATIAL, steps, strict=True), 1):
-                cells = (self.corners + number * self.pitch + pixel).load(TABLE_LANES) + step
-                is_real = cells.to(UINT64) < self.size(f"{axis}.size").to(UINT64)
-                offsets = where(is_real, offsets, to_zeros)
-            (self.offsets + pixel).store(offsets)
+        gap = self.zeros.address.to(INT64) - self.block.x.address.to(INT64)
+        to_zeros = gap >> (self.form.tile.element.bytes.bit_length() - 1)
+        with loop(0, count, TABLE_LANES) as entry:
+            (self.offsets + entry).store(self.corners.of_tap(entry, steps, offset, to_zeros))
 
     def _multiply(
         self, first: Value, rows: Value, offsets: Pointer, count: Value, adds: Value

@@ -71,3 +71,28 @@ def test_constants_that_cannot_be_worked_out_give_stridas_error():
     graph.output("y", sd.take(graph.constant(np.ones(2)), np.array([5])))
     with pytest.raises(sd.BoundsError, match="gather"):
         graph.compile()
+
+
+def _many_huge_steps(x):
+    parts = [sd.cumulative_sum(sd.broadcast_to(x[0] + n, (2**52,))) for n in range(300)]
+    return sd.stack([part[-1] for part in parts])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: sd.tile(x, (2**40, 2**40)),
+        lambda x: sd.sum(sd.broadcast_to(x, (2**40, 2**40, 3))),
+        lambda x: sd.cond(x[0] > 0, lambda y: sd.sum(sd.tile(y, (2**62,))), sd.sum, x),
+        _many_huge_steps,
+    ],
+)
+def test_a_computed_size_past_the_limit_is_refused(f):
+    with pytest.raises(sd.ShapeError, match="past the limit"):
+        sd.jit(f)(np.ones(3))
+
+
+@pytest.mark.parametrize("name", [",", "f4,(", "(,)f4", "1 1f4"])
+def test_a_name_that_numpy_cannot_parse_is_no_type(name):
+    with pytest.raises(sd.DTypeError, match="dtype must be one of"):
+        sd.zeros(1, dtype=name)

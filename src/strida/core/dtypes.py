@@ -90,7 +90,7 @@ def as_dtype(value: Any) -> DType:
         return value
     try:
         dtype = bfloat16() if isinstance(value, str) and value == "bfloat16" else np.dtype(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses a name with a comma as Python.
         dtype = None
     if dtype is None or value is None or not is_supported(dtype):
         raise DTypeError(f"dtype must be one of {', '.join(ALL)}, not {value!r}")

@@ -1,4 +1,4 @@
-"""Limits on what a file may ask for. Each lies far above real use."""
+"""Limits on what a file or a graph may ask for. Each lies far above real use."""
 
 import math
 
@@ -14,7 +14,7 @@ MOST_NESTING = 32  # Of functions and subgraphs.
 MOST_TURNS = 10**6  # Of one loop, unless STRIDA_MAX_TURNS says otherwise.
 
 
-def check_declared(spec: Spec) -> None:
+def check_array(spec: Spec) -> None:
     """An empty array counts as if its empty axes had one element."""
     if spec.ndim > MOST_AXES:
         raise ShapeError(f"an array has {spec.ndim} axes, and the limit is {MOST_AXES}")

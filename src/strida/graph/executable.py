@@ -10,16 +10,16 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from strida import ops
-from strida.core import settings
+from strida.core import limits, settings
 from strida.core.device import Device
 from strida.core.recent import with_entry
-from strida.core.spec import Strided
+from strida.core.spec import Spec, Strided
 from strida.graph import arena
 from strida.graph.fusion import fuse
 from strida.graph.host_steps import HostStep, explain
 from strida.graph.ir import Function
 from strida.graph.layout import ARENA, CONSTANT, COUNTER
-from strida.graph.lowering import Lowering, Problem, Step
+from strida.graph.lowering import BYTE, Lowering, Problem, Step
 from strida.graph.passes import ALL, NEEDED, run_passes
 from strida.graph.passes.direct import with_direct_convolutions
 from strida.graph.printing import as_text
@@ -51,6 +51,8 @@ class Compiled:
         self, function: Function, device: Device, optimize: bool, tune: bool, winograd: bool = True
     ) -> None:
         self.device, self.optimize, self.tune, self.winograd = device, optimize, tune, winograd
+        for spec in {value.spec for node in function.nodes for value in node.outputs}:
+            limits.check_array(spec)
         function = function if winograd else with_direct_convolutions(function)
         with _collector_paused():
             self.function = fuse(run_passes(function, ALL if optimize else NEEDED), optimize)
@@ -104,6 +106,7 @@ class Executable:
         self.steps, self._buffers = lowered.steps, lowered.buffers  # Buffers keep constants alive.
         self._results = slice(len(feeds), len(feeds) + len(lowered.results))
         own_bytes = _assign_memory(lowered, len(feeds))
+        limits.check_array(Spec((own_bytes,), BYTE))
         self._allocators = [device.allocator(place.strided) for place in lowered.results]
         self._allocators += [device.arena_allocator(own_bytes)] if own_bytes else []
         self._constants = _place_constants(lowered, device, len(feeds) + len(self._allocators))

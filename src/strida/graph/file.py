@@ -198,7 +198,7 @@ class _Reader:
         if self.depth > 1 + limits.MOST_NESTING:
             raise ModelError(f"its subgraphs nest over {limits.MOST_NESTING} deep")
         for spec in specs:
-            limits.check_declared(spec)
+            limits.check_array(spec)
 
         def found(numbers: list[int]) -> list[Value]:
             return [values[n] if n >= 0 else self.constants[-1 - n] for n in numbers]
@@ -208,7 +208,7 @@ class _Reader:
             if any(UNKNOWN in value.shape for value in results):
                 raise ValueError(f"the shape of {op}'s result depends on its data")
             for value in results:
-                limits.check_declared(Spec(shapes.as_shape(value.shape), value.dtype))
+                limits.check_array(Spec(shapes.as_shape(value.shape), value.dtype))
             values += results
         self.depth -= 1
         return Function(values[: len(specs)], builder.nodes, found(fields["outputs"]))

@@ -35,7 +35,7 @@ class Store(ABC):
         self.path, self.shape, self.dtype = path.resolve(), tuple(map(int, shape)), dtype
         self.name = path  # For messages.
         self.chunks = self.shards = (1,) * len(shape)
-        limits.check_declared(self.spec)
+        limits.check_array(self.spec)
 
     @property
     def spec(self) -> Spec:

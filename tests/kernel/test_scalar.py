@@ -103,6 +103,16 @@ def test_conversions(dtype, device):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
+@np.errstate(all="ignore")
+def test_every_float16_tie_rounds_as_in_numpy(device):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = np.append((halves[:-1] + halves[1:]) / 2, np.float32([65520, -65520, 3e38, 1e-45]))
+    x = np.concatenate([halves, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+    [result] = run_compiled(lambda x: [sd.astype(x, sd.float16)], x, device=device)
+    np.testing.assert_array_equal(result, x.astype(np.float16), strict=True)
+    np.testing.assert_array_equal(np.signbit(result), np.signbit(x))
+
+
 def test_float32_sines_are_right_for_angles_of_any_size():
     x = np.float32(10 ** np.random.default_rng(0).uniform(-3, 12, 5000))
     for result, function in zip(

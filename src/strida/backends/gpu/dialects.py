@@ -67,8 +67,14 @@ typedef uchar u8; typedef ushort u16; typedef uint u32; typedef ulong u64; typed
 #define F64_OF_BITS as_double
 #define BITS_OF_F64 as_ulong
 f32 widen_half(u16 bits) {{ return vload_half(0, (const __private half*)&bits); }}
+// Not vstore_half_rte: PoCL can lose what that writes to a private variable.
 u16 round_to_half(f32 x) {{
-  u16 bits; vstore_half_rte(x, 0, (__private half*)&bits); return bits;
+  u32 sign = (as_uint(x) >> 16) & 0x8000, magnitude = as_uint(fabs(x));
+  if (isnan(x)) return sign | 0x7e00;
+  // A subnormal half counts in steps of 2^-24, as a float32 does from 0.5 to 1.
+  if (fabs(x) < 0x1p-14f) return sign | (as_uint(fabs(x) + 0.5f) - as_uint(0.5f));
+  u32 to_nearest_even = 0xfff + ((magnitude >> 13) & 1), bias = (127 - 15) << 23;
+  return sign | min((magnitude - bias + to_nearest_even) >> 13, 0x7c00u);
 }}""",
     "",
     1024,  # The least that the standard allows a device.

@@ -64,27 +64,42 @@ def test_a_memory_does_not_linger_among_the_subnormal_numbers():
     assert optimiser.update(w, w * 0, state)[1]["velocity"].tolist() == [0]
 
 
+def gradients_of_both(ours, theirs, batch):
+    found, _ = sd.jit(sd.grad(ours.loss, has_aux=True))(*ours.state[:2], *batch)
+    wanted = torch.autograd.grad(theirs.loss(*batch), theirs.weights)
+    return [(np.asarray(a), b.numpy()) for a, b in zip(found, wanted, strict=True)]
+
+
 @pytest.mark.parametrize(
-    ("network", "dtype", "tolerance"),
-    [
-        # In float32, rounding sooner or later tips a relu, and any two runs then drift apart.
-        (trainers.small_vgg, "float32", 5e-3),
-        (trainers.small_vgg, "float64", 1e-10),
-        (trainers.resnet18, "float64", 1e-6),
-        (trainers.small_mobilenet, "float64", 1e-6),
-    ],
+    ("network", "tolerance"),
+    [(trainers.small_vgg, 1e-10), (trainers.resnet18, 1e-6), (trainers.small_mobilenet, 1e-6)],
 )
-def test_gradients_and_twenty_losses_agree_with_pytorch(network, dtype, tolerance):
-    task = trainers.Task(network, (8, 3, 32, 32), dtype)
+def test_gradients_and_twenty_losses_agree_with_pytorch(network, tolerance):
+    task = trainers.Task(network, (8, 3, 32, 32), "float64")
     ours, theirs = trainers.InStrida(task), trainers.InPyTorch(task)
-    grads, _ = sd.jit(sd.grad(ours.loss, has_aux=True))(*ours.state[:2], *task.batch())
-    for found, wanted in zip(
-        grads, torch.autograd.grad(theirs.loss(*task.batch()), theirs.weights), strict=True
-    ):
-        np.testing.assert_allclose(found, wanted, 0, tolerance * float(wanted.abs().max()) + 1e-12)
+    for found, wanted in gradients_of_both(ours, theirs, task.batch()):
+        np.testing.assert_allclose(found, wanted, 0, tolerance * np.abs(wanted).max() + 1e-12)
     losses = [[step(*task.batch(seed)) for seed in range(20)] for step in (ours, theirs)]
     np.testing.assert_allclose(*losses, tolerance)
     np.testing.assert_allclose(*(each[:5] for each in losses), tolerance / 100)
+
+
+def test_each_of_twenty_float32_steps_agrees_with_pytorch_in_float64():
+    """Rounding now and then tips a relu or a maximum, in a way that depends on the processor.
+
+    That moves a gradient by a percent or two, and two runs drift apart from there, PyTorch's own
+    too. So each step starts from the same weights, and a few may tip.
+    """
+    task = trainers.Task(trainers.small_vgg, (8, 3, 32, 32))
+    ours, theirs = trainers.InStrida(task), trainers.InPyTorch(task._replace(dtype="float64"))
+    errors = []
+    for batch in map(task.batch, range(20)):
+        for weight, value in zip(theirs.weights, ours.state[0], strict=True):
+            weight.data = torch.from_numpy(np.array(value, np.float64))
+        pairs = gradients_of_both(ours, theirs, batch)
+        errors.append(max(np.abs(a - b).max() / np.abs(b).max() for a, b in pairs))
+        assert ours(*batch) == pytest.approx(theirs.loss(*batch).item(), rel=1e-6)
+    assert np.median(errors) < 2e-5
 
 
 OPTIMISER = sd.optim.AdamW(0.01)

@@ -134,6 +134,22 @@ def random_sorting(number, most_taps=400):
     return gradient
 
 
+def random_sliding_median(number):
+    """Rows that are made in groups, in heights that leave every remainder."""
+    rng = random.Random(number)
+    layout = rng.choice(["HW", "HWC", "HWC", "NCHW", "DHW"])
+    window = (1, rng.choice([2, 3, 3, 3, 5]), rng.choice([1, 2, 3, 3, 4]))
+    padding = ((0, 0), *((rng.randrange(side), rng.randrange(side)) for side in window[1:]))
+    stride, spatial = (1, 1, rng.choice([1, 1, 2])), slice(0 if "D" in layout else 1, None)
+    config = sd.PoolConfig(
+        window[spatial], stride=stride[spatial], padding=padding[spatial], layout=layout
+    )
+    sizes = {"H": window[1] + number % 23, "W": rng.choice([4, 9, 70, 200]), "N": 2, "D": 2}
+    shape = tuple(sizes.get(letter) or rng.choice([1, 2, 3, 19]) for letter in layout)
+    x = random_values(rng, shape, named_type(rng.choice(["uint8", "int16", "float32"])))
+    return placed(rng, "median_pool", Pooling("median", config), [x])
+
+
 def random_unpooling(number):
     rng = random.Random(number)
     layout = rng.choice(LAYOUTS)

@@ -5,11 +5,10 @@ steps are built only once, so windows that have rows in common share their work.
 """
 
 import functools
-import operator
 from collections.abc import Sequence
 
 from strida.kernel.types import BOOL, Type
-from strida.kernel.values import Value, constant, is_nan, maximum, minimum, where
+from strida.kernel.values import Value, constant, maximum, minimum, where
 
 Line = list[Value]
 
@@ -86,10 +85,3 @@ def mode(cells: Line, are_present: Line) -> Value:
         wins = (length > longest) & (count > place)
         best, longest = where(wins, line[place], best), where(wins, length, longest)
     return best
-
-
-def with_any_nan(result: Value, cells: Line, are_present: Line) -> Value:
-    if not result.type.is_float:
-        return result
-    found = (is_nan(cell) & is_present for cell, is_present in zip(cells, are_present, strict=True))
-    return where(functools.reduce(operator.or_, found), float("nan"), result)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.emulator import run_as_neon
 from tests.support.kernels import TARGETS
-from tests.support.problems import random_sorting
+from tests.support.problems import random_sliding_median, random_sorting
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)
@@ -18,6 +18,19 @@ def test_sorting_agrees_with_the_reference(target, as_if_large):
         problem.run(target)
         problem.check()
     assert min(schedules["InRegisters"], schedules["InMemory"]) >= 15
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)
+def test_rows_made_in_groups_agree_with_the_reference(target, as_if_large):
+    groups = set()
+    for number in range(23):
+        if number == 15:
+            as_if_large()
+        problem = random_sliding_median(number + 100 * TARGETS.index(target))
+        groups.add(problem.launches(target)[0].form.schedule.group)
+        problem.run(target)
+        problem.check()
+    assert groups >= {2, 6}
 
 
 def test_sorting_as_neon(tmp_path):

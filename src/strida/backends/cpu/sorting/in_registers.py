@@ -3,12 +3,14 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from strida.backends.cpu.sorting.task import Sorting
 from strida.backends.cpu.vectors import Lanes
 from strida.backends.cpu.window.channels import ChannelBlocks
+from strida.backends.cpu.window.fold import Space
 from strida.backends.cpu.window.row_layout import Block, RowLayout
 from strida.backends.cpu.window.tiles import Box
 from strida.backends.cpu.window.views import Spot
@@ -16,7 +18,18 @@ from strida.core.rounding import ceil_div
 from strida.kernel.control import loop, otherwise, when
 from strida.kernel.memory import Variable
 from strida.kernel.types import Type
-from strida.kernel.values import TRUE, Value, any_lane, divide_up, maximum, minimum, take, where
+from strida.kernel.values import (
+    TRUE,
+    Value,
+    any_lane,
+    clamp,
+    divide_up,
+    is_nan,
+    maximum,
+    minimum,
+    take,
+    where,
+)
 from strida.kernel.window import sorting
 from strida.kernel.window.axis import LARGEST_FIXED_STRIDE, LONGEST_LISTED_WINDOW, Tap, WindowAxis
 from strida.kernel.window.nest import Nest, Six
@@ -24,6 +37,8 @@ from strida.kernel.window.single import counts
 from strida.ops.pooling_attributes import Pooling
 
 MOST_TAPS, MOST_TAPS_IN_TALL_GROUPS = 64, 9
+# A taller group sorts fewer rows twice, but its rows evict each other from the first cache.
+PAIR, TALL_GROUP = 2, 6
 # One row of a window: for each tap, the cells and whether they are real.
 Row = list[tuple[Value, Value]]
 
@@ -45,13 +60,10 @@ class InRegisters:
             or nest.windows.w.stride > LARGEST_FIXED_STRIDE
         ):
             return None
-        slides = (forms.h.stride, forms.h.dilation, forms.d.window) == (
-            1,
-            1,
-            1,
-        ) and forms.h.window != 1
-        shares = slides and pooling.reducer == "median" and pooling.nodata is None
-        group = 1 if not shares else 4 if nest.volume <= MOST_TAPS_IN_TALL_GROUPS else 2
+        slides = forms.h.stride == forms.h.dilation == forms.d.window == 1 and forms.h.window != 1
+        group = 1
+        if slides and pooling.reducer == "median" and pooling.nodata is None:
+            group = TALL_GROUP if nest.volume <= MOST_TAPS_IN_TALL_GROUPS else PAIR
         if layout is None:
             return cls(None, Block(1, 1, 1), ChannelBlocks.of(nest.inputs.c, lanes, 1), group)
         return cls(layout, Block.of_about(1, layout.channels, lanes), None, group)
@@ -67,47 +79,73 @@ class InRegisters:
         return 0
 
     def emit(self, task: Sorting, box: Box) -> None:
-        d, h, w = task.space.axes[2:5]
-        with (
-            box.each_row(self.group) as row,
-            loop(box.start.w, box.stop.w, self.block.pixels) as first,
-        ):
-            corner, last_row = row._replace(w=first), row.h + self.group - 1
-            is_whole = (last_row < box.stop.h) & (first + self.block.pixels <= box.stop.w)
-            is_inside = _is_inside(d, row.d, row.d) & _is_inside(h, row.h, last_row)
-            with when(is_whole & is_inside & self._loads_are_inside(w, first), likely=True):
-                self._each_spot(box, corner, None, lambda spot: self._inside(task, spot))
-            with otherwise(), loop(row.h, minimum(last_row + 1, box.stop.h)) as each:
-                corner = corner._replace(h=each)
-                self._each_spot(box, corner, box.stop.w, lambda spot: self._at_edge(task, spot))
+        if self.group == 1:
+            self._row_by_row(task, box)
+            return
+        with box.each_slice() as position:
+            first, stop = _rows_to_group(task.space, box, position.d)
+            with loop(first, stop, self.group) as top:
+                self._group(task, box, position._replace(h=top), stop)
+            above, below = first - box.start.h, box.stop.h - stop
+            with loop(0, above + below) as n, self._each_block(box) as w:
+                h = where(n < above, box.start.h + n, stop + n - above)
+                self._at_edge(task, box, position._replace(h=h, w=w))
 
-    def _each_spot(
-        self, box: Box, corner: Six[Value], stop: Value | None, emit: Callable[[Spot], None]
-    ) -> None:
+    def _row_by_row(self, task: Sorting, box: Box) -> None:
+        d, h = task.space.axes[2:4]
+        with box.each_row() as row, self._each_block(box) as w:
+            is_inside = _is_inside(d, row.d) & _is_inside(h, row.h)
+            with when(is_inside & self._is_clear_of_sides(task, box, w), likely=True):
+                self._rows(task, box, row._replace(w=w), 1, None)
+            with otherwise():
+                self._at_edge(task, box, row._replace(w=w))
+
+    def _group(self, task: Sorting, box: Box, top: Six[Value], stop: Value) -> None:
+        """The sides and a short last group go in pairs, of which the last may redo a row."""
+        with self._each_block(box) as w:
+            is_whole = top.h + self.group <= stop
+            with when(is_whole & self._is_clear_of_sides(task, box, w), likely=True):
+                self._rows(task, box, top._replace(w=w), self.group, None)
+            with otherwise(), loop(top.h, minimum(top.h + self.group, stop), PAIR) as h:
+                corner = top._replace(h=minimum(h, stop - PAIR), w=w)
+                self._rows(task, box, corner, PAIR, box.stop.w)
+
+    def _each_block(self, box: Box) -> AbstractContextManager[Value]:
+        return loop(box.start.w, box.stop.w, self.block.pixels)
+
+    @contextmanager
+    def _spots(self, box: Box, corner: Six[Value], stop: Value | None) -> Iterator[list[Spot]]:
         if self.channels:
             with self.channels.each(box, corner) as (_, spots):
-                emit(spots[0]._replace(is_inside=stop is None))
+                yield [spots[0]._replace(is_inside=stop is None)]
         else:
-            for spot in self.block.spots(corner, stop):
-                emit(spot)
+            yield self.block.spots(corner, stop)
 
-    def _inside(self, task: Sorting, spot: Spot) -> None:
-        (d, h), at = task.space.axes[2:4], spot.position
-        layers = [d.start(at.d) + n * d.form.dilation for n in range(d.window.known)]
-        lines = [
-            h.start(at.h) + n * h.form.dilation for n in range(h.window.known + self.group - 1)
-        ]
-        rows = [self._row(task, spot, Tap(layer), Tap(line)) for line in lines for layer in layers]
-        for n in range(self.group):
-            own = rows[n : n + len(rows) - self.group + 1]
-            # Two neighbours share all but one row, which `median` wants last.
-            own = own if n % 2 else own[1:] + own[:1]
-            task.y.store(spot._replace(position=at._replace(h=at.h + n)), _result(task, own))
+    def _rows(
+        self, task: Sorting, box: Box, corner: Six[Value], count: int, stop: Value | None
+    ) -> None:
+        """One block of `count` rows, whose windows are clipped along w at most."""
+        d, h = task.space.axes[2:4]
+        layers = [d.start(corner.d) + n * d.form.dilation for n in range(d.window.known)]
+        lines = [h.start(corner.h) + n * h.form.dilation for n in range(h.window.known + count - 1)]
+        taps = [(Tap(layer), Tap(line)) for line in lines for layer in layers]
+        with self._spots(box, corner, stop) as spots:
+            for spot in spots:
+                rows = [self._row(task, spot, *pair) for pair in taps]
+                for n in range(count):
+                    own = rows[n : n + len(rows) - count + 1]
+                    # Two neighbours share all but one row, which `median` wants last.
+                    own = own if n % 2 else own[1:] + own[:1]
+                    position = spot.position._replace(h=corner.h + n)
+                    task.y.store(spot._replace(position=position), _result(task, own))
 
-    def _at_edge(self, task: Sorting, spot: Spot) -> None:
-        (d, h), at = task.space.axes[2:4], spot.position
-        pairs = itertools.product(d.taps(at.d).listed, h.taps(at.h).listed)
-        task.y.store(spot, _result(task, [self._row(task, spot, *pair) for pair in pairs]))
+    def _at_edge(self, task: Sorting, box: Box, corner: Six[Value]) -> None:
+        """One block of one row, whose windows may be clipped along any axis."""
+        d, h = task.space.axes[2:4]
+        taps = list(itertools.product(d.taps(corner.d).listed, h.taps(corner.h).listed))
+        with self._spots(box, corner, box.stop.w) as spots:
+            for spot in spots:
+                task.y.store(spot, _result(task, [self._row(task, spot, *pair) for pair in taps]))
 
     def _row(self, task: Sorting, spot: Spot, d: Tap, h: Tap) -> Row:
         w, line = task.space.axes.w, spot.position._replace(d=d.cell, h=h.cell)
@@ -137,14 +175,17 @@ class InRegisters:
         base, count = min(starts) + steps * stride * pitch, ceil_div(max(picks) + 1, lanes)
         return range(base, base + count * lanes, lanes), [*picks, *[None] * (lanes - len(picks))]
 
-    def _loads_are_inside(self, w: WindowAxis, first: Value) -> Value:
+    def _is_clear_of_sides(self, task: Sorting, box: Box, first: Value) -> Value:
+        """Whether a block is whole, and all of its loads lie inside the row."""
+        w, is_whole = task.space.axes.w, first + self.block.pixels <= box.stop.w
         if self.layout is None:
-            return _is_inside(w, first, first)
+            return is_whole & _is_inside(w, first)
         spots = self.block.spots(Six(*[first] * 6), None)
         reach = max(
             self._sources(w, s, tap)[0].stop for s in spots for tap in range(w.window.known)
         )
-        return (w.start(first) >= 0) & (self.layout.lanes_of(w.size - w.start(first)) >= reach)
+        start = w.start(first)
+        return is_whole & (start >= 0) & (self.layout.lanes_of(w.size - start) >= reach)
 
     def _along_row(self, task: Sorting, spot: Spot, start: Six[Value]) -> Row:
         w, layout, width = task.space.axes.w, self.layout, self.block.lanes
@@ -173,24 +214,42 @@ class InRegisters:
         ]
 
 
-def _is_inside(axis: WindowAxis, first: Value, last: Value) -> Value:
-    """Whether every tap of these windows is real."""
+def _is_inside(axis: WindowAxis, output: Value) -> Value:
+    """Whether every tap of this window is real."""
     if not axis.form.clipped:
         return TRUE
-    return (axis.start(first) >= 0) & (axis.start(last) + axis.extent <= axis.size)
+    return (axis.start(output) >= 0) & (axis.start(output) + axis.extent <= axis.size)
+
+
+def _rows_to_group(space: Space, box: Box, d: Value) -> tuple[Value, Value]:
+    """The range of a box's rows that have no tap above or below the image, if a pair fits in it."""
+    h = space.axes.h
+    first = clamp(h.before, box.start.h, box.stop.h)
+    stop = minimum(h.size + h.before - h.extent + 1, box.stop.h)
+    return first, where(_is_inside(space.axes.d, d) & (first + PAIR <= stop), stop, first)
 
 
 def _result(task: Sorting, rows: list[Row]) -> Value:
+    rows = [[(each, is_real & counts(each, task.nodata)) for each, is_real in row] for row in rows]
     cells = [cells for row in rows for cells, _ in row]
-    are_present = [is_real & counts(each, task.nodata) for row in rows for each, is_real in row]
+    are_present = [is_present for row in rows for _, is_present in row]
     if task.reducer == "median":
         filled = iter(sorting.balanced(cells, are_present))
         result = sorting.median([[next(filled) for _ in row] for row in rows])
     else:
         result = _mode(cells, are_present)
     if task.nodata is not None:
-        result = where(functools.reduce(operator.or_, are_present), result, task.nodata)
-    return sorting.with_any_nan(result, cells, are_present)
+        result = where(_any(are_present), result, task.nodata)
+    return where(_holds_nan(rows), float("nan"), result) if result.type.is_float else result
+
+
+def _holds_nan(rows: list[Row]) -> Value:
+    """Row by row, so that windows with a row in common share the search."""
+    return _any(_any(is_nan(cells) & is_present for cells, is_present in row) for row in rows)
+
+
+def _any(conditions: Iterable[Value]) -> Value:
+    return functools.reduce(operator.or_, conditions)
 
 
 def _mode(cells: list[Value], are_present: list[Value]) -> Value:
@@ -199,6 +258,6 @@ def _mode(cells: list[Value], are_present: list[Value]) -> Value:
     A tap that is not real may hold anything, but if all are equal that does no harm.
     """
     result = Variable(cells[0])
-    with when(any_lane(functools.reduce(operator.or_, [each != cells[0] for each in cells]))):
+    with when(any_lane(_any(each != cells[0] for each in cells))):
         result.set(sorting.mode(cells, are_present))
     return result.get()

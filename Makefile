@@ -4,19 +4,17 @@ BIN := $(VENV)/bin
 DEVICE ?= cpu
 BACKEND := $(filter cuda opencl,$(subst :, ,$(DEVICE)))
 
-# The NEON tests assemble, link and emulate AArch64 programs.
-EMULATION_TOOLS := qemu-aarch64 aarch64-linux-gnu-as aarch64-linux-gnu-ld
-EMULATION_PACKAGES := qemu-user binutils-aarch64-linux-gnu
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+INSTALL := $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -y -qq --no-install-recommends
 
-.PHONY: run test models fuzz lint bench emulator
+.PHONY: run test models fuzz lint bench emulator pocl
 .PRECIOUS: $(VENV)/with-%
 
 run: $(VENV)/with-examples
 	$(BIN)/python examples/pool_photo.py
 	$(BIN)/python examples/train_digits.py
 
-test: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND)) emulator
+test: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND)) emulator pocl
 	$(BIN)/pytest -q -n auto $(ARGS)
 
 models: $(VENV)/with-models
@@ -35,14 +33,14 @@ lint: $(VENV)/with-dev
 bench: $(VENV)/with-bench $(addprefix $(VENV)/with-,$(BACKEND))
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
 
+# The NEON tests assemble, link and emulate AArch64 programs.
 emulator:
-	@for tool in $(EMULATION_TOOLS); do \
-	  command -v $$tool >/dev/null || { \
-	    echo "The tests need $$tool; installing $(EMULATION_PACKAGES)."; \
-	    $(AS_ROOT) apt-get update -qq && \
-	    $(AS_ROOT) apt-get install -y -qq --no-install-recommends $(EMULATION_PACKAGES); \
-	  } || exit 1; \
-	done
+	command -v qemu-aarch64 && command -v aarch64-linux-gnu-as || \
+	  { $(INSTALL) qemu-user binutils-aarch64-linux-gnu; }
+
+# The system's PoCL, because pip's cannot compile on processors newer than itself.
+pocl:
+	test -e /etc/OpenCL/vendors/pocl.icd || { $(INSTALL) pocl-opencl-icd; }
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -14,9 +14,7 @@ from strida.backends.gpu.dialects import KERNEL_NAME, OPENCL, THREADS
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
 
-INSTALL_A_DRIVER = (
-    "install your GPU's OpenCL driver, or a CPU one with: pip install 'pyopencl[pocl]'"
-)
+INSTALL_A_DRIVER = "install your GPU's OpenCL driver, or PoCL for the CPU (pocl-opencl-icd in apt)"
 
 
 def find() -> list[GpuDevice]:

@@ -7,14 +7,14 @@ BACKEND := $(filter cuda opencl,$(subst :, ,$(DEVICE)))
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -y -qq --no-install-recommends
 
-.PHONY: run test models fuzz lint bench emulator pocl
+.PHONY: run test models fuzz lint bench system-packages
 .PRECIOUS: $(VENV)/with-%
 
 run: $(VENV)/with-examples
 	$(BIN)/python examples/pool_photo.py
 	$(BIN)/python examples/train_digits.py
 
-test: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND)) emulator pocl
+test: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND)) system-packages
 	$(BIN)/pytest -q -n auto $(ARGS)
 
 models: $(VENV)/with-models
@@ -33,14 +33,12 @@ lint: $(VENV)/with-dev
 bench: $(VENV)/with-bench $(addprefix $(VENV)/with-,$(BACKEND))
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
 
-# The NEON tests assemble, link and emulate AArch64 programs.
-emulator:
-	command -v qemu-aarch64 && command -v aarch64-linux-gnu-as || \
-	  { $(INSTALL) qemu-user binutils-aarch64-linux-gnu; }
-
-# The system's PoCL, because pip's cannot compile on processors newer than itself.
-pocl:
-	test -e /etc/OpenCL/vendors/pocl.icd || { $(INSTALL) pocl-opencl-icd; }
+# The NEON tests assemble, link and emulate AArch64 programs. PoCL is the system's,
+# because pip's cannot compile on processors newer than itself.
+system-packages:
+	command -v qemu-aarch64 && command -v aarch64-linux-gnu-as && \
+	  test -e /etc/OpenCL/vendors/pocl.icd || \
+	  { $(INSTALL) qemu-user binutils-aarch64-linux-gnu pocl-opencl-icd; }
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -10,6 +10,7 @@ from strida.array.dispatch import emit
 from strida.core import dtypes
 from strida.core.spec import Spec
 from strida.ops.elementwise import BINARY, OPERATORS, TERNARY
+from tests.support.gpus import run_merged
 from tests.support.graphs import run_compiled, run_eagerly, step_names
 
 TYPES = [dtypes.as_dtype(name) for name in dtypes.ORDERED]
@@ -56,14 +57,26 @@ def assert_close(name, result, wanted, ulps):
         np.testing.assert_array_equal(*(np.signbit(y[wanted == 0]) for y in (result, wanted)), name)
 
 
+def compiled_and_eager(f, operands, device):
+    """Both values of each result that `f` yields."""
+
+    def listed(*xs):
+        return list(f(*xs))
+
+    if device is None or device.is_host:
+        results = run_compiled(listed, *operands)
+    else:
+        results = run_merged(f, *operands, device=device)
+    return zip(results, run_eagerly(listed, *operands), strict=True)
+
+
 def assert_agree(names, operands, device=None):
     def f(*xs):
-        return [emit(name, xs[: arity(name)], ()) for name in names]
+        return (emit(name, xs[: arity(name)], ()) for name in names)
 
-    results = run_compiled(f, *operands, device=device)
-    for row in zip(names, results, run_eagerly(f, *operands), strict=True):
+    for name, pair in zip(names, compiled_and_eager(f, operands, device), strict=True):
         # OpenCL allows a driver's own functions this much.
-        assert_close(*row, ulps=4 if device is None or device.is_host else 16)
+        assert_close(name, *pair, ulps=4 if device is None or device.is_host else 16)
 
 
 def grid(*types):
@@ -91,16 +104,17 @@ def test_mixed_types_promote_as_in_numpy():
         assert_agree(["add", "less", "equal", "divide", "maximum"], grid(*pair))
 
 
-@pytest.mark.parametrize("dtype", TYPES, ids=str)
-def test_conversions(dtype, device):
-    def f(x):
-        return [sd.astype(x, other) for other in TYPES]
+def test_conversions(device):
+    def f(*xs):
+        return (sd.astype(x, other) for other in TYPES for x in xs)
 
     # What an integer type makes of a float that it cannot hold is left to the processor.
-    x = np.array([0, 0.4, 1, 2.5, 3.5, 100.9, 127]).astype(dtype)
-    x = x if dtypes.is_float(dtype) else awkward(dtype)
-    for result, wanted in zip(run_compiled(f, x, device=device), run_eagerly(f, x), strict=True):
-        np.testing.assert_array_equal(result, wanted, strict=True)
+    held = np.array([0, 0.4, 1, 2.5, 3.5, 100.9, 127])
+    xs = [held.astype(dtype) if dtypes.is_float(dtype) else awkward(dtype) for dtype in TYPES]
+    xs = [np.resize(x, max(map(len, xs)) + 1) for x in xs]
+    names = [f"{dtype} to {other}" for other in TYPES for dtype in TYPES]
+    for name, pair in zip(names, compiled_and_eager(f, xs, device), strict=True):
+        np.testing.assert_array_equal(*pair, name, strict=True)
 
 
 @np.errstate(all="ignore")

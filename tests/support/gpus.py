@@ -1,17 +1,20 @@
 """GPU devices for tests: PoCL on guarded memory, and a CUDA device that only compiles."""
 
 import contextlib
+import functools
 from types import SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
 
+import strida as sd
 from strida.backends.gpu import nvrtc
 from strida.backends.gpu.device import GpuDevice, aligned_span
 from strida.backends.gpu.dialects import CUDA
 from strida.backends.gpu.opencl import OpenClDevice
 from strida.core.device import DeviceArray
 from strida.core.spec import Strided, spanned_bytes
+from tests.support.graphs import run_compiled, traced
 from tests.support.guarded import guarded_bytes
 
 
@@ -27,6 +30,7 @@ class GuardedOpenCl(OpenClDevice):
         self.wait()  # The memory may be dropped next.
 
 
+@functools.cache  # PoCL loads its whole library again for each new context.
 def guarded_if_possible(gpu):
     is_pocl = "Portable Computing Language" in gpu.description
     return GuardedOpenCl(gpu.name, gpu.hardware) if is_pocl else gpu
@@ -42,6 +46,28 @@ def run_on(gpu, problem):
         gpu.download(
             array.memory, array.offset + Strided.of(output).span()[0], spanned_bytes(output)
         )
+
+
+def merged(results, which):
+    """For each type, an array that has the elements of result n where `which` is n.
+
+    A GPU's compiler spends most of its time on its own headers, so few kernels make quick tests.
+    `results` should be lazy: each is then recorded beside its reader, and fuses with it.
+    """
+    by_type = {}
+    for n, result in enumerate(results):
+        by_type[result.dtype] = sd.where(which == n, result, by_type.get(result.dtype, result))
+    return list(by_type.values())
+
+
+def run_merged(f, *vectors, device):
+    """The elementwise results that `f` yields, computed by a few kernels."""
+    types = [output.dtype for output in traced(lambda *xs: list(f(*xs)), *vectors).outputs]
+    which = np.indices((len(types), len(vectors[0])), np.int32)[0]
+    rows = [np.tile(vector, (len(types), 1)) for vector in vectors]
+    tables = run_compiled(lambda which, *xs: merged(f(*xs), which), which, *rows, device=device)
+    by_type = {table.dtype: table for table in tables}
+    return [by_type[dtype][n] for n, dtype in enumerate(types)]
 
 
 class Foreign:

@@ -13,15 +13,15 @@ from strida.kernel.types import Type
 from tests.support.problems import POOL
 
 
-def _runnable(name):
+def _lesser(name):
     try:
-        return target.named(name)
+        return None if name == target.host().processor else target.named(name)
     except sd.DeviceError:
         return None
 
 
 # The host, and each lesser instruction set that it can run.
-TARGETS = [target.host(), *filter(None, map(_runnable, ["skylake-avx512", "haswell"]))]
+TARGETS = [target.host(), *filter(None, map(_lesser, ["skylake-avx512", "haswell"]))]
 
 
 def _generate(_target, form, arguments, chunk):

@@ -10,7 +10,7 @@ from strida.backends.gpu import nvrtc
 from strida.core import dtypes
 from strida.graph.executable import Compiled
 from strida.ops.elementwise import BINARY, UNARY
-from tests.support.gpus import CompilingCuda
+from tests.support.gpus import CompilingCuda, merged
 from tests.support.graphs import traced
 from tests.support.problems import random_problem
 
@@ -52,6 +52,14 @@ def test_random_pooling_spills_no_registers(architecture):
     assert_nothing_spills(device)
 
 
+def elementwise_results(*operands):
+    for name in sorted(UNARY | BINARY):
+        try:
+            yield getattr(sd, name)(*operands[: 1 + (name in BINARY)])
+        except (AttributeError, sd.DTypeError):
+            continue
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "int8", "uint64"])
 def test_the_other_families_compile(architecture, dtype):
     def everything(x, indices):
@@ -60,12 +68,7 @@ def test_the_other_families_compile(architecture, dtype):
         if dtypes.is_float(x.dtype):
             results.append(sd.nn.conv(x[None], x[:4, :, None], padding=1))
             results.append(sd.grad(lambda x: sd.sum(x[indices[0]]))(x))
-        for name in UNARY | BINARY:
-            try:
-                results.append(getattr(sd, name)(*[x[0, :3], x[1, :3]][: 1 + (name in BINARY)]))
-            except (AttributeError, sd.DTypeError):
-                continue
-        return results
+        return results + merged(elementwise_results(x[0, :3], x[1, :3]), indices[0, :3])
 
     device, shape = CompilingCuda(architecture), (2048, 2048)
     compile_for(device, everything, np.empty(shape, dtypes.as_dtype(dtype)), np.empty(shape, int))

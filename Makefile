@@ -43,7 +43,9 @@ system-packages:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# Byte-compiling every installed file takes minutes, so Python keeps just what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
 	$(BIN)/python -m compileall -q src
 	@touch $@

@@ -40,8 +40,9 @@ system-packages:
 	  test -e /etc/OpenCL/vendors/pocl.icd || \
 	  { $(INSTALL) qemu-user binutils-aarch64-linux-gnu pocl-opencl-icd; }
 
+# The pip that comes with Python 3.11 takes nearly twice as long as a current one.
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv --upgrade-deps $(VENV)
 
 # Byte-compiling every installed file takes minutes, so Python keeps just what it imports.
 unexport PYTHONDONTWRITEBYTECODE

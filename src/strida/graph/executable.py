@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 from strida import ops
 from strida.core import limits, settings
+from strida.core.cache import Cache
 from strida.core.device import Device
-from strida.core.recent import with_entry
 from strida.core.spec import Spec, Strided
 from strida.graph import arena
 from strida.graph.fusion import fuse
@@ -58,7 +58,7 @@ class Compiled:
             self.function = fuse(run_passes(function, ALL if optimize else NEEDED), optimize)
         if settings.debug_level() >= settings.DEBUG_GRAPHS:
             print(f"strida: after fusion\n{as_text(self.function)}", file=sys.stderr)
-        self._executables: dict[tuple[Any, ...], Executable] = {}
+        self._executables: Cache[tuple[Any, ...], Executable] = Cache(REMEMBERED_STRIDES)
 
     def for_dense_inputs(self) -> "Executable":
         dense = (Strided.dense(x.spec, tuple(range(len(x.shape)))) for x in self.function.inputs)
@@ -71,16 +71,15 @@ class Compiled:
         return self._executables.get(key) or self._executable(key)
 
     def _executable(self, byte_strides: tuple[tuple[int, ...], ...]) -> "Executable":
-        if (found := self._executables.get(byte_strides)) is not None:
-            return found
+        return self._executables.get_or_make(byte_strides, lambda: self._lowered(byte_strides))
+
+    def _lowered(self, byte_strides: tuple[tuple[int, ...], ...]) -> "Executable":
         feeds = [
             Strided(x.shape, x.dtype, tuple(step // x.dtype.itemsize for step in strides))
             for x, strides in zip(self.function.inputs, byte_strides, strict=True)
         ]
         with _collector_paused():
-            made = Executable(self, feeds)
-        self._executables = with_entry(self._executables, byte_strides, made, REMEMBERED_STRIDES)
-        return made
+            return Executable(self, feeds)
 
     def run(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         return self.for_inputs(arrays).run(arrays)

@@ -14,9 +14,9 @@ from strida.array.devices import CPU
 from strida.array.operands import snapshot
 from strida.array.symbolic import Symbolic, any_symbolic
 from strida.array.tensor import Tensor, as_tensor, wrap
+from strida.core.cache import Cache
 from strida.core.device import Device
 from strida.core.errors import MALFORMED, DeviceError, ModelError, StridaError, TracingError
-from strida.core.recent import with_entry
 from strida.core.spec import Spec
 from strida.graph.frozen import freeze, is_frozen
 from strida.graph.passes.constants import SMALL
@@ -93,7 +93,7 @@ class Runner:
         self._constants |= outer_constants or {}
         for name in fed:
             self._constants.pop(name, None)
-        self._inner: dict[Any, Runner] = {}
+        self._inner: Cache[Any, Runner] = Cache(MOST_INNER_RUNNERS)
         self._nodes = [node for node in graph.nodes_for(outputs) if not self._fold(node)]
         self._last_use = {name: n for n, node in enumerate(self._nodes) for name in node.reads}
         self._last_use |= dict.fromkeys(outputs, len(self._nodes))
@@ -195,7 +195,7 @@ class Runner:
         return dict(zip(filter(None, node.outputs), results, strict=True))
 
     def _remember(self, key: Any, runner: "Runner") -> None:
-        self._inner = with_entry(self._inner, key, runner, MOST_INNER_RUNNERS)
+        self._inner.get_or_make(key, lambda: runner)
 
     def _body(self, graph: Graph, values: Values) -> operators.Body:
         names = [x.name for x in graph.inputs]

@@ -16,10 +16,10 @@ from strida.array.symbolic import Symbolic, any_symbolic
 from strida.array.tensor import Tensor, as_array, as_tensor, wrap
 from strida.array.views import broadcast_to
 from strida.core import shapes
+from strida.core.cache import Cache
 from strida.core.device import Device
 from strida.core.dtypes import FLOAT32, FLOAT64, INT64, PYTHON_NUMBERS, Array
 from strida.core.errors import ArgumentError, DTypeError, TracingError, blame
-from strida.core.recent import with_entry
 from strida.core.spec import Spec
 from strida.graph.executable import Compiled
 from strida.graph.ir import Function
@@ -45,6 +45,12 @@ class _Plan(NamedTuple):
 _COMPUTED = object()
 
 
+def _cost(plan: _Plan) -> float:
+    """How many small plans it counts for."""
+    cost = MOST_PLANS * len(plan.function.nodes) / MOST_REMEMBERED_NODES
+    return min(max(cost, 1), MOST_PLANS / FEWEST_PLANS)
+
+
 class Jitted:
     """What `jit` returns. It is called as the function is."""
 
@@ -55,7 +61,7 @@ class Jitted:
             {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
         )
         self._static_positions = _positions(f, self._static_names) if self._static_names else set()
-        self._plans: dict[Any, _Plan] = {}
+        self._plans: Cache[Any, _Plan] = Cache(MOST_PLANS, _cost)
         self._constants: Constants = WeakValueDictionary()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -129,10 +135,8 @@ class Jitted:
                 f"jit: an argument that is static, or is not an array, must be hashable: {error}"
             ) from None
         if plan is None:
-            plan = self._trace(leaves, structure, fixed, arrays, device)
-            room = MOST_REMEMBERED_NODES // (len(plan.function.nodes) + 1)
-            most = min(max(room, FEWEST_PLANS), MOST_PLANS)
-            self._plans = with_entry(self._plans, signature, plan, most)
+            trace = functools.partial(self._trace, leaves, structure, fixed, arrays, device)
+            plan = self._plans.get_or_make(signature, trace)
         if plan.compiled.device is not device:
             arrays = list(map(plan.compiled.device.from_host, arrays))
         return plan, arrays

@@ -3,8 +3,8 @@
 import numpy as np
 
 from strida import ops
+from strida.core.cache import Cache
 from strida.core.errors import blame
-from strida.core.recent import with_entry
 from strida.graph.ir import Builder, Function, Node, Value, constant, rewritten, stored_part
 from strida.ops.failures import run_reference
 from strida.ops.registry import ArrayOperator
@@ -30,11 +30,9 @@ def _fold(builder: Builder, node: Node) -> list[Value] | None:
         return None
     # Weights are rearranged in the same way for every shape of the inputs.
     others = [None if value is largest else value for value in node.inputs]
-    key, known = (node.op, repr(node.attributes), *others), largest.derived.get(FOLDED, {})
-    if key not in known:
-        known = largest.derived[FOLDED] = with_entry(known, key, _folded(node), MOST_REMEMBERED)
-    results: list[Value] | None = known[key]
-    return results
+    known: Cache[tuple[object, ...], list[Value] | None]
+    known = largest.derived.setdefault(FOLDED, Cache(MOST_REMEMBERED))
+    return known.get_or_make((node.op, repr(node.attributes), *others), lambda: _folded(node))
 
 
 def _folded(node: Node) -> list[Value] | None:

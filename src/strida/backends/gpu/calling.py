@@ -84,11 +84,15 @@ def launch_of(
     threads: int,
     arrays: Iterable[Strided],
     largest: int = 0,
+    parameters: Mapping[str, int] | None = None,
 ) -> Launch:
-    """`largest` is any further bound on the indices that the kernel works out."""
+    """`largest` is any further bound on the indices that the kernel works out.
+
+    `parameters` are sizes that hold 32 bits of a number, and so have no bearing on the indices.
+    """
     reaches = (sum(n * abs(s) for n, s in zip(x.shape, x.strides, strict=True)) for x in arrays)
     is_narrow = max(largest, threads, *reaches, *map(abs, sizes.values())) <= LARGEST_NARROW_INDEX
-    blocks = ceil_div(threads, THREADS)
+    blocks, sizes = ceil_div(threads, THREADS), {**sizes, **(parameters or {})}
     return Launch(generator, form, sizes, blocks, index_type=INT32 if is_narrow else INT64)
 
 

@@ -24,6 +24,7 @@ from strida.kernel.window.axis import LONGEST_LISTED_WINDOW, Taps, nearest
 from strida.kernel.window.choice import reducer_for
 from strida.kernel.window.gradients import Gradient
 from strida.kernel.window.nest import Nest, Six
+from strida.kernel.window.parameters import parameter_sizes
 from strida.kernel.window.reducer import Reducer, State, StateVariable
 from strida.ops.expression import Expression, Fused, as_fused
 from strida.ops.pooling_attributes import Pooling
@@ -73,9 +74,9 @@ def folding(arrays: Sequence[Strided], pooling: Pooling, reducer: Reducer, ends:
     row_padding = nest.windows.w.before if cells > 1 and grid.lane_axis == "w" else None
     form = Form(reducer, ends, grid, streams, team, nest.is_row_major, row_padding)
     sizes = grid.sizes(nest, nest.outputs)
-    return launch_of(
-        generate, form, sizes, sizes["threads"] * team.size, arrays, largest_index(nest)
-    )
+    dtype = Fused(pooling, ends.before, ends.after).loaded_dtype(x.dtype)
+    threads, parameters = sizes["threads"] * team.size, parameter_sizes(pooling, dtype)
+    return launch_of(generate, form, sizes, threads, arrays, largest_index(nest), parameters)
 
 
 def _team(nest: Nest) -> TeamForm:
@@ -104,7 +105,7 @@ def generate(target: Any, form: Form, arguments: Any, block: Value) -> None:
 
 class _Kernel:
     def __init__(self, form: Form, arguments: GpuArguments) -> None:
-        self.form, self.reducer, self.arguments = form, form.reducer, arguments
+        self.form, self.reducer, self.arguments = form, form.reducer.bound(arguments), arguments
         self.space, self.lanes = Space(arguments, form.grid), form.grid.lanes
         streams, before = self.space.streams(form.streams), form.ends.before
         loaded = len(before.inputs) if before else 1

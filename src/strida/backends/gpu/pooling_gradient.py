@@ -25,6 +25,7 @@ from strida.kernel.values import TRUE, Value, constant, where
 from strida.kernel.window.choice import gradient_for, reducer_for
 from strida.kernel.window.gradients import Cells, Gradient
 from strida.kernel.window.nest import Nest, Six
+from strida.kernel.window.parameters import parameter_sizes
 from strida.kernel.window.reducer import State
 from strida.ops.expression import Fused
 from strida.ops.pooling import TAG, with_tags
@@ -95,7 +96,8 @@ def _collecting(arrays: Sequence[Strided], pooling: Pooling, gradient: Gradient)
     )
     sizes = grid.sizes(nest, nest.inputs)
     form = Form(gradient, grid, streams)
-    return launch_of(generate, form, sizes, sizes["threads"], arrays, largest_index(nest))
+    largest, parameters = largest_index(nest), parameter_sizes(pooling, arrays[0].dtype)
+    return launch_of(generate, form, sizes, sizes["threads"], arrays, largest, parameters)
 
 
 def generate(target: Any, form: Form, arguments: Any, block: Value) -> None:
@@ -104,7 +106,8 @@ def generate(target: Any, form: Form, arguments: Any, block: Value) -> None:
 
 class _Kernel:
     def __init__(self, form: Form, arguments: GpuArguments) -> None:
-        self.gradient, self.grid, self.arguments = form.gradient, form.grid, arguments
+        self.gradient = form.gradient.bound(arguments)
+        self.grid, self.arguments = form.grid, arguments
         self.space = Space(arguments, form.grid)
         self.x, self.dx, *self.notes = self.space.streams(form.streams)
 

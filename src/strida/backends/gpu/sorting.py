@@ -19,6 +19,7 @@ from strida.kernel.types import Type
 from strida.kernel.values import Value, constant, is_nan, where
 from strida.kernel.window.choice import total_type
 from strida.kernel.window.nest import Nest, Six
+from strida.kernel.window.parameters import Parameter, nodata_of, parameter_sizes, read
 from strida.kernel.window.single import Load, counts, each_tap, median_gradient
 from strida.ops.pooling_attributes import Pooling
 
@@ -27,7 +28,7 @@ class Form(NamedTuple):
     grid: Grid
     streams: tuple[StreamForm, ...]
     reducer: str
-    nodata: Number | None
+    nodata: Number | Parameter | None
     total: Type | None  # Of a gradient.
 
 
@@ -37,13 +38,14 @@ def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling
     grid, pairs = Grid(nest.forms, 1), zip(arrays, nest.strides, strict=True)
     streams = tuple(grid.stream(Type.of(array.dtype), strides, 1) for array, strides in pairs)
     total = total_type(Type.of(outputs[0].dtype), nest.overlap) if is_gradient else None
-    form = Form(grid, streams, pooling.reducer, pooling.nodata_in(x.dtype), total)
+    form = Form(grid, streams, pooling.reducer, nodata_of(pooling, x.dtype), total)
     sizes = grid.sizes(nest, nest.inputs if is_gradient else nest.outputs)
-    return [launch_of(generate, form, sizes, sizes["threads"], arrays, largest_index(nest))]
+    largest, parameters = largest_index(nest), parameter_sizes(pooling, x.dtype)
+    return [launch_of(generate, form, sizes, sizes["threads"], arrays, largest, parameters)]
 
 
 def generate(target: Any, form: Form, arguments: Any, block: Value) -> None:
-    space = Space(arguments, form.grid)
+    space, nodata = Space(arguments, form.grid), read(form.nodata, arguments)
 
     def loader(stream: Stream) -> Load:
         return lambda cell: stream.load(space.position(cell)).to(stream.form.element.computed)
@@ -52,19 +54,22 @@ def generate(target: Any, form: Form, arguments: Any, block: Value) -> None:
     own, (x, *others) = space.first_cell(own_index(arguments, block)), map(loader, inputs)
     if form.total:
         dy, y = others
-        result = median_gradient(space.axes, own, space.index, (x, dy, y), form.nodata, form.total)
+        result = median_gradient(space.axes, own, space.index, (x, dy, y), nodata, form.total)
     else:
-        result = _selected(form, space, x, own)
+        result = _selected(form, space, x, own, nodata)
     output.store(space.position(own), result)
 
 
-def _selected(form: Form, space: Space, x: Load, window: Six[Value]) -> Value:
+def _selected(
+    form: Form, space: Space, x: Load, window: Six[Value], nodata: Number | Value | None
+) -> Value:
     """The lowest value with the best score. For the median, that is having half at or below it."""
-    best = Variable(constant(form.nodata or 0, form.streams[0].element.computed))
+    element = form.streams[0].element.computed
+    best = Variable(nodata if isinstance(nodata, Value) else constant(nodata or 0, element))
     best_score, has_nan = Variable(0), Variable(False)
-    with each_tap(space.axes, window) as cell, when(counts(value := x(cell), form.nodata)):
+    with each_tap(space.axes, window) as cell, when(counts(value := x(cell), nodata)):
         present, matching = Variable(0), Variable(0)
-        with each_tap(space.axes, window) as tap, when(counts(other := x(tap), form.nodata)):
+        with each_tap(space.axes, window) as tap, when(counts(other := x(tap), nodata)):
             matches = other <= value if form.reducer == "median" else other == value
             present.set(present.get() + 1)
             matching.set(matching.get() + where(matches, 1, 0))

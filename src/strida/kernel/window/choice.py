@@ -2,7 +2,7 @@
 
 import math
 
-from strida.core.dtypes import DType, Number
+from strida.core.dtypes import DType
 from strida.core.rounding import ceil_div
 from strida.core.window import Geometry
 from strida.kernel.types import FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT64, Type, narrowest
@@ -10,6 +10,7 @@ from strida.kernel.window import gradients, sums
 from strida.kernel.window.axis import AxisForm
 from strida.kernel.window.extremes import CountedExtreme, Extreme, FirstExtreme
 from strida.kernel.window.gradients import Gradient
+from strida.kernel.window.parameters import Scalar, nodata_of, power_of
 from strida.kernel.window.reducer import Magnitudes, Reducer, Skipping
 from strida.ops.pooling_attributes import Pooling
 
@@ -24,21 +25,18 @@ def reducer_for(pooling: Pooling, geometry: Geometry, dtype: DType) -> Reducer:
     if pooling.selects:
         reducer = _extreme(pooling, geometry, cell, with_index=pooling.return_indices)
     elif pooling.reducer == "lp":
-        reducer = _norm(pooling.p, geometry, cell)
+        reducer = _norm(pooling, geometry, cell)
     elif pooling.reducer == "sum":
         result = Type.of(pooling.result_type(dtype)).computed
         reducer = sums.Sum(total_type(cell, geometry.volume), result)
     else:
         reducer = _mean(pooling.count_include_pad, geometry, cell)
-    nodata = pooling.nodata_in(dtype)
-    if nodata is None:
-        return reducer
-    fallback = (nodata, -1) if pooling.return_indices else (nodata,)
-    return _skipping(reducer, nodata, geometry, fallback)
+    nodata = nodata_of(pooling, dtype)
+    return reducer if nodata is None else _skipping(reducer, nodata, geometry, marks_empty=True)
 
 
 def gradient_for(pooling: Pooling, geometry: Geometry, x: DType, dy: DType) -> Gradient:
-    cell, nodata = Type.of(x), pooling.nodata_in(x)
+    cell, nodata = Type.of(x), nodata_of(pooling, x)
     overlap = math.prod(ceil_div(w.window, w.stride) for w in geometry.windows)
     total = total_type(Type.of(dy), overlap)
 
@@ -58,7 +56,7 @@ def gradient_for(pooling: Pooling, geometry: Geometry, x: DType, dy: DType) -> G
         return gradients.Evenly(folding(sums.Divisor(pooling.count_include_pad)), total, nodata)
     if pooling.reducer == "sum":
         return gradients.Evenly(sums.Divisor(None), total, nodata)
-    p = pooling.p
+    p = power_of(pooling)
     if p == math.inf:
         counted = CountedExtreme(True, _magnitude_type(cell), _count_type(geometry))
         return gradients.OfLargestMagnitude(folding(Magnitudes(counted)), total, nodata, p)
@@ -66,7 +64,7 @@ def gradient_for(pooling: Pooling, geometry: Geometry, x: DType, dy: DType) -> G
         return gradients.OfSmallNorm(sums.Divisor(None), total, nodata, p)
     is_small = p == 2 and FLOAT64 not in (cell, Type.of(dy))
     rule = gradients.OfSmallNorm if is_small else gradients.OfNorm
-    return rule(folding(_norm(p, geometry, cell)), FLOAT64, nodata, p)
+    return rule(folding(_norm(pooling, geometry, cell)), FLOAT64, nodata, p)
 
 
 def _extreme(pooling: Pooling, geometry: Geometry, cell: Type, with_index: bool) -> Reducer:
@@ -91,22 +89,24 @@ def _mean(counts_padding: bool, geometry: Geometry, cell: Type) -> Reducer:
     )
 
 
-def _norm(p: float, geometry: Geometry, cell: Type) -> Reducer:
+def _norm(pooling: Pooling, geometry: Geometry, cell: Type) -> Reducer:
+    p = power_of(pooling)
     if p == math.inf:
         return Magnitudes(Extreme(True, _magnitude_type(cell)))
     if p == 1:
         total = total_type(_magnitude_type(cell), geometry.volume)
         return Magnitudes(sums.Sum(total, total))
-    return sums.Norm(p) if cell != FLOAT64 and p <= HIGHEST_UNSCALED_POWER else sums.ScaledNorm(p)
+    stays_in_range = cell != FLOAT64 and pooling.p <= HIGHEST_UNSCALED_POWER
+    return sums.Norm(p) if stays_in_range else sums.ScaledNorm(p)
 
 
 def _skipping(
-    reducer: Reducer, nodata: Number, geometry: Geometry, fallback: tuple[Number, ...] = ()
+    reducer: Reducer, nodata: Scalar, geometry: Geometry, marks_empty: bool = False
 ) -> Reducer:
     # A count as wide as the other fields is masked by the same comparison.
     width = reducer.fields[0].bits if reducer.fields else 32
     needed = UINT8 if reducer.idempotent else narrowest(0, geometry.volume) or UINT64
-    return Skipping(reducer, nodata, Type("uint", max(width, needed.bits)), fallback)
+    return Skipping(reducer, nodata, Type("uint", max(width, needed.bits)), marks_empty)
 
 
 def total_type(cell: Type, terms: int) -> Type:

@@ -6,14 +6,14 @@ the notes of the windows over it, so it has one writer and a fixed order of summ
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
-from strida.core.dtypes import Number
-from strida.kernel.maths import power
+from strida.kernel.calling import Arguments
 from strida.kernel.types import INT32, Type
 from strida.kernel.values import TRUE, Value, maximum, where
 from strida.kernel.window.extremes import holds
+from strida.kernel.window.parameters import Scalar, operand, raised, read
 from strida.kernel.window.reducer import Reducer, State, is_present
 
 
@@ -33,7 +33,12 @@ class Share(NamedTuple):
 class Gradient(ABC):
     reducer: Reducer
     total: Type  # In which shares are added.
-    nodata: Number | None
+    nodata: Scalar | None
+
+    def bound(self, arguments: Arguments) -> Self:
+        """With its parameters read, for use in one kernel."""
+        reducer = self.reducer.bound(arguments)
+        return replace(self, reducer=reducer, nodata=read(self.nodata, arguments))
 
     @property
     def fields(self) -> tuple[Type, ...]:
@@ -142,11 +147,14 @@ class Evenly(Gradient):
 class OfNorm(Gradient):
     """A cell's share is dy * (|x| / norm) ** (p - 1), with the sign of x."""
 
-    p: float
+    p: Scalar
+
+    def bound(self, arguments: Arguments) -> Self:
+        return replace(super().bound(arguments), p=read(self.p, arguments))
 
     def share(self, note: State, cells: Cells) -> Share:
         norm, dy = note
-        return Share(dy * power(abs(cells.values.to(norm.type)) / norm, self.p - 1))
+        return Share(dy * raised(abs(cells.values.to(norm.type)) / norm, operand(self.p) - 1))
 
     def settle(self, total: Value, values: Value) -> Value:
         x = values.to(values.type.computed)
@@ -163,13 +171,13 @@ class OfSmallNorm(OfNorm):
 
     @property
     def is_linear(self) -> bool:
-        return self.p == 1
+        return bool(self.p == 1)
 
     def note(self, results: State, dy: Value) -> State:
-        return (dy / power(results[0], self.p - 1) if results else dy,)
+        return (dy / raised(results[0], operand(self.p) - 1) if results else dy,)
 
     def share(self, note: State, cells: Cells) -> Share:
-        return Share(note[0] * power(abs(cells.values.to(self.total)), self.p - 1))
+        return Share(note[0] * raised(abs(cells.values.to(self.total)), operand(self.p) - 1))
 
 
 @dataclass(frozen=True)

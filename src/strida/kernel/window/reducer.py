@@ -5,14 +5,15 @@ Schedules know nothing else about it. Reducers are frozen, since they are part o
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
-from strida.core.dtypes import Number
+from strida.kernel.calling import Arguments
 from strida.kernel.memory import Variable
 from strida.kernel.types import Type
 from strida.kernel.values import Value, constant, is_nan, maximum, take, where
+from strida.kernel.window.parameters import Scalar, like, operand, read
 
 State: TypeAlias = tuple[Value, ...]
 
@@ -34,6 +35,10 @@ class Reducer(ABC):
     def idempotent(self) -> bool:
         """Whether a cell may be combined twice."""
         return False
+
+    def bound(self, arguments: Arguments) -> Self:
+        """With its parameters read, for use in one kernel."""
+        return self
 
     @abstractmethod
     def lift(self, cells: Value, index: Value) -> State:
@@ -83,9 +88,11 @@ def take_lanes(states: Sequence[State], lanes: Sequence[int | None]) -> State:
     return tuple(take(field, lanes) for field in zip(*states, strict=True))
 
 
-def is_present(cells: Value, nodata: Number) -> Value:
+def is_present(cells: Value, nodata: Scalar) -> Value:
     cells = cells.to(cells.type.computed)
-    return ~is_nan(cells) if nodata != nodata else cells != nodata
+    if isinstance(nodata, float) and nodata != nodata:
+        return ~is_nan(cells)
+    return cells != operand(nodata)
 
 
 @dataclass(frozen=True)
@@ -114,10 +121,14 @@ class Skipping(Reducer):
     """Leaves out the cells that hold `nodata`, and counts the others in a last field."""
 
     inner: Reducer
-    nodata: Number
+    nodata: Scalar
     count: Type
-    # The results of a window with no other cell. Empty if nothing will read them.
-    fallback: tuple[Number, ...] = ()
+    # Whether a window with no other cell gives `nodata`, and -1 as its index. A gradient's reducer
+    # need not, since nothing reads such a window's results.
+    marks_empty: bool = False
+
+    def bound(self, arguments: Arguments) -> Self:
+        return replace(self, inner=self.inner.bound(arguments), nodata=read(self.nodata, arguments))
 
     @property
     def identity(self) -> State:
@@ -147,5 +158,7 @@ class Skipping(Reducer):
             return maximum(present + padding, 1)
 
         results = self.inner.finish(state[:-1], Counts(lambda: maximum(present, 1), with_padding))
-        replaced = zip(self.fallback, results, strict=False)
-        return tuple(where(present == 0, *pair) for pair in replaced) or results
+        if not self.marks_empty:
+            return results
+        marks = like(self.nodata, results[0]), -1
+        return tuple(where(present == 0, *pair) for pair in zip(marks, results, strict=False))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from strida.core.dtypes import Number
 from strida.kernel.control import loop, when
 from strida.kernel.memory import Variable
 from strida.kernel.types import Type
@@ -11,12 +10,13 @@ from strida.kernel.values import TRUE, Value, constant, minimum
 from strida.kernel.window.axis import WindowAxis
 from strida.kernel.window.extremes import holds
 from strida.kernel.window.nest import Six
+from strida.kernel.window.parameters import Scalar
 from strida.kernel.window.reducer import is_present
 
 Load = Callable[[Six[Value]], Value]
 
 
-def counts(value: Value, nodata: Number | None) -> Value:
+def counts(value: Value, nodata: Scalar | None) -> Value:
     return TRUE if nodata is None else is_present(value, nodata)
 
 
@@ -35,7 +35,7 @@ def median_gradient(
     cell: Six[Value],
     index: Load,
     arrays: tuple[Load, Load, Load],
-    nodata: Number | None,
+    nodata: Scalar | None,
     total_type: Type,
 ) -> Value:
     """The sum of dy over the windows whose median this cell is the first to hold.

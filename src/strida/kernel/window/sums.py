@@ -1,12 +1,14 @@
 """Reducers that add: sums, means and norms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
+from strida.kernel.calling import Arguments
 from strida.kernel.control import otherwise, when
-from strida.kernel.maths import power
 from strida.kernel.memory import Variable
 from strida.kernel.types import FLOAT32, FLOAT64, INT32, INT64, UINT64, Type
 from strida.kernel.values import Value, constant, maximum, where
+from strida.kernel.window.parameters import Scalar, operand, raised, read
 from strida.kernel.window.reducer import Counts, Reducer, State
 
 # A quotient that is not a tie lies at least 1 / (2 * divisor) from one. A float resolves that if
@@ -140,20 +142,23 @@ class Divisor(Reducer):
 class Norm(Reducer):
     """For cells whose powers cannot leave the range of float64."""
 
-    p: float
+    p: Scalar
+
+    def bound(self, arguments: Arguments) -> Self:
+        return replace(self, p=read(self.p, arguments))
 
     @property
     def identity(self) -> State:
         return (constant(0, FLOAT64),)
 
     def lift(self, cells: Value, index: Value) -> State:
-        return (power(abs(cells.to(FLOAT64)), self.p),)
+        return (raised(abs(cells.to(FLOAT64)), operand(self.p)),)
 
     def combine(self, a: State, b: State, in_order: bool = False) -> State:
         return (a[0] + b[0],)
 
     def finish(self, state: State, counts: Counts) -> State:
-        return (power(state[0], 1 / self.p),)
+        return (raised(state[0], 1 / operand(self.p)),)
 
 
 @dataclass(frozen=True)
@@ -171,9 +176,9 @@ class ScaledNorm(Norm):
         a_leads, scale = a[0] >= b[0], maximum(a[0], b[0])
         # Equal scales may both be zero or infinite.
         ratio = where(a[0] == b[0], 1, where(a_leads, b[0], a[0]) / scale)
-        rescaled = where(a_leads, b[1], a[1]) * power(ratio, self.p)
+        rescaled = where(a_leads, b[1], a[1]) * raised(ratio, operand(self.p))
         return scale, where(a_leads, a[1], b[1]) + rescaled
 
     def finish(self, state: State, counts: Counts) -> State:
         scale, total = state
-        return (where(scale == 0, 0, scale * power(total, 1 / self.p)),)
+        return (where(scale == 0, 0, scale * raised(total, 1 / operand(self.p))),)

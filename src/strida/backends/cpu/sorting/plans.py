@@ -19,6 +19,7 @@ from strida.kernel.values import Value
 from strida.kernel.window.axis import AxisForm
 from strida.kernel.window.choice import total_type
 from strida.kernel.window.nest import Nest, Six
+from strida.kernel.window.parameters import Parameter, nodata_of, parameter_sizes, read
 from strida.kernel.window.single import median_gradient
 from strida.ops.pooling_attributes import Pooling
 
@@ -26,7 +27,7 @@ from strida.ops.pooling_attributes import Pooling
 class Form(NamedTuple):
     axes: Six[AxisForm]
     views: tuple[ViewForm, ...]
-    nodata: Number | None
+    nodata: Number | Parameter | None
     reducer: str = ""
     schedule: InRegisters | InMemory | None = None
     total: Type | None = None  # Of a gradient.
@@ -52,8 +53,8 @@ def plan(
     views, sizes = _views(nest, arrays, schedule.steps(nest), nest.overlap > 1)
     work = x.spec.nbytes + y.spec.nbytes * (nest.volume if isinstance(schedule, InMemory) else 1)
     tiling = Tiling.of(nest.outputs, schedule.grain(nest), work)
-    form = Form(nest.forms, views, pooling.nodata_in(x.dtype), pooling.reducer, schedule)
-    sizes |= tiling.sizes() | {"volume": nest.volume}
+    form = Form(nest.forms, views, nodata_of(pooling, x.dtype), pooling.reducer, schedule)
+    sizes |= tiling.sizes() | {"volume": nest.volume} | parameter_sizes(pooling, x.dtype)
     return [Launch(generate, form, sizes, tiling.chunks, schedule.scratch_bytes(nest, element))]
 
 
@@ -62,7 +63,9 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
     x, y = (ArrayView(target, arguments, n, str(n), view) for n, view in enumerate(form.views))
     space = Space(arguments, form.axes)
     box = Box.of_chunk(arguments, chunk, Six(*(axis.outputs for axis in space.axes)))
-    form.schedule.emit(Sorting(target, space, x, y, form.reducer, form.nodata), box)
+    form.schedule.emit(
+        Sorting(target, space, x, y, form.reducer, read(form.nodata, arguments)), box
+    )
     y.close()
 
 
@@ -74,8 +77,9 @@ def plan_gradient(
     views, sizes = _views(nest, arrays, [0] * len(arrays))
     tiling = Tiling.of(nest.inputs, Six(*[1] * 6), x.spec.nbytes * nest.overlap)
     total = total_type(Type.of(dy.dtype), nest.overlap)
-    form = Form(nest.forms, views, pooling.nodata_in(x.dtype), total=total)
-    return [Launch(generate_gradient, form, sizes | tiling.sizes(), tiling.chunks)]
+    form = Form(nest.forms, views, nodata_of(pooling, x.dtype), total=total)
+    sizes |= tiling.sizes() | parameter_sizes(pooling, x.dtype)
+    return [Launch(generate_gradient, form, sizes, tiling.chunks)]
 
 
 def generate_gradient(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
@@ -85,7 +89,8 @@ def generate_gradient(target: Target, form: Form, arguments: Arguments, chunk: V
     )
     space = Space(arguments, form.axes)
     box = Box.of_chunk(arguments, chunk, Six(*(axis.size for axis in space.axes)))
+    nodata = read(form.nodata, arguments)
     with box.each_cell() as cell:
         loads = loader(x), loader(dy), loader(y)
-        total = median_gradient(space.axes, cell, space.index, loads, form.nodata, form.total)
+        total = median_gradient(space.axes, cell, space.index, loads, nodata, form.total)
         dx.store(Spot(cell, Lanes(1)), total)

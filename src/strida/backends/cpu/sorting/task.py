@@ -8,6 +8,7 @@ from strida.backends.cpu.window.fold import Space
 from strida.backends.cpu.window.views import ArrayView, Spot
 from strida.core.dtypes import Number
 from strida.kernel.types import Type
+from strida.kernel.values import Value
 from strida.kernel.window.single import Load
 
 
@@ -17,7 +18,7 @@ class Sorting(NamedTuple):
     x: ArrayView
     y: ArrayView
     reducer: str
-    nodata: Number | None
+    nodata: Number | Value | None
 
     @property
     def element(self) -> Type:

@@ -42,6 +42,7 @@ from strida.kernel.window.axis import AxisForm
 from strida.kernel.window.choice import gradient_for
 from strida.kernel.window.gradients import Gradient
 from strida.kernel.window.nest import Nest, Six
+from strida.kernel.window.parameters import parameter_sizes
 from strida.kernel.window.reducer import State
 from strida.ops.expression import Expression, Fused, as_fused
 from strida.ops.pooling_attributes import Pooling, position_of_dy
@@ -145,6 +146,7 @@ def plan(
     tiling = Tiling.of(nest.inputs, grain, traffic, tile_bytes)
     scratch_bytes, sizes = _scratch(workload, gradient, schedule, gathering, tiling.tile)
     sizes = nest.sizes() | tiling.sizes() | {"c.grain": grain.c} | sizes
+    sizes |= parameter_sizes(pooling, x_type)
     accesses = _accesses(nest, arrays, schedule, gathering)
     for access in accesses:
         sizes |= access.sizes()
@@ -230,7 +232,7 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
     sink: Sink = dx
     if form.after:
         sink = ComputingSink(form.after.expression, form.after.open(target, arguments, "dx"))
-    gradient, space = form.gradient, Space(arguments, form.axes)
+    gradient, space = form.gradient.bound(arguments), Space(arguments, form.axes)
     cells = _cells_of(space, chunk)
     windows = space.windows_over(cells)
     buffer = StateBuffer(arguments.scratch, gradient.fields, space.size("notes.length"))

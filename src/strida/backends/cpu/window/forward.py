@@ -17,6 +17,7 @@ from strida.kernel.values import Value
 from strida.kernel.window.axis import AxisForm
 from strida.kernel.window.choice import reducer_for
 from strida.kernel.window.nest import Nest, Six
+from strida.kernel.window.parameters import parameter_sizes
 from strida.kernel.window.reducer import Reducer, State
 from strida.ops.expression import Expression, Fused, as_fused
 from strida.ops.pooling_attributes import Pooling
@@ -71,7 +72,7 @@ def plan(
     traffic = sum(array.spec.nbytes for array in arrays)
     tiling = Tiling.of(nest.outputs, schedule.grain(nest), traffic, choice.tile_bytes)
     scratch_bytes, sizes = schedule.scratch(workload, tiling.tile)
-    sizes |= nest.sizes() | tiling.sizes()
+    sizes |= nest.sizes() | tiling.sizes() | parameter_sizes(pooling, dtype)
     accesses = list(map(Access, map(str, range(len(arrays))), arrays, strides, steps))
     for access in accesses:
         sizes |= access.sizes()
@@ -99,7 +100,8 @@ def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> 
 
     space = Space(arguments, form.axes)
     box = Box.of_chunk(arguments, chunk, Six(*(axis.outputs for axis in space.axes)))
-    fold = Folding(target, space, form.reducer, source, store, arguments.scratch, form.is_row_major)
+    reducer = form.reducer.bound(arguments)
+    fold = Folding(target, space, reducer, source, store, arguments.scratch, form.is_row_major)
     form.schedule.emit(fold, box)
     for sink in sinks:
         sink.close()

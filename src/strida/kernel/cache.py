@@ -2,42 +2,90 @@
 
 import functools
 import hashlib
+import linecache
 import os
+import sys
 import tempfile
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from importlib.resources.abc import Traversable
 
 MOST_BYTES = 256 * 2**20
 SUFFIX = ".kernel"
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Measuring the folder costs more than a small kernel, so only about one write in this many does.
 WRITES_PER_TRIM = 32
+SHARED_SOURCES = ("core", "kernel", "ops")
+
+_IMPORTED_AT = time.time()
 
 
-def directory() -> Path:
+def directory() -> Path | None:
+    """None if the user has no home folder."""
     if chosen := os.environ.get("STRIDA_CACHE_DIR"):
         return Path(chosen)
     import platformdirs
 
-    return platformdirs.user_cache_path("strida")
+    try:
+        folder = platformdirs.user_cache_path("strida")
+    except (KeyError, RuntimeError):
+        return None
+    return folder if folder.is_absolute() else None  # Older versions leave a "~" unexpanded.
 
 
 @functools.cache
-def file_digest(path: str | Path) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+def module_digest(function: Callable[..., object]) -> str:
+    """Of the source file that a generator is in, which need not be strida's."""
+    lines = linecache.getlines(function.__code__.co_filename, function.__globals__)
+    return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 
 @functools.cache
 def source_digest(backend: str) -> str:
-    """Of all the packages that a back end's generators are built from."""
-    root = Path(__file__).parents[1]
-    paths = (path for name in ("core", "kernel", backend) for path in (root / name).rglob("*.py"))
-    return " ".join(map(file_digest, sorted(paths)))
+    """Of the interpreter, NumPy, and the packages that a back end's generators are built from.
+
+    The thread pool reads tuples and arrays, so it has their layouts built in.
+    """
+    from importlib import resources  # Slow to import. It reads from a zip as from a folder.
+
+    layouts = object.__basicsize__, tuple.__basicsize__, np.ndarray.__basicsize__
+    digest = hashlib.sha256(f"{sys.version} {np.__version__} {layouts}".encode())
+    root = resources.files("strida")
+    files = [file for name in (*SHARED_SOURCES, backend) for file in _sources(root.joinpath(name))]
+    for file in files:
+        digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
+    if not files or any(map(_changed_since_import, files)):
+        # The code that runs is not what was read, so its kernels are for this process alone.
+        digest.update(os.urandom(16))
+    return digest.hexdigest()
+
+
+def _sources(folder: "Traversable") -> Iterator["Traversable"]:
+    """An application may be shipped as byte code alone."""
+    entries = folder.iterdir() if folder.is_dir() else ()
+    for entry in sorted(entries, key=lambda entry: entry.name):
+        if entry.name.endswith((".py", ".pyc")):
+            yield entry
+        elif entry.name != "__pycache__":
+            yield from _sources(entry)
+
+
+def _changed_since_import(file: "Traversable") -> bool:
+    return isinstance(file, Path) and _IMPORTED_AT < file.stat().st_ctime <= time.time()
 
 
 def read(key: str) -> bytes | None:
     """The entry for a key of hexadecimal digits, unless it is missing, damaged or not our own."""
-    path = directory() / (key + SUFFIX)
+    if (folder := directory()) is None:
+        return None
+    path = folder / (key + SUFFIX)
     try:
         with path.open("rb") as file:
             if not _is_private(os.fstat(file.fileno())):
@@ -48,12 +96,13 @@ def read(key: str) -> bytes | None:
     if checksum != _checksum(key, content):
         return None
     with suppress(OSError):
-        path.touch()  # Trimming removes what has been unused for longest.
+        os.utime(path)  # Trimming removes what has been unused for longest.
     return content
 
 
 def write(key: str, content: bytes) -> None:
-    folder = directory()
+    if (folder := directory()) is None:
+        return
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # With the entries' suffix, a file left by a killed process is trimmed like any other.

@@ -1,12 +1,18 @@
+import shutil
+import zipfile
+from pathlib import Path
+
 import pytest
 
+import strida
 from tests.support.kernels import python
 
 POOL = "assert sd.max_pool(np.arange(4.0), 2, layout='L').tolist() == [1, 3]"
 
 
-def compilations(cache, script=POOL):
-    return python(script, STRIDA_CACHE_DIR=cache, STRIDA_DEBUG=1).stderr.count("compiled in")
+def compilations(cache, script=POOL, **environment):
+    done = python(script, STRIDA_CACHE_DIR=cache, STRIDA_DEBUG=1, **environment)
+    return done.stderr.count("compiled in")
 
 
 def test_a_warm_start_generates_nothing(tmp_path):
@@ -26,6 +32,44 @@ def test_a_damaged_cache_is_mended(tmp_path):
 @pytest.mark.parametrize("folder", ["/proc/strida", "/proc", "/dev/null"])
 def test_a_cache_that_nobody_can_write_costs_only_time(folder):
     assert compilations(folder) == 2
+
+
+def test_another_python_or_numpy_has_entries_of_its_own(tmp_path):
+    changes = ["", "import sys; sys.version += ' '", "np.__version__ += '+'", ""]
+    assert [compilations(tmp_path, f"{change}\n{POOL}") for change in changes] == [2, 2, 2, 0]
+
+
+def test_a_user_without_a_home_needs_no_cache(tmp_path):
+    python(f"""
+        import os, pwd
+        os.chdir({str(tmp_path)!r})
+        for name in ("HOME", "XDG_CACHE_HOME", "STRIDA_CACHE_DIR"):
+            os.environ.pop(name, None)
+
+        def unknown(uid):
+            raise KeyError(uid)
+
+        pwd.getpwuid = unknown
+        {POOL}
+    """)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_zipped_package_compiles_and_caches(tmp_path):
+    package = Path(strida.__file__).parent
+    with zipfile.ZipFile(tmp_path / "app.zip", "w") as archive:
+        for path in package.rglob("*.py"):
+            archive.write(path, path.relative_to(package.parent))
+    script = f"assert 'app.zip' in sd.__file__\n{POOL}"
+    counts = [compilations(tmp_path / "cache", script, PYTHONPATH=archive.filename) for _ in "12"]
+    assert counts == [2, 0]
+
+
+def test_code_that_is_upgraded_while_it_runs_shares_no_entries(tmp_path):
+    shutil.copytree(Path(strida.__file__).parent, tmp_path / "strida")
+    upgrade = f"open({str(tmp_path / 'strida/kernel/values.py')!r}, 'a').write('# New')\n{POOL}"
+    counts = [compilations(tmp_path / "cache", s, PYTHONPATH=tmp_path) for s in (upgrade, POOL)]
+    assert counts == [2, 2]
 
 
 def test_image_sizes_share_kernels(tmp_path):

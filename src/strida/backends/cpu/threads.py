@@ -124,6 +124,6 @@ def _compile_kernel(launch: Launch, target: Target) -> compiler.LoadedCode:
     generator = launch.generator
     if generator.__closure__:
         raise TypeError(f"{generator.__qualname__} is a closure; what varies belongs in the form")
-    source = cache.file_digest(generator.__code__.co_filename)
+    source = cache.module_digest(generator)
     identity = f"{generator.__module__}.{generator.__qualname__} {launch.form!r} {source}"
     return compiler.load(identity, target, lambda symbol: build_kernel(symbol, target, launch))

@@ -1,6 +1,5 @@
 """Pooling for jobs that run many blocks side by side, each in one thread."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from strida.array.tensor import as_array
 from strida.chunked import jobs, lazy
 from strida.core.device import Prepared
 from strida.core.dtypes import Array
+from strida.core.memo import memoized
 from strida.core.spec import Strided
 from strida.ops.pooling_attributes import Pooling
 
@@ -28,7 +28,7 @@ def run_block(operator: str, blocks: Sequence[Array], pooling: Pooling) -> tuple
     return tuple(results)
 
 
-@functools.lru_cache(REMEMBERED_PLANS)
+@memoized(REMEMBERED_PLANS)
 def _plan(
     operator: str, inputs: tuple[Strided, ...], pooling: Pooling
 ) -> tuple[Prepared, list[Strided]]:

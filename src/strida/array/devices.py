@@ -5,10 +5,11 @@ import threading
 from typing import Any, NamedTuple
 
 from strida.backends.cpu.device import CpuDevice
+from strida.core import cache, memo
 from strida.core.device import Device
 from strida.core.errors import DeviceError
 
-__all__ = ["device", "devices", "get_num_threads", "set_num_threads"]
+__all__ = ["clear_caches", "device", "devices", "get_num_threads", "set_num_threads"]
 
 CPU = CpuDevice()
 BACKENDS = ("cuda", "opencl")  # Each has an extra of the same name.
@@ -67,6 +68,20 @@ def device(name: Any) -> Device:
 def as_device(value: Any) -> Device:
     """A device, its name, or None for the CPU."""
     return CPU if value is None else device(value)
+
+
+def clear_caches() -> None:
+    """Give pooled memory, plans and their kernels back, on every device.
+
+    Tensors, programs and sessions stay valid, and other threads may go on running. Later calls plan
+    again. The disk cache is left alone.
+    """
+    memo.clear_all()
+    cache.clear_all()
+    with _lock:
+        gpus = [found for each in _searches.values() for found in each.found]
+    for each in (*gpus, CPU):  # The CPU comes last, since it trims the heap.
+        each.clear_caches()
 
 
 def set_num_threads(n: int) -> None:

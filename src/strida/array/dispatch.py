@@ -34,6 +34,7 @@ from strida.core.errors import (
     blame,
     name_culprit,
 )
+from strida.core.memo import memoized
 from strida.core.pool_config import PoolConfig
 from strida.core.spec import Strided
 from strida.ops.convolution import CONVOLUTIONS
@@ -204,10 +205,10 @@ def _make_plan(name: str, parse: Parser, signature: tuple[Any, ...], *options: A
 
 
 # `typed` keeps a refused option, such as window=True, from matching the plan of window=1.
-_plan = functools.lru_cache(REMEMBERED_PLANS, typed=True)(_make_plan)
+_plan = memoized(REMEMBERED_PLANS, typed=True)(_make_plan)
 
 
-@functools.lru_cache(REMEMBERED_PLANS)
+@memoized(REMEMBERED_PLANS)
 def _runner(
     name: str, inputs: tuple[Strided, ...], outputs: tuple[Strided, ...], attributes: Any
 ) -> Prepared:

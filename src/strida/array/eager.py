@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from strida.array import on_device
+from strida.array.devices import CPU
 from strida.array.operands import as_tensors
 from strida.array.stored import Stored
 from strida.array.symbolic import Symbolic, any_symbolic, plain, record
@@ -60,6 +61,8 @@ def compute_all(operator: ArrayOperator, inputs: Sequence[Any], *options: Any) -
         else:
             return _wrapped(operator.function(*arrays, *options), operator)
     except NUMPY_ERRORS as error:
+        if isinstance(error, MemoryError) and CPU.free_pooled_blocks():
+            return compute_all(operator, inputs, *options)
         if any(type(option) is list for option in options):
             frozen = (tuple(option) if type(option) is list else option for option in options)
             return compute_all(operator, inputs, *frozen)

@@ -1,6 +1,5 @@
 """Eager calls on stored tensors. On a GPU, each operator is a program of one node."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -11,6 +10,7 @@ from strida.array.tensor import Tensor
 from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
+from strida.core.memo import memoized
 from strida.core.spec import Spec, Strided
 from strida.graph.copying import copy_into
 from strida.graph.coverage import compiles
@@ -126,7 +126,7 @@ class _Call:
         return bool(self.key == other.key)
 
 
-@functools.lru_cache(REMEMBERED_PROGRAMS)
+@memoized(REMEMBERED_PROGRAMS)
 def _compiled(device: Device, call: _Call) -> Compiled:
     builder, inputs = Builder(), list(map(Value, call.specs))
     known = [] if call.exponent is None else [constant(call.exponent.copy())]

@@ -191,7 +191,7 @@ def _tensors_to_adopt(x: Tensor) -> list[Tensor]:
     """All that lie in x's memory, or none if that is another library's."""
     is_pooled = CPU.disown(_root(x))
     is_unpickled = isinstance(cast(Any, _root(x).base), bytes) and _root(x).flags.forc
-    if not (_root(x).flags.owndata or is_unpickled):
+    if not (is_pooled or _root(x).flags.owndata or is_unpickled):
         return []
     if _holders(x) == _ALONE:
         return [x]

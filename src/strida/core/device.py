@@ -75,6 +75,9 @@ class Device(Protocol):
     def wait(self) -> None:
         """Return when all that was started has finished."""
 
+    def clear_caches(self) -> None:
+        """Give back pooled memory, and the kernels that no plan uses."""
+
     def choices(self, operator: str) -> int:
         """How many variants of the operator's kernel there are to tune among."""
 

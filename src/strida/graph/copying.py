@@ -1,9 +1,9 @@
 """A copy between two arrays of one device, outside any program."""
 
-import functools
 from typing import Any
 
 from strida.core.device import Device
+from strida.core.memo import memoized
 from strida.core.spec import Strided
 from strida.ops.expression import Expression, Loop, Term
 
@@ -16,7 +16,7 @@ def copy_into(device: Device, destination: Any, source: Any) -> None:
         _copier(device, source.strided, destination.strided)((source, destination))
 
 
-@functools.lru_cache(1024)
+@memoized(1024)
 def _copier(device: Device, source: Strided, destination: Strided) -> Any:
     expression = Expression((source.dtype,), (Term("astype", (0,), destination.dtype),), (1,))
     loop = Loop(expression, destination.shape)

@@ -4,6 +4,7 @@ import pytest
 import strida as sd
 from strida.backends.cpu import buffers
 from strida.core.spec import Spec, Strided
+from tests.support.kernels import python
 
 MEBIBYTE = 2**20
 
@@ -12,8 +13,9 @@ def allocator(pool, nbytes):
     return pool.allocator(Strided.dense(Spec((nbytes,), np.dtype("uint8")), (0,)))
 
 
-def test_a_block_is_aligned_and_used_again():
-    allocate = allocator(buffers.BufferPool(), MEBIBYTE)
+@pytest.mark.parametrize("nbytes", [50_000, MEBIBYTE])
+def test_a_block_is_aligned_and_used_again(nbytes):
+    allocate = allocator(buffers.BufferPool(), nbytes)
     first = allocate().ctypes.data
     assert first % 64 == 0
     assert allocate().ctypes.data == first
@@ -35,23 +37,66 @@ def test_any_reference_to_a_result_protects_it(keep):
     assert (np.asarray(kept) == 1).all()
 
 
-def test_the_pool_is_bounded(monkeypatch):
-    monkeypatch.setattr(buffers, "MOST_BYTES", 8 * MEBIBYTE)
-    pool = buffers.BufferPool()
-    kept = [allocator(pool, size * MEBIBYTE)() for size in (1, 2, 3, 4, 3, 3, 20, 1)]
-    assert 0 < pool.held_bytes <= 8 * MEBIBYTE
-    assert len({array.ctypes.data for array in kept}) == len(kept)
-
-
 def test_a_result_that_cannot_fit_is_refused():
     with pytest.raises(sd.DeviceError, match=r"adaptive_avg_pool: out of memory.*GiB"):
         sd.adaptive_avg_pool(np.ones((1, 1, 2, 2)), 2**25)
 
 
-def test_arenas_of_changing_sizes_leave_one_block():
+def test_an_arena_serves_smaller_programs_but_one_run_at_a_time():
     pool = buffers.BufferPool()
-    first, second = pool.arena(10**5), pool.arena(10**5)
+    allocate = pool.arena_allocator(10**6)
+    first, second = allocate(), allocate()
     assert not np.shares_memory(first, second)
+    address = first.ctypes.data
     del first, second
-    address = pool.arena(10**6).ctypes.data
-    assert {pool.arena(size).ctypes.data for size in (1, 10**5, 10**6)} == {address}
+    assert pool.arena_allocator(4 * 10**5)().ctypes.data == address
+
+
+def test_a_forked_child_writes_to_its_own_copy_of_a_result():
+    python("""
+        import os
+        y = sd.max_pool(np.ones((1, 1, 2048, 512)), 2)
+        if os.fork() == 0:
+            y[...] = 5
+            os._exit(0)
+        os.wait()
+        assert (np.asarray(y) == 1).all()
+    """)
+
+
+MEASURING = """
+        import resource
+
+        def mebibytes(field):
+            pages = open("/proc/self/statm").read().split()[["mapped", "resident"].index(field)]
+            return int(pages) * resource.getpagesize() / 2**20
+
+        def pooled(mebibytes):
+            rows = np.broadcast_to(np.zeros(2**15), (1, mebibytes * 8, 2**15))
+            return sd.min_pool(rows, 2)
+
+        pooled(2)
+"""
+
+
+def test_dropped_results_go_back_to_the_system():
+    python(f"""{MEASURING}
+        before = mebibytes("resident")
+        results = [pooled(size) for size in range(6, 40, 3)]
+        assert mebibytes("resident") - before > 250
+        del results
+        assert mebibytes("resident") - before < 90
+        pooled(100), sd.clear_caches()
+        assert mebibytes("resident") - before < 20
+    """)
+
+
+def test_pooled_memory_makes_way_under_a_limit():
+    python(f"""{MEASURING}
+        limit = int(mebibytes("mapped") + 100) * 2**20
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        for size in (20, 36, 60, 80):
+            pooled(size)
+        pooled(50)
+        assert (sd.asarray(np.broadcast_to(1.0, 10 * 2**20)) + 1)[-1] == 2
+    """)

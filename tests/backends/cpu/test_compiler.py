@@ -72,6 +72,28 @@ def test_code_that_is_upgraded_while_it_runs_shares_no_entries(tmp_path):
     assert counts == [2, 2]
 
 
+def test_a_kernel_is_unloaded_with_the_last_plan_that_uses_it():
+    python("""
+        from strida.backends.cpu import compiler
+        from strida.backends.cpu.device import CpuDevice
+        from strida.core.spec import Strided
+        from strida.ops.pooling_attributes import Pooling
+
+        x, y = np.arange(6.0).reshape(1, 1, 6), np.empty((1, 1, 2))
+        pooling = Pooling("sum", sd.PoolConfig(3))
+        run = CpuDevice().prepare("sum_pool", [Strided.of(x)], [Strided.of(y)], pooling)
+        sd.max_pool(x, 2)
+        loaded = len(compiler._loaded)
+        sd.clear_caches()
+        assert len(compiler._loaded) == loaded - 1
+        run((x, y))
+        assert y.tolist() == [[[3, 12]]]
+        del run
+        sd.clear_caches()
+        assert len(compiler._loaded) == loaded - 2
+    """)
+
+
 def test_image_sizes_share_kernels(tmp_path):
     script = """
         for height, width in np.random.default_rng(0).integers(300, 900, (40, 2)):

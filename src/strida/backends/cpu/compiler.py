@@ -1,5 +1,6 @@
 """Turns the kernel language into machine code in this process, by way of the disk cache."""
 
+import ctypes
 import functools
 import hashlib
 import json
@@ -7,8 +8,10 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import llvmlite
 
@@ -22,12 +25,29 @@ from strida.kernel.tree import Module
 Build: TypeAlias = Callable[[str], tuple[Module, list[str]]]
 
 
-class LoadedCode(NamedTuple):
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedCode:
+    """The address is valid for as long as this object lives."""
+
     address: int
     size_names: list[str]
 
 
-_loaded: dict[tuple[str, Target], LoadedCode] = {}
+class _Loading(NamedTuple):
+    code: weakref.ref[LoadedCode]
+    engine: Any  # LLVM frees code only with its engine, so each kernel has one.
+
+
+def immortal(value: T) -> T:
+    """For what native code may use until the process ends, even after the interpreter has."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+_loaded: dict[tuple[str, Target], _Loading] = immortal({})
 
 # A child must not inherit LLVM in the middle of another thread's work.
 _lock = threading.Lock()
@@ -40,12 +60,26 @@ if hasattr(os, "register_at_fork"):
 def load(identity: str, target: Target, build: Build) -> LoadedCode:
     """The code that `identity` stands for. `build` is called only if no cache has it."""
     with _lock:
-        if (identity, target) not in _loaded:
-            _loaded[identity, target] = _load(identity, target, build)
-        return _loaded[identity, target]
+        _unload_unused()
+        loading = _loaded.get((identity, target))
+        if loading is None or (code := loading.code()) is None:
+            code, engine = _load(identity, target, build)
+            _loaded[identity, target] = _Loading(weakref.ref(code), engine)
+        return code
 
 
-def _load(identity: str, target: Target, build: Build) -> LoadedCode:
+def unload_unused() -> None:
+    with _lock:
+        _unload_unused()
+
+
+def _unload_unused() -> None:
+    """Under the lock and not in a finaliser, which could enter LLVM while the process forks."""
+    for key in [key for key, loading in _loaded.items() if loading.code() is None]:
+        _loaded.pop(key).engine.close()
+
+
+def _load(identity: str, target: Target, build: Build) -> tuple[LoadedCode, Any]:
     key = hashlib.sha256(f"{identity} {target} {generator_digest()}".encode()).hexdigest()
     symbol = f"strida_{key}"
     entry = None if settings.debug_level() >= settings.DEBUG_SOURCE else cache.read(key)
@@ -57,9 +91,10 @@ def _load(identity: str, target: Target, build: Build) -> LoadedCode:
         _debug(settings.DEBUG_TIMINGS, lambda: f"strida: compiled in {elapsed:.0f} ms: {identity}")
         cache.write(key, entry)
     names, code = entry.split(b"\n", 1)
-    _engine().add_object_file(llvm().ObjectFileRef.from_data(code))
-    _engine().finalize_object()
-    return LoadedCode(_engine().get_function_address(symbol), json.loads(names))
+    engine = _new_engine()
+    engine.add_object_file(llvm().ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return LoadedCode(engine.get_function_address(symbol), json.loads(names)), engine
 
 
 def object_code(module: Module, target: Target) -> bytes:
@@ -84,38 +119,36 @@ def _tidy(module: Any, machine: Any) -> None:
     passes.run(module, llvm().create_pass_builder(machine, llvm().create_pipeline_tuning_options()))
 
 
-def _new_machine(target: Target) -> Any:
+@functools.cache
+def _llvm_target(triple: str) -> Any:
     llvm().initialize_all_targets()
     llvm().initialize_all_asmprinters()
+    return llvm().Target.from_triple(triple)
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
     features = [f"+{name}" for name in target.features]
     if target.is_x86:
         # A virtual machine may hide features that its processor's name implies.
         features[:0] = [f"-{name}" for name, on in llvm().get_host_cpu_features().items() if not on]
-    return (
-        llvm()
-        .Target.from_triple(target.triple)
-        .create_target_machine(
-            target.processor, ",".join(features), opt=2, reloc="pic", codemodel="small", jit=True
-        )
+    return _llvm_target(target.triple).create_target_machine(
+        target.processor, ",".join(features), opt=2, reloc="pic", codemodel="small", jit=True
     )
 
 
-_machine = functools.cache(_new_machine)
+def _new_engine() -> Any:
+    """It only links finished code, so its machine needs no features."""
+    machine = _llvm_target(host().triple).create_target_machine(jit=True)
+    # llvmlite's memory manager keeps code and constants close, as the small code model needs.
+    return llvm().create_mcjit_compiler(llvm().parse_assembly(""), machine, use_lmm=True)
 
 
 @functools.cache
-def _engine() -> Any:
-    # llvmlite's memory manager keeps code and constants close, as the small code model needs.
-    engine = llvm().create_mcjit_compiler(
-        llvm().parse_assembly(""), _new_machine(host()), use_lmm=True
-    )
-    # Workers are still inside this code when the interpreter exits, so it must never be freed.
-    engine.close = lambda: None
-    return engine
-
-
 def generator_digest() -> str:
-    return f"{llvmlite.__version__} {cache.source_digest('backends/cpu')}"
+    """All that machine code depends on, beside its kernel's form and its target."""
+    versions = f"{llvmlite.__version__} {llvm().llvm_version_info}"
+    return f"{versions} {host()} {cache.source_digest('backends/cpu')}"
 
 
 def _debug(level: int, text: Callable[[], str]) -> None:

@@ -1,6 +1,5 @@
 """The CPU as a device."""
 
-import functools
 import numbers
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from strida.backends.cpu import compiler, target
-from strida.backends.cpu.buffers import BufferPool
+from strida.backends.cpu.buffers import BufferPool, trim_heap
 from strida.backends.cpu.kernels import KERNELS
 from strida.backends.cpu.runtime import OUT_OF_MEMORY, STATUS_BITS
 from strida.backends.cpu.threads import Linked, ThreadPool, openmp_pool
@@ -106,10 +105,19 @@ class CpuDevice:
         return self._buffers.allocator(tensor)
 
     def arena_allocator(self, nbytes: int) -> Callable[[], Array]:
-        return functools.partial(self._buffers.arena, nbytes)
+        return self._buffers.arena_allocator(nbytes)
 
     def disown(self, memory: Array) -> bool:
         return self._buffers.disown(memory)
+
+    def free_pooled_blocks(self) -> bool:
+        """For when an allocation has failed. Returns whether it is worth another try."""
+        return self._buffers.blocks.clear()
+
+    def clear_caches(self) -> None:
+        self._buffers.blocks.clear()
+        compiler.unload_unused()
+        trim_heap()
 
     def prepare(
         self,
@@ -131,7 +139,11 @@ class CpuDevice:
         )
 
         def run(arrays: tuple[Array, ...]) -> None:
-            if status := program(arrays):
+            status = program(arrays)
+            # One operator overwrites nothing that it reads, so it can start again.
+            if status == OUT_OF_MEMORY and self.free_pooled_blocks():
+                status = program(arrays)
+            if status:
                 _failure(status)
                 explain_failure(operator, arrays[: len(inputs)], attributes)
 

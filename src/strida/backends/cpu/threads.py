@@ -5,12 +5,13 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from strida.backends.cpu import compiler, runtime
 from strida.backends.cpu.target import Target, host
+from strida.core.cache import Cache
 from strida.core.dtypes import Array
 from strida.core.progress import tracked
 from strida.core.rounding import CACHE_LINE
@@ -20,9 +21,9 @@ from strida.kernel.calling import Launch, build_kernel
 # Takes a tuple of arrays, and returns the first status that is not zero.
 Linked: TypeAlias = Callable[[tuple[Array, ...]], int]
 
-T = TypeVar("T")
-
 TAKES_ONE_OBJECT = 0x8  # METH_O
+# Beside those that a live plan uses.
+REMEMBERED_KERNELS = 1024
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -35,7 +36,7 @@ class _MethodDefinition(ctypes.Structure):
 
 
 _new_method = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
@@ -43,7 +44,7 @@ class ThreadPool:
     """Workers start when a launch first has chunks for them, and sleep when there is no work."""
 
     def __init__(self) -> None:
-        words = _immortal(np.zeros(runtime.POOL_WORDS + CACHE_LINE, np.int64))
+        words = compiler.immortal(np.zeros(runtime.POOL_WORDS + CACHE_LINE, np.int64))
         self.table = words[-words.ctypes.data % (2 * CACHE_LINE) // words.itemsize :]
         self.address = self.table.ctypes.data
         for position, name in enumerate(runtime.SERVICES, runtime.PoolWord.SERVICES):
@@ -66,8 +67,8 @@ class ThreadPool:
         words = [self.address, len(launches)]
         details: list[int] = []
         details_at = runtime.ProgramWord.LAUNCHES + len(launches) * runtime.LaunchWord.WORDS
-        for launch in tracked(launches):
-            kernel = compile_kernel(launch, target)
+        kernels = [compile_kernel(launch, target) for launch in tracked(launches)]
+        for launch, kernel in zip(launches, kernels, strict=True):
             sizes_at = details_at + len(details)
             details += map(launch.sizes.__getitem__, kernel.size_names)
             count = -1 if launch.buffers is None else len(launch.buffers)
@@ -81,7 +82,8 @@ class ThreadPool:
         )
         positions = rows[:, runtime.LaunchWord.SIZES : runtime.LaunchWord.BUFFERS + 1]
         positions[...] = table.ctypes.data + positions * table.itemsize
-        program: Linked = _new_method(ctypes.addressof(_entry()), table, None)
+        # The last argument becomes its `__module__`, so the kernels stay loaded while it lives.
+        program: Linked = _new_method(ctypes.addressof(_entry()), table, kernels)
         return program
 
 
@@ -101,23 +103,17 @@ def _function_in(library: ctypes.CDLL, name: str) -> int:
 
 @functools.cache
 def _entry() -> _MethodDefinition:
-    code = compiler.load("thread pool", host(), runtime.build)
-    return _immortal(_MethodDefinition(b"run", code.address, TAKES_ONE_OBJECT))
-
-
-def _immortal(value: T) -> T:
-    """For what native code may read until the process ends."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return value
+    code = compiler.immortal(compiler.load("thread pool", host(), runtime.build))
+    return compiler.immortal(_MethodDefinition(b"run", code.address, TAKES_ONE_OBJECT))
 
 
 # A form's repr takes longer to make than a step takes to plan.
-_compiled: dict[tuple[Any, ...], compiler.LoadedCode] = {}
+_compiled: Cache[tuple[Any, ...], compiler.LoadedCode] = Cache(REMEMBERED_KERNELS)
 
 
 def compile_kernel(launch: Launch, target: Target) -> compiler.LoadedCode:
     key = (launch.generator, launch.form, target)
-    return _compiled.get(key) or _compiled.setdefault(key, _compile_kernel(launch, target))
+    return _compiled.get(key) or _compiled.get_or_make(key, lambda: _compile_kernel(launch, target))
 
 
 def _compile_kernel(launch: Launch, target: Target) -> compiler.LoadedCode:

@@ -43,6 +43,7 @@ class CudaDevice(GpuDevice):
         gib = facts["totalGlobalMem"] / 2**30
         description = f"{facts['name'].decode()}, {self.architecture}, {gib:.0f} GiB"
         super().__init__(f"cuda:{number}", description, has_float64=True)
+        self._has_allocated = False
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -53,11 +54,18 @@ class CudaDevice(GpuDevice):
             raise DeviceError(f"the driver of {self.name} failed: {error}") from None
 
     def _allocate(self, nbytes: int) -> Any:
+        self._has_allocated = True
         try:
             with self.current():
                 return cupy.ndarray((nbytes,), np.uint8)
         except (cupy.cuda.memory.OutOfMemoryError, OverflowError):
             return None
+
+    def clear_caches(self) -> None:
+        super().clear_caches()
+        if self._has_allocated:  # Or else this would take a context on every GPU.
+            with self.current():
+                cupy.get_default_memory_pool().free_all_blocks()
 
     def _write(self, memory: Any, offset: int, data: Array) -> None:
         with self.current():

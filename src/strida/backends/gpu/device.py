@@ -3,7 +3,6 @@
 import functools
 import struct
 import sys
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from strida.backends.gpu.dialects import Dialect
 from strida.backends.gpu.kernels import KERNELS
 from strida.backends.gpu.printer import print_kernel, table_length
 from strida.core import settings
+from strida.core.cache import Cache
 from strida.core.device import DeviceArray, Failure
 from strida.core.dtypes import FLOAT64, Array, DType
 from strida.core.errors import DeviceError
@@ -26,6 +26,7 @@ from strida.kernel.calling import Launch
 
 MOST_BLOCKS = 2**31 - 1  # CUDA's limit along x.
 REMEMBERED_NUMBERS = 256
+REMEMBERED_KERNELS = 1024  # Beside those that a live plan uses.
 ROUGH_SPEED = 20  # Of a middling GPU, in CPU cores.
 
 
@@ -38,8 +39,7 @@ class GpuDevice(ABC):
     def __init__(self, name: str, description: str, has_float64: bool) -> None:
         self.name, self.description, self.has_float64 = name, description, has_float64
         self.uploads = self.downloads = 0
-        self._lock = threading.Lock()
-        self._kernels: dict[Any, _Kernel] = {}
+        self._kernels: Cache[Any, _Kernel] = Cache(REMEMBERED_KERNELS)
         self._number = functools.lru_cache(REMEMBERED_NUMBERS)(self.holding)
 
     def __repr__(self) -> str:
@@ -93,6 +93,10 @@ class GpuDevice(ABC):
                 "drop tensors that are no longer needed, or work on smaller parts"
             )
         return memory
+
+    def clear_caches(self) -> None:
+        """A driver adds its own pool."""
+        self._number.cache_clear()
 
     def allocator(self, tensor: Strided) -> Callable[[], DeviceArray]:
         self.require(tensor.dtype)
@@ -165,10 +169,7 @@ class GpuDevice(ABC):
                 f"{launch.chunks} blocks are too many for {self.name}; split the work"
             )
         key = (launch.generator, launch.form, launch.index_type)
-        with self._lock:
-            if key not in self._kernels:
-                self._kernels[key] = _Kernel(self, build_kernel(launch))
-            return self._kernels[key]
+        return self._kernels.get_or_make(key, lambda: _Kernel(self, build_kernel(launch)))
 
 
 def aligned_span(strided: Strided, address: int) -> tuple[int, int]:
@@ -187,8 +188,12 @@ class _Kernel:
 
     def __init__(self, device: GpuDevice, built: Built) -> None:
         self.device, self.built = device, built
-        self.variant = functools.cache(self._compile)
-        self.variant(True)
+        self._variants = {True: self._compile(True)}
+
+    def variant(self, is_aligned: bool) -> _Variant:
+        if is_aligned not in self._variants:
+            self._variants[is_aligned] = self._compile(is_aligned)
+        return self._variants[is_aligned]
 
     def _compile(self, is_aligned: bool) -> _Variant:
         device, level = self.device, settings.debug_level()

@@ -9,12 +9,20 @@ from typing import Any
 import pyopencl as cl
 from pyopencl import tools
 
+from strida.backends.block_pool import BlockPool, fitting_sizes
 from strida.backends.gpu.device import GpuDevice
 from strida.backends.gpu.dialects import KERNEL_NAME, OPENCL, THREADS
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
 
 INSTALL_A_DRIVER = "install your GPU's OpenCL driver, or PoCL for the CPU (pocl-opencl-icd in apt)"
+# pyopencl's pool is quicker, but keeps every size that it ever had, so it gets only small blocks.
+SMALLEST_LARGE_BLOCK = 2**20
+SLACK = 1.5  # How many times too large a block may be.
+
+
+class _Buffer(cl.Buffer):  # type: ignore[misc]
+    """Unlike pyopencl's own class, it takes weak references."""
 
 
 def find() -> list[GpuDevice]:
@@ -37,6 +45,8 @@ class OpenClDevice(GpuDevice):
         super().__init__(name, description, "cl_khr_fp64" in hardware.extensions.split())
         self.hardware = hardware
         self._queue: Any = None
+        self._large_blocks = BlockPool(self._new_large_block)
+        self._user = self._large_blocks.new_user()
         # A kernel's arguments are set in one call and used in the next.
         self._launching = threading.Lock()
 
@@ -48,7 +58,7 @@ class OpenClDevice(GpuDevice):
                 if self._queue is None:
                     queue = cl.CommandQueue(cl.Context([self.hardware]))
                     # This allocator makes the driver claim the memory now, not at its first use.
-                    self._pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
+                    self._small_blocks = tools.MemoryPool(tools.ImmediateAllocator(queue))
                     self._queue = queue
         return self._queue
 
@@ -62,10 +72,38 @@ class OpenClDevice(GpuDevice):
     def _allocate(self, nbytes: int) -> Any:
         if self.queue and nbytes > self.hardware.max_mem_alloc_size:
             return None
+        memory = self._pooled(nbytes)
+        if memory is None:
+            self._free_pooled_blocks()
+            memory = self._pooled(nbytes)
+        return memory
+
+    def _pooled(self, nbytes: int) -> Any:
         try:
-            return self._pool.allocate(nbytes)
+            if nbytes < SMALLEST_LARGE_BLOCK:
+                return self._small_blocks.allocate(nbytes)
+            return self._large_blocks.take(fitting_sizes(nbytes, SLACK), self._user)
         except (cl.Error, MemoryError):
             return None
+
+    def _new_large_block(self, size: int) -> Any:
+        # A request that fits may have been rounded up past the limit.
+        size = min(size, self.hardware.max_mem_alloc_size)
+        memory = _Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)
+        # The driver must claim the memory now, while a failure can still be reported cleanly.
+        unwritten = cl.mem_migration_flags.CONTENT_UNDEFINED
+        cl.enqueue_migrate_mem_objects(self.queue, [memory], unwritten)
+        return memory
+
+    def _free_pooled_blocks(self) -> None:
+        self._large_blocks.clear()
+        self._small_blocks.free_held()
+        self.wait()  # The driver keeps what the queued kernels still use.
+
+    def clear_caches(self) -> None:
+        super().clear_caches()
+        if self._queue is not None:
+            self._free_pooled_blocks()
 
     def _write(self, memory: Any, offset: int, data: Array) -> None:
         with self._reporting():

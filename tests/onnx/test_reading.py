@@ -152,3 +152,51 @@ def test_tensors_that_list_their_numbers(code):
     model = model_of("g () => (float[4] y) { y = Cast<to = 1>(w) }")
     model.graph.initializer.append(onnx.helper.make_tensor("w", code, [4], values))
     assert sd.onnx.load(model).apply({}, {})[0].tolist() == values.astype(float).tolist()
+
+
+def doubling(levels, twice, last="y = Neg(x)"):
+    """Each function uses the one below it twice."""
+    head = '<domain: "local", opset_import: ["": 18, "local": 1]>'
+    bodies = [last, *(twice.replace("BELOW", f"local.F{n}") for n in range(levels))]
+    functions = (f"{head} F{n} (x) => (y) {{ {body} }}" for n, body in enumerate(bodies))
+    graph = f"g (float[1] x) => (float[1] y) {{ y = local.F{levels}(x) }}"
+    return model_of("\n".join([graph, *functions]), 18)
+
+
+IN_A_ROW = "h = BELOW(x) y = BELOW(h)"
+IN_BRANCHES = """y = If(x) <then_branch = t () => (float[1] a) { a = BELOW(x) },
+                            else_branch = e () => (float[1] b) { b = BELOW(x) }>"""
+
+
+def passing_a_wide_subgraph():
+    """The subgraph is written out wherever a function refers to it."""
+    branches = "y = If(x) <then_branch: graph = @body, else_branch: graph = @body>"
+    model = doubling(11, IN_A_ROW.replace("(", "<body: graph = @body>("), branches)
+    nodes = [onnx.helper.make_node("Neg", ["x"], [f"v{n}"]) for n in range(300)]
+    body = onnx.helper.make_graph(nodes, "body", [], [])
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("body", body))
+    return model
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        doubling(25, IN_A_ROW),
+        doubling(14, IN_BRANCHES, " ".join(f"v{n} = Neg(x)" for n in range(70)) + " y = Neg(x)"),
+        doubling(17, IN_A_ROW, "y = HannWindow(x)"),  # Only ONNX's function takes it past.
+        passing_a_wide_subgraph(),
+    ],
+    ids=["calls", "branches", "ONNX's function", "subgraph attribute"],
+)
+def test_too_many_nodes_are_refused_before_any_is_written_out(model, monkeypatch):
+    monkeypatch.delattr("strida.onnx.reading._Reader.write_out")
+    assert "more than 1000000 nodes" in refusal(model)
+
+
+def test_a_function_that_calls_itself_in_its_branches():
+    assert "calls itself" in refusal(doubling(1, IN_BRANCHES.replace("BELOW", "local.F1")))
+
+
+def test_functions_may_nest_up_to_the_limit():
+    assert_agrees(doubling(31, "y = BELOW(x)"), [normal(1)])
+    assert "nest over 32 deep" in refusal(doubling(32, "y = BELOW(x)"))

@@ -1,6 +1,8 @@
 """Models whose shapes or paths depend on their data."""
 
+import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -123,3 +125,74 @@ def test_what_is_computed_from_weights_is_shared_by_all_shapes():
     ]
     tracemalloc.stop()
     assert sum(size > 2**16 for size in kept) <= 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = RandomNormal<shape = [40], seed = 5.0>()",
+        "y = RandomUniformLike<seed = 5.0>(x)",
+        "y = Bernoulli<seed = 5.0>(x)",
+        "row = Unsqueeze(x, axes) n = Multinomial<sample_size = 40, seed = 5.0>(row) "
+        "y = Cast<to = 1>(n)",
+        "y = Dropout<seed = 5>(x, half, yes)",
+        "kept = Dropout<seed = 5>(w, half, yes) y = Mul(x, kept)",
+        "kept = Dropout(w, half, yes) y = Mul(x, kept)",
+    ],
+)
+def test_random_operators_draw_anew_and_a_seed_repeats_the_sequence(body):
+    x = np.full(40, 0.5, "f4")
+    model = model_of(
+        f"g (float[40] x) => (float[] y, float[40] z) {{ {body} z = Neg(x) }}",
+        w=x,
+        half=x[0],
+        yes=True,
+        axes=[0],
+    )
+
+    def draws():
+        session = sd.onnx.InferenceSession(model)
+        return [session.run(names, {"x": x})[0].tobytes() for names in (None, ["y"], None)]
+
+    first = draws()
+    assert len(set(first)) == 3 and (draws() == first) == ("seed" in body)
+
+
+def test_each_iteration_of_a_loop_draws_anew():
+    model = model_of("""g (int64 trips) => (float[k,2] y) {
+        y = Loop(trips, ) <body = b (int64 i, bool c) => (bool go, float[2] u) {
+            go = Identity(c)
+            u = RandomUniform<shape = [2], seed = 9.0>()
+        }>
+    }""")
+    session = sd.onnx.InferenceSession(model)
+    parts = np.concatenate([fed(session, [np.array(trips)])[0] for trips in (3, 12)])
+    assert len(np.unique(parts)) == 30
+    np.testing.assert_array_equal(parts, fed(sd.onnx.InferenceSession(model), [np.array(15)])[0])
+
+
+def run_in_a_session(model, feeds):
+    session = sd.onnx.InferenceSession(model)
+    session.run(None, feeds)
+    return session, session._InferenceSession__model
+
+
+def train_a_step(model, feeds):
+    loaded = sd.onnx.load(model)
+    loaded.apply({}, feeds)
+    sd.jit(sd.grad(lambda params: sd.sum(loaded.apply(params, feeds)[0])))(loaded.params)
+    return loaded, loaded
+
+
+@pytest.mark.parametrize("use", [run_in_a_session, train_a_step])
+def test_what_is_dropped_is_freed_without_the_cycle_collector(use):
+    text = BRANCH.replace("Mul(x, w)", "MatMul(x, w)") % "MatMul(w, x)"
+    model = model_of(text, w=normal(64, 64))
+    gc.disable()
+    try:
+        owner, loaded = use(model, {"x": normal(64), "rate": np.array(8000)})
+        references = [weakref.ref(each) for each in (owner, loaded._graph.constants["w"].base)]
+        del owner, loaded
+        assert [each() for each in references] == [None, None]
+    finally:
+        gc.enable()

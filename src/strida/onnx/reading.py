@@ -1,5 +1,6 @@
 """Turns an ONNX file into a `Description`, with its functions written out."""
 
+import functools
 import graphlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,13 +12,13 @@ from google.protobuf.message import DecodeError
 
 from strida.core.dtypes import Array
 from strida.core.errors import MALFORMED, ModelError, StridaError
-from strida.core.limits import MOST_NESTING, MOST_NODES
 from strida.core.onnx_types import CODES, NAMES
 from strida.core.spec import Spec
 from strida.graph.frozen import freeze
 from strida.onnx import operators, skeleton, tensors
 from strida.onnx.description import Description, Graph, ModelMetadata, Node, NodeArg, refuse
 from strida.onnx.messages import proto as messages
+from strida.onnx.node_count import check_size, domain_of, opsets_of
 from strida.onnx.rewrites import rewritten
 
 if TYPE_CHECKING:
@@ -40,10 +41,11 @@ def parse(content: bytes) -> Any:
 
 def describe(model: Any, path: Path | None, outputs: Sequence[str] | None = None) -> Description:
     """It uses up the model. With `outputs`, only what those values need has to be supported."""
-    reader, opsets = _Reader(model.functions, path), _opsets(model)
+    reader, opsets = _Reader(model.functions, path), opsets_of(model)
     if opsets.get("", 0) > NEWEST_OPSET:
         raise ModelError(f"it has opset {opsets['']}, and the newest known is {NEWEST_OPSET}")
     try:
+        check_size(model, reader.function_of)
         graph = reader.graph(model.graph, _Scope(opsets, {}, {}))
     except StridaError:
         raise
@@ -85,18 +87,20 @@ def _undeclared(names: Iterable[str]) -> list[NodeArg]:
     return [NodeArg(name, "undefined", [], has_shape=False) for name in names if name]
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def _opsets(owner: Any) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in owner.opset_import}
+def _op(proto: Any) -> str:
+    return ".".join(filter(None, [domain_of(proto), proto.op_type]))
 
 
 def _schema(node: Node) -> "Schema":
     from strida.onnx.schemas import Schema
 
     return Schema(node)
+
+
+@functools.lru_cache
+def _plain_function(op: str, opset: int) -> Any:
+    schema = _schema(Node(op, opset, (), (), {}, ""))
+    return schema.plain_function() if schema.has_plain_function else None
 
 
 class _Scope(NamedTuple):
@@ -106,24 +110,24 @@ class _Scope(NamedTuple):
     parameters: Mapping[str, str]
     attributes: Mapping[str, Any]
     prefix: str = ""  # It keeps a function's own names apart from all others.
-    depth: int = 0
 
     def name(self, name: str) -> str:
         return name and self.parameters.get(name, self.prefix + name)
-
-    def deeper(self) -> "_Scope":
-        if self.depth == MOST_NESTING:
-            raise ModelError(
-                f"a function calls itself, or functions and subgraphs nest over {MOST_NESTING} deep"
-            )
-        return self._replace(depth=self.depth + 1)
 
 
 class _Reader:
     def __init__(self, functions: Iterable[Any], path: Path | None) -> None:
         self.path, self.count = path, itertools.count()
-        self.functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
+        self.functions = {(domain_of(f), f.name, f.overload): f for f in functions}
         self.missing_types: set[str] = set()
+
+    def function_of(self, opsets: Mapping[str, int], proto: Any) -> Any:
+        """The model's own function, or ONNX's, that will be written out for this node."""
+        domain, op = domain_of(proto), _op(proto)
+        function = self.functions.get((domain, proto.op_type, proto.overload))
+        if function or op == "Constant" or op in operators.TABLE:
+            return function
+        return _plain_function(op, opsets.get(domain, 1))
 
     def graph(self, proto: Any, scope: _Scope) -> Graph:
         inputs, outputs = (
@@ -149,21 +153,22 @@ class _Reader:
         return tensors.array_of(tensor, self.path) if is_usable else np.empty(0)
 
     def _add(self, proto: Any, scope: _Scope, graph: Graph) -> None:
-        if next(self.count) > MOST_NODES:
-            raise ModelError(f"it has more than {MOST_NODES} nodes")
-        domain, given = _domain(proto.domain), {}
+        next(self.count)  # It numbers the names inside functions, which checkpoints may hold.
+        domain, given = domain_of(proto), {}
         for attribute in proto.attribute:
             source = attribute.ref_attr_name
             if not source or source in scope.attributes:
                 given[attribute.name] = scope.attributes[source] if source else attribute
         inputs, outputs = (tuple(map(scope.name, names)) for names in (proto.input, proto.output))
-        op = f"{domain}.{proto.op_type}" if domain else proto.op_type
+        op = _op(proto)
         node = Node(op, scope.opsets.get(domain, 1), inputs, outputs, {}, proto.name)
         if function := self.functions.get((domain, proto.op_type, proto.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             self.write_out(function, node, defaults | given, scope, graph)
             return
         node.attributes.update((key, self._value(key, a, scope)) for key, a in given.items())
+        if op in operators.RANDOM and "seed" in node.attributes:
+            node.attributes["seed"] = operators.seeded_generator(node.attributes["seed"])
         if op == "Constant" and len(given) == len(outputs) == 1:
             graph.constants[outputs[0]] = self._constant(*node.attributes.popitem())
         elif op in operators.TABLE:
@@ -179,8 +184,8 @@ class _Reader:
         self, function: Any, call: Node, attributes: dict[str, Any], outer: _Scope, graph: Graph
     ) -> None:
         parameters = dict(zip(function.input, itertools.chain(call.inputs, itertools.repeat(""))))  # noqa: B905
-        opsets, prefix = {**outer.opsets, **_opsets(function)}, f"{call.op} {next(self.count)}: "
-        scope = _Scope(opsets, parameters, attributes, prefix, outer.depth).deeper()
+        opsets, prefix = {**outer.opsets, **opsets_of(function)}, f"{call.op} {next(self.count)}: "
+        scope = _Scope(opsets, parameters, attributes, prefix)
         for node in function.node:
             self._add(node, scope, graph)
         for own, result in zip(function.output, call.outputs, strict=False):
@@ -192,7 +197,7 @@ class _Reader:
     def _value(self, name: str, attribute: Any, scope: _Scope) -> Any:
         match attribute.type:
             case messages.AttributeProto.GRAPH:
-                return self.graph(attribute.g, scope.deeper())
+                return self.graph(attribute.g, scope)
             case messages.AttributeProto.TENSOR:
                 return self._array(attribute.t)
             case messages.AttributeProto.SPARSE_TENSOR:

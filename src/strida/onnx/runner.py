@@ -5,6 +5,7 @@ say, or a condition. If that value is small, the next segment is traced for it i
 Otherwise the node runs *alone*, on the host, and tracing goes on behind it.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -98,10 +99,12 @@ class Runner:
         self._last_use = {name: n for n, node in enumerate(self._nodes) for name in node.reads}
         self._last_use |= dict.fromkeys(outputs, len(self._nodes))
         self._constants = self._live(self._constants, 0)
-        self._segment = Jitted(self._trace, static_argnames="start", tune=tune)
+        # A bound method would make a cycle, and keep the weights until the collector runs.
+        trace: Any = weakref.WeakMethod(self._trace)
+        self._segment = Jitted(lambda start, given: trace()(start, given), "start", tune)
 
     def _fold(self, node: Node) -> bool:
-        if node.subgraphs or node.op in operators.RANDOM:
+        if node.subgraphs or operators.is_random(node):
             return False
         if not all(name in self._constants for name in node.reads):
             return False

@@ -22,7 +22,7 @@ from strida.onnx.operators import (  # noqa: F401
     signals,
 )
 from strida.onnx.operators.control import Body
-from strida.onnx.operators.creation import RANDOM
+from strida.onnx.operators.creation import RANDOM, is_random, seeded_generator
 from strida.onnx.operators.table import TABLE
 
-__all__ = ["RANDOM", "TABLE", "Body"]
+__all__ = ["RANDOM", "TABLE", "Body", "is_random", "seeded_generator"]

@@ -1,7 +1,7 @@
 """Shapes as values, and tensors made from nothing."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,13 +10,15 @@ from strida.array.tensor import Tensor
 from strida.array.types import cast
 from strida.core import dtypes, shapes
 from strida.core.onnx_types import CODES, dtype_of
+from strida.onnx.description import Node
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import NeedsHost, along, filled, ints, number, on_host, tensor
 from strida.transforms.recorder import IS_TRACING
 
-RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
-          "RandomUniformLike")  # fmt: skip
+RANDOM = ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike",
+          "RandomUniform", "RandomUniformLike")  # fmt: skip
 FLOAT = CODES["float"]
+Seed: TypeAlias = "np.random.Generator | None"
 
 
 @operator("Shape")
@@ -55,11 +57,20 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
     return sd.where(places == along(sd.arange(count), axis, places.ndim), values[1], values[0])
 
 
-def _generator(seed: float | None) -> np.random.Generator:
-    """With a seed, every run gives the same numbers."""
+def is_random(node: Node) -> bool:
+    """A Dropout can draw only if it has a third input, which asks for training."""
+    return node.op in RANDOM and (node.op != "Dropout" or any(node.inputs[2:]))
+
+
+def seeded_generator(seed: float) -> "np.random.Generator":
+    """What a loaded node holds as its `seed`, so that each draw goes on from the one before."""
+    return np.random.default_rng(int(seed) % 2**64)
+
+
+def _generator(seed: Seed) -> "np.random.Generator":
     if IS_TRACING.get():
         raise NeedsHost("a trace would freeze its random numbers; run the model outside jit")
-    return np.random.default_rng(None if seed is None else int(seed) % 2**64)
+    return np.random.default_rng() if seed is None else seed
 
 
 @operator("RandomNormal", "RandomNormalLike")
@@ -70,7 +81,7 @@ def random_normal(
     dtype: int = 0,
     mean: float = 0.0,
     scale: float = 1.0,
-    seed: float | None = None,
+    seed: Seed = None,
 ) -> Tensor:
     return _drawn(_generator(seed).normal(mean, scale, getattr(like, "shape", shape)), like, dtype)
 
@@ -83,7 +94,7 @@ def random_uniform(
     dtype: int = 0,
     low: float = 0.0,
     high: float = 1.0,
-    seed: float | None = None,
+    seed: Seed = None,
 ) -> Tensor:
     return _drawn(_generator(seed).uniform(low, high, getattr(like, "shape", shape)), like, dtype)
 
@@ -93,13 +104,13 @@ def _drawn(numbers: Any, like: Any, dtype: int) -> Tensor:
 
 
 @operator("Bernoulli")
-def bernoulli(p: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
+def bernoulli(p: Tensor, *, dtype: int = 0, seed: Seed = None) -> Tensor:
     return _drawn(_generator(seed).random(p.shape) < on_host(p), p, dtype)
 
 
 @operator("Multinomial")
 def multinomial(
-    logits: Tensor, *, dtype: int = CODES["int32"], sample_size: int = 1, seed: float | None = None
+    logits: Tensor, *, dtype: int = CODES["int32"], sample_size: int = 1, seed: Seed = None
 ) -> Tensor:
     noise = _generator(seed).gumbel(size=(len(logits), sample_size, logits.shape[1]))
     return _drawn((on_host(logits)[:, None] + noise).argmax(2), None, dtype)
@@ -107,7 +118,7 @@ def multinomial(
 
 @operator("Dropout")
 def dropout(
-    x: Tensor, ratio: Any = None, training: Any = None, *, seed: int | None = None, opset: int
+    x: Tensor, ratio: Any = None, training: Any = None, *, seed: Seed = None, opset: int
 ) -> tuple[Tensor, Tensor]:
     if training is None or not number(training):
         return x, filled(1, x.shape, dtypes.BOOL if opset >= 10 else x.dtype)

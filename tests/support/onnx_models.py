@@ -12,11 +12,18 @@ ort.set_default_logger_severity(3)
 
 
 def model_of(text, opset=17, **constants):
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "local": 1]>'
+    domains = f'"": {opset}, "ai.onnx.preview": 1, "com.microsoft": 1, "local": 1'
+    header = f"<ir_version: 10, opset_import: [{domains}]>"
     model = onnx.parser.parse_model(f"{header}\n{text}")
     for name, value in constants.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
     return model
+
+
+def single(node, opset, inputs, outputs="y", **constants):
+    declared = ", ".join(f"float[] {name.strip()}" for name in outputs.split(",") if name.strip())
+    used = {name: value for name, value in constants.items() if name in node}
+    return model_of(f"g ({inputs}) => ({declared}) {{ {outputs} = {node} }}", opset, **used)
 
 
 def normal(*shape, seed=0):

@@ -12,7 +12,7 @@ from strida.core.dtypes import FLOAT32, DType
 from strida.core.onnx_types import dtype_of
 from strida.onnx.operators.convolution import conv
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import along
+from strida.onnx.operators.values import along, tensor
 
 INT32, UINT8 = np.dtype("int32"), np.dtype("uint8")
 
@@ -72,8 +72,9 @@ def dequantise(
 
 @operator("DynamicQuantizeLinear")
 def quantise_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """ONNX's own function divides by zero if x is all zeros."""
-    low, high = sd.minimum(x.min(), 0), sd.maximum(x.max(), 0)
+    """The range takes in zero. If that is all it holds, as for an empty x, the scale is 1."""
+    values = x if x.size else tensor(0, x.dtype)
+    low, high = sd.minimum(values.min(), 0), sd.maximum(values.max(), 0)
     scale = sd.where(high == low, 1, (high - low) / 255)
     zero = _rounded(-low / scale, None, UINT8)
     return quantise(x, scale, zero), scale, zero

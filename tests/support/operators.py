@@ -259,6 +259,7 @@ def _convolutions():
     yield case("conv_weight_grad", [(2, 4, 5), (2, 6, 3)], (3,), (2,), ((1, 2),), (1,), 2, False)
     yield case("conv_weight_grad", [(0, 2, 4), (0, 3, 3)], (2,), (1,), ((0, 0),), (1,), 1, False)
     yield case("check_labels", [[0, 2, 1]], 3)
+    yield case("check_lengths", [[0, 2, 1]], 3)
     yield case("positions_like", [(2, 3)], np.dtype("int32"))
     yield case("conv", [(0, 2, 4), (3, 2, 2)], (1,), ((0, 0),), (1,), 1, False)
 

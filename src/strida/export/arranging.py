@@ -117,6 +117,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "add_slices": _add_slices,
     "broadcast_to": lambda w, node, x: w.expand(x, node.outputs[0].shape),
     "check_labels": lambda w, node, labels: labels,
+    "check_lengths": lambda w, node, lengths: lengths,
     "concat": lambda w, node, *parts: w.add("Concat", *parts, axis=node.attributes[0]),
     "diagonal": _diagonal,
     "embed": _embed,

@@ -1,4 +1,4 @@
-"""The check that class labels lie in range, which a compiled program makes as it runs."""
+"""The checks that labels and lengths lie in range, which a compiled program makes as it runs."""
 
 from strida.core import dtypes
 from strida.core.dtypes import Array
@@ -17,6 +17,13 @@ def _checked(labels: Array, classes: int) -> Array:
     return labels.copy()
 
 
+def _checked_lengths(lengths: Array, bound: int) -> Array:
+    _infer(Spec(lengths.shape, lengths.dtype), bound)
+    if (wrong := lengths[(lengths < 0) | (lengths >= bound)]).size:
+        raise BoundsError(f"a sequence's length is {wrong[0]}, but must be from 0 to {bound - 1}")
+    return lengths.copy()
+
+
 def _infer(labels: Spec, classes: int) -> Spec:
     dtypes.require(labels.dtype, ("int64",), "labels")
     if labels.ndim != 1:
@@ -26,4 +33,11 @@ def _infer(labels: Spec, classes: int) -> Spec:
 
 define(
     "check_labels", "Class labels, refused if out of range", _checked, _infer, options=("classes",)
+)
+define(
+    "check_lengths",
+    "Lengths of sequences, refused if negative or not under a bound",
+    _checked_lengths,
+    _infer,
+    options=("bound",),
 )

@@ -30,6 +30,7 @@ KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(GRADIENTS, Kernel(backward.plan, backward.CHOICES)),
     "attention": Kernel(attention.plan),
     "check_labels": Kernel(labels.plan),
+    "check_lengths": Kernel(labels.plan),
     "conv": Kernel(convolution.plan, convolution.CHOICES),
     "conv_weight_grad": Kernel(weight_gradient.plan, weight_gradient.CHOICES),
     "erf": Kernel(_plan_erf),

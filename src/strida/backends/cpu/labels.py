@@ -1,4 +1,4 @@
-"""The kernel of `check_labels`."""
+"""The kernel of `check_labels` and `check_lengths`."""
 
 from collections.abc import Sequence
 from typing import Any

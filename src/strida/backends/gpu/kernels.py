@@ -20,6 +20,7 @@ KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(POOLING, Kernel(pooling.plan)),
     **dict.fromkeys(GRADIENTS, Kernel(pooling_gradient.plan)),
     "check_labels": Kernel(labels.plan),
+    "check_lengths": Kernel(labels.plan),
     "conv": Kernel(convolution.plan),
     "conv_weight_grad": Kernel(weight_gradient.plan),
     "gather": Kernel(gather.plan),

@@ -7,7 +7,7 @@ import pytest
 from onnxruntime import quantization
 
 import strida as sd
-from tests.support.onnx_models import assert_agrees, fed, in_onnxruntime, model_of, normal
+from tests.support.onnx_models import assert_agrees, fed, in_onnxruntime, model_of, normal, single
 
 X = normal(2, 4, 5, 6)
 OLDER = [
@@ -37,12 +37,6 @@ OLDER = [
     (17, "com.microsoft.FastGelu(x, bias)"),
     (17, "com.microsoft.QuickGelu(x)"),
 ]
-
-
-def single(node, opset, inputs, outputs="y", **constants):
-    declared = ", ".join(f"float[] {name.strip()}" for name in outputs.split(",") if name.strip())
-    used = {name: value for name, value in constants.items() if name in node}
-    return model_of(f"g ({inputs}) => ({declared}) {{ {outputs} = {node} }}", opset, **used)
 
 
 @pytest.mark.parametrize(("opset", "node"), OLDER)
@@ -114,6 +108,78 @@ def test_embedding_and_skip_normalisation():
 def test_quantising_zeros_by_their_range():
     text = "g (float[] x) => (uint8[] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }"
     assert_agrees(model_of(text), [X * 0], [X], [abs(X)])
+
+
+@pytest.mark.parametrize(
+    ("node", "dtype", "shape"),
+    [
+        ("DynamicQuantizeLinear(x)", "float32", (0, 4)),
+        ("QuantizeLinear(x, scale, zero)", "float32", (0, 4)),
+        ("DequantizeLinear(x, scale, zero)", "uint8", (0, 4)),
+        ("MatMulInteger(x, table, zero, zero)", "uint8", (0, 3)),
+        ("QLinearMatMul(x, scale, zero, table, scale, zero, scale, zero)", "uint8", (0, 3)),
+        ("ConvInteger(x, taps, zero)", "uint8", (0, 3, 4)),
+        ("QLinearConv(x, scale, zero, taps, scale, zero, scale, zero)", "uint8", (0, 3, 4)),
+        ("com.microsoft.DynamicQuantizeMatMul(x, table, scale, zero)", "float32", (2, 0, 3)),
+        ("com.microsoft.QGemm(x, scale, zero, table, scale, zero)", "uint8", (0, 3)),
+        ("com.microsoft.QLinearAdd(x, scale, zero, x, scale, zero, scale)", "uint8", (0, 4)),
+        ("com.microsoft.QLinearSoftmax<opset = 13>(x, scale, zero, scale, zero)", "uint8", (0, 4)),
+        ("com.microsoft.QLinearGlobalAveragePool(x, scale, zero, scale)", "uint8", (0, 4, 1)),
+    ],
+)
+def test_quantised_batches_without_rows(node, dtype, shape):
+    constants = {"scale": np.float32(0.1), "zero": np.uint8(3)}
+    constants |= {"table": np.ones((3, 4), "u1"), "taps": np.ones((4, 3, 2), "u1")}
+    model = single(node, 17, f"{dtype.removesuffix('32')}[] x", **constants)
+    session = sd.onnx.InferenceSession(model)
+    (empty,) = fed(session, [np.zeros(shape, dtype)])
+    (full,) = fed(session, [np.ones([size or 7 for size in shape], dtype)])
+    assert empty.dtype == full.dtype
+    assert empty.shape == tuple(0 if size == 7 else size for size in full.shape)
+
+
+@pytest.mark.parametrize("layer", ["Gemm(x, matrix, low)", "Conv(x, taps)"])
+@pytest.mark.parametrize(
+    "activation",
+    [
+        "Clip(h, low, high)",
+        "Elu<alpha = 0.6>(h)",
+        "HardSigmoid(h)",
+        "HardSigmoid<alpha = 0.3, beta = 0.1>(h)",
+        "LeakyRelu(h)",
+        "ParametricSoftplus<alpha = 0.6, beta = 1.5>(h)",
+        "ScaledTanh<alpha = 0.6, beta = 1.5>(h)",
+        "Selu(h)",
+        "Selu<alpha = 0.6, gamma = 1.5>(h)",
+        "Softplus(h)",
+        "Softsign(h)",
+        "ThresholdedRelu<alpha = 0.4>(h)",
+    ],
+)
+def test_fused_activations(layer, activation):
+    """The fused node is written as onnxruntime's optimiser would, and equals the two nodes."""
+    x = normal(3, 4) if layer.startswith("Gemm") else normal(2, 4, 3, 3)
+    constants = {"matrix": normal(4, 5), "taps": normal(5, 4, 1, 1)}
+    constants |= {"low": np.float32(-1), "high": np.float32(0.5)}
+    text = f"g (float[] x) => (float[] y) {{ h = {layer} y = {activation} }}"
+    model = model_of(text, 17 if "Clip" in activation else 9, **constants)  # Two ended with 9.
+    wanted, (first, second) = in_onnxruntime(model, x), model.graph.node
+    given = {each.name: each.f for each in second.attribute}
+    given = {"alpha": -1.0, "beta": 0.5} if second.op_type == "Clip" else given
+    options = {f"activation_{name}": value for name, value in given.items()}
+    if first.op_type == "Conv" and given:
+        options = {"activation_params": list(given.values())}
+    options |= {"activation": second.op_type, "domain": "com.microsoft"}
+    fused = onnx.helper.make_node(f"Fused{first.op_type}", first.input, ["y"], **options)
+    del model.graph.node[:]
+    model.graph.node.append(fused)
+    np.testing.assert_allclose(fed(sd.onnx.InferenceSession(model), [x]), wanted, 1e-5, 1e-5)
+
+
+def test_a_backward_slice_to_the_largest_integer_is_empty():
+    for end in (2**31 - 1, 2**63 - 1):
+        model = single("Slice(x, back, end, back, back)", 13, "float[] x", back=[-1], end=[end])
+        assert fed(sd.onnx.InferenceSession(model), [X])[0].shape == (2, 4, 5, 0)
 
 
 def test_regions_with_as_many_points_as_cells():

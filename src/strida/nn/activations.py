@@ -16,6 +16,14 @@ def rounded_like(result: Tensor, x: Tensor) -> Tensor:
     return cast(result, dtypes.inexact(x.dtype))
 
 
+def constant_where(condition: Any, x: Tensor) -> Tensor:
+    """x, with a gradient of zero where the condition holds, even if a NaN comes back.
+
+    It leaves no trace in a compiled forward pass.
+    """
+    return where(condition, stop_gradient(x), x)
+
+
 @compiled("x")
 def relu(x: Any) -> Tensor:
     """max(x, 0). NaN stays, and the gradient at zero is zero."""
@@ -34,24 +42,33 @@ def gelu(x: Any, *, approximate: str = "none") -> Tensor:
     wide = floating(x)
     if approximate == "none":
         return rounded_like(wide * emit("normal_cdf", [wide], ()), x)
-    inner = wide * (1 + 0.044715 * wide * wide) * math.sqrt(8 / math.pi)
+    # Far beyond the point where the sigmoid is flat, the cube overflows.
+    near = constant_where(abs(wide) > 100, wide)
+    inner = near * (1 + 0.044715 * near * near) * math.sqrt(8 / math.pi)
     return rounded_like(wide * emit("sigmoid", [inner], ()), x)
 
 
-def _shifted(x: Tensor, axis: Any) -> Tensor:
+def below_largest(x: Tensor, axis: Any) -> Tensor:
+    """x minus the largest of its row.
+
+    A row of minus infinities gives NaN, which a caller can replace, and has no gradient.
+    """
     wide = floating(x)
-    return wide - stop_gradient(wide).max(axis, keepdims=True) if x.size else wide
+    if not x.size:
+        return wide
+    largest = stop_gradient(wide).max(axis, keepdims=True)
+    return constant_where(largest == -math.inf, wide - largest)
 
 
 @compiled("x")
 def softmax(x: Any, axis: Any = -1) -> Tensor:
-    powers = exp(_shifted(x, axis))
+    powers = exp(below_largest(x, axis))
     return rounded_like(powers * (1 / powers.sum(axis, keepdims=True)), x)
 
 
 @compiled("x")
 def log_softmax(x: Any, axis: Any = -1) -> Tensor:
-    shifted = _shifted(x, axis)
+    shifted = below_largest(x, axis)
     return rounded_like(shifted - log_of_powers(shifted, axis), x)
 
 

@@ -9,14 +9,8 @@ from strida.core import shapes
 from strida.core.errors import ShapeError
 from strida.nn.activations import rounded_like
 from strida.nn.compiling import compiled
+from strida.nn.statistics import moments
 from strida.transforms.gradients import stop_gradient
-
-
-def moments(x: Tensor, axes: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, x without it, and the variance. The folded axes are kept."""
-    mean = x.mean(axes, keepdims=True)
-    centred = x - mean
-    return mean, centred, (centred * centred).mean(axes, keepdims=True)
 
 
 def _affine(x: Tensor, weight: Any, bias: Any) -> Tensor:
@@ -30,8 +24,8 @@ def layer_norm(
 ) -> Tensor:
     """Zero mean and unit variance along `axis`: by default as many last axes as the weight has."""
     axes = tuple(range(-getattr(weight, "ndim", 1), 0)) if axis is None else axis
-    _, centred, variance = moments(floating(x), axes)
-    return rounded_like(_affine(centred * (1 / sqrt(variance + eps)), weight, bias), x)
+    own = moments(floating(x), axes)
+    return rounded_like(_affine(own.centred_times(own.inverse_std(eps)), weight, bias), x)
 
 
 @compiled("x", "mean", "var", "weight", "bias")
@@ -66,23 +60,19 @@ def batch_norm(
 
     if not training:
         scale = _affine(1 / sqrt(along(var) + eps), along(weight), None)
-        y = _affine(wide, scale, _affine(-along(mean) * scale, None, along(bias)))
+        y = _affine(wide - along(mean), scale, along(bias))
         return rounded_like(y, x), (mean, var)
     count = x.size // max(x.shape[axis], 1)
     if count < 2:
         raise ShapeError(f"training needs more than one value for each channel, but x is {x.shape}")
-    axes = shapes.other_axes([axis], x.ndim)
-    own_mean = wide.mean(axes, keepdims=True)
-    # The gradient reaches the mean through `drift`, which is zero, and not through each centred
-    # value. That leaves the backward pass one fold of x fewer.
-    centred, drift = wide - stop_gradient(own_mean), own_mean - stop_gradient(own_mean)
-    own_var = (centred * centred).mean(axes, keepdims=True) - drift * drift
-    scale = _affine(1 / sqrt(own_var + eps), along(weight), None)
-    y = _affine(centred, scale, _affine(-drift * scale, None, along(bias)))
+    own = moments(wide, shapes.other_axes([axis], x.ndim))
+    scale = _affine(own.inverse_std(eps), along(weight), None)
+    y = _affine(own.centred_times(scale), None, along(bias))
 
     def moved(running: Tensor, toward: Tensor) -> Tensor:
         return cast(
             running * (1 - momentum) + stop_gradient(toward).reshape(-1) * momentum, running.dtype
         )
 
-    return rounded_like(y, x), (moved(mean, own_mean), moved(var, own_var * (count / (count - 1))))
+    unbiased = own.variance * (count / (count - 1))
+    return rounded_like(y, x), (moved(mean, own.mean), moved(var, unbiased))

@@ -10,12 +10,20 @@ def rewritten(nodes: list[Node]) -> list[Node]:
         found = producers.get(node.inputs[0]) if node and node.inputs else None
         return found if found and found.op == op else None
 
-    def as_log_sum_exp(log: Node) -> Node:
-        """Step by step it may overflow, and loses the digits of a probability near one."""
-        total = producer(log, "ReduceSum")
-        if total is None or (powers := producer(total, "Exp")) is None:
-            return log
-        inputs = (*powers.inputs, *total.inputs[1:])
-        return log._replace(op="ReduceLogSumExp", inputs=inputs, attributes=total.attributes)
+    def logarithm(log: Node) -> list[Node]:
+        """Step by step these overflow or underflow, and lose the digits of a result near zero."""
+        if (total := producer(log, "ReduceSum")) and (powers := producer(total, "Exp")):
+            inputs = (*powers.inputs, *total.inputs[1:])
+            return [log._replace(op="ReduceLogSumExp", inputs=inputs, attributes=total.attributes)]
+        if softmax := producer(log, "Softmax"):
+            return [softmax._replace(op="LogSoftmax", outputs=log.outputs, name=log.name)]
+        if (sigmoid := producer(log, "Sigmoid")) and log.outputs:  # PyTorch's `logsigmoid`.
+            negated, softened = (f"{log.outputs[0]}: {step}" for step in ("Neg", "Softplus"))
+            return [
+                log._replace(op="Neg", inputs=sigmoid.inputs, outputs=(negated,)),
+                log._replace(op="Softplus", inputs=(negated,), outputs=(softened,)),
+                log._replace(op="Neg", inputs=(softened,)),
+            ]
+        return [log]
 
-    return [as_log_sum_exp(node) if node.op == "Log" else node for node in nodes]
+    return [new for node in nodes for new in (logarithm(node) if node.op == "Log" else [node])]

@@ -106,12 +106,12 @@ def _flat(f: Operators, dy: Any) -> Any:
 # name: (summary, NumPy's function, the derivative for each input)
 UNARY: dict[str, tuple[Any, ...]] = {
     "abs": ("The magnitude", np.abs, lambda f, dy, x: dy * f.sign(x)),
-    "acos": ("The inverse cosine", np.acos, lambda f, dy, x: -dy / f.sqrt(1 - x * x)),
+    "acos": ("The inverse cosine", np.acos, lambda f, dy, x: -dy / f.sqrt((1 - x) * (1 + x))),
     "acosh": ("The inverse of cosh", np.acosh, _acosh_derivative),
-    "asin": ("The inverse sine", np.asin, lambda f, dy, x: dy / f.sqrt(1 - x * x)),
+    "asin": ("The inverse sine", np.asin, lambda f, dy, x: dy / f.sqrt((1 - x) * (1 + x))),
     "asinh": ("The inverse of sinh", np.asinh, lambda f, dy, x: dy / f.hypot(x, 1)),
     "atan": ("The inverse tangent", np.atan, lambda dy, x: dy / (1 + x * x)),
-    "atanh": ("The inverse of tanh", np.atanh, lambda dy, x: dy / (1 - x * x)),
+    "atanh": ("The inverse of tanh", np.atanh, lambda dy, x: dy / ((1 - x) * (1 + x))),
     "bitwise_invert": ("Each bit flipped", np.invert),
     "ceil": ("Rounded up", np.ceil, _flat),
     "conj": ("The complex conjugate", _conj, lambda dy: dy),

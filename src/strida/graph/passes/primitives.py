@@ -54,6 +54,8 @@ def _widened(b: Builder, x: Value) -> Value:
 
 
 def _elementwise(b: Builder, node: Node) -> list[Value] | None:
+    if node.op == "where" and node.inputs[1] is node.inputs[2]:  # It was there for the gradient.
+        return [b.broadcast(node.inputs[1], node.outputs[0].shape)]
     given = tuple([value.dtype for value in node.inputs])
     types = elementwise.operand_types(node.op, *given)
     if types == given and node.op not in ("pow", "squared_difference"):

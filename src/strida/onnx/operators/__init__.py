@@ -1,13 +1,16 @@
 """What each ONNX operator means, as a function of strida's tensors. Importing fills `TABLE`."""
 
 from strida.onnx.operators import (  # noqa: F401
+    activations,
     arranging,
+    attention,
     control,
     convolution,
     creation,
     detection,
     elementwise,
     indexing,
+    losses,
     microsoft,
     microsoft_quantised,
     normalisation,

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 import strida as sd
+from strida.array.dispatch import emit
 from strida.array.tensor import Tensor
-from strida.core import shapes
+from strida.array.types import cast
+from strida.core import dtypes, shapes
 from strida.core.errors import ShapeError
 from strida.core.rounding import ceil_div
 from strida.nn.resizing import picked
@@ -139,10 +141,19 @@ def triangle(x: Tensor, k: Any = None, *, upper: int = 1) -> Tensor:
     return (sd.triu if upper else sd.tril)(x, k=0 if k is None else number(k))
 
 
+def checked_lengths(lengths: Tensor, batch: int, steps: int) -> Tensor:
+    """The sequences' lengths as int64. A compiled program too refuses one that is out of range."""
+    if lengths.shape != (batch,):
+        raise ShapeError(f"there are {batch} sequences, but lengths of shape {lengths.shape}")
+    checked: Tensor = emit("check_lengths", [cast(lengths, dtypes.INT64)], (steps + 1,))
+    return checked
+
+
 @operator("ReverseSequence")
 def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
     times = along(sd.arange(x.shape[time_axis]), time_axis, x.ndim)
+    lengths = checked_lengths(lengths, x.shape[batch_axis], x.shape[time_axis])
     ends = along(lengths, batch_axis, x.ndim)
     return sd.take_along_axis(x, sd.where(times < ends, ends - 1 - times, times), axis=time_axis)

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, conversions and activations."""
+"""Arithmetic, comparisons and conversions."""
 
 import functools
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from typing import Any
 import strida as sd
 from strida import nn
 from strida.array.tensor import Tensor, wrap
-from strida.array.types import cast, floating
+from strida.array.types import cast
 from strida.core import dtypes, shapes
 from strida.core.onnx_types import dtype_of
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import on_host
+from strida.onnx.operators.values import on_host, tensor
 
 UNARY = {
     "Abs": sd.abs, "Acos": sd.acos, "Acosh": sd.acosh, "Asin": sd.asin, "Asinh": sd.asinh,
@@ -72,7 +72,11 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     if not fmod:
         return a % b
-    return sd.copysign(abs(a) % abs(b), a) if dtypes.is_float(a.dtype) else a - divide(a, b) * b
+    if not dtypes.is_float(a.dtype):
+        return a - divide(a, b) * b
+    # Unlike abs and copysign, a factor passes the gradient on at zero.
+    sign = sd.copysign(tensor(1, a.dtype), sd.stop_gradient(a))
+    return a * sign % abs(b) * sign
 
 
 @operator("Pow")
@@ -125,41 +129,3 @@ def reinterpret(x: Tensor, *, to: int) -> Tensor:
     if result.itemsize != x.dtype.itemsize:
         raise sd.DTypeError(f"{x.dtype} and {result.dtype} differ in width")
     return wrap(result.view("u1") != 0 if result.dtype == dtypes.BOOL else result)
-
-
-@operator("Clip")
-def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    x = x if min is None else sd.maximum(x, min)
-    return x if max is None else sd.minimum(x, max)
-
-
-@operator("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return sd.where(x < 0, x * alpha, x)
-
-
-@operator("PRelu")
-def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
-    return sd.where(x < 0, x * slope, x)
-
-
-@operator("HardSigmoid")
-def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return clip(x * alpha + beta, 0, 1)
-
-
-@operator("HardSwish")
-def hard_swish(x: Tensor) -> Tensor:
-    return x * hard_sigmoid(x, alpha=1 / 6)
-
-
-@operator("Softplus")
-def softplus(x: Tensor) -> Tensor:
-    """ONNX's own function overflows."""
-    wide = floating(x)
-    return cast(sd.maximum(wide, 0) + sd.log1p(sd.exp(-abs(wide))), x.dtype)
-
-
-@operator("Gelu")
-def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    return nn.gelu(x, approximate=approximate)

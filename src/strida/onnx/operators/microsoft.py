@@ -10,13 +10,14 @@ from strida.array.tensor import Tensor
 from strida.array.types import cast, floating
 from strida.core import shapes
 from strida.core.errors import ModelError, ShapeError
-from strida.nn.normalisation import moments
-from strida.onnx.operators import elementwise
+from strida.nn.statistics import moments
+from strida.onnx.operators import activations
 from strida.onnx.operators.arranging import parts_of
+from strida.onnx.operators.attention import attended, joined_heads, split_heads
 from strida.onnx.operators.convolution import conv
 from strida.onnx.operators.products import gemm
-from strida.onnx.operators.recurrent import ACTIVATIONS
 from strida.onnx.operators.table import operator
+from strida.onnx.operators.values import tensor
 
 
 def _plus(x: Tensor, more: Any) -> Tensor:
@@ -35,15 +36,17 @@ def fast_gelu(x: Tensor, bias: Any = None) -> Tensor:
 
 @operator("com.microsoft.QuickGelu")
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return x * nn.sigmoid(x * alpha)
+    return activations.swish(x, alpha=alpha)
 
 
-def _activated(y: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
-    shapes.one_of(
-        name, ("Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"), "activation"
-    )
-    activate, defaults = (elementwise.clip, (0, 0)) if name == "Clip" else ACTIVATIONS[name.lower()]
-    return activate(y, *(parameters or defaults)[: len(defaults)])
+def _activated(y: Tensor, name: str, parameters: Sequence[float | None]) -> Tensor:
+    """A parameter that is left out has the activation's own default."""
+    if not name:
+        return y
+    shapes.one_of(name.lower(), tuple(activations.NAMED), "activation")
+    activate, defaults = activations.NAMED[name.lower()]
+    given = {n: value for n, value in enumerate(parameters) if value is not None}
+    return activate(y, *(given.get(n, default) for n, default in enumerate(defaults)))
 
 
 @operator("com.microsoft.FusedConv", attributes_of=conv)
@@ -58,7 +61,7 @@ def fused_conv(
     **attributes: Any,
 ) -> Tensor:
     y = _plus(conv(x, w, bias, **attributes), more)
-    return _activated(y, activation, activation_params) if activation else y
+    return _activated(y, activation, activation_params)
 
 
 @operator("com.microsoft.FusedGemm", attributes_of=gemm)
@@ -67,12 +70,14 @@ def fused_gemm(
     b: Tensor,
     c: Any = None,
     *,
-    activation: str,
-    activation_alpha: float = 0.01,
-    activation_beta: float = 0.0,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     **attributes: Any,
 ) -> Tensor:
-    return _activated(gemm(a, b, c, **attributes), activation, (activation_alpha, activation_beta))
+    second = activation_gamma if activation == "Selu" else activation_beta
+    return _activated(gemm(a, b, c, **attributes), activation, (activation_alpha, second))
 
 
 @operator("com.microsoft.FusedMatMul", attributes_of=gemm)
@@ -100,8 +105,8 @@ def skip_layer_norm(
     y = nn.layer_norm(total, gamma, beta, eps=epsilon)
     if outputs == 1:
         return (y,)
-    mean, _, variance = moments(floating(total), -1)
-    return y, mean, 1 / sd.sqrt(variance + epsilon), total
+    own = moments(floating(total), -1)
+    return y, own.mean, own.inverse_std(epsilon), total
 
 
 @operator("com.microsoft.EmbedLayerNormalization")
@@ -148,27 +153,20 @@ def attention(
     if do_rotary or past_present_share_buffer:
         raise ModelError("strida has neither do_rotary nor past_present_share_buffer")
     batch, length, _ = x.shape
-    q, k, v = (
-        sd.permute_dims(
-            part.reshape(batch, length, num_heads, part.shape[2] // num_heads), (0, 2, 1, 3)
-        )
-        for part in parts_of(
-            _plus(x @ weights, bias), list(qkv_hidden_sizes) or [weights.shape[1] // 3] * 3, 2
-        )
-    )
+    widths = list(qkv_hidden_sizes) or [weights.shape[1] // 3] * 3
+    projected = _plus(x @ weights, bias)
+    q, k, v = (split_heads(part, num_heads) for part in parts_of(projected, widths, 2))
     if past is not None:
         k, v = sd.concat([past[0], k], axis=2), sd.concat([past[1], v], axis=2)
-    scores, keys = (
-        _plus(q @ k.mT * (scale or 1 / math.sqrt(q.shape[3])), score_bias),
-        sd.arange(k.shape[2]),
-    )
+    scores, keys = q @ k.mT * (scale or 1 / math.sqrt(q.shape[3])), sd.arange(k.shape[2])
+    # A mask's finite value closes no row, so the search for closed ones is seldom needed.
+    may_close_rows = score_bias is not None or mask_filter_value == -math.inf
+    masked = _plus(tensor([0], x.dtype), score_bias) if may_close_rows else scores
     if mask is not None:
-        scores = sd.where(_is_attended(mask, batch, keys), scores, scores + mask_filter_value)
+        masked = sd.where(_is_attended(mask, batch, keys), masked, masked + mask_filter_value)
     if unidirectional:
-        scores = sd.where(keys <= keys[len(keys) - length :, None], scores, -math.inf)
-    y = sd.permute_dims(nn.softmax(scores) @ v, (0, 2, 1, 3)).reshape(
-        batch, length, num_heads * v.shape[3]
-    )
+        masked = sd.where(keys <= keys[len(keys) - length :, None], masked, -math.inf)
+    y = joined_heads(attended(scores, masked, v)[0] if may_close_rows else nn.softmax(masked) @ v)
     return (y,) if outputs == 1 else (y, sd.stack([k, v]))
 
 

@@ -7,7 +7,7 @@ import strida as sd
 from strida import nn
 from strida.array.tensor import Tensor
 from strida.array.types import cast
-from strida.onnx.operators import elementwise, normalisation, pooling, quantised, recurrent
+from strida.onnx.operators import activations, normalisation, pooling, quantised, recurrent
 from strida.onnx.operators.quantised import dequantise, quantise
 from strida.onnx.operators.table import operator
 
@@ -47,7 +47,7 @@ def _global_average(x: Tensor, *, channels_last: int = 0) -> Tensor:
 
 _define_unary("AveragePool", pooling.average_pool)
 _define_unary("GlobalAveragePool", _global_average)
-_define_unary("LeakyRelu", elementwise.leaky_relu)
+_define_unary("LeakyRelu", activations.leaky_relu)
 _define_unary("Sigmoid", nn.sigmoid)
 _define_binary("Add", sd.add)
 _define_binary("Mul", sd.multiply)

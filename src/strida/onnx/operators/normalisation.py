@@ -5,11 +5,14 @@ from typing import Any
 
 import strida as sd
 from strida import nn
+from strida.array.arithmetic import root
 from strida.array.tensor import Tensor
 from strida.array.types import cast, floating
 from strida.core import dtypes, shapes
+from strida.core.errors import ShapeError
 from strida.core.onnx_types import CODES, dtype_of
-from strida.nn.normalisation import moments
+from strida.nn.activations import below_largest
+from strida.nn.statistics import inverse_rms, moments, p_norm
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along
 
@@ -35,7 +38,7 @@ def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     ):
         return nn.softmax(x, axes)
     # ONNX's definition rounds the powers and their sum to the half type.
-    powers = sd.exp(x - sd.stop_gradient(x).max(axes, keepdims=True))
+    powers = sd.exp(cast(below_largest(x, axes), x.dtype))
     return powers / powers.sum(axes, keepdims=True)
 
 
@@ -71,13 +74,12 @@ def batch_norm(
         return batch_norm(*flat, epsilon=epsilon).reshape(x.shape)
     if not training_mode:
         return nn.batch_norm(x, mean, var, scale, bias, eps=epsilon, axis=min(x.ndim - 1, 1))[0]
-    own_mean, _, own_var = (
-        y.reshape(-1) for y in moments(floating(x), shapes.other_axes([1], x.ndim))
-    )
+    own = moments(floating(x), shapes.other_axes([1], x.ndim))
+    factor = own.inverse_std(epsilon) * along(scale, 1, x.ndim)
     return (
-        nn.batch_norm(x, own_mean, own_var, scale, bias, eps=epsilon)[0],
-        cast(mean * momentum + own_mean * (1 - momentum), mean.dtype),
-        cast(var * momentum + own_var * (1 - momentum), var.dtype),
+        cast(own.centred_times(factor) + along(bias, 1, x.ndim), x.dtype),
+        cast(mean * momentum + own.mean.reshape(-1) * (1 - momentum), mean.dtype),
+        cast(var * momentum + own.variance.reshape(-1) * (1 - momentum), var.dtype),
     )
 
 
@@ -101,27 +103,73 @@ def layer_norm(
     y = nn.layer_norm(x, scale, bias, axis=_from_axis(x, axis), eps=epsilon)
     if outputs == 1:
         return (y,)
-    mean, _, variance = moments(floating(x), _from_axis(x, axis))
-    return y, *(
-        cast(each, dtype_of(stash_type)) for each in (mean, 1 / sd.sqrt(variance + epsilon))
-    )
+    own, stashed = moments(floating(x), _from_axis(x, axis)), dtype_of(stash_type)
+    return y, cast(own.mean, stashed), cast(own.inverse_std(epsilon), stashed)
+
+
+@operator("GroupNormalization")
+def group_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = CODES["float"],
+    opset: int,
+) -> Tensor:
+    """Before opset 21, the scale and the bias have an entry for each group, not each channel."""
+    batch, channels, *sizes = x.shape
+    if num_groups < 1 or channels % num_groups:
+        raise ShapeError(f"{channels} channels cannot form {num_groups} groups")
+    width = channels // num_groups
+    shape = (num_groups, width if opset >= 21 else 1, 1)
+    groups = x.reshape(batch, num_groups, width, math.prod(sizes))
+    y = nn.layer_norm(groups, scale.reshape(shape), bias.reshape(shape), axis=(2, 3), eps=epsilon)
+    return y.reshape(x.shape)
+
+
+@operator("RMSNormalization")
+def rms_norm(
+    x: Tensor,
+    scale: Tensor,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = CODES["float"],
+) -> Tensor:
+    wide = floating(x)
+    return cast(wide * inverse_rms(wide, _from_axis(x, axis), epsilon) * scale, scale.dtype)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_norm(x: Tensor, *, axes: Any = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    """Here epsilon is added after the root."""
+    own = moments(floating(x), shapes.as_axes(axes or None, x.ndim))
+    factor = own.unit / (root(own.scaled_variance) + epsilon * own.unit)
+    return cast(own.centred_times(factor), x.dtype)
 
 
 @operator("LpNormalization")
 def lp_normalise(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    norm = sd.linalg.vector_norm(x, axis=axis, keepdims=True, ord=p)
-    return sd.where(norm == 0, 0, x / norm)
+    """A vector of zeros stays so, and has no gradient."""
+    shapes.one_of(p, (1, 2), "p")
+    wide = floating(x)
+    norm = p_norm(wide, axis, p)
+    return cast(wide / sd.where(norm == 0, math.inf, norm), x.dtype)
 
 
 @operator("LRN")
 def local_response_norm(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    squares = sd.square(floating(x)).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    rows = floating(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
     padding = [((size - 1) // 2, size // 2)]
-    sums = sd.sum_pool(squares, size, stride=1, padding=padding, layout="NLC").reshape(x.shape)
-    base = sums * (alpha / size) + bias
+    norms = sd.lp_pool(rows, size, stride=1, padding=padding, layout="NLC").reshape(x.shape)
+    # Beside a norm whose square could overflow, the bias is nothing. `hypot` takes twice as long.
+    norms = norms * math.sqrt(alpha / size)
+    spread = sd.where(norms > 1e18, norms, sd.sqrt(norms * norms + bias))
     # Both are much quicker than a general power.
     if beta == 0.75:
-        return cast(x / sd.sqrt(base * sd.sqrt(base)), x.dtype)
-    return cast(x * sd.exp(sd.log(base) * -beta), x.dtype)
+        return cast(x / spread / sd.sqrt(spread), x.dtype)
+    return cast(x * sd.exp(sd.log(spread) * (-2 * beta)), x.dtype)

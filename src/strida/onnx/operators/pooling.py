@@ -9,6 +9,7 @@ from strida.array.tensor import Tensor
 from strida.array.types import cast, floating
 from strida.core import shapes
 from strida.core.errors import ShapeError
+from strida.nn.statistics import p_norm
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import ints
 
@@ -106,7 +107,7 @@ def global_max_pool(x: Tensor) -> Tensor:
 @operator("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
     axes = tuple(range(2, x.ndim))
-    return cast(sd.linalg.vector_norm(floating(x), axis=axes, keepdims=True, ord=p), x.dtype)
+    return cast(p_norm(floating(x), axes, p), x.dtype)
 
 
 @operator("MaxUnpool")

@@ -9,28 +9,14 @@ from strida import nn
 from strida.array.tensor import Tensor
 from strida.array.types import cast
 from strida.core import shapes
-from strida.onnx.operators import elementwise
+from strida.onnx.operators.activations import NAMED
+from strida.onnx.operators.arranging import checked_lengths
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import MOST_UNROLLED_TURNS, filled, unroll
 
 State = tuple[Tensor, ...]
 
 LONG_BLOCK = 32  # Steps in one call.
-
-# Each activation, and the defaults of the alpha and beta that it takes.
-ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
-    "affine": (lambda x, a, b: x * a + b, (1.0, 0.0)),
-    "elu": (lambda x, a: sd.where(x < 0, sd.expm1(x) * a, x), (1.0,)),
-    "hardsigmoid": (lambda x, a, b: elementwise.hard_sigmoid(x, alpha=a, beta=b), (0.2, 0.5)),
-    "leakyrelu": (lambda x, a: elementwise.leaky_relu(x, alpha=a), (0.01,)),
-    "relu": (nn.relu, ()),
-    "scaledtanh": (lambda x, a, b: sd.tanh(x * b) * a, (1.0, 1.0)),
-    "sigmoid": (nn.sigmoid, ()),
-    "softplus": (elementwise.softplus, ()),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "tanh": (sd.tanh, ()),
-    "thresholdedrelu": (lambda x, a: sd.where(x > a, x, 0), (1.0,)),
-}
 
 
 class Cell(NamedTuple):
@@ -44,7 +30,7 @@ class Cell(NamedTuple):
     def activate(self, position: int, x: Tensor, clips: bool = True) -> Tensor:
         name, parameters = self.activations[position]
         x = sd.clip(x, -self.clip, self.clip) if self.clip and clips else x
-        return ACTIVATIONS[name][0](x, *parameters)
+        return NAMED[name][0](x, *parameters)
 
 
 def _gates(x: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -114,8 +100,8 @@ def _activations(
     """Each takes the next alpha and beta, if it has a use for them."""
     found, sources = [], (iter(alphas), iter(betas))
     for name in map(str.lower, names):
-        shapes.one_of(name, tuple(ACTIVATIONS), "an activation")
-        found.append((name, tuple(map(next, sources, ACTIVATIONS[name][1]))))
+        shapes.one_of(name, tuple(NAMED), "an activation")
+        found.append((name, tuple(map(next, sources, NAMED[name][1]))))
     return found
 
 
@@ -139,8 +125,17 @@ def _layer(
     given = _activations(activations, activation_alpha, activation_beta)
     biases = filled(0, (len(w), 2 * w.shape[1]), x.dtype) if biases is None else biases
     zeros = filled(0, (len(w), x.shape[1], r.shape[2]), x.dtype)
-    starts = [zeros if each is None else sd.moveaxis(each, layout, 0) for each in starts]
-    are_live = None if lengths is None else (sd.arange(len(x))[:, None] < lengths)[..., None]
+    starts = [
+        zeros if each is None or not len(x) else sd.moveaxis(each, layout, 0) for each in starts
+    ]
+    are_live = None
+    if lengths is not None:
+        lengths = checked_lengths(lengths, x.shape[1], len(x))[:, None]
+        are_live = sd.arange(len(x))[:, None, None] < lengths
+        # A padded step is computed and dropped, but a NaN in it would still reach the gradients.
+        x = sd.where(are_live, x, 0)
+        # As in onnxruntime, a sequence without steps ends in zeros.
+        starts = [sd.where(lengths > 0, each, 0) for each in starts]
     results = []
     for way in range(1 + (direction == "bidirectional")):
         own = tuple(given[way * count : (way + 1) * count]) or usual.activations

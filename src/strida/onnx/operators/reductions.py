@@ -11,6 +11,7 @@ from strida.array.tensor import Tensor
 from strida.array.types import cast, floating
 from strida.core import dtypes, shapes
 from strida.nn.activations import log_of_powers
+from strida.nn.statistics import p_norm
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import filled, ints, number
 
@@ -40,7 +41,7 @@ def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
 
 FOLDS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
-    "ReduceL2": lambda x, axes: sd.sqrt(_sum(sd.square(floating(x)), axes)),
+    "ReduceL2": lambda x, axes: p_norm(floating(x), axes, 2),
     "ReduceLogSum": lambda x, axes: sd.log(_sum(floating(x), axes)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": lambda x, axes: _extreme(x, axes, is_max=True),
@@ -88,6 +89,23 @@ def _running(accumulate: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return sd.flip(totals, axis=chosen) if reverse else totals
 
     return running
+
+
+@operator("LogCumSumExp")
+def running_log_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
+    """A prefix is `largest + log1p(rest)`. Prefixes are joined in steps that double."""
+    wide = sd.moveaxis(floating(x), axis, 0)
+    largest = sd.stop_gradient(wide)
+    rest = sd.expm1(sd.where(sd.isfinite(wide), wide - largest, 0))  # Zero, with x's gradient.
+    step = 1
+    while step < len(wide):
+        earlier, own = largest[:-step], largest[step:]
+        ratio = sd.exp(sd.where(earlier == own, 0, -abs(earlier - own)))
+        major = sd.where(earlier > own, rest[:-step], rest[step:])
+        minor = sd.where(earlier > own, rest[step:], rest[:-step])
+        rest = sd.concat([rest[:step], major + (1 + minor) * ratio])
+        largest, step = sd.concat([largest[:step], sd.maximum(earlier, own)]), 2 * step
+    return cast(sd.moveaxis(largest + sd.log1p(rest), 0, axis), x.dtype)
 
 
 operator("ArgMax")(_position(sd.argmax))

@@ -24,7 +24,8 @@ def _taps(place: Tensor, mode: str) -> list[tuple[Tensor, Any]]:
     """The cells around a place, with their weights."""
     if mode == "nearest":
         return [(sd.round(place), 1.0)]
-    t = place - (cell := sd.floor(place))
+    cell = sd.floor(place)
+    t = sd.where(sd.isfinite(place), place - cell, 0)  # A NaN weight would reach the gradients.
     if mode == "linear":
         return [(cell, 1 - t), (cell + 1, t)]
 
@@ -65,7 +66,7 @@ def weighted_cells(
         values = emit("gather", [x, samples, *indices], ((True,) * (x.ndim - 1),))
         weight = math.prod([weight for _, weight in corner], start=sd.ones_like(cells[0]))
         is_real = functools.reduce(sd.logical_and, are_real)
-        terms.append(sd.where(is_real[..., None], values * weight[..., None], 0))
+        terms.append(sd.where(is_real[..., None], values, 0) * weight[..., None])
     return terms
 
 

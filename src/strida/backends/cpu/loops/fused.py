@@ -21,7 +21,7 @@ from strida.kernel.calling import Launch
 from strida.kernel.shared_folds import SharedFold
 from strida.kernel.stages import stages_of
 from strida.kernel.types import Type
-from strida.ops.expression import Expression, Loop
+from strida.ops.expression import FOLDS, Expression, Loop
 
 
 class Choice(NamedTuple):
@@ -74,7 +74,10 @@ def _traits(vector_bits: int, expression: Expression) -> _Traits:
     swept += [term.dtype for term in expression.terms if not term.is_folded]
     lanes = vector_bits // max(Type.of(dtype).computed.bits for dtype in swept)
     # A fold waits for its last step, unless there is other work to do in the meantime.
-    unroll = 4 if cost <= 4 else 2 if cost <= 16 else 1
+    # What is worked out once for a whole row, such as the root of its variance, is no such work.
+    swept_terms = tuple(term for term in expression.terms if term.op in FOLDS or not term.is_folded)
+    swept_cost = evaluation.cost(expression._replace(terms=swept_terms))
+    unroll = 4 if swept_cost <= 4 else 2 if swept_cost <= 16 else 1
     accesses = min(len(expression.inputs), 3) + len(expression.outputs)
     work = accesses + cost // INSTRUCTIONS_PER_ACCESS
     return _Traits(lanes, unroll, work, len(stages), any(stage.folds for stage in stages))

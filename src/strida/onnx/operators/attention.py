@@ -1,0 +1,172 @@
+"""Scaled dot-product attention. A query that may attend to nothing gives zeros, and no gradient."""
+
+import math
+from typing import Any
+
+import strida as sd
+from strida import nn
+from strida.array.symbolic import Symbolic
+from strida.array.tensor import Tensor
+from strida.array.types import cast, floating
+from strida.core import dtypes, shapes
+from strida.core.errors import ModelError, ShapeError
+from strida.core.onnx_types import CODES, dtype_of
+from strida.onnx.operators.arranging import checked_lengths, pad
+from strida.onnx.operators.control import Body
+from strida.onnx.operators.table import operator
+from strida.onnx.operators.values import along, tensor
+
+
+@operator("Attention")
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any = None,
+    past_k: Any = None,
+    past_v: Any = None,
+    lengths: Any = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 0,
+    opset: int,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    shapes.one_of(qk_matmul_output_mode, (0, 1, 2, 3), "qk_matmul_output_mode")
+    dtype, has_joined_heads = q.dtype, q.ndim == 3
+    if has_joined_heads:
+        q = split_heads(q, q_num_heads)
+        k, v = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
+    k, v = present = _after_past(k, v, past_k, past_v)
+    batch, heads, queries, depth = q.shape
+    keys = sd.arange(k.shape[2])
+    bias = None if mask is None else _as_bias(mask, len(keys), opset, floating(q).dtype)
+    offset: Any = 0 if past_k is None else past_k.shape[2]
+    allowed = []
+    if lengths is not None:
+        ends = along(checked_lengths(lengths, batch, len(keys)), 0, 4)
+        allowed.append(keys < ends)
+        offset = ends - queries if past_k is None else offset
+        # The unused end of a cache may hold anything, and a weight of zero does not undo a NaN.
+        k, v = (sd.where(keys[:, None] < ends, x, 0) for x in (k, v))
+    places = sd.arange(queries)[:, None] + offset
+    if left_window_size >= 0:
+        allowed.append(keys >= places - left_window_size)
+    if is_causal or right_window_size >= 0:
+        allowed.append(keys <= places + (0 if is_causal else right_window_size))
+    for is_allowed in allowed:
+        bias = sd.where(
+            is_allowed, tensor(0, floating(q).dtype) if bias is None else bias, -math.inf
+        )
+
+    q, k, v = _grouped(floating(q), k.shape[1]), floating(k)[:, :, None], floating(v)[:, :, None]
+    products = q @ k.mT * (1 / math.sqrt(depth) if scale is None else scale)
+    scores = sd.tanh(products / softcap) * softcap if softcap else products
+    bias = None if bias is None else _grouped(bias, k.shape[1])
+    wide = cast(scores, dtypes.FLOAT64) if softmax_precision == CODES["double"] else scores
+    y, weights = attended(wide, bias, v)
+
+    y = cast(y, dtype).reshape(batch, heads, queries, v.shape[-1])
+    results = (joined_heads(y) if has_joined_heads else y, *present)
+    if outputs < 4:
+        return results
+    stages = (products, scores, scores if bias is None else scores + bias, weights)
+    stage = cast(stages[qk_matmul_output_mode], dtype)
+    return *results, stage.reshape(batch, heads, queries, len(keys))
+
+
+@operator("ai.onnx.preview.FlexAttention")
+def flex_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    prob_mod: Body | None = None,
+    scale: float | None = None,
+    score_mod: Body | None = None,
+    softmax_precision: int = 0,
+) -> Tensor:
+    """The two subgraphs change the scores and the weights, in the type of the softmax."""
+    dtype, (batch, heads, queries, depth) = q.dtype, q.shape
+    q, k, v = _grouped(floating(q), k.shape[1]), floating(k)[:, :, None], floating(v)[:, :, None]
+    products = q @ k.mT * (1 / math.sqrt(depth) if scale is None else scale)
+    working = dtype_of(softmax_precision) if softmax_precision else products.dtype
+    scores = cast(products, working).reshape(batch, heads, queries, k.shape[-2])
+    if score_mod is None:
+        weights = nn.softmax(scores)
+    else:
+        (scores,) = score_mod.run(scores)
+        is_closed = sd.all(scores == -math.inf, axis=-1, keepdims=True)
+        weights = sd.where(is_closed, 0, nn.softmax(scores))
+    (weights,) = [weights] if prob_mod is None else prob_mod.run(weights)
+    y = cast(weights, v.dtype).reshape(products.shape) @ v
+    return cast(y, dtype).reshape(batch, heads, queries, v.shape[-1])
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """From batch, step and feature to batch, head, step and feature."""
+    batch, steps, features = x.shape
+    if heads < 1 or features % heads:
+        raise ShapeError(f"{features} features cannot be split among {heads} heads")
+    return sd.permute_dims(x.reshape(batch, steps, heads, features // heads), (0, 2, 1, 3))
+
+
+def joined_heads(x: Tensor) -> Tensor:
+    batch, heads, steps, features = x.shape
+    return sd.permute_dims(x, (0, 2, 1, 3)).reshape(batch, steps, heads * features)
+
+
+def attended(scores: Tensor, bias: Tensor | None, v: Tensor) -> tuple[Tensor, Tensor]:
+    """softmax(scores + bias) @ v, and that softmax. Both are zero where the bias closes a row."""
+    is_closed = None if bias is None else _closed_rows(bias)
+    if bias is not None:
+        scores = scores + (bias if is_closed is None else sd.where(is_closed, 0, bias))
+    weights = cast(nn.softmax(scores), v.dtype)
+    # Closed rows are cleared last, since a step between the softmax and v would part their kernel.
+    y = weights @ v
+    if is_closed is None:
+        return y, weights
+    return sd.where(is_closed, 0, y), sd.where(is_closed, 0, weights)
+
+
+def _closed_rows(bias: Tensor) -> Tensor | None:
+    """The rows that hold only minus infinity, or None if it is known that there are none."""
+    *stack, keys = bias.shape
+    # In the scores' own shape, this reduction would join the softmax and keep it from the products.
+    rows = bias.reshape(math.prod(stack), keys)
+    is_closed = sd.all(rows == -math.inf, axis=1).reshape(*stack, 1)
+    return is_closed if isinstance(is_closed, Symbolic) or sd.any(is_closed) else None
+
+
+def _after_past(k: Tensor, v: Tensor, past_k: Any, past_v: Any) -> tuple[Tensor, Tensor]:
+    if (past_k is None) != (past_v is None):
+        raise ModelError("it needs both past_key and past_value, or neither")
+    if past_k is None:
+        return k, v
+    return sd.concat([past_k, k], axis=2), sd.concat([past_v, v], axis=2)
+
+
+def _as_bias(mask: Tensor, keys: int, opset: int, dtype: dtypes.DType) -> Tensor:
+    """From opset 24 on, the keys that a short mask leaves out are masked."""
+    is_bool = mask.dtype == dtypes.BOOL
+    bias = sd.where(mask, tensor(0, dtype), -math.inf) if is_bool else cast(mask, dtype)
+    if opset >= 24 and bias.ndim and bias.shape[-1] < keys:
+        return pad(bias, [0, keys - bias.shape[-1]], -math.inf, [-1])
+    return bias
+
+
+def _grouped(x: Tensor, groups: int) -> Tensor:
+    """The axis of heads as two: the keys' head, and the heads that share it."""
+    batch, heads, *rest = (1,) * (4 - x.ndim) + x.shape
+    if heads == 1:
+        return x.reshape(batch, 1, 1, *rest)
+    if heads % groups:
+        raise ShapeError(f"{heads} heads cannot share {groups} heads of keys")
+    return x.reshape(batch, groups, heads // groups, *rest)

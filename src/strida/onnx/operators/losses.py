@@ -1,0 +1,64 @@
+"""The classification losses. The classes lie along axis 1."""
+
+from typing import Any
+
+import strida as sd
+from strida import nn
+from strida.array.tensor import Tensor
+from strida.array.types import cast, floating
+from strida.core import dtypes, shapes
+from strida.core.errors import ShapeError
+from strida.nn.activations import constant_where
+from strida.nn.losses import checked_labels, require_labels_for
+from strida.onnx.operators.table import operator
+
+
+@operator("NegativeLogLikelihoodLoss")
+def negative_log_likelihood(
+    logs: Tensor,
+    labels: Tensor,
+    weights: Any = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    shapes.one_of(reduction, ("none", "sum", "mean"), "reduction")
+    require_labels_for(logs, labels)
+    if weights is not None and weights.shape != logs.shape[1:2]:
+        raise ShapeError(f"there are {logs.shape[1]} classes, but weights of shape {weights.shape}")
+    is_counted = _is_counted(labels, ignore_index)
+    labels = checked_labels(sd.where(is_counted, labels, 0), logs.shape[1])
+    chosen = floating(sd.take_along_axis(logs, labels[:, None], axis=1)[:, 0])
+    shares = cast(is_counted, chosen.dtype)
+    shares = shares if weights is None else shares * sd.take(weights, labels)
+    losses = sd.where(is_counted, -chosen, 0) * shares
+    if reduction != "none":
+        losses = losses.sum() / shares.sum() if reduction == "mean" else losses.sum()
+    return cast(losses, logs.dtype)
+
+
+@operator("SoftmaxCrossEntropyLoss")
+def cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Any = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    require_labels_for(logits, labels)
+    # The logits of an ignored label are padding, and may hold anything.
+    counted = constant_where(~_is_counted(labels, ignore_index)[:, None], floating(logits))
+    loss = negative_log_likelihood(
+        nn.log_softmax(counted, 1), labels, weights, ignore_index=ignore_index, reduction=reduction
+    )
+    loss = cast(loss, logits.dtype)
+    return (loss,) if outputs == 1 else (loss, nn.log_softmax(logits, 1))
+
+
+def _is_counted(labels: Tensor, ignore_index: int | None) -> Tensor:
+    if ignore_index is None:
+        return sd.ones_like(labels, dtype=dtypes.BOOL)
+    is_counted: Tensor = cast(labels, dtypes.INT64) != ignore_index
+    return is_counted

@@ -1,13 +1,17 @@
 """Models whose shapes or paths depend on their data."""
 
 import gc
+import time
 import tracemalloc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import strida as sd
+from strida.onnx.runner import Runner
+from strida.transforms.jit import MOST_PLANS
 from tests.support.onnx_models import assert_agrees, fed, model_of, normal
 
 BRANCH = """g (float[n] x, int64 rate) => (float[m] y) {
@@ -196,3 +200,20 @@ def test_what_is_dropped_is_freed_without_the_cycle_collector(use):
         assert [each() for each in references] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_session_traces_a_shape_in_use_once_among_threads_and_other_shapes(monkeypatch):
+    lengths, trace = [], Runner._trace
+
+    def slow_trace(runner, start, given):
+        lengths.append(len(given["x"]))
+        time.sleep(0.05 if len(lengths) == 1 else 0)
+        return trace(runner, start, given)
+
+    monkeypatch.setattr(Runner, "_trace", slow_trace)
+    session = sd.onnx.InferenceSession(model_of("g (float[n] x) => (float[n] y) { y = Neg(x) }"))
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda x: fed(session, [x]), [normal(3)] * 6))
+    for length in [*range(4, MOST_PLANS + 14), 3]:
+        fed(session, [normal(length)])
+    assert lengths.count(3) == 1

@@ -1,6 +1,8 @@
 import operator
+import time
 import tracemalloc
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 import strida as sd
 from strida.backends.cpu import threads
+from strida.transforms.jit import MOST_PLANS
 from tests.support.graphs import assert_same
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -191,3 +194,33 @@ def test_two_numbers_give_what_python_does(name):
     function = getattr(operator, name)
     for pair in [(7, 2), (2, 7), (7, 2.5), (2.5, 2.5)]:
         assert sd.jit(function)(*pair).item() == pytest.approx(function(*pair))
+
+
+@pytest.mark.parametrize(
+    ("f", "usual", "extreme"),
+    [
+        (lambda x, n: x / (n * n), 3, 2**40),
+        (lambda x, n: x * 2**n, 3, -2),
+        (lambda x, n: x * ((1 << n) > 5), 1, 64),
+        (lambda x, n: x * ((n * 48271 + 1) % 1000), 7, 2**60),
+    ],
+)
+def test_arithmetic_among_int_arguments_does_not_wrap_around(f, usual, extreme):
+    jitted, traces = counted(f)
+    for n in (usual, extreme, usual + 1):
+        np.testing.assert_allclose(jitted(X, n), f(X, n), rtol=1e-6)
+    assert len(traces) == 2
+
+
+def test_shapes_that_come_once_do_not_evict_one_in_use():
+    f, traces = counted(lambda x, n: x)
+    for x in [X, X, *map(np.zeros, range(MOST_PLANS + 10)), X]:
+        f(x, x is X)
+    assert traces.count(True) == 1
+
+
+def test_threads_that_meet_a_new_shape_trace_it_once():
+    f, traces = counted(lambda x, n: time.sleep(0.05) or -x)
+    with ThreadPoolExecutor(6) as pool:
+        assert_same(list(pool.map(f, [X] * 6)), [-X] * 6)
+    assert len(traces) == 1

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -23,7 +23,10 @@ from strida.core.errors import ArgumentError, DTypeError, TracingError, blame
 from strida.core.spec import Spec
 from strida.graph.executable import Compiled
 from strida.graph.ir import Function
-from strida.transforms import trees
+from strida.transforms import objects, trees
+from strida.transforms.captures import Captures
+from strida.transforms.fingerprints import fingerprint
+from strida.transforms.integers import IntegerLog
 from strida.transforms.program import Program
 from strida.transforms.recorder import IS_TRACING, Constants, Recorder, tracing
 
@@ -40,6 +43,8 @@ class _Plan(NamedTuple):
     compiled: Compiled
     structure: trees.Structure
     results: list[Any]  # The leaves, with `_COMPUTED` where the program gives one.
+    integers: IntegerLog
+    frozen: Captures  # The arrays in its static arguments.
 
 
 _COMPUTED = object()
@@ -54,15 +59,19 @@ def _cost(plan: _Plan) -> float:
 class Jitted:
     """What `jit` returns. It is called as the function is."""
 
+    __wrapped__: Callable[..., Any]
+
     def __init__(self, f: Callable[..., Any], static_argnames: Any, tune: bool) -> None:
         functools.update_wrapper(self, f, updated=())
-        self._f, self._tune = f, tune
+        self._tune = tune
         self._static_names = (
             {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
         )
         self._static_positions = _positions(f, self._static_names) if self._static_names else set()
         self._plans: Cache[Any, _Plan] = Cache(MOST_PLANS, _cost)
         self._constants: Constants = WeakValueDictionary()
+        self._captures = Captures(self._constants)
+        self._frozen: WeakValueDictionary[Hashable, Captures] = WeakValueDictionary()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -73,8 +82,11 @@ class Jitted:
             # It becomes part of the outer trace, and still gets tensors that it cannot write to.
             given = [x if n in fixed else _read_only(x) for n, x in enumerate(leaves)]
             arguments, options = trees.unflatten(structure, given)
-            return self._f(*arguments, **options)
+            return self.__wrapped__(*arguments, **options)
         plan, arrays = self._plan(leaves, structure, fixed)
+        if plan.integers.needs_check and not plan.integers.is_exact(leaves):
+            # As static values, they have their arithmetic done by Python.
+            plan, arrays = self._plan(leaves, structure, fixed.union(plan.integers.arguments))
         device = plan.compiled.device
         tensor = wrap if device is CPU else functools.partial(from_device, device)
         results = map(tensor, plan.compiled.run(arrays))
@@ -90,7 +102,7 @@ class Jitted:
         """
         leaves, structure, fixed = self._flatten(arguments, options)
         plan, _ = self._plan(leaves, structure, fixed)
-        names = [*_positional_names(self._f, len(arguments)), *options]
+        names = [*_positional_names(self.__wrapped__, len(arguments)), *options]
         parts = [trees.flatten(value)[1] for value in (*arguments, *options.values())]
         paths = [path for pair in zip(parts, names, strict=True) for path in trees.paths(*pair)]
         inputs = [paths[n] for n, leaf in enumerate(leaves) if _role(leaf, n in fixed) != STATIC]
@@ -121,19 +133,13 @@ class Jitted:
         for position, leaf in enumerate(leaves):
             role = _role(leaf, position in fixed)
             if role == STATIC:
-                # 0.0 equals -0.0, and a NaN nothing.
-                key.append((type(leaf), leaf.hex() if type(leaf) is float else leaf))
+                key.append(_static_key(leaf, position in fixed))
                 continue
             array = leaf if role == ARRAY else _as_input(leaf, device)
             array = as_array(array) if device is CPU else on_device(as_tensor(array), device)
             arrays.append(array)
             key.append((role, array.shape, array.dtype))
-        try:
-            plan = self._plans.get(signature := tuple(key))
-        except TypeError as error:
-            raise DTypeError(
-                f"jit: an argument that is static, or is not an array, must be hashable: {error}"
-            ) from None
+        plan = self._plans.get(signature := tuple(key))
         if plan is None:
             trace = functools.partial(self._trace, leaves, structure, fixed, arrays, device)
             plan = self._plans.get_or_make(signature, trace)
@@ -149,25 +155,52 @@ class Jitted:
         arrays: list[Any],
         device: Device,
     ) -> _Plan:
-        recorder = Recorder(device, constants=self._constants)
-        specs = (Spec(array.shape, array.dtype) for array in arrays)
-        roles = [_role(leaf, position in fixed) for position, leaf in enumerate(leaves)]
-        free = [leaf for n, leaf in enumerate(leaves) if n not in fixed]
-        _refuse_hidden_arrays(free, "an argument", ", or name it in static_argnames to freeze them")
-        traced = [
-            leaf if role == STATIC else recorder.input(next(specs), is_weak=role == NUMBER)
-            for leaf, role in zip(leaves, roles, strict=True)
-        ]
-        arguments, options = trees.unflatten(structure, traced)
-        with tracing(recorder):
-            results, result_structure = trees.flatten(self._f(*arguments, **options))
-            _refuse_hidden_arrays(results, "a result")
+        recorder, integers = Recorder(device, constants=self._constants), IntegerLog()
+        traced = _traced(recorder, integers, leaves, fixed, arrays)
+        held = {
+            n: x
+            for n, x in enumerate(leaves)
+            if _role(x, n in fixed) == STATIC and type(x) not in objects.ATOMS
+        }
+        key = tuple([(n, fingerprint(x, freezes=True)) for n, x in held.items()])
+        frozen = self._frozen.setdefault(key, Captures(self._constants))
+        with (
+            self._captures.as_first_read(self.__wrapped__, self.__wrapped__) as f,
+            frozen.as_first_read(held, f) as stand_ins,
+            tracing(recorder),
+        ):
+            given = [stand_ins.get(n, x) for n, x in enumerate(traced)]
+            arguments, options = trees.unflatten(structure, given)
+            results, result_structure = trees.flatten(f(*arguments, **options))
+            _refuse_hidden_arrays(results)
             with blame("jit"):
                 function = recorder.function([leaf for leaf in results if trees.is_array(leaf)])
         device = _device_with(recorder.homes_of_constants, device, arrays)
         compiled = Compiled(function, device, optimize=True, tune=self._tune)
         marked = [_COMPUTED if trees.is_array(leaf) else leaf for leaf in results]
-        return _Plan(function, compiled, result_structure, marked)
+        return _Plan(function, compiled, result_structure, marked, integers, frozen)
+
+
+def _traced(
+    recorder: Recorder, integers: IntegerLog, leaves: list[Any], fixed: set[int], arrays: list[Any]
+) -> list[Any]:
+    """The leaves, with a traced value for each run-time input."""
+    traced, specs = list(leaves), (Spec(array.shape, array.dtype) for array in arrays)
+    for position, leaf in enumerate(leaves):
+        if (role := _role(leaf, position in fixed)) != STATIC:
+            traced[position] = recorder.input(next(specs), is_weak=role == NUMBER)
+            if type(leaf) is int:
+                traced[position].origin = integers.argument(position)
+    return traced
+
+
+def _static_key(leaf: Any, is_fixed: bool) -> Hashable:
+    if type(leaf).__hash__ is None:
+        raise DTypeError(
+            "jit: an argument that is static, or is not an array, must be hashable, and a "
+            f"{type(leaf).__name__} is not"
+        )
+    return fingerprint(leaf, freezes=is_fixed)
 
 
 def _role(leaf: Any, is_fixed: bool) -> int:
@@ -184,11 +217,11 @@ def _read_only(leaf: Any) -> Any:
     return broadcast_to(tensor := as_tensor(leaf), tensor.shape) if is_concrete else leaf
 
 
-def _refuse_hidden_arrays(leaves: Sequence[Any], role: str, advice: str = "") -> None:
-    for leaf in filter(trees.hides_arrays, leaves):
+def _refuse_hidden_arrays(results: Sequence[Any]) -> None:
+    for leaf in filter(trees.hides_arrays, results):
         raise TracingError(
-            f"jit: {role} is a {type(leaf).__name__} with arrays in it, which jit cannot follow; "
-            f"make it a dataclass or a dict{advice}"
+            f"jit: a result is a {type(leaf).__name__} with arrays in it, which jit cannot follow; "
+            "make it a dataclass or a dict"
         )
 
 
@@ -238,7 +271,7 @@ def jit(
     """f, compiled once for each combination of shapes, types and static arguments.
 
     Arrays, ints and floats are run-time inputs. All else is static, as is whatever
-    `static_argnames` names. Arrays that f reaches in other ways are copied when it is traced.
+    `static_argnames` names. Arrays that f reaches in other ways are read once, for all shapes.
     """
     if f is None:
         return functools.partial(jit, static_argnames=static_argnames, tune=tune)

@@ -21,6 +21,7 @@ from strida.core.spec import UNKNOWN, Spec
 from strida.graph.frozen import frozen_constant
 from strida.graph.ir import Builder, Function, Value, constant
 from strida.graph.passes.dead_code import remove_dead_code
+from strida.transforms.integers import Origin
 
 Constants: TypeAlias = MutableMapping[Any, Value]
 
@@ -64,8 +65,12 @@ class Traced(Symbolic):
 class TracedNumber(Traced):
     """An int or float argument. As in Python, arithmetic among such numbers gives another."""
 
-    __slots__ = ()
+    __slots__ = ("origin",)
     is_weak = True
+
+    def __init__(self, trace: "Recorder", value: Value) -> None:
+        super().__init__(trace, value)
+        self.origin: Origin | None = None  # Of an int that comes from jit's arguments alone.
 
     @property
     def _array(self) -> Array:  # type: ignore[override]
@@ -99,7 +104,12 @@ def _staying_weak(name: str, counts_bools: bool) -> Callable[..., Any]:
         ):
             return method(x, *others)
         is_counted = counts_bools and x.dtype.kind == "b"  # True + True is 2.
-        return as_number(method(as_number(x.astype(INT64)) if is_counted else x, *others))
+        result = as_number(method(as_number(x.astype(INT64)) if is_counted else x, *others))
+        if x.origin and type(result) is TracedNumber and result.dtype.kind in "bi":
+            operands: list[Any] = [y.origin if type(y) is TracedNumber else y for y in (x, *others)]
+            if all(isinstance(operand, Origin | int) for operand in operands):
+                result.origin = x.origin.log.result(name, operands)
+        return result
 
     return call
 
@@ -161,7 +171,7 @@ class Recorder(Trace):
         if not isinstance(x, Symbolic):
             if isinstance(x, Stored) and x.device is not CPU:
                 self.homes_of_constants.add(x.device)
-            return self._constant(as_tensor(x)._array)
+            return shared_constant(as_tensor(x)._array, self._constants)
         check_open(x)
         if not self.is_nested:
             raise TracingError(
@@ -170,25 +180,26 @@ class Recorder(Trace):
             )
         return self.captured.setdefault(id(x), (x, Value(x._spec)))[1]
 
-    def _constant(self, array: Array) -> Value:
-        """An array is copied once, unless it has changed since."""
-        if array.nbytes <= MOST_BYTES_KNOWN_BY_CONTENT:
-            key: Any = (array.shape, array.dtype, array.strides, array.tobytes())
-        else:
-            key = (array.shape, array.dtype, array.strides, array.ctypes.data)
-            if frozen := frozen_constant(array, key):
-                return frozen
-        known = self._constants.get(key)
-        is_same = type(key[-1]) is bytes or (known and _are_identical(known.data, array))
-        if known is None or not is_same:
-            known = self._constants[key] = constant(snapshot(array))
-        return known
-
     def function(self, outputs: Sequence[Any]) -> Function:
         values = [self.value_of(x) for x in outputs]
         return remove_dead_code(Function(self.inputs, self.builder.nodes, values))
 
 
-def _are_identical(a: Any, b: Array) -> bool:
+def shared_constant(array: Array, constants: Constants) -> Value:
+    """An array is copied once, unless it has changed since."""
+    if array.nbytes <= MOST_BYTES_KNOWN_BY_CONTENT:
+        key: Any = (array.shape, array.dtype, array.strides, array.tobytes())
+    else:
+        key = (array.shape, array.dtype, array.strides, array.ctypes.data)
+        if frozen := frozen_constant(array, key):
+            return frozen
+    known = constants.get(key)
+    is_same = type(key[-1]) is bytes or (known and are_identical(known.data, array))
+    if known is None or not is_same:
+        known = constants[key] = constant(snapshot(array))
+    return known
+
+
+def are_identical(a: Any, b: Array) -> bool:
     bits = f"V{a.itemsize}" if a.itemsize > 8 else f"u{a.itemsize}"
     return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))

@@ -1,18 +1,31 @@
 """Nested lists, tuples, dicts, and dataclasses that hold arrays. Everything else is a leaf."""
 
 import dataclasses
-from array import ArrayType
+import functools
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any, TypeAlias
 
+import numpy as np
+
+from strida.array.tensor import Tensor
 from strida.core.errors import ArgumentError
+from strida.transforms import objects
+from strida.transforms.fingerprints import ExactTuple
+from strida.transforms.objects import is_array as is_array
 
 # None for a leaf, or else (type, the keys or None, the children's structures).
 Structure: TypeAlias = Any
 
-BUFFERS = (memoryview, bytearray, ArrayType)
+_USUAL_LEAVES = objects.ATOMS | {Tensor, np.ndarray}
+_STRINGS = frozenset({str})
+
+
+class _Fields(ExactTuple):
+    """The names of a dataclass's fields, with its other attributes, which are static."""
+
+    extras: object  # An instance that has only those.
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -21,19 +34,46 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
 
 def _collect(tree: Any, leaves: list[Any]) -> Structure:
+    children: Iterable[Any]
     if isinstance(tree, (tuple, list)):
-        return type(tree), None, tuple([_collect(child, leaves) for child in tree])
-    if isinstance(tree, dict):
-        return type(tree), tuple(tree), tuple([_collect(child, leaves) for child in tree.values()])
-    if hasattr(tree, "__dataclass_fields__") and (fields := _fields_with_arrays(tree)):
-        return type(tree), tuple(fields), _collect(list(fields.values()), leaves)[2]
-    leaves.append(tree)
-    return None
+        keys, children = None, tree
+    elif isinstance(tree, dict):
+        keys = tuple(tree) if _STRINGS.issuperset(map(type, tree)) else ExactTuple(tree)
+        children = tree.values()
+    elif hasattr(tree, "__dataclass_fields__") and (fields := _fields_with_arrays(tree)):
+        keys, children = _field_names(tree, fields), fields.values()
+    else:
+        leaves.append(tree)
+        return None
+    structures: list[Structure] = []
+    for child in children:
+        if type(child) in _USUAL_LEAVES:  # This saves a call for nearly every leaf.
+            leaves.append(child)
+            structures.append(None)
+        else:
+            structures.append(_collect(child, leaves))
+    return type(tree), keys, tuple(structures)
 
 
-def is_array(leaf: Any) -> bool:
-    kind = type(leaf)
-    return issubclass(kind, BUFFERS) or hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")
+def _field_names(instance: Any, fields: dict[str, Any]) -> tuple[str, ...]:
+    extras = {
+        name: value
+        for name, value in objects.attributes(instance).items()
+        if name not in fields
+        and not isinstance(getattr(type(instance), name, None), functools.cached_property)
+    }
+    if not extras:
+        return tuple(fields)
+    keys = _Fields(fields)
+    keys.extras = _filled(type(instance), extras.items())
+    return keys
+
+
+def _filled(kind: type, attributes: Iterable[tuple[str, Any]]) -> Any:
+    instance: Any = object.__new__(kind)
+    for name, value in attributes:
+        object.__setattr__(instance, name, value)
+    return instance
 
 
 def _fields(instance: Any) -> dict[str, Any]:
@@ -63,10 +103,8 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     kind, keys, children = structure
     items = [_build(child, leaves) for child in children]
     if hasattr(kind, "__dataclass_fields__"):
-        instance = object.__new__(kind)
-        for key, item in zip(keys, items, strict=True):
-            object.__setattr__(instance, key, item)
-        return instance
+        extras = objects.attributes(keys.extras) if type(keys) is _Fields else {}
+        return _filled(kind, [*zip(keys, items, strict=True), *extras.items()])
     if keys is not None:
         return (OrderedDict if kind is OrderedDict else dict)(zip(keys, items, strict=True))
     return kind(*items) if hasattr(kind, "_fields") else kind(items)

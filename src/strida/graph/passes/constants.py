@@ -30,8 +30,9 @@ def _fold(builder: Builder, node: Node) -> list[Value] | None:
         return None
     # Weights are rearranged in the same way for every shape of the inputs.
     others = [None if value is largest else value for value in node.inputs]
-    known: Cache[tuple[object, ...], list[Value] | None]
-    known = largest.derived.setdefault(FOLDED, Cache(MOST_REMEMBERED))
+    known: Cache[tuple[object, ...], list[Value] | None] = largest.derived.setdefault(
+        FOLDED, Cache(MOST_REMEMBERED)
+    )
     return known.get_or_make((node.op, repr(node.attributes), *others), lambda: _folded(node))
 
 

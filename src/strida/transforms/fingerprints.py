@@ -1,0 +1,168 @@
+"""Keys for static values, which differ wherever a traced function could tell two values apart.
+
+Python's own equality will not do: 2 equals 2.0, 0.0 equals -0.0, and an object stays equal to
+itself when its attributes change.
+"""
+
+import dataclasses
+import functools
+import numbers
+from collections import deque
+from collections.abc import Hashable, Iterable, MappingView
+from enum import Enum
+from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from typing import Any
+from weakref import ReferenceType
+
+import numpy as np
+
+from strida.core.errors import TracingError
+from strida.transforms import objects
+
+# Two equal values of one of these types are alike in every way.
+EXACT = frozenset({bool, int, str, bytes, type(None)})
+
+
+def fingerprint(value: object, freezes: bool = False) -> Hashable:
+    """An array inside the value is refused, or with `freezes` known by its identity."""
+    if type(value) in EXACT:
+        return type(value), value
+    try:
+        return _Walk(value).key(value, freezes)
+    except RecursionError:
+        raise TracingError(
+            f"jit: an argument is a {type(value).__name__} that is nested too deeply to follow; "
+            "pass only the parts that the function needs"
+        ) from None
+
+
+class ExactTuple(tuple[Any, ...]):
+    """A tuple that is compared by the fingerprint of its items and its attributes."""
+
+    @functools.cached_property
+    def _fingerprint(self) -> Hashable:
+        return tuple(map(fingerprint, (*self, *vars(self).values())))
+
+    def __hash__(self) -> int:
+        return hash(self._fingerprint)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ExactTuple) and self._fingerprint == other._fingerprint
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+class _Identity:
+    """A key that equals another only if both hold the very same object."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Identity and other.value is self.value
+
+
+class _Walk:
+    """Visits all that a value holds, at any depth."""
+
+    def __init__(self, root: object) -> None:
+        self._root = root
+        # An object that is met again is known by its number. It is held, so its id is not reused.
+        self._visited: dict[int, tuple[int, object]] = {}
+
+    def key(self, value: Any, freezes: bool) -> Hashable:
+        kind: Any = type(value)
+        if kind in EXACT:
+            return kind, value
+        if kind in objects.ATOMS:
+            return kind, value.hex() if kind is float else repr(value)
+        if kind is tuple or _is_own_record(kind):
+            items = value if kind is tuple else objects.attributes(value).values()
+            return kind, *[self.key(item, freezes) for item in items]
+        if isinstance(value, np.generic):
+            return value.dtype, value.tobytes()
+        if objects.is_array(value):
+            return self._array_key(value, freezes)
+        if id(value) in self._visited:
+            return self._visited[id(value)][0]
+        self._visited[id(value)] = len(self._visited), value
+        freezes = freezes or kind is FunctionType  # Its arrays are captured ones.
+        return kind, _own_key(value), *[self.key(part, freezes) for part in _parts(value)]
+
+    def _array_key(self, array: object, freezes: bool) -> Hashable:
+        if not freezes:
+            raise TracingError(
+                f"jit: an argument is a {type(self._root).__name__} with arrays in it, which jit "
+                "cannot follow; keep them in the fields of a dataclass or in a dict, or name the "
+                "argument in static_argnames to freeze them"
+            )
+        return _Identity(array)
+
+
+@functools.lru_cache(1024)
+def _is_own_record(kind: type) -> bool:
+    """Such as a PoolConfig or an optimiser. They are frequent arguments, and hold no cycles."""
+    is_record = dataclasses.is_dataclass(kind) and not _is_known_by_identity(kind)
+    return is_record and objects.package_of(kind) == "strida"
+
+
+def _own_key(value: Any) -> Hashable:
+    """What tells it from other objects with the same parts."""
+    if isinstance(value, numbers.Number):
+        return repr(value)
+    if isinstance(value, tuple | list | dict | set | frozenset | slice | SimpleNamespace):
+        return None
+    if dataclasses.is_dataclass(type(value)) and not _is_known_by_identity(type(value)):
+        return None
+    try:
+        hash(value)
+    except TypeError:
+        return _Identity(value)
+    return value  # type: ignore[no-any-return]
+
+
+def _is_known_by_identity(kind: Any) -> bool:
+    return kind.__hash__ is object.__hash__
+
+
+def _parts(value: Any) -> Iterable[object]:
+    package = objects.package_of(value)
+    if isinstance(value, type | ModuleType):
+        return () if objects.is_library(package) else _variables(value)
+    if package in objects.PLUMBING or isinstance(value, Enum):
+        return ()
+    found = objects.attributes(value)
+    if package == "strida" and not isinstance(value, tuple):
+        # What strida's objects keep private is caches, or else never changes.
+        is_value = not _is_known_by_identity(type(value))
+        return (
+            () if is_value else [x for n, x in found.items() if n[0] != "_" or n == "__wrapped__"]
+        )
+    return type(value), tuple(found), *found.values(), *_contents(value)
+
+
+def _variables(namespace: type | ModuleType) -> list[object]:
+    """Of a class or a module, without the functions, classes and modules that it defines."""
+    variables = [
+        (name, x)
+        for name, x in list(vars(namespace).items())
+        if not name.startswith(("__", "_abc_"))
+        and not (hasattr(type(x), "__get__") or isinstance(x, type | ModuleType))
+    ]
+    return [*variables, *getattr(namespace, "__bases__", ())]
+
+
+def _contents(value: Any) -> Iterable[object]:
+    if isinstance(value, dict | MappingProxyType):
+        return value.items()
+    if isinstance(value, tuple | list | deque | set | frozenset | MappingView):
+        return value  # type: ignore[return-value]
+    if isinstance(value, FunctionType):
+        return objects.closure(value).items()
+    return (value(),) if isinstance(value, ReferenceType) else ()

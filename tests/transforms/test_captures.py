@@ -1,0 +1,131 @@
+"""Every plan of a jitted function sees the same values in the arrays that it captures."""
+
+import functools
+import tracemalloc
+from collections import UserDict
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import strida as sd
+from strida.transforms import captures
+
+TABLE = np.zeros(1)
+
+
+class Layer:
+    def __init__(self, w):
+        self.w, self.itself = w, self
+
+    @property
+    def weights(self):
+        return self.itself.w
+
+    def __call__(self, x):
+        return x.sum() * self.weights
+
+
+def in_a_global(w):
+    global TABLE
+    TABLE = w
+    return lambda x: (scaled_by_table(x) + x.sum() * TABLE) / 2
+
+
+def scaled_by_table(x):
+    return x.sum() * TABLE
+
+
+def on_two_paths(w):
+    layer = Layer(w)
+    both = [layer, {"again": (layer,)}]
+    return lambda x: (both[0](x) + both[1]["again"][0](x)) / 2
+
+
+# Each makes a function that gives x.sum() * w.
+CAPTURING = {
+    "closure": lambda w: lambda x: x.sum() * w,
+    "worked out in NumPy": lambda w: lambda x: x.sum() * (w * 4) / 4,
+    "view": lambda w: lambda x: (x.sum() * w[::-1])[::-1],
+    "tensor": lambda w: (lambda t: lambda x: x.sum() * t)(sd.asarray(w)),
+    "default": lambda w: lambda x, w=w: x.sum() * w,
+    "partial": lambda w: functools.partial(lambda x, w: x.sum() * w, w=w),
+    "mapping": lambda w: (lambda d: lambda x: x.sum() * d["w"])(UserDict(w=w)),
+    "object": Layer,
+    "method": lambda w: Layer(w).__call__,
+    "jitted": lambda w: (lambda g: lambda x: g(x) + 0)(sd.jit(Layer(w))),
+    "gradient": lambda w: (lambda g: lambda x: g(x.sum() + w * 0))(
+        sd.grad(lambda v: sd.sum(v * v * w) / 2)
+    ),
+    "global": in_a_global,
+    "two paths": on_two_paths,
+}
+
+
+@pytest.mark.parametrize("size", [4, 5000])
+@pytest.mark.parametrize("capturing", CAPTURING.values(), ids=CAPTURING)
+def test_a_new_shape_sees_the_first_value(capturing, size):
+    w = np.arange(float(size))
+    f = sd.jit(capturing(w))
+    f(np.ones(2))
+    w += 7
+    for n in (3, 2, 5):
+        np.testing.assert_array_equal(f(np.ones(n)), n * np.arange(size))
+    assert w[0] == 7
+
+
+def test_a_variable_that_is_bound_to_another_array():
+    state = SimpleNamespace(params={"w": np.float32([1, 2])})
+    f = sd.jit(lambda x: x.sum() * state.params["w"])
+    f(np.ones(2))
+    state.params = {"w": np.float32([8, 9, 10])}
+    assert f(np.ones(3)).tolist() == [3, 6]
+    assert sd.jit(f.__wrapped__)(np.ones(1)).tolist() == [8, 9, 10]
+
+
+def test_a_frozen_argument_is_read_once_until_it_holds_another_array():
+    f, layer = sd.jit(Layer.__call__, static_argnames="self"), Layer(np.float32([1, 2]))
+    f(layer, np.ones(2))
+    layer.w *= 10
+    assert [f(layer, np.ones(n)).tolist() for n in (2, 3)] == [[2, 4], [3, 6]]
+    layer.w = np.float32([5, 6])
+    assert [f(layer, np.ones(n)).tolist() for n in (2, 3)] == [[10, 12], [15, 18]]
+
+
+def test_a_function_may_write_to_its_own_arrays():
+    scratch = np.zeros(1)
+
+    def f(x):
+        for _ in range(2):
+            scratch[0] += 1
+            x = x + scratch
+        return x
+
+    jitted = sd.jit(f)
+    assert [jitted(np.zeros(n))[0].item() for n in (1, 2, 3)] == [1 + 2, 3 + 4, 5 + 6]
+
+
+def test_a_change_that_cannot_be_undone_is_refused():
+    class Settings:
+        w = np.ones(2)
+
+    f = sd.jit(lambda x: x.sum() * Settings.w)
+    f(np.ones(2))
+    Settings.w[0] = 3
+    with pytest.raises(sd.TracingError, match=r"captured array Settings\.w has changed"):
+        f(np.ones(3))
+
+
+def test_arrays_past_the_limit_are_checked_without_a_copy(monkeypatch):
+    monkeypatch.setattr(captures, "MOST_COPIED_BYTES", 1000)
+    samples = np.arange(2.0**19).reshape(-1, 2)
+    f = sd.jit(lambda x: x.sum() * samples[1])
+    tracemalloc.start()
+    results = [f(np.ones(n)).tolist() for n in (2, 3)]
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert results == [[4, 6], [6, 9]]
+    assert held < samples.nbytes
+    samples[1] = 0
+    with pytest.raises(sd.TracingError, match="captured array samples has changed"):
+        f(np.ones(4))

@@ -86,9 +86,10 @@ def test_an_idle_pool_is_swept(harness, monkeypatch):
     assert (sweeper.is_alive(), harness.pool.held_bytes) == (False, 0)
 
 
-def test_a_lease_ends_with_its_plan(harness):
-    harness.take(LARGE, expects_reuse=True)
-    assert harness.pool.held_bytes == LARGE
+@pytest.mark.parametrize("nbytes", [2**20, LARGE])
+def test_a_block_goes_with_its_plan(harness, nbytes):
+    harness.take(nbytes, expects_reuse=True)
+    assert harness.pool.held_bytes == nbytes
     del harness.plan
     assert harness.pool.held_bytes == 0
 

@@ -3,7 +3,7 @@
 Fresh memory costs a page fault for every page, which takes longer than pooling into it. But idle
 memory is lost to the rest of the process. So a block is kept in one of two ways:
 
-- The newest blocks are *spare*, up to `SPARE_BYTES` in all.
+- The newest blocks are *spare*, up to `SPARE_BYTES` in all, while their plans live.
 - A dropped block leaves a *ghost*, as in the ARC cache. A request that a ghost would have served
   shows that the size recurs, so its block gets a *lease*, which each use renews. A lease ends early
   when the plan or the thread that last used the block is gone.
@@ -155,8 +155,11 @@ class BlockPool(Generic[Memory]):
         return frees_any
 
     def sweep(self) -> None:
-        """Drop the blocks whose leases have ended."""
+        """Drop the blocks whose leases have ended, and the spare ones of plans that are gone."""
         with self._lock:
+            for block in list(self._spare):
+                if block.plan() is None:
+                    self._drop(block)
             now = time.monotonic()
             for block, seconds in list(self._leases.items()):
                 if now - block.last_use > seconds or block.is_abandoned():
@@ -248,9 +251,12 @@ class BlockPool(Generic[Memory]):
             self._is_sweeping = bool(self._leases)
             return self._is_sweeping
 
-    def _on_death(self, _reference: object) -> None:
-        """The lock's holder may be waiting for this thread, and then the sweeper does the work."""
-        if self._leases and self._lock.acquire(timeout=SWEEP_SECONDS):
+    def _on_death(self, _: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """The lock's holder may be waiting for this thread, and then the sweeper does the work.
+
+        `is_exiting` is bound early, since Python erases this module's globals as it exits.
+        """
+        if not is_exiting() and self._lock.acquire(timeout=SWEEP_SECONDS):
             try:
                 self.sweep()
             finally:

@@ -64,6 +64,16 @@ def test_a_forked_child_writes_to_its_own_copy_of_a_result():
     """)
 
 
+def test_the_pool_is_silent_at_exit():
+    done = python("""
+        import ctypes, sys
+        y = sd.max_pool(np.ones((1, 1, 2048, 512)), 2)
+        for module in list(sys.modules.values()):  # Python erases the globals of those that leak.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
+    """)
+    assert done.stderr == ""
+
+
 MEASURING = """
         import resource
 

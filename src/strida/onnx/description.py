@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from strida.core.dtypes import Array
 from strida.core.errors import ModelError
 
+# The attributes that set the type of a node's result.
+TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype", "to")
+
 
 class NodeArg(NamedTuple):
     """An input or output as it is declared, under onnxruntime's names."""

@@ -87,9 +87,8 @@ class Model:
     def apply(self, params: Mapping[str, Any], feeds: Mapping[str, Any]) -> list[Any]:
         """The outputs. Weights that `params` leaves out are the ones that were loaded."""
         values = checked_feeds(self._graph, feeds) | self._checked_weights(params)
-        concrete = [x for x in trees.flatten(values)[0] if not isinstance(x, Symbolic)]
         try:
-            results, structure = trees.flatten(self._run(values, None, common_device(concrete)))
+            results, structure = trees.flatten(self._run(values, None, _device_of(values)))
         except ShapeError as error:
             error.args = (f"{error}{self._advice}",)
             raise
@@ -170,6 +169,13 @@ class Model:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(x.name for x in each) for each in (self.inputs, self.outputs))
         return f"<Model ({inputs}) -> ({outputs})>"
+
+
+def _device_of(values: Values) -> Device:
+    leaves = trees.flatten(values)[0]
+    device = common_device([x for x in leaves if not isinstance(x, Symbolic)])
+    traced = (x.device for x in leaves if isinstance(x, Symbolic))
+    return next((each for each in traced if each is not CPU), device)
 
 
 def _own(result: Any) -> Any:

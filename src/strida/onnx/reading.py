@@ -16,7 +16,15 @@ from strida.core.onnx_types import CODES, NAMES
 from strida.core.spec import Spec
 from strida.graph.frozen import freeze
 from strida.onnx import operators, skeleton, tensors
-from strida.onnx.description import Description, Graph, ModelMetadata, Node, NodeArg, refuse
+from strida.onnx.description import (
+    TYPE_ATTRIBUTES,
+    Description,
+    Graph,
+    ModelMetadata,
+    Node,
+    NodeArg,
+    refuse,
+)
 from strida.onnx.messages import proto as messages
 from strida.onnx.node_count import check_size, domain_of, opsets_of
 from strida.onnx.rewrites import rewritten
@@ -25,7 +33,6 @@ if TYPE_CHECKING:
     from strida.onnx.schemas import Schema
 
 NEWEST_OPSET = 29
-TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype", "to")
 PLAIN_CONSTANTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 

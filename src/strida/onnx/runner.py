@@ -7,6 +7,7 @@ Otherwise the node runs *alone*, on the host, and tracing goes on behind it.
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,7 +22,7 @@ from strida.core.errors import MALFORMED, DeviceError, ModelError, StridaError, 
 from strida.core.spec import Spec
 from strida.graph.frozen import freeze, is_frozen
 from strida.graph.passes.constants import SMALL
-from strida.onnx import operators
+from strida.onnx import operators, precision
 from strida.onnx.description import Graph, Node
 from strida.onnx.operators.values import IN_SEGMENT, NeedsHost, Undecided
 from strida.onnx.reading import expansion
@@ -30,7 +31,7 @@ from strida.transforms.jit import Jitted
 from strida.transforms.recorder import IS_TRACING, Traced, lifted
 from strida.transforms.tape import Tracked
 
-# By name: tensors, lists of them for sequences, and None for empty optionals.
+# By name: tensors, `Widened` ones, lists of them for sequences, and None for empty optionals.
 Values: TypeAlias = dict[str, Any]
 
 MOST_KNOWN_ELEMENTS = 64
@@ -125,9 +126,15 @@ class Runner:
             if not (IS_TRACING.get() or any_symbolic(trees.flatten(values)[0])):
                 return self._run(values, watcher)
             values = dict(values)
+            if self.device is CPU:
+                # Once for all its readers, so that their gradients are summed before rounding.
+                values |= {n: precision.widened(x) for n, x in values.items() if type(x) is Tracked}
             for node in self._nodes:
                 values |= self._evaluate(node, values)
-        return [self._read(name, values) for name in self.outputs]
+            return self._results(values)
+
+    def _results(self, values: Values) -> list[Any]:
+        return [precision.rounded(self._read(name, values)) for name in self.outputs]
 
     def _run(self, fed: Values, watcher: Watcher) -> list[Any]:
         values, position = fed, 0
@@ -142,7 +149,7 @@ class Runner:
             elif position < len(self._nodes):
                 values |= self._run_alone(self._nodes[position], values, watcher)
                 position += 1
-        return [self._read(name, values) for name in self.outputs]
+        return self._results(values)
 
     def _run_alone(self, node: Node, values: Values, watcher: Watcher) -> Values:
         operands = {name: values[name] for name in node.reads if name in values}
@@ -159,26 +166,29 @@ class Runner:
             stop = Stop(position, _wanted(error, self._nodes[position], values))
         finally:
             IN_SEGMENT.reset(token)
-        live = self._live(values, stop.position).items()
-        return {name: _kept(x) for name, x in live if name not in given}, stop
+        made = {n: x for n, x in self._live(values, stop.position).items() if n not in given}
+        if stop.position == len(self._nodes):  # So that the last kernels do the rounding.
+            made = {name: precision.rounded(x) for name, x in made.items()}
+        return {name: _kept(x) for name, x in made.items()}, stop
 
     def _input(self, name: str, values: Values) -> Any:
         x = self._read(name, values)
-        if name in values or type(x) is not Tensor or x.size <= SMALL:
+        if (
+            name in values
+            or type(data := precision.unmarked(x)) is not Tensor
+            or data.size <= SMALL
+        ):
             return x
-        return lifted(x, next((each for each in values.values() if type(each) is Traced), None))
+        others = map(precision.unmarked, values.values())
+        data = lifted(data, next((each for each in others if type(each) is Traced), None))
+        return x._replace(tensor=data) if type(x) is precision.Widened else data
 
     def _evaluate(self, node: Node, values: Values) -> Values:
         inputs = [self._input(name, values) if name else None for name in node.inputs]
         try:
-            if node.op in QUANTISING and Tracked in map(type, inputs):
-                raise TracingError(
-                    "it rounds to integers, so it has no gradient; use the float model"
-                )
-            if node.unexpanded is not None:
-                return self._call_function(node, inputs)
-            bodies = {key: self._body(graph, values) for key, graph in node.subgraphs.items()}
-            return operators.TABLE[node.op].evaluate(node, inputs, bodies)
+            if self.device is CPU and precision.has_halves(inputs):
+                return precision.in_float32(node, inputs, partial(self._apply, node, values))
+            return self._apply(node, values, inputs)
         except StridaError as error:
             error.args = (f"{node}: {error}",)
             raise
@@ -187,6 +197,14 @@ class Runner:
         except MALFORMED as error:
             received = ", ".join(map(_summary, inputs))
             raise ModelError(f"{node} cannot work with its inputs ({received}): {error}") from error
+
+    def _apply(self, node: Node, values: Values, inputs: list[Any]) -> Values:
+        if node.op in QUANTISING and Tracked in map(type, inputs):
+            raise TracingError("it rounds to integers, so it has no gradient; use the float model")
+        if node.unexpanded is not None:
+            return self._call_function(node, inputs)
+        bodies = {key: self._body(graph, values) for key, graph in node.subgraphs.items()}
+        return operators.TABLE[node.op].evaluate(node, inputs, bodies)
 
     def _call_function(self, node: Node, inputs: list[Any]) -> Values:
         specs = [None if x is None else Spec(x.shape, x.dtype) for x in inputs]
@@ -238,6 +256,6 @@ def _wanted(error: NeedsHost, node: Node, values: Values) -> str | None:
 
 
 def _summary(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"{value.dtype} {value.shape}"
+    if isinstance(value, Tensor | precision.Widened):
+        return f"{value.dtype} {precision.unmarked(value).shape}"
     return "nothing" if value is None else f"a sequence of {len(value)}"

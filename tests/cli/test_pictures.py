@@ -201,7 +201,7 @@ def test_each_format_holds_what_it_claims(strida, suffix, dtype, channels):
 
 
 def test_a_mask_is_written_black_and_white(tmp_path):
-    pictures.write(tmp_path / "y.png", GREY > 99)
+    (tmp_path / "y.png").write_bytes(pictures.encode(".png", GREY > 99))
     assert_array_equal(read(tmp_path / "y.png"), (GREY > 99) * 255)
 
 

@@ -1,6 +1,7 @@
 import collections
 import fcntl
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,8 @@ from ome_zarr.io import parse_url
 from ome_zarr.reader import Reader
 
 import strida as sd
-from strida.volumes import streaming, zarr_arrays
+from strida.volumes import publishing, streaming, zarr_arrays
+from tests.support.faults import backdate, before_call, cut
 
 RNG = np.random.default_rng(0)
 IMAGE, LABELS = (
@@ -174,6 +176,77 @@ def test_a_plain_second_run_gives_the_same_pyramid(strida, target, call):
     kill_at(target, call)
     strida.succeeds("pyramid x.zarr --levels 2")
     assert_pyramid(2)
+
+
+SMALL = IMAGE[0, :8, :16, :32]
+DRAFT = Path("x.zarr/.strida-pyramid")
+STEPS = {
+    "in the first level": (streaming.Transfer, "run_task", 2),
+    "before publishing": (publishing, "publish", 1),
+    "between two moves": (publishing, "_move_in", 2),
+    "after the metadata": (publishing, "_consolidate", 1),
+}
+
+
+def stop_at(step, strida, monkeypatch):
+    """An exit runs no handler that changes the image or its draft, so it stands for a kill."""
+    before_call(monkeypatch, *STEPS[step], lambda: sys.exit(137))
+    assert strida.run("pyramid x.zarr --levels 2")[0] == 137
+
+
+def assert_levels_follow_level_0():
+    group = zarr.open_group("x.zarr")
+    assert len(group.attrs["multiscales"][0]["datasets"]) == 3 and not DRAFT.exists()
+    for finer, coarser in ("01", "12"):
+        assert_array_equal(group[coarser], sd.downsample(group[finer][...], (2, 2, 2)))
+
+
+def blank_a_corner():
+    zarr.open_array("x.zarr/0")[:, :, :16] = 0
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_resuming_after_level_0_changed_builds_from_its_new_content(strida, monkeypatch, step):
+    write_image("x.zarr", SMALL, "0.4")
+    stop_at(step, strida, monkeypatch)
+    blank_a_corner()
+    strida.succeeds("pyramid x.zarr --levels 2 --resume")
+    assert_levels_follow_level_0()
+
+
+@pytest.mark.parametrize(
+    "damage", [cut, os.unlink, lambda path: path.write_bytes(bytes(path.stat().st_size))]
+)
+def test_resuming_redoes_chunks_that_a_power_cut_spoiled(strida, monkeypatch, damage):
+    write_image("x.zarr", SMALL, "0.4")
+    stop_at("before publishing", strida, monkeypatch)
+    damage(DRAFT / "levels/1/0/0/1")
+    strida.succeeds("pyramid x.zarr --levels 2 --resume")
+    assert_levels_follow_level_0()
+
+
+def edit_the_metadata():
+    zarr.open_group("x.zarr").attrs["notes"] = "edited"
+
+
+@pytest.mark.parametrize("step", ["in the first level", "before publishing"])
+@pytest.mark.parametrize("part", ["", "levels/1/0"])
+def test_no_level_comes_of_a_deleted_draft(strida, monkeypatch, step, part):
+    write_image("x.zarr", SMALL, "0.4")
+    before = Path("x.zarr/.zattrs").read_bytes()
+    before_call(monkeypatch, *STEPS[step], lambda: shutil.rmtree(DRAFT / part))
+    code, _, message = strida.run("pyramid x.zarr --levels 2")
+    assert code == 1 and "draft" in message and "deleted" in message
+    assert Path("x.zarr/.zattrs").read_bytes() == before and not Path("x.zarr/1").exists()
+
+
+@pytest.mark.parametrize("fault", [blank_a_corner, edit_the_metadata])
+def test_no_level_comes_of_an_image_that_changes(strida, monkeypatch, fault):
+    write_image("x.zarr", SMALL, "0.4")
+    backdate()
+    before_call(monkeypatch, *STEPS["in the first level"], fault)
+    code, _, message = strida.run("pyramid x.zarr --levels 2")
+    assert code == 1 and "changed during the run" in message and not Path("x.zarr/1").exists()
 
 
 def test_refusals(strida):

@@ -35,8 +35,7 @@ def read(
     named_first = sorted((_split(text, ports) for text in arguments), key=lambda pair: not pair[0])
     for name, path in named_first:
         if path.suffix.lower() == ".npz" and not name:
-            with file_errors("read", path), path.open("rb") as file:
-                found = dict(np.lib.npyio.NpzFile(file))
+            found = files.read_npz(path)
         else:
             name = name or next((each for each in ports if each not in feeds), "")
             if not name:
@@ -60,6 +59,7 @@ def _read_one(path: Path, name: str, port: Port, how: Normalisation) -> Array:
         raise FileError(f"the arrays in {path} have their own names, so leave out {name}=")
     store = files.open_input(path)
     array = store.read(store.whole)
+    store.check_unchanged()
     if store.axes not in pictures.LAYOUTS or path.is_dir():
         return array
     with file_errors(f"feed input {name!r} with", path):

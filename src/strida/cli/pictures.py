@@ -1,7 +1,7 @@
 """Pictures as arrays of (height, width) or (height, width, channels)."""
 
+import io
 import warnings
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import imagecodecs
@@ -48,7 +48,7 @@ def read(file: BinaryIO, keeps_palette: bool) -> tuple[Array, list[int] | None]:
         _require_one_frame(image)
         if _has_deep_colours(image):
             return _read_deep_colours(image, file), None
-        _decode(image)
+        image.load()
         if keeps_palette and image.mode == "P":
             return np.asarray(ImageOps.exif_transpose(image)), image.getpalette()
         pixels = np.asarray(ImageOps.exif_transpose(image).convert(_plain_mode(image)))
@@ -66,20 +66,20 @@ def check_writable(suffix: str, spec: Spec, layout: str) -> None:
         raise FileError(f"{suffix} cannot hold {kind} pixels of type {spec.dtype}; use .npy")
 
 
-def write(path: Path, pixels: Array, palette: list[int] | None = None) -> None:
+def encode(suffix: str, pixels: Array, palette: list[int] | None = None) -> bytes:
+    """The content of a file. Pillow, if it wrote one itself, would overlook a full disk."""
     pixels = np.ascontiguousarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-    if palette and path.suffix in (".bmp", ".png"):
+    if palette and suffix in (".bmp", ".png"):
         (image := Image.fromarray(pixels)).putpalette(palette)
-        image.save(path)
-    elif pixels.ndim == 3 and pixels.dtype == np.uint16:
-        imagecodecs.imwrite(path, pixels, codec="png")
-    else:
-        options = WRITABLE[path.suffix].options
-        path.write_bytes(
-            iio.imwrite(
-                "<bytes>", pixels, plugin="pillow", extension=path.suffix, is_batch=False, **options
-            )
-        )
+        image.save(content := io.BytesIO(), format=suffix[1:])
+        return content.getvalue()
+    if pixels.ndim == 3 and pixels.dtype == np.uint16:
+        return bytes(imagecodecs.png_encode(pixels))
+    options = WRITABLE[suffix].options
+    encoded: bytes = iio.imwrite(
+        "<bytes>", pixels, plugin="pillow", extension=suffix, is_batch=False, **options
+    )
+    return encoded
 
 
 def _open(file: BinaryIO) -> Image.Image:
@@ -87,15 +87,11 @@ def _open(file: BinaryIO) -> Image.Image:
         return Image.open(file, formats=READABLE)
     except UnidentifiedImageError:
         raise FileError(
-            f"it is not named .npy, nor a kind of {', '.join(READABLE)} picture that can be decoded"
+            f"it is not named .npy, nor a kind of {', '.join(READABLE)} picture that can be "
+            "decoded; it may be damaged or incomplete"
         ) from None
-
-
-def _decode(image: Image.Image) -> None:
-    try:
-        image.load()
-    except OSError as error:
-        raise FileError(f"it is damaged or incomplete ({error})") from error
+    except Image.DecompressionBombError as error:
+        raise FileError(str(error)) from None
 
 
 def _require_one_frame(image: Image.Image) -> None:

@@ -13,14 +13,14 @@ import typer
 import strida as sd
 from strida.array.blocks import run_block
 from strida.chunked.jobs import pooling_job
-from strida.cli import files, layouts, values
+from strida.cli import drafts, files, layouts, values
 from strida.cli.listings import print_line
 from strida.cli.progress import show_tasks
 from strida.core.device import Device
 from strida.core.errors import blame
 from strida.pooling.options import attributes_of
 from strida.volumes.stores import Store
-from strida.volumes.streaming import Transfer, run_tasks, workers
+from strida.volumes.streaming import Transfer, run_tasks, summed, workers
 
 KINDS = "A .npy file, a Zarr array, a TIFF stack or a picture."
 SMALLEST_STREAMED_BYTES = 16 * 2**20
@@ -101,7 +101,7 @@ def pool(
     )
     _check_options(op, getattr(sd, operator), options)
     outputs = [output] if indices is None else [output, indices]
-    files.check_outputs(outputs)
+    drafts.check_outputs(outputs)
     if not (chosen := sd.device(device)).is_host and scheduler is not None:
         raise sd.ArgumentError("--scheduler runs on the workers' CPUs, so it takes no --device")
 
@@ -116,38 +116,34 @@ def pool(
     streams = scheduler is not None or (
         is_large and chosen.is_host and not isinstance(sources[0], files.Picture)
     )
-    with files.drafting(outputs, job.results, sources[0], layout) as sinks:
+    with drafts.drafting(outputs, job.results, sources[0], layout) as sinks:
         if streams and job.results[0].size:
-            _stream(Transfer.of(job, job.read_among(sources), sinks), scheduler)
+            tallies = _stream(Transfer.of(job, job.read_among(sources), sinks), scheduler)
         else:
-            _in_memory(
-                functools.partial(getattr(sd, operator), layout=layout, **options),
-                sources,
-                sinks,
-                chosen,
-            )
+            function = functools.partial(getattr(sd, operator), layout=layout, **options)
+            tallies = _in_memory(function, sources, sinks, chosen)
+        for each in sources:
+            each.check_unchanged()
+        drafts.publish(outputs, sinks, tallies, sources[0])
     for path, result in zip(outputs, job.results, strict=True):
         print_line(f"{path}: {result.shape} {result.dtype} {layout}")
 
 
-def _stream(transfer: Transfer, scheduler: str | None) -> None:
+def _stream(transfer: Transfer, scheduler: str | None) -> list[int]:
+    """Returns a tally for each sink, as `_in_memory` does."""
     with workers(scheduler) as executor:
-        show_tasks(
-            "Pooling",
-            transfer.tasks,
-            0,
-            run_tasks(executor, transfer.run_task, range(transfer.tasks)),
-        )
+        return summed(run_tasks(executor, transfer.run_task, transfer.tasks, "Pooling", show_tasks))
 
 
 def _in_memory(
     function: Callable[..., Any], sources: list[Store], sinks: list[Store], device: Device
-) -> None:
+) -> list[int]:
     returned = function(*(sd.asarray(x.read(x.whole), device=device) for x in sources))
-    for sink, result in zip(
-        sinks, returned if isinstance(returned, tuple) else [returned], strict=True
-    ):
+    results = returned if isinstance(returned, tuple) else [returned]
+    return [
         sink.write(sink.whole, np.asarray(result))
+        for sink, result in zip(sinks, results, strict=True)
+    ]
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -39,8 +39,8 @@ def compiling() -> Iterator[None]:
             LISTENER.reset(token)
 
 
-def show_tasks(title: str, total: int, done: int, running: Iterator[None]) -> None:
+def show_tasks(title: str, total: int, running: Iterator[None]) -> None:
     with _progress() as progress:
-        bar = progress.add_task(escape(printable(title)), total=total, completed=done)
+        bar = progress.add_task(escape(printable(title)), total=total)
         for _ in running:
             progress.advance(bar)

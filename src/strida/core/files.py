@@ -49,5 +49,20 @@ def file_errors(verb: str, path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise FileError(f"cannot {verb} {path}: {reason}") from error
+        raise FileError(f"cannot {verb} {path}: {_reason(error)}") from error
+
+
+@contextmanager
+def decoding(subject: str = "it") -> Iterator[None]:
+    """Report a decoder's failure as damage, since its own message seldom says so."""
+    try:
+        yield
+    except Exception as error:
+        is_from_system = isinstance(error, OSError) and error.errno is not None
+        if is_from_system or isinstance(error, MemoryError | StridaError):
+            raise
+        raise FileError(f"{subject} is damaged or incomplete ({_reason(error)})") from error
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from strida.core.files import FileError, replacing
+from strida.core.files import FileError, decoding, file_errors, replacing
 from strida.core.spec import Shape
-from strida.volumes.zarr_arrays import ZarrArray, axes_named
+from strida.volumes.zarr_arrays import DOCUMENT, ZarrArray, axes_named
 
 VERSIONS = ("0.4", "0.5")
-DOCUMENT = "zarr.json"  # Zarr 3 has one for each node. Zarr 2 has .zarray, .zgroup and .zattrs.
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    with decoding(str(path)):
+        return json.loads(path.read_bytes())
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -81,7 +81,9 @@ class Image(Group):
         return [Image(_inside(labels.path, name)) for name in labels.ome.get("labels", [])]
 
     def level(self, number: int) -> ZarrArray:
-        array = ZarrArray(_inside(self.path, self.datasets[number]["path"]))
+        path = _inside(self.path, self.datasets[number]["path"])
+        with file_errors("open the level", path):
+            array = ZarrArray(path)
         if len(array.shape) != len(self.names):
             raise FileError(f"its axes {self.names} do not fit an array of shape {array.shape}")
         array.axes = axes_named(self.names)
@@ -110,10 +112,15 @@ class Image(Group):
 
 
 def create_like(path: Path, source: ZarrArray, shape: Shape) -> ZarrArray:
-    """An empty array that differs only in its shape, whatever its codecs are."""
+    """An array that differs only in its shape, whatever its codecs are.
+
+    Metadata that an earlier call wrote is left untouched, and so are the chunks.
+    """
     path.mkdir(parents=True, exist_ok=True)
     for name in (DOCUMENT, ".zarray", ".zattrs"):
         if (source.path / name).is_file():
             changes: Mapping[str, Any] = {} if name == ".zattrs" else {"shape": shape}
-            write_json(path / name, read_json(source.path / name) | changes)
+            content = json.dumps(read_json(source.path / name) | changes, indent=2).encode()
+            if not (path / name).exists() or (path / name).read_bytes() != content:
+                (path / name).write_bytes(content)
     return ZarrArray(path)

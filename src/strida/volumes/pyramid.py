@@ -2,42 +2,40 @@
 
 They are built in a *draft* folder inside the image, beside a plan and a mark for each finished
 task. Only when all are complete do they move into place, and the metadata changes last.
+
+A mark counts only while its level's source is unchanged and its task's chunks are as it left them.
 """
 
-import fcntl
 import functools
-import itertools
-import os
+import json
 import shutil
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from strida.core import dtypes
 from strida.core.dtypes import Number
 from strida.core.errors import ArgumentError
-from strida.core.files import FileError
+from strida.core.files import FileError, file_errors
 from strida.core.spec import Shape, Spec
 from strida.pooling.downsampling import Downsampling
-from strida.volumes import ome_zarr
-from strida.volumes.ome_zarr import DOCUMENT, Image, read_json, write_json
-from strida.volumes.stores import from_extra
-from strida.volumes.streaming import Transfer, run_tasks
+from strida.volumes import ome_zarr, publishing
+from strida.volumes.folders import locked
+from strida.volumes.ome_zarr import Image, read_json, write_json
+from strida.volumes.publishing import DRAFT, LEVELS, PLAN, Built
+from strida.volumes.streaming import Progress, Transfer, run_tasks
 from strida.volumes.zarr_arrays import ZarrArray
 
-DRAFT, PLAN, COMPLETE = ".strida-pyramid", "plan.json", "complete"
 MOST_LEVELS = 64
 DEFAULT_FACTOR = 2
-# Takes a title, a number of tasks, how many are done already, and an iterator that runs the rest.
-Progress = Callable[[str, int, int, Iterator[None]], None]
 
 
 class Level(NamedTuple):
     """Its paths start from the image."""
 
+    image: str  # "." or that of a label image.
     path: str
     source: str
     shape: Shape
@@ -51,54 +49,71 @@ class Request(NamedTuple):
     nodata: Number | None = None
 
 
+class Plan(NamedTuple):
+    levels: list[Level]
+    documents: dict[str, Any]  # The new content of each metadata file.
+
+    def summary(self) -> str:
+        """All that two runs must share for one to go on from the other."""
+        levels = [
+            (x.path, x.shape, x.factors, x.how.reducer, repr(x.how.nodata)) for x in self.levels
+        ]
+        return json.dumps([levels, self.documents], sort_keys=True)
+
+
 def add_levels(
     root: Path, request: Request, resumes: bool, executor: Executor, progress: Progress
 ) -> list[Level]:
     """Returns those that were added. With `resumes`, an earlier run's finished tasks are kept."""
-    draft = root / DRAFT
-    with _locked(root):
-        was_stopped = (draft / PLAN).exists()
-        if was_stopped and (draft / COMPLETE).exists():
-            _publish(root, draft)
-            return []
-        image = Image(root)
+    with ExitStack() as locks:
+        locks.enter_context(locked(root))
+        for labels in {each.path.resolve() for each in Image(root).label_images()}:
+            locks.enter_context(locked(labels))  # A run may be given one as its image.
+        publishing.withdraw(root)
+        image, was_stopped = Image(root), (root / DRAFT / PLAN).exists()
         if resumes and not was_stopped and len(image.datasets) > request.levels:
+            publishing.discard(root / DRAFT)
             return []
-        levels, documents = _planned(image, request)
-        plan = {
-            "levels": [level.path for level in levels],
-            "shapes": [list(level.shape) for level in levels],
-            "nodata": repr(request.nodata),
-            "documents": documents,
-        }
-        if not (resumes and was_stopped):
-            _discard(draft)
-            draft.mkdir()
-            write_json(draft / PLAN, plan)
-        elif read_json(draft / PLAN) != plan:
-            raise FileError("the stopped run had other options; repeat them, or leave out --resume")
-        for number, level in enumerate(levels):
-            _build(root, level, draft / f"tasks {number}", executor, progress)
-        (draft / COMPLETE).touch()
-        _publish(root, draft)
-    return levels
+        plan = _planned(image, request)
+        arrays = _watched_sources(root, plan)
+        _prepare_draft(root / DRAFT, plan, resumes and was_stopped)
+        built = []
+        for number, level in enumerate(plan.levels):
+            marks = root / DRAFT / f"tasks {number}"
+            sink, tally = _build(level, arrays[level.source], marks, executor, progress)
+            arrays[level.path] = sink
+            built.append(Built(level.image, level.path, tally))
+        for array in arrays.values():
+            array.check_unchanged()
+        if _planned(Image(root), request).summary() != plan.summary():
+            raise FileError("its metadata changed during the run")
+        publishing.publish(root, built, plan.documents)
+    return plan.levels
 
 
-@contextmanager
-def _locked(root: Path) -> Iterator[None]:
-    folder = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FileError("another run is adding levels to it") from None
-        yield
-    finally:
-        os.close(folder)
+def _watched_sources(root: Path, plan: Plan) -> dict[str, ZarrArray]:
+    """The existing levels that the new ones are made from."""
+    arrays, new = {}, {level.path for level in plan.levels}
+    for name in (level.source for level in plan.levels if level.source not in new):
+        with file_errors("read", root / name):
+            arrays[name] = ZarrArray(root / name)
+            arrays[name].watch()
+    return arrays
 
 
-def _planned(image: Image, request: Request) -> tuple[list[Level], dict[str, Any]]:
-    """The new levels, and the content of each metadata file that then changes."""
+def _prepare_draft(draft: Path, plan: Plan, resumes: bool) -> None:
+    if not resumes:
+        publishing.discard(draft)
+        draft.mkdir()
+        write_json(draft / PLAN, {"summary": plan.summary()})
+    elif read_json(draft / PLAN).get("summary") != plan.summary():
+        raise FileError(
+            "the stopped run had other options, or the image's metadata has changed since; "
+            "repeat the options, or leave out --resume to start again"
+        )
+
+
+def _planned(image: Image, request: Request) -> Plan:
     if not 1 <= request.levels <= MOST_LEVELS:
         raise ArgumentError(f"--levels must be from 1 to {MOST_LEVELS}, not {request.levels}")
     factors = request.factors or dict.fromkeys(image.spatial_names, DEFAULT_FACTOR)
@@ -115,7 +130,7 @@ def _planned(image: Image, request: Request) -> tuple[list[Level], dict[str, Any
             each, each.path.relative_to(image.path), total - len(each.datasets), factors, how
         )
         documents[str(each.file.relative_to(image.path))] = each.document
-    return levels, documents
+    return Plan(levels, documents)
 
 
 def _levels_of(
@@ -130,71 +145,46 @@ def _levels_of(
             for name, size in zip(image.names, spec.shape, strict=True)
         )
         spec, path = Spec(how.job(spec, own).shape, spec.dtype), image.add_level(own)
-        yield Level(str(folder / path), str(folder / source), spec.shape, own, how)
+        yield Level(str(folder), str(folder / path), str(folder / source), spec.shape, own, how)
         source = path
 
 
-def _build(root: Path, level: Level, marks: Path, executor: Executor, progress: Progress) -> None:
-    drafts = root / DRAFT / "levels"
-    source = ZarrArray((drafts if (drafts / level.source).exists() else root) / level.source)
-    sink = ome_zarr.create_like(drafts / level.path, source, level.shape)
-    if not sink.spec.size:
-        return
-    transfer = Transfer.of(level.how.job(source.spec, level.factors), [source], [sink])
-    # Marks count only for the same division into tasks, which another version may not have.
-    marks = (marks / f"{transfer.tasks} of {transfer.unit}").resolve()
-    marks.mkdir(parents=True, exist_ok=True)
-    left = [number for number in range(transfer.tasks) if not (marks / str(number)).exists()]
-    running = run_tasks(executor, functools.partial(_run_and_mark, transfer, marks), left)
-    progress(f"Level {level.path}", transfer.tasks, transfer.tasks - len(left), running)
+def _build(
+    level: Level, source: ZarrArray, marks: Path, executor: Executor, progress: Progress
+) -> tuple[ZarrArray, int]:
+    """The level's draft, which is watched from then on, and its tally."""
+    path = marks.with_name(LEVELS) / level.path
+    current = marks / f"from {source.fingerprint:x}"
+    with file_errors("write", path):
+        if not current.exists():
+            for stale in filter(Path.exists, (path, marks)):
+                shutil.rmtree(stale)
+            current.mkdir(parents=True)
+        sink = ome_zarr.create_like(path, source, level.shape)
+    tally = 0
+    if sink.spec.size:
+        transfer = Transfer.of(level.how.job(source.spec, level.factors), [source], [sink])
+        task = functools.partial(_run_unless_marked, transfer, sink, current.resolve())
+        tally = sum(run_tasks(executor, task, transfer.tasks, f"Level {level.path}", progress))
+    with file_errors("write", path):
+        for leftover in path.rglob("*.partial"):  # Of a write that was killed.
+            leftover.unlink()
+        sink.watch()
+    sink.check_complete(tally)
+    return sink, tally
 
 
-def _run_and_mark(transfer: Transfer, marks: Path, number: int) -> None:
-    transfer.run_task(number)
-    (marks / str(number)).touch()
-
-
-def _publish(root: Path, draft: Path) -> None:
-    """Each step can be done again, should this be stopped."""
-    plan, zarr = read_json(draft / PLAN), from_extra("zarr")
-    version = 3 if (root / DOCUMENT).exists() else 2
-    for path in plan["levels"]:
-        if (built := draft / "levels" / path).exists():
-            for leftover in built.rglob("*.partial"):  # Of a write that was killed.
-                leftover.unlink()
-            if not (root / path).parent.exists():
-                zarr.open_group(
-                    zarr.storage.LocalStore((root / path).parent), mode="a", zarr_format=version
-                )
-            built.rename(root / path)
-    for name, document in reversed(plan["documents"].items()):
-        write_json(root / name, document)
-    groups = {
-        group for name in plan["documents"] for group in _groups_around(root.resolve() / name)
-    }
-    for group in filter(_is_consolidated, sorted(groups, reverse=True)):
-        with warnings.catch_warnings(action="ignore"):  # That Zarr 3 does not specify it.
-            zarr.consolidate_metadata(zarr.storage.LocalStore(group))
-    _discard(draft)
-
-
-def _groups_around(path: Path) -> Iterator[Path]:
-    def is_group(folder: Path) -> bool:
-        return (folder / DOCUMENT).exists() or (folder / ".zgroup").exists()
-
-    return itertools.takewhile(is_group, path.parents)
-
-
-def _is_consolidated(path: Path) -> bool:
-    """Whether it has a summary of its children, which readers take in place of them."""
-    return (path / ".zmetadata").exists() or bool(
-        ome_zarr.Group(path).document.get("consolidated_metadata")
-    )
-
-
-def _discard(draft: Path) -> None:
-    """The marks of its state go first, so that a half-deleted draft is never trusted."""
-    if draft.exists():
-        for name in (PLAN, COMPLETE):
-            (draft / name).unlink(missing_ok=True)
-        shutil.rmtree(draft)
+def _run_unless_marked(transfer: Transfer, sink: ZarrArray, marks: Path, number: int) -> int:
+    """Returns the task's tally."""
+    # The name has the division into tasks, which another version may not share.
+    mark = marks / f"{number} of {transfer.tasks} in {transfer.unit}"
+    with suppress(FileNotFoundError):
+        marked = mark.read_bytes()
+        tally, checksum = sink.audit(transfer.units_of(number))
+        if marked == b"%d %d" % (tally, checksum):
+            return tally
+    (tally,) = transfer.run_task(number)
+    _, checksum = sink.audit(transfer.units_of(number))
+    with file_errors("write", mark):
+        mark.write_bytes(b"%d %d" % (tally, checksum))
+    return tally

@@ -4,12 +4,14 @@ A *piece* of the results is computed at once. A *unit* is some pieces that are w
 *task* is a run of units, so that there are few tasks however many chunks there are.
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
+from concurrent.futures import Executor, ThreadPoolExecutor, as_completed, wait
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,12 +23,16 @@ from strida.core.spec import Shape
 from strida.volumes.stores import Store, from_extra
 
 MOST_TASKS, FEWEST_UNITS = 1024, 32
-PIECE_BYTES = 4 * 2**20  # Of input.
+PIECE_BYTES = 4 * 2**20  # Of input. Twice as many, if that leaves enough units for all threads.
 SMALLEST_LONE_CHUNK_BYTES = 128 * 2**10  # Joining larger ones into a piece would only copy them.
 UNIT_BYTES = 4 * 2**20  # Of results.
 # Where windows overlap, a piece also decodes the chunks around it, so it takes up to this much.
 OVERLAPPING_PIECE_BYTES, WINDOWS_PER_PIECE = 64 * 2**20, 4
 CONNECT_SECONDS = 10
+
+T = TypeVar("T")
+# Takes a title, a number of tasks, and an iterator that yields as each of them finishes.
+Progress = Callable[[str, int, Iterator[None]], None]
 
 
 class Transfer(NamedTuple):
@@ -50,7 +56,8 @@ class Transfer(NamedTuple):
 
         source, piece = sources[0], _smallest_piece(job, sources[0])
         if math.prod(source.chunks) * source.dtype.itemsize < SMALLEST_LONE_CHUNK_BYTES:
-            piece = _grown(piece, job.shape, source.order, read_bytes, PIECE_BYTES)
+            most = min(max(source.spec.nbytes // FEWEST_UNITS, PIECE_BYTES), 2 * PIECE_BYTES)
+            piece = _grown(piece, job.shape, source.order, read_bytes, most)
         grain = map(math.lcm, *(sink.shards for sink in sinks))
         unit = tuple(
             min(ceil_div(p, g) * g, size)
@@ -67,16 +74,19 @@ class Transfer(NamedTuple):
     def grid(self) -> Shape:
         return tuple(map(ceil_div, self.job.shape, self.unit))
 
-    def run_task(self, number: int) -> None:
-        """Doing one again does no harm."""
+    def units_of(self, task: int) -> Iterator[Box]:
         units = math.prod(self.grid)
-        for unit in range(units * number // self.tasks, units * (number + 1) // self.tasks):
+        for unit in range(units * task // self.tasks, units * (task + 1) // self.tasks):
             places = zip(
                 map(int, np.unravel_index(unit, self.grid)), self.unit, self.job.shape, strict=True
             )
-            self._run_unit(tuple((n * step, min((n + 1) * step, size)) for n, step, size in places))
+            yield tuple((n * step, min((n + 1) * step, size)) for n, step, size in places)
 
-    def _run_unit(self, unit: Box) -> None:
+    def run_task(self, number: int) -> list[int]:
+        """Returns a tally for each sink. Doing a task again does no harm."""
+        return summed(map(self._run_unit, self.units_of(number)))
+
+    def _run_unit(self, unit: Box) -> list[int]:
         results = [
             np.empty(shape_of(unit), spec.dtype, self.sinks[0].order) for spec in self.job.results
         ]
@@ -86,12 +96,18 @@ class Transfer(NamedTuple):
         ]
         for box in itertools.product(*spans):
             blocks = [
-                x.read(each) for x, each in zip(self.sources, self.job.boxes_read(box), strict=True)
+                x.peek(each) for x, each in zip(self.sources, self.job.boxes_read(box), strict=True)
             ]
             for result, block in zip(results, self.job.compute(box, *blocks), strict=True):
                 result[key_of(box, unit)] = block
-        for sink, result in zip(self.sinks, results, strict=True):
-            sink.write(unit, result)
+        for source in self.sources:
+            source.check_stamps()
+        return [sink.write(unit, result) for sink, result in zip(self.sinks, results, strict=True)]
+
+
+def summed(tallies: Iterable[list[int]]) -> list[int]:
+    """For each sink, from those of several writes."""
+    return functools.reduce(lambda a, b: list(map(operator.add, a, b)), tallies)
 
 
 def _smallest_piece(job: Job, source: Store) -> Shape:
@@ -144,8 +160,18 @@ def workers(scheduler: str | None) -> Iterator[Executor]:
 
 
 def run_tasks(
-    executor: Executor, task: Callable[[int], None], numbers: Iterable[int]
-) -> Iterator[None]:
-    """Yields as each one finishes."""
-    for future in as_completed([executor.submit(task, number) for number in numbers]):
-        yield future.result()
+    executor: Executor, task: Callable[[int], T], count: int, title: str, progress: Progress
+) -> list[T]:
+    """After a failure it waits for the threads, so that none writes once the caller has left."""
+    futures = [executor.submit(task, number) for number in range(count)]
+
+    def finishing() -> Iterator[None]:
+        for future in as_completed(futures):
+            future.result()
+            yield
+
+    try:
+        progress(title, count, finishing())
+        return [future.result() for future in futures]
+    finally:
+        wait([future for future in futures if not future.cancel()])

@@ -1,6 +1,7 @@
 """TIFF stacks and pictures, as the values that they store."""
 
 import functools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ import tifffile
 
 from strida.chunked.jobs import Box, key_of
 from strida.core.dtypes import Array
-from strida.core.files import FileError
+from strida.core.files import FileError, decoding, file_errors
 from strida.core.spec import Spec
+from strida.volumes.stamps import stamps_of
 from strida.volumes.stores import UNKNOWN_AXIS, RawFile, Store, from_extra
+from strida.volumes.tiff_checks import check_extents, check_planes
 
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 LETTERS = {"T": "N", "C": "C", "S": "C", "Z": "D", "Y": "H", "X": "W"}
@@ -19,6 +22,9 @@ NAMES = {"N": "T", "C": "C", "D": "Z", "H": "Y", "W": "X", "L": "X"}
 # Their stored values are not what a viewer shows.
 INDIRECT = ("CIELAB", "MINISWHITE", "PALETTE", "SEPARATED")
 ORIENTATION = 274  # The number of the tag.
+
+# Without a handler its remarks would go to standard error, beside the message about the damage.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
 def is_tiff(path: Path) -> bool:
@@ -32,6 +38,7 @@ def needs_pillow(path: Path) -> bool:
         page = file.pages.first
         if file.pages.is_multipage or file.series[0].size != page.size:
             return False
+        check_planes(file, file.series[0])
         is_turned = page.tags.valueof(ORIENTATION, 1) != 1
         if page.bitspersample > 8:  # Pillow has few deeper types, and swaps the bytes of some.
             return is_turned and page.dtype == np.uint16 and page.samplesperpixel == 1
@@ -73,8 +80,10 @@ class _Decoded(Store):
 
     def _read(self, box: Box) -> Array:
         if box != self.whole:
-            return np.asarray(self.opened[key_of(box)])
-        with tifffile.TiffFile(self.path, **self.options) as file:  # type: ignore[arg-type]
+            array = self.opened
+            with decoding():
+                return np.asarray(array[key_of(box)])
+        with decoding(), tifffile.TiffFile(self.path, **self.options) as file:  # type: ignore[arg-type]
             return np.asarray(_main_series(file).asarray())
 
 
@@ -100,7 +109,13 @@ def open_tiff(path: Path, as_picture: bool) -> Store:
             raise FileError(
                 "it is stored turned or mirrored, which is undone only for plain pictures"
             )
-        if series.dataoffset is None:
+        check_planes(file, series)
+        others = _other_files(file, series)
+        stamps = stamps_of(others)
+        for other in others:
+            with file_errors("read its part", other):
+                check_extents(other)
+        if series.dataoffset is None or others:
             store: Store = _Decoded(path, series, options)
         else:
             store = RawFile(
@@ -109,7 +124,15 @@ def open_tiff(path: Path, as_picture: bool) -> Store:
         axes = series.axes
     letters = LETTERS | ({"C": "N"} if "S" in axes and "T" not in axes else {})
     store.axes = "".join(letters.get(axis, UNKNOWN_AXIS) for axis in axes)
-    return _Interleaved(store) if as_picture and axes == "SYX" else store
+    store = _Interleaved(store) if as_picture and axes == "SYX" else store
+    store.stamps = stamps
+    return store
+
+
+def _other_files(file: tifffile.TiffFile, series: Any) -> set[Path]:
+    """An OME-TIFF may keep planes in the files beside it."""
+    pages = series if series.dataoffset is None else [series.keyframe]
+    return {Path(page.parent.filehandle.path) for page in pages if page.parent is not file}
 
 
 def create_tiff(path: Path, spec: Spec, layout: str) -> RawFile:

@@ -6,7 +6,12 @@ chunks that are plain compressed files go straight to their codecs, in the calle
 
 import functools
 import itertools
-from collections.abc import Iterator
+import json
+import math
+import stat
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +19,14 @@ import numpy as np
 
 from strida.chunked.jobs import Box, key_of, shape_of
 from strida.core.dtypes import Array, DType
+from strida.core.files import FileError, decoding, file_errors
 from strida.core.rounding import ceil_div
 from strida.core.spec import Spec
-from strida.volumes.stores import Order, Store, from_extra
+from strida.volumes import zarr_chunks
+from strida.volumes.stamps import Stamp, check_stamps, digest, stamps_of
+from strida.volumes.stores import DRAFT_LOST, Order, Store, from_extra
 
+DOCUMENT = "zarr.json"  # Zarr 3 has one for each node. Zarr 2 has .zarray, .zgroup and .zattrs.
 NAMES = {"N": "t", "C": "c", "D": "z", "H": "y", "W": "x", "L": "l"}
 NAMES_KEY = "_ARRAY_DIMENSIONS"  # Zarr 2 has no place for them, so xarray made this one.
 SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")  # In the order of Blosc's numbers for them.
@@ -48,10 +57,17 @@ def _plain_encoding(metadata: Any) -> _Encoding | None:
 
 
 class ZarrArray(Store):
+    """A chunk with no file holds the fill value, so only a look at all files shows a lost one."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
+        stamps = stamps_of([path / (DOCUMENT if (path / DOCUMENT).exists() else ".zarray")])
         super().__init__(path, self.opened.shape, self.opened.dtype)
-        self.chunks, self.shards = self.opened.chunks, self.opened.shards or self.opened.chunks
+        self.stamps = stamps
+        self.fingerprint: int | None = None  # Of all its files, once they are watched.
+        metadata = self.opened.metadata.to_dict()
+        self._framing = zarr_chunks.framing_of(metadata)
+        self.chunks, self.shards = self.opened.chunks, zarr_chunks.file_shape(metadata)
         self._encoding, self._fill = _plain_encoding(self.opened.metadata), self.opened.fill_value
         self.order = self._encoding.order if self._encoding else "C"
 
@@ -59,7 +75,10 @@ class ZarrArray(Store):
     def opened(self) -> Any:
         zarr = from_extra("zarr")
         from_extra("imagecodecs.numcodecs").register_codecs(verbose=False)
-        return zarr.open_array(zarr.storage.LocalStore(self.path), mode="r+")
+        try:
+            return zarr.open_array(zarr.storage.LocalStore(self.path), mode="r+")
+        except json.JSONDecodeError as error:
+            raise FileError(f"its metadata is damaged or incomplete ({error})") from error
 
     @property
     def names(self) -> list[str] | None:
@@ -68,56 +87,133 @@ class ZarrArray(Store):
         )
         return list(found) if found else None
 
-    def _chunks_in(self, box: Box) -> Iterator[tuple[str, Box, Box]]:
-        """Each one's file, its whole box, and the part of that within `box`."""
+    def watch(self) -> None:
+        """Record the state of its files, for `check_unchanged`."""
+        self.fingerprint = self._current_fingerprint()
+
+    def _current_fingerprint(self) -> int:
+        entries = zarr_chunks.stored_entries(self.path)
+        of_metadata = sum(digest(*stamp) for stamp in self.stamps.values())
+        return of_metadata + sum(digest(key, *Stamp.of(status)) for key, status in entries)
+
+    def _is_unchanged(self) -> bool:
+        return self._current_fingerprint() == self.fingerprint
+
+    def _tally(self) -> int:
+        return tally_of(self.path)
+
+    def audit(self, boxes: Iterable[Box]) -> tuple[int, int]:
+        """The tally of the files under these boxes, and a checksum of what they hold."""
+        tally = checksum = 0
+        with file_errors("read", self.name):
+            for box in boxes:
+                for key, _, _ in self._files_in(box):
+                    with suppress(FileNotFoundError):
+                        content = (self.path / key).read_bytes()
+                        tally += digest(key, len(content))
+                        checksum = zlib.crc32(content, checksum)
+        return tally, checksum
+
+    def _files_in(self, box: Box) -> Iterator[tuple[str, Box, Box]]:
+        """For each chunk or shard: its key, its whole box, and the part of that within `box`."""
         axes = [
             [
                 (n, (n * size, (n + 1) * size), (max(a, n * size), min(b, (n + 1) * size)))
                 for n in range(a // size, ceil_div(b, size))
             ]
-            for (a, b), size in zip(box, self.chunks, strict=True)
+            for (a, b), size in zip(box, self.shards, strict=True)
         ]
         for parts in itertools.product(*axes):
             place, chunk, common = zip(*parts, strict=True)
-            yield f"{self.path}/{self.opened.metadata.encode_chunk_key(place)}", chunk, common
+            yield self.opened.metadata.encode_chunk_key(place), chunk, common
 
     def _read(self, box: Box) -> Array:
         if self._encoding is None:
-            return np.asarray(self.opened[key_of(box)])
+            return self._read_through_zarr(box)
         block = np.empty(shape_of(box), self.dtype, self.order)
-        for file, chunk, common in self._chunks_in(box):
-            cells = _decoded(file, self._encoding, chunk, self._fill)
+        for key, chunk, common in self._files_in(box):
+            with decoding(f"its chunk {key}"):
+                cells = _decoded(f"{self.path}/{key}", self._encoding, chunk)
+            if cells is None:
+                check_stamps(self.stamps)  # The whole folder may be away, if only for a moment.
+                cells = np.full(self.chunks, self._fill or 0, self.dtype, self.order)
             if chunk == box:
                 return cells
             block[key_of(common, box)] = cells[key_of(common, chunk)]
         return block
 
-    def _write(self, box: Box, block: Array) -> None:
+    def _read_through_zarr(self, box: Box) -> Array:
+        keys = [key for key, _, _ in self._files_in(box)]
+        for key in keys:
+            with decoding(f"its chunk {key}"):
+                zarr_chunks.check_file(f"{self.path}/{key}", self._framing)
+        if not keys:
+            return np.empty(shape_of(box), self.dtype)
+        suspects = f"one of its chunks {keys[0]} to {keys[-1]}"
+        with decoding(suspects if len(keys) > 1 else f"its chunk {keys[0]}"):
+            block = np.asarray(self.opened[key_of(box)])
+        check_stamps(self.stamps)
+        return block
+
+    def _write(self, box: Box, block: Array) -> int:
         """The box has whole chunks. They are not written atomically, since this is a draft."""
         if self._encoding is None:
-            self.opened[key_of(box)] = block
-            return
+            return self._write_through_zarr(box, block)
         dtype, order, compressor = self._encoding
-        for file, chunk, common in self._chunks_in(box):
+        tally = 0
+        for key, chunk, common in self._files_in(box):
             cells = np.full(self.chunks, self._fill or 0, dtype, order)
             flat = cells.reshape(-1, order=order)
             bits = flat.view(f"u{dtype.itemsize}")
             blank = bits[0]
             cells[key_of(common, chunk)] = block[key_of(common, box)]
+            file = self.path / key
             # As in zarr, a chunk that holds only the fill value has no file.
             if self._fill is None or bits[0] != blank or (bits != blank).any():
-                Path(file).parent.mkdir(parents=True, exist_ok=True)
-                Path(file).write_bytes(compressor.encode(cells) if compressor else flat.tobytes())
+                file.parent.mkdir(parents=True, exist_ok=True)
+                content = compressor.encode(cells) if compressor else flat.tobytes()
+                tally += digest(key, file.write_bytes(content))
+            else:
+                file.unlink(missing_ok=True)  # An earlier run may have left one.
+        return tally
+
+    def _write_through_zarr(self, box: Box, block: Array) -> int:
+        files = list(self._files_in(box))
+        for key, _, _ in files:  # zarr would read what an earlier run left of one at an edge.
+            (self.path / key).unlink(missing_ok=True)
+        self.opened[key_of(box)] = block
+        tally = 0
+        for key, _, common in files:
+            try:
+                tally += digest(key, (self.path / key).stat().st_size)
+            except FileNotFoundError:
+                cells = block[key_of(common, box)]
+                blank = np.full_like(cells, self._fill or 0)
+                if not np.array_equal(cells, blank, equal_nan=True):
+                    raise FileError(DRAFT_LOST) from None
+        return tally
 
 
-def _decoded(file: str, encoding: _Encoding, chunk: Box, fill: Any) -> Array:
+def tally_of(folder: Path) -> int:
+    """What writing all the chunks in an array's folder must have returned."""
+    entries = zarr_chunks.stored_entries(folder)
+    return sum(
+        digest(key, status.st_size) for key, status in entries if stat.S_ISREG(status.st_mode)
+    )
+
+
+def _decoded(file: str, encoding: _Encoding, chunk: Box) -> Array | None:
+    """None if the chunk has no file."""
+    shape = shape_of(chunk)
     try:
         with open(file, "rb", buffering=0) as opened:
             content = opened.readall()
     except FileNotFoundError:
-        return np.full(shape_of(chunk), fill or 0, encoding.dtype, encoding.order)
-    content = encoding.compressor.decode(content) if encoding.compressor else content
-    return np.frombuffer(content, encoding.dtype).reshape(shape_of(chunk), order=encoding.order)
+        return None
+    flat = np.frombuffer(zarr_chunks.decompress(content, encoding.compressor), np.uint8)
+    if flat.nbytes != (needed := math.prod(shape) * encoding.dtype.itemsize):
+        raise ValueError(f"it holds {flat.nbytes} bytes in place of {needed}")
+    return flat.view(encoding.dtype).reshape(shape, order=encoding.order)
 
 
 def create_zarr(path: Path, spec: Spec, like: Store | None, layout: str) -> ZarrArray:

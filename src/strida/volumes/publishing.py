@@ -1,0 +1,132 @@
+"""Moves a pyramid's finished levels from their draft into the image, and lists them there.
+
+That takes several steps. The draft's plan first records them, so that the next run can undo them.
+"""
+
+import itertools
+import shutil
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from strida.core.files import FileError
+from strida.volumes.folders import locked, sync, sync_tree
+from strida.volumes.ome_zarr import Group, Image, read_json, write_json
+from strida.volumes.stores import DRAFT_LOST, from_extra
+from strida.volumes.zarr_arrays import DOCUMENT, tally_of
+
+DRAFT, PLAN, LEVELS = ".strida-pyramid", "plan.json", "levels"
+MOVING = "moving"  # The plan's entry for the levels that are being published.
+
+
+class Built(NamedTuple):
+    image: str  # The folder of the image or the label image, from the root.
+    path: str  # From the root too.
+    tally: int
+
+
+def publish(root: Path, levels: Sequence[Built], documents: dict[str, Any]) -> None:
+    """`documents` has the new content of each metadata file, with the image's first."""
+    if not (root / DRAFT / PLAN).exists():
+        raise FileError(DRAFT_LOST)
+    sync_tree(root / DRAFT / LEVELS)  # Or a power cut could leave listed levels with no data.
+    _record_moving(root, levels)
+    moved = []
+    try:
+        for level in levels:
+            _move_in(root, level.path)
+            moved.append(root / level.path)
+            if tally_of(root / level.path) != level.tally:
+                raise FileError(DRAFT_LOST)
+    except Exception:
+        for path in moved:  # The plan may be gone, and then nothing else would clear them.
+            shutil.rmtree(path)
+        raise
+    for name, document in reversed(documents.items()):
+        write_json(root / name, document)
+    _consolidate(root, {level.image for level in levels})
+    discard(root / DRAFT)
+
+
+def _record_moving(root: Path, levels: Sequence[Built]) -> None:
+    plan = root / DRAFT / PLAN
+    write_json(plan, read_json(plan) | {MOVING: levels})
+    sync(plan.parent)
+
+
+def _move_in(root: Path, path: str) -> None:
+    target = root / path
+    if not target.parent.exists():
+        zarr, version = from_extra("zarr"), 3 if (root / DOCUMENT).exists() else 2
+        zarr.open_group(zarr.storage.LocalStore(target.parent), mode="a", zarr_format=version)
+    (root / DRAFT / LEVELS / path).rename(target)
+    sync(target.parent)
+
+
+def withdraw(root: Path) -> None:
+    """Undo a `publish` that was stopped, so that its levels are checked like any other draft.
+
+    Each step can be done again, should this be stopped too.
+    """
+    plan, drafts = root / DRAFT / PLAN, root / DRAFT / LEVELS
+    levels = [Built(*level) for level in read_json(plan).get(MOVING, ())] if plan.exists() else []
+    if not levels:
+        return
+    moved = [x for x in levels if (root / x.path).exists() and not (drafts / x.path).exists()]
+    for level in moved:
+        if tally_of(root / level.path) != level.tally:
+            raise FileError(
+                f"{root / level.path} has changed since a stopped run put it there; "
+                f"delete it, or delete {root / DRAFT} to keep it"
+            )
+    own = {root / x.path for x in levels if x in moved or not (root / x.path).exists()}
+    folders = {level.image for level in levels if (root / level.image).exists()}
+    for folder in folders:
+        _unlist(Image(root / folder), own)
+    _consolidate(root, folders)
+    for level in moved:
+        (drafts / level.path).parent.mkdir(parents=True, exist_ok=True)
+        (root / level.path).rename(drafts / level.path)
+    _record_moving(root, [])
+
+
+def _unlist(image: Image, paths: set[Path]) -> None:
+    kept = [each for each in image.datasets if image.path / each["path"] not in paths]
+    if kept != image.datasets[: len(kept)]:
+        raise FileError(f"{image.path} has gained levels since a run stopped; delete {DRAFT}")
+    if kept != image.datasets:
+        image.datasets[:] = kept
+        write_json(image.file, image.document)
+
+
+def _consolidate(root: Path, images: Iterable[str]) -> None:
+    zarr = from_extra("zarr")
+    groups = {group for image in images for group in _groups_from(root.resolve() / image)}
+    for group in filter(_is_consolidated, sorted(groups, reverse=True)):
+        # Runs on two images of a plate take turns at its summary.
+        turn = locked(group, waits=True) if group in root.resolve().parents else nullcontext()
+        with turn, warnings.catch_warnings(action="ignore"):  # That Zarr 3 does not specify it.
+            zarr.consolidate_metadata(zarr.storage.LocalStore(group))
+
+
+def _groups_from(path: Path) -> Iterator[Path]:
+    """This one, and those around it."""
+
+    def is_group(folder: Path) -> bool:
+        return (folder / DOCUMENT).exists() or (folder / ".zgroup").exists()
+
+    return itertools.takewhile(is_group, (path, *path.parents))
+
+
+def _is_consolidated(path: Path) -> bool:
+    """Whether it has a summary of its children, which readers take in place of them."""
+    return (path / ".zmetadata").exists() or bool(Group(path).document.get("consolidated_metadata"))
+
+
+def discard(draft: Path) -> None:
+    """Its plan goes first, so that a half-deleted draft is never trusted."""
+    if draft.exists():
+        (draft / PLAN).unlink(missing_ok=True)
+        shutil.rmtree(draft)

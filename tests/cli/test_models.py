@@ -1,4 +1,5 @@
 import io
+import os
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ from rich.console import Console
 
 import strida as sd
 from strida.cli import progress
+from tests.support.faults import cut, room_for
 from tests.support.onnx_models import model_of, normal
 
 
@@ -52,6 +54,28 @@ def test_run(strida):
 )
 def test_refusals(strida, line, message):
     assert message in strida.fails(line)
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("m.onnx", "m.onnx both.npz"),
+        ("both.npz", "m.onnx both.npz"),
+        ("more.npy", "m.onnx photo.png more.npy"),
+        ("p.strida", "p.strida photo.png"),
+    ],
+)
+def test_a_cut_model_or_feed(strida, name, line):
+    cut(name)
+    message = strida.fails(f"run {line} -o y.npz")
+    assert name in message and ("cut short" in message or "damaged" in message)
+
+
+@pytest.mark.parametrize("output", ["y.npy", "y.npz"])
+def test_a_full_disk(strida, output):
+    strida.succeeds(line := f"run p.strida photo.png -o {output}")
+    with room_for(os.path.getsize(output) - 1):
+        assert f"cannot write {output}: File too large" in strida.fails(line)
 
 
 def test_profile(strida):

@@ -4,6 +4,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 import numpy as np
@@ -118,7 +119,9 @@ def _write(path: Path, results: dict[str, Array]) -> None:
                 raise FileError(
                     f"it holds one array, but the outputs are {list(results)}; use .npz"
                 )
-            np.save(opened, next(iter(results.values())), allow_pickle=False)
+            # Given a real file, NumPy writes through C's buffers and can overlook a full disk.
+            stream: Any = SimpleNamespace(write=opened.write)
+            np.save(stream, next(iter(results.values())), allow_pickle=False)
             return
         # np.savez takes names as keywords, so it cannot write one such as "file".
         with zipfile.ZipFile(opened, "w") as archive:

@@ -134,6 +134,19 @@ def test_conv_transpose(seed, device):
     )
 
 
+@pytest.mark.parametrize(
+    ("window", "stride", "dilation"), [(3, 2, 1), (4, 2, 1), (2, 3, 1), (3, 1, 2), (2, 2, 3)]
+)
+def test_conv_transpose_carries_a_nan_only_where_its_taps_reach(window, stride, dilation):
+    x, w = normal(1, 4, 6, 6), normal(4, 3, window, window)
+    x[0, 1, 2, 3] = np.nan
+    y = sd.nn.conv_transpose(x, w, stride=stride, dilation=dilation)
+    expected = np.zeros(y.shape, bool)
+    taps = dilation * np.arange(window)
+    expected[..., 2 * stride + taps[:, None], 3 * stride + taps] = True
+    np.testing.assert_array_equal(np.isnan(y), expected)
+
+
 def test_conv_in_other_layouts_and_types():
     w = normal(5, 4, 3, 2)
     expected = functional.conv2d(

@@ -1,21 +1,18 @@
 """Layers with weights."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 from strida.array.dispatch import emit
 from strida.array.tensor import Tensor, as_tensor
-from strida.array.views import flip, permute_dims
+from strida.array.views import permute_dims
 from strida.core import shapes
 from strida.core.errors import ShapeError
 from strida.core.layout import pooled_axes
 from strida.core.pool_config import PoolConfig, as_size, per_axis, sizes
-from strida.core.rounding import ceil_div
 from strida.core.spec import Shape
 from strida.nn.compiling import compiled
+from strida.nn.transposing import transposed
 from strida.ops.convolution import Convolution, check_ranks
-from strida.transforms.recorder import lifted
 
 
 @compiled("x", "w", "bias")
@@ -119,66 +116,3 @@ def conv_transpose(
     return arrangement.back(
         _biased(transposed(x, w, options._replace(padding=tuple(cuts))), bias, 1)
     )
-
-
-def transposed(x: Tensor, w: Tensor, options: Convolution) -> Tensor:
-    """Each phase of the stride is a plain convolution, and their results are interleaved.
-
-    Padding is cut from the result, or where it is negative added as zeros.
-    """
-    strides, rank, groups = options.stride, x.ndim - 2, options.groups
-    if w.shape[0] != x.shape[1] or w.shape[0] % groups:
-        raise ShapeError(
-            f"x {x.shape} in {groups} groups needs weights of I, O / groups, not {w.shape}"
-        )
-    extents = [
-        (size - 1) * gap + 1 for size, gap in zip(w.shape[2:], options.dilation, strict=True)
-    ]
-    phases = _weights_by_phase(lifted(w, x), extents, options)
-    full = tuple((size - 1, size - 1) for size in phases.shape[2:])
-    y = emit("conv", [x, phases], tuple(Convolution((1,) * rank, full, (1,) * rank, groups)))
-
-    # With the channels last, as they lie in memory, the interleaving copies whole rows.
-    batch, _, *coarse = y.shape
-    y = permute_dims(y, (0, *range(2, y.ndim), 1)).reshape(
-        batch, *coarse, groups, *strides, w.shape[1]
-    )
-    pairs = [axis for n in range(rank) for axis in (1 + n, rank + 2 + n)]
-    fine = [size * step for size, step in zip(coarse, strides, strict=True)]
-    y = permute_dims(y, (0, *pairs, rank + 1, y.ndim - 1)).reshape(
-        batch, *fine, groups * w.shape[1]
-    )
-    ends = zip(x.shape[2:], strides, extents, options.padding, strict=True)
-    bounds = [
-        (before, (n - 1) * step + extent - after) for n, step, extent, (before, after) in ends
-    ]
-    return _cropped(permute_dims(y, (0, rank + 1, *range(1, rank + 1))), bounds)
-
-
-def _weights_by_phase(w: Tensor, extents: Sequence[int], options: Convolution) -> Tensor:
-    """Weights of (groups, phases, O), I / groups, spatial."""
-    strides, rank, groups = options.stride, w.ndim - 2, options.groups
-    taps = [ceil_div(extent, step) for extent, step in zip(extents, strides, strict=True)]
-    shape = (*w.shape[:2], *(count * step for count, step in zip(taps, strides, strict=True)))
-    if shape != w.shape:
-        key = (slice(None), slice(None), *map(slice, [0] * rank, extents, options.dilation))
-        w = emit("embed", [w], (shape, "index", (key,)))
-    split = [size for pair in zip(taps, strides, strict=True) for size in pair]
-    w = w.reshape(groups, shape[0] // groups, shape[1], *split)
-    tap_axes, phase_axes = tuple(range(3, w.ndim, 2)), range(4, w.ndim, 2)
-    w = permute_dims(flip(w, axis=tap_axes), (0, *phase_axes, 2, 1, *tap_axes))
-    return w.reshape(groups * math.prod(strides) * shape[1], shape[0] // groups, *taps)
-
-
-def _cropped(y: Tensor, bounds: Sequence[tuple[int, int]]) -> Tensor:
-    """The spatial axes from a start to a stop, which may lie outside them."""
-    if any(start >= stop for start, stop in bounds):
-        raise ShapeError("the padding cuts away the whole result")
-    y = y[(..., *(slice(max(start, 0), max(stop, 0)) for start, stop in bounds))]
-    shape = (*y.shape[:2], *(stop - start for start, stop in bounds))
-    if y.shape == shape:
-        return y
-    starts = [max(-start, 0) for start, _ in bounds]
-    key = [slice(start, start + size) for start, size in zip(starts, y.shape[2:], strict=True)]
-    result: Tensor = emit("embed", [y], (shape, "index", ((slice(None), slice(None), *key),)))
-    return result

@@ -154,13 +154,20 @@ def _phases(axis: Windows) -> Iterator[_Phase]:
 
 
 def _input_gradient(emit: Emit, dy: Any, w: Any, shape: Shape, convolution: Convolution) -> Any:
+    return transposed_by_phase(emit, dy, w, convolution.windows(shape, w.shape), convolution)
+
+
+def transposed_by_phase(
+    emit: Emit, dy: Any, w: Any, axes: Sequence[Windows], convolution: Convolution
+) -> Any:
+    """The transpose of a convolution with these windows, as a plain one for each phase."""
     groups, (outputs, inputs, *window) = convolution.groups, w.shape
-    axes = list(map(_phases, convolution.windows(shape, w.shape)))
+    shape = (dy.shape[0], groups * inputs, *(axis.size for axis in axes))
     w = emit("reshape", [w], ((groups, outputs // groups, inputs, *window),))
     w = emit("permute_dims", [w], ((0, 2, 1, *range(3, w.ndim)),))
     w = emit("reshape", [w], ((groups * inputs, outputs // groups, *window),))
     parts, keys = [], []
-    for phase in itertools.product(*axes):
+    for phase in itertools.product(*map(_phases, axes)):
         cells, taps, used, padding, dilation = zip(*phase, strict=True)
         plain = convolution._replace(stride=(1,) * len(phase), padding=padding, dilation=dilation)
         parts.append(emit("conv", [dy[:, :, *used], w[:, :, *taps]], tuple(plain)))

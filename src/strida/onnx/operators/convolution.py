@@ -5,7 +5,7 @@ from typing import Any
 from strida import nn
 from strida.array.tensor import Tensor
 from strida.core import shapes
-from strida.nn.layers import transposed
+from strida.nn.transposing import transposed
 from strida.onnx.operators.pooling import AUTO_PADS, pad_pairs, window_options
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along

@@ -107,11 +107,15 @@ def pause() -> None:
 
 @contextmanager
 def subnormals_as_zero() -> Iterator[None]:
-    """On x86, where each one can cost a hundred cycles. Other processors keep them."""
-    saved = local_array(INT32.vector(2))
-    builder().add(Node("flush_subnormals", operands=(saved.address,)))
+    """On x86, where each one can cost a hundred cycles. Other processors keep them.
+
+    Both modes are prepared once for the function, so a switch is cheap enough for an inner loop.
+    """
+    usual, flushing = local_array(INT32), local_array(INT32)
+    builder().add_first(Node("prepare_float_modes", operands=(usual.address, flushing.address)))
+    builder().add(Node("set_float_mode", operands=(flushing.address,)))
     yield
-    builder().add(Node("restore_subnormals", operands=(saved.address,)))
+    builder().add(Node("set_float_mode", operands=(usual.address,)))
 
 
 class Variable:

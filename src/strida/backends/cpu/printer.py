@@ -43,8 +43,10 @@ BRANCH_WEIGHTS = {None: "", True: ", !prof !0", False: ", !prof !1"}
 METADATA = """!0 = !{!"branch_weights", i32 1000, i32 1}
 !1 = !{!"branch_weights", i32 1, i32 1000}
 !2 = !{i32 1}"""
-# Without these, LLVM splits 512-bit vectors in two on many of the processors that have them.
 FLUSH_BITS = 0x8040  # Of MXCSR: flush to zero, and denormals are zero.
+# Inexact, underflow and denormal. Raising a flag that a switch of modes has cleared can stall.
+COMMON_FLAGS = 0x32
+# Without these, LLVM splits 512-bit vectors in two on many of the processors that have them.
 ATTRIBUTES = 'nounwind noinline "prefer-vector-width"="512" "min-legal-vector-width"="512"'
 
 
@@ -328,17 +330,16 @@ class _FunctionPrinter:
         else:
             self.intrinsic("aarch64.isb", "void", ("i32", "15"))  # YIELD takes no time at all.
 
-    def _print_flush_subnormals(self, node: Node) -> None:
-        """The operand has room for the old control word, and then the new one."""
+    def _print_prepare_float_modes(self, node: Node) -> None:
+        """Stores two control words: the present one, and one that flushes subnormal numbers."""
         if self.target.is_x86:
-            saved = self.name(node.operands[0])
-            self.intrinsic("x86.sse.stmxcsr", "void", ("ptr", saved))
-            word = self.assign(f"or i32 {self.assign(f'load i32, ptr {saved}')}, {FLUSH_BITS}")
-            new = self.assign(f"getelementptr i32, ptr {saved}, i64 1")
-            self.do(f"store i32 {word}, ptr {new}")
-            self.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", new))
+            usual, flushing = map(self.name, node.operands)
+            self.intrinsic("x86.sse.stmxcsr", "void", ("ptr", usual))
+            word = self.assign(f"load i32, ptr {usual}")
+            for place, bits in ((usual, COMMON_FLAGS), (flushing, COMMON_FLAGS | FLUSH_BITS)):
+                self.do(f"store i32 {self.assign(f'or i32 {word}, {bits}')}, ptr {place}")
 
-    def _print_restore_subnormals(self, node: Node) -> None:
+    def _print_set_float_mode(self, node: Node) -> None:
         if self.target.is_x86:
             self.intrinsic("x86.sse.ldmxcsr", "void", self.argument(node.operands[0]))
 

@@ -11,6 +11,7 @@ from strida.graph.passes.duplicates import merge_duplicates
 from strida.graph.passes.folded_axes import keep_folded_axes
 from strida.graph.passes.normal_cdf import find_normal_cdfs
 from strida.graph.passes.primitives import expand_to_primitives, fold_vector_products
+from strida.graph.passes.subnormals import flush_subnormal_biases
 from strida.graph.passes.transposed_products import swap_transposed_products
 from strida.graph.passes.views import simplify_views
 from strida.graph.printing import as_text
@@ -26,11 +27,15 @@ ALL = (
     simplify_views,
     merge_duplicates,
     remove_dead_code,
+    flush_subnormal_biases,
 )
 
 
-# In a model for other engines, and for `replace_head`, a linear layer should stay one.
-FOR_EXPORT = tuple(each for each in ALL if each is not fold_vector_products)
+# In a model for other engines, and for `replace_head`, a linear layer should stay one, and the
+# weights what they are.
+FOR_EXPORT = tuple(
+    each for each in ALL if each not in (fold_vector_products, flush_subnormal_biases)
+)
 
 
 def run_passes(function: Function, passes: Iterable[Callable[[Function], Function]]) -> Function:

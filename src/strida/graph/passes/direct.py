@@ -1,4 +1,4 @@
-"""Keeps convolutions from Winograd's method, which rounds more, and spreads a NaN."""
+"""Keeps convolutions from Winograd's method, which rounds more than a direct sum."""
 
 from strida.graph.ir import Function
 from strida.ops.convolution import CONVOLUTIONS

@@ -73,8 +73,7 @@ def plan(
 
 
 def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
-    with subnormals_as_zero():
-        _Head(target, form, arguments, chunk).emit()
+    _Head(target, form, arguments, chunk).emit()
 
 
 class _Head:
@@ -100,9 +99,10 @@ class _Head:
         with loop(self.first, self.stop, QUERIES) as first:
             count = minimum(self.stop - first, QUERIES)
             self._score(first, count)
-            with loop(0, count) as row:
-                self.shares[row] = 1 / self._exponentiate(self.scores + row * size("pitch"))
-            self._blend(first, count)
+            with subnormals_as_zero():  # The softmax is an operand of the second product.
+                with loop(0, count) as row:
+                    self.shares[row] = 1 / self._exponentiate(self.scores + row * size("pitch"))
+                self._blend(first, count)
 
     def _start_of(self, operand: int) -> Pointer:
         return self.arguments.buffer(operand, FLOAT32) + self.head.offset(operand)
@@ -131,7 +131,8 @@ class _Head:
                 Runs(self.table + row, 0, 1, 0, size("depth")),
                 self.keys + column * size("depth"),
             )
-            tile.multiply(form, count - row, runs, panel, self.totals, False, constant(0))
+            with subnormals_as_zero():
+                tile.multiply(form, count - row, runs, panel, self.totals, False, constant(0))
             with loop(0, minimum(count - row, form.rows)) as n:
                 line = self.scores + (row + n) * size("pitch")
                 self._store_scores(self.totals + n * form.width, line, first + row + n, column)

@@ -68,8 +68,7 @@ def plan(layer: Layer) -> list[Launch]:
 
 
 def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
-    with subnormals_as_zero():
-        _Chunk(target, form, arguments).emit(chunk)
+    _Chunk(target, form, arguments).emit(chunk)
 
 
 class _Chunk:
@@ -94,7 +93,8 @@ class _Chunk:
                 loop(0, size("channels"), CHANNELS_AT_ONCE) as start,
             ):
                 count = minimum(size("channels") - start, CHANNELS_AT_ONCE)
-                self._sum_strips(sample, d, h, w, start, count)
+                with subnormals_as_zero():
+                    self._sum_strips(sample, d, h, w, start, count)
                 with loop(0, minimum(stop - w, STRIP)) as n:
                     line = self.totals + n * CHANNELS_AT_ONCE
                     self.epilogue.store_line(line, position.moved("w", w + n), start, count, 0)

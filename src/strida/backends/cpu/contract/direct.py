@@ -99,8 +99,7 @@ def _chunks(layer: Layer, form: TileForm, runs: int, choice: Choice) -> tuple[Cu
 
 
 def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
-    with subnormals_as_zero():
-        _Chunk(target, form, arguments, chunk).emit()
+    _Chunk(target, form, arguments, chunk).emit()
 
 
 class _Chunk:
@@ -174,11 +173,13 @@ class _Chunk:
             if self.form.is_listed:
                 part = part._replace(skip=0, offsets=self.offsets + skip)
             done = run * length + skip
+            sliced = weights + done * form.width
             is_whole = (size("runs pieces") == 1) & (size("length pieces") == 1)
             with loop(0, self.count, form.rows) as row:
                 totals, left = self.totals + where(is_whole, 0, row * form.width), self.count - row
                 own, turn = part._replace(table=part.table + row), row // form.rows
-                tile.multiply(form, left, own, weights + done * form.width, totals, done > 0, turn)
+                with subnormals_as_zero():
+                    tile.multiply(form, left, own, sliced, totals, done > 0, turn)
                 with when(done + count * depth == runs * length):
                     self._deliver(totals, row, minimum(left, form.rows), panel * form.width)
 

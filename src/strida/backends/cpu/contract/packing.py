@@ -1,7 +1,8 @@
 """Rearranges weights of O, I, taps into panels, in the order in which a tile reads them.
 
 That order is: group, panel, tap, input channel, and then the panel's output channels. Those past
-a group's last are zeros.
+a group's last are zeros. For Winograd's method the points of the transform stand for the taps, and
+the plain panels follow the transformed ones, for the squares that are summed directly.
 """
 
 import math
@@ -38,13 +39,13 @@ class Form(NamedTuple):
 def plan(w: Strided, groups: int, width: int, winograd_side: int = 0) -> Launch:
     outputs, inputs, *window = w.shape
     taps, panels = math.prod(window), ceil_div(outputs // groups, width)
-    planes = (winograd_side + 2) ** 2 if winograd_side else taps
+    points = (winograd_side + 2) ** 2 if winograd_side else 0
     block = min(max(STAGED_VECTORS // taps, 1), inputs)
     sizes = {"outputs": outputs // groups, "inputs": inputs, "taps": taps, "panels": panels}
     sizes |= {"output stride": w.strides[0], "input stride": w.strides[1]}
-    sizes |= {"planes": planes, "block": block}
+    sizes["block"] = block
     axes = [Axis(size, (stride,)) for size, stride in zip(window, w.strides[2:], strict=True)]
-    nbytes = groups * panels * planes * inputs * width * w.dtype.itemsize
+    nbytes = groups * panels * (points + taps) * inputs * width * w.dtype.itemsize
     form = Form(
         Type.of(w.dtype),
         width,
@@ -73,7 +74,12 @@ class _Panel:
             self.size("inputs") * form.width,
         )
         self.group, self.panel = arguments.divided(chunk, "panels")
-        self.packed = arguments.buffer(1, form.element) + chunk * self.size("planes") * self.pitch
+        points = (form.winograd_side + 2) ** 2 if form.winograd_side else 0
+        packed = arguments.buffer(1, form.element)
+        self.transformed = packed + chunk * points * self.pitch
+        self.plain = (
+            packed + (self.size("panels") * points + chunk * self.size("taps")) * self.pitch
+        )
         self.staged = arguments.scratch.to(form.element)
         self.offsets = (self.staged + self.size("block") * self.size("taps") * self.lanes).to(INT64)
 
@@ -95,7 +101,7 @@ class _Panel:
             )
             with loop(0, count) as channel:
                 taps = self.staged + channel * size("taps") * self.lanes
-                self._store(taps, self.packed + (first + channel) * width + lane)
+                self._store(taps, (first + channel) * width + lane)
 
     def _stage(self, source: Pointer, count: Value, outputs: Value) -> None:
         lanes = self.lanes
@@ -116,13 +122,15 @@ class _Panel:
                 for row in range(rows):
                     (self.staged + lane + n * lanes)[row] = (source + (lane + row) * step)[offset]
 
-    def _store(self, taps: Pointer, destination: Pointer) -> None:
+    def _store(self, taps: Pointer, offset: Value) -> None:
         store = Pointer.store_past_cache if self.form.bypasses_cache else Pointer.store
-        if not self.form.winograd_side:
-            with loop(0, self.size("taps")) as tap:
-                store(destination + tap * self.pitch, (taps + tap * self.lanes).load(self.lanes))
-            return
-        window = [(taps + tap * self.lanes).load(self.lanes) for tap in range(9)]
-        for value in transformed_weights(window, self.form.winograd_side):
-            store(destination, value)
-            destination += self.pitch
+        with loop(0, self.size("taps")) as tap:
+            store(
+                self.plain + offset + tap * self.pitch, (taps + tap * self.lanes).load(self.lanes)
+            )
+        if self.form.winograd_side:
+            window = [(taps + tap * self.lanes).load(self.lanes) for tap in range(9)]
+            destination = self.transformed + offset
+            for value in transformed_weights(window, self.form.winograd_side):
+                store(destination, value)
+                destination += self.pitch

@@ -1,25 +1,26 @@
 """3x3 convolution in up to a quarter of the products. `transforms.py` has the mathematics.
 
 A chunk has some *squares* of results and some panels. It transforms the squares' cells once, and
-for each panel takes one matrix product for each *point* of the transform.
+for each panel takes one matrix product for each *point* of the transform. A square that has an
+outlier under it, or whose results overflow, is then summed directly.
 """
 
 from typing import NamedTuple
 
-from strida.backends.cpu import vectors
 from strida.backends.cpu.contract import packing, tile, transforms
 from strida.backends.cpu.contract.epilogue import Epilogue, EpilogueForm
 from strida.backends.cpu.contract.layer import Layer
+from strida.backends.cpu.contract.outliers import SquarePeaks
+from strida.backends.cpu.contract.squares import TABLE_LANES, Squares, load_points, store_points
 from strida.backends.cpu.contract.tile import Runs, TileForm
 from strida.backends.cpu.target import Target, usable_cores
-from strida.backends.cpu.vectors import Lanes
 from strida.core.rounding import ceil_div
 from strida.kernel.axes import Cut, Position, take_piece
-from strida.kernel.calling import Arguments, Launch
-from strida.kernel.control import loop
-from strida.kernel.memory import Pointer, local_array, subnormals_as_zero
-from strida.kernel.types import ADDRESS, FLOAT32, INT64, UINT64
-from strida.kernel.values import Value, constant, minimum, where
+from strida.kernel.calling import Arguments, Launch, lay_out_scratch
+from strida.kernel.control import loop, when
+from strida.kernel.memory import Variable, subnormals_as_zero
+from strida.kernel.types import FLOAT32, INT64, UINT8
+from strida.kernel.values import Value, any_lane, constant, is_nan, minimum
 
 SIDES = (2, 4)
 FEWEST_CHANNELS = 8
@@ -28,7 +29,6 @@ FEWEST_CHANNELS = 8
 CACHED_CELL_BYTES = 256 * 2**10
 CACHED_WEIGHT_BYTES, MOST_REREAD_BYTES = 640 * 2**10, 4 * 2**20
 FEWEST_SQUARES, FEWEST_SQUARES_FOR_LARGE_WEIGHTS, MOST_SQUARES = 12, 54, 96
-TABLE_LANES = 8
 
 
 class Form(NamedTuple):
@@ -70,13 +70,17 @@ def plan(layer: Layer, side: int) -> list[Launch]:
         layer.inputs, tile.SLICE_BYTES // (form.width * 4), tile.UNROLL
     ).piece
     sizes |= {"pitch": pitch, "cell plane": planes[0], "product plane": planes[1]}
-    launch = Launch(
-        generate,
-        Form(form, epilogue, side, pitch != layer.inputs),
+    scratch = lay_out_scratch(
         sizes,
-        squares.pieces * panels.pieces,
-        (points * sum(planes) + pitch + side * side * form.width) * 4 + (squares.piece + 1) * 8,
+        cells=points * planes[0] * FLOAT32.bytes,
+        products=points * planes[1] * FLOAT32.bytes,
+        results=side * side * form.width * FLOAT32.bytes,
+        zeros=pitch * FLOAT32.bytes,
+        table=(squares.piece + 1) * INT64.bytes,
+        outliers=squares.piece,
     )
+    own = Form(form, epilogue, side, pitch != layer.inputs)
+    launch = Launch(generate, own, sizes, squares.pieces * panels.pieces, scratch)
     return [packing.plan(layer.arrays[1], 1, form.width, side), launch]
 
 
@@ -95,104 +99,58 @@ def _chunks(squares: int, most: int, panels: int, weight_bytes: int) -> tuple[Cu
 
 
 def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
-    with subnormals_as_zero():
-        _Chunk(target, form, arguments, chunk).emit()
-
-
-class Squares:
-    """Finds and loads the cells of a square. Those in the padding are read from `zeros`."""
-
-    def __init__(self, target: Target, arguments: Arguments, side: int, zeros: Pointer) -> None:
-        self.target, self.arguments, self.side, self.zeros = target, arguments, side, zeros
-        self.lanes = target.vector_bits // FLOAT32.bits
-
-    def clear_zeros(self, count: Value) -> None:
-        with loop(0, count, self.lanes) as n:
-            (self.zeros + n).store(constant(0, FLOAT32.vector(self.lanes)))
-
-    def corner(self, square: Value) -> tuple[Value, Value, Value]:
-        """The sample, row and column of a square's first result."""
-        rest, across = self.arguments.divided(square, "across")
-        sample, down = self.arguments.divided(rest, "down")
-        return sample, down * self.side, across * self.side
-
-    def addresses(self, square: Value, origin: Pointer, array: int) -> Pointer:
-        """In rows of TABLE_LANES. Array 0 is x, and any other has the shape of the results."""
-        size, (sample, top, left) = self.arguments.size, self.corner(square)
-        height, width = size("h.outputs"), size("w.outputs")
-        if array == 0:
-            top, left = top - size("h.before"), left - size("w.before")
-            height, width = size("h.size"), size("w.size")
-        addresses = local_array(INT64.vector(TABLE_LANES * TABLE_LANES))
-        columns = constant(range(TABLE_LANES)) + left
-        are_real = columns.to(UINT64) < width.to(UINT64)
-        with loop(0, self.side + 2) as n:
-            row = (
-                origin + sample * size(f"n stride {array}") + (top + n) * size(f"h stride {array}")
-            )
-            real = row.address.to(INT64) + columns * (size(f"w stride {array}") * FLOAT32.bytes)
-            is_real = are_real & ((top + n).to(UINT64) < height.to(UINT64))
-            (addresses + n * TABLE_LANES).store(where(is_real, real, self.zeros.address.to(INT64)))
-        return addresses.to(ADDRESS)
-
-    def load(
-        self, addresses: Pointer, side: int, channel: Value, left: Value | None
-    ) -> list[Value]:
-        """One vector of each cell. `left` counts the channels from here on, if they may run out."""
-        places = [row * TABLE_LANES + n for row in range(side) for n in range(side)]
-        starts = (Pointer(addresses[n], FLOAT32) + channel for n in places)
-        lanes = Lanes(self.lanes, 0, left)
-        return [vectors.load_exactly(self.target, start, constant(1), lanes) for start in starts]
-
-    def transform_cells(
-        self, square: Value, x: Pointer, channels: Value, is_partial: bool, destination: Pointer
-    ) -> None:
-        addresses = self.addresses(square, x, 0)
-        with loop(0, channels, self.lanes) as channel:
-            left, place = channels - channel if is_partial else None, destination + channel
-            cells = self.load(addresses, self.side + 2, channel, left)
-            for value in transforms.transformed_cells(cells, self.side):
-                place.store(value)
-                place += self.arguments.size("cell plane")
+    _Chunk(target, form, arguments, chunk).emit()
 
 
 class _Chunk:
     def __init__(self, target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
-        self.target, self.form, self.arguments, self.size = target, form, arguments, arguments.size
-        self.epilogue, self.points = (
-            Epilogue(target, arguments, form.epilogue),
-            (form.side + 2) ** 2,
-        )
+        self.form, self.arguments, self.size = form, arguments, arguments.size
+        self.epilogue = Epilogue(target, arguments, form.epilogue)
+        self.points = (form.side + 2) ** 2
+        self.x = arguments.buffer(0, FLOAT32)
+        self.weights = arguments.buffer(packing.WEIGHTS, FLOAT32)
         self.first_panel, self.stop_panel, rest = take_piece(arguments, "panels", chunk)
         self.first, stop, _ = take_piece(arguments, "squares", rest)
         self.count = stop - self.first
-        self.cells = arguments.scratch.to(FLOAT32)
-        self.products = self.cells + self.points * self.size("cell plane")
-        self.results = self.products + self.points * self.size("product plane")
-        self.zeros = self.results + form.side**2 * form.tile.width
-        self.table = (self.zeros + self.size("pitch")).to(INT64)
-        self.squares = Squares(target, arguments, form.side, self.zeros)
+        self.cells, self.products, self.results, zeros = (
+            arguments.room(name, FLOAT32) for name in ("cells", "products", "results", "zeros")
+        )
+        self.table = arguments.room("table", INT64)
+        self.has_outlier = arguments.room("outliers", UINT8)
+        self.squares = Squares(target, arguments, form.side, zeros)
 
     def emit(self) -> None:
         self.squares.clear_zeros(self.size("pitch"))
         with loop(0, self.count + 1) as square:  # A tile may take one row too many.
             row = self.cells + minimum(square, self.count - 1) * self.size("pitch")
             self.table[square] = row.address.to(INT64)
-        with loop(0, self.count) as square:
-            x, cells = self.arguments.buffer(0, FLOAT32), self.cells + square * self.size("pitch")
-            self.squares.transform_cells(
-                self.first + square, x, self.size("inputs"), self.form.has_partial_vector, cells
-            )
+        with subnormals_as_zero(), loop(0, self.count) as square:
+            self._transform_cells(square)
         with loop(self.first_panel, self.stop_panel) as panel:
-            self._multiply(panel)
+            with subnormals_as_zero():
+                self._multiply(panel)
             with loop(0, self.count) as square:
-                self._transform_products(square)
+                has_overflowed = self._transform_products(square)
+                with when(has_overflowed | (self.has_outlier[square] != 0), likely=False):
+                    self._sum_directly(square, panel)
                 self._deliver(square, panel * self.form.tile.width)
+
+    def _transform_cells(self, square: Value) -> None:
+        form, number = self.form, self.first + square
+        peaks = SquarePeaks(form.side, form.tile.lanes)
+        place = self.cells + square * self.size("pitch")
+        with self.squares.each_vector_of_cells(
+            number, self.x, self.size("inputs"), form.has_partial_vector
+        ) as (channel, cells):
+            peaks.observe(cells)
+            points = transforms.transformed_cells(cells, form.side)
+            store_points(points, place + channel, self.size("cell plane"))
+        self.has_outlier[square] = peaks.have_outlier(*self.squares.results_left(number)).to(UINT8)
 
     def _multiply(self, panel: Value) -> None:
         size, form = self.size, self.form.tile
         with loop(0, self.points) as point, loop(0, size("inputs"), size("slice")) as done:
-            weights = self.arguments.buffer(packing.WEIGHTS, FLOAT32)
+            weights = self.weights
             weights += ((panel * self.points + point) * size("inputs") + done) * form.width
             skip, depth = (
                 point * size("cell plane") + done,
@@ -203,22 +161,43 @@ class _Chunk:
                 totals = self.products + point * size("product plane") + row * form.width
                 tile.multiply(form, self.count - row, runs, weights, totals, done > 0, turn)
 
-    def _transform_products(self, square: Value) -> None:
+    def _transform_products(self, square: Value) -> Value:
+        """Tells whether a result is not finite, which the direct sum may well be."""
         _, lanes, *_ = form = self.form.tile
+        total = Variable(constant(0, FLOAT32.vector(lanes)))
         with loop(0, form.width, lanes) as column:
-            source, products = self.products + square * form.width + column, []
-            for _ in range(self.points):
-                products.append(source.load(lanes))
-                source += self.size("product plane")
-            for n, value in enumerate(transforms.results_of(products, self.form.side)):
+            source = self.products + square * form.width + column
+            products = load_points(self.points, source, self.size("product plane"), lanes)
+            results = transforms.results_of(products, self.form.side)
+            for n, value in enumerate(results):
                 (self.results + column + n * form.width).store(value)
+            total.set(total.get() + _sum_in_pairs(results))
+        return any_lane(is_nan(total.get() * 0))
+
+    def _sum_directly(self, square: Value, panel: Value) -> None:
+        """Replaces the square's results, a row of them for a row of taps at a time."""
+        size, side, form = self.size, self.form.side, self.form.tile
+        addresses = self.squares.addresses(self.first + square, self.x, 0)
+        plane = size("inputs") * form.width
+        taps = self.weights + (size("panels") * self.points + panel * 9) * plane
+        with subnormals_as_zero(), loop(0, 3) as tap_row, loop(0, side) as h:
+            runs = Runs(addresses + (h + tap_row) * TABLE_LANES, 1, 3, 0, size("inputs"))
+            weights, totals = taps + tap_row * 3 * plane, self.results + h * side * form.width
+            tile.multiply(form, constant(side), runs, weights, totals, tap_row > 0, constant(0))
 
     def _deliver(self, square: Value, column: Value) -> None:
         size, side, width = self.size, self.form.side, self.form.tile.width
         sample, top, left = self.squares.corner(self.first + square)
+        rows, columns = self.squares.results_left(self.first + square)
         count = minimum(size("outputs") - column, width)
-        with loop(0, minimum(size("h.outputs") - top, side)) as h:
+        with loop(0, minimum(rows, side)) as h:
             row = Position(self.arguments).moved("n", sample).moved("h", top + h)
-            with loop(0, minimum(size("w.outputs") - left, side)) as w:
+            with loop(0, minimum(columns, side)) as w:
                 line = self.results + (h * side + w) * width
                 self.epilogue.store_line(line, row.moved("w", left + w), column, count, width)
+
+
+def _sum_in_pairs(values: list[Value]) -> Value:
+    """No addition waits for more than a few others."""
+    half = len(values) // 2
+    return _sum_in_pairs(values[:half]) + _sum_in_pairs(values[half:]) if half else values[0]

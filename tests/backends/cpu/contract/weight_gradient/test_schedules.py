@@ -34,11 +34,11 @@ def test_the_bits_do_not_depend_on_the_threads():
     np.testing.assert_array_equal(*results)
 
 
-@pytest.mark.parametrize(("winograd", "spoiled"), [(True, 9), (False, 4)])
-def test_without_winograd_a_nan_reaches_only_the_taps_that_meet_it(winograd, spoiled):
+@pytest.mark.parametrize("winograd", [True, False])
+def test_a_nan_reaches_only_the_taps_that_meet_it(winograd):
     x, dy = np.ones((2, 4, 64, 32, 32), "f4")
     x[0, 0, 0, 0] = np.nan
     graph = sd.Graph()
     graph.output("dw", weight_gradient(graph.input("x", x.shape), graph.input("dy", dy.shape)))
     dw = graph.compile(winograd=winograd).run({"x": x, "dy": dy})["dw"]
-    assert np.isnan(np.asarray(dw)[0, 0]).sum() == spoiled
+    assert np.isnan(np.asarray(dw)[0, 0]).sum() == 4

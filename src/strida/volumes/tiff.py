@@ -76,7 +76,11 @@ class _Decoded(Store):
     @functools.cached_property
     def opened(self) -> Any:
         file = tifffile.TiffFile(self.path, **self.options)  # type: ignore[arg-type]
-        return from_extra("zarr").open_array(_main_series(file).aszarr(level=0), mode="r")
+        store = _main_series(file).aszarr(level=0)
+        # Zarr 3.5 asks for part of a chunk, which tifffile refuses. Zarr takes a whole one as well.
+        get_whole = store.get
+        store.get = lambda key, prototype, byte_range=None: get_whole(key, prototype)
+        return from_extra("zarr").open_array(store, mode="r")
 
     def _read(self, box: Box) -> Array:
         if box != self.whole:

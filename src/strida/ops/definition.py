@@ -6,6 +6,7 @@ needs, by name:
     f             the operators, as in `f.sum(dy, axis=0)`; an option left out is None
     x, x2, ...    the inputs, and `shape`, `shape2`, ... where their shapes are enough
     y, y2, ...    the results, and `dy`, `dy2`, ... for their gradients
+    used          for each result, whether a gradient reached it; None if that is not known
     axis, ...     the options
 
 It may return a broadcast shape or a wider type, which is summed and cast to fit the input.
@@ -114,7 +115,7 @@ def _gradient(
     attributes: Any,
 ) -> tuple[Any, ...]:
     f = Operators(emit)
-    known = {"f": f, **saved, **dict(zip(options, attributes, strict=True))}
+    known = {"f": f, "used": None, **saved, **dict(zip(options, attributes, strict=True))}
     known |= numbered("shape", [spec.shape for spec in specs])
     gradients: list[Any] = [None] * len(specs)
     wanted = saved.get("wanted")

@@ -9,7 +9,7 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
-from strida.ops.definition import Derivative, Operators, define, result_type, result_types
+from strida.ops.definition import Derivative, Operators, cast, define, result_type, result_types
 from strida.ops.registry import ArrayOperator
 
 
@@ -96,10 +96,19 @@ def _solve_by_matrix(f: Operators, dy: Any, x: Any, y: Any, shape2: Shape) -> An
     return -(right[..., None] * y[..., None, :] if len(shape2) == 1 else right @ y.mT)
 
 
+def _eps(x: Any) -> float:
+    return float(dtypes.float_info(x.dtype).eps)
+
+
 def _det_derivative(f: Operators, dy: Any, x: Any, y: Any) -> Any:
     """The cofactors. A singular matrix has them too, though it has no inverse."""
     eye, det = np.eye(x.shape[-1], dtype=bool), y[..., None, None]
-    is_singular = det == 0
+    # Rounding leaves most singular matrices a tiny determinant, and the terms of the usual
+    # formula's own derivative then cancel. This measure ignores how rows and columns are scaled.
+    sensitivity = abs(x * f.inv(f.where(det == 0, eye, x)).mT)
+    is_near = f.any(sensitivity > _eps(x) ** -0.5, axis=(-2, -1), keepdims=True)
+    is_near = is_near & ~f.any(f.isinf(x), axis=(-2, -1), keepdims=True)  # SVD needs finite input.
+    is_singular = (det == 0) | is_near
     # Each formula gets the identity in place of the matrices that the other one is for.
     usual = det * f.inv(f.where(is_singular, eye, x)).mT
     u, values, vh = f.svd(f.where(is_singular, x, eye), full_matrices=False)
@@ -121,15 +130,40 @@ def _cholesky_derivative(f: Operators, dy: Any, y: Any, upper: bool) -> Any:
     return _symmetric(inverse.mT @ ((lower.mT @ dy) * halved_triangle) @ inverse)
 
 
-def _reciprocal_gaps(f: Operators, values: Any) -> Any:
-    """1 / (v[j] - v[i]), and zero where they are equal."""
-    gaps = values[..., None, :] - values[..., None]
-    return f.where(gaps == 0, 0, 1 / f.where(gaps == 0, 1, gaps))
+def _reciprocal(f: Operators, x: Any) -> Any:
+    """Zero where x is."""
+    return f.where(x == 0, 0, 1 / f.where(x == 0, 1, x))
 
 
-def _eigh_derivative(f: Operators, dy: Any, dy2: Any, y: Any, y2: Any) -> Any:
-    turning = y2 @ (_reciprocal_gaps(f, y) * (y2.mT @ dy2))
-    return _symmetric((y2 * dy[..., None, :] + turning) @ y2.mT)
+def _nan_where(f: Operators, is_undefined: Any, gradient: Any) -> Any:
+    """Makes whole matrices NaN. As a product, it does so for higher derivatives too."""
+    flags = f.any(is_undefined, axis=(-2, -1), keepdims=True)
+    return gradient * cast(f, f.where(flags, np.nan, 1.0), gradient.dtype)
+
+
+def _has_gradient(f: Operators, columns: Any) -> Any:
+    return f.any(columns != 0, axis=-2, keepdims=True)
+
+
+def _is_unresolved(f: Operators, gaps: Any, values: Any, is_read: Any) -> Any:
+    """Whether dividing by a gap between values would give a wrong gradient.
+
+    Rounding parts equal values slightly, and the quotient's relative error is about eps / gap.
+    That does no harm to vectors that nothing reads. At an exact tie a zero gradient does not show
+    that, since a function of the values that is zero there may have multiplied the vectors.
+    """
+    largest = f.max(abs(values), axis=-1, keepdims=True)[..., None]
+    return (gaps == 0) | (is_read & (abs(gaps) <= _eps(values) ** (2 / 3) * largest))
+
+
+def _eigh_derivative(f: Operators, dy: Any, dy2: Any, y: Any, y2: Any, used: Any) -> Any:
+    through_values = y2 * dy[..., None, :]
+    if not y.size or (used and not used[1]):
+        return _symmetric(through_values @ y2.mT)
+    gaps = y[..., None, :] - y[..., None]
+    turning = y2 @ (_reciprocal(f, gaps) * (y2.mT @ dy2))
+    repeats = _is_unresolved(f, gaps, y, _has_gradient(f, dy2)) & ~np.eye(y.shape[-1], dtype=bool)
+    return _nan_where(f, repeats, _symmetric((through_values + turning) @ y2.mT))
 
 
 def _eigvalsh_derivative(f: Operators, dy: Any, x: Any) -> Any:
@@ -142,20 +176,39 @@ def _svdvals_derivative(f: Operators, dy: Any, x: Any) -> Any:
     return (u * dy[..., None, :]) @ vh
 
 
-def _svd_derivative(f: Operators, dy: Any, dy2: Any, dy3: Any, y: Any, y2: Any, y3: Any) -> Any:
-    """The vectors that `full_matrices` adds are arbitrary, and pass no gradient."""
-    rank = y2.shape[-1]
-    u, du, v, dv = y[..., :rank], dy[..., :rank], y3.mT[..., :rank], dy3.mT[..., :rank]
-    across, gaps = y2[..., None, :], _reciprocal_gaps(f, y2 * y2)
+def _svd_derivative(
+    f: Operators, dy: Any, dy2: Any, dy3: Any, y: Any, y2: Any, y3: Any, used: Any
+) -> Any:
+    if y.shape[-2] >= y3.shape[-1]:
+        return _tall_svd_derivative(f, (y, y2, y3.mT), (dy, dy2, dy3.mT), used)
+    return _tall_svd_derivative(f, (y3.mT, y2, y), (dy3.mT, dy2, dy), used and used[::-1]).mT
+
+
+def _tall_svd_derivative(f: Operators, factors: Any, gradients: Any, used: Any) -> Any:
+    """For U, the values and V. The columns that `full_matrices` adds to U are arbitrary."""
+    (u, values, v), (du, dvalues, dv), rank = factors, gradients, factors[1].shape[-1]
+    u, du, du_added = u[..., :rank], du[..., :rank], du[..., rank:]
+    result = u * dvalues[..., None, :]
+    if not values.size or (used and not (used[0] or used[2])):
+        return result @ v.mT
+    across = values[..., None, :]
+    gaps, sums = across - across.mT, across + across.mT
     left, right = u.mT @ du, v.mT @ dv
-    inner = gaps * ((left - left.mT) * across + across.mT * (right - right.mT))
-    inverse = f.where(across == 0, 0, 1 / f.where(across == 0, 1, across))
-    result = (u @ inner + u * dy2[..., None, :] + (du - u @ left) * inverse) @ v.mT
-    return result + (u * inverse) @ (dv - v @ right).mT
+    both, opposed = left + right, left - right
+    inner = (both - both.mT) * _reciprocal(f, gaps) + (opposed - opposed.mT) * _reciprocal(f, sums)
+    result = result + u @ inner * 0.5
+    is_read = _has_gradient(f, du) | _has_gradient(f, dv)
+    repeats = _is_unresolved(f, gaps, values, is_read) & ~np.eye(rank, dtype=bool)
+    if u.shape[-2] > rank and (not used or used[0]):
+        # U can also turn out of its own span, where the singular values are all zero.
+        result = result + (du - u @ left) * _reciprocal(f, across)
+        repeats = repeats | _is_unresolved(f, across, values, _has_gradient(f, du))
+        result = _nan_where(f, du_added != 0, result)
+    return _nan_where(f, repeats, result @ v.mT)
 
 
 def _qr_derivative(f: Operators, dy: Any, dy2: Any, x: Any, y: Any, y2: Any) -> Any:
-    """The columns that mode="complete" adds are arbitrary, and pass no gradient."""
+    """The columns that mode="complete" adds are arbitrary, so a gradient through them is NaN."""
     rank = min(x.shape[-2:])
     q, dq, r, dr = y[..., :rank], dy[..., :rank], y2[..., :rank, :], dy2[..., :rank, :]
     # A wide matrix is a square one with further columns, which Q merely turns.
@@ -163,7 +216,7 @@ def _qr_derivative(f: Operators, dy: Any, dy2: Any, x: Any, y: Any, y2: Any) -> 
     inner = r[..., :rank] @ dr[..., :rank].mT - dq.mT @ q
     mirrored = f.where(np.tri(rank, dtype=bool), inner, inner.mT)
     square = f.solve(r[..., :rank], (dq + q @ mirrored).mT).mT
-    return f.concat(square, q @ dr[..., rank:], axis=-1)
+    return _nan_where(f, dy[..., rank:] != 0, f.concat(square, q @ dr[..., rank:], axis=-1))
 
 
 def _pinv_derivative(dy: Any, x: Any, y: Any) -> Any:

@@ -184,9 +184,8 @@ def _input_gradients(entry: Entry, given: Sequence[Tensor | None]) -> Sequence[A
     device = next(dy._peer_device for dy in given if dy is not None)
     pairs = zip(given, entry.results, strict=True)
     incoming = [_zeros(spec, device) if dy is None else dy for dy, (_, spec) in pairs]
-    return operator.gradient(
-        emit, entry.saved | numbered("dy", incoming), entry.specs, entry.attributes
-    )
+    known = entry.saved | numbered("dy", incoming) | {"used": [dy is not None for dy in given]}
+    return operator.gradient(emit, known, entry.specs, entry.attributes)
 
 
 def _zeros(spec: Spec, device: Device) -> Tensor:

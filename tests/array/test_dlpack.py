@@ -1,3 +1,5 @@
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -107,3 +109,36 @@ def test_a_pending_conjugation_is_applied():
 def test_a_reversed_view_is_kept_from_pytorch():
     with pytest.raises(sd.ExchangeError, match="negative strides"):
         torch.from_dlpack(sd.arange(4)[::-1])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    ],
+)
+def test_an_augmented_assignment_writes_into_pytorchs_tensor(name):
+    assign, dtype = getattr(operator, f"i{name}"), "f8" if name == "truediv" else "i8"
+    memory, operand = np.array([12, 7], dtype), np.array([2, 3], dtype)[::-1]
+    expected, t = assign(memory.copy(), operand), torch.from_numpy(memory)
+    assert assign(t, sd.asarray(operand)) is t
+    assert memory.tolist() == expected.tolist()
+
+
+def test_pytorch_leaves_other_operators_to_strida():
+    t = torch.ones(2)
+    assert isinstance(t + sd.ones(2), sd.Tensor)
+    assert torch.zeros(sd.asarray(3)).shape == (3,)
+    with pytest.raises(sd.ArgumentError, match="traced value into a PyTorch tensor"):
+        sd.jit(lambda x: operator.iadd(t, x))(np.ones(2))

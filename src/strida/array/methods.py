@@ -123,6 +123,7 @@ def _members() -> dict[str, Any]:
         "__array_function__": protocols.array_function,
         "__array_namespace__": protocols.array_namespace,
         "__array_ufunc__": protocols.array_ufunc,
+        "__torch_function__": classmethod(protocols.torch_function),
         "__copy__": lambda x: types.astype(x, x.dtype),
         "__deepcopy__": lambda x, memo: types.astype(x, x.dtype),
         "__reduce__": protocols.reduce_for_pickle,

@@ -14,11 +14,16 @@ from strida.array.stored import Stored
 from strida.array.symbolic import any_symbolic
 from strida.array.tensor import Tensor, wrap
 from strida.core import dtypes, shapes
-from strida.core.errors import NUMPY_ERRORS, name_culprit, translated
+from strida.core.errors import NUMPY_ERRORS, ArgumentError, name_culprit, translated
 from strida.ops.elementwise import OPERATORS
 from strida.ops.products import MATMUL
 
 OPERATORS_BY_UFUNC = {op.function: op for op in OPERATORS.values()} | {np.matmul: MATMUL}
+# What PyTorch calls for its augmented assignments.
+TORCH_IN_PLACE = frozenset([
+    "add_", "sub_", "mul_", "div_", "floor_divide_", "remainder_", "pow_", "__iand__", "__ior__",
+    "__ixor__", "__ilshift__", "__irshift__", "__idiv__",
+])  # fmt: skip
 
 
 def array_namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
@@ -67,6 +72,20 @@ def array_function(x: Tensor, function: Any, types: Any, arguments: Any, options
     # Past the dispatch, or a tensor inside some other container would lead back here.
     direct = getattr(function, "_implementation", function)
     return direct(*_unwrapped(arguments), **_unwrapped(options))
+
+
+def torch_function(
+    cls: type, function: Any, types: Any, arguments: Any = (), options: Any = None
+) -> Any:
+    """Lets `t += x` write into PyTorch's tensor t. Python would otherwise bind t to `t + x`."""
+    torch, name = sys.modules["torch"], function.__name__
+    if name in TORCH_IN_PLACE and not isinstance(arguments[0], Tensor):
+        if any_symbolic(arguments):  # PyTorch would swallow a TracingError, which is a TypeError.
+            raise ArgumentError("cannot write a traced value into a PyTorch tensor; use t = t + x")
+        # A copy has no negative strides, and does not overlap the target.
+        arguments = [torch.from_dlpack(x.copy()) if isinstance(x, Tensor) else x for x in arguments]
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*arguments, **(options or {}))
 
 
 def reduce_for_pickle(x: Tensor) -> tuple[Any, ...]:

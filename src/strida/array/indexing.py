@@ -7,10 +7,11 @@ import numpy as np
 from strida.array.eager import composite, compute, compute_all
 from strida.array.memory import is_view_of
 from strida.array.symbolic import Symbolic
-from strida.array.tensor import Tensor, as_tensor, wrap
+from strida.array.tensor import Tensor, as_tensor, read, wrap
 from strida.array.views import moveaxis
 from strida.core import shapes
 from strida.core.errors import NUMPY_ERRORS, ArgumentError, BoundsError, ShapeError
+from strida.core.masks import refuse_masked
 from strida.core.spec import Shape
 from strida.ops.arranging import COPY
 from strida.ops.indexing import GATHER, place_of_indices
@@ -20,6 +21,7 @@ from strida.ops.views import INDEX
 __all__ = ["take", "take_along_axis"]
 
 WHOLE = slice(None)
+PLAIN_ENTRIES = frozenset({slice, type(None), type(...), np.ndarray, *np.ScalarType})
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
@@ -35,12 +37,18 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 
 
 def numpy_key(key: Any) -> Any:
+    if type(key) in PLAIN_ENTRIES:
+        return key
     if type(key) is tuple:
         for entry in key:
-            if type(entry) is Tensor:
+            if type(entry) not in PLAIN_ENTRIES:
                 return tuple(map(numpy_key, key))
-    if type(key) is not Tensor:
         return key
+    if type(key) is not Tensor:
+        refuse_masked(key)
+        # An array that has yet to be computed or read may turn out to be masked.
+        is_lazy = hasattr(key, "__array__") and not hasattr(key, "__array_interface__")
+        return read(key) if is_lazy and not hasattr(key, "__dlpack__") else key
     # A single integer, as argmax gives, selects a view.
     return key._array if key._array.ndim else key._array[()]
 

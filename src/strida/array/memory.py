@@ -6,7 +6,8 @@ import numpy as np
 
 from strida.array import dlpack
 from strida.core.dtypes import Array, DType
-from strida.core.errors import DTypeError, ShapeError, StridaError
+from strida.core.errors import ShapeError, StridaError
+from strida.core.masks import refuse_masked
 from strida.core.spec import Shape, Spec, Strided
 
 # Deciding whether two strided arrays share a byte is NP-hard; past this effort, assume they do.
@@ -15,21 +16,20 @@ OVERLAP_EFFORT = 100_000
 
 def borrow(value: Any) -> Array:
     """An array, DLPack object or buffer without a copy, or a new array of numbers or lists."""
-    if isinstance(value, np.ndarray):
-        if hasattr(value, "mask"):
-            raise DTypeError(
-                "a masked array would lose its mask; pass x.filled(value), and pool it with "
-                "nodata=value"
-            )
-        return np.asarray(value)
-    if hasattr(value, "__dlpack__"):
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         return dlpack.borrow(value)
+    refuse_masked(value)
+    if hasattr(type(value), "numblocks"):  # Dask's own conversion drops its chunks' masks.
+        value = value.compute()
     try:
-        return np.asarray(memoryview(value) if isinstance(value, bytes) else value)
+        array = np.asanyarray(memoryview(value) if isinstance(value, bytes) else value)
     except StridaError:
         raise
     except ValueError as error:
         raise ShapeError(f"cannot make an array of this {type(value).__name__}: {error}") from None
+    if type(array) is not np.ndarray:
+        refuse_masked(array)
+    return np.asarray(array)
 
 
 def overlap(a: Array, b: Array) -> bool:

@@ -7,8 +7,9 @@ import numpy as np
 from strida.array import memory
 from strida.array.tensor import as_array
 from strida.core import dtypes
-from strida.core.dtypes import Array, DType
+from strida.core.dtypes import PYTHON_NUMBERS, Array, DType
 from strida.core.errors import DTypeError, StridaError
+from strida.core.masks import refuse_masked
 
 
 def from_python(numbers: Any, dtype: DType | None) -> Array:
@@ -17,6 +18,8 @@ def from_python(numbers: Any, dtype: DType | None) -> Array:
         raise DTypeError(f"{numbers} is too large for any integer type")
     if dtype is None:
         return as_array(numbers)
+    if type(numbers) not in PYTHON_NUMBERS:
+        refuse_masked(numbers)
     try:
         array = np.asarray(numbers, dtype)
     except StridaError:

@@ -13,6 +13,7 @@ import numpy as np
 from strida.chunked.jobs import Box, Job, Span, key_of, shape_of
 from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
+from strida.core.masks import refuse_masked
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Spec
 
@@ -26,6 +27,7 @@ def is_lazy(value: Any) -> bool:
 
 
 def spec_of(x: Any) -> Spec:
+    refuse_masked(x)
     if any(map(math.isnan, x.shape)):
         raise ShapeError(
             "the Dask array's chunk sizes are unknown; call compute_chunk_sizes() on it"
@@ -56,6 +58,7 @@ def run_lazily(job: Job, inputs: Sequence[Any], lead: Any) -> list[Any]:
 
 
 def _block(job: Job, spans: Sequence[Box], *blocks: Array, block_id: Any = None) -> Any:
+    refuse_masked(blocks)  # A Dask array need not know that its chunks are masked.
     results = job.compute(tuple(each[n] for each, n in zip(spans, block_id, strict=True)), *blocks)
     return results[0] if len(results) == 1 else results
 
@@ -140,6 +143,7 @@ def _cut(key: tuple[slice, ...], block: Array) -> Array:
 
 
 def _assembled(axes: list[list[_Part]], are_cut: bool, *pieces: Array) -> Array:
+    refuse_masked(pieces)
     every = list(itertools.product(*axes))
     if not are_cut:
         pieces = tuple(

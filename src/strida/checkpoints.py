@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import os
+import weakref
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +25,28 @@ VERSION_KEY, TREE_KEY = "strida.version", "strida.tree"
 PLAIN = (bool, int, float, str, type(None))
 SEQUENCES = {"list": list, "tuple": tuple}
 MOST_LISTED_FAULTS = 5
+
+
+class _OtherKeys(NamedTuple):
+    aliases: dict[Any, Any]  # For a key that the file may have, the keys that it stands for.
+    optional: set[Any]  # Keys that are kept if the file has them.
+
+
+_other_keys: dict[int, _OtherKeys] = {}  # By the id of a live tensor.
+
+
+def accept_other_keys(
+    tensors: Iterable[Tensor], aliases: Mapping[str, Collection[str]], optional: Collection[str]
+) -> None:
+    """Let a `like` that holds any of these tensors fit a file with such keys in its dicts.
+
+    An ONNX model takes its weights under more names than its `params` has. The note is attached to
+    the tensors since the dict is a plain one, which users copy and filter.
+    """
+    keys = _OtherKeys(dict(aliases), set(optional))
+    for tensor in tensors if aliases or optional else ():
+        _other_keys[id(tensor)] = keys
+        weakref.finalize(tensor, _other_keys.pop, id(tensor), None)
 
 
 def save_checkpoint(path: str | os.PathLike[str], tree: Any) -> None:
@@ -131,7 +155,7 @@ def _children(tree: Any) -> dict[Any, Any]:
     return tree if isinstance(tree, dict) else {}
 
 
-def _shaped_like(tree: Any, like: Any, path: str, faults: list[str]) -> Any:
+def _shaped_like(tree: Any, like: Any, path: str, other: _OtherKeys, faults: list[str]) -> Any:
     """A part of `like` that has no arrays, such as a list of losses, asks for nothing."""
     if not any(map(trees.is_array, trees.flatten(like)[0])):
         return tree
@@ -141,19 +165,45 @@ def _shaped_like(tree: Any, like: Any, path: str, faults: list[str]) -> Any:
             return like
         return asarray(tree, device=like.device) if isinstance(like, Tensor) else tree
     found, wanted = _children(tree), _children(like)
+    if isinstance(like, dict):
+        found, wanted = _reconciled(found, wanted, other)
     faults += [f"it lacks {path}[{key!r}]" for key in wanted if key not in found]
     faults += [f"it also has {path}[{key!r}]" for key in found if key not in wanted]
     parts = [
-        _shaped_like(found.get(key, part), part, f"{path}[{key!r}]", faults)
+        _shaped_like(found.get(key, part), part, f"{path}[{key!r}]", other, faults)
         for key, part in wanted.items()
     ]
     keys = None if isinstance(like, tuple | list) else tuple(wanted)
     return trees.unflatten((type(like), keys, (None,) * len(parts)), parts)
 
 
+def _reconciled(
+    found: dict[Any, Any], wanted: dict[Any, Any], other: _OtherKeys
+) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """What the file has with its aliases resolved, and what is wanted with what may be added."""
+    aliases = [key for key in found if key in other.aliases and key not in wanted]
+    resolved = {name: found[key] for key in aliases for name in other.aliases[key]}
+    found = {key: part for key, part in found.items() if key not in aliases} | resolved
+    kept = {
+        key: part
+        for key, part in found.items()
+        if key not in wanted and (key in other.optional or key in resolved)
+    }
+    return found, wanted | kept
+
+
+def _other_keys_of(like: Any) -> _OtherKeys:
+    noted = (_other_keys.get(id(leaf)) for leaf in trees.flatten(like)[0])
+    merged = _OtherKeys({}, set())
+    for keys in {id(keys): keys for keys in noted if keys}.values():
+        merged.aliases.update(keys.aliases)
+        merged.optional.update(keys.optional)
+    return merged
+
+
 def _fitted(tree: Any, like: Any) -> Any:
     faults: list[str] = []
-    result = _shaped_like(tree, like, "tree", faults)
+    result = _shaped_like(tree, like, "tree", _other_keys_of(like), faults)
     if faults:
         more = len(faults) - MOST_LISTED_FAULTS
         listed = "; ".join(faults[:MOST_LISTED_FAULTS]) + (f"; and {more} more" if more > 0 else "")

@@ -198,3 +198,32 @@ def test_an_operator_with_no_gradient_is_named(body):
     model = sd.onnx.load(written("(float[2] x) => (float[] y) <float s = {0.1}>", body))
     with pytest.raises(sd.TracingError, match=r"(QuantizeLinear|Unique) node .*no gradient"):
         sd.grad(lambda x: sd.sum(model.apply({}, {"x": x})[0]))(np.float32([1, 2]))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose<perm = [1, 0, 2]>(x) y = Reshape(t, shape)",
+        "y = Gather(x, first)",
+        "m = ReduceMean<axes = [0]>(x) y = Add(x, m)",
+    ],
+)
+def test_any_batch_refuses_a_model_that_would_mix_samples(body):
+    constants = "<int64[3] shape = {1, 4, 3}, int64 first = {0}>"
+    with pytest.raises(sd.ModelError, match="any_batch does not suit"):
+        sd.onnx.load(
+            written(f"(float[1, 4, 3] x) => (float[] y) {constants}", body), any_batch=True
+        )
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ("y = Transpose<perm = [1, 0, 2]>(x)", (4, 5, 3)),
+        ("y = ReduceSum<keepdims = 0>(x)", ()),
+        ("y = RandomUniformLike(x)", (5, 4, 3)),
+    ],
+)
+def test_any_batch_accepts_outputs_that_are_not_one_row_for_each_sample(body, shape):
+    model = sd.onnx.load(written("(float[1, 4, 3] x) => (float[] y)", body), any_batch=True)
+    assert model.apply({}, {"x": np.ones((5, 4, 3), "f4")})[0].shape == shape

@@ -1,5 +1,8 @@
 """Small ONNX models from text, and their comparison with ONNX Runtime."""
 
+import io
+import warnings
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -46,3 +49,18 @@ def assert_agrees(model, *feeds, device=None):
     session = sd.onnx.InferenceSession(model, device=device)
     for arrays in feeds:
         assert_close(fed(session, arrays), in_onnxruntime(model, *arrays), 1e-4, 1e-5)
+
+
+def from_pytorch(network, x):
+    """As the TorchScript exporter writes it."""
+    import torch
+
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            network.eval(),
+            (torch.tensor(x),),
+            file := io.BytesIO(),
+            dynamo=False,
+            input_names=["x"],
+        )
+    return onnx.load_from_string(file.getvalue())

@@ -181,7 +181,7 @@ def inspect(model: ModelPath) -> None:
     if _is_program(model):
         _inspect_program(file.read(model))
         return
-    graph, metadata, opsets, missing, _ = described(model)
+    graph, metadata, opsets, missing, *_ = described(model)
     versions = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in opsets.items())
     print_line(
         f"ONNX model by {metadata.producer_name or 'an unnamed producer'}; opsets: {versions}"

@@ -94,6 +94,7 @@ class Description(NamedTuple):
     opsets: dict[str, int]
     missing: list[str]  # The operators, attributes and types that it needs and strida lacks.
     skeleton: bytes  # See skeleton.py.
+    ties: dict[str, str]  # For a constant that is one weight with another, that other's name.
 
 
 def refuse(missing: list[str]) -> None:

@@ -1,7 +1,7 @@
 """Changes to a parsed skeleton and its constants: a new last layer, and an open batch size."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from strida.core.dtypes import Array
 from strida.core.errors import ModelError
 from strida.nn.randomness import kaiming_uniform
-from strida.onnx import skeleton
+from strida.onnx import sharing, skeleton
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 LINEAR = (*CONVOLUTIONS, "Gemm", "MatMul")
@@ -48,19 +48,22 @@ class Editor:
         self.model, self.graph, self.constants = model, model.graph, constants
         self.producers = {name: node for node in self.graph.node for name in node.output}
 
-    def content(self) -> bytes:
+    def content(self, ties: Mapping[str, str]) -> bytes:
         del self.graph.value_info[:]  # Its shapes are out of date.
+        skeleton.tie(self.graph, self.constants, ties)
         skeleton.cut(self.graph, [y.name for y in self.graph.output], keeps_inputs=True)
         return skeleton.filled(self.model, self.constants)
 
     def _set_input(self, node: Any, position: int, value: Array) -> None:
-        """It keeps its name, unless another node shares it."""
+        """It keeps its name, unless another node shares it, or did so in the file."""
         name = node.input[position]
+        source = sharing.source_of(name)
         if (
-            name not in self.constants
+            source
+            or name not in self.constants
             or sum(name in skeleton.reads(n) for n in self.graph.node) > 1
         ):
-            fresh = (f"{node.input[position]}_{n}" for n in itertools.count(1))
+            fresh = (f"{source or name}_{n}" for n in itertools.count(1))
             name = next(
                 each for each in fresh if each not in self.constants and each not in self.producers
             )
@@ -133,12 +136,13 @@ class Editor:
                 f"load(..., outputs=[{node.input[0]!r}]); if it has no head, add one around `apply`"
             )
 
-    def open_batch(self) -> None:
+    def open_batch(self) -> int:
+        """Returns the size that the batch had, or 0 if it was open."""
         inputs = [x for x in self.graph.input if x.name not in self.constants]
         firsts = [dim for x in inputs for dim in x.type.tensor_type.shape.dim[:1]]
         batch = firsts[0].dim_value if firsts else 0
         if batch <= 0:
-            return
+            return 0
         batched = {x.name for x in inputs}
         for node in self._downstream(batched):
             shape = self._constant(node.input[-1]) if node.op_type == "Reshape" else None
@@ -152,3 +156,4 @@ class Editor:
         ):
             if dim.dim_value == batch:
                 dim.dim_param = "batch"
+        return int(batch)

@@ -3,7 +3,8 @@
 import copy
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,28 +15,23 @@ from strida.array.devices import CPU, as_device
 from strida.array.on_device import common_device
 from strida.array.symbolic import Symbolic
 from strida.array.tensor import Tensor, as_tensor
-from strida.core import dtypes
+from strida.checkpoints import accept_other_keys
 from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ModelError, ShapeError, blame
 from strida.core.files import saving
 from strida.core.pool_config import as_size
 from strida.graph.profile import Profile
-from strida.onnx import reading, skeleton
-from strida.onnx.description import Description, Graph, ModelMetadata, NodeArg, refuse
+from strida.onnx import batches, exporters, reading, sharing, skeleton
+from strida.onnx.description import Description, ModelMetadata, NodeArg, refuse
 from strida.onnx.editing import Editor
 from strida.onnx.feeds import checked_feeds
 from strida.onnx.profiling import Profiler
+from strida.onnx.roles import Roles
 from strida.onnx.runner import UNWATCHED, Runner, Values, Watcher
 from strida.transforms import trees
 
 REMEMBERED_RUNNERS = 8
-# The inputs of an operator from this position on are settings or statistics, not weights.
-FIRST_SETTING = {
-    "BatchNormalization": 3, "Clip": 1, "DequantizeLinear": 0, "Dropout": 1, "NonMaxSuppression": 0,
-    "OneHot": 0, "Pad": 1, "Pow": 1, "QLinearConv": 0, "QLinearMatMul": 0, "QuantizeLinear": 1,
-    "Range": 0, "Resize": 1, "Upsample": 1, "GRU": 4, "LSTM": 4, "RNN": 4,
-}  # fmt: skip
 
 
 def described(source: Any, outputs: Sequence[str] | None = None) -> Description:
@@ -81,8 +77,24 @@ class Model:
     @functools.cached_property
     def params(self) -> dict[str, Tensor]:
         """The weights by name, copied at first use. `apply` sees changes only when given them."""
-        weights, constants = set(_weights_read(self._graph)), self._graph.constants
-        return {name: asarray(w, copy=True) for name, w in constants.items() if name in weights}
+        attributes = exporters.Attributes(reading.parse(self._description.skeleton))
+        roles, ties = Roles(self._graph, attributes), self._description.ties
+        names: dict[str, str] = {}
+        for name in roles.weights:  # Of tied weights, the first stands for all.
+            names.setdefault(ties.get(name, name), name)
+        params = {name: asarray(self._graph.constants[name], copy=True) for name in names.values()}
+        others = roles.fixed.union(roles.weights, *self._copies.values()).difference(params)
+        accept_other_keys(params.values(), self._copies, others)
+        return params
+
+    @functools.cached_property
+    def _copies(self) -> dict[str, list[str]]:
+        """For each initializer that was split, the constants that took its place."""
+        copies = defaultdict(list)
+        for name in self._graph.constants:
+            if (source := sharing.source_of(name)) and source not in self._graph.names:
+                copies[source].append(name)
+        return dict(copies)
 
     def apply(self, params: Mapping[str, Any], feeds: Mapping[str, Any]) -> list[Any]:
         """The outputs. Weights that `params` leaves out are the ones that were loaded."""
@@ -113,14 +125,15 @@ class Model:
             constants = self._constants_with(self.params if params is None else params)
             model = reading.parse(self._description.skeleton)
             for name in constants.keys() - skeleton.weight_names(model.graph):
-                if constants[name].tobytes() != self._graph.constants[name].tobytes():
+                if not skeleton.are_equal(constants[name], self._graph.constants[name]):
                     raise ModelError(f"{name!r} lies in a function, so leave it out of training")
+            skeleton.tie(model.graph, constants, self._description.ties)
             content = skeleton.filled(model, constants)
             with saving(path) as file:
                 file.write(content)
 
     def _edited(self, editor: Editor, advice: str) -> "Model":
-        model = Model(described(editor.content()), self._tune)
+        model = Model(described(editor.content(self._description.ties)), self._tune)
         model._advice = advice
         return model
 
@@ -144,7 +157,18 @@ class Model:
             raise DTypeError(
                 f"params must be a dict of weights, or {{}} for none, not {params!r:.40}"
             )
-        return {name: self._checked_weight(name, w) for name, w in params.items()}
+        given = {name: w for name, w in params.items() if name not in self._copies}
+        for source in params.keys() & self._copies.keys():
+            given |= dict.fromkeys(self._copies[source], params[source])
+        weights = {name: self._checked_weight(name, w) for name, w in given.items()}
+        return self._tied_to(weights) | weights
+
+    def _tied_to(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The constants that are one weight with any of these, with its value."""
+        ties = self._description.ties
+        values = {ties.get(name, name): w for name, w in reversed(list(weights.items()))}
+        names = (name for name in (*ties, *ties.values()) if name in self._graph.constants)
+        return {name: values[key] for name in names if (key := ties.get(name, name)) in values}
 
     def _checked_weight(self, name: str, value: Any) -> Tensor:
         if name not in self._graph.constants:
@@ -182,21 +206,6 @@ def _own(result: Any) -> Any:
     return result.copy() if type(result) is Tensor and not result._array.flags.writeable else result
 
 
-def _weights_read(graph: Graph, outer: Graph | None = None) -> Iterator[str]:
-    """Single numbers are left out, as exporters write their formulas' constants that way."""
-    constants = (outer or graph).constants
-    for node in graph.nodes:
-        for name in node.inputs[: FIRST_SETTING.get(node.op)]:
-            if (
-                name in constants
-                and constants[name].ndim
-                and dtypes.is_float(constants[name].dtype)
-            ):
-                yield name
-        for subgraph in node.subgraphs.values():
-            yield from _weights_read(subgraph, outer or graph)
-
-
 def load(
     path_or_bytes: Any,
     *,
@@ -213,5 +222,10 @@ def load(
     if not any_batch:
         return model
     editor = model._editor()
-    editor.open_batch()
-    return model._edited(editor, ". any_batch may not suit it; export it with an open batch axis")
+    batch = editor.open_batch()
+    opened = model._edited(editor, f". any_batch may not suit it; {batches.ADVICE}")
+    if batch:
+        # Models of their own, so that the check is not tuned and leaves no plans behind.
+        runs = (functools.partial(Model(each._description).apply, {}) for each in (model, opened))
+        batches.check_opened(model.inputs, batch, *runs)
+    return opened

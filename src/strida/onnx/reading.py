@@ -15,7 +15,7 @@ from strida.core.errors import MALFORMED, ModelError, StridaError
 from strida.core.onnx_types import CODES, NAMES
 from strida.core.spec import Spec
 from strida.graph.frozen import freeze
-from strida.onnx import operators, skeleton, tensors
+from strida.onnx import operators, sharing, skeleton, tensors
 from strida.onnx.description import (
     TYPE_ATTRIBUTES,
     Description,
@@ -53,14 +53,17 @@ def describe(model: Any, path: Path | None, outputs: Sequence[str] | None = None
         raise ModelError(f"it has opset {opsets['']}, and the newest known is {NEWEST_OPSET}")
     try:
         check_size(model, reader.function_of)
+        copies = sharing.split_merged(model.graph, reader.array)
         graph = reader.graph(model.graph, _Scope(opsets, {}, {}))
+        untied, ties = sharing.untie(model, graph.constants)
     except StridaError:
         raise
     except MALFORMED as error:  # Protobuf gives a name that is not UTF-8 as bytes, for one.
         raise ModelError(
             f"it is damaged: a name is not text, or a value is of the wrong kind ({error})"
         ) from error
-    graph.constants |= (untied := skeleton.untie(model.graph, graph.constants))
+    _add_copies(model.graph, graph, copies)
+    graph.constants |= untied
     graph.nodes = [node for node in graph.nodes if untied.keys().isdisjoint(node.outputs)]
     if graph.captures:
         raise ModelError(f"nothing in it makes the values {list(graph.captures)}, which it reads")
@@ -71,9 +74,20 @@ def describe(model: Any, path: Path | None, outputs: Sequence[str] | None = None
     texts = model.producer_name, model.graph.name, model.domain, model.doc_string
     metadata = ModelMetadata(*texts, model.graph.doc_string, model.model_version, properties)
     missing = reader.missing(graph)
-    return Description(
-        graph, metadata, opsets, missing, b"" if missing else skeleton.stripped(model, path)
-    )
+    stripped = b"" if missing else skeleton.stripped(model, path)
+    return Description(graph, metadata, opsets, missing, stripped, ties)
+
+
+def _add_copies(proto: Any, graph: Graph, sources: Mapping[str, str]) -> None:
+    """Copies share their source's memory, and take its place."""
+    for copy, source in sources.items():
+        graph.constants[copy] = graph.constants[source]
+        proto.initializer.add(name=copy)
+    replaced = set(sources.values())
+    for name in replaced:
+        del graph.constants[name]
+    for items in (proto.initializer, proto.value_info):
+        skeleton.keep_only(items, lambda item: item.name not in replaced)
 
 
 def expansion(node: Node, inputs: Sequence[Spec | None]) -> Graph:
@@ -141,7 +155,7 @@ class _Reader:
             [tensors.declared(info, scope.name(info.name)) for info in infos]
             for infos in (proto.input, proto.output)
         )
-        constants = {scope.name(tensor.name): self._array(tensor) for tensor in proto.initializer}
+        constants = {scope.name(tensor.name): self.array(tensor) for tensor in proto.initializer}
         for sparse in proto.sparse_initializer:
             constants[scope.name(sparse.values.name)] = tensors.dense_array_of(sparse, self.path)
         graph = Graph(inputs, outputs, [], constants)
@@ -155,7 +169,7 @@ class _Reader:
             self.missing_types.add(tensors.type_name(code))
         return code in NAMES
 
-    def _array(self, tensor: Any) -> Array:
+    def array(self, tensor: Any) -> Array:
         is_usable = self._has_type(tensor.data_type)
         return tensors.array_of(tensor, self.path) if is_usable else np.empty(0)
 
@@ -206,7 +220,7 @@ class _Reader:
             case messages.AttributeProto.GRAPH:
                 return self.graph(attribute.g, scope)
             case messages.AttributeProto.TENSOR:
-                return self._array(attribute.t)
+                return self.array(attribute.t)
             case messages.AttributeProto.SPARSE_TENSOR:
                 return tensors.dense_array_of(attribute.sparse_tensor, self.path)
             case messages.AttributeProto.STRING:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from strida.core import dtypes
 from strida.core.dtypes import Array
 from strida.core.errors import ModelError
 from strida.core.limits import MOST_ONNX_BYTES
@@ -18,21 +17,6 @@ TENSOR_BYTES = 512  # Room for what describes one.
 def constant_nodes(graph: Any) -> dict[str, Any]:
     plain = (node for node in graph.node if node.domain in ("", "ai.onnx") and node.output)
     return {node.output[0]: node for node in plain if node.op_type == "Constant"}
-
-
-def untie(graph: Any, constants: Mapping[str, Array]) -> dict[str, Array]:
-    """Make each Identity of a weight a constant of its own, and return those.
-
-    PyTorch's exporter writes tensors that happen to be equal in this way.
-    """
-    fed, found = {x.name for x in graph.input}, {}
-    for node in graph.node:
-        if node.op_type == "Identity" and len(node.input) == len(node.output) == 1:
-            source = None if node.input[0] in fed else constants.get(node.input[0])
-            if source is not None and source.ndim and dtypes.is_float(source.dtype):
-                found[node.output[0]], node.op_type = source, "Constant"
-                del node.input[:]
-    return found
 
 
 def _with_inner(nodes: Iterable[Any]) -> Iterator[Any]:
@@ -108,6 +92,20 @@ def _declare_outputs(model: Any) -> None:
         known = {x.name: x for x in (*inferred.output, *inferred.value_info) if x.HasField("type")}
         for y in model.graph.output:
             y.CopyFrom(known.get(y.name, y))
+
+
+def tie(graph: Any, constants: Mapping[str, Array], ties: Mapping[str, str]) -> None:
+    """Write tied weights as Identity nodes again, unless they have come apart."""
+    present = set(weight_names(graph))
+    for name, node in constant_nodes(graph).items():
+        source = ties.get(name, "")
+        if source in present and are_equal(constants[name], constants[source]):
+            node.op_type = "Identity"
+            node.input.append(source)
+
+
+def are_equal(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and a.tobytes() == b.tobytes()
 
 
 def filled(model: Any, constants: Mapping[str, Array]) -> bytes:

@@ -52,6 +52,15 @@ def test_the_gradient_of_max_pooling_keeps_a_byte_for_each_result_and_not_x():
     assert program.arena_bytes < 1.7 * 8 * 64 * 64 * 4
 
 
+def test_scaled_deviations_are_recomputed_by_each_loop():
+    def twice(x):
+        scaled = (x - x.mean(0, keepdims=True)) * x[:1]
+        return scaled / (scaled * scaled).sum(0, keepdims=True)
+
+    assert sum("subtract+multiply" in name for name in step_names(twice, X)) == 2
+    assert_compiles_right(twice, X)
+
+
 def test_rows_that_lie_scattered_are_not_revisited():
     def normalised(x):
         return sd.nn.layer_norm(x, axis=(2, 3)), sd.argmax(x, axis=(2, 3))

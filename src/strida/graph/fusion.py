@@ -120,21 +120,35 @@ def _can_revisit(shape: Shape, folded: Shape, longest_row: int) -> bool:
 
 
 def _with_own_deviations(function: Function) -> Function:
-    """Each reader of x minus its mean subtracts for itself, if several loops must read x anyway."""
-    folds, shared = _folds_behind(function.nodes), {}
+    """Each reader of x minus its mean subtracts for itself, if several loops must read x anyway.
+
+    It also repeats a scaling of those deviations by a factor of the mean's shape.
+    """
+    folds = _folds_behind(function.nodes)
+    shared: dict[Value, Node] = {}
     for node in function.nodes:
         if node.op == "subtract" and (fold := folds.get(node.inputs[1])):
             x, mean = node.inputs
             if fold.inputs[0] is x and not _can_revisit(x.shape, mean.shape, LONGEST_REVISITED_ROW):
                 shared[node.outputs[0]] = node
+        elif node.op == "multiply" and (source := shared.get(node.inputs[0])):
+            factor = node.inputs[1]
+            if source.op == "subtract" and factor.shape == source.inputs[1].shape:
+                shared[node.outputs[0]] = node
 
     nodes = []
+
+    def append_with_copies(node: Node) -> None:
+        own = {x: Value(x.spec) for x in node.inputs if x in shared}
+        for x, copy in own.items():
+            append_with_copies(shared[x]._replace(outputs=(copy,)))
+        nodes.append(node._replace(inputs=tuple([own.get(x, x) for x in node.inputs])))
+
     for node in function.nodes:
         if node.op in ELEMENTWISE and not shared.keys().isdisjoint(node.inputs):
-            own = {x: Value(x.spec) for x in node.inputs if x in shared}
-            nodes += [shared[x]._replace(outputs=(copy,)) for x, copy in own.items()]
-            node = node._replace(inputs=tuple([own.get(x, x) for x in node.inputs]))
-        nodes.append(node)
+            append_with_copies(node)
+        else:
+            nodes.append(node)
     return (
         remove_dead_code(Function(function.inputs, nodes, function.outputs)) if shared else function
     )

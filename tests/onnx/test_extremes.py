@@ -21,6 +21,8 @@ CONSTANTS = {
     "high": np.float32(6),
     "labels": np.arange(36).reshape(2, 3, 6) % 4,
     "shares": np.float32([1, 2, 0.5, 0]),
+    "near": np.full(4, 2, np.float32),
+    "far": np.full(4, 4000, np.float32),
     "up": np.float32([1, 1, 2, 2]),
     "size": [2, 1, 3, 4],
 }
@@ -72,6 +74,14 @@ def _running_log_sum_exp(x):
 def _determinant(x):
     """PyTorch's own gradient is zero for some singular matrices whose cofactors are not."""
     return (x[:, 0] * x[:, 1].cross(x[:, 2], -1)).sum(-1)
+
+
+def _running_case(name, mean):
+    return Case(
+        f"BatchNormalization(x, a, b, {name}, near)",
+        lambda x, a, b: (x - mean) / (2 + 1e-5) ** 0.5 * _channels(a) + _channels(b),
+        CHANNELS,
+    )
 
 
 def _grid_case(mode, padding, kinds=KINDS):
@@ -144,6 +154,8 @@ CASES = [
         lambda x, a, b: standardised(x, (0, 2, 3)) * _channels(a) + _channels(b),
         CHANNELS,
     ),
+    _running_case("near", 2),
+    _running_case("far", 4000),
     Case(
         "GroupNormalization<num_groups = 2>(x, a, b)",
         lambda x, a, b: (

@@ -3,9 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
+
 import strida as sd
 from strida import nn
 from strida.array.arithmetic import root
+from strida.array.symbolic import any_symbolic
 from strida.array.tensor import Tensor
 from strida.array.types import cast, floating
 from strida.core import dtypes, shapes
@@ -14,8 +17,9 @@ from strida.core.onnx_types import CODES, dtype_of
 from strida.nn.activations import below_largest
 from strida.nn.statistics import inverse_rms, moments, p_norm
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import along
+from strida.onnx.operators.values import along, concrete_if_known, on_host
 
+LARGEST_FOLDED_MEAN = 32  # In standard deviations. It cancels at most five bits.
 LONGEST_HALF_SUM = 2048  # float16 counts no further in steps of one.
 
 
@@ -73,7 +77,7 @@ def batch_norm(
         flat = [x.reshape(len(x), -1), *(each.reshape(-1) for each in (scale, bias, mean, var))]
         return batch_norm(*flat, epsilon=epsilon).reshape(x.shape)
     if not training_mode:
-        return nn.batch_norm(x, mean, var, scale, bias, eps=epsilon, axis=min(x.ndim - 1, 1))[0]
+        return _by_running_statistics(x, scale, bias, mean, var, epsilon)
     own = moments(floating(x), shapes.other_axes([1], x.ndim))
     factor = own.inverse_std(epsilon) * along(scale, 1, x.ndim)
     return (
@@ -81,6 +85,29 @@ def batch_norm(
         cast(mean * momentum + own.mean.reshape(-1) * (1 - momentum), mean.dtype),
         cast(var * momentum + own.variance.reshape(-1) * (1 - momentum), var.dtype),
     )
+
+
+def _by_running_statistics(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, epsilon: float
+) -> Tensor:
+    """A mean that is known to be small joins the bias, which saves a step for each element."""
+    axis = min(x.ndim - 1, 1)
+    fits = all(each.shape == (x.shape[axis],) for each in (scale, bias, mean, var))
+    if not (fits and _is_small(concrete_if_known(mean), concrete_if_known(var), epsilon)):
+        return nn.batch_norm(x, mean, var, scale, bias, eps=epsilon, axis=axis)[0]
+    wide = floating(x)
+    scale, bias, mean, var = (
+        along(cast(each, wide.dtype), axis, x.ndim) for each in (scale, bias, mean, var)
+    )
+    factor = 1 / sd.sqrt(var + epsilon) * scale
+    return cast(wide * factor + (bias - mean * factor), x.dtype)
+
+
+def _is_small(mean: Tensor, var: Tensor, epsilon: float) -> bool:
+    if any_symbolic([mean, var]):
+        return False
+    spread = np.sqrt(on_host(var).astype(float) + epsilon)
+    return bool((abs(on_host(mean).astype(float)) <= LARGEST_FOLDED_MEAN * spread).all())
 
 
 @operator("InstanceNormalization")

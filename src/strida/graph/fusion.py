@@ -137,21 +137,23 @@ def _with_own_deviations(function: Function) -> Function:
                 shared[node.outputs[0]] = node
 
     nodes = []
-
-    def append_with_copies(node: Node) -> None:
-        own = {x: Value(x.spec) for x in node.inputs if x in shared}
-        for x, copy in own.items():
-            append_with_copies(shared[x]._replace(outputs=(copy,)))
-        nodes.append(node._replace(inputs=tuple([own.get(x, x) for x in node.inputs])))
-
     for node in function.nodes:
         if node.op in ELEMENTWISE and not shared.keys().isdisjoint(node.inputs):
-            append_with_copies(node)
+            nodes += _after_own_copies(node, shared)
         else:
             nodes.append(node)
     return (
         remove_dead_code(Function(function.inputs, nodes, function.outputs)) if shared else function
     )
+
+
+def _after_own_copies(node: Node, shared: dict[Value, Node]) -> list[Node]:
+    """The node, after copies of the shared nodes that it reads."""
+    own = {x: Value(x.spec) for x in node.inputs if x in shared}
+    nodes = []
+    for x, copy in own.items():
+        nodes += _after_own_copies(shared[x]._replace(outputs=(copy,)), shared)
+    return [*nodes, node._replace(inputs=tuple([own.get(x, x) for x in node.inputs]))]
 
 
 def _folds_behind(nodes: Iterable[Node]) -> dict[Value, Node]:

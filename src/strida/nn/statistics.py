@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.array.arithmetic import clip, copysign, isfinite, root, sqrt, square, where
+from strida.array.arithmetic import clip, isfinite, root, sqrt, square, where
 from strida.array.tensor import Tensor
 from strida.array.types import cast
 from strida.transforms.gradients import stop_gradient
@@ -45,7 +45,7 @@ def moments(x: Tensor, axes: Any) -> Moments:
     """The mean and the variance of float32 or float64 values along axes."""
     rough, largest = stop_gradient(x).mean(axes, keepdims=True), _largest(x, axes)
     # Where the sum overflows, the largest value serves.
-    pivot = where(~isfinite(rough), copysign(largest, rough), rough)
+    pivot = where(~isfinite(rough), where(rough < 0, -largest, largest), rough)
     deviations, unit = x - pivot, _unit(largest)
     scaled = deviations * unit
     correction = scaled.mean(axes, keepdims=True)

@@ -7,20 +7,28 @@ BACKEND := $(filter cuda opencl,$(subst :, ,$(DEVICE)))
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -y -qq --no-install-recommends
 
-.PHONY: run test models fuzz lint bench system-packages
+.PHONY: run check test examples models fuzz lint bench system-packages
 .PRECIOUS: $(VENV)/with-%
 
 run: $(VENV)/with-examples
 	$(BIN)/python examples/pool_photo.py
 	$(BIN)/python examples/train_digits.py
 
+check: $(VENV)/with-dev
+	STRIDA_TEST_EFFORT=0.3 $(BIN)/pytest -q -n auto -m "not slow and not long" $(ARGS)
+
 test: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND)) system-packages
 	$(BIN)/pytest -q -n auto $(ARGS)
 
-models: $(VENV)/with-models
-	$(BIN)/pytest -q -m "" tests/onnx/test_real_models.py tests/onnx/test_editing.py $(ARGS)
+examples: $(VENV)/with-dev
+	$(BIN)/pytest -q -m "" tests/examples $(ARGS)
 
-fuzz: $(VENV)/with-dev
+models: $(VENV)/with-models
+	$(BIN)/pytest -q -m "" tests/onnx/test_real_models.py tests/onnx/test_editing.py \
+	  tests/test_optim.py $(ARGS)
+
+fuzz: $(VENV)/with-dev system-packages
+	STRIDA_TEST_EFFORT=10 $(BIN)/pytest -q -n auto $$(grep -rl --include="test_*.py" "import draws" tests)
 	$(BIN)/python -m tests.support.fuzzing programs $(ARGS)
 	$(BIN)/python -m tests.support.fuzzing onnx $(ARGS)
 

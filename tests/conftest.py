@@ -4,11 +4,20 @@ import tempfile
 import pytest
 
 import strida as sd
+from strida.backends.cpu import target
 
 # Two OpenCL devices, so that data has to travel between contexts.
 os.environ["POCL_DEVICES"] = "pthread pthread"
 os.environ["PYOPENCL_NO_CACHE"] = "1"
-os.environ["POCL_CACHE_DIR"] = (_pocl_cache := tempfile.TemporaryDirectory()).name
+
+
+def pytest_configure(config):
+    """Every run compiles afresh, and leaves the user's caches alone. Its workers share these."""
+    if not hasattr(config, "workerinput"):
+        for variable in ("STRIDA_CACHE_DIR", "POCL_CACHE_DIR"):
+            folder = tempfile.TemporaryDirectory()
+            config.add_cleanup(folder.cleanup)
+            os.environ[variable] = folder.name
 
 
 def pytest_generate_tests(metafunc):
@@ -16,11 +25,24 @@ def pytest_generate_tests(metafunc):
     kinds = {device.description: device for device in reversed(sd.devices())}
     for name in {"device", "gpu"} & set(metafunc.fixturenames):
         chosen = [device for device in kinds.values() if name == "device" or not device.is_host]
-        assert chosen, "the tests need an OpenCL device; `make test` installs one"
-        metafunc.parametrize(name, chosen[::-1], ids=lambda device: device.name)
+        cases = [
+            pytest.param(device, id=device.name, marks=() if device.is_host else pytest.mark.slow)
+            for device in chosen[::-1]
+        ]
+        metafunc.parametrize(name, cases or [pytest.param(None, marks=pytest.mark.slow)])
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Every run compiles afresh, and leaves the user's cache alone."""
-    os.environ["STRIDA_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Kernels for a lesser processor than the host are slow tests, as those for a GPU are."""
+    for item in items:
+        if _parameters(item).get("target", target.host()) != target.host():
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_runtest_setup(item):
+    assert _parameters(item).get("gpu", True), "this needs OpenCL, which `make test` installs"
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}

@@ -20,6 +20,7 @@ SETTINGS = [
 
 
 @pytest.mark.parametrize(("name", "options"), SETTINGS)
+@pytest.mark.slow
 def test_the_formulas_are_pytorchs(name, options, device):
     arrays = [RNG.normal(size=(3, 5)).astype("f4"), RNG.normal(size=4)]
     leaves = list(map(torch.tensor, arrays))
@@ -72,8 +73,13 @@ def gradients_of_both(ours, theirs, batch):
 
 @pytest.mark.parametrize(
     ("network", "tolerance"),
-    [(trainers.small_vgg, 1e-10), (trainers.resnet18, 1e-6), (trainers.small_mobilenet, 1e-6)],
+    [
+        (trainers.small_vgg, 1e-10),
+        pytest.param(trainers.resnet18, 1e-6, marks=pytest.mark.long),
+        (trainers.small_mobilenet, 1e-6),
+    ],
 )
+@pytest.mark.slow
 def test_gradients_and_twenty_losses_agree_with_pytorch(network, tolerance):
     task = trainers.Task(network, (8, 3, 32, 32), "float64")
     ours, theirs = trainers.InStrida(task), trainers.InPyTorch(task)
@@ -84,6 +90,7 @@ def test_gradients_and_twenty_losses_agree_with_pytorch(network, tolerance):
     np.testing.assert_allclose(*(each[:5] for each in losses), tolerance / 100)
 
 
+@pytest.mark.slow
 def test_each_of_twenty_float32_steps_agrees_with_pytorch_in_float64():
     """Rounding now and then tips a relu or a maximum, in a way that depends on the processor.
 

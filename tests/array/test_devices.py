@@ -20,6 +20,7 @@ def test_opencl_devices_are_found_by_name():
 
 
 @pytest.mark.parametrize(("name", "package"), [("cuda", "cupy"), ("opencl", "pyopencl")])
+@pytest.mark.slow
 def test_a_missing_extra_is_named(name, package):
     printed = python(f"""
         import sys
@@ -35,6 +36,7 @@ def test_a_missing_extra_is_named(name, package):
     assert printed.count(f"pip install 'strida[{name}]'") == 2
 
 
+@pytest.mark.slow
 def test_a_missing_driver_is_named():
     printed = python(
         "from strida.cli.main import main; main(['devices'])", POCL_DEVICES="absent"

@@ -28,6 +28,7 @@ assert type(line) is sd.Tensor and sd.max(abs(abs(line[:, 0]) - [5, 0, 5])) < 1e
 """
 
 
+@pytest.mark.slow
 def test_scipy_and_scikit_learn_take_and_return_tensors():
     environment = {**os.environ, "SCIPY_ARRAY_API": "1"}
     subprocess.run([sys.executable, "-c", ECOSYSTEM], env=environment, check=True)

@@ -51,6 +51,7 @@ def check_random_problem(number):
 
 
 @pytest.mark.parametrize("first", range(0, 80, 20))
+@pytest.mark.slow
 def test_any_chunking_gives_the_same_results(first, monkeypatch):
     if first % 40:
         monkeypatch.setattr("strida.chunked.lazy.SMALLEST_CHUNK_WITH_RIMS", 0)
@@ -58,6 +59,7 @@ def test_any_chunking_gives_the_same_results(first, monkeypatch):
         check_random_problem(number)
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_them_too_and_survives_a_killed_worker(tmp_path):
     def killing_once(block, block_id=None):
         if block_id == (1, 0, 2, 2) and not (tmp_path / "killed").exists():
@@ -106,6 +108,7 @@ def test_windows_that_tile_the_chunks_add_no_tasks_of_their_own():
     assert not any(layer.is_materialized() for layer in y.dask.layers.values())
 
 
+@pytest.mark.slow
 def test_blocks_start_no_threads_of_stridas():
     code = """
 import os, dask.array as da, strida as sd

@@ -100,6 +100,7 @@ def assert_pyramid(count, factors=(1, 2, 2, 2), nodata=None):
 
 
 @each_version
+@pytest.mark.slow
 def test_levels_have_the_right_values_places_chunks_and_codecs(strida, version):
     write_with_labels(version)
     assert "x.zarr/labels/cells/s3: (2, 5, 5)" in strida.succeeds("pyramid x.zarr --levels 3")
@@ -112,6 +113,7 @@ def test_levels_have_the_right_values_places_chunks_and_codecs(strida, version):
 
 @each_version
 @pytest.mark.filterwarnings("ignore:Consolidated")
+@pytest.mark.slow
 def test_factors_nodata_more_levels_and_consolidated_metadata(strida, version):
     write_with_labels(version)
     zarr.consolidate_metadata("x.zarr")
@@ -155,6 +157,7 @@ main("pyramid x.zarr --levels 2".split())
     assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_it_resumes_after_a_kill(strida, reads):
     write_with_labels("0.4")
     before = Path("x.zarr/.zattrs").read_bytes()
@@ -171,6 +174,7 @@ def test_it_resumes_after_a_kill(strida, reads):
 @pytest.mark.parametrize(
     ("target", "call"), [("zarr_arrays.ZarrArray._write", 5), ("pathlib.Path.rename", 2)]
 )
+@pytest.mark.slow
 def test_a_plain_second_run_gives_the_same_pyramid(strida, target, call):
     write_with_labels("0.5")
     kill_at(target, call)
@@ -270,6 +274,7 @@ def test_refusals(strida):
 
 @each_version
 @pytest.mark.filterwarnings("ignore:Consolidated")
+@pytest.mark.slow
 def test_labels_catch_up_and_a_series_around_the_image_learns_of_it(strida, version):
     write_with_labels(version)
     strida.succeeds("pyramid x.zarr/labels/cells --levels 1")

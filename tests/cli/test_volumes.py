@@ -59,6 +59,7 @@ def in_small_pieces(monkeypatch):
 
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.slow
 def test_each_kind_of_file_to_each_other(strida, source, streams, request):
     if streams:
         request.getfixturevalue("in_small_pieces")
@@ -147,6 +148,7 @@ def test_refusals(strida, in_small_pieces):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_on_a_cluster(strida, in_small_pieces):
     zarr.create_array("x.zarr", data=X, chunks=(4, 5, 7))
     with two_workers() as client:
@@ -160,6 +162,7 @@ def test_on_a_cluster(strida, in_small_pieces):
     assert_array_equal(zarr.open_array("y.zarr"), sd.max_pool(X, (2, 3, 3), layout="DHW"))
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_the_earlier_result(strida):
     zarr.create_array("x.zarr", shape=(2000,) * 3, chunks=(50,) * 3, dtype="u1", fill_value=1)
     zarr.create_array("y.zarr", data=X)

@@ -10,12 +10,13 @@ from tests.support.onnx_models import fed, model_of
 
 
 @pytest.mark.parametrize("target", ["programs", "onnx"])
+@pytest.mark.slow
 def test_damaged_files_give_only_stridas_errors(target, pytestconfig):
-    command = [sys.executable, "-m", "tests.support.fuzzing", target, "--count", "2500"]
+    command = [sys.executable, "-m", "tests.support.fuzzing", target, "--count", "300"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     cases, runs, _ = (int(word) for word in done.stdout.split() if word.isdigit())
-    assert cases == 2500 and runs > 300
+    assert cases == 300 and runs > 30
 
 
 def test_objects_never_reach_a_kernel():

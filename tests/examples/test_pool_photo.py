@@ -3,9 +3,11 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from PIL import Image
 
 
+@pytest.mark.slow
 def test_it_draws_three_panels_and_prints_both_rates(pytestconfig, tmp_path):
     script = pytestconfig.rootpath / "examples" / "pool_photo.py"
     printed = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)

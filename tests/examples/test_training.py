@@ -25,10 +25,12 @@ def accuracy(printed):
     return float(re.search(r"(\d+\.\d)%", printed)[1])
 
 
+@pytest.mark.slow
 def test_train_digits(run):
     assert accuracy(run("train_digits")) > 97
 
 
+@pytest.mark.long
 def test_fine_tune(run, tmp_path):
     assert accuracy(run("fine_tune")) > 90
     feeds, path = {"x": np.ones((2, 3, 64, 64), "f4")}, tmp_path / "out" / "digits.onnx"
@@ -38,6 +40,7 @@ def test_fine_tune(run, tmp_path):
     np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
 
 
+@pytest.mark.long
 def test_fashion_mnist_learns_and_resumes(run, tmp_path):
     """On files of that form, in which a picture's label is the place of its one bright row."""
     labels = np.random.default_rng(0).integers(0, 10, 2000).astype("u1")

@@ -59,6 +59,7 @@ def test_random_graphs(seed):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "int32"])
 @pytest.mark.parametrize("pool", [sd.max_pool, sd.min_pool, sd.avg_pool, sd.sum_pool, sd.lp_pool])
+@pytest.mark.slow
 def test_pooling(pool, dtype):
     configs = [
         sd.PoolConfig(3, stride=2, padding=1),

@@ -13,6 +13,7 @@ import strida as sd
 from strida.array.dispatch import emit
 from strida.backends.cpu import threads
 from strida.core.spec import UNKNOWN
+from tests.support.effort import draws
 from tests.support.graphs import (
     assert_compiles_right,
     assert_same,
@@ -34,6 +35,7 @@ FIXED = [
 
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize("name", sorted({case.name for case in FIXED}))
+@pytest.mark.slow
 def test_every_operator_gives_its_eager_result(name):
     for case in (case for case in FIXED if case.name == name):
         for typed in (case, case.astype("float32"), case.astype("int32"), case.astype("complex64")):
@@ -50,7 +52,7 @@ def test_every_operator_gives_its_eager_result(name):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "int32"])
-@pytest.mark.parametrize("batch", range(6))
+@pytest.mark.parametrize("batch", draws(4))
 def test_random_graphs_agree_eagerly_compiled_and_unoptimised(batch, dtype):
     for number in range(batch * 10, batch * 10 + 10):
         f, inputs = random_graph(random.Random(f"{number} {dtype}"), np.dtype(dtype))
@@ -58,13 +60,15 @@ def test_random_graphs_agree_eagerly_compiled_and_unoptimised(batch, dtype):
             assert_compiles_right(f, *inputs, message=str(number), slack=100, optimize=optimize)
 
 
-@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.parametrize("batch", draws(3))
+@pytest.mark.slow
 def test_gradients_of_random_graphs_compile(batch):
     for number in range(batch * 8, batch * 8 + 8):
         f, inputs = random_graph(random.Random(number), sd.float64)
         gradient = sd.grad(lambda xs, f=f: sum(sd.sum(sd.tanh(y)) for y in f(*xs)))
+        # Where tanh saturates, its derivative is what is left of 1 - 1.
         assert_compiles_right(
-            lambda *xs, g=gradient: g(xs), *inputs, message=str(number), slack=1000
+            lambda *xs, g=gradient: g(xs), *inputs, message=str(number), slack=1000, scale=1
         )
 
 
@@ -121,6 +125,7 @@ def test_a_warm_run_is_one_native_call_and_allocates_only_its_result():
     assert not np.shares_memory(first, second)
 
 
+@pytest.mark.slow
 def test_a_graph_of_ten_thousand_nodes():
     def f(x):
         for n in range(2500):

@@ -89,6 +89,7 @@ def test_operators_give_numpys_results_on_a_gpu(name, gpu):
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.slow
 def test_operators_give_numpys_results(dtype, device=None):
     names = [name for name in OPERATORS if is_defined(name, *[dtype] * arity(name))]
     if not dtypes.is_float(dtype):
@@ -104,6 +105,7 @@ def test_mixed_types_promote_as_in_numpy():
         assert_agree(["add", "less", "equal", "divide", "maximum"], grid(*pair))
 
 
+@pytest.mark.slow
 def test_conversions(device):
     def f(*xs):
         return (sd.astype(x, other) for other in TYPES for x in xs)

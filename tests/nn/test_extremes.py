@@ -40,6 +40,7 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.slow
 def test_values_and_gradients(name):
     audit = Audit(*PAIRS[name])
     for kind, make in KINDS.items():

@@ -17,7 +17,7 @@ def normal(*shape):
     return np.asarray(RNG.normal(size=shape), np.float32)
 
 
-def check(device, ours, theirs, *arrays):
+def check(device, ours, theirs, *arrays, gradient_scale=None):
     result = ours(*(sd.asarray(array, device=device) for array in arrays))
     assert result.device is device
     leaves = [torch.tensor(array, requires_grad=array.dtype.kind == "f") for array in arrays]
@@ -33,7 +33,7 @@ def check(device, ours, theirs, *arrays):
     wanted = torch.autograd.grad(expected, floats, torch.tensor(dy))
     for each in (gradients, sd.jit(gradients)):
         found = each(*(sd.asarray(array, device=device) for array in (dy, *arrays)))
-        assert_same(found, wanted, slack=4)
+        assert_same(found, wanted, slack=4, scale=gradient_scale)
 
 
 X = normal(2, 4, 7, 9)
@@ -58,7 +58,8 @@ PAIRS = {
 
 @pytest.mark.parametrize("name", PAIRS)
 def test_functions_of_one_array(name, device):
-    check(device, *PAIRS[name], X)
+    # Where these two saturate, the gradient is what is left of 1 - 1.
+    check(device, *PAIRS[name], X, gradient_scale=1 if name in ("sigmoid", "softmax") else None)
 
 
 def test_cross_entropy(device):

@@ -21,6 +21,7 @@ LACKING = re.compile(
 
 
 @pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.slow
 def test_node_cases(part):
     passed = 0
     for name, case in list(node_cases().items())[part::PARTS]:

@@ -55,6 +55,7 @@ def fine_tuned(model, x, labels):
     return params
 
 
+@pytest.mark.slow
 def test_resnet18(tmp_path):
     original = sd.onnx.load(models.resnet(18))
     model = original.replace_head(7)
@@ -62,7 +63,7 @@ def test_resnet18(tmp_path):
     assert_saves_right(model, fine_tuned(model, X, [0, 6, 2, 3]), tmp_path / "tuned.onnx")
 
 
-@pytest.mark.all_models
+@pytest.mark.long
 def test_a_classifier_whose_weights_are_constant_nodes(tmp_path):
     model, x = (
         sd.onnx.load(models.rapidocr("cls")).replace_head(3),

@@ -232,6 +232,7 @@ def function_of(case, before=""):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.node)
+@pytest.mark.slow
 def test_values_and_gradients(case):
     audit = Audit(function_of(case), case.reference)
     others = [normal(*shape, seed=n + 1) for n, shape in enumerate(case.others)]

@@ -60,6 +60,7 @@ def test_single_nodes(opset, node):
         ("LSTM", 4, ", input_forget = 1, clip = 1.5", ""),
     ],
 )
+@pytest.mark.slow
 def test_recurrent_layers(op, gates, options, more, length):
     shapes = {"wx": (2, gates * 5, 4), "wh": (2, gates * 5, 5), "bias": (2, gates * 10)}
     shapes |= {"h0": (2, 3, 5), "peepholes": (2, 15)}

@@ -11,7 +11,7 @@ from benchmarks import models
 from benchmarks.models import LINES, page_of_text, pages, pictures, sentences
 from tests.support.onnx_models import fed, in_onnxruntime
 
-whole_run = pytest.mark.all_models
+whole_run = pytest.mark.long
 
 
 def case(name, build, *feeds, is_quick=False):
@@ -48,6 +48,7 @@ def relative_error(result, expected):
 
 
 @pytest.mark.parametrize(("build", "feeds"), CASES)
+@pytest.mark.slow
 def test_it_agrees_with_onnxruntime_and_has_no_host_step(build, feeds):
     model = sd.onnx.load(content := build())
     for arrays in feeds:

@@ -30,6 +30,7 @@ def by_loops(x, factors, method, nodata, edge):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_any_rank_agrees_with_plain_loops(seed):
     rng, rank, method = np.random.default_rng(seed), seed % 8, list(PLAIN)[seed % 5]
     factors, edge = rng.choice([1, 2, 2, 3], rank).tolist(), rng.choice(["partial", "trim"])

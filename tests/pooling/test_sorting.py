@@ -15,6 +15,7 @@ NAN = float("nan")
 
 @pytest.mark.parametrize("side", [3, 5, 7, 9])
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.slow
 def test_the_median_is_scipys_away_from_the_border(side, dtype):
     x, inside = (
         RNG.integers(0, 256, (23, 150, 3)).astype(dtype),

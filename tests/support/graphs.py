@@ -42,8 +42,11 @@ def step_names(f, *arrays):
     return [step.name + " (host)" * step.is_host for step in profile.steps]
 
 
-def assert_same(results, expected, message="", slack=1):
-    """Sums cancel, so an error is measured against the largest value."""
+def assert_same(results, expected, message="", slack=1, scale=None):
+    """An error is relative to its own value, plus a typical one, since sums cancel.
+
+    Where all of a result may cancel, `scale` gives the size of its terms.
+    """
     for result, wanted in zip(results, expected, strict=True):
         result, wanted = np.asarray(result), np.asarray(wanted)
         assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype), message
@@ -52,12 +55,18 @@ def assert_same(results, expected, message="", slack=1):
             continue
         tolerance = TOLERANCES[wanted.dtype.name] * slack
         result, wanted = result.astype(np.float64), wanted.astype(np.float64)
-        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
-        np.testing.assert_allclose(result, wanted, 0, tolerance * scale, err_msg=message)
+        floor = tolerance * (scale or _typical_magnitude(wanted))
+        np.testing.assert_allclose(result, wanted, tolerance, floor, err_msg=message)
 
 
-def assert_compiles_right(f, *arrays, message="", slack=1, **options):
-    assert_same(run_compiled(f, *arrays, **options), run_eagerly(f, *arrays), message, slack)
+def _typical_magnitude(values):
+    """The median, which one huge value cannot raise."""
+    magnitudes = np.abs(values[np.isfinite(values) & (values != 0)])
+    return np.median(magnitudes) if magnitudes.size else 0
+
+
+def assert_compiles_right(f, *arrays, message="", slack=1, scale=None, **options):
+    assert_same(run_compiled(f, *arrays, **options), run_eagerly(f, *arrays), message, slack, scale)
 
 
 def scattered(rng, value):

@@ -39,6 +39,7 @@ def random_layer(rng):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_results_and_gradients_are_pytorchs(seed, calls):
     rng = random.Random(seed)
     plain, rank = random_layer(rng)
@@ -89,6 +90,7 @@ def test_what_cannot_be_matched_is_left_alone(calls):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.slow
 def test_a_network_can_still_be_saved_traced_and_scripted():
     network, x, seen = nn.Sequential(nn.AvgPool2d(3, 1, 1)), torch.randn(2, 3, 4, 4), []
     expected, other = network(x), torch.randn(2, 3, 4, 4)
@@ -125,6 +127,7 @@ def test_gradients_of_gradients():
     assert torch.autograd.gradgradcheck(lambda x: layer(x) ** 2, x.requires_grad_())
 
 
+@pytest.mark.slow
 def test_it_runs_on_pytorchs_own_threads():
     code = """
 import os, torch, strida.torch

@@ -59,6 +59,7 @@ def assert_two_derivatives_match_differences(f, inputs, direction):
 
 
 @pytest.mark.parametrize("name", sorted({case.name for case in SMOOTH}))
+@pytest.mark.slow
 def test_second_derivatives_of_array_operators(name):
     for case in (case for case in SMOOTH if case.name == name):
         floats = [n for n, x in enumerate(case.inputs) if x.dtype == sd.float64]
@@ -92,6 +93,7 @@ def test_second_derivatives_of_array_operators(name):
         ("max_unpool", Unpooling(5)),
     ],
 )
+@pytest.mark.slow
 def test_second_derivatives_of_pooling(name, attributes):
     x = pooling.distinct_values((1, 3, 4, 5))
     x[..., :2, :2] *= getattr(attributes, "nodata", None) is None

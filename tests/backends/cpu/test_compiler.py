@@ -19,6 +19,7 @@ def test_a_warm_start_generates_nothing(tmp_path):
     assert [compilations(tmp_path), compilations(tmp_path)] == [2, 0]
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_mended(tmp_path):
     compilations(tmp_path)
     truncated, flipped = tmp_path.iterdir()
@@ -30,10 +31,12 @@ def test_a_damaged_cache_is_mended(tmp_path):
 
 
 @pytest.mark.parametrize("folder", ["/proc/strida", "/proc", "/dev/null"])
+@pytest.mark.slow
 def test_a_cache_that_nobody_can_write_costs_only_time(folder):
     assert compilations(folder) == 2
 
 
+@pytest.mark.slow
 def test_another_python_or_numpy_has_entries_of_its_own(tmp_path):
     changes = ["", "import sys; sys.version += ' '", "np.__version__ += '+'", ""]
     assert [compilations(tmp_path, f"{change}\n{POOL}") for change in changes] == [2, 2, 2, 0]
@@ -55,6 +58,7 @@ def test_a_user_without_a_home_needs_no_cache(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_zipped_package_compiles_and_caches(tmp_path):
     package = Path(strida.__file__).parent
     with zipfile.ZipFile(tmp_path / "app.zip", "w") as archive:

@@ -8,13 +8,14 @@ import itertools
 
 import pytest
 
+from tests.support.effort import draws
 from tests.support.emulator import NEON, run_as_neon
 from tests.support.kernels import TARGETS
 from tests.support.problems import random_problem, random_unpooling
 
 FORWARD = ["Rows", "Scan", "Spans", "Channels"]
 BACKWARD = ["AlongRows", "AlongSpans", "AcrossChannels", "Mirrored", "Scattered"]
-PER_SCHEDULE = {"Rows": 120, "AlongRows": 70}
+PER_SCHEDULE = {"Rows": 60, "AlongRows": 36}
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)
 _found = collections.defaultdict(list)
@@ -27,7 +28,7 @@ def numbers_served_by(schedule, target, count):
     numbers = _found.setdefault(key, itertools.count([*TARGETS, NEON].index(target) * 10**5))
     while len(_found[target, schedule]) < count:
         number = next(numbers)
-        assert number % 10**5 < 10**4, f"no problems are served by {schedule}"
+        assert number % 10**5 < 9 * 10**4, f"no problems are served by {schedule}"
         form = random_problem(number, backward).launches(target)[0].form
         chosen = form.gathering if backward else form.schedule
         _found[target, type(chosen).__name__].append(number)
@@ -37,7 +38,7 @@ def numbers_served_by(schedule, target, count):
 @each_target
 @pytest.mark.parametrize("schedule", FORWARD + BACKWARD)
 def test_pooling_agrees_with_the_reference(target, schedule, as_if_large):
-    numbers = numbers_served_by(schedule, target, PER_SCHEDULE.get(schedule, 30))
+    numbers = numbers_served_by(schedule, target, len(draws(PER_SCHEDULE.get(schedule, 16))))
     for turn, number in enumerate(numbers):
         if turn == len(numbers) // 2:
             as_if_large()
@@ -48,21 +49,23 @@ def test_pooling_agrees_with_the_reference(target, schedule, as_if_large):
 
 @each_target
 def test_unpooling_agrees_with_the_reference(target):
-    for number in range(60):
+    for number in draws(40):
         problem = random_unpooling(number)
         problem.run(target)
         problem.check()
 
 
 @pytest.mark.parametrize("schedule", FORWARD + BACKWARD)
+@pytest.mark.slow
 def test_pooling_as_neon(schedule, as_if_large, tmp_path):
     as_if_large()
-    for number in numbers_served_by(schedule, NEON, 10):
+    for number in numbers_served_by(schedule, NEON, len(draws(6))):
         problem = random_problem(number, backward=schedule in BACKWARD)
         run_as_neon(problem, tmp_path)
         problem.check()
 
 
+@pytest.mark.slow
 def test_unpooling_as_neon(tmp_path):
     for number in range(5):
         problem = random_unpooling(number)

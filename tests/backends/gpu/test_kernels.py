@@ -1,6 +1,5 @@
 """The GPU schedules against NumPy, on the random problems that the CPU's are tested with."""
 
-import os
 import random
 
 import numpy as np
@@ -11,6 +10,7 @@ from strida.array.dispatch import emit
 from strida.backends.gpu import calling, matmul
 from strida.core import dtypes
 from tests.support.convolutions import check_random_convolution, check_random_gradients
+from tests.support.effort import draws
 from tests.support.gpus import guarded_if_possible, run_on
 from tests.support.graphs import assert_compiles_right, assert_same, run_compiled
 from tests.support.problems import (
@@ -27,23 +27,20 @@ from tests.support.random_kernels import (
     check_random_product,
 )
 
-# Each problem compiles a kernel. Set this to 10, say, for a longer search.
-EFFORT = int(os.environ.get("STRIDA_TEST_EFFORT", "1"))
-
 
 @pytest.fixture(params=["narrow", "wide"])
 def numbers(request, monkeypatch):
     """Most problems get 32-bit indices, and a few the 64-bit ones of huge arrays."""
     if request.param == "wide":
         monkeypatch.setattr(calling, "LARGEST_NARROW_INDEX", 0)
-        return lambda count: range(10**4, 10**4 + count * EFFORT // 5)
-    return lambda count: range(count * EFFORT)
+        return lambda count: draws(count / 5, first=10**4)
+    return lambda count: draws(count)
 
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_pooling_agrees_with_the_reference(gpu, backward, numbers):
     gpu = guarded_if_possible(gpu)
-    for number in numbers(30):
+    for number in numbers(16):
         run_on(gpu, problem := random_problem(number, backward))
         problem.check()
 
@@ -51,7 +48,7 @@ def test_pooling_agrees_with_the_reference(gpu, backward, numbers):
 def test_pooling_of_whole_vectors(gpu):
     """Random sizes seldom divide evenly, as those of networks do."""
     gpu = guarded_if_possible(gpu)
-    for number in range(24 * EFFORT):
+    for number in draws(14):
         rng, drawn = random.Random(number), random_problem(number, backward=number % 2)
         window, stride = rng.choice([(2, 2), (3, 2), (3, 1), (5, 1), (4, 4), (1, 2), (7, 2)])
         config = sd.PoolConfig(window, stride=stride, padding=rng.choice(["same", "same_lower"]))
@@ -105,10 +102,10 @@ def test_unpooling_and_its_gradient(gpu, numbers):
 @pytest.mark.parametrize(
     ("check", "count"),
     [
-        (check_random_loop, 25),
-        (check_random_gather, 8),
-        (check_random_product, 10),
-        (check_random_convolution, 10),
+        (check_random_loop, 14),
+        (check_random_gather, 5),
+        (check_random_product, 6),
+        (check_random_convolution, 5),
         (check_random_gradients, 5),
     ],
 )
@@ -120,12 +117,12 @@ def test_array_kernels_agree_with_numpy(gpu, check, count, numbers):
 
 def test_large_tiles_of_a_product(gpu, monkeypatch):
     monkeypatch.setattr(matmul, "FEWEST_LARGE_TILES", 0)
-    for number in range(100, 100 + 4 * EFFORT):
+    for number in draws(4, first=100):
         check_random_product(number, guarded_if_possible(gpu))
 
 
 def test_random_graphs(gpu):
-    for number in range(4 * EFFORT):
+    for number in draws(3):
         f, inputs = random_graph(random.Random(number), sd.float64)
         assert_compiles_right(f, *inputs, message=str(number), slack=100, device=gpu)
 

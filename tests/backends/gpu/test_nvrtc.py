@@ -28,6 +28,7 @@ def assert_nothing_spills(device):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.slow
 def test_the_pooling_layers_of_networks_spill_no_registers(architecture, dtype):
     device, x = CompilingCuda(architecture), np.empty((2, 64, 64, 64), dtype)
 
@@ -44,6 +45,7 @@ def test_the_pooling_layers_of_networks_spill_no_registers(architecture, dtype):
     assert_nothing_spills(device)
 
 
+@pytest.mark.slow
 def test_random_pooling_spills_no_registers(architecture):
     device, first = CompilingCuda(architecture), int(architecture[-2:]) * 100
     for number in range(first, first + 24):
@@ -61,6 +63,7 @@ def elementwise_results(*operands):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "int8", "uint64"])
+@pytest.mark.slow
 def test_the_other_families_compile(architecture, dtype):
     def everything(x, indices):
         results = [x @ x + 1, x[indices[0]], sd.sum(x), sd.argmax(x, axis=1), sd.max(x, axis=0)]

@@ -47,6 +47,7 @@ def test_it_agrees_with_pytorch(target):
         check(number + 100 * TARGETS.index(target), GuardedDevice(target))
 
 
+@pytest.mark.slow
 def test_as_neon(tmp_path):
     check(0, GuardedDevice(NEON, tmp_path))
 

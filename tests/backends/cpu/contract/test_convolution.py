@@ -4,6 +4,7 @@ import pytest
 import strida as sd
 from strida.backends.cpu.contract import winograd
 from tests.support.convolutions import check_random_convolution, in_torch
+from tests.support.effort import draws
 from tests.support.emulator import NEON
 from tests.support.graphs import GuardedDevice, assert_same, run_compiled, step_names
 from tests.support.kernels import TARGETS
@@ -15,11 +16,12 @@ each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: targ
 
 @each_target
 def test_convolutions_agree_with_pytorch(target):
-    for number in range(35):
+    for number in draws(35):
         device = GuardedDevice(target, choice=number)
         check_random_convolution(number + 100 * TARGETS.index(target), device)
 
 
+@pytest.mark.slow
 def test_convolutions_as_neon(tmp_path):
     for number in range(1000, 1005):
         check_random_convolution(number, GuardedDevice(NEON, tmp_path, choice=3), False)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import strida as sd
+from tests.support.effort import draws
 from tests.support.emulator import NEON
 from tests.support.graphs import GuardedDevice, assert_same, run_compiled, run_eagerly
 from tests.support.kernels import TARGETS
@@ -10,12 +11,13 @@ from tests.support.random_kernels import check_random_product
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)
 def test_products_agree_with_numpy(target):
-    for number in range(40):
+    for number in draws(30):
         check_random_product(
             number + 100 * TARGETS.index(target), GuardedDevice(target, choice=number)
         )
 
 
+@pytest.mark.slow
 def test_products_as_neon(tmp_path):
     for number in range(1000, 1006):
         check_random_product(number, GuardedDevice(NEON, tmp_path))

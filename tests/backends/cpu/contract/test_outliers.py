@@ -5,6 +5,7 @@ import pytest
 
 import strida as sd
 from strida.backends.cpu.contract import winograd
+from tests.support.effort import draws
 from tests.support.graphs import GuardedDevice, run_compiled
 from tests.support.kernels import TARGETS
 
@@ -87,7 +88,7 @@ def check_layer(seed, device):
 @each_method
 def test_errors_follow_the_values_in_each_window(target, choice):
     device = GuardedDevice(target, choice=choice)
-    for seed in range(60):
+    for seed in draws(60):
         check_layer(seed, device)
     assert any(launch.generator is winograd.generate for launch in device.launches)
 

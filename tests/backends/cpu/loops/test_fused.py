@@ -5,6 +5,7 @@ import pytest
 
 import strida as sd
 from strida.backends.cpu.loops import across, along, fused
+from tests.support.effort import draws
 from tests.support.emulator import NEON
 from tests.support.graphs import GuardedDevice, run_compiled
 from tests.support.kernels import TARGETS
@@ -14,7 +15,7 @@ from tests.support.random_kernels import check_random_loop
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)
 def test_loops_agree_with_numpy(target, monkeypatch):
     device, first = GuardedDevice(target), TARGETS.index(target) * 1000
-    for number in range(first, first + 120):
+    for number in draws(80, first):
         if number == first + 60:
             monkeypatch.setattr(fused, "SMALLEST_UNCACHED_BYTES", 1)
         device.choice = number
@@ -22,6 +23,7 @@ def test_loops_agree_with_numpy(target, monkeypatch):
     assert {launch.generator for launch in device.launches} == {along.generate, across.generate}
 
 
+@pytest.mark.slow
 def test_loops_as_neon(tmp_path):
     for number in range(5000, 5020):
         check_random_loop(number, GuardedDevice(NEON, tmp_path))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import strida as sd
+from tests.support.effort import draws
 from tests.support.emulator import NEON
 from tests.support.graphs import GuardedDevice
 from tests.support.kernels import TARGETS
@@ -10,10 +11,11 @@ from tests.support.random_kernels import check_random_gather
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)
 def test_gathers_agree_with_numpy(target):
-    for number in range(40):
+    for number in draws(30):
         check_random_gather(number + 100 * TARGETS.index(target), GuardedDevice(target))
 
 
+@pytest.mark.slow
 def test_gathers_as_neon(tmp_path):
     for number in range(4):
         check_random_gather(number, GuardedDevice(NEON, tmp_path))

@@ -8,6 +8,7 @@ import pytest
 import strida as sd
 from strida.array.dispatch import emit
 from strida.core import dtypes
+from tests.support.effort import draws
 from tests.support.graphs import (
     GuardedDevice,
     assert_compiles_right,
@@ -35,9 +36,10 @@ def beside(rng, shape, axes, dtype):
 
 
 @each_target
+@pytest.mark.slow
 def test_fused_pooling_agrees_with_the_steps_alone(target):
     device = GuardedDevice(target)
-    for _, (rng, problem) in zip(range(50), float_problems(target, False), strict=False):
+    for _, (rng, problem) in zip(draws(30), float_problems(target, False), strict=False):
         (x,), pooling = problem.inputs, problem.attributes._replace(return_indices=False)
         geometry = pooling.geometry(x.shape)
         scale, shift = (
@@ -54,6 +56,7 @@ def test_fused_pooling_agrees_with_the_steps_alone(target):
 
 
 @each_target
+@pytest.mark.slow
 def test_gradients_from_tags_agree_with_the_reference(target):
     device, count = GuardedDevice(target), 0
     for _, problem in float_problems(target, True):
@@ -78,9 +81,10 @@ def test_padding_is_not_put_through_a_fused_expression():
 
 
 @each_target
+@pytest.mark.slow
 def test_fused_gradients_agree_with_the_steps_alone(target):
     device = GuardedDevice(target)
-    for _, (rng, problem) in zip(range(30), float_problems(target, True), strict=False):
+    for _, (rng, problem) in zip(draws(20), float_problems(target, True), strict=False):
         (x, dy), name = problem.inputs, problem.operator.removesuffix("_grad")
 
         def f(x, dy, scale, name=name, pooling=problem.attributes):

@@ -24,12 +24,14 @@ def test_more_than_2_to_the_31_elements(huge):
     assert sd.sum_pool(huge, huge.shape, layout="HW").tolist() == [[300]]
 
 
+@pytest.mark.slow
 def test_an_index_past_2_to_the_31(huge):
     y, indices = sd.adaptive_max_pool(huge, (2, 1), layout="HW", return_indices=True)
     assert y.tolist() == [[100], [200]]
     assert indices.tolist() == [[5 * 2**16 + 9], [huge.size - 2 * 2**16 - 6]]
 
 
+@pytest.mark.slow
 def test_a_gradient_of_more_than_2_to_the_31_elements(huge):
     dy = np.broadcast_to(np.float16(3), (len(huge) // 4, 2**14))
     dx = np.asarray(sd.max_pool_grad(huge, dy, 4, layout="HW"))

@@ -12,6 +12,7 @@ from strida.ops.pooling_attributes import Pooling
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("channels", [1, 3, 32])
 @pytest.mark.parametrize(("window", "stride"), [(3, 1), (3, 2), ((2, 13, 18), 1), (5, 5)])
+@pytest.mark.slow
 def test_the_first_of_many_ties_wins(order, channels, window, stride):
     sizes = np.array([5, 14, 19])[list(order)]
     stored = np.random.default_rng(0).random((*sizes, channels)) < 0.1

@@ -3,6 +3,7 @@ import pytest
 
 import strida as sd
 from tests.support.convolutions import check_random_gradients
+from tests.support.effort import draws
 from tests.support.emulator import NEON
 from tests.support.graphs import GuardedDevice, run_compiled
 from tests.support.kernels import TARGETS
@@ -15,11 +16,12 @@ def weight_gradient(x, dy):
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)
 def test_gradients_agree_with_pytorch(target):
-    for number in range(25):
+    for number in draws(20):
         device = GuardedDevice(target, choice=number)
         check_random_gradients(number + 100 * TARGETS.index(target), device)
 
 
+@pytest.mark.slow
 def test_gradients_as_neon(tmp_path):
     for number in range(1000, 1005):
         check_random_gradients(number, GuardedDevice(NEON, tmp_path, choice=3))

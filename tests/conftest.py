@@ -36,7 +36,8 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(items):
     """Kernels for a lesser processor than the host are slow tests, as those for a GPU are."""
     for item in items:
-        if _parameters(item).get("target", target.host()) != target.host():
+        chosen = _parameters(item).get("target")
+        if isinstance(chosen, target.Target) and chosen != target.host():
             item.add_marker(pytest.mark.slow)
 
 

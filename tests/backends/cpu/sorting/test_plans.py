@@ -18,7 +18,7 @@ def test_sorting_agrees_with_the_reference(target, as_if_large):
         schedules[type(problem.launches(target)[0].form.schedule).__name__] += 1
         problem.run(target)
         problem.check()
-    assert min(schedules["InRegisters"], schedules["InMemory"]) >= 15
+    assert min(schedules["InRegisters"], schedules["InMemory"]) >= schedules.total() / 5
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)

@@ -11,6 +11,10 @@ os.environ["POCL_DEVICES"] = "pthread pthread"
 os.environ["PYOPENCL_NO_CACHE"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--refresh-golden", action="store_true", help="rewrite tests/golden/*.txt")
+
+
 def pytest_configure(config):
     """Every run compiles afresh, and leaves the user's caches alone. Its workers share these."""
     if not hasattr(config, "workerinput"):

@@ -1,5 +1,6 @@
 import hashlib
 import os
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,20 @@ def test_a_loaded_program_runs_and_saves_to_the_same_bytes(path):
 @pytest.mark.parametrize("version", range(1, file.VERSION + 1))
 def test_a_file_of_each_version_opens(version):
     assert_is_model(sd.load(Path(__file__).parent / "files" / f"version_{version}.strida"))
+
+
+# For each operator, a program that the first release saved, and its inputs and results there. The
+# program of a pooling operator holds its gradient too. Those whose shapes depend on data have none.
+RELEASED = zipfile.Path(Path(__file__).parent / "files" / "operators_1.zip")
+
+
+@pytest.mark.parametrize("name", sorted({each.stem for each in RELEASED.iterdir()}))
+def test_each_operator_of_version_1_gives_its_released_results(name, tmp_path):
+    (path := tmp_path / "saved").write_bytes((RELEASED / f"{name}.strida").read_bytes())
+    program = sd.load(path)
+    with (RELEASED / f"{name}.npz").open("rb") as file, np.load(file) as arrays:
+        results = program.run({name: arrays[name] for name in program.inputs})
+        assert_same(results.values(), [arrays[name] for name in results])
 
 
 def test_every_operator_survives(tmp_path):

@@ -79,10 +79,10 @@ def run(options: Options, report: Report) -> None:
 def report_large(options: Options, report: Report) -> None:
     table = report.table("Large arrays", LARGE_NOTE, {"x NumPy": max})
     for side in LARGE_SIDES:
-        for name, (expression, *_) in EXPRESSIONS.items():
+        for name, (computation, *_) in EXPRESSIONS.items():
             is_too_long = name == "matmul" and side > LARGEST_PRODUCT_SIDE
             if options.selects(title := f"{name} {side}x{side}") and not is_too_long:
-                seconds = race(title, side, expression, "NumPy", np, np.asarray, expression)
+                seconds = race(title, side, computation, "NumPy", np, np.asarray, computation)
                 ratio = seconds["strida"] / seconds["NumPy"]
                 table.add(title, milliseconds(seconds) | {"x NumPy": ratio})
     table.print_summary()
@@ -95,8 +95,8 @@ def report_tiny(options: Options, report: Report) -> None:
     table = report.table("Tiny arrays", TINY_NOTE, {"x PyTorch": max})
     for name, (ours, *theirs) in (EXPRESSIONS | VIEWS).items():
         if options.selects(title := f"tiny {name}"):
-            expression = theirs[0] if theirs else ours
-            seconds = race(title, TINY_SIDE, ours, "PyTorch", torch, torch.from_numpy, expression)
+            computation = theirs[0] if theirs else ours
+            seconds = race(title, TINY_SIDE, ours, "PyTorch", torch, torch.from_numpy, computation)
             figures = {f"{who} us": value * 1e6 for who, value in seconds.items()}
             table.add(title, figures | {"x PyTorch": seconds["strida"] / seconds["PyTorch"]})
     table.print_summary()
@@ -125,6 +125,6 @@ def data(side: int) -> dict[str, Any]:
     return {"x": x, "y": y, "v": x[0].copy(), "i": rng.permutation(side)}
 
 
-def bound(expression: str, library: Any, convert: Callable[..., Any], arrays: Any) -> Call:
+def bound(computation: str, library: Any, convert: Callable[..., Any], arrays: Any) -> Call:
     names = {"xp": library} | {name: convert(array) for name, array in arrays.items()}
-    return eval(f"lambda: {expression}", names)
+    return eval(f"lambda: {computation}", names)

@@ -7,12 +7,12 @@ from benchmarks import networks
 from benchmarks.options import Options
 from benchmarks.report import Report, with_threads
 from benchmarks.timing import best_times
-from strida.backends.cpu import target
-from strida.kernel.calling import Launch
-from strida.kernel.control import loop
-from strida.kernel.memory import Variable
-from strida.kernel.types import FLOAT32
-from strida.kernel.values import multiply_add
+from strida.backends.cpu.codegen import target
+from strida.kernel.lang.calling import Launch
+from strida.kernel.lang.control import loop
+from strida.kernel.lang.memory import Variable
+from strida.kernel.lang.types import FLOAT32
+from strida.kernel.lang.values import multiply_add
 
 CHAINS, TURNS = 12, 10**5  # Enough independent sums to hide the latency of each.
 SMALLEST_SHARE = 0.01

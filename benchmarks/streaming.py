@@ -10,11 +10,11 @@ import numpy as np
 import strida as sd
 from benchmarks.timing import Call
 from strida.core.spec import Spec, Strided
-from strida.kernel.calling import Launch
-from strida.kernel.control import loop
-from strida.kernel.memory import Variable
-from strida.kernel.types import UINT32
-from strida.kernel.values import constant
+from strida.kernel.lang.calling import Launch
+from strida.kernel.lang.control import loop
+from strida.kernel.lang.memory import Variable
+from strida.kernel.lang.types import UINT32
+from strida.kernel.lang.values import constant
 
 LINE = 16  # elements in a cache line
 LINES_PER_CHUNK = 1024

@@ -4,7 +4,7 @@ import tempfile
 import pytest
 
 import strida as sd
-from strida.backends.cpu import target
+from strida.backends.cpu.codegen import target
 
 # Two OpenCL devices, so that data has to travel between contexts.
 os.environ["POCL_DEVICES"] = "pthread pthread"

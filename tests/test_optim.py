@@ -5,7 +5,7 @@ import torch
 import strida as sd
 from benchmarks import trainers
 from strida.backends.cpu import threads
-from strida.graph.executable import Executable
+from strida.compiler.executable import Executable
 from strida.transforms import trees
 from tests.support.graphs import assert_same, step_names
 

@@ -13,28 +13,28 @@ import typing as _typing
 import numpy as _np
 
 from strida import ops as ops
-from strida.array import info as _info
-from strida.array import methods as _methods  # noqa: F401  (It completes Tensor.)
-from strida.array.arithmetic import *
-from strida.array.arranging import *
-from strida.array.creation import *
-from strida.array.devices import *
-from strida.array.distances import *
-from strida.array.indexing import *
-from strida.array.products import *
-from strida.array.reductions import *
-from strida.array.searching import *
-from strida.array.tensor import Tensor as Tensor
-from strida.array.types import *
-from strida.array.views import *
-from strida.array.writing import *
 from strida.checkpoints import *
 from strida.core import dtypes as _dtypes
 from strida.core.errors import *
 from strida.core.pool_config import PoolConfig as PoolConfig
-from strida.pooling.downsampling import *
-from strida.pooling.functions import *
-from strida.pooling.sorting import *
+from strida.functions import info as _info
+from strida.functions import methods as _methods  # noqa: F401  (It completes Tensor.)
+from strida.functions.arithmetic import *
+from strida.functions.arranging import *
+from strida.functions.creation import *
+from strida.functions.distances import *
+from strida.functions.indexing import *
+from strida.functions.pooling.downsampling import *
+from strida.functions.pooling.functions import *
+from strida.functions.pooling.sorting import *
+from strida.functions.products import *
+from strida.functions.reductions import *
+from strida.functions.searching import *
+from strida.functions.types import *
+from strida.functions.views import *
+from strida.functions.writing import *
+from strida.tensor.devices import *
+from strida.tensor.tensor import Tensor as Tensor
 from strida.transforms import custom as _custom
 from strida.transforms.control import *
 from strida.transforms.gradients import *
@@ -73,11 +73,11 @@ _LAYERS = (
     "backends",
     "checkpoints",
     "chunked",
+    "compiler",
     "core",
     "export",
-    "graph",
+    "functions",
     "kernel",
-    "pooling",
     "transforms",
 )
 
@@ -90,7 +90,7 @@ if _typing.TYPE_CHECKING:
 
     bfloat16: _dtypes.DType
 else:
-    del array  # noqa: F821  (The package would pass for NumPy's function of that name.)
+    del tensor  # noqa: F821  (The package would pass for PyTorch's function of that name.)
 
     # A star import keeps the builtins, such as `sum`, and loads nothing more.
     __all__ = [

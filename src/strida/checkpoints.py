@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.array.creation import asarray
-from strida.array.tensor import Tensor, as_tensor
 from strida.core import dtypes
 from strida.core.dtypes import Array
 from strida.core.errors import DTypeError, ModelError, blame
 from strida.core.files import saving
+from strida.functions.creation import asarray
+from strida.tensor.tensor import Tensor, as_tensor
 from strida.transforms import trees
 
 __all__ = ["load_checkpoint", "save_checkpoint"]

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from strida.array.arranging import roll
-from strida.array.creation import asarray
-from strida.array.eager import composite, compute
-from strida.array.tensor import Tensor, as_tensor
 from strida.core import shapes
 from strida.core.errors import ArgumentError, ShapeError
+from strida.functions.arranging import roll
+from strida.functions.creation import asarray
 from strida.ops import fourier
 from strida.ops.registry import ArrayOperator
+from strida.tensor.eager import composite, compute
+from strida.tensor.tensor import Tensor, as_tensor
 
 __all__ = [
     "fft", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifftn", "ifftshift", "ihfft", "irfft",

@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.array import arithmetic, reductions
-from strida.array.arranging import copy, stack
-from strida.array.creation import eye
-from strida.array.eager import composite, compute, compute_all, fresh
-from strida.array.products import matmul, tensordot, vecdot
-from strida.array.tensor import Tensor, as_tensor, wrap
-from strida.array.types import cast, floating
-from strida.array.views import broadcast_to, matrix_transpose, moveaxis, unstack
 from strida.core import dtypes, shapes
 from strida.core.errors import ShapeError
+from strida.functions import arithmetic, reductions
+from strida.functions.arranging import copy, stack
+from strida.functions.creation import eye
+from strida.functions.products import matmul, tensordot, vecdot
+from strida.functions.types import cast, floating
+from strida.functions.views import broadcast_to, matrix_transpose, moveaxis, unstack
 from strida.ops import linalg
 from strida.ops.views import DIAGONAL
+from strida.tensor.eager import composite, compute, compute_all, fresh
+from strida.tensor.tensor import Tensor, as_tensor, wrap
 
 __all__ = [
     "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul",

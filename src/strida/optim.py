@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from strida.array.arithmetic import expm1, sqrt, where
-from strida.array.creation import zeros, zeros_like
-from strida.array.tensor import Tensor, as_tensor
-from strida.array.types import astype, cast, finfo, floating
 from strida.core import dtypes
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
+from strida.functions.arithmetic import expm1, sqrt, where
+from strida.functions.creation import zeros, zeros_like
+from strida.functions.types import astype, cast, finfo, floating
+from strida.tensor.tensor import Tensor, as_tensor
 from strida.transforms import trees
 from strida.transforms.jit import jit
 

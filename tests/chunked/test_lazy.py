@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import strida as sd
-from strida.array.dispatch import emit
 from strida.core import dtypes
+from strida.tensor.dispatch import emit
 from tests.support.clusters import two_workers
 from tests.support.graphs import assert_same
 from tests.support.problems import random_problem, random_sorting

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import strida as sd
-from strida.graph.coverage import compiles
+from strida.compiler.coverage import compiles
 
 
 def test_version(strida):

@@ -15,7 +15,7 @@ from PIL import Image
 
 import strida as sd
 from strida.cli import pool
-from strida.pooling.downsampling import Downsampling
+from strida.functions.pooling.downsampling import Downsampling
 from strida.volumes import streaming
 from strida.volumes.zarr_arrays import ZarrArray
 from tests.support.clusters import two_workers

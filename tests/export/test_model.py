@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import strida as sd
-from strida.array.dispatch import emit
+from strida.tensor.dispatch import emit
 from strida.transforms import trees
 from tests.support.graphs import assert_same, run_eagerly
 from tests.support.onnx_models import fed, in_onnxruntime, normal

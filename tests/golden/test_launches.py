@@ -14,12 +14,12 @@ import pytest
 
 import strida as sd
 from benchmarks import models, trainers
+from strida.backends.cpu.codegen.printer import print_module
+from strida.backends.cpu.codegen.target import X86_PROCESSORS, Target
 from strida.backends.cpu.device import CpuDevice
 from strida.backends.cpu.kernels import KERNELS
-from strida.backends.cpu.printer import print_module
-from strida.backends.cpu.target import X86_PROCESSORS, Target
-from strida.graph.executable import Compiled
-from strida.kernel.calling import build_kernel
+from strida.compiler.executable import CompiledFunction
+from strida.kernel.lang.calling import build_kernel
 from tests.support.graphs import traced
 
 
@@ -85,7 +85,7 @@ class DescribingDevice(CpuDevice):
 
     def describe(self, launch):
         """Without names, which a refactor may change."""
-        if (key := (launch.generator, launch.form)) not in self.kernels:
+        if (key := (launch.generator, launch.config)) not in self.kernels:
             module, sizes = build_kernel("kernel", self.target, launch)
             code = re.sub(r"@\w+_(\d+)\b", r"@\1", print_module(module, self.target))
             self.kernels[key] = digest(code), sizes
@@ -96,7 +96,7 @@ class DescribingDevice(CpuDevice):
 
 def listing(function, processor):
     device = DescribingDevice(processor)
-    executable = Compiled(function, device, optimize=True, tune=False).for_dense_inputs()
+    executable = CompiledFunction(function, device, optimize=True, tune=False).for_dense_inputs()
     yield f"{processor}, with an arena of {executable.arena_bytes} bytes"
     for step in executable.steps:
         for launch in step.launches:

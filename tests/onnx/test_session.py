@@ -5,7 +5,7 @@ import pytest
 
 import strida as sd
 import strida.onnx as ort
-from strida.graph.tuning import Tuner
+from strida.compiler.lowering.tuning import Tuner
 from strida.onnx import model as model_module
 from tests.support.kernels import python
 from tests.support.onnx_models import model_of, normal

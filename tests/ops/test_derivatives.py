@@ -7,10 +7,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import strida as sd
-from strida.array.dispatch import emit
 from strida.core import dtypes
 from strida.ops.definition import numbered
 from strida.ops.registry import ArrayOperator
+from strida.tensor.dispatch import emit
 from tests.support.operators import CASES, F32, F64, case, values
 
 # A rule must not warn where the operator itself does not.

@@ -5,11 +5,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import strida as sd
-from strida.array.dispatch import emit
 from strida.core.pool_config import AdaptiveConfig
 from strida.core.spec import Spec
-from strida.ops.pooling_attributes import Pooling
-from strida.ops.unpool import Unpooling
+from strida.ops.pooling.attributes import Pooling
+from strida.ops.pooling.unpool import Unpooling
+from strida.tensor.dispatch import emit
 
 STEP = 1e-6
 OVERLAPPING = sd.PoolConfig((3, 2), stride=(2, 1), padding=(1, (0, 1)), ceil_mode=True)

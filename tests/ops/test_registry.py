@@ -3,7 +3,7 @@ import pytest
 import strida as sd
 from strida.core.spec import Spec
 from strida.ops import registry
-from strida.ops.pooling_attributes import Pooling
+from strida.ops.pooling.attributes import Pooling
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import subprocess
 
 from numpy.lib.array_utils import byte_bounds
 
-from strida.backends.cpu.compiler import object_code
-from strida.backends.cpu.target import Target
-from strida.kernel.calling import NO_ARRAY, build_kernel
+from strida.backends.cpu.codegen.compiler import object_code
+from strida.backends.cpu.codegen.target import Target
+from strida.kernel.lang.calling import NO_ARRAY, build_kernel
 from tests.support.guarded import PAGE
 
 NEON = Target("aarch64-unknown-linux-gnu", "generic", ("neon",))

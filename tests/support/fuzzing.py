@@ -29,9 +29,9 @@ from pathlib import Path
 import numpy as np
 
 import strida as sd
-from strida.array.dispatch import emit
+from strida.compiler import file
 from strida.core import dtypes
-from strida.graph import file
+from strida.tensor.dispatch import emit
 from tests.support import onnx_cases
 from tests.support.operators import CASES
 from tests.support.random_graphs import random_graph

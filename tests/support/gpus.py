@@ -8,10 +8,10 @@ import numpy as np
 import pyopencl as cl
 
 import strida as sd
-from strida.backends.gpu import nvrtc
+from strida.backends.gpu.codegen import nvrtc
+from strida.backends.gpu.codegen.dialects import CUDA
 from strida.backends.gpu.device import GpuDevice, aligned_span
-from strida.backends.gpu.dialects import CUDA
-from strida.backends.gpu.opencl import OpenClDevice
+from strida.backends.gpu.drivers.opencl import OpenClDevice
 from strida.core.device import DeviceArray
 from strida.core.spec import Strided, spanned_bytes
 from tests.support.graphs import run_compiled, traced

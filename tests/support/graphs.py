@@ -8,10 +8,10 @@ import strida as sd
 from strida.backends.cpu.device import CpuDevice
 from strida.backends.cpu.kernels import KERNELS
 from strida.backends.cpu.runtime import STATUS_BITS
+from strida.compiler.executable import CompiledFunction
 from strida.core import dtypes
 from strida.core.device import Failure
 from strida.core.spec import Spec
-from strida.graph.executable import Compiled
 from strida.transforms import trees
 from strida.transforms.recorder import Recorder
 from tests.support.emulator import NEON, emulate
@@ -27,7 +27,7 @@ def traced(f, *arrays):
 
 def run_compiled(f, *arrays, optimize=True, device=None):
     device = device or sd.device("cpu")
-    compiled = Compiled(traced(f, *arrays), device, optimize, tune=False)
+    compiled = CompiledFunction(traced(f, *arrays), device, optimize, tune=False)
     return list(map(device.to_host, compiled.run(list(map(device.from_host, arrays)))))
 
 

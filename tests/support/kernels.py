@@ -7,9 +7,9 @@ import textwrap
 import uuid
 
 import strida as sd
-from strida.backends.cpu import target
-from strida.kernel.calling import Launch
-from strida.kernel.types import Type
+from strida.backends.cpu.codegen import target
+from strida.kernel.lang.calling import Launch
+from strida.kernel.lang.types import Type
 from tests.support.problems import POOL
 
 
@@ -24,15 +24,15 @@ def _lesser(name):
 TARGETS = [target.host(), *filter(None, map(_lesser, ["skylake-avx512", "haswell"]))]
 
 
-def _generate(_target, form, arguments, chunk):
-    _, body, types = form
+def _generate(_target, config, arguments, chunk):
+    _, body, types = config
     body(arguments, chunk, *(arguments.buffer(n, type) for n, type in enumerate(types)))
 
 
 def launch_of(body, arrays, chunks=1, scratch_bytes=0):
     """`body(arguments, chunk, *pointers)` as a kernel that no cache has seen."""
-    form = (uuid.uuid4(), body, tuple(Type.of(array.dtype) for array in arrays))
-    return Launch(_generate, form, {}, chunks, scratch_bytes)
+    config = (uuid.uuid4(), body, tuple(Type.of(array.dtype) for array in arrays))
+    return Launch(_generate, config, {}, chunks, scratch_bytes)
 
 
 def run(body, *arrays):

@@ -12,8 +12,8 @@ from strida.backends.cpu.threads import ThreadPool
 from strida.core import dtypes
 from strida.core.pool_config import AdaptiveConfig
 from strida.core.spec import Spec, Strided
-from strida.ops.pooling_attributes import Pooling
-from strida.ops.unpool import Unpooling
+from strida.ops.pooling.attributes import Pooling
+from strida.ops.pooling.unpool import Unpooling
 from tests.support.guarded import FILLER, guarded
 
 LAYOUTS = [

@@ -6,7 +6,7 @@ import random
 import numpy as np
 
 import strida as sd
-from strida.array.dispatch import emit
+from strida.tensor.dispatch import emit
 from tests.support.graphs import (
     assert_compiles_right,
     assert_same,

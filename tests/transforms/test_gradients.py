@@ -3,9 +3,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import strida as sd
-from strida.array.dispatch import emit
-from strida.ops.pooling_attributes import Pooling
-from strida.ops.unpool import Unpooling
+from strida.ops.pooling.attributes import Pooling
+from strida.ops.pooling.unpool import Unpooling
+from strida.tensor.dispatch import emit
 from strida.transforms import trees
 from tests.ops import test_gradient_rules as pooling
 from tests.ops.test_derivatives import SMOOTH, SYMMETRIC, VECTORS

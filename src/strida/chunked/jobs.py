@@ -18,7 +18,7 @@ from strida.core.pool_config import PoolConfig
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Spec
 from strida.core.window import Geometry, Windows
-from strida.ops.pooling_attributes import Pooling, position_of_dy
+from strida.ops.pooling.attributes import Pooling, position_of_dy
 
 T = TypeVar("T")
 Span: TypeAlias = tuple[int, int]

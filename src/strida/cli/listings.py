@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import strida as sd
-from strida.array.devices import BACKENDS, search
+from strida.compiler.coverage import compiles
 from strida.core.text import printable
-from strida.graph.coverage import compiles
+from strida.tensor.devices import BACKENDS, search
 
 
 def ops() -> None:

@@ -14,13 +14,13 @@ import strida as sd
 from strida.cli import feeds, values
 from strida.cli.listings import print_line, print_table
 from strida.cli.progress import compiling
+from strida.compiler import file
+from strida.compiler.profile import Profile
 from strida.core import dtypes
 from strida.core.dtypes import Array
 from strida.core.files import FileError, file_errors, replacing
 from strida.core.onnx_types import dtype_named
 from strida.core.pool_config import as_shape
-from strida.graph import file
-from strida.graph.profile import Profile
 from strida.onnx.description import Graph
 from strida.onnx.model import described
 

@@ -11,14 +11,14 @@ import numpy as np
 import typer
 
 import strida as sd
-from strida.array.blocks import run_block
 from strida.chunked.jobs import pooling_job
 from strida.cli import drafts, files, layouts, values
 from strida.cli.listings import print_line
 from strida.cli.progress import show_tasks
 from strida.core.device import Device
 from strida.core.errors import blame
-from strida.pooling.options import attributes_of
+from strida.functions.pooling.options import attributes_of
+from strida.tensor.blocks import run_block
 from strida.volumes.stores import Store
 from strida.volumes.streaming import Transfer, run_tasks, summed, workers
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from strida.compiler.ir import Node
 from strida.core import dtypes
 from strida.export.writer import Inexpressible, Writer
-from strida.graph.ir import Node
 from strida.ops.convolution import Convolution
 
 SAME = {

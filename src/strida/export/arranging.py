@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from strida import ops
+from strida.compiler.ir import Node, Value
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.spec import Shape, Spec
 from strida.export.writer import Writer
-from strida.graph.ir import Node, Value
 from strida.ops.indexing import place_of_indices
 from strida.ops.views import permutation
 

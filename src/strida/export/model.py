@@ -5,14 +5,14 @@ from typing import Any
 
 from onnx import helper
 
+from strida.compiler.ir import Function, Node, Value, stored_part
+from strida.compiler.passes import FOR_EXPORT, run_passes
 from strida.core import dtypes
 from strida.core.errors import ModelError
 from strida.core.limits import MOST_ONNX_BYTES
 from strida.core.spec import Spec
 from strida.export import arithmetic, arranging, pooling
 from strida.export.writer import Inexpressible, Writer, declared
-from strida.graph.ir import Function, Node, Value, stored_part
-from strida.graph.passes import FOR_EXPORT, run_passes
 
 OPSET, IR_VERSION = 21, 10
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from strida.compiler.ir import Node
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array, DType
 from strida.core.window import Geometry, Windows
 from strida.export.writer import Inexpressible, Writer
-from strida.graph.ir import Node
-from strida.ops.pooling import FAMILY
-from strida.ops.pooling_attributes import Pooling
+from strida.ops.pooling.attributes import Pooling
+from strida.ops.pooling.operators import FAMILY
 
 
 def _pool(w: Writer, node: Node, x: str) -> list[str]:

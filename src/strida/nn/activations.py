@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from strida.array.arithmetic import exp, log1p, where
-from strida.array.dispatch import emit
-from strida.array.tensor import Tensor
-from strida.array.types import cast, floating
 from strida.core import dtypes, shapes
+from strida.functions.arithmetic import exp, log1p, where
+from strida.functions.types import cast, floating
 from strida.nn.compiling import compiled
+from strida.tensor.dispatch import emit
+from strida.tensor.tensor import Tensor
 from strida.transforms.gradients import stop_gradient
 
 

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from strida.array.eager import composite
-from strida.array.symbolic import any_symbolic, plain
-from strida.array.tensor import as_tensor
+from strida.tensor.eager import composite
+from strida.tensor.symbolic import any_symbolic, plain
+from strida.tensor.tensor import as_tensor
 from strida.transforms.jit import jit
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from strida.array.dispatch import emit
-from strida.array.tensor import Tensor, as_tensor
-from strida.array.views import permute_dims
 from strida.core import shapes
 from strida.core.errors import ShapeError
 from strida.core.layout import pooled_axes
 from strida.core.pool_config import PoolConfig, as_size, per_axis, sizes
 from strida.core.spec import Shape
+from strida.functions.views import permute_dims
 from strida.nn.compiling import compiled
 from strida.nn.transposing import transposed
 from strida.ops.convolution import Convolution, check_ranks
+from strida.tensor.dispatch import emit
+from strida.tensor.tensor import Tensor, as_tensor
 
 
 @compiled("x", "w", "bias")

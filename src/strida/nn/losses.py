@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from strida.array.arithmetic import where
-from strida.array.creation import arange
-from strida.array.dispatch import emit
-from strida.array.tensor import Tensor
-from strida.array.types import cast, floating
 from strida.core import dtypes
 from strida.core.errors import ArgumentError, ShapeError
+from strida.functions.arithmetic import where
+from strida.functions.creation import arange
+from strida.functions.types import cast, floating
 from strida.nn.activations import constant_where, log_softmax, rounded_like
 from strida.nn.compiling import compiled
+from strida.tensor.dispatch import emit
+from strida.tensor.tensor import Tensor
 
 
 @compiled("logits", "labels")

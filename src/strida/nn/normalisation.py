@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from strida.array.arithmetic import sqrt
-from strida.array.tensor import Tensor
-from strida.array.types import cast, floating
 from strida.core import shapes
 from strida.core.errors import ShapeError
+from strida.functions.arithmetic import sqrt
+from strida.functions.types import cast, floating
 from strida.nn.activations import rounded_like
 from strida.nn.compiling import compiled
 from strida.nn.statistics import moments
+from strida.tensor.tensor import Tensor
 from strida.transforms.gradients import stop_gradient
 
 

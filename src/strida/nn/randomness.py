@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from strida.array.arithmetic import where
-from strida.array.creation import asarray
-from strida.array.dispatch import emit
-from strida.array.eager import composite
-from strida.array.symbolic import plain
-from strida.array.tensor import Tensor, as_tensor
-from strida.array.types import astype, floating
 from strida.core import dtypes, shapes
 from strida.core.errors import ArgumentError, DTypeError, ShapeError
+from strida.functions.arithmetic import where
+from strida.functions.creation import asarray
+from strida.functions.types import astype, floating
 from strida.nn.activations import rounded_like
+from strida.tensor.dispatch import emit
+from strida.tensor.eager import composite
+from strida.tensor.symbolic import plain
+from strida.tensor.tensor import Tensor, as_tensor
 from strida.transforms.jit import jit
 
 UINT32, UINT64 = np.dtype("uint32"), np.dtype("uint64")

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.array.arithmetic import clip, round
-from strida.array.creation import asarray
-from strida.array.dispatch import emit
-from strida.array.tensor import Tensor
-from strida.array.types import cast
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, ShapeError
 from strida.core.layout import pooled_axes
 from strida.core.pool_config import per_axis, sizes
+from strida.functions.arithmetic import clip, round
+from strida.functions.creation import asarray
+from strida.functions.types import cast
 from strida.nn.compiling import compiled
+from strida.tensor.dispatch import emit
+from strida.tensor.tensor import Tensor
 
 MODES = ("nearest", "linear", "cubic")
 # With more taps than this, one gather of them all is better than a gather for each.

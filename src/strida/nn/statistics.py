@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.array.arithmetic import clip, isfinite, root, sqrt, square, where
-from strida.array.tensor import Tensor
-from strida.array.types import cast
+from strida.functions.arithmetic import clip, isfinite, root, sqrt, square, where
+from strida.functions.types import cast
+from strida.tensor.tensor import Tensor
 from strida.transforms.gradients import stop_gradient
 
 

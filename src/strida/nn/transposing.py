@@ -7,12 +7,12 @@ with some of the taps.
 import math
 from collections.abc import Sequence
 
-from strida.array.dispatch import emit
-from strida.array.tensor import Tensor
-from strida.array.views import flip, permute_dims
 from strida.core.errors import ShapeError
 from strida.core.window import Windows
+from strida.functions.views import flip, permute_dims
 from strida.ops.convolution import Convolution, transposed_by_phase
+from strida.tensor.dispatch import emit
+from strida.tensor.tensor import Tensor
 from strida.transforms.recorder import lifted
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from strida.array.devices import search
 from strida.core.errors import ArgumentError, ModelError
 from strida.onnx.model import load
 from strida.onnx.reading import NEWEST_OPSET
 from strida.onnx.session import InferenceSession
+from strida.tensor.devices import search
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from strida.array.creation import asarray
-from strida.array.numbers import exactly_from_python
-from strida.array.tensor import Tensor, wrap
 from strida.core.dtypes import PYTHON_NUMBERS
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.core.onnx_types import CODES, dtype_named
+from strida.functions.creation import asarray
 from strida.onnx.description import Graph, NodeArg
+from strida.tensor.numbers import exactly_from_python
+from strida.tensor.tensor import Tensor, wrap
 
 
 def checked_feeds(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,18 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from strida.array.creation import asarray
-from strida.array.devices import CPU, as_device
-from strida.array.on_device import common_device
-from strida.array.symbolic import Symbolic
-from strida.array.tensor import Tensor, as_tensor
 from strida.checkpoints import accept_other_keys
+from strida.compiler.profile import Profile
 from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ModelError, ShapeError, blame
 from strida.core.files import saving
 from strida.core.pool_config import as_size
-from strida.graph.profile import Profile
+from strida.functions.creation import asarray
 from strida.onnx import batches, exporters, reading, sharing, skeleton
 from strida.onnx.description import Description, ModelMetadata, NodeArg, refuse
 from strida.onnx.editing import Editor
@@ -29,6 +25,10 @@ from strida.onnx.feeds import checked_feeds
 from strida.onnx.profiling import Profiler
 from strida.onnx.roles import Roles
 from strida.onnx.runner import UNWATCHED, Runner, Values, Watcher
+from strida.tensor.devices import CPU, as_device
+from strida.tensor.on_device import common_device
+from strida.tensor.symbolic import Symbolic
+from strida.tensor.tensor import Tensor, as_tensor
 from strida.transforms import trees
 
 REMEMBERED_RUNNERS = 8

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from strida.array.devices import CPU, device, search
 from strida.core.device import Device
 from strida.core.errors import ArgumentError
+from strida.tensor.devices import CPU, device, search
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 

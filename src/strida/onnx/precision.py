@@ -8,13 +8,13 @@ before the operators that `_needs_declared_types` names. A cast to a half type r
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from strida.array.tensor import Tensor
-from strida.array.types import cast
 from strida.core import dtypes
 from strida.core.dtypes import FLOAT32, DType
+from strida.functions.types import cast
 from strida.onnx.description import TYPE_ATTRIBUTES, Node
 from strida.onnx.operators.elementwise import BINARY
 from strida.onnx.operators.values import tensor
+from strida.tensor.tensor import Tensor
 
 # From a node's inputs to its results by name.
 Evaluate: TypeAlias = Callable[[list[Any]], dict[str, Any]]

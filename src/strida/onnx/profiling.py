@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from strida.array.tensor import Tensor
-from strida.graph.profile import Profile, StepProfile
+from strida.compiler.profile import Profile, StepProfile
 from strida.onnx.description import Node
 from strida.onnx.runner import Values, Watcher
+from strida.tensor.tensor import Tensor
 from strida.transforms import trees
 from strida.transforms.jit import Jitted
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from strida.compiler.frozen import freeze
 from strida.core.dtypes import Array
 from strida.core.errors import MALFORMED, ModelError, StridaError
 from strida.core.onnx_types import CODES, NAMES
 from strida.core.spec import Spec
-from strida.graph.frozen import freeze
 from strida.onnx import operators, sharing, skeleton, tensors
 from strida.onnx.description import (
     TYPE_ATTRIBUTES,

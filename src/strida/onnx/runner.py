@@ -12,20 +12,20 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from strida.array.devices import CPU
-from strida.array.operands import snapshot
-from strida.array.symbolic import Symbolic, any_symbolic
-from strida.array.tensor import Tensor, as_tensor, wrap
+from strida.compiler.frozen import freeze, is_frozen
+from strida.compiler.passes.constants import SMALL
 from strida.core.cache import Cache
 from strida.core.device import Device
 from strida.core.errors import MALFORMED, DeviceError, ModelError, StridaError, TracingError
 from strida.core.spec import Spec
-from strida.graph.frozen import freeze, is_frozen
-from strida.graph.passes.constants import SMALL
 from strida.onnx import operators, precision
 from strida.onnx.description import Graph, Node
 from strida.onnx.operators.values import IN_SEGMENT, NeedsHost, Undecided
 from strida.onnx.reading import expansion
+from strida.tensor.devices import CPU
+from strida.tensor.operands import snapshot
+from strida.tensor.symbolic import Symbolic, any_symbolic
+from strida.tensor.tensor import Tensor, as_tensor, wrap
 from strida.transforms import trees
 from strida.transforms.jit import Jitted
 from strida.transforms.recorder import IS_TRACING, Traced, lifted

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from strida.array.devices import CPU, as_device
-from strida.array.tensor import Tensor
 from strida.core import shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError
@@ -16,6 +14,8 @@ from strida.onnx.description import ModelMetadata, NodeArg
 from strida.onnx.feeds import checked_feeds
 from strida.onnx.model import load
 from strida.onnx.options import CPU_PROVIDER, CUDA_PROVIDER, SessionOptions, device_of, ignored
+from strida.tensor.devices import CPU, as_device
+from strida.tensor.tensor import Tensor
 from strida.transforms import trees
 from strida.transforms.jit import jit
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from strida.compiler.frozen import freeze
 from strida.core import dtypes
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ModelError
 from strida.core.onnx_types import dtype_of
-from strida.graph.frozen import freeze
 from strida.onnx.description import NodeArg
 from strida.onnx.messages import proto
 

@@ -12,13 +12,13 @@ from strida.ops import (  # noqa: F401
     indexing,
     labels,
     linalg,
-    pooling,
     products,
     reductions,
     searching,
-    unpool,
     views,
 )
+from strida.ops.pooling import operators as pooling  # noqa: F401
+from strida.ops.pooling import unpool  # noqa: F401
 from strida.ops.registry import Operator, get, names
 
 __all__ = ["Operator", "get", "names", "register"]

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from strida.array.devices import CPU
-from strida.array.dispatch import emit
 from strida.core import dtypes
 from strida.core.dtypes import Array
 from strida.core.spec import Spec
-from strida.ops.pooling import with_tags
-from strida.ops.pooling_attributes import Pooling
+from strida.ops.pooling.attributes import Pooling
+from strida.ops.pooling.operators import with_tags
+from strida.tensor.devices import CPU
+from strida.tensor.dispatch import emit
 
 CLASSES = (torch.Tensor, torch.nn.Parameter)
 TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

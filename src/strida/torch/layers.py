@@ -9,7 +9,7 @@ from torch import nn
 
 from strida.core.errors import DTypeError, StridaError
 from strida.core.pool_config import AdaptiveConfig, PoolConfig
-from strida.ops.pooling_attributes import Pooling
+from strida.ops.pooling.attributes import Pooling
 from strida.torch.autograd import Pool, is_plain, run
 
 POOLED_AXES = {1: "L", 2: "HW", 3: "DHW"}

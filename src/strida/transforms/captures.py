@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from strida.array.placing import moved
-from strida.array.symbolic import Symbolic
-from strida.array.tensor import Tensor, read, wrap
+from strida.compiler.ir import stored_part
 from strida.core import dtypes
 from strida.core.dtypes import Array
-from strida.graph.ir import stored_part
+from strida.tensor.placing import moved
+from strida.tensor.symbolic import Symbolic
+from strida.tensor.tensor import Tensor, read, wrap
 from strida.transforms.recorder import Constants, are_identical, shared_constant
 from strida.transforms.scope import Path, Scope, refusal
 

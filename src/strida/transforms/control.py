@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from strida import ops
-from strida.array.creation import asarray
-from strida.array.dispatch import emit
-from strida.array.symbolic import BRANCH, Symbolic
-from strida.array.tensor import Tensor, as_tensor, wrap
-from strida.array.types import cast
+from strida.compiler.ir import Builder, Function, Value
 from strida.core import dtypes, limits
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.core.spec import Spec
-from strida.graph.ir import Builder, Function, Value
+from strida.functions.creation import asarray
+from strida.functions.types import cast
 from strida.ops import registry
 from strida.ops.definition import numbered
 from strida.ops.registry import Emit
+from strida.tensor.dispatch import emit
+from strida.tensor.symbolic import BRANCH, Symbolic
+from strida.tensor.tensor import Tensor, as_tensor, wrap
 from strida.transforms import trees
 from strida.transforms.gradients import vjp
 from strida.transforms.recorder import Recorder, Traced, as_number, tracing

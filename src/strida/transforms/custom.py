@@ -5,22 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from strida.array.dispatch import emit
-from strida.array.on_device import any_stored
-from strida.array.symbolic import any_symbolic, plain, record
-from strida.array.tensor import as_array, wrap
-from strida.array.types import cast
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.core.spec import Spec
+from strida.functions.types import cast
 from strida.ops import registry
 from strida.ops.definition import numbered
 from strida.ops.registry import Emit, Operator
+from strida.tensor.dispatch import emit
+from strida.tensor.on_device import any_stored
+from strida.tensor.symbolic import any_symbolic, plain, record
+from strida.tensor.tensor import as_array, wrap
 
 Options = tuple[tuple[str, Any], ...]
 
-STEP_NAMES = ("linear", "loop", "pack")  # Programs have steps with these names.
+STEP_NAMES = ("linear", "loop_fusion", "pack")  # Programs have steps with these names.
 
 
 def register(

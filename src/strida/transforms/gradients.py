@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from strida.array.arranging import copy
-from strida.array.creation import asarray, full_like, ones, zeros_like
-from strida.array.eager import compute
-from strida.array.symbolic import Symbolic
-from strida.array.tensor import Tensor, as_tensor
-from strida.array.types import astype, cast
 from strida.core import dtypes, shapes
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
+from strida.functions.arranging import copy
+from strida.functions.creation import asarray, full_like, ones, zeros_like
+from strida.functions.types import astype, cast
 from strida.ops.elementwise import STOP_GRADIENT
+from strida.tensor.eager import compute
+from strida.tensor.symbolic import Symbolic
+from strida.tensor.tensor import Tensor, as_tensor
 from strida.transforms import trees
 from strida.transforms.recorder import Recorder, Traced, tracing
 from strida.transforms.tape import Tape, Tracked

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from strida.array.methods import COMPARISONS
+from strida.functions.methods import COMPARISONS
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 _ALWAYS_EXACT = frozenset(f"__{name}__" for name in COMPARISONS)

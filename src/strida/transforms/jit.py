@@ -9,20 +9,20 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from strida.array.devices import CPU
-from strida.array.on_device import any_stored, common_device, on_device, only_device
-from strida.array.stored import from_device
-from strida.array.symbolic import Symbolic, any_symbolic
-from strida.array.tensor import Tensor, as_array, as_tensor, wrap
-from strida.array.views import broadcast_to
+from strida.compiler.executable import CompiledFunction
+from strida.compiler.ir import Function
 from strida.core import shapes
 from strida.core.cache import Cache
 from strida.core.device import Device
 from strida.core.dtypes import FLOAT32, FLOAT64, INT64, PYTHON_NUMBERS, Array
 from strida.core.errors import ArgumentError, DTypeError, TracingError, blame
 from strida.core.spec import Spec
-from strida.graph.executable import Compiled
-from strida.graph.ir import Function
+from strida.functions.views import broadcast_to
+from strida.tensor.devices import CPU
+from strida.tensor.on_device import any_stored, common_device, on_device, only_device
+from strida.tensor.stored import from_device
+from strida.tensor.symbolic import Symbolic, any_symbolic
+from strida.tensor.tensor import Tensor, as_array, as_tensor, wrap
 from strida.transforms import objects, trees
 from strida.transforms.captures import Captures
 from strida.transforms.fingerprints import fingerprint
@@ -40,7 +40,7 @@ STATIC, ARRAY, NUMBER = range(3)
 
 class _Plan(NamedTuple):
     function: Function
-    compiled: Compiled
+    compiled: CompiledFunction
     structure: trees.Structure
     results: list[Any]  # The leaves, with `_COMPUTED` where the program gives one.
     integers: IntegerLog
@@ -176,7 +176,7 @@ class Jitted:
             with blame("jit"):
                 function = recorder.function([leaf for leaf in results if trees.is_array(leaf)])
         device = _device_with(recorder.homes_of_constants, device, arrays)
-        compiled = Compiled(function, device, optimize=True, tune=self._tune)
+        compiled = CompiledFunction(function, device, optimize=True, tune=self._tune)
         marked = [_COMPUTED if trees.is_array(leaf) else leaf for leaf in results]
         return _Plan(function, compiled, result_structure, marked, integers, frozen)
 

@@ -3,23 +3,23 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from strida.array.devices import CPU, as_device
-from strida.array.eager import composite
-from strida.array.numbers import exactly_from_python
-from strida.array.on_device import on_device
-from strida.array.stored import Stored, from_device
-from strida.array.tensor import Tensor, as_array
+from strida.compiler import file, profile
+from strida.compiler.executable import CompiledFunction
+from strida.compiler.ir import Function, Value
+from strida.compiler.passes.dead_code import remove_dead_code
+from strida.compiler.printing import as_dot
+from strida.compiler.profile import Profile
 from strida.core import dtypes, shapes
 from strida.core.device import Device
 from strida.core.dtypes import PYTHON_NUMBERS
 from strida.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, blame
 from strida.core.spec import Spec
-from strida.graph import file, profile
-from strida.graph.executable import Compiled
-from strida.graph.ir import Function, Value
-from strida.graph.passes.dead_code import remove_dead_code
-from strida.graph.printing import as_dot
-from strida.graph.profile import Profile
+from strida.tensor.devices import CPU, as_device
+from strida.tensor.eager import composite
+from strida.tensor.numbers import exactly_from_python
+from strida.tensor.on_device import on_device
+from strida.tensor.stored import Stored, from_device
+from strida.tensor.tensor import Tensor, as_array
 from strida.transforms.recorder import Recorder, Traced
 
 __all__ = ["Graph", "Program", "load"]
@@ -66,7 +66,9 @@ class Graph:
         if not self._outputs:
             raise ArgumentError("compile: the graph has no outputs; name one with `output`")
         function = remove_dead_code(self._function())
-        compiled = Compiled(function, as_device(device), bool(optimize), bool(tune), bool(winograd))
+        compiled = CompiledFunction(
+            function, as_device(device), bool(optimize), bool(tune), bool(winograd)
+        )
         return Program(function, self._inputs, list(self._outputs), compiled)
 
     def to_dot(self) -> str:
@@ -94,7 +96,11 @@ class Program:
     """A compiled graph. Get one from `Graph.compile` or `load`. Threads may share it."""
 
     def __init__(
-        self, function: Function, inputs: Sequence[str], outputs: Sequence[str], compiled: Compiled
+        self,
+        function: Function,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        compiled: CompiledFunction,
     ) -> None:
         self._function, self._compiled = function, compiled
         self._inputs = {name: x.spec for name, x in zip(inputs, function.inputs, strict=True)}
@@ -195,5 +201,5 @@ def load(path: Any, *, device: Any = "cpu", tune: bool = False) -> Program:
     chosen = as_device(device)
     with file.refusing(path):
         return Program(
-            function, inputs, outputs, Compiled(function, chosen, optimize, tune, winograd)
+            function, inputs, outputs, CompiledFunction(function, chosen, optimize, tune, winograd)
         )

@@ -8,19 +8,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from strida import ops
-from strida.array import methods
-from strida.array.devices import CPU
-from strida.array.operands import as_tensors, snapshot
-from strida.array.stored import Stored
-from strida.array.symbolic import Symbolic, Trace, check_open
-from strida.array.tensor import Tensor, as_tensor
+from strida.compiler.frozen import frozen_constant
+from strida.compiler.ir import Builder, Function, Value, constant
+from strida.compiler.passes.dead_code import remove_dead_code
 from strida.core.device import Device
 from strida.core.dtypes import INT64, PYTHON_NUMBERS, Array
 from strida.core.errors import TracingError
 from strida.core.spec import UNKNOWN, Spec
-from strida.graph.frozen import frozen_constant
-from strida.graph.ir import Builder, Function, Value, constant
-from strida.graph.passes.dead_code import remove_dead_code
+from strida.functions import methods
+from strida.tensor.devices import CPU
+from strida.tensor.operands import as_tensors, snapshot
+from strida.tensor.stored import Stored
+from strida.tensor.symbolic import Symbolic, Trace, check_open
+from strida.tensor.tensor import Tensor, as_tensor
 from strida.transforms.integers import Origin
 
 Constants: TypeAlias = MutableMapping[Any, Value]

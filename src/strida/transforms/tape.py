@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from strida import ops
-from strida.array.creation import zeros
-from strida.array.dispatch import emit
-from strida.array.operands import as_tensors, snapshot
-from strida.array.stored import Stored
-from strida.array.symbolic import Symbolic, Trace
-from strida.array.tensor import Tensor, wrap
-from strida.array.types import astype
-from strida.array.views import broadcast_to
 from strida.core import dtypes
 from strida.core.device import Device
 from strida.core.errors import TracingError
 from strida.core.spec import Spec
+from strida.functions.creation import zeros
+from strida.functions.types import astype
+from strida.functions.views import broadcast_to
 from strida.ops.definition import numbered
+from strida.tensor.dispatch import emit
+from strida.tensor.operands import as_tensors, snapshot
+from strida.tensor.stored import Stored
+from strida.tensor.symbolic import Symbolic, Trace
+from strida.tensor.tensor import Tensor, wrap
 
 CONCRETE = (Tensor, Stored)
 

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from strida.array.tensor import Tensor
 from strida.core.errors import ArgumentError
+from strida.tensor.tensor import Tensor
 from strida.transforms import objects
 from strida.transforms.fingerprints import ExactTuple
 from strida.transforms.objects import is_array as is_array

@@ -20,7 +20,7 @@ from strida.core.dtypes import Number
 from strida.core.errors import ArgumentError
 from strida.core.files import FileError, file_errors
 from strida.core.spec import Shape, Spec
-from strida.pooling.downsampling import Downsampling
+from strida.functions.pooling.downsampling import Downsampling
 from strida.volumes import ome_zarr, publishing
 from strida.volumes.folders import locked
 from strida.volumes.ome_zarr import Image, read_json, write_json

@@ -15,11 +15,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from strida.array.devices import CPU
 from strida.chunked.jobs import Box, Job, key_of, shape_of
 from strida.core.errors import DeviceError
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape
+from strida.tensor.devices import CPU
 from strida.volumes.stores import Store, from_extra
 
 MOST_TASKS, FEWEST_UNITS = 1024, 32

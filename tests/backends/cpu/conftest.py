@@ -1,6 +1,6 @@
 import pytest
 
-from strida.backends.cpu.window import tiles, views
+from strida.backends.cpu.pooling import tiles, views
 
 
 @pytest.fixture

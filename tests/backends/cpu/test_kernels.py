@@ -29,8 +29,8 @@ def numbers_served_by(schedule, target, count):
     while len(_found[target, schedule]) < count:
         number = next(numbers)
         assert number % 10**5 < 9 * 10**4, f"no problems are served by {schedule}"
-        form = random_problem(number, backward).launches(target)[0].form
-        chosen = form.gathering if backward else form.schedule
+        config = random_problem(number, backward).launches(target)[0].config
+        chosen = config.gathering if backward else config.schedule
         _found[target, type(chosen).__name__].append(number)
     return _found[target, schedule][:count]
 

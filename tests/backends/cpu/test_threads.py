@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 import strida as sd
-from strida.backends.cpu import runtime, target
+from strida.backends.cpu import runtime
+from strida.backends.cpu.codegen import target
 from strida.backends.cpu.threads import ThreadPool
-from strida.kernel.calling import NO_ARRAY
-from strida.kernel.control import finish, loop, when
-from strida.kernel.types import INT64
+from strida.kernel.lang.calling import NO_ARRAY
+from strida.kernel.lang.control import finish, loop, when
+from strida.kernel.lang.types import INT64
 from tests.support.kernels import launch_of, python
 
 

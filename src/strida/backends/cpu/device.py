@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from strida.backends.cpu import compiler, target
 from strida.backends.cpu.buffers import BufferPool, trim_heap
+from strida.backends.cpu.codegen import compiler, target
 from strida.backends.cpu.kernels import KERNELS
 from strida.backends.cpu.runtime import OUT_OF_MEMORY, STATUS_BITS
 from strida.backends.cpu.threads import Linked, ThreadPool, openmp_pool
@@ -17,7 +17,7 @@ from strida.core.device import Failure, Prepared
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ArgumentError, DeviceError
 from strida.core.spec import Strided
-from strida.kernel.calling import Launch
+from strida.kernel.lang.calling import Launch
 from strida.ops.failures import explain_failure
 
 _threads_of_call = ContextVar("threads_of_call", default=0)

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from strida.backends.cpu import labels, unpool
-from strida.backends.cpu.contract import attention, convolution, matmul
-from strida.backends.cpu.contract.weight_gradient import schedules as weight_gradient
+from strida.backends.cpu import attention, labels
+from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.conv import schedules as convolution
+from strida.backends.cpu.conv.weight_gradient import schedules as weight_gradient
+from strida.backends.cpu.gemm import matmul
 from strida.backends.cpu.loops import fused, gather
-from strida.backends.cpu.sorting import plans as sorting
-from strida.backends.cpu.target import Target
-from strida.backends.cpu.window import backward, forward
+from strida.backends.cpu.pooling import backward, forward, unpool
+from strida.backends.cpu.pooling.sorting import plans as sorting
 from strida.core.spec import Strided
-from strida.kernel.calling import Kernel, Launch
-from strida.ops.expression import Expression, Loop, Term
-from strida.ops.pooling import FAMILY as POOLING
-from strida.ops.pooling import GRADIENTS
+from strida.kernel.lang.calling import Kernel, Launch
+from strida.ops.computation import Computation, LoopFusion, Term
+from strida.ops.pooling.operators import FAMILY as POOLING
+from strida.ops.pooling.operators import GRADIENTS
 
 
 def _plan_erf(
@@ -22,7 +23,9 @@ def _plan_erf(
 ) -> list[Launch]:
     (x,), (y,) = inputs, outputs
     terms = (Term("astype", (0,), y.dtype), Term("erf", (1,), y.dtype))
-    return fused.plan(target, inputs, outputs, Loop(Expression((x.dtype,), terms, (2,)), x.shape))
+    return fused.plan(
+        target, inputs, outputs, LoopFusion(Computation((x.dtype,), terms, (2,)), x.shape)
+    )
 
 
 KERNELS: dict[str, Kernel] = {
@@ -36,7 +39,7 @@ KERNELS: dict[str, Kernel] = {
     "erf": Kernel(_plan_erf),
     "gather": Kernel(gather.plan),
     "linear": Kernel(convolution.plan_linear, convolution.CHOICES),
-    "loop": Kernel(fused.plan, fused.CHOICES),
+    "loop_fusion": Kernel(fused.plan, fused.CHOICES),
     "matmul": Kernel(matmul.plan, matmul.CHOICES),
     "max_unpool": Kernel(unpool.plan),
     "median_pool": Kernel(sorting.plan),

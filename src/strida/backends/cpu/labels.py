@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from strida.backends.cpu.target import Target
+from strida.backends.cpu.codegen.target import Target
 from strida.core.spec import Strided
-from strida.kernel.axes import Cut, take_piece
-from strida.kernel.calling import OUT_OF_RANGE, Arguments, Launch
-from strida.kernel.control import finish, loop, when
-from strida.kernel.types import INT64
-from strida.kernel.values import Value
+from strida.kernel.lang.calling import OUT_OF_RANGE, Arguments, Launch
+from strida.kernel.lang.control import finish, loop, when
+from strida.kernel.lang.types import INT64
+from strida.kernel.lang.values import Expr
+from strida.kernel.lib.axes import Cut, take_piece
 
 CHUNK_LENGTH = 2**15
 
@@ -23,7 +23,7 @@ def plan(
     return [Launch(generate, (), sizes, cut.pieces)]
 
 
-def generate(target: Target, form: Any, arguments: Arguments, chunk: Value) -> None:
+def generate(target: Target, config: Any, arguments: Arguments, chunk: Expr) -> None:
     with loop(*take_piece(arguments, "labels", chunk)[:2]) as n:
         label = arguments.buffer(0, INT64)[n * arguments.size("stride")]
         with when((label < 0) | (label >= arguments.size("classes"))):

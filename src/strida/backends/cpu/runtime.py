@@ -10,8 +10,8 @@ import enum
 from collections.abc import Callable
 
 from strida.core.rounding import CACHE_LINE
-from strida.kernel import calling
-from strida.kernel.control import (
+from strida.kernel.lang import calling
+from strida.kernel.lang.control import (
     address_of,
     call_at,
     define,
@@ -23,10 +23,10 @@ from strida.kernel.control import (
     subroutine,
     when,
 )
-from strida.kernel.memory import Pointer, Variable, local_array, pause
-from strida.kernel.tree import Module
-from strida.kernel.types import ADDRESS, INT32, INT64, UINT8, VOID, Type
-from strida.kernel.values import Index, Value, constant, minimum, where
+from strida.kernel.lang.memory import Pointer, Variable, local_array, pause
+from strida.kernel.lang.tree import Module
+from strida.kernel.lang.types import ADDRESS, INT32, INT64, UINT8, VOID, Type
+from strida.kernel.lang.values import Expr, Index, constant, minimum, where
 
 MOST_THREADS = 256
 MOST_CHUNKS = 2**31 - 1  # A run's two ends share one word.
@@ -111,7 +111,7 @@ def build(symbol: str) -> tuple[Module, list[str]]:
     return define(symbol, (ADDRESS, ADDRESS), _run_on_arrays), []
 
 
-def _run_on_arrays(table: Value, arrays: Value) -> Value:
+def _run_on_arrays(table: Expr, arrays: Expr) -> Expr:
     """A built-in method of a program's table, which takes a tuple of NumPy arrays.
 
     Going through ctypes, and getting the arrays' addresses in Python, would take longer than a
@@ -125,13 +125,13 @@ def _run_on_arrays(table: Value, arrays: Value) -> Value:
     return _service(pool, "PyLong_FromLongLong", ADDRESS, status)
 
 
-def _first_field(python_object: Value, type: Type) -> Value:
+def _first_field(python_object: Expr, type: Type) -> Expr:
     """A tuple's length or an array's data, which both follow the header of every object."""
     return (Pointer(python_object, UINT8) + object.__basicsize__).to(type).load()
 
 
 @subroutine
-def _run_program(address: Value, arrays: Value) -> Value:
+def _run_program(address: Expr, arrays: Expr) -> Expr:
     program, buffers = _words(address), local_array(INT64.vector(MOST_BUFFERS))
     own = program[ProgramWord.POOL]
     deputy = (_words(own) + PoolWord.DEPUTY).atomic_load()
@@ -145,7 +145,7 @@ def _run_program(address: Value, arrays: Value) -> Value:
     return constant(0)
 
 
-def _find_buffers(launch: Pointer, arrays: Value, buffers: Pointer) -> None:
+def _find_buffers(launch: Pointer, arrays: Expr, buffers: Pointer) -> None:
     """The caller holds the tuple and its arrays, so they can be read without the GIL."""
     items = (Pointer(arrays, UINT8) + tuple.__basicsize__).to(ADDRESS)
     pairs, count = _words(launch[LaunchWord.BUFFERS]), launch[LaunchWord.BUFFER_COUNT]
@@ -157,7 +157,7 @@ def _find_buffers(launch: Pointer, arrays: Value, buffers: Pointer) -> None:
             buffers[n] += _first_field(items[array], INT64)
 
 
-def _run_launch(pool: Pointer, launch: Pointer, buffers: Value) -> Value:
+def _run_launch(pool: Pointer, launch: Pointer, buffers: Expr) -> Expr:
     team = minimum(pool[PoolWord.THREADS], launch[LaunchWord.CHUNKS])
     status, has_pool = Variable(0), Variable(False)
     with when((team > 1) | (launch[LaunchWord.SCRATCH_BYTES] > 0)):
@@ -181,7 +181,7 @@ def _run_launch(pool: Pointer, launch: Pointer, buffers: Value) -> Value:
     return status.get()
 
 
-def _start_workers(pool: Pointer, team: Value) -> Value:
+def _start_workers(pool: Pointer, team: Expr) -> Expr:
     """Returns the size of the team, which is smaller if the system has no more threads."""
     with loop(pool[PoolWord.STARTED], team) as number:
         seat = _seat(pool, number)
@@ -199,7 +199,7 @@ def _start_workers(pool: Pointer, team: Value) -> Value:
     return minimum(team, pool[PoolWord.STARTED])
 
 
-def _deal(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -> None:
+def _deal(pool: Pointer, launch: Pointer, buffers: Expr, team: Expr) -> None:
     chunks = launch[LaunchWord.CHUNKS]
     pool[PoolWord.LAUNCH], pool[PoolWord.BUFFERS] = launch.address.to(INT64), buffers.to(INT64)
     pool[PoolWord.TEAM], pool[PoolWord.UNFINISHED], pool[PoolWord.STATUS] = team, chunks, 0
@@ -208,18 +208,18 @@ def _deal(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -> None:
         (_seat(pool, number) + SeatWord.RUN).atomic_swap(end << 32 | first)
 
 
-def _run_on_openmp(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -> None:
+def _run_on_openmp(pool: Pointer, launch: Pointer, buffers: Expr, team: Expr) -> None:
     _deal(pool, launch, buffers, team)
     run, member = pool[PoolWord.OPENMP_RUN].to(ADDRESS), address_of(_openmp_member, [ADDRESS])
     call_at(run, VOID, member, pool.address, team.to(INT32), constant(0, INT32))
 
 
-def _openmp_member(address: Value) -> None:
+def _openmp_member(address: Expr) -> None:
     number = call_at(_words(address)[PoolWord.OPENMP_NUMBER].to(ADDRESS), INT32)
     _take_part(address, number.to(INT64))
 
 
-def _run_together(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -> None:
+def _run_together(pool: Pointer, launch: Pointer, buffers: Expr, team: Expr) -> None:
     with when(team == 0):
         (pool + PoolWord.BUSY).atomic_swap(0)
         finish(OUT_OF_MEMORY)
@@ -235,7 +235,7 @@ def _run_together(pool: Pointer, launch: Pointer, buffers: Value, team: Value) -
             _sleep(pool, _seat(pool, 0))  # Which frees this core for the thread that is late.
 
 
-def _worker(address: Value) -> None:
+def _worker(address: Expr) -> None:
     seat = _words(address)
     number = seat[SeatWord.NUMBER]
     pool = seat + (-PoolWord.SEATS - number * SeatWord.WORDS)
@@ -244,7 +244,7 @@ def _worker(address: Value) -> None:
         seen = job_number.atomic_load()
         _take_part(pool.address, number)
 
-        def is_wanted() -> Value:
+        def is_wanted() -> Expr:
             return (job_number.atomic_load() != seen) & (
                 number < (pool + PoolWord.TEAM).atomic_load()
             )
@@ -261,7 +261,7 @@ def _worker(address: Value) -> None:
 
 
 @subroutine
-def _take_part(address: Value, number: Value) -> None:
+def _take_part(address: Expr, number: Expr) -> None:
     pool = _words(address)
     chunk = Variable(_claim(address, number))
     with when(chunk.get() < 0):
@@ -284,7 +284,7 @@ def _take_part(address: Value, number: Value) -> None:
 
 
 @subroutine
-def _claim(address: Value, number: Value) -> Value:
+def _claim(address: Expr, number: Expr) -> Expr:
     """A chunk that is now this thread's to do, or -1."""
     pool = _words(address)
     team = (pool + PoolWord.TEAM).atomic_load()
@@ -305,7 +305,7 @@ def _claim(address: Value, number: Value) -> Value:
 class _Job:
     """One thread's arguments for one launch, with scratch memory of its own."""
 
-    def __init__(self, pool: Pointer, launch: Pointer, buffers: Value, kept: Pointer) -> None:
+    def __init__(self, pool: Pointer, launch: Pointer, buffers: Expr, kept: Pointer) -> None:
         """`kept` has the address and the size of the scratch memory from earlier launches."""
         self.pool, self.kept = pool, kept
         self.kernel = launch[LaunchWord.KERNEL].to(ADDRESS)
@@ -320,7 +320,7 @@ class _Job:
         self.arguments[calling.SIZES] = launch[LaunchWord.SIZES]
         self.arguments[calling.BUFFERS] = buffers.to(INT64)
 
-    def run(self, first_chunk: Index, last_chunk: Index) -> Value:
+    def run(self, first_chunk: Index, last_chunk: Index) -> Expr:
         status = Variable(OUT_OF_MEMORY)
         with when(self.is_ready):
             status.set(call_at(self.kernel, INT64, self.arguments.address, first_chunk, last_chunk))
@@ -332,7 +332,7 @@ class _Job:
             self.kept[0] = self.kept[1] = 0
 
 
-def _spin_until(pool: Pointer, condition: Callable[[], Value]) -> Value:
+def _spin_until(pool: Pointer, condition: Callable[[], Expr]) -> Expr:
     """Whether the condition came true in time."""
     spins = Variable(0)
     with forever():
@@ -346,7 +346,7 @@ def _spin_until(pool: Pointer, condition: Callable[[], Value]) -> Value:
     return spins.get() < SPINS
 
 
-def _words(address: Value) -> Pointer:
+def _words(address: Expr) -> Pointer:
     return Pointer(address.to(ADDRESS), INT64)
 
 
@@ -354,7 +354,7 @@ def _seat(pool: Pointer, number: Index) -> Pointer:
     return pool + PoolWord.SEATS + number * SeatWord.WORDS
 
 
-def _service(pool: Pointer, name: str, result: Type, *arguments: Index) -> Value:
+def _service(pool: Pointer, name: str, result: Type, *arguments: Index) -> Expr:
     return call_at(pool[PoolWord.SERVICES + SERVICES.index(name)].to(ADDRESS), result, *arguments)
 
 

@@ -9,14 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from strida.backends.cpu import compiler, runtime
-from strida.backends.cpu.target import Target, host
+from strida.backends.cpu import runtime
+from strida.backends.cpu.codegen import compiler
+from strida.backends.cpu.codegen.target import Target, host
 from strida.core.cache import Cache
 from strida.core.dtypes import Array
 from strida.core.progress import tracked
 from strida.core.rounding import CACHE_LINE
 from strida.kernel import cache
-from strida.kernel.calling import Launch, build_kernel
+from strida.kernel.lang.calling import Launch, build_kernel
 
 # Takes a tuple of arrays, and returns the first status that is not zero.
 Linked: TypeAlias = Callable[[tuple[Array, ...]], int]
@@ -112,7 +113,7 @@ _compiled: Cache[tuple[Any, ...], compiler.LoadedCode] = Cache(REMEMBERED_KERNEL
 
 
 def compile_kernel(launch: Launch, target: Target) -> compiler.LoadedCode:
-    key = (launch.generator, launch.form, target)
+    key = (launch.generator, launch.config, target)
     return _compiled.get(key) or _compiled.get_or_make(key, lambda: _compile_kernel(launch, target))
 
 
@@ -121,5 +122,5 @@ def _compile_kernel(launch: Launch, target: Target) -> compiler.LoadedCode:
     if generator.__closure__:
         raise TypeError(f"{generator.__qualname__} is a closure; what varies belongs in the form")
     source = cache.module_digest(generator)
-    identity = f"{generator.__module__}.{generator.__qualname__} {launch.form!r} {source}"
+    identity = f"{generator.__module__}.{generator.__qualname__} {launch.config!r} {source}"
     return compiler.load(identity, target, lambda symbol: build_kernel(symbol, target, launch))

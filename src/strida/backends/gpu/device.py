@@ -10,10 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.backends.gpu.calling import STATUS, WIDEST_ACCESS, Built, build_kernel, size_named
-from strida.backends.gpu.dialects import Dialect
-from strida.backends.gpu.kernels import KERNELS
-from strida.backends.gpu.printer import print_kernel, table_length
+from strida.backends.gpu.codegen.calling import (
+    STATUS,
+    WIDEST_ACCESS,
+    Built,
+    build_kernel,
+    size_named,
+)
+from strida.backends.gpu.codegen.dialects import Dialect
+from strida.backends.gpu.codegen.printer import print_kernel, table_length
+from strida.backends.gpu.kernels.table import KERNELS
 from strida.core import settings
 from strida.core.cache import Cache
 from strida.core.device import DeviceArray, Failure
@@ -22,7 +28,7 @@ from strida.core.errors import DeviceError
 from strida.core.progress import tracked
 from strida.core.spec import Strided, spanned_bytes
 from strida.kernel import cache
-from strida.kernel.calling import Launch
+from strida.kernel.lang.calling import Launch
 
 MOST_BLOCKS = 2**31 - 1  # CUDA's limit along x.
 REMEMBERED_NUMBERS = 256
@@ -168,7 +174,7 @@ class GpuDevice(ABC):
             raise DeviceError(
                 f"{launch.chunks} blocks are too many for {self.name}; split the work"
             )
-        key = (launch.generator, launch.form, launch.index_type)
+        key = (launch.generator, launch.config, launch.index_type)
         return self._kernels.get_or_make(key, lambda: _Kernel(self, build_kernel(launch)))
 
 

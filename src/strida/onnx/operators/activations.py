@@ -6,10 +6,10 @@ from typing import Any
 
 import strida as sd
 from strida import nn
-from strida.array.tensor import Tensor
-from strida.array.types import cast, floating
+from strida.functions.types import cast, floating
 from strida.nn.activations import constant_where
 from strida.onnx.operators.table import operator
+from strida.tensor.tensor import Tensor
 
 SELU_ALPHA, SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 

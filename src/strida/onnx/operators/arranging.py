@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 import strida as sd
-from strida.array.dispatch import emit
-from strida.array.tensor import Tensor
-from strida.array.types import cast
 from strida.core import dtypes, shapes
 from strida.core.errors import ShapeError
 from strida.core.rounding import ceil_div
+from strida.functions.types import cast
 from strida.nn.resizing import picked
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, ints, number, tensor
+from strida.tensor.dispatch import emit
+from strida.tensor.tensor import Tensor
 
 
 @operator("Reshape")

@@ -5,16 +5,16 @@ from typing import Any
 
 import strida as sd
 from strida import nn
-from strida.array.symbolic import Symbolic
-from strida.array.tensor import Tensor
-from strida.array.types import cast, floating
 from strida.core import dtypes, shapes
 from strida.core.errors import ModelError, ShapeError
 from strida.core.onnx_types import CODES, dtype_of
+from strida.functions.types import cast, floating
 from strida.onnx.operators.arranging import checked_lengths, pad
 from strida.onnx.operators.control import Body
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, tensor
+from strida.tensor.symbolic import Symbolic
+from strida.tensor.tensor import Tensor
 
 
 @operator("Attention")

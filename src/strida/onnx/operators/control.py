@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import strida as sd
-from strida.array.symbolic import Symbolic
-from strida.array.tensor import Tensor
 from strida.core import limits
 from strida.core.onnx_types import CODES, dtype_named
 from strida.onnx.description import NodeArg
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import IN_SEGMENT, number, on_host, tensor, unroll
+from strida.tensor.symbolic import Symbolic
+from strida.tensor.tensor import Tensor
 
 OPEN_COUNT = 2**31 - 1  # Exporters write this, or more, for a loop that only its condition ends.
 

@@ -3,13 +3,13 @@
 from typing import Any
 
 from strida import nn
-from strida.array.tensor import Tensor
 from strida.core import shapes
 from strida.nn.transposing import transposed
 from strida.onnx.operators.pooling import AUTO_PADS, pad_pairs, window_options
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along
 from strida.ops.convolution import Convolution, check_ranks
+from strida.tensor.tensor import Tensor
 
 
 @operator("Conv")

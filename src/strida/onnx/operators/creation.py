@@ -6,13 +6,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import strida as sd
-from strida.array.tensor import Tensor
-from strida.array.types import cast
 from strida.core import dtypes, shapes
 from strida.core.onnx_types import CODES, dtype_of
+from strida.functions.types import cast
 from strida.onnx.description import Node
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import NeedsHost, along, filled, ints, number, on_host, tensor
+from strida.tensor.tensor import Tensor
 from strida.transforms.recorder import IS_TRACING
 
 RANDOM = ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike",

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 import strida as sd
-from strida.array.tensor import Tensor
-from strida.array.types import cast, floating
 from strida.core import shapes
 from strida.core.dtypes import Array
+from strida.functions.types import cast, floating
 from strida.onnx.operators.sampling import linear_taps, weighted_cells
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, on_host, tensor
+from strida.tensor.tensor import Tensor
 
 
 @operator("NonMaxSuppression")

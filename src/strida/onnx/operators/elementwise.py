@@ -6,12 +6,12 @@ from typing import Any
 
 import strida as sd
 from strida import nn
-from strida.array.tensor import Tensor, wrap
-from strida.array.types import cast
 from strida.core import dtypes, shapes
 from strida.core.onnx_types import dtype_of
+from strida.functions.types import cast
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import on_host, tensor
+from strida.tensor.tensor import Tensor, wrap
 
 UNARY = {
     "Abs": sd.abs, "Acos": sd.acos, "Acosh": sd.acosh, "Asin": sd.asin, "Asinh": sd.asinh,

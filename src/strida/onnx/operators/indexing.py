@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 import strida as sd
-from strida.array.dispatch import emit
-from strida.array.symbolic import Symbolic, any_symbolic
-from strida.array.tensor import Tensor
 from strida.core import shapes
 from strida.core.errors import BoundsError, ShapeError
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, concrete_if_known, known, number, on_host, tensor
+from strida.tensor.dispatch import emit
+from strida.tensor.symbolic import Symbolic, any_symbolic
+from strida.tensor.tensor import Tensor
 
 REDUCTIONS = {
     "add": np.add,

@@ -4,13 +4,13 @@ from typing import Any
 
 import strida as sd
 from strida import nn
-from strida.array.tensor import Tensor
-from strida.array.types import cast, floating
 from strida.core import dtypes, shapes
 from strida.core.errors import ShapeError
+from strida.functions.types import cast, floating
 from strida.nn.activations import constant_where
 from strida.nn.losses import checked_labels, require_labels_for
 from strida.onnx.operators.table import operator
+from strida.tensor.tensor import Tensor
 
 
 @operator("NegativeLogLikelihoodLoss")

@@ -6,10 +6,9 @@ from typing import Any
 
 import strida as sd
 from strida import nn
-from strida.array.tensor import Tensor
-from strida.array.types import cast, floating
 from strida.core import shapes
 from strida.core.errors import ModelError, ShapeError
+from strida.functions.types import cast, floating
 from strida.nn.statistics import moments
 from strida.onnx.operators import activations
 from strida.onnx.operators.arranging import parts_of
@@ -18,6 +17,7 @@ from strida.onnx.operators.convolution import conv
 from strida.onnx.operators.products import gemm
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import tensor
+from strida.tensor.tensor import Tensor
 
 
 def _plus(x: Tensor, more: Any) -> Tensor:

@@ -5,11 +5,11 @@ from typing import Any
 
 import strida as sd
 from strida import nn
-from strida.array.tensor import Tensor
-from strida.array.types import cast
+from strida.functions.types import cast
 from strida.onnx.operators import activations, normalisation, pooling, quantised, recurrent
 from strida.onnx.operators.quantised import dequantise, quantise
 from strida.onnx.operators.table import operator
+from strida.tensor.tensor import Tensor
 
 
 def _like(x: Tensor, y: Tensor, scale: Tensor, zero: Any) -> Tensor:

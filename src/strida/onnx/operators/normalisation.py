@@ -7,17 +7,17 @@ import numpy as np
 
 import strida as sd
 from strida import nn
-from strida.array.arithmetic import root
-from strida.array.symbolic import any_symbolic
-from strida.array.tensor import Tensor
-from strida.array.types import cast, floating
 from strida.core import dtypes, shapes
 from strida.core.errors import ShapeError
 from strida.core.onnx_types import CODES, dtype_of
+from strida.functions.arithmetic import root
+from strida.functions.types import cast, floating
 from strida.nn.activations import below_largest
 from strida.nn.statistics import inverse_rms, moments, p_norm
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, concrete_if_known, on_host
+from strida.tensor.symbolic import any_symbolic
+from strida.tensor.tensor import Tensor
 
 LARGEST_FOLDED_MEAN = 32  # In standard deviations. It cancels at most five bits.
 LONGEST_HALF_SUM = 2048  # float16 counts no further in steps of one.

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import strida as sd
-from strida.array.tensor import Tensor
-from strida.array.types import cast, floating
 from strida.core import shapes
 from strida.core.errors import ShapeError
+from strida.functions.types import cast, floating
 from strida.nn.statistics import p_norm
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import ints
+from strida.tensor.tensor import Tensor
 
 AUTO_PADS = ("NOTSET", "SAME_LOWER", "SAME_UPPER", "VALID")
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import strida as sd
-from strida.array.tensor import Tensor
-from strida.array.types import cast
 from strida.core import dtypes, shapes
 from strida.core.errors import ShapeError
+from strida.functions.types import cast
 from strida.onnx.operators.table import operator
+from strida.tensor.tensor import Tensor
 
 # In an einsum, a name for each axis. The axes of an ellipsis are numbered from the right.
 Labels = list[str]

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 import strida as sd
-from strida.array.tensor import Tensor
-from strida.array.types import cast
 from strida.core import dtypes, shapes
 from strida.core.dtypes import FLOAT32, DType
 from strida.core.onnx_types import dtype_of
+from strida.functions.types import cast
 from strida.onnx.operators.convolution import conv
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, tensor
+from strida.tensor.tensor import Tensor
 
 INT32, UINT8 = np.dtype("int32"), np.dtype("uint8")
 

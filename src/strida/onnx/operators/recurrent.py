@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import strida as sd
 from strida import nn
-from strida.array.tensor import Tensor
-from strida.array.types import cast
 from strida.core import shapes
+from strida.functions.types import cast
 from strida.onnx.operators.activations import NAMED
 from strida.onnx.operators.arranging import checked_lengths
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import MOST_UNROLLED_TURNS, filled, unroll
+from strida.tensor.tensor import Tensor
 
 State = tuple[Tensor, ...]
 

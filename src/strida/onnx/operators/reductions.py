@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 import strida as sd
-from strida.array.tensor import Tensor
-from strida.array.types import cast, floating
 from strida.core import dtypes, shapes
+from strida.functions.types import cast, floating
 from strida.nn.activations import log_of_powers
 from strida.nn.statistics import p_norm
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import filled, ints, number
+from strida.tensor.tensor import Tensor
 
 Axes = tuple[int, ...]
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import strida as sd
-from strida.array.tensor import Tensor
 from strida.core import shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, ShapeError
 from strida.nn.resizing import MODES, Filter, interpolated, picked
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, ints, known, tensor
+from strida.tensor.tensor import Tensor
 
 HALF = Fraction(1, 2)
 LARGEST_DENOMINATOR = 2048  # Such fractions near 1 are further apart than float32's numbers.

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 import strida as sd
-from strida.array.dispatch import emit
-from strida.array.tensor import Tensor
-from strida.array.types import cast, floating
 from strida.core import dtypes, shapes
+from strida.functions.types import cast, floating
 from strida.onnx.operators.pooling import pad_pairs
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along
+from strida.tensor.dispatch import emit
+from strida.tensor.tensor import Tensor
 
 CUBIC_A = -0.75
 

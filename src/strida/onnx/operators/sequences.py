@@ -3,11 +3,11 @@
 from typing import Any
 
 import strida as sd
-from strida.array.tensor import Tensor
 from strida.core.errors import ArgumentError, BoundsError
 from strida.onnx.operators.arranging import parts_of
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import ints, number, tensor
+from strida.tensor.tensor import Tensor
 
 Items = list[Tensor]
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from strida.array.tensor import Tensor
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import number, on_host, tensor
+from strida.tensor.tensor import Tensor
 
 
 def _joined(x: Tensor) -> Array:

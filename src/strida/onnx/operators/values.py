@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from strida.array.symbolic import Symbolic
-from strida.array.tensor import Tensor, wrap
-from strida.array.views import broadcast_to
 from strida.core.dtypes import Array, DType
 from strida.core.errors import TracingError
+from strida.functions.views import broadcast_to
+from strida.tensor.symbolic import Symbolic
+from strida.tensor.tensor import Tensor, wrap
 from strida.transforms.recorder import Traced
 
 # Whether the trace is a runner's, which can end at any node. A user's `jit` or `grad` cannot.

@@ -7,21 +7,21 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.loops import across, along, transposing
-from strida.backends.cpu.loops.body import Form
+from strida.backends.cpu.loops.body import Config
 from strida.backends.cpu.loops.streams import STRIDED, walk_of
+from strida.backends.cpu.pooling.views import SMALLEST_UNCACHED_BYTES
 from strida.backends.cpu.runtime import MOST_CHUNKS
-from strida.backends.cpu.target import Target
-from strida.backends.cpu.window.views import SMALLEST_UNCACHED_BYTES
 from strida.core.rounding import CACHE_LINE
 from strida.core.spec import Strided
-from strida.kernel import evaluation
-from strida.kernel.axes import Axis, Cut, axes_of, describe, loop_order, stride_names, volume
-from strida.kernel.calling import Launch
-from strida.kernel.shared_folds import SharedFold
-from strida.kernel.stages import stages_of
-from strida.kernel.types import Type
-from strida.ops.expression import FOLDS, Expression, Loop
+from strida.kernel.lang.calling import Launch
+from strida.kernel.lang.types import Type
+from strida.kernel.lib import evaluation
+from strida.kernel.lib.axes import Axis, Cut, axes_of, describe, loop_order, stride_names, volume
+from strida.kernel.lib.shared_reductions import SharedFold
+from strida.kernel.lib.stages import stages_of
+from strida.ops.computation import REDUCTIONS, Computation, LoopFusion
 
 
 class Choice(NamedTuple):
@@ -47,13 +47,13 @@ def plan(
     target: Target,
     inputs: Sequence[Strided],
     outputs: Sequence[Strided],
-    loop: Loop,
+    loop: LoopFusion,
     choice: Choice = CHOICES[0],
-    may_share_folds: bool = True,
+    may_share_reductions: bool = True,
 ) -> list[Launch]:
     if len(inputs) == 1 and (launch := transposing.plan(target, [*inputs, *outputs], loop)):
         return [launch]
-    nest = _Nest(target, [*inputs, *outputs], loop, choice, None if may_share_folds else False)
+    nest = _Nest(target, [*inputs, *outputs], loop, choice, None if may_share_reductions else False)
     if not nest.is_shared:
         return [nest.launch()]
     return _in_two_launches(nest, SharedFold(loop, inputs, outputs))
@@ -68,17 +68,19 @@ class _Traits(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _traits(vector_bits: int, expression: Expression) -> _Traits:
-    stages, cost = stages_of(expression), evaluation.cost(expression)
-    swept = [expression.dtype(n) for stage in stages for n in (*stage.inputs, *stage.folds)]
-    swept += [term.dtype for term in expression.terms if not term.is_folded]
+def _traits(vector_bits: int, computation: Computation) -> _Traits:
+    stages, cost = stages_of(computation), evaluation.cost(computation)
+    swept = [computation.dtype(n) for stage in stages for n in (*stage.inputs, *stage.folds)]
+    swept += [term.dtype for term in computation.terms if not term.is_reduced]
     lanes = vector_bits // max(Type.of(dtype).computed.bits for dtype in swept)
     # A fold waits for its last step, unless there is other work to do in the meantime.
     # What is worked out once for a whole row, such as the root of its variance, is no such work.
-    swept_terms = tuple(term for term in expression.terms if term.op in FOLDS or not term.is_folded)
-    swept_cost = evaluation.cost(expression._replace(terms=swept_terms))
+    swept_terms = tuple(
+        term for term in computation.terms if term.op in REDUCTIONS or not term.is_reduced
+    )
+    swept_cost = evaluation.cost(computation._replace(terms=swept_terms))
     unroll = 4 if swept_cost <= 4 else 2 if swept_cost <= 16 else 1
-    accesses = min(len(expression.inputs), 3) + len(expression.outputs)
+    accesses = min(len(computation.inputs), 3) + len(computation.outputs)
     work = accesses + cost // INSTRUCTIONS_PER_ACCESS
     return _Traits(lanes, unroll, work, len(stages), any(stage.folds for stage in stages))
 
@@ -90,21 +92,23 @@ class _Nest:
         self,
         target: Target,
         arrays: Sequence[Strided],
-        loop: Loop,
+        loop: LoopFusion,
         choice: Choice,
         is_shared: bool | None = None,
     ) -> None:
         self.target, self.arrays, self.loop, self.choice = target, arrays, loop, choice
-        self.traits = _traits(target.vector_bits, loop.expression)
+        self.traits = _traits(target.vector_bits, loop.computation)
         axes = axes_of(loop.shape, arrays, loop_order(loop.shape, arrays), loop.axes)
         # Stages need a whole row at a time, which only vectors along the row give.
-        candidates = [n for n, axis in enumerate(axes) if axis.is_folded or self.traits.stages == 1]
+        candidates = [
+            n for n, axis in enumerate(axes) if axis.is_reduced or self.traits.stages == 1
+        ]
         if self.traits.stages == 1 and len(axes) > 1 and _is_short_fold(*axes[-2:]):
             candidates.pop()
         self.inner = axes.pop(candidates[-1]) if axes else Axis(1, (1,) * len(arrays))
-        self.kept = [axis for axis in axes if not axis.is_folded]
-        self.folded = [axis for axis in axes if axis.is_folded]
-        self.is_across = bool(self.folded) and not self.inner.is_folded
+        self.kept = [axis for axis in axes if not axis.is_reduced]
+        self.folded = [axis for axis in axes if axis.is_reduced]
+        self.is_across = bool(self.folded) and not self.inner.is_reduced
         self.walks = tuple(
             [
                 walk_of(len(a.shape), step)
@@ -166,8 +170,8 @@ class _Nest:
         sizes.update(zip(stride_names("inner", count), self.inner.strides, strict=True))
         sizes.update(dict.fromkeys(stride_names("part", count), part_stride))
         traffic = sum([array.spec.nbytes for array in self.arrays])
-        form = Form(
-            self.loop.expression,
+        config = Config(
+            self.loop.computation,
             self.walks,
             describe(sizes, "kept", self.kept, count),
             describe(sizes, "folded", self.folded, count) if self.folded else 0,
@@ -177,14 +181,14 @@ class _Nest:
         )
         chunks = self.cuts["inner"].pieces * self.cuts["folded"].pieces * self.cuts["kept"].pieces
         if self.is_across:
-            return Launch(across.generate, form, sizes, chunks, across.scratch_bytes(form))
-        scratch, more = along.scratch_bytes(form, volume(self.folded), self.inner.size)
-        return Launch(along.generate, form, sizes | more, chunks, scratch)
+            return Launch(across.generate, config, sizes, chunks, across.scratch_bytes(config))
+        scratch, more = along.scratch_bytes(config, volume(self.folded), self.inner.size)
+        return Launch(along.generate, config, sizes | more, chunks, scratch)
 
 
 def _is_short_fold(outer: Axis, inner: Axis) -> bool:
     """Such as over the colours of each pixel, which would leave most lanes empty."""
-    return inner.is_folded and not outer.is_folded and inner.size <= SHORTEST_ROW < outer.size
+    return inner.is_reduced and not outer.is_reduced and inner.size <= SHORTEST_ROW < outer.size
 
 
 def _in_two_launches(nest: _Nest, shared: SharedFold) -> list[Launch]:

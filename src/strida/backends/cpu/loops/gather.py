@@ -6,11 +6,15 @@ Both pair each element of a *list* with the element of a *table* that the indice
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.loops.streams import DENSE, Spot, Stream, walk_of
-from strida.backends.cpu.target import Target
-from strida.backends.cpu.vectors import Lanes
 from strida.core.spec import Strided
-from strida.kernel.axes import (
+from strida.kernel.lang.calling import OUT_OF_RANGE, Arguments, Launch
+from strida.kernel.lang.control import finish, loop, when
+from strida.kernel.lang.types import Type
+from strida.kernel.lang.values import Expr, as_value
+from strida.kernel.lib.axes import (
     Axis,
     Cut,
     Position,
@@ -22,17 +26,13 @@ from strida.kernel.axes import (
     take_piece,
     volume,
 )
-from strida.kernel.calling import OUT_OF_RANGE, Arguments, Launch
-from strida.kernel.control import finish, loop, when
-from strida.kernel.indices import moved_type, table_sizes, wrapped
-from strida.kernel.types import Type
-from strida.kernel.values import Value, as_value
+from strida.kernel.lib.indices import moved_type, table_sizes, wrapped
 from strida.ops.indexing import Key
 
 CHUNK_ELEMENTS = 2**14
 
 
-class Form(NamedTuple):
+class Config(NamedTuple):
     """The arrays are the source, the indices and the result."""
 
     elements: tuple[Type, ...]
@@ -75,47 +75,47 @@ def _launch(
     walks = tuple(walk_of(1, step) for step in inner.strides)
     value = moved_type(table, adds)
     is_row = walks[0] == walks[-1] == DENSE and not any(inner.strides[1:-1])
-    form = Form(
+    config = Config(
         (value, *(Type.of(index.dtype) for index in arrays[1:-1]), value),
         walks,
         describe(sizes, "outer", outer, len(arrays)),
         target.vector_bits // value.bits if is_row else 1,
         adds,
     )
-    return Launch(generate, form, sizes, columns.pieces * rows.pieces)
+    return Launch(generate, config, sizes, columns.pieces * rows.pieces)
 
 
-def generate(target: Target, form: Form, arguments: Arguments, chunk: Value) -> None:
+def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
     source, *indices, result = (
         Stream(target, arguments, n, element, walk)
-        for n, (element, walk) in enumerate(zip(form.elements, form.walks, strict=True))
+        for n, (element, walk) in enumerate(zip(config.elements, config.walks, strict=True))
     )
-    table = result if form.adds else source
+    table = result if config.adds else source
     origin = table.origin
 
-    def move(spot: Spot, picked: Value) -> None:
+    def move(spot: Spot, picked: Expr) -> None:
         table.origin = origin + picked
         value = source.load(spot)
-        result.store(spot, result.load(spot) + value if form.adds else value)
+        result.store(spot, result.load(spot) + value if config.adds else value)
 
     first, stop, rest = take_piece(arguments, "inner", chunk)
     first_row, stop_row, _ = take_piece(arguments, "outer", rest)
-    with each_position(Position(arguments), "outer", form.axes, first_row, stop_row) as (row, _):
-        if form.lanes == 1:
+    with each_position(Position(arguments), "outer", config.axes, first_row, stop_row) as (row, _):
+        if config.lanes == 1:
             with loop(first, stop) as column:
                 move(Spot(row, column), _picked(arguments, indices, Spot(row, column)))
         else:
             picked, whole = (
                 _picked(arguments, indices, Spot(row)),
-                stop - (stop - first) % form.lanes,
+                stop - (stop - first) % config.lanes,
             )
-            with loop(first, whole, form.lanes) as column:
-                move(Spot(row, column, Lanes(form.lanes)), picked)
+            with loop(first, whole, config.lanes) as column:
+                move(Spot(row, column, Lanes(config.lanes)), picked)
             with when(whole < stop):
-                move(Spot(row, whole, Lanes(form.lanes, 0, stop - whole)), picked)
+                move(Spot(row, whole, Lanes(config.lanes, 0, stop - whole)), picked)
 
 
-def _picked(arguments: Arguments, indices: Sequence[Stream], spot: Spot) -> Value:
+def _picked(arguments: Arguments, indices: Sequence[Stream], spot: Spot) -> Expr:
     """The offset in the table that the indices give."""
     offset = as_value(0)
     for n, stream in enumerate(indices):

@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from strida.backends.cpu import vectors
-from strida.backends.cpu.target import Target
-from strida.backends.cpu.vectors import Lanes
+from strida.backends.cpu.codegen import vectors
+from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.codegen.vectors import Lanes
 from strida.core.rounding import CACHE_LINE
-from strida.kernel.axes import Position
-from strida.kernel.calling import Arguments
-from strida.kernel.control import otherwise, when
-from strida.kernel.memory import Pointer
-from strida.kernel.types import INT64, Type
-from strida.kernel.values import Index, Value, constant
+from strida.kernel.lang.calling import Arguments
+from strida.kernel.lang.control import otherwise, when
+from strida.kernel.lang.memory import Pointer
+from strida.kernel.lang.types import INT64, Type
+from strida.kernel.lang.values import Expr, Index, constant
+from strida.kernel.lib.axes import Position
 
 # How an array moves from one lane to the next. A SCALAR has no axes, and so never moves at all.
 SCALAR, REPEATED, DENSE, STRIDED = "scalar", "repeated", "dense", "strided"
@@ -56,7 +56,7 @@ class Stream:
             return self.origin
         return self.origin + spot.position.offset(self.number) + spot.column * self.step
 
-    def load(self, spot: Spot) -> Value:
+    def load(self, spot: Spot) -> Expr:
         """A single lane, if all would be equal."""
         if self.is_counter:
             first = (spot.position.offset(self.number) + spot.column * self.step).to(self.element)
@@ -69,7 +69,7 @@ class Stream:
             return self.pointer(spot).load()
         return vectors.load_exactly(self.target, self.pointer(spot), self.step, spot.lanes)
 
-    def store(self, spot: Spot, value: Value, past_cache: bool = False) -> None:
+    def store(self, spot: Spot, value: Expr, past_cache: bool = False) -> None:
         pointer, stored = self.pointer(spot), value.spread(spot.lanes.width)
         is_line = self.walk == DENSE and spot.lanes.is_full and stored.type.bytes == CACHE_LINE
         if not (past_cache and is_line):

@@ -1,0 +1,205 @@
+"""softmax(f(q @ k)) @ v, without storing the scores.
+
+A chunk has some queries of one head. It packs that head's keys and values, and then takes a few
+queries at a time through all three stages while their scores are in the cache.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.codegen.vectors import Lanes
+from strida.backends.cpu.gemm import microkernel
+from strida.backends.cpu.gemm.microkernel import Runs, TileConfig
+from strida.backends.cpu.gemm.strips import Strip, dense_axis, pack_panel
+from strida.backends.cpu.loops.streams import DENSE, Spot, Stream, walk_of
+from strida.backends.cpu.runtime import MOST_KEPT_SCRATCH
+from strida.core.rounding import ceil_div
+from strida.core.spec import Strided
+from strida.kernel.lang.calling import Arguments, Launch
+from strida.kernel.lang.control import loop, otherwise, when
+from strida.kernel.lang.memory import Pointer, Variable, local_array, subnormals_as_zero
+from strida.kernel.lang.types import FLOAT32, INT32, INT64, Type
+from strida.kernel.lang.values import Expr, constant, minimum, where
+from strida.kernel.lib import maths
+from strida.kernel.lib.axes import (
+    Cut,
+    Position,
+    axes_of,
+    describe,
+    stride_names,
+    take_piece,
+    volume,
+)
+from strida.kernel.lib.evaluation import Evaluation
+from strida.kernel.lib.reductions import Reduction
+from strida.ops.computation import Computation
+
+QUERIES = 24  # At a time. Every tile's number of rows divides it.
+WANTED_CHUNKS, FEWEST_QUERIES = 8, 2 * QUERIES
+QUERY, KEY, VALUE = range(3)  # Then come the further inputs of f, and the result.
+
+
+class Config(NamedTuple):
+    scoring: Computation
+    walks: tuple[str, ...]  # Of its further inputs.
+    key_tile: TileConfig
+    value_tile: TileConfig
+    dense_axes: tuple[str, str]  # Of the keys and of the values.
+    batch_axes: int
+
+
+def plan(
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], scoring: Computation
+) -> list[Launch] | None:
+    (q, k, v, *others), (y,), arrays = inputs, outputs, [*inputs, *outputs]
+    (depth, keys), (*stack, queries, width) = k.shape[-2:], y.shape
+    tiles = TileConfig.of(target, FLOAT32, 2**20), TileConfig.of(target, FLOAT32, width)
+    pitch, padded_width = (
+        ceil_div(n, t.width) * t.width for n, t in zip((keys, width), tiles, strict=True)
+    )
+    cells = pitch * (depth + padded_width + QUERIES) + microkernel.MOST_ROWS * max(
+        t.width for t in tiles
+    )
+    if q.strides[-1] != 1 or y.strides[-1] != 1 or cells * 4 > MOST_KEPT_SCRATCH:
+        return None
+    batch = axes_of(y.shape, arrays, range(len(stack)))
+    wanted = ceil_div(queries * volume(batch), WANTED_CHUNKS)
+    rows = Cut.evenly(queries, max(wanted, FEWEST_QUERIES), QUERIES)
+    sizes = rows.sizes("queries") | {"depth": depth, "keys": keys, "width": width, "pitch": pitch}
+    sizes["padded width"] = padded_width
+    for name, axis in (("down", -2), ("inner", -1)):
+        strides = [x.strides_in(len(y.shape))[axis] for x in arrays]
+        sizes.update(zip(stride_names(name, len(arrays)), strides, strict=True))
+    config = Config(
+        scoring,
+        tuple(walk_of(len(x.shape), x.strides_in(len(y.shape))[-1]) for x in others),
+        *tiles,
+        (dense_axis(k.strides[-1], k.strides[-2]), dense_axis(v.strides[-1], v.strides[-2])),
+        describe(sizes, "batch", batch, len(arrays)),
+    )
+    return [Launch(generate, config, sizes, volume(batch) * rows.pieces, cells * 4)]
+
+
+def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
+    _Head(target, config, arguments, chunk).emit()
+
+
+class _Head:
+    def __init__(self, target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
+        self.target, self.config, self.arguments = target, config, arguments
+        self.size, self.lanes = arguments.size, config.key_tile.lanes
+        self.first, self.stop, rest = take_piece(arguments, "queries", chunk)
+        self.head = Position(arguments).unravelled("batch", config.batch_axes, rest)
+        pairs = enumerate(zip(config.scoring.inputs[1:], config.walks, strict=True), VALUE + 1)
+        self.others = [Stream(target, arguments, n, Type.of(t), walk) for n, (t, walk) in pairs]
+        self.result = Stream(target, arguments, VALUE + 1 + len(self.others), FLOAT32, DENSE)
+        self.keys = arguments.scratch.to(FLOAT32)
+        self.values = self.keys + self.size("pitch") * self.size("depth")
+        self.scores = self.values + self.size("pitch") * self.size("padded width")
+        self.totals = self.scores + self.size("pitch") * QUERIES
+        self.table = local_array(INT64.vector(2 * QUERIES))
+        self.shares = local_array(FLOAT32.vector(QUERIES))  # One over each row's sum.
+
+    def emit(self) -> None:
+        size = self.size
+        self._pack(KEY, self.keys, size("depth"), size("keys"), self.config.key_tile.width)
+        self._pack(VALUE, self.values, size("keys"), size("width"), self.config.value_tile.width)
+        with loop(self.first, self.stop, QUERIES) as first:
+            count = minimum(self.stop - first, QUERIES)
+            self._score(first, count)
+            with subnormals_as_zero():  # The softmax is an operand of the second product.
+                with loop(0, count) as row:
+                    self.shares[row] = 1 / self._exponentiate(self.scores + row * size("pitch"))
+                self._blend(first, count)
+
+    def _start_of(self, operand: int) -> Pointer:
+        return self.arguments.buffer(operand, FLOAT32) + self.head.offset(operand)
+
+    def _pack(self, operand: int, panels: Pointer, depth: Expr, columns: Expr, width: int) -> None:
+        along, deep = self.size(f"inner stride {operand}"), self.size(f"down stride {operand}")
+        with loop(0, columns, width) as column:
+            corner, axis = (
+                self._start_of(operand) + column * along,
+                self.config.dense_axes[operand - KEY],
+            )
+            strip = Strip(corner, axis, along, deep, columns - column, depth)
+            pack_panel(self.target, strip, panels + column * depth, width)
+
+    def _list_rows(self, start: Pointer, step: Expr, count: Expr) -> None:
+        with loop(0, count + 1) as row:  # A tile may take one row too many.
+            self.table[row] = (start + minimum(row, count - 1) * step).address.to(INT64)
+
+    def _score(self, first: Expr, count: Expr) -> None:
+        size, config, step = self.size, self.config.key_tile, self.size(f"down stride {QUERY}")
+        self._list_rows(self._start_of(QUERY) + first * step, step, count)
+        with loop(0, size("keys"), config.width) as column, loop(0, count, config.rows) as row:
+            runs, panel = (
+                Runs(self.table + row, 0, 1, 0, size("depth")),
+                self.keys + column * size("depth"),
+            )
+            with subnormals_as_zero():
+                microkernel.multiply(
+                    config, count - row, runs, panel, self.totals, False, constant(0)
+                )
+            with loop(0, minimum(count - row, config.rows)) as n:
+                line = self.scores + (row + n) * size("pitch")
+                self._store_scores(self.totals + n * config.width, line, first + row + n, column)
+
+    def _store_scores(self, sums: Pointer, line: Pointer, query: Expr, first: Expr) -> None:
+        """Lanes past the last key get minus infinity."""
+        lanes, width, left = self.lanes, self.config.key_tile.width, self.size("keys") - first
+        position = self.head.moved("down", query)
+
+        def scored(n: Expr | int, real: Lanes) -> Expr:
+            def fetch(number: int) -> Expr | None:
+                if number == 0:
+                    return (sums + n).load(lanes)
+                spot = Spot(position, first + n, real)
+                return self.others[number - 1].load(spot) if number <= len(self.others) else None
+
+            return Evaluation(self.config.scoring, fetch)[self.config.scoring.outputs[0]]
+
+        with when(left >= width):
+            for n in range(0, width, lanes):
+                (line + first + n).store(scored(n, Lanes(lanes)))
+        with otherwise(), loop(0, left, lanes) as start:
+            is_real = constant(range(lanes), INT32) < (left - start).to(INT32)
+            (line + first + start).store(
+                where(is_real, scored(start, Lanes(lanes, 0, left - start)), -math.inf)
+            )
+
+    def _exponentiate(self, line: Pointer) -> Expr:
+        """Returns the sum. A NaN is passed over by the maximum, but spoils the sum."""
+        lanes, vector = self.lanes, FLOAT32.vector(self.lanes)
+        largest, total = Variable(constant(-math.inf, vector)), Variable(constant(0, vector))
+        with loop(0, self.size("keys"), lanes) as n:
+            scores = (line + n).load(lanes)
+            largest.set(where(scores > largest.get(), scores, largest.get()))
+        top = Reduction("max", FLOAT32).across_lanes(largest.get())
+        with loop(0, self.size("keys"), lanes) as n:
+            (line + n).store(power := maths.exp_of_negative((line + n).load(lanes) - top))
+            total.set(total.get() + power)
+        return Reduction("sum", FLOAT32).across_lanes(total.get())
+
+    def _blend(self, first: Expr, count: Expr) -> None:
+        size, config, lanes = self.size, self.config.value_tile, self.lanes
+        self._list_rows(self.scores, size("pitch"), count)
+        with loop(0, size("width"), config.width) as column, loop(0, count, config.rows) as row:
+            runs, panel = (
+                Runs(self.table + row, 0, 1, 0, size("keys")),
+                self.values + column * size("keys"),
+            )
+            microkernel.multiply(config, count - row, runs, panel, self.totals, False, constant(0))
+            left = minimum(size("width") - column, config.width)
+            with loop(0, minimum(count - row, config.rows)) as n, loop(0, left, lanes) as start:
+                spot = Spot(
+                    self.head.moved("down", first + row + n),
+                    column + start,
+                    Lanes(lanes, 0, left - start),
+                )
+                self.result.store(
+                    spot,
+                    (self.totals + n * config.width + start).load(lanes) * self.shares[row + n],
+                )

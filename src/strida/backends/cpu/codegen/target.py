@@ -1,0 +1,101 @@
+"""What generators and the printer need to know about a processor."""
+
+import functools
+import os
+from typing import Any, NamedTuple
+
+from strida.core.errors import DeviceError
+from strida.kernel.lang.types import Type
+
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# The values of STRIDA_CPU, each with the features that its code may use.
+X86_PROCESSORS = {
+    "x86-64": ("sse2",),
+    "nehalem": _V2,
+    "haswell": _V3,
+    "skylake-avx512": _V4,
+    "icelake-server": (*_V4, "avx512vbmi", "avx512vbmi2", "avx512vnni"),
+}
+
+
+class Target(NamedTuple):
+    triple: str
+    processor: str  # LLVM's name for it, which guides the choice and order of instructions.
+    features: tuple[str, ...]
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bits(self) -> int:
+        return 512 if "avx512bw" in self.features else 256 if "avx2" in self.features else 128
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bits < 512 else 32
+
+    @property
+    def instruction_set(self) -> str:
+        names = {512: "AVX-512", 256: "AVX2", 128: "SSE" if self.is_x86 else "NEON"}
+        return names[self.vector_bits]
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether masks have registers of their own, and cost loads and stores nothing."""
+        return self.vector_bits == 512
+
+    def masks_stores_of(self, element: Type) -> bool:
+        return self.has_masks or (self.vector_bits == 256 and element.bits >= 32)
+
+    @property
+    def prefetches_regular_walks(self) -> bool:
+        """Whether the hardware alone does best on short rows. On Zen 5 it takes twice as long."""
+        return self.processor != "znver5"
+
+    @property
+    def rounds_floats(self) -> bool:
+        return not self.is_x86 or "sse4.1" in self.features
+
+    @property
+    def converts_float16(self) -> bool:
+        return not self.is_x86 or "f16c" in self.features
+
+
+def llvm() -> Any:
+    from llvmlite import binding  # Slow to import, so it waits for the first kernel.
+
+    return binding
+
+
+@functools.cache
+def host() -> Target:
+    triple = llvm().get_process_triple()
+    if triple.startswith(("aarch64", "arm64")):
+        return Target(triple, "generic", ("neon",))
+    if not triple.startswith("x86_64"):
+        raise DeviceError(f"strida generates code for x86-64 and AArch64, but this is {triple}")
+    features = sorted(name for name, on in llvm().get_host_cpu_features().items() if on)
+    return Target(triple, llvm().get_host_cpu_name(), tuple(features))
+
+
+def current() -> Target:
+    """The host, or the lesser processor that STRIDA_CPU names."""
+    name = os.environ.get("STRIDA_CPU", "").strip()
+    return named(name) if name else host()
+
+
+def named(name: str) -> Target:
+    known = X86_PROCESSORS if host().is_x86 else {"generic": host().features}
+    if name not in known:
+        raise DeviceError(f"STRIDA_CPU is {name!r}, but must be one of {', '.join(known)}")
+    if missing := [feature for feature in known[name] if feature not in host().features]:
+        raise DeviceError(f"STRIDA_CPU is {name!r}, but this processor lacks {', '.join(missing)}")
+    return Target(host().triple, name, known[name])
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

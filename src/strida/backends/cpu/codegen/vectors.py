@@ -1,0 +1,138 @@
+"""Loads and stores of vectors that are partial or strided, in the best way that a target has."""
+
+from typing import NamedTuple
+
+from strida.backends.cpu.codegen.target import Target
+from strida.kernel.lang.control import loop, otherwise, subroutine, when
+from strida.kernel.lang.memory import Pointer, Variable, local_array
+from strida.kernel.lang.types import UINT8, UINT64, Type
+from strida.kernel.lang.values import TRUE, Expr, Index, as_value, clamp, constant, take
+
+
+class Lanes(NamedTuple):
+    """The lanes of a vector that matter: from `first` up to `stop`, which may lie outside it."""
+
+    width: int
+    first: Index = 0
+    stop: "Index | None" = None
+
+    def bounds(self) -> tuple[Expr, Expr]:
+        stop = self.width if self.stop is None else self.stop
+        return clamp(self.first, 0, self.width), clamp(stop, 0, self.width)
+
+    def are_all(self) -> Expr:
+        first, stop = self.bounds()
+        return (first == 0) & (stop == self.width)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether every lane is known to matter."""
+        return bool(self.are_all().known)
+
+    def mask(self, target: Target) -> Expr:
+        first, stop = self.bounds()
+        # Compare lanes as wide as the data's, so that the mask needs no widening.
+        type = Type("int", min(max(target.vector_bits // self.width, 8), 32))
+        lane = constant(range(self.width), type)
+        mask = TRUE
+        if first.known != 0:
+            mask &= lane >= first.to(type)
+        if stop.known != self.width:
+            mask &= lane < stop.to(type)
+        return mask.spread(self.width)
+
+
+class Extent(NamedTuple):
+    """The memory of an array, from its lowest element to just past its highest."""
+
+    low: Pointer
+    high: Pointer
+
+    def holds(self, pointer: Pointer, lanes: int) -> Expr:
+        start, stop = pointer.address.to(UINT64), (pointer + lanes).address.to(UINT64)
+        return (start >= self.low.address.to(UINT64)) & (stop <= self.high.address.to(UINT64))
+
+
+def load(target: Target, pointer: Pointer, step: Expr, lanes: Lanes, extent: Extent) -> Expr:
+    """Lanes that do not matter hold anything, but nothing outside `extent` is read."""
+    if (step.known == 1 or lanes.width == 1) and lanes.is_full:
+        return pointer.load(lanes.width)
+    if step.known == 0:
+        return pointer.load().spread(lanes.width)
+    if step.known != 1:
+        return _load_one_by_one(pointer, step, lanes)
+    if target.has_masks and lanes.width > 1:
+        return pointer.load(lanes.width, lanes.mask(target))
+    vector = Variable(pointer.element.vector(lanes.width))
+    with when(extent.holds(pointer, lanes.width), likely=True):
+        vector.set(pointer.load(lanes.width))
+    with otherwise():
+        vector.set(_load_one_by_one(pointer, step, lanes))
+    return vector.get()
+
+
+def load_exactly(target: Target, pointer: Pointer, step: Expr, lanes: Lanes) -> Expr:
+    """Lanes that do not matter are not read, and hold zero."""
+    if (step.known == 1 or lanes.width == 1) and lanes.is_full:
+        return pointer.load(lanes.width)
+    if lanes.width == 1 or not (target.masks_stores_of(pointer.element) or lanes.is_full):
+        return _load_one_by_one(pointer, step, lanes)
+    if step.known == 1:
+        return pointer.load(lanes.width, lanes.mask(target))
+    return pointer.gather(constant(range(lanes.width)) * step, lanes.mask(target))
+
+
+def _load_one_by_one(pointer: Pointer, step: Expr, lanes: Lanes) -> Expr:
+    type = pointer.element.vector(lanes.width)
+    return _gather(pointer.address, step, *lanes.bounds(), type=type)
+
+
+@subroutine
+def _gather(address: Expr, step: Expr, first: Expr, stop: Expr, *, type: Type) -> Expr:
+    source, spare = Pointer(address, type.vector(1)), local_array(type)
+    spare.to(UINT8).store(constant(0, UINT8.vector(type.bytes)))
+    with loop(first, stop) as lane:
+        spare[lane] = source[lane * step]
+    return spare.load(type.lanes)
+
+
+def store(target: Target, pointer: Pointer, step: Expr, lanes: Lanes, vector: Expr) -> None:
+    if (step.known == 1 or lanes.width == 1) and lanes.is_full:
+        pointer.store(vector)
+    elif step.known == 1 and lanes.width > 1 and target.masks_stores_of(pointer.element):
+        pointer.store(vector, lanes.mask(target))
+    elif step.known == 1 and as_value(lanes.first).known == 0:
+        _store_start(pointer.address, vector, lanes.bounds()[1])
+    else:
+        _scatter(pointer.address, vector, step, *lanes.bounds())
+
+
+@subroutine
+def _store_start(address: Expr, vector: Expr, count: Expr) -> None:
+    """One piece for each bit of the count."""
+    destination, spare = Pointer(address, vector.type.vector(1)), local_array(vector.type)
+    spare.store(vector)
+    for bit in reversed(range(vector.lanes.bit_length())):
+        with when(count & (1 << bit) != 0):
+            done = count & -(2 << bit)
+            (destination + done).store((spare + done).load(1 << bit))
+
+
+@subroutine
+def _scatter(address: Expr, vector: Expr, step: Expr, first: Expr, stop: Expr) -> None:
+    destination, spare = Pointer(address, vector.type.vector(1)), local_array(vector.type)
+    spare.store(vector)
+    with loop(first, stop) as lane:
+        destination[lane * step] = spare[lane]
+
+
+def transposed(rows: list[Expr]) -> list[Expr]:
+    """Interleaving the two halves of a square, once for each bit of its side, transposes it."""
+    side, half = len(rows), len(rows) // 2
+    for _ in range(side.bit_length() - 1):
+        rows = [
+            take([rows[n], rows[n + half]], [start + k // 2 + k % 2 * side for k in range(side)])
+            for n in range(half)
+            for start in (0, half)
+        ]
+    return rows

@@ -1,1 +1,0 @@
-"""Kernels that sum products: matrix products and convolutions."""

@@ -1,0 +1,1 @@
+"""Convolution and its gradient by the weights."""

@@ -1,0 +1,141 @@
+"""Rearranges weights of O, I, taps into panels, in the order in which a tile reads them.
+
+That order is: group, panel, tap, input channel, and then the panel's output channels. Those past
+a group's last are zeros. For Winograd's method the points of the transform stand for the taps, and
+the plain panels follow the transformed ones, for the squares that are summed directly.
+"""
+
+import math
+from typing import NamedTuple
+
+from strida.backends.cpu.codegen import vectors
+from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.codegen.vectors import Lanes
+from strida.backends.cpu.conv.winograd.transforms import transformed_weights
+from strida.core.rounding import CACHE_LINE, ceil_div
+from strida.core.spec import Strided
+from strida.kernel.lang.calling import Arguments, Launch
+from strida.kernel.lang.control import loop, when
+from strida.kernel.lang.memory import Pointer, fence
+from strida.kernel.lang.types import INT64, Type
+from strida.kernel.lang.values import Expr, clamp, constant, minimum
+from strida.kernel.lib.axes import Axis, Position, describe
+
+WEIGHTS = 1  # The operand's number.
+# In training, weights are packed at every step. From this size, that waits for memory.
+SMALLEST_UNCACHED_BYTES = 8 * 2**20
+STAGED_VECTORS, ROWS_AT_ONCE = 144, 4
+
+
+class Config(NamedTuple):
+    element: Type
+    width: int
+    tap_axes: int
+    is_dense: bool  # Along the output channels.
+    winograd_side: int  # Of the squares of results, or 0 for the taps as they are.
+    bypasses_cache: bool
+
+
+def plan(w: Strided, groups: int, width: int, winograd_side: int = 0) -> Launch:
+    outputs, inputs, *window = w.shape
+    taps, panels = math.prod(window), ceil_div(outputs // groups, width)
+    points = (winograd_side + 2) ** 2 if winograd_side else 0
+    block = min(max(STAGED_VECTORS // taps, 1), inputs)
+    sizes = {"outputs": outputs // groups, "inputs": inputs, "taps": taps, "panels": panels}
+    sizes |= {"output stride": w.strides[0], "input stride": w.strides[1]}
+    sizes["block"] = block
+    axes = [Axis(size, (stride,)) for size, stride in zip(window, w.strides[2:], strict=True)]
+    nbytes = groups * panels * (points + taps) * inputs * width * w.dtype.itemsize
+    config = Config(
+        Type.of(w.dtype),
+        width,
+        describe(sizes, "tap", axes, 1),
+        w.strides[0] == 1,
+        winograd_side,
+        nbytes >= SMALLEST_UNCACHED_BYTES,
+    )
+    scratch = block * taps * (CACHE_LINE + INT64.bytes)
+    return Launch(generate, config, sizes, groups * panels, scratch, packs=(WEIGHTS, nbytes))
+
+
+def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
+    _Panel(target, config, arguments, chunk).emit()
+    if config.bypasses_cache:
+        fence()
+
+
+class _Panel:
+    """One vector of outputs for a *block* of inputs is first staged in scratch memory."""
+
+    def __init__(self, target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
+        self.target, self.config, self.arguments, self.size = (
+            target,
+            config,
+            arguments,
+            arguments.size,
+        )
+        self.lanes, self.pitch = (
+            target.vector_bits // config.element.bits,
+            self.size("inputs") * config.width,
+        )
+        self.group, self.panel = arguments.divided(chunk, "panels")
+        points = (config.winograd_side + 2) ** 2 if config.winograd_side else 0
+        packed = arguments.buffer(1, config.element)
+        self.transformed = packed + chunk * points * self.pitch
+        self.plain = (
+            packed + (self.size("panels") * points + chunk * self.size("taps")) * self.pitch
+        )
+        self.staged = arguments.scratch.to(config.element)
+        self.offsets = (self.staged + self.size("block") * self.size("taps") * self.lanes).to(INT64)
+
+    def emit(self) -> None:
+        size, width = self.size, self.config.width
+        with loop(0, size("taps")) as tap:
+            offset = Position(self.arguments).unravelled("tap", self.config.tap_axes, tap).offset(0)
+            with loop(0, size("block")) as channel:
+                self.offsets[channel * size("taps") + tap] = offset + channel * size("input stride")
+        with loop(0, size("inputs"), size("block")) as first, loop(0, width, self.lanes) as lane:
+            count, output = (
+                minimum(size("inputs") - first, size("block")),
+                self.panel * width + lane,
+            )
+            source = self.arguments.buffer(0, self.config.element) + first * size("input stride")
+            source += (self.group * size("outputs") + output) * size("output stride")
+            self._stage(
+                source, count * size("taps"), clamp(size("outputs") - output, 0, self.lanes)
+            )
+            with loop(0, count) as channel:
+                taps = self.staged + channel * size("taps") * self.lanes
+                self._store(taps, (first + channel) * width + lane)
+
+    def _stage(self, source: Pointer, count: Expr, outputs: Expr) -> None:
+        lanes = self.lanes
+        if self.config.is_dense:
+            with loop(0, count) as n:
+                start, used = source + self.offsets[n], Lanes(lanes, 0, outputs)
+                (self.staged + n * lanes).store(
+                    vectors.load_exactly(self.target, start, constant(1), used)
+                )
+            return
+        with when(outputs < lanes), loop(0, count) as n:
+            (self.staged + n * lanes).store(constant(0, self.config.element.vector(lanes)))
+        # Plain loads are several times quicker than gathers on many of Intel's processors.
+        step, whole = self.size("output stride"), outputs - outputs % ROWS_AT_ONCE
+        for low, high, rows in ((0, whole, ROWS_AT_ONCE), (whole, outputs, 1)):
+            with loop(low, high, rows) as lane, loop(0, count) as n:
+                offset = self.offsets[n]
+                for row in range(rows):
+                    (self.staged + lane + n * lanes)[row] = (source + (lane + row) * step)[offset]
+
+    def _store(self, taps: Pointer, offset: Expr) -> None:
+        store = Pointer.store_past_cache if self.config.bypasses_cache else Pointer.store
+        with loop(0, self.size("taps")) as tap:
+            store(
+                self.plain + offset + tap * self.pitch, (taps + tap * self.lanes).load(self.lanes)
+            )
+        if self.config.winograd_side:
+            window = [(taps + tap * self.lanes).load(self.lanes) for tap in range(9)]
+            destination = self.transformed + offset
+            for value in transformed_weights(window, self.config.winograd_side):
+                store(destination, value)
+                destination += self.pitch

@@ -1,0 +1,107 @@
+"""Picks a schedule for a convolution, and first copies x into the form that it needs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.conv import depthwise, direct
+from strida.backends.cpu.conv.layer import Layer
+from strida.backends.cpu.conv.winograd import forward as winograd
+from strida.backends.cpu.conv.workspace import Workspace
+from strida.core import settings
+from strida.core.spec import Strided
+from strida.kernel.lang.calling import Launch
+from strida.kernel.lib.window.nest import ABSENT
+from strida.ops.computation import as_fused
+from strida.ops.convolution import Convolution
+
+# The cost model, in cycles of one core. A network's weights seldom stay in a near cache.
+VECTOR_PRODUCTS_PER_CYCLE = 2
+WEIGHT_BYTES_PER_CYCLE = 5
+CYCLES_PER_TRANSFORMED_VECTOR = 5
+
+
+class Choice(NamedTuple):
+    winograd_side: int | None = None  # 0 for none. None leaves it to the cost model.
+    blocks: direct.Choice = direct.Choice()
+
+
+CHOICES = (
+    Choice(),
+    *(Choice(side) for side in (0, *winograd.SIDES)),
+    Choice(0, direct.Choice(pixels=48)),
+    Choice(0, direct.Choice(pixels=288)),
+    Choice(0, direct.Choice(slice_bytes=16 * 2**10)),
+    Choice(0, direct.Choice(slice_bytes=128 * 2**10)),
+)
+
+
+def plan(
+    target: Target,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    attributes: Any,
+    choice: Choice = CHOICES[0],
+) -> list[Launch]:
+    options, _, after = as_fused(attributes)
+    convolution = Convolution(*options)
+    layer = Layer.of(target, [*inputs, *outputs], convolution, after)
+    side = choice.winograd_side
+    if convolution.is_direct or not (winograd.applies(layer) and settings.allows_winograd()):
+        side = 0
+    elif side is None:
+        side = min((0, *winograd.SIDES), key=lambda side: _cycles(layer, side))
+    return _launches(layer, side, choice)
+
+
+def plan_linear(
+    target: Target,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    attributes: Any,
+    choice: Choice = CHOICES[0],
+) -> list[Launch]:
+    """A product with one constant matrix is a convolution with one tap, and packs it only once."""
+    (a, b, *others), rank = [*inputs, *outputs], len(inputs[0].shape)
+
+    def channels_second(x: Strided) -> Strided:
+        if not x.shape:
+            return x
+        shape, _, strides = x.with_rank(rank).with_rank(5)
+        return Strided(
+            (shape[1], shape[4], 1, *shape[2:4]),
+            x.dtype,
+            (strides[1], strides[4], 0, *strides[2:4]),
+        )
+
+    weights = Strided((*b.shape[::-1], 1, 1, 1), b.dtype, (*b.strides[::-1], 0, 0, 0))
+    arrays = [channels_second(a), weights, *map(channels_second, others)]
+    windows = [ABSENT._replace(size=size, outputs=size) for size in arrays[0].shape[2:]]
+    return _launches(Layer(target, arrays, windows, 1, as_fused(attributes).after), 0, choice)
+
+
+def _cycles(layer: Layer, side: int) -> float:
+    rows = math.prod(winograd.squares_of(layer, side)) if side else layer.pixels
+    points = (side + 2) ** 2 if side else layer.taps
+    weights = points * layer.inputs * layer.outputs
+    vectors = rows * points * (layer.inputs + layer.outputs) / layer.lanes if side else 0
+    return (
+        rows * weights / layer.lanes / VECTOR_PRODUCTS_PER_CYCLE
+        + weights * layer.element.bytes / WEIGHT_BYTES_PER_CYCLE
+        + vectors * CYCLES_PER_TRANSFORMED_VECTOR
+    )
+
+
+def _launches(layer: Layer, side: int, choice: Choice) -> list[Launch]:
+    workspace = Workspace(layer, range(len(layer.arrays)))
+    if side or depthwise.applies(layer) or not direct.is_listed(layer):
+        workspace.put_channels_last(0)
+    elif layer.is_clipped:
+        workspace.pad_x()
+    layer = workspace.layer
+    if depthwise.applies(layer):
+        packing, main = depthwise.plan(layer)
+    else:
+        packing, main = winograd.plan(layer, side) if side else direct.plan(layer, choice.blocks)
+    return [packing, *workspace.launches(main)]

@@ -1,0 +1,82 @@
+"""How the products' chunks divide dw, and how each stores its *block* of it.
+
+A block has some input channels and one panel of outputs. Where that gives few chunks, the pixels
+are cut into *parts* too, and each part fills a whole dw of its own.
+"""
+
+from typing import NamedTuple
+
+from strida.backends.cpu.codegen import vectors
+from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.codegen.vectors import Lanes
+from strida.backends.cpu.conv.layer import Layer
+from strida.backends.cpu.gemm.microkernel import TileConfig
+from strida.core.rounding import ceil_div
+from strida.kernel.lang.calling import Arguments
+from strida.kernel.lang.control import loop, when
+from strida.kernel.lang.memory import Pointer
+from strida.kernel.lang.values import Expr, constant, minimum
+from strida.kernel.lib.axes import Cut, take_piece
+
+X, DW, DY = range(3)
+# It must not depend on the cores, since the parts decide the order of each sum.
+WANTED_CHUNKS = 16
+
+
+class Blocks(NamedTuple):
+    inputs: Cut
+    panels: int
+    depth: Cut  # The pixels or squares, and those of one part.
+    groups: int
+
+    @classmethod
+    def of(cls, layer: Layer, tile: TileConfig, widest: int, depth: int, shortest: int) -> "Blocks":
+        """With up to `widest` inputs in a block, and parts of `shortest` or more."""
+        inputs = Cut.evenly(layer.inputs, widest, tile.lanes if widest < layer.inputs else 1)
+        panels = ceil_div(layer.outputs, tile.width)
+        wanted = ceil_div(WANTED_CHUNKS, inputs.pieces * panels * layer.groups)
+        parts = min(wanted, 1 << (max(depth // shortest, 1).bit_length() - 1))
+        return cls(inputs, panels, Cut.evenly(depth, ceil_div(depth, parts)), layer.groups)
+
+    @property
+    def chunks(self) -> int:
+        return self.inputs.pieces * self.panels * self.depth.pieces * self.groups
+
+    def sizes(self) -> dict[str, int]:
+        counts = {"panels": self.panels, "groups": self.groups}
+        return self.inputs.sizes("inputs") | self.depth.sizes("depth") | counts
+
+
+class Block:
+    def __init__(self, target: Target, tile: TileConfig, arguments: Arguments, chunk: Expr) -> None:
+        self.target, self.tile, self.arguments, size = target, tile, arguments, arguments.size
+        rest, panel = arguments.divided(chunk, "panels")
+        self._first_input, stop, rest = take_piece(arguments, "inputs", rest)
+        self._part, group = arguments.divided(rest, "groups")
+        self.first, self.stop, _ = take_piece(arguments, "depth", self._part)
+        self.inputs = stop - self._first_input
+        self.outputs = minimum(size("outputs") - panel * tile.width, tile.width)
+        self._first_output = group * size("outputs") + panel * tile.width
+        channel = group * size("inputs") + self._first_input
+        self.x = arguments.buffer(X, tile.element) + channel * size(f"inner stride {X}")
+        self.dy = arguments.buffer(DY, tile.element) + self._first_output
+
+    def store(self, totals: Pointer, places: Pointer) -> None:
+        """`totals` has a row of outputs for each tap and input, which dw has the other way round.
+
+        `places` is room for a number for each row, and for one vector of them more.
+        """
+        size, lanes = self.arguments.size, self.tile.lanes
+        columns, pitch = self.inputs * size("taps"), size("inputs") * size("taps")
+        with loop(0, self.inputs) as channel, loop(0, size("taps")) as tap:
+            places[channel * size("taps") + tap] = (tap * self.inputs + channel) * self.tile.width
+        (places + columns).store(constant([0] * lanes))
+        row = self._part * size("groups") * size("outputs") + self._first_output
+        corner = self.arguments.buffer(DW, self.tile.element) + row * pitch
+        corner += self._first_input * size("taps")
+        with loop(0, self.outputs, lanes) as output, loop(0, columns, lanes) as column:
+            square = [(totals + output + places[column + n]).load(lanes) for n in range(lanes)]
+            for n, vector in enumerate(vectors.transposed(square)):
+                with when(output + n < self.outputs):
+                    place, used = corner + (output + n) * pitch + column, columns - column
+                    vectors.store(self.target, place, constant(1), Lanes(lanes, 0, used), vector)

@@ -1,0 +1,214 @@
+"""3x3 convolution in up to a quarter of the products. `transforms.py` has the mathematics.
+
+A chunk has some *squares* of results and some panels. It transforms the squares' cells once, and
+for each panel takes one matrix product for each *point* of the transform. A square that has an
+outlier under it, or whose results overflow, is then summed directly.
+"""
+
+from typing import NamedTuple
+
+from strida.backends.cpu.codegen.target import Target, usable_cores
+from strida.backends.cpu.conv import packing
+from strida.backends.cpu.conv.layer import Layer
+from strida.backends.cpu.conv.winograd import transforms
+from strida.backends.cpu.conv.winograd.outliers import SquarePeaks
+from strida.backends.cpu.conv.winograd.squares import (
+    TABLE_LANES,
+    Squares,
+    load_points,
+    store_points,
+)
+from strida.backends.cpu.gemm import microkernel
+from strida.backends.cpu.gemm.epilogue import Epilogue, EpilogueConfig
+from strida.backends.cpu.gemm.microkernel import Runs, TileConfig
+from strida.core.rounding import ceil_div
+from strida.kernel.lang.calling import Arguments, Launch, lay_out_scratch
+from strida.kernel.lang.control import loop, when
+from strida.kernel.lang.memory import Variable, subnormals_as_zero
+from strida.kernel.lang.types import FLOAT32, INT64, UINT8
+from strida.kernel.lang.values import Expr, any_lane, constant, is_nan, minimum
+from strida.kernel.lib.axes import Cut, Position, take_piece
+
+SIDES = (2, 4)
+FEWEST_CHANNELS = 8
+# A chunk's transformed cells should stay in the second cache. But weights that do not fit there
+# are read once for each chunk, so it takes at least a number of squares.
+CACHED_CELL_BYTES = 256 * 2**10
+CACHED_WEIGHT_BYTES, MOST_REREAD_BYTES = 640 * 2**10, 4 * 2**20
+FEWEST_SQUARES, FEWEST_SQUARES_FOR_LARGE_WEIGHTS, MOST_SQUARES = 12, 54, 96
+
+
+class Config(NamedTuple):
+    tile: TileConfig
+    epilogue: EpilogueConfig
+    side: int
+    has_partial_vector: bool  # At the end of the input channels.
+
+
+def applies(layer: Layer) -> bool:
+    d, *plane = layer.windows
+    is_plain = all((each.window, each.stride, each.dilation) == (3, 1, 1) for each in plane)
+    is_flat = (d.size, d.window, d.outputs) == (1, 1, 1) and not d.before
+    is_wide = min(layer.inputs, layer.outputs) >= FEWEST_CHANNELS
+    return is_plain and is_flat and is_wide and layer.groups == 1 and layer.element == FLOAT32
+
+
+def squares_of(layer: Layer, side: int) -> tuple[int, int, int]:
+    _, h, w = layer.windows
+    return layer.batch, ceil_div(h.outputs, side), ceil_div(w.outputs, side)
+
+
+def plan(layer: Layer, side: int) -> list[Launch]:
+    config, (sizes, epilogue) = TileConfig.of(layer.target, FLOAT32, layer.outputs), layer.sizes()
+    (batch, down, across), points = squares_of(layer, side), (side + 2) ** 2
+    pitch = ceil_div(layer.inputs, layer.lanes) * layer.lanes
+    weight_bytes = points * layer.inputs * layer.outputs * 4
+    fewest = (
+        FEWEST_SQUARES_FOR_LARGE_WEIGHTS if weight_bytes > CACHED_WEIGHT_BYTES else FEWEST_SQUARES
+    )
+    most = min(max(CACHED_CELL_BYTES // (points * pitch * 4), fewest), MOST_SQUARES)
+    squares, panels = _chunks(
+        batch * down * across, most, ceil_div(layer.outputs, config.width), weight_bytes
+    )
+    # With a spare vector, so that the points of one square fall into different sets of the cache.
+    planes = [squares.piece * length + layer.lanes for length in (pitch, config.width)]
+    sizes |= squares.sizes("squares") | panels.sizes("panels") | {"down": down, "across": across}
+    sizes["slice"] = Cut.evenly(
+        layer.inputs, microkernel.SLICE_BYTES // (config.width * 4), microkernel.UNROLL
+    ).piece
+    sizes |= {"pitch": pitch, "cell plane": planes[0], "product plane": planes[1]}
+    scratch = lay_out_scratch(
+        sizes,
+        cells=points * planes[0] * FLOAT32.bytes,
+        products=points * planes[1] * FLOAT32.bytes,
+        results=side * side * config.width * FLOAT32.bytes,
+        zeros=pitch * FLOAT32.bytes,
+        table=(squares.piece + 1) * INT64.bytes,
+        outliers=squares.piece,
+    )
+    own = Config(config, epilogue, side, pitch != layer.inputs)
+    launch = Launch(generate, own, sizes, squares.pieces * panels.pieces, scratch)
+    return [packing.plan(layer.arrays[1], 1, config.width, side), launch]
+
+
+def _chunks(squares: int, most: int, panels: int, weight_bytes: int) -> tuple[Cut, Cut]:
+    """Chunks are large, so their number should suit the cores. No result depends on it.
+
+    Cores that share out the panels each transform all the cells, so that is the second choice.
+    """
+    cores, pieces = usable_cores(), ceil_div(squares, most)
+    if pieces > 1 or weight_bytes <= MOST_REREAD_BYTES:
+        pieces = max(min(ceil_div(pieces, cores) * cores, squares // FEWEST_SQUARES), pieces)
+    parts = ceil_div(cores, pieces)
+    return Cut.evenly(squares, ceil_div(squares, pieces)), Cut.evenly(
+        panels, ceil_div(panels, parts)
+    )
+
+
+def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
+    _Chunk(target, config, arguments, chunk).emit()
+
+
+class _Chunk:
+    def __init__(self, target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
+        self.config, self.arguments, self.size = config, arguments, arguments.size
+        self.epilogue = Epilogue(target, arguments, config.epilogue)
+        self.points = (config.side + 2) ** 2
+        self.x = arguments.buffer(0, FLOAT32)
+        self.weights = arguments.buffer(packing.WEIGHTS, FLOAT32)
+        self.first_panel, self.stop_panel, rest = take_piece(arguments, "panels", chunk)
+        self.first, stop, _ = take_piece(arguments, "squares", rest)
+        self.count = stop - self.first
+        self.cells, self.products, self.results, zeros = (
+            arguments.room(name, FLOAT32) for name in ("cells", "products", "results", "zeros")
+        )
+        self.table = arguments.room("table", INT64)
+        self.has_outlier = arguments.room("outliers", UINT8)
+        self.squares = Squares(target, arguments, config.side, zeros)
+
+    def emit(self) -> None:
+        self.squares.clear_zeros(self.size("pitch"))
+        with loop(0, self.count + 1) as square:  # A tile may take one row too many.
+            row = self.cells + minimum(square, self.count - 1) * self.size("pitch")
+            self.table[square] = row.address.to(INT64)
+        with subnormals_as_zero(), loop(0, self.count) as square:
+            self._transform_cells(square)
+        with loop(self.first_panel, self.stop_panel) as panel:
+            with subnormals_as_zero():
+                self._multiply(panel)
+            with loop(0, self.count) as square:
+                has_overflowed = self._transform_products(square)
+                with when(has_overflowed | (self.has_outlier[square] != 0), likely=False):
+                    self._sum_directly(square, panel)
+                self._deliver(square, panel * self.config.tile.width)
+
+    def _transform_cells(self, square: Expr) -> None:
+        config, number = self.config, self.first + square
+        peaks = SquarePeaks(config.side, config.tile.lanes)
+        place = self.cells + square * self.size("pitch")
+        with self.squares.each_vector_of_cells(
+            number, self.x, self.size("inputs"), config.has_partial_vector
+        ) as (channel, cells):
+            peaks.observe(cells)
+            points = transforms.transformed_cells(cells, config.side)
+            store_points(points, place + channel, self.size("cell plane"))
+        self.has_outlier[square] = peaks.have_outlier(*self.squares.results_left(number)).to(UINT8)
+
+    def _multiply(self, panel: Expr) -> None:
+        size, config = self.size, self.config.tile
+        with loop(0, self.points) as point, loop(0, size("inputs"), size("slice")) as done:
+            weights = self.weights
+            weights += ((panel * self.points + point) * size("inputs") + done) * config.width
+            skip, depth = (
+                point * size("cell plane") + done,
+                minimum(size("slice"), size("inputs") - done),
+            )
+            with loop(0, self.count, config.rows) as row:
+                runs, turn = Runs(self.table + row, 0, 1, skip, depth), row // config.rows
+                totals = self.products + point * size("product plane") + row * config.width
+                microkernel.multiply(
+                    config, self.count - row, runs, weights, totals, done > 0, turn
+                )
+
+    def _transform_products(self, square: Expr) -> Expr:
+        """Tells whether a result is not finite, which the direct sum may well be."""
+        _, lanes, *_ = config = self.config.tile
+        total = Variable(constant(0, FLOAT32.vector(lanes)))
+        with loop(0, config.width, lanes) as column:
+            source = self.products + square * config.width + column
+            products = load_points(self.points, source, self.size("product plane"), lanes)
+            results = transforms.results_of(products, self.config.side)
+            for n, value in enumerate(results):
+                (self.results + column + n * config.width).store(value)
+            total.set(total.get() + _sum_in_pairs(results))
+        return any_lane(is_nan(total.get() * 0))
+
+    def _sum_directly(self, square: Expr, panel: Expr) -> None:
+        """Replaces the square's results, a row of them for a row of taps at a time."""
+        size, side, config = self.size, self.config.side, self.config.tile
+        addresses = self.squares.addresses(self.first + square, self.x, 0)
+        plane = size("inputs") * config.width
+        taps = self.weights + (size("panels") * self.points + panel * 9) * plane
+        with subnormals_as_zero(), loop(0, 3) as tap_row, loop(0, side) as h:
+            runs = Runs(addresses + (h + tap_row) * TABLE_LANES, 1, 3, 0, size("inputs"))
+            weights, totals = taps + tap_row * 3 * plane, self.results + h * side * config.width
+            microkernel.multiply(
+                config, constant(side), runs, weights, totals, tap_row > 0, constant(0)
+            )
+
+    def _deliver(self, square: Expr, column: Expr) -> None:
+        size, side, width = self.size, self.config.side, self.config.tile.width
+        sample, top, left = self.squares.corner(self.first + square)
+        rows, columns = self.squares.results_left(self.first + square)
+        count = minimum(size("outputs") - column, width)
+        with loop(0, minimum(rows, side)) as h:
+            row = Position(self.arguments).moved("n", sample).moved("h", top + h)
+            with loop(0, minimum(columns, side)) as w:
+                line = self.results + (h * side + w) * width
+                self.epilogue.store_line(line, row.moved("w", left + w), column, count, width)
+
+
+def _sum_in_pairs(values: list[Expr]) -> Expr:
+    """No addition waits for more than a few others."""
+    half = len(values) // 2
+    return _sum_in_pairs(values[:half]) + _sum_in_pairs(values[half:]) if half else values[0]

@@ -1,0 +1,1 @@
+"""Matrix products (GEMM): the micro-kernel, its packed operands and its epilogue."""

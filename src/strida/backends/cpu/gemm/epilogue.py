@@ -1,0 +1,91 @@
+"""The expression that is applied to each sum of products, and the stores of its outputs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.codegen.vectors import Lanes
+from strida.backends.cpu.loops.streams import Spot, Stream, walk_of
+from strida.core.dtypes import DType
+from strida.core.spec import Strided
+from strida.kernel.lang.calling import Arguments
+from strida.kernel.lang.control import loop, otherwise, when
+from strida.kernel.lang.memory import Pointer
+from strida.kernel.lang.types import Type
+from strida.kernel.lang.values import Expr, Index, as_value
+from strida.kernel.lib import evaluation
+from strida.kernel.lib.axes import Position, stride_names
+from strida.ops.computation import Computation
+
+OPERANDS = 2  # The arrays are these, then the expression's further inputs, and then its outputs.
+MOST_UNROLLED_COST = 12
+
+
+class EpilogueConfig(NamedTuple):
+    dtype: DType  # Of the operands, and of the result before the expression.
+    after: Computation
+    walks: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls,
+        arrays: Sequence[Strided],
+        after: Computation | None,
+        steps: Sequence[int],
+        sizes: dict[str, int],
+    ) -> "EpilogueConfig":
+        """`steps` has each array's stride along a vector, which this adds to `sizes`."""
+        dtype = arrays[0].dtype
+        sizes.update(zip(stride_names("inner", len(arrays)), steps, strict=True))
+        walks = [walk_of(len(x.shape), step) for x, step in zip(arrays, steps, strict=True)]
+        return cls(dtype, after or Computation((dtype,), (), (0,)), tuple(walks[OPERANDS:]))
+
+    @property
+    def element(self) -> Type:
+        return Type.of(self.dtype).computed
+
+
+class Epilogue:
+    def __init__(self, target: Target, arguments: Arguments, config: EpilogueConfig) -> None:
+        self.config, after = config, config.after
+        self.lanes = target.vector_bits // config.element.bits
+        dtypes = [*after.inputs[1:], *map(after.dtype, after.outputs)]
+        streams = [
+            Stream(target, arguments, n, Type.of(dtype), walk)
+            for n, (dtype, walk) in enumerate(zip(dtypes, config.walks, strict=True), OPERANDS)
+        ]
+        self.inputs, self.outputs = (
+            streams[: len(after.inputs) - 1],
+            streams[len(after.inputs) - 1 :],
+        )
+
+    def store_line(
+        self, line: Pointer, position: Position, first: Expr, count: Expr, usual_count: int
+    ) -> None:
+        """`count` sums that lie side by side in scratch memory, from column `first` on."""
+        lanes = self.lanes
+
+        def whole_vector(n: Index) -> None:
+            self.store((line + n).load(lanes), Spot(position, first + n, Lanes(lanes)))
+
+        is_cheap = usual_count > 0 and evaluation.cost(self.config.after) <= MOST_UNROLLED_COST
+        with when((count == usual_count) & as_value(is_cheap), likely=True):
+            for n in range(0, usual_count * is_cheap, lanes):
+                whole_vector(n)
+        with otherwise():
+            whole = count - count % lanes
+            with loop(0, whole, lanes) as start:
+                whole_vector(start)
+            with when(whole < count):
+                spot = Spot(position, first + whole, Lanes(lanes, 0, count - whole))
+                self.store((line + whole).load(lanes), spot)
+
+    def store(self, sums: Expr, spot: Spot) -> None:
+        def fetch(number: int) -> Expr | None:
+            if number == 0:
+                return sums.to(Type.of(self.config.dtype))
+            return self.inputs[number - 1].load(spot) if number <= len(self.inputs) else None
+
+        values = evaluation.Evaluation(self.config.after, fetch)
+        for stream, number in zip(self.outputs, self.config.after.outputs, strict=True):
+            stream.store(spot, values.stored(number))

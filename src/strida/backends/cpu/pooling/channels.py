@@ -1,0 +1,124 @@
+"""Vectors across the channels, for channels-last data. With one lane, it serves any geometry."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from strida.backends.cpu.codegen.vectors import Lanes
+from strida.backends.cpu.pooling.fold import Folding, Schedule, Workload
+from strida.backends.cpu.pooling.tiles import Box, power_of_two_from
+from strida.backends.cpu.pooling.views import Spot, StateBuffer
+from strida.core.rounding import round_up
+from strida.kernel.lang.control import loop
+from strida.kernel.lang.memory import Variable
+from strida.kernel.lang.values import Expr, maximum, minimum
+from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.reducer import State
+
+MOST_VECTORS = 4
+LARGEST_RING_BYTES = 2**20
+
+
+class ChannelBlocks(NamedTuple):
+    """The last block moves back to end with the channels, so that it needs no mask.
+
+    The channels that it does again come out with the same bits, whichever thread had them.
+    """
+
+    lanes: int
+    width: int  # Less than one vector only if that is all the channels.
+
+    @classmethod
+    def of(cls, channels: int, lanes: int, most_vectors: int = MOST_VECTORS) -> "ChannelBlocks":
+        if channels < lanes:
+            return cls(power_of_two_from(channels), channels)
+        for width in range(most_vectors * lanes, lanes, -lanes):
+            if width <= channels and round_up(channels, width) <= channels * 9 // 8:
+                return cls(lanes, width)
+        return cls(lanes, lanes)
+
+    @contextmanager
+    def each(self, box: Box, position: Six[Expr]) -> Iterator[tuple[Expr, list[Spot]]]:
+        """Gives each block's distance from the box's first channel, and its vectors."""
+        with loop(box.start.c, box.stop.c, self.width) as c:
+            block = position._replace(c=minimum(c, box.stop.c - self.width))
+            skips = range(0, self.width, self.lanes)
+            yield (
+                c - box.start.c,
+                [Spot(block, Lanes(self.lanes, 0, self.width), skip) for skip in skips],
+            )
+
+
+@dataclass(frozen=True)
+class Channels(Schedule):
+    blocks: ChannelBlocks
+    # Where windows overlap much along w, each column is folded once and kept in a ring this long.
+    ring: int | None
+
+    @classmethod
+    def choose(cls, workload: Workload) -> "Channels":
+        nest, w = workload.nest, workload.nest.windows.w
+        ring = power_of_two_from(w.extent)
+        ring_bytes = StateBuffer.bytes(workload.reducer.fields, ring * nest.inputs.c)
+        overlaps = (nest.forms.w.window or 0) >= 3 * w.stride and w.dilation == 1
+        has_ring = overlaps and nest.volume > w.window and 0 < ring_bytes <= LARGEST_RING_BYTES
+        # Large windows visit each pixel once for each block, so wider blocks read longer runs.
+        accumulators = workload.target.registers // 2 // max(len(workload.reducer.fields), 1)
+        vectors = MOST_VECTORS if nest.forms.w.window else accumulators
+        blocks = ChannelBlocks.of(nest.inputs.c, workload.lanes, vectors)
+        return cls(blocks, ring if has_ring else None)
+
+    def steps(self, nest: Nest) -> list[int]:
+        return [strides.c for strides in nest.strides]
+
+    def grain(self, nest: Nest) -> Six[int]:
+        return Six(1, 1, 1, 1, 8 * (self.ring or 0) or 1, self.blocks.width)
+
+    def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
+        slot = max(round_up(tile.c, self.blocks.width), self.blocks.lanes)
+        return StateBuffer.bytes(workload.reducer.fields, slot * (self.ring or 0)), {"slot": slot}
+
+    def emit(self, fold: Folding, box: Box) -> None:
+        with box.each_row() as row:
+            if self.ring:
+                self._row_with_ring(fold, box, row, self.ring)
+            else:
+                self._row(fold, box, row)
+
+    def _row(self, fold: Folding, box: Box, row: Six[Expr]) -> None:
+        with loop(box.start.w, box.stop.w) as w, self.blocks.each(box, row._replace(w=w)) as block:
+            _, spots = block
+
+            def read(d: Expr, h: Expr, w: Expr) -> list[State]:
+                cell = spots[0].position._replace(d=d, h=h, w=w)
+                return [fold.read(s._replace(position=cell), fold.space.index(cell)) for s in spots]
+
+            taps = [*fold.row_taps(row), fold.space.axes.w.taps(w)]
+            states = fold.over(taps, read, [self.blocks.lanes] * len(spots), fold.is_row_major)
+            for spot, state in zip(spots, states, strict=True):
+                fold.deliver(spot, state)
+
+    def _row_with_ring(self, fold: Folding, box: Box, row: Six[Expr], length: int) -> None:
+        slot, lanes = fold.space.size("slot"), self.blocks.lanes
+        ring = StateBuffer(fold.scratch, fold.reducer.fields, slot * length)
+        unfolded = Variable(0)
+        with loop(box.start.w, box.stop.w) as w:
+            taps = fold.space.axes.w.taps(w)
+            with loop(maximum(unfolded.get(), taps.first), taps.first + taps.length) as column:
+                further = column * fold.space.weights.w
+                with self.blocks.each(box, row._replace(w=column)) as (c, spots):
+                    for spot, state in zip(
+                        spots, fold.columns(fold.row_taps(row), spots), strict=True
+                    ):
+                        moved = fold.reducer.moved(state, further.to)
+                        ring.store(column % length * slot, c + spot.skip, moved)
+            unfolded.set(taps.first + taps.length)
+            with self.blocks.each(box, row._replace(w=w)) as (c, spots):
+
+                def read(column: Expr) -> list[State]:
+                    return [ring.load(column % length * slot, c + s.skip, lanes) for s in spots]
+
+                states = fold.over([taps], read, [lanes] * len(spots), in_order=False)
+                for spot, state in zip(spots, states, strict=True):
+                    fold.deliver(spot, state)

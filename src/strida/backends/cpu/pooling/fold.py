@@ -1,0 +1,217 @@
+"""What every forward schedule is given, and the steps that they share."""
+
+import functools
+import itertools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.pooling.tiles import Box
+from strida.backends.cpu.pooling.views import Source, Spot
+from strida.core.rounding import ceil_div
+from strida.kernel.lang.calling import Arguments
+from strida.kernel.lang.control import loop
+from strida.kernel.lang.memory import Pointer
+from strida.kernel.lang.types import INT32, Type
+from strida.kernel.lang.values import TRUE, Expr, constant
+from strida.kernel.lib.window.axis import AxisConfig, Taps, WindowAxis, nearest
+from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.reducer import Counts, Reducer, State, StateVariable
+
+# Loops over taps are unrolled up to this many loads. More would only slow the compiler down.
+MOST_UNROLLED_LOADS = 40
+
+
+class Workload(NamedTuple):
+    """What a schedule is chosen for."""
+
+    target: Target
+    nest: Nest  # Its first array is the one that is folded.
+    reducer: Reducer
+    lanes: int  # How many of the widest type in use fill a register.
+
+
+class Schedule(ABC):
+    """An order in which to fold the windows. Schedules are frozen: they are in a kernel's key."""
+
+    @abstractmethod
+    def emit(self, fold: "Folding", box: Box) -> None:
+        """Build the code that folds the windows in `box` and hands them to `fold.deliver`."""
+
+    @abstractmethod
+    def steps(self, nest: Nest) -> list[int]:
+        """The distance in memory from one lane to the next, for each array."""
+
+    @abstractmethod
+    def grain(self, nest: Nest) -> Six[int]:
+        """Boxes are best cut at multiples of this."""
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether each load moves on by one short stride, which the hardware prefetches best."""
+        return False
+
+    def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
+        """The bytes of scratch memory for a box of this size, and sizes that describe them."""
+        return 0, {}
+
+
+class Space:
+    """A nest's geometry inside a kernel."""
+
+    def __init__(self, arguments: Arguments, forms: Six[AxisConfig], prefix: str = "") -> None:
+        def axis(name: str, config: AxisConfig) -> WindowAxis:
+            return WindowAxis(config, lambda key: self.size(f"{name}.{key}"))
+
+        self.arguments, self.prefix = arguments, prefix
+        self.axes = Six(*map(axis, Six._fields, forms))
+        self.weights = Six(*(self.size(f"{name}.weight") for name in Six._fields))
+
+    def size(self, name: str) -> Expr:
+        return self.arguments.size(self.prefix + name)
+
+    def windows_over(self, cells: Box) -> Box:
+        ranges = (axis.windows_over(*ends) for axis, *ends in zip(self.axes, *cells, strict=True))
+        return Box(*(Six(*ends) for ends in zip(*ranges, strict=True)))
+
+    def index(self, position: Six[Expr]) -> Expr:
+        """A cell's row-major position in its plane."""
+        weights = self.weights
+        return position.d * weights.d + position.h * weights.h + position.w * weights.w
+
+    def lane_indices(self, pixels: Sequence[int], type: Type) -> Expr:
+        """What lying this far along w adds to an index."""
+        return constant(pixels, type) * self.weights.w.to(type)
+
+    def counts(self, spot: Spot) -> Counts:
+        """The taps of the windows whose results are at this spot."""
+        axes, position = self.axes, spot.position
+
+        def count(padding_too: bool) -> Expr:
+            rows = axes.d.count(position.d, padding_too) * axes.h.count(position.h, padding_too)
+            if spot.is_inside:
+                return rows * axes.w.window
+            columns = axes.w.count(position.w, padding_too, spot.pixels)
+            return columns * (rows.to(INT32) if columns.lanes > 1 else rows)
+
+        return Counts(lambda: count(False), lambda: count(True))
+
+
+@dataclass
+class Folding:
+    target: Target
+    space: Space
+    reducer: Reducer
+    source: Source
+    # Takes the results of the windows at a spot.
+    sink: Callable[[Spot, State], None]
+    scratch: Pointer
+    is_row_major: bool
+
+    def read(self, spot: Spot, index: Expr) -> State:
+        if not self.reducer.fields:
+            return ()
+        return self.reducer.lift(self.source.load(spot), index)
+
+    def deliver(self, spot: Spot, state: State) -> None:
+        self.sink(spot, self.reducer.finish(state, self.space.counts(spot)))
+
+    def row_taps(self, row: Six[Expr]) -> list[Taps]:
+        """The taps along d and h that the windows of one output row share."""
+        return [self.space.axes.d.taps(row.d), self.space.axes.h.taps(row.h)]
+
+    def columns(self, taps: Sequence[Taps], spots: Sequence[Spot]) -> list[State]:
+        """Fold along d and h. The spots give the other coordinates; indices leave w out."""
+
+        def read(d: Expr, h: Expr) -> list[State]:
+            index = d * self.space.weights.d + h * self.space.weights.h
+            moved = (spot._replace(position=spot.position._replace(d=d, h=h)) for spot in spots)
+            return [self.read(spot, index) for spot in moved]
+
+        return self.over(taps, read, [spot.lanes.width for spot in spots], self.is_row_major)
+
+    def input_row(
+        self, position: Six[Expr], row: Expr, last: Expr, spots: Sequence[Spot]
+    ) -> list[State]:
+        """One row along h, folded along d. Rows before 0 or after `last` add nothing new."""
+        tap = nearest(row, 0, last)
+        states = self.columns([self.space.axes.d.taps(position.d), Taps.single(tap.cell)], spots)
+        if self.reducer.idempotent or not self.space.axes.h.config.clipped:
+            return states
+        return [self.reducer.only(tap.is_real, state) for state in states]
+
+    def over(
+        self,
+        taps: Sequence[Taps],
+        read: Callable[..., list[State]],
+        lanes: Sequence[int],
+        in_order: bool,
+    ) -> list[State]:
+        """Fold several vectors side by side. `read` takes a cell for each axis in `taps`."""
+        if not self.reducer.fields:
+            return [() for _ in lanes]
+        looped = _axes_to_loop(taps, len(lanes))
+        if not looped:
+            return self._unrolled((), taps, read, in_order)
+        if self.reducer.idempotent and in_order:
+            initial = read(*(axis.first for axis in taps))
+        else:
+            initial = [self.reducer.empty(count) for count in lanes]
+        totals = [StateVariable(state) for state in initial]
+        with ExitStack() as loops:
+            cells = tuple(
+                axis.first + loops.enter_context(loop(0, axis.length)) * axis.step
+                for axis in taps[:looped]
+            )
+            states = self._unrolled(cells, taps[looped:], read, in_order)
+            for total, state in zip(totals, states, strict=True):
+                total.set(self.reducer.combine(total.get(), state, in_order))
+        return [total.get() for total in totals]
+
+    def _unrolled(
+        self,
+        outer_cells: tuple[Expr, ...],
+        taps: Sequence[Taps],
+        read: Callable[..., list[State]],
+        in_order: bool,
+    ) -> list[State]:
+        totals: list[State] = []
+        for combination in itertools.product(*(axis.listed for axis in taps)):
+            cells = (tap.cell for tap in combination)
+            is_real = functools.reduce(operator.and_, (tap.is_real for tap in combination), TRUE)
+            states = read(*outer_cells, *cells)
+            if not self.reducer.idempotent:
+                states = [self.reducer.only(is_real, state) for state in states]
+            if totals:
+                pairs = zip(totals, states, strict=True)
+                states = [self.reducer.combine(a, b, in_order) for a, b in pairs]
+            totals = states
+        return totals
+
+
+def _axes_to_loop(taps: Sequence[Taps], vectors: int) -> int:
+    """How many of the outer axes get a loop. The rest are unrolled."""
+    loads = vectors
+    for position in reversed(range(len(taps))):
+        most = len(taps[position].listed)
+        if not most or (most > 1 and loads * most > MOST_UNROLLED_LOADS):
+            return position + 1
+        loads *= most
+    return 0
+
+
+def split_run(taps: int, pieces: int, idempotent: bool) -> list[tuple[int, int]]:
+    """Cover a run of taps with equal shorter runs, as (first tap, length) pairs.
+
+    Where runs must not overlap, single taps make up the remainder.
+    """
+    if idempotent:
+        length = ceil_div(taps, pieces)
+        return [(min(first, taps - length), length) for first in range(0, taps, length)]
+    length = taps // pieces
+    whole = [(piece * length, length) for piece in range(pieces)]
+    return whole + [(first, 1) for first in range(pieces * length, taps)]

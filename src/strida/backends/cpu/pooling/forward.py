@@ -1,0 +1,107 @@
+"""The kernel of every forward pooling operator, with expressions in its loads and stores."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.pooling import schedules
+from strida.backends.cpu.pooling.fold import Folding, Schedule, Space
+from strida.backends.cpu.pooling.operands import Computed, ComputingSink, fits, input_step
+from strida.backends.cpu.pooling.tiles import LARGEST_TILE_BYTES, Box, Tiling
+from strida.backends.cpu.pooling.views import Access, ArrayView, Sink, Source, Spot, ViewConfig
+from strida.core.spec import Strided
+from strida.kernel.lang.calling import Arguments, Launch
+from strida.kernel.lang.types import Type
+from strida.kernel.lang.values import Expr
+from strida.kernel.lib.evaluation import computed_types
+from strida.kernel.lib.window.axis import AxisConfig
+from strida.kernel.lib.window.choice import reducer_for
+from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.parameters import parameter_sizes
+from strida.kernel.lib.window.reducer import Reducer, State
+from strida.ops.computation import Computation, Fused, as_fused
+from strida.ops.pooling.attributes import Pooling
+
+
+class Choice(NamedTuple):
+    tile_bytes: int = LARGEST_TILE_BYTES
+    prefetches: bool | None = None  # None leaves it to the size of the arrays.
+
+
+CHOICES = (Choice(), Choice(prefetches=True), Choice(prefetches=False), Choice(2**15))
+
+
+class Config(NamedTuple):
+    reducer: Reducer
+    schedule: Schedule
+    axes: Six[AxisConfig]
+    views: tuple[ViewConfig, ...]
+    is_row_major: bool
+    before: Computation | None
+    after: Computation | None
+
+
+def plan(
+    target: Target,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    attributes: Pooling | Fused,
+    choice: Choice = CHOICES[0],
+) -> list[Launch] | None:
+    """None if the arrays of a fused expression do not suit the schedule that pooling alone has."""
+    pooling, before, after = fused = as_fused(attributes)
+    arrays, loaded = [*inputs, *outputs], fused.loaded_count
+    x = arrays[0]
+    dtype, geometry = fused.loaded_dtype(x.dtype), pooling.geometry(x.shape)
+    ranked = [array.with_rank(len(x.shape)) for array in arrays]
+    whole = Nest.of(geometry, ranked, pooling.tags)
+    types = [Type.of(dtype), *(t for e in (before, after) if e for t in computed_types(e))]
+    reducer = reducer_for(pooling, geometry, dtype)
+    if (before or after) and not fits(whole, loaded):
+        return None
+    # The schedule is chosen for x and the arrays that have the result's shape.
+    chosen = whole._replace(strides=(whole.strides[0], *whole.strides[loaded:]))
+    workload = schedules.problem_of(target, chosen, reducer, types)
+    nest, schedule = workload.nest, schedules.choose(workload)
+    step, *later = schedule.steps(nest)
+    beside = whole.strides[1:loaded]
+    steps = [step, *(input_step(s, whole.strides[0], step, nest.inputs.c) for s in beside), *later]
+    beside = tuple(nest.strides[0] if s == whole.strides[0] else s for s in beside)
+    strides = [nest.strides[0], *beside, *nest.strides[1:]]
+
+    traffic = sum(array.spec.nbytes for array in arrays)
+    tiling = Tiling.of(nest.outputs, schedule.grain(nest), traffic, choice.tile_bytes)
+    scratch_bytes, sizes = schedule.scratch(workload, tiling.tile)
+    sizes |= nest.sizes() | tiling.sizes() | parameter_sizes(pooling, dtype)
+    accesses = list(map(Access, map(str, range(len(arrays))), arrays, strides, steps))
+    for access in accesses:
+        sizes |= access.sizes()
+    is_left_to_hardware = schedule.is_regular and target.prefetches_regular_walks
+    views = tuple(access.config(traffic, is_left_to_hardware) for access in accesses)
+    if choice.prefetches is not None:
+        views = tuple(
+            view._replace(prefetches=choice.prefetches and view.step == 1) for view in views
+        )
+    config = Config(reducer, schedule, nest.forms, views, nest.is_row_major, before, after)
+    return [Launch(generate, config, sizes, tiling.chunks, scratch_bytes)]
+
+
+def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
+    views = [ArrayView(target, arguments, n, str(n), view) for n, view in enumerate(config.views)]
+    loaded = len(config.before.inputs) if config.before else 1
+    source: Source = Computed(config.before, views[:loaded]) if config.before else views[0]
+    sinks: Sequence[Sink] = (
+        [ComputingSink(config.after, views[loaded:])] if config.after else views[loaded:]
+    )
+
+    def store(spot: Spot, values: State) -> None:
+        for sink, value in zip(sinks, values, strict=True):
+            sink.store(spot, value)
+
+    space = Space(arguments, config.axes)
+    box = Box.of_chunk(arguments, chunk, Six(*(axis.outputs for axis in space.axes)))
+    reducer = config.reducer.bound(arguments)
+    fold = Folding(target, space, reducer, source, store, arguments.scratch, config.is_row_major)
+    config.schedule.emit(fold, box)
+    for sink in sinks:
+        sink.close()

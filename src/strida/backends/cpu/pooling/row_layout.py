@@ -1,0 +1,132 @@
+"""Vectors that run along a row, across pixels and the few channels that each one has."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from strida.backends.cpu.codegen.vectors import Lanes
+from strida.backends.cpu.pooling.tiles import Box, power_of_two_from
+from strida.backends.cpu.pooling.views import Spot
+from strida.core.rounding import ceil_div, round_up
+from strida.kernel.lang.control import loop, otherwise, when
+from strida.kernel.lang.values import Expr, constant, minimum
+from strida.kernel.lib.window.nest import Nest, Six
+
+Count = TypeVar("Count", int, Expr)
+
+MOST_CHANNELS = 8
+# Loading the gaps between pixels too beats picking the cells out one by one, up to this pitch.
+LARGEST_PITCH = 4
+MOST_VECTORS_FOR_WHOLE_PIXELS = 6
+# In vectors. Each length up to this one is a kernel of its own.
+LONGEST_WHOLE_ROW = 8
+
+
+class RowLayout(NamedTuple):
+    """Channel c of pixel p is in lane `p * pitch + offsets[c]`.
+
+    Lanes follow memory as it is where they can, so that the RGB of an RGBA photo, or BGR seen as
+    RGB, is loaded as quickly as a dense row.
+    """
+
+    pitch: int
+    offsets: tuple[int, ...]
+    origin: int = 0  # Lane 0's distance in memory from channel 0.
+    is_raw: bool = True
+
+    @classmethod
+    def of(cls, nest: Nest, lanes: int, dense: bool = False) -> "RowLayout | None":
+        """None if the channels are better served by vectors of their own."""
+        channels, strides = nest.inputs.c, nest.strides[0]
+        if channels > min(MOST_CHANNELS, lanes // 2) or nest.volume >= 2**31:
+            return None
+        widths = [nest.inputs.w, *[nest.outputs.w] * len(nest.strides)]
+        is_even = [
+            channels == 1 or width == 1 or s.w == channels * s.c
+            for s, width in zip(nest.strides, widths, strict=False)
+        ]
+        if not all(is_even[1:]):
+            return None
+        places = [channel * strides.c for channel in range(channels)]
+        offsets = tuple(place - min(places) for place in places)
+        if not dense and max(offsets) < strides.w <= min(max(LARGEST_PITCH, channels), lanes):
+            return cls(strides.w, offsets, min(places))
+        return cls(channels, tuple(range(channels)), is_raw=False) if is_even[0] else None
+
+    @property
+    def channels(self) -> int:
+        return len(self.offsets)
+
+    def steps(self, nest: Nest) -> list[int]:
+        steps = [strides.c if self.channels > 1 else strides.w for strides in nest.strides]
+        return [1, *steps[1:]] if self.is_raw else steps
+
+    def lanes_of(self, pixels: Count) -> Count:
+        """From the first lane of a run of pixels to just past its last."""
+        return (pixels - 1) * self.pitch + max(self.offsets) + 1
+
+    def source_lanes(self, spot: Spot, stride: int) -> list[int]:
+        """For each lane of a spot of results, the lane of its window's first tap."""
+        assert isinstance(spot.skip, int)
+        cells = (divmod(spot.skip + lane, self.channels) for lane in range(spot.lanes.width))
+        return [pixel * stride * self.pitch + self.offsets[channel] for pixel, channel in cells]
+
+
+class Block(NamedTuple):
+    """A run of pixels along a dense row, which a kernel takes at one time."""
+
+    pixels: int
+    channels: int
+    lanes: int
+    # A short row is one block, whose masks are worked out once and cover only its last vector.
+    is_whole_row: bool = False
+
+    @classmethod
+    def of_row(cls, pixels: int, channels: int, lanes: int) -> "Block":
+        """All rows that take as many vectors get the same block, and so the same kernel."""
+        lanes = lanes_for_row(pixels * channels, lanes)
+        return cls(round_up(pixels * channels, lanes) // channels, channels, lanes, True)
+
+    @classmethod
+    def of_about(cls, vectors: int, channels: int, lanes: int, multiple: int = 1) -> "Block":
+        """A multiple of some number of pixels, with no lane idle if that takes few vectors."""
+        cells = math.lcm(multiple * channels, lanes)
+        if cells > MOST_VECTORS_FOR_WHOLE_PIXELS * lanes:
+            cells = multiple * channels
+        return cls(max(vectors * lanes // cells, 1) * cells // channels, channels, lanes)
+
+    @property
+    def vectors(self) -> int:
+        return ceil_div(self.pixels * self.channels, self.lanes)
+
+    def spots(self, position: Six[Expr], stop: Expr | None) -> list[Spot]:
+        """`stop` is where along w the block is cut short. None is for a block inside its row."""
+        pixels = self.pixels if stop is None else minimum(stop - position.w, self.pixels)
+        spots = []
+        for vector in range(self.vectors):
+            skip = vector * self.lanes
+            is_full = self.is_whole_row and vector < self.vectors - 1
+            lanes = Lanes(self.lanes, 0, None if is_full else pixels * self.channels - skip)
+            along = tuple((skip + lane) // self.channels for lane in range(self.lanes))
+            spots.append(Spot(position, lanes, skip, along, is_inside=stop is None))
+        return spots
+
+    def each(
+        self,
+        box: Box,
+        is_inside: Callable[[Expr], Expr],
+        emit: Callable[[Expr, Expr | None], None],
+    ) -> None:
+        """Loop along w. `emit` takes a block's first pixel and `stop`, as `spots` does."""
+        if self.is_whole_row:
+            emit(constant(0), box.stop.w)
+            return
+        with loop(box.start.w, box.stop.w, self.pixels) as first:
+            with when(is_inside(first) & (first + self.pixels <= box.stop.w)):
+                emit(first, None)
+            with otherwise():
+                emit(first, box.stop.w)
+
+
+def lanes_for_row(cells: int, widest: int) -> int:
+    return min(max(power_of_two_from(cells), widest // 4, 2), widest)

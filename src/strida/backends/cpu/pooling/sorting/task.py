@@ -1,0 +1,29 @@
+"""What both schedules are given."""
+
+from typing import NamedTuple
+
+from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.codegen.vectors import Lanes
+from strida.backends.cpu.pooling.fold import Space
+from strida.backends.cpu.pooling.views import ArrayView, Spot
+from strida.core.dtypes import Number
+from strida.kernel.lang.types import Type
+from strida.kernel.lang.values import Expr
+from strida.kernel.lib.window.single import Load
+
+
+class Sorting(NamedTuple):
+    target: Target
+    space: Space
+    x: ArrayView
+    y: ArrayView
+    reducer: str
+    nodata: Number | Expr | None
+
+    @property
+    def element(self) -> Type:
+        return self.x.config.element.computed
+
+
+def loader(view: ArrayView) -> Load:
+    return lambda cell: view.pointer(Spot(cell, Lanes(1))).load().to(view.config.element.computed)

@@ -1,0 +1,114 @@
+"""Cuts a nest into tiles, each of which is one chunk for the thread pool.
+
+Tiles do not depend on the number of threads, so neither do results.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from strida.backends.cpu.runtime import MOST_CHUNKS
+from strida.core.rounding import ceil_div, round_up
+from strida.kernel.lang.calling import Arguments
+from strida.kernel.lang.control import loop
+from strida.kernel.lang.values import Expr, constant, minimum
+from strida.kernel.lib.window.nest import Six
+
+# Less than this is done before another thread could be told of it.
+SMALLEST_SHARED_BYTES = 96 * 2**10
+SMALLEST_TILE_BYTES = 16 * 2**10
+LARGEST_TILE_BYTES = 128 * 2**10
+WANTED_TILES = 32
+# Cutting rows makes for short runs in memory, so it waits for one of these limits.
+FEWEST_TILES = 4
+LONGEST_ROW_BYTES = 512 * 2**10
+
+
+class Tiling(NamedTuple):
+    extents: Six[int]
+    tile: Six[int]
+
+    @classmethod
+    def of(
+        cls, extents: Six[int], grain: Six[int], total_bytes: int, largest: int = LARGEST_TILE_BYTES
+    ) -> "Tiling":
+        """Cuts the outer axes first, at multiples of `grain`."""
+        if total_bytes < SMALLEST_SHARED_BYTES:
+            return cls(extents, extents)
+        target = min(max(total_bytes // WANTED_TILES, SMALLEST_TILE_BYTES), largest)
+        target = max(target, total_bytes * 2**6 // MOST_CHUNKS)
+        longest_row = min(total_bytes // FEWEST_TILES, LONGEST_ROW_BYTES)
+        tile = list(extents)
+        for axis, (extent, multiple) in enumerate(zip(extents, grain, strict=True)):
+            is_in_row = Six._fields[axis] in ("w", "c")
+            pieces = ceil_div(total_bytes, max(target, longest_row) if is_in_row else target)
+            tile[axis] = min(round_up(ceil_div(extent, pieces), multiple), extent)
+            if pieces * multiple <= extent:
+                break  # A cut further in would break up runs of memory, and halve their speed.
+            total_bytes = max(total_bytes * tile[axis] // extent, 1)
+        return cls(extents, Six(*tile))
+
+    @property
+    def counts(self) -> Six[int]:
+        return Six(*map(ceil_div, self.extents, self.tile))
+
+    @property
+    def chunks(self) -> int:
+        return math.prod(self.counts)
+
+    def sizes(self) -> dict[str, int]:
+        named = zip(Six._fields, self.tile, self.counts, strict=True)
+        return {
+            f"{axis}.{name}": value
+            for axis, tile, count in named
+            for name, value in (("tile", tile), ("tiles", count))
+        }
+
+
+class Box(NamedTuple):
+    """A range along each axis."""
+
+    start: Six[Expr]
+    stop: Six[Expr]
+
+    @classmethod
+    def of_chunk(cls, arguments: Arguments, chunk: Expr, extents: Six[Expr]) -> "Box":
+        start, stop = {}, {}
+        for axis, extent in reversed(extents._asdict().items()):
+            if extent.known is not None:
+                start[axis], stop[axis] = constant(0), extent
+                continue
+            tile, tiles = arguments.size(f"{axis}.tile"), arguments.size(f"{axis}.tiles")
+            start[axis] = chunk % tiles * tile
+            stop[axis] = minimum(start[axis] + tile, extent)
+            chunk //= tiles
+        return cls(Six(**start), Six(**stop))
+
+    @contextmanager
+    def each_slice(self) -> Iterator[Six[Expr]]:
+        """Loop over the axes outside h. The other coordinates are zero."""
+        start, stop, zero = self.start, self.stop, constant(0)
+        with loop(start.outer, stop.outer) as outer, loop(start.plane, stop.plane) as plane:
+            with loop(start.d, stop.d) as d:
+                yield Six(outer, plane, d, zero, zero, zero)
+
+    @contextmanager
+    def each_row(self, step: int = 1) -> Iterator[Six[Expr]]:
+        """Loop over the axes outside w, taking `step` along h."""
+        with self.each_slice() as position, loop(self.start.h, self.stop.h, step) as h:
+            yield position._replace(h=h)
+
+    @contextmanager
+    def each_cell(self) -> Iterator[Six[Expr]]:
+        with self.each_row() as row, loop(self.start.w, self.stop.w) as w:
+            with loop(self.start.c, self.stop.c) as c:
+                yield row._replace(w=w, c=c)
+
+
+def power_of_two_from(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def power_of_two_within(number: int) -> int:
+    return 1 << number.bit_length() - 1

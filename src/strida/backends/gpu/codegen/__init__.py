@@ -1,0 +1,1 @@
+"""From the kernel language to CUDA C and OpenCL C."""

@@ -1,0 +1,116 @@
+"""The calling convention on GPUs: a pointer for each buffer, and then one table of numbers.
+
+A *chunk* is a block of threads. The table has each buffer's offset in bytes, since an OpenCL
+buffer has no address to add it to, and then the sizes.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from strida.backends.gpu.codegen.dialects import KERNEL_NAME, THREADS
+from strida.core.rounding import ceil_div
+from strida.core.spec import Strided
+from strida.kernel.lang.calling import Arguments, Generator, Launch
+from strida.kernel.lang.control import define
+from strida.kernel.lang.memory import Pointer
+from strida.kernel.lang.tree import Module, Statement, builder, index_type
+from strida.kernel.lang.types import ADDRESS, INT32, INT64, UINT32, UINT64, Type
+from strida.kernel.lang.values import Expr
+
+WIDEST_ACCESS = 16  # In bytes.
+STATUS = -1  # As a buffer's position: a word that a kernel sets if its data is at fault.
+# Half of the range, so that the sum of two indices fits too.
+LARGEST_NARROW_INDEX = 2**30 - 1
+
+
+class GpuArguments(Arguments):
+    def __init__(self) -> None:
+        self.named = {}
+        self.buffers: dict[int, Expr] = {}
+        self.alignments: dict[int, int] = {}  # What each buffer's wide accesses need.
+
+    def size(self, name: str) -> Expr:
+        if name not in self.named:
+            self.named[name] = Expr("size", index_type(), (), len(self.named))
+        return self.named[name]
+
+    def divided(self, index: Expr, name: str) -> tuple[Expr, Expr]:
+        """A GPU has no instruction to divide, so this multiplies by the reciprocal."""
+        if index.type != INT32:
+            return super().divided(index, name)
+        factor, shift = (self.size(f"{name}/{part}").to(UINT32) for part in ("factor", "shift"))
+        quotient = (index.to(UINT32).to(UINT64) * factor.to(UINT64) >> shift.to(UINT64)).to(INT32)
+        return quotient, index - quotient * self.size(name)
+
+    def buffer(self, position: int, element: Type) -> Pointer:
+        if position not in self.buffers:
+            self.buffers[position] = Expr("buffer", ADDRESS, (), len(self.buffers))
+        return Pointer(self.buffers[position], element)
+
+    def report_fault(self) -> None:
+        self.buffer(STATUS, INT32).store(1)
+
+
+def size_named(sizes: Mapping[str, int], name: str) -> int:
+    """With the reciprocals that `divided` asks for, which are exact for indices under 2**31."""
+    divisor, _, part = name.partition("/")
+    if not part:
+        return int(sizes[name])
+    shift = 31 + (sizes[divisor] - 1).bit_length()
+    return shift if part == "shift" else int(INT32.held(ceil_div(1 << shift, sizes[divisor])))
+
+
+class Built(NamedTuple):
+    module: Module
+    size_names: list[str]
+    buffers: list[int]  # The positions of those that it uses, in the order of its parameters.
+    alignments: dict[int, int]
+
+
+def build_kernel(launch: Launch) -> Built:
+    arguments = GpuArguments()
+
+    def kernel() -> None:
+        launch.generator(None, launch.config, arguments, Expr("block", index_type()))
+
+    module = define(KERNEL_NAME, (), kernel, index_type=launch.index_type, is_for_gpu=True)
+    return Built(module, list(arguments.named), list(arguments.buffers), arguments.alignments)
+
+
+def launch_of(
+    generator: Generator,
+    config: Any,
+    sizes: dict[str, int],
+    threads: int,
+    arrays: Iterable[Strided],
+    largest: int = 0,
+    parameters: Mapping[str, int] | None = None,
+) -> Launch:
+    """`largest` is any further bound on the indices that the kernel works out.
+
+    `parameters` are sizes that hold 32 bits of a number, and so have no bearing on the indices.
+    """
+    reaches = (sum(n * abs(s) for n, s in zip(x.shape, x.strides, strict=True)) for x in arrays)
+    is_narrow = max(largest, threads, *reaches, *map(abs, sizes.values())) <= LARGEST_NARROW_INDEX
+    blocks, sizes = ceil_div(threads, THREADS), {**sizes, **(parameters or {})}
+    return Launch(generator, config, sizes, blocks, index_type=INT32 if is_narrow else INT64)
+
+
+_THREAD = {type: Expr("thread", type) for type in (INT32, INT64)}
+
+
+def thread() -> Expr:
+    """This thread's number in its block."""
+    return _THREAD[index_type()]
+
+
+def shared_array(element: Type, length: int) -> Pointer:
+    """Memory that the threads of a block have in common."""
+    return Pointer(
+        builder().add_first(Expr("shared", ADDRESS, (), element.vector(length))), element
+    )
+
+
+def barrier() -> None:
+    """Wait for all the threads of the block, each of which must come here."""
+    builder().add(Statement("barrier"))

@@ -1,0 +1,1 @@
+"""CUDA and OpenCL devices, through their Python bindings."""

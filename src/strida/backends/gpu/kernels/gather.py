@@ -1,0 +1,102 @@
+"""The kernels of `gather` and of its gradient, `scatter_add`.
+
+To add without atomics, a thread goes through all the indices in order. So a scatter has as many
+threads as each index picks elements, and is slow where that is few.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
+from strida.backends.gpu.kernels.streams import Stream, StreamConfig, lanes_for, own_index
+from strida.core.spec import Strided
+from strida.kernel.lang.calling import Launch
+from strida.kernel.lang.control import finish, loop, when
+from strida.kernel.lang.types import Type
+from strida.kernel.lang.values import Expr, constant
+from strida.kernel.lib.axes import (
+    Axis,
+    Position,
+    axes_of,
+    describe,
+    in_list_shape,
+    stride_names,
+    volume,
+)
+from strida.kernel.lib.indices import moved_type, table_sizes, wrapped
+from strida.ops.indexing import Key
+
+
+class Config(NamedTuple):
+    """The arrays are the source, the indices and the result."""
+
+    streams: tuple[StreamConfig, ...]
+    parallel_axes: int
+    serial_axes: int
+    adds: bool
+
+
+def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any) -> list[Launch]:
+    (table, *indices), (listed,), key = inputs, outputs, attributes[-1]
+    spread, laid = in_list_shape(table, indices, key)
+    return [_launch([spread, *laid, listed], table, key, adds=False)]
+
+
+def plan_scatter(
+    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
+) -> list[Launch]:
+    (values, *indices), (table,), key = inputs, outputs, attributes[-1]
+    spread, laid = in_list_shape(table, indices, key)
+    return [_launch([values, *laid, spread], table, key, adds=True)]
+
+
+def _launch(arrays: list[Strided], table: Strided, key: Key, adds: bool) -> Launch:
+    shape, count = arrays[-1].shape, len(arrays)
+    axes = axes_of(shape, arrays, range(len(shape)) if adds else arrays[-1].memory_order())
+    serial = [axis for axis in axes if not axis.strides[-1]]
+    *outer, inner = [axis for axis in axes if axis.strides[-1]] or [Axis(1, (0,) * count)]
+    lanes = 1 if any(inner.strides[1:-1]) else lanes_for(inner.size, table.dtype.itemsize)
+    parallel = [*outer, Axis(inner.size // lanes, tuple(step * lanes for step in inner.strides))]
+    sizes = {"threads": volume(parallel), "turns": volume(serial)}
+    sizes.update(zip(stride_names("lane", count), inner.strides, strict=True))
+    sizes |= table_sizes(table, key)
+    value, picked = moved_type(table, adds), list(itertools.compress(table.strides, key))
+    streams = [
+        StreamConfig.of(
+            Type.of(x.dtype) if 0 < n < count - 1 else value,
+            lanes,
+            inner.strides[n],
+            [*picked, *(axis.strides[n] for axis in (*outer, *serial))],
+        )
+        for n, x in enumerate(arrays)
+    ]
+    ranks = describe(sizes, "parallel", parallel, count), describe(sizes, "serial", serial, count)
+    config = Config(tuple(streams), *ranks, adds)
+    return launch_of(generate, config, sizes, volume(parallel), [*arrays, table])
+
+
+def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+    source, *indices, result = (Stream(arguments, n, each) for n, each in enumerate(config.streams))
+    own = Position(arguments).unravelled(
+        "parallel", config.parallel_axes, own_index(arguments, block)
+    )
+    if not config.adds:
+        result.store(own, source.load(own, _picked(arguments, indices, own)))
+        return
+    with loop(0, arguments.size("turns")) as turn:
+        position = own.unravelled("serial", config.serial_axes, turn)
+        picked = _picked(arguments, indices, position)
+        result.store(position, result.load(position, picked) + source.load(position), picked)
+
+
+def _picked(arguments: GpuArguments, indices: Sequence[Stream], position: Position) -> Expr:
+    """The offset in the table that the indices give."""
+    offset = constant(0)
+    for n, stream in enumerate(indices):
+        index, is_outside = wrapped(stream.load(position), arguments.size(f"table extent {n}"))
+        with when(is_outside):
+            arguments.report_fault()
+            finish()
+        offset += index.to(offset.type) * arguments.size(f"table stride {n}")
+    return offset

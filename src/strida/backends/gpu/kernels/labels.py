@@ -1,0 +1,26 @@
+"""The kernel of `check_labels` and `check_lengths`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from strida.backends.gpu.codegen.calling import launch_of
+from strida.backends.gpu.kernels.streams import own_index
+from strida.core.spec import Strided
+from strida.kernel.lang.calling import Launch
+from strida.kernel.lang.control import when
+from strida.kernel.lang.types import INT64
+from strida.kernel.lang.values import Expr
+
+
+def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any) -> list[Launch]:
+    (labels,), (classes,) = inputs, attributes
+    sizes = {"threads": labels.shape[0], "stride": labels.strides[0], "classes": classes}
+    return [launch_of(generate, (), sizes, labels.shape[0], inputs)]
+
+
+def generate(target: Any, config: Any, arguments: Any, block: Expr) -> None:
+    n = own_index(arguments, block)
+    label = arguments.buffer(0, INT64)[n * arguments.size("stride")]
+    with when((label < 0) | (label >= arguments.size("classes").to(INT64))):
+        arguments.report_fault()
+    arguments.buffer(1, INT64)[n] = label

@@ -1,0 +1,109 @@
+"""How a thread reads and writes its few neighbouring elements of an array."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from strida.backends.gpu.codegen.calling import WIDEST_ACCESS, GpuArguments, thread
+from strida.backends.gpu.codegen.dialects import THREADS
+from strida.kernel.lang.control import finish, when
+from strida.kernel.lang.memory import Pointer
+from strida.kernel.lang.types import Type
+from strida.kernel.lang.values import Expr, constant, take
+from strida.kernel.lib.axes import Position
+
+MOST_LANES = 8
+# How an array moves from one lane to the next. WIDE lanes are dense, and move in one access.
+REPEATED, WIDE, APART = "repeated", "wide", "apart"
+
+
+def lanes_for(extent: int, itemsize: int) -> int:
+    """As many as one access holds, if they divide the extent."""
+    return min(WIDEST_ACCESS // itemsize, MOST_LANES, extent & -extent)
+
+
+class StreamConfig(NamedTuple):
+    element: Type
+    lanes: int
+    walk: str
+    is_counter: bool = False
+
+    @classmethod
+    def of(cls, element: Type, lanes: int, step: int, strides: Iterable[int]) -> "StreamConfig":
+        """`step` is from one lane to the next, and `strides` are those of the other axes."""
+        if lanes == 1 or step == 0:
+            return cls(element, lanes, REPEATED)
+        is_wide = step == 1 and not any(stride % lanes for stride in strides)
+        return cls(element, lanes, WIDE if is_wide else APART)
+
+
+class Stream:
+    """`lane_axis` is the name of the axis that the lanes lie along."""
+
+    def __init__(
+        self, arguments: GpuArguments, number: int, config: StreamConfig, lane_axis: str = "lane"
+    ) -> None:
+        self.arguments, self.number, self.config, self.lane_axis = (
+            arguments,
+            number,
+            config,
+            lane_axis,
+        )
+
+    def _offsets(self, position: Position, further: Expr | int) -> list[Expr]:
+        first = position.offset(self.number) + further
+        if self.config.walk == REPEATED:
+            return [first]
+        is_wide = self.config.walk == WIDE
+        step = 1 if is_wide else self.arguments.size(f"{self.lane_axis} stride {self.number}")
+        return [first + lane * step for lane in range(self.config.lanes)]
+
+    def _pointer(self, offset: Expr) -> Pointer:
+        element, lanes, walk, _ = self.config
+        if walk == WIDE:
+            self.arguments.alignments[self.number] = min(element.bytes * lanes, WIDEST_ACCESS)
+        return self.arguments.buffer(self.number, element) + offset
+
+    def load_one(self, position: Position) -> Expr:
+        offset = position.offset(self.number)
+        return (
+            offset.to(self.config.element)
+            if self.config.is_counter
+            else self._pointer(offset).load()
+        )
+
+    def load(self, position: Position, further: Expr | int = 0) -> Expr:
+        """A single lane, if all would be equal."""
+        offsets = self._offsets(position, further)
+        if self.config.is_counter:
+            return joined([offset.to(self.config.element) for offset in offsets])
+        if self.config.walk == WIDE:
+            return self._pointer(offsets[0]).load(self.config.lanes)
+        return joined([self._pointer(offset).load() for offset in offsets])
+
+    def store(self, position: Position, value: Expr, further: Expr | int = 0) -> None:
+        offsets, stored = self._offsets(position, further), value.to(self.config.element)
+        if self.config.walk == WIDE:
+            self._pointer(offsets[0]).store(stored.spread(self.config.lanes))
+            return
+        for lane, offset in enumerate(offsets):
+            self._pointer(offset).store(lane_of(stored, lane))
+
+
+def joined(scalars: Sequence[Expr]) -> Expr:
+    return take(scalars, range(len(scalars)))
+
+
+def lane_of(value: Expr, lane: int) -> Expr:
+    return value if value.lanes == 1 else take([value], [lane])
+
+
+def lane_numbers(lanes: int) -> Expr:
+    return constant(range(lanes))
+
+
+def own_index(arguments: GpuArguments, block: Expr) -> Expr:
+    """The thread's number among all of the launch's `threads`. Those past the last end here."""
+    index = block * THREADS + thread()
+    with when(index >= arguments.size("threads")):
+        finish()
+    return index

@@ -1,0 +1,35 @@
+"""The GPUs' table from operator to kernel."""
+
+from strida.backends.gpu.kernels import (
+    convolution,
+    gather,
+    labels,
+    loops,
+    matmul,
+    pooling,
+    pooling_gradient,
+    sorting,
+    unpool,
+    weight_gradient,
+)
+from strida.kernel.lang.calling import Kernel
+from strida.ops.pooling.operators import FAMILY as POOLING
+from strida.ops.pooling.operators import GRADIENTS
+
+KERNELS: dict[str, Kernel] = {
+    **dict.fromkeys(POOLING, Kernel(pooling.plan)),
+    **dict.fromkeys(GRADIENTS, Kernel(pooling_gradient.plan)),
+    "check_labels": Kernel(labels.plan),
+    "check_lengths": Kernel(labels.plan),
+    "conv": Kernel(convolution.plan),
+    "conv_weight_grad": Kernel(weight_gradient.plan),
+    "gather": Kernel(gather.plan),
+    "loop_fusion": Kernel(loops.plan),
+    "matmul": Kernel(matmul.plan, matmul.CHOICES),
+    "max_unpool": Kernel(unpool.plan),
+    "max_unpool_grad": Kernel(unpool.plan_gradient),
+    "median_pool": Kernel(sorting.plan),
+    "median_pool_grad": Kernel(sorting.plan),
+    "mode_pool": Kernel(sorting.plan),
+    "scatter_add": Kernel(gather.plan_scatter),
+}

@@ -1,0 +1,76 @@
+"""Several threads of a block that work on one result."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from strida.backends.gpu.codegen.calling import barrier, shared_array, thread
+from strida.backends.gpu.codegen.dialects import THREADS
+from strida.kernel.lang.control import when
+from strida.kernel.lang.memory import Pointer
+from strida.kernel.lang.types import Type
+from strida.kernel.lang.values import Expr
+from strida.kernel.lib.window.reducer import State
+
+WARP = 32
+# About as many as the largest GPUs keep in flight.
+WANTED_THREADS = 2**17
+FEWEST_TURNS = 4  # Before it joins the others, a member has at least this many elements to fold.
+
+
+class TeamConfig(NamedTuple):
+    size: int = 1
+    # Neighbouring threads must read neighbouring memory. If that belongs to different results,
+    # the members of a team are spread through the block.
+    is_spread: bool = False
+
+    @classmethod
+    def of(cls, results: int, length: int, is_spread: bool) -> "TeamConfig":
+        """For results that each cover `length` elements."""
+        wanted = max(WANTED_THREADS // results, 1 if is_spread else WARP)
+        most = THREADS // min(_power_of_two(results), WARP) if is_spread else THREADS
+        allowed = min(wanted, most, length // FEWEST_TURNS)
+        size = max(size for size in (1, 8, WARP, THREADS) if size <= max(allowed, 1))
+        return cls(size, is_spread and size > 1)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+class Team:
+    def __init__(self, config: TeamConfig, block: Expr) -> None:
+        self.size, teams = config.size, THREADS // config.size
+        if config.is_spread:
+            self.member, own, self._pitch = thread() // teams, thread() % teams, teams
+        else:
+            self.member, own, self._pitch = thread() % self.size, thread() // self.size, 1
+        self.number = block * teams + own
+        self._rooms: dict[tuple[int, Type], Pointer] = {}
+
+    def combined(self, state: State, combine: Callable[[State, State], State]) -> State:
+        """Every member gets the fold of all their states, which is taken in a fixed order."""
+        if self.size == 1:
+            return state
+        own = [self._room(n, value.type) + thread() for n, value in enumerate(state)]
+
+        def read(distance: Expr | int) -> State:
+            return tuple(place[distance * self._pitch] for place in own)
+
+        def write(values: State) -> None:
+            for place, value in zip(own, values, strict=True):
+                place.store(value)
+
+        write(state)
+        barrier()
+        for bit in reversed(range(self.size.bit_length() - 1)):
+            with when(self.member < 1 << bit):
+                write(combine(read(0), read(1 << bit)))
+            barrier()
+        result = read(-self.member)
+        barrier()  # The next fold may use the same room.
+        return result
+
+    def _room(self, number: int, type: Type) -> Pointer:
+        if (number, type) not in self._rooms:
+            self._rooms[number, type] = shared_array(type, THREADS)
+        return self._rooms[number, type]

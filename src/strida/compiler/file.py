@@ -1,0 +1,230 @@
+"""The file of a saved program. docs/graphs.md gives the format."""
+
+import hashlib
+import json
+import math
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from strida.compiler.ir import Builder, Function, Value, constant, stored_part
+from strida.core import dtypes, limits, shapes
+from strida.core.dtypes import Array
+from strida.core.errors import MALFORMED, DeviceError, DTypeError, ModelError, StridaError
+from strida.core.files import saving
+from strida.core.pool_config import AdaptiveConfig, PoolConfig
+from strida.core.spec import UNKNOWN, Spec
+from strida.ops.pooling.attributes import Pooling
+from strida.ops.pooling.unpool import Unpooling
+
+MAGIC = b"\x89STRIDA\n"
+VERSION = 1
+# The magic bytes, the version, the lengths of the description and of the file, and a SHA-256.
+HEADER = struct.Struct("<8sQQQ32s")
+ALIGNMENT = 64
+RECORDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (AdaptiveConfig, PoolConfig, Pooling, Unpooling)
+}
+
+
+class Saved(NamedTuple):
+    function: Function
+    inputs: list[str]
+    outputs: list[str]
+    optimize: bool
+    winograd: bool
+
+
+def _require_path(path: Any) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError(f"it takes a file's path, not a {type(path).__name__}")
+
+
+def write(path: Any, saved: Saved) -> None:
+    _require_path(path)
+    writer = _Writer()
+    fields = saved._asdict() | {"function": writer.function(saved.function)}
+    description = json.dumps(fields | {"constants": writer.constants}, allow_nan=False).encode()
+    description += b" " * (-len(description) % ALIGNMENT)
+    digest = hashlib.sha256(description)
+    for blob in writer.blobs:
+        digest.update(blob)
+    length = HEADER.size + len(description) + writer.length
+    with saving(path) as file:
+        file.write(HEADER.pack(MAGIC, VERSION, len(description), length, digest.digest()))
+        file.writelines([description, *writer.blobs])
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.constants: list[dict[str, Any]] = []
+        self.numbers: dict[Value, int] = {}
+        self.blobs: list[Any] = []
+        self.length = 0
+
+    def function(self, function: Function) -> dict[str, Any]:
+        numbers = {value: n for n, value in enumerate(function.inputs)}
+
+        def named(values: tuple[Value, ...]) -> list[int]:
+            return [
+                numbers[v] if v.data is None else -1 - self._constant(v, v.data) for v in values
+            ]
+
+        nodes = []
+        for node in function.nodes:
+            nodes.append([node.op, named(node.inputs), self._attribute(node.attributes)])
+            numbers.update({value: n for n, value in enumerate(node.outputs, len(numbers))})
+        inputs = [[value.shape, value.dtype.name] for value in function.inputs]
+        return {"inputs": inputs, "nodes": nodes, "outputs": named(function.outputs)}
+
+    def _constant(self, value: Value, data: Array) -> int:
+        if value not in self.numbers:
+            self.numbers[value] = len(self.constants)
+            part = stored_part(data)
+            entry = {"shape": data.shape, "dtype": data.dtype.name, "stored": part.shape}
+            self.constants.append(entry | {"offset": self.length})
+            padding = bytes(-part.nbytes % ALIGNMENT)
+            self.blobs += [part.ravel().view(np.uint8).data, padding]
+            self.length += part.nbytes + len(padding)
+        return self.numbers[value]
+
+    def _attribute(self, value: Any) -> Any:
+        kind = type(value).__name__
+        if RECORDS.get(kind) is type(value):
+            names = getattr(value, "_fields", None) or vars(value)
+            return {kind: {name: self._attribute(getattr(value, name)) for name in names}}
+        if isinstance(value, tuple):
+            return [self._attribute(item) for item in value]
+        if isinstance(value, slice):
+            return {"slice": [value.start, value.stop, value.step]}
+        if isinstance(value, np.dtype):
+            return {"dtype": value.name}
+        if isinstance(value, Function):
+            return {"function": self.function(value)}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": repr(value)}
+        return value
+
+
+def read(path: Any) -> Saved:
+    _require_path(path)
+    description, blobs = _checked_parts(path)
+    with refusing(path):
+        fields = json.loads(description)
+        function = _Reader(fields["constants"], blobs).function(fields["function"])
+        saved = Saved(
+            function,
+            fields["inputs"],
+            fields["outputs"],
+            *(bool(fields[key]) for key in ("optimize", "winograd")),
+        )
+        if (len(saved.inputs), len(saved.outputs)) != (len(function.inputs), len(function.outputs)):
+            raise ValueError("its names do not match its inputs and outputs")
+        for names in (saved.inputs, saved.outputs):
+            if len({name for name in names if type(name) is str}) != len(names):
+                raise ValueError("its names are not distinct strings")
+    return saved
+
+
+@contextmanager
+def refusing(path: Any) -> Iterator[None]:
+    """Blame the file for what goes wrong in building or planning its graph."""
+    try:
+        yield
+    except DeviceError:
+        raise
+    except StridaError as error:
+        raise ModelError(f"{path} holds a graph that cannot be built: {error}") from None
+    except (*MALFORMED, MemoryError, RecursionError) as error:
+        raise ModelError(f"{path} is not a valid program: {error!r}") from None
+
+
+def _checked_parts(path: Any) -> tuple[bytes, Array]:
+    try:
+        with open(os.fspath(path), "rb") as file:
+            header, size = file.read(HEADER.size), os.fstat(file.fileno()).st_size
+            described, checksum = _checked_header(path, header, size)
+            content = np.fromfile(file, np.uint8)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    if hashlib.sha256(content.data).digest() != checksum:
+        raise ModelError(f"{path} was altered or damaged: its checksum does not match")
+    return content[:described].tobytes(), content[described:]
+
+
+def _checked_header(path: Any, header: bytes, size: int) -> tuple[int, bytes]:
+    if not header or not MAGIC.startswith(header[: len(MAGIC)]):
+        raise ModelError(f"{path} is not a saved strida program")
+    if len(header) < HEADER.size:
+        raise ModelError(f"{path} is cut short: it has only {size} bytes")
+    _, version, described, length, checksum = HEADER.unpack(header)
+    if version > VERSION:
+        raise ModelError(
+            f"{path} has format version {version}, but this strida reads up to {VERSION}; "
+            "a newer strida wrote it, so upgrade"
+        )
+    if size < length:
+        raise ModelError(f"{path} is cut short: it has {size} of {length} bytes")
+    if size > length or not version or described > length - HEADER.size:
+        raise ModelError(f"{path} was altered or damaged: its header does not fit it")
+    return described, checksum
+
+
+class _Reader:
+    """Every node goes through its shape rule again, so a file cannot state a wrong shape."""
+
+    def __init__(self, constants: list[dict[str, Any]], blobs: Array) -> None:
+        self.constants, self.nodes, self.depth = [], 0, 0
+        for entry in constants:
+            stored = Spec(shapes.as_shape(entry["stored"]), dtypes.as_dtype(entry["dtype"]))
+            part = (
+                blobs[entry["offset"] :][: stored.nbytes].view(stored.dtype).reshape(stored.shape)
+            )
+            if part.ctypes.data % part.itemsize:
+                raise ValueError("a constant is not aligned")
+            part = part.view(np.uint8) != 0 if part.dtype == dtypes.BOOL else part  # 0 or 1.
+            self.constants.append(constant(np.broadcast_to(part, shapes.as_shape(entry["shape"]))))
+
+    def function(self, fields: dict[str, Any]) -> Function:
+        specs = [Spec(shapes.as_shape(s), dtypes.as_dtype(dtype)) for s, dtype in fields["inputs"]]
+        values, builder = list(map(Value, specs)), Builder()
+        self.nodes, self.depth = self.nodes + len(fields["nodes"]), self.depth + 1
+        if self.nodes > limits.MOST_NODES:
+            raise ModelError(f"it has more than {limits.MOST_NODES} nodes")
+        if self.depth > 1 + limits.MOST_NESTING:
+            raise ModelError(f"its subgraphs nest over {limits.MOST_NESTING} deep")
+        for spec in specs:
+            limits.check_array(spec)
+
+        def found(numbers: list[int]) -> list[Value]:
+            return [values[n] if n >= 0 else self.constants[-1 - n] for n in numbers]
+
+        for op, inputs, attributes in fields["nodes"]:
+            results = builder.add_all(op, found(inputs), self._attribute(attributes))
+            if any(UNKNOWN in value.shape for value in results):
+                raise ValueError(f"the shape of {op}'s result depends on its data")
+            for value in results:
+                limits.check_array(Spec(shapes.as_shape(value.shape), value.dtype))
+            values += results
+        self.depth -= 1
+        return Function(values[: len(specs)], builder.nodes, found(fields["outputs"]))
+
+    def _attribute(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(self._attribute, value))
+        if not isinstance(value, dict):
+            return value
+        ((kind, content),) = value.items()
+        if kind in RECORDS:
+            return RECORDS[kind](**{name: self._attribute(item) for name, item in content.items()})
+        readers: dict[str, Any] = {
+            "slice": lambda parts: slice(*parts),
+            "dtype": dtypes.as_dtype,
+            "function": self.function,
+            "float": float,
+        }
+        return readers[kind](content)

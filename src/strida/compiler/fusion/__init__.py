@@ -1,0 +1,1 @@
+"""Groups nodes that one kernel can compute."""

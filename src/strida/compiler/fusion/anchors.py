@@ -1,0 +1,117 @@
+"""Joins loops to an *anchor*: a node with a kernel that can compute as it loads and stores."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
+
+from strida.compiler.ir import Function, Node, Value
+from strida.kernel.lib import evaluation
+from strida.ops.computation import Fused
+from strida.ops.pooling.attributes import position_of_dy
+from strida.ops.pooling.operators import FAMILY as POOLING
+from strida.ops.pooling.operators import GRADIENTS
+
+# Pooling loads a cell once for each row of windows over it, and unrolls its loads.
+MOST_COST_BEFORE_POOLING = 6
+MOST_COST_AFTER = 100
+
+
+def possible_epilogues(function: Function, elementwise: Container[str]) -> set[Value]:
+    """The ends of chains of elementwise nodes that are the only readers of an anchor."""
+    reads = Counter([value for node in function.nodes for value in set(node.inputs)])
+    found: set[Value] = set()
+    for node in function.nodes:
+        y = node.outputs[0]
+        if node.op not in elementwise:
+            found.update(node.outputs if _is_anchor(node) and len(node.outputs) == 1 else ())
+        elif any(x in found and reads[x] == 1 and x.shape == y.shape for x in node.inputs):
+            found.add(y)
+    return found
+
+
+def _is_map(node: Node, most_cost: int) -> bool:
+    if node.op != "loop_fusion" or node.attributes.axes or node.attributes.computation.counters:
+        return False
+    return evaluation.cost(node.attributes.computation) <= most_cost
+
+
+def _pools(node: Node) -> bool:
+    return node.op in POOLING or node.op in GRADIENTS
+
+
+def _computed_input(anchor: Node) -> int:
+    """The position of the input that a loop may stand in for: x, or for a gradient dy."""
+    return position_of_dy(len(anchor.inputs)) if anchor.op in GRADIENTS else 0
+
+
+def _is_anchor(node: Node) -> bool:
+    is_kind = _pools(node) or (node.op in ("conv", "matmul") and node.outputs[0].dtype.kind != "c")
+    return is_kind and 0 not in node.outputs[0].shape
+
+
+class _Joiner:
+    """A loop that an anchor takes leaves its slot empty. The fused node runs in the later slot."""
+
+    def __init__(self, nodes: list[Node], outputs: Sequence[Value]) -> None:
+        self.slots: list[Node | None] = [*nodes, None]  # The last stands for the function's end.
+        self.producers = {value: n for n, node in enumerate(nodes) for value in node.outputs}
+        self.readers: dict[Value, list[int]] = defaultdict(list)
+        for position, inputs in enumerate([*(node.inputs for node in nodes), outputs]):
+            for value in dict.fromkeys(inputs):
+                self.readers[value].append(position)
+
+    def join(self, position: int, anchor: Node) -> None:
+        before, after = self._take_loop_before(position, anchor), self._take_loop_after(anchor)
+        if before or after:
+            readers = self.readers[anchor.outputs[0]]
+            self.slots[position] = None
+            self.slots[readers[0] if after else position] = _fused(
+                before, anchor, after, len(readers) > 1
+            )
+
+    def _take_loop_before(self, position: int, anchor: Node) -> Node | None:
+        x = anchor.inputs[_computed_input(anchor)]
+        is_only_reader = self.readers[x] == [position] and anchor.inputs.count(x) == 1
+        if not (_pools(anchor) and is_only_reader and x in self.producers):
+            return None
+        loop = self.slots[self.producers[x]]
+        if not (loop and _is_map(loop, MOST_COST_BEFORE_POOLING)):
+            return None
+        if len(loop.outputs) > 1 or loop.inputs[0].shape != x.shape:
+            return None
+        self.slots[self.producers[x]] = None
+        return loop
+
+    def _take_loop_after(self, anchor: Node) -> Node | None:
+        if len(anchor.outputs) > 1:
+            return None
+        (y,) = anchor.outputs
+        loop = self.slots[self.readers[y][0]]
+        if not (loop and _is_map(loop, MOST_COST_AFTER) and loop.outputs[0].shape == y.shape):
+            return None
+        self.slots[self.readers[y][0]] = None
+        return loop
+
+
+def joined_to_anchors(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
+    joiner = _Joiner(nodes, outputs)
+    for position, node in enumerate(nodes):
+        if _is_anchor(node):
+            joiner.join(position, node)
+    return [node for node in joiner.slots if node is not None]
+
+
+def _fused(before: Node | None, anchor: Node, after: Node | None, stores_result: bool) -> Node:
+    inputs, outputs, following = anchor.inputs, anchor.outputs, None
+    if before is not None:
+        place = _computed_input(anchor)
+        inputs = inputs[:place] + before.inputs + inputs[place + 1 :]
+    if after is not None:
+        place = after.inputs.index(anchor.outputs[0])
+        following = after.attributes.computation.with_input_first(place)
+        inputs += after.inputs[:place] + after.inputs[place + 1 :]
+        outputs = after.outputs
+        if stores_result:
+            following = following._replace(outputs=(0, *following.outputs))
+            outputs = anchor.outputs + outputs
+    fused = Fused(anchor.attributes, before.attributes.computation if before else None, following)
+    return Node(anchor.op, inputs, fused, outputs, tuple(n for n in (before, anchor, after) if n))

@@ -1,0 +1,48 @@
+"""Rewrites that keep a function's meaning, in the order in which they run."""
+
+import sys
+from collections.abc import Callable, Iterable
+
+from strida.compiler.ir import Function, verify
+from strida.compiler.passes.constants import fold_constants
+from strida.compiler.passes.dead_code import remove_dead_code
+from strida.compiler.passes.duplicates import merge_duplicates
+from strida.compiler.passes.normal_cdf import find_normal_cdfs
+from strida.compiler.passes.primitives import expand_to_primitives, reduce_vector_products
+from strida.compiler.passes.reduced_axes import keep_reduced_axes
+from strida.compiler.passes.subnormals import flush_subnormal_biases
+from strida.compiler.passes.transposed_products import swap_transposed_products
+from strida.compiler.passes.views import simplify_views
+from strida.compiler.printing import as_text
+from strida.core import settings
+
+NEEDED = (expand_to_primitives, reduce_vector_products, remove_dead_code)
+ALL = (
+    expand_to_primitives,
+    reduce_vector_products,
+    fold_constants,
+    find_normal_cdfs,
+    keep_reduced_axes,
+    swap_transposed_products,
+    simplify_views,
+    merge_duplicates,
+    remove_dead_code,
+    flush_subnormal_biases,
+)
+
+
+# In a model for other engines, and for `replace_head`, a linear layer should stay one, and the
+# weights what they are.
+FOR_EXPORT = tuple(
+    each for each in ALL if each not in (reduce_vector_products, flush_subnormal_biases)
+)
+
+
+def run_passes(function: Function, passes: Iterable[Callable[[Function], Function]]) -> Function:
+    is_watched = settings.debug_level() >= settings.DEBUG_GRAPHS
+    for rewrite in passes:
+        function = rewrite(function)
+        if is_watched:
+            print(f"strida: after {rewrite.__name__}\n{as_text(function)}", file=sys.stderr)
+            verify(function)
+    return function

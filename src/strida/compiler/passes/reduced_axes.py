@@ -1,0 +1,43 @@
+"""Drops a fold's axes only after the arithmetic on its result, which can then join its loop."""
+
+from strida.compiler.ir import Builder, Function, Node, Value, rewritten
+from strida.ops import elementwise
+from strida.ops.computation import REDUCTIONS
+
+
+def keep_reduced_axes(function: Function) -> Function:
+    folded: set[Value] = set()
+
+    def delay(builder: Builder, node: Node) -> list[Value] | None:
+        result = node.outputs[0]
+        if (
+            node.op not in REDUCTIONS
+            and node.op not in elementwise.OPERATORS
+            and node.op != "astype"
+        ):
+            return None
+        if node.op in REDUCTIONS or any(
+            x in folded and x.shape == result.shape for x in node.inputs
+        ):
+            folded.add(result)
+            return None
+        sources = {x: y for x in node.inputs if (y := _before_reshape(builder, x)) in folded}
+        is_plain = all(x.shape == result.shape or not x.shape for x in node.inputs)
+        shape = next((y.shape for x, y in sources.items() if x.shape == result.shape), None)
+        if shape is None or not is_plain:
+            return None
+        inputs = [
+            builder.reshape(sources.get(x, x), shape)
+            if x.shape or sources.get(x, x).shape == shape
+            else x
+            for x in node.inputs
+        ]
+        folded.add(made := builder.add(node.op, *inputs, options=node.attributes))
+        return [builder.reshape(made, result.shape)]
+
+    return rewritten(function, delay)
+
+
+def _before_reshape(builder: Builder, value: Value) -> Value:
+    producer = builder.producers.get(value)
+    return producer.inputs[0] if producer and producer.op == "reshape" else value

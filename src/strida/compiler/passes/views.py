@@ -1,0 +1,27 @@
+"""Joins chains of views, and drops those that change nothing. Fusion cannot see through a view."""
+
+from strida.compiler.ir import Builder, Function, Node, Value, rewritten
+from strida.ops.views import permutation
+
+
+def simplify_views(function: Function) -> Function:
+    return rewritten(function, _simplify)
+
+
+def _simplify(builder: Builder, node: Node) -> list[Value] | None:
+    if node.op not in ("reshape", "broadcast_to", "permute_dims"):
+        return None
+    (x,), (result,) = node.inputs, node.outputs
+    before = builder.producers.get(x)
+    is_chain = before is not None and before.op == node.op
+    source = before.inputs[0] if before and is_chain else x
+    if node.op != "permute_dims":
+        make = builder.reshape if node.op == "reshape" else builder.broadcast
+        return [make(source, result.shape)] if is_chain or x.shape == result.shape else None
+    axes = permutation(node.attributes[0], len(x.shape))
+    if before and is_chain:
+        earlier = permutation(before.attributes[0], len(x.shape))
+        axes = tuple(earlier[axis] for axis in axes)
+    if axes == tuple(range(len(axes))):
+        return [source]
+    return [builder.add("permute_dims", source, options=(axes,))] if is_chain else None

@@ -1,0 +1,96 @@
+"""Functions as text, and as DOT for Graphviz."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from strida import ops
+from strida.compiler.ir import Function, Value
+from strida.core.text import printable
+from strida.ops.computation import Computation, Fused, LoopFusion
+
+MOST_NAMED_TERMS = 8
+
+
+def label(op: str, attributes: Any) -> str:
+    """The operators that a step computes."""
+    op = "matmul" if op == "linear" else op
+    if isinstance(attributes, LoopFusion):
+        return _terms(attributes.computation)
+    if isinstance(attributes, Fused):
+        before, after = (_terms(part) if part else "" for part in attributes[1:])
+        return " > ".join(filter(None, [before, op, after]))
+    return op
+
+
+def _terms(computation: Computation) -> str:
+    names = [term.op for term in computation.terms]
+    if len(names) > MOST_NAMED_TERMS:
+        names[MOST_NAMED_TERMS - 2 : -1] = [f"{len(names) - MOST_NAMED_TERMS + 1} more"]
+    return "+".join(names)
+
+
+def _described_constant(value: Value) -> str:
+    return f"constant {value.spec}" if value.shape else f"{value.dtype} {value.data}"
+
+
+def as_text(function: Function) -> str:
+    numbers: dict[Value, int] = defaultdict(itertools.count().__next__)
+
+    def named(values: Sequence[Value], with_specs: bool = False) -> str:
+        return ", ".join(
+            _described_constant(value)
+            if value.data is not None
+            else f"%{numbers[value]}" + f": {value.spec}" * with_specs
+            for value in values
+        )
+
+    lines = [f"  inputs {named(function.inputs, True)}"]
+    for op, inputs, attributes, outputs, _ in function.nodes:
+        is_plain = attributes and not isinstance(attributes, Computation | LoopFusion | Fused)
+        call = f"{label(op, attributes)}({named(inputs)})"
+        lines.append(f"  {named(outputs, True)} = {call}" + f" {attributes}" * bool(is_plain))
+    return "\n".join([*lines, f"  outputs {named(function.outputs)}"])
+
+
+def as_dot(function: Function, inputs: Sequence[str], outputs: Sequence[str]) -> str:
+    lines = _dot_lines(function, inputs, outputs, itertools.count())
+    return "\n".join(["digraph strida {", "node [shape=box];", *lines, "}", ""])
+
+
+def _quoted(text: str) -> str:
+    """Users' names stay text: no quote ends the label, and no backslash or entity is expanded."""
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+    lines = (printable(line).translate(escapes) for line in re.split("[\r\n]", text))
+    return '"{}"'.format("\\n".join(lines))
+
+
+def _dot_lines(
+    function: Function, inputs: Sequence[str], outputs: Sequence[str], ids: Iterator[int]
+) -> Iterator[str]:
+    sources: dict[Value, int] = {}
+
+    def box(text: str, reads: Sequence[Value], makes: Sequence[Value], style: str) -> Iterator[str]:
+        for value in reads:
+            if value not in sources:
+                yield from box(_described_constant(value), (), [value], "plaintext")
+        here = next(ids)
+        sources.update(dict.fromkeys(makes, here))
+        yield f"n{here} [label={_quoted(text)}, shape={style}];"
+        yield from (f"n{sources[v]} -> n{here} [label={_quoted(str(v.spec))}];" for v in reads)
+
+    for name, value in zip(inputs, function.inputs, strict=True):
+        yield from box(name, (), [value], "ellipse")
+    for node in function.nodes:
+        yield from box(label(node.op, node.attributes), node.inputs, node.outputs, "box")
+        roles = ops.CONTROL_FLOW.get(node.op, ())
+        for role, inner in zip(roles, node.attributes if roles else (), strict=True):
+            yield f"subgraph cluster_{next(ids)} {{ label={_quoted(f'{node.op}: {role}')};"
+            yield from _dot_lines(
+                inner, ["in"] * len(inner.inputs), ["out"] * len(inner.outputs), ids
+            )
+            yield "}"
+    for name, value in zip(outputs, function.outputs, strict=True):
+        yield from box(name, [value], (), "ellipse")

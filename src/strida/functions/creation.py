@@ -1,0 +1,273 @@
+"""Functions that make tensors."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from strida.core import dtypes, shapes
+from strida.core.dtypes import PYTHON_NUMBERS, Array, DType
+from strida.core.errors import (
+    NUMPY_ERRORS,
+    ArgumentError,
+    DTypeError,
+    ExchangeError,
+    TracingError,
+    translated,
+)
+from strida.functions.types import cast
+from strida.ops.arranging import COPY, STACK
+from strida.ops.elementwise import ASTYPE
+from strida.ops.views import BROADCAST
+from strida.tensor import dlpack
+from strida.tensor.devices import as_device
+from strida.tensor.eager import composite, compute, compute_all
+from strida.tensor.numbers import from_python
+from strida.tensor.placing import moved, on_gpu_filled
+from strida.tensor.stored import borrowed_from_gpu
+from strida.tensor.symbolic import Symbolic
+from strida.tensor.tensor import Tensor, as_array, as_tensor, wrap
+
+__all__ = [
+    "arange", "asarray", "empty", "empty_like", "eye", "from_dlpack", "full", "full_like",
+    "linspace", "ones", "ones_like", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+@composite
+def asarray(
+    obj: Any,
+    /,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    copy: bool | None = None,
+    order: str | None = None,
+) -> Tensor:
+    """A tensor over an array, DLPack object, buffer or nested list, sharing memory if it can.
+
+    With `copy=True` it never shares, and with `copy=False` it must.
+    """
+    if dtype is not None:
+        dtype = dtypes.as_dtype(dtype)
+    if isinstance(obj, list | tuple | range) or type(obj) in PYTHON_NUMBERS:
+        tensor, shares = _from_list(obj, dtype), False
+    elif isinstance(obj, Tensor):
+        tensor, shares = obj, True
+    elif type(obj) is not np.ndarray and dlpack.is_on_cuda(obj):
+        tensor, shares = borrowed_from_gpu(obj), not dlpack.has_pending_flag(obj)
+    else:
+        array = as_array(obj)
+        tensor = wrap(array.view())
+        shares = array is obj or not array.flags.owndata or _is_own_memory(array, obj)
+        shares = shares and not dlpack.has_pending_flag(obj)
+    if dtype is not None and dtype != tensor.dtype:
+        tensor, shares = compute(ASTYPE, tensor, dtype), False
+    if order is not None and not _is_dense(tensor, order):
+        tensor, shares = compute(COPY, tensor, order), False
+    if copy is False:
+        if not shares or (device is not None and as_device(device) is not tensor.device):
+            kind = "Tensor" if isinstance(obj, Tensor) else type(obj).__name__
+            raise ArgumentError(
+                f"copy=False, but this {kind} has no memory to share in the type and order, and "
+                "on the device, that are needed"
+            )
+    elif device is not None and (there := moved(tensor, device)) is not tensor:
+        tensor, shares = there, False
+    return compute(ASTYPE, tensor, tensor.dtype) if copy and shares else tensor
+
+
+def _is_own_memory(array: Array, source: Any) -> bool:
+    """An object's `__array__` may hand out the very array that it keeps."""
+    return hasattr(source, "__array__") and np.may_share_memory(array, np.asarray(source))
+
+
+def _is_dense(tensor: Tensor, order: str) -> bool:
+    shapes.one_of(order, ("C", "F"), "order")
+    if isinstance(tensor, Symbolic):
+        return False
+    return tensor.size <= 1 or (tensor if order == "C" else tensor.T)._strided.is_row_major
+
+
+def _from_list(items: Any, dtype: DType | None) -> Tensor:
+    first = items
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if not hasattr(first, "__dlpack__") or type(first) is np.ndarray:
+        with suppress(TracingError):
+            return wrap(from_python(items, dtype))
+    return _stacked(items)
+
+
+def _stacked(items: Any) -> Tensor:
+    """NumPy cannot read traced values, nor bfloat16 ones from other libraries."""
+    if not isinstance(items, list | tuple) or not items:
+        return as_tensor(items)
+    stacked: Tensor = compute_all(STACK, [_stacked(item) for item in items], 0)
+    return stacked
+
+
+@composite
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    """A tensor over the memory of another library's array."""
+    if not hasattr(x, "__dlpack__"):
+        raise ExchangeError(f"a {type(x).__name__} does not offer DLPack; use asarray")
+    return asarray(x, device=device, copy=copy)
+
+
+def _made(function: Callable[..., Array], device: Any, *arguments: Any, **options: Any) -> Tensor:
+    try:
+        result = wrap(function(*arguments, **options))
+    except NUMPY_ERRORS as error:
+        raise translated(error) from None
+    return result if device is None else moved(result, device)
+
+
+def _filled(
+    function: Callable[..., Array], shape: Any, dtype: Any, device: Any, order: str
+) -> Tensor:
+    if order != "C":
+        shapes.one_of(order, ("C", "F"), "order")
+    is_default, dtype = dtype is None, dtypes.FLOAT64 if dtype is None else dtypes.as_dtype(dtype)
+    if device is not None and not (gpu := as_device(device)).is_host:
+        dtype = dtypes.FLOAT32 if is_default and not gpu.has_type(dtype) else dtype
+        return on_gpu_filled(np.array(function is _ones, dtype), shapes.as_shape(shape), order, gpu)
+    try:
+        return wrap(function(shape, dtype, order))
+    except NUMPY_ERRORS as error:
+        raise translated(error, f"the shape is {shapes.as_shape(shape)}") from None
+
+
+def _ones(shape: Any, dtype: DType, order: Any) -> Array:
+    array = np.empty(shape, dtype, order)
+    array.fill(1)
+    return array
+
+
+@composite
+def empty(shape: Any, *, dtype: Any = None, device: Any = None, order: str = "C") -> Tensor:
+    """A tensor whose elements are not set."""
+    return _filled(np.empty, shape, dtype, device, order)
+
+
+@composite
+def zeros(shape: Any, *, dtype: Any = None, device: Any = None, order: str = "C") -> Tensor:
+    return _filled(np.zeros, shape, dtype, device, order)
+
+
+@composite
+def ones(shape: Any, *, dtype: Any = None, device: Any = None, order: str = "C") -> Tensor:
+    return _filled(_ones, shape, dtype, device, order)
+
+
+@composite
+def full(
+    shape: Any, fill_value: Any, *, dtype: Any = None, device: Any = None, order: str = "C"
+) -> Tensor:
+    """A tensor of one value, or of an array that broadcasts to the shape."""
+    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    if type(fill_value) in PYTHON_NUMBERS:
+        value = from_python(fill_value, dtype)
+        result = _filled(np.empty, shape, value.dtype, device, order)
+        result[...] = value
+        return result
+    values = asarray(fill_value, dtype=dtype, device=device)
+    return compute(COPY, compute(BROADCAST, values, shape), order)
+
+
+def _like(function: Callable[..., Array], x: Any, dtype: Any, device: Any) -> Tensor:
+    x = as_tensor(x)
+    order = "F" if x.order == "F" else "C"
+    return _filled(
+        function, x.shape, x.dtype if dtype is None else dtype, device or x._peer_device, order
+    )
+
+
+@composite
+def empty_like(x: Any, /, *, dtype: Any = None, device: Any = None) -> Tensor:
+    return _like(np.empty, x, dtype, device)
+
+
+@composite
+def zeros_like(x: Any, /, *, dtype: Any = None, device: Any = None) -> Tensor:
+    return _like(np.zeros, x, dtype, device)
+
+
+@composite
+def ones_like(x: Any, /, *, dtype: Any = None, device: Any = None) -> Tensor:
+    return _like(_ones, x, dtype, device)
+
+
+@composite
+def full_like(x: Any, /, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
+    x = as_tensor(x)
+    dtype, order = x.dtype if dtype is None else dtype, "F" if x.order == "F" else "C"
+    return full(x.shape, fill_value, dtype=dtype, device=device or x._peer_device, order=order)
+
+
+def _number(value: Any, role: str) -> Any:
+    if type(value) in PYTHON_NUMBERS:
+        return value
+    if isinstance(value, Tensor | np.generic | np.ndarray) and not value.ndim:
+        return value.item()
+    raise DTypeError(f"{role} must be a number, not {value!r}")
+
+
+@composite
+def arange(
+    start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None
+) -> Tensor:
+    """start, start + step and so on, up to but without stop. One argument is the stop."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    start, stop, step = _number(start, "start"), _number(stop, "stop"), _number(step, "step")
+    if step == 0:
+        raise ArgumentError("step must not be zero")
+    are_whole = type(start) is type(stop) is type(step) is int
+    if dtype is None:
+        dtype = dtypes.INT64 if are_whole else dtypes.FLOAT64
+    dtype = dtypes.as_dtype(dtype)
+    if dtypes.is_half(dtype):  # Steps taken in a half type would drift.
+        return moved(cast(_made(np.arange, None, start, stop, step), dtype), device)
+    if are_whole and dtype.kind in "iu" and (values := range(start, stop, step)):
+        from_python(values[-1], dtype)
+    return _made(np.arange, device, start, stop, step, dtype)
+
+
+@composite
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: int,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced numbers."""
+    ends = _number(start, "start"), _number(stop, "stop")
+    start, stop = (float(end) if isinstance(end, int) else end for end in ends)
+    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    return _made(np.linspace, device, start, stop, shapes.as_int(num, "num"), endpoint, dtype=dtype)
+
+
+@composite
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: Any = None,
+    device: Any = None,
+    order: str = "C",
+) -> Tensor:
+    """Ones on the k-th diagonal above the main one, and zeros elsewhere."""
+    result = _filled(np.zeros, (n_rows, n_rows if n_cols is None else n_cols), dtype, None, order)
+    rows, columns = result.shape
+    if -rows < shapes.as_int(k, "k") < columns:
+        diagonal = result._array.diagonal(k)
+        diagonal.flags.writeable = True
+        diagonal[...] = 1
+    return moved(result, device)

@@ -1,0 +1,148 @@
+"""Functions that give another view of the same memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from strida.core import shapes
+from strida.core.errors import NUMPY_ERRORS, ArgumentError, ShapeError
+from strida.core.spec import Shape
+from strida.ops import views
+from strida.ops.arranging import COPY
+from strida.tensor.eager import composite, compute
+from strida.tensor.memory import is_view_of
+from strida.tensor.symbolic import Symbolic
+from strida.tensor.tensor import Tensor, as_tensor, wrap
+
+__all__ = [
+    "broadcast_along", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "expand_dims",
+    "flip", "main_diagonal", "matrix_transpose", "moveaxis", "permute_dims", "reshape", "squeeze",
+    "unstack",
+]  # fmt: skip
+
+
+def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
+    """The elements, in row-major order, in another shape: a view where the strides allow it.
+
+    One extent may be -1. With `copy=True` it is never a view, and with `copy=False` it must be.
+    """
+    if type(x) is Tensor and copy is None:
+        try:
+            result = views.RESHAPE.function(x._array, shape)
+            return wrap(result, is_view_of(result, x._array))
+        except NUMPY_ERRORS:
+            pass
+    return _reshape(x, shape, copy)
+
+
+@composite
+def _reshape(x: Any, shape: Any, copy: bool | None) -> Tensor:
+    x = compute(COPY, x, "C") if copy else as_tensor(x)
+    result = compute(views.RESHAPE, x, shape)
+    if not isinstance(result, Symbolic):
+        is_view = is_view_of(result._array, x._array) if type(x) is Tensor else result.is_view
+        result._is_view = is_view and not copy
+        if copy is False and not result.is_view:
+            raise ArgumentError(
+                f"copy=False, but shape {x.shape} with strides {x.strides} needs a copy to become "
+                f"{result.shape}"
+            )
+    return result
+
+
+def permute_dims(x: Any, /, axes: Sequence[int]) -> Tensor:
+    """Axis i of the result is axis `axes[i]` of x."""
+    return compute(views.PERMUTE, x, axes)
+
+
+def transpose(x: Tensor) -> Tensor:
+    """All the axes in reverse order."""
+    return compute(views.PERMUTE, x, None)
+
+
+def matrix_transpose(x: Any, /) -> Tensor:
+    """The last two axes swapped."""
+    if type(x) is Tensor and x._array.ndim > 1:
+        return wrap(x._array.mT, True)
+    return _matrix_transpose(x)
+
+
+@composite
+def _matrix_transpose(x: Any) -> Tensor:
+    x = as_tensor(x)
+    if x.ndim < 2:
+        raise ShapeError(f"it needs a matrix or a stack of them, not shape {x.shape}")
+    return permute_dims(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+@composite
+def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
+    """Some axes moved to new places, with the rest in their old order."""
+    x = as_tensor(x)
+    return compute(views.PERMUTE, x, shapes.moved_order(x.ndim, source, destination))
+
+
+def squeeze(x: Any, /, axis: Any) -> Tensor:
+    """Without the given axes, which must have extent 1. None drops all such axes."""
+    return compute(views.SQUEEZE, x, axis)
+
+
+def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
+    """With new axes of extent 1, at these places of the result."""
+    return compute(views.EXPAND, x, axis)
+
+
+def flip(x: Any, /, *, axis: Any = None) -> Tensor:
+    return compute(views.FLIP, x, axis)
+
+
+def broadcast_to(x: Any, /, shape: Any) -> Tensor:
+    """A read-only view that repeats x to fill a shape."""
+    return compute(views.BROADCAST, x, shape)
+
+
+@composite
+def broadcast_shapes(*shapes_: Any) -> Shape:
+    return shapes.broadcast(*map(shapes.as_shape, shapes_))
+
+
+@composite
+def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
+    tensors = [as_tensor(x) for x in arrays]
+    shape = shapes.broadcast(*[x.shape for x in tensors])
+    return tuple([x if x.shape == shape else broadcast_to(x, shape) for x in tensors])
+
+
+@composite
+def broadcast_along(v: Any, shape: Any, axes: Any = (1,)) -> Tensor:
+    """A read-only view of `shape` that lays v's axes along `axes`, and repeats it along the rest.
+
+    Extra axes of extent 1 in v are ignored, so a row or a column serves as a vector.
+    """
+    v, shape = as_tensor(v), shapes.as_shape(shape)
+    axes = shapes.as_axes(axes, len(shape))
+    wanted = tuple(shape[axis] for axis in axes)
+    if v.ndim != len(axes):
+        if [size for size in v.shape if size != 1] != [size for size in wanted if size != 1]:
+            raise ShapeError(f"axes {axes} of {shape} need shape {wanted}, not {v.shape}")
+        v = reshape(v, wanted)
+    elif any(size not in (1, needed) for size, needed in zip(v.shape, wanted, strict=True)):
+        raise ShapeError(f"axes {axes} of {shape} need shape {wanted}, not {v.shape}")
+    ascending = permute_dims(v, shapes.inverse_order(axes))
+    return broadcast_to(expand_dims(ascending, shapes.other_axes(axes, len(shape))), shape)
+
+
+@composite
+def main_diagonal(x: Any, form: str | None = None) -> Tensor:
+    """A view of x[i, i, ..., i]: a vector, or with form "row" or "column" a matrix."""
+    shapes.one_of(form, (None, "row", "column"), "form")
+    diagonal = compute(views.MAIN_DIAGONAL, x)
+    return diagonal if form is None else expand_dims(diagonal, 0 if form == "row" else 1)
+
+
+@composite
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """One view for each position along an axis."""
+    x = as_tensor(x)
+    axis = shapes.as_axis(axis, x.ndim)
+    before = (slice(None),) * axis
+    return tuple([compute(views.INDEX, x, (*before, i)) for i in range(x.shape[axis])])

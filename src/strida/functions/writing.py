@@ -1,0 +1,277 @@
+"""All that changes an array. Each function checks first, so a refusal leaves it as it was."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from strida.core import dtypes
+from strida.core.dtypes import PYTHON_NUMBERS, Array, DType
+from strida.core.errors import (
+    NUMPY_ERRORS,
+    ArgumentError,
+    BoundsError,
+    DeviceError,
+    DTypeError,
+    ShapeError,
+    StridaError,
+    rename_culprit,
+    translated,
+)
+from strida.core.spec import Shape
+from strida.functions.arithmetic import where
+from strida.functions.arranging import tile
+from strida.functions.creation import asarray
+from strida.functions.indexing import index, numpy_key, parsed
+from strida.functions.types import astype
+from strida.functions.views import permute_dims, reshape, transpose
+from strida.ops.registry import ArrayOperator
+from strida.tensor import memory
+from strida.tensor.eager import composite, compute_all
+from strida.tensor.numbers import exactly_from_python
+from strida.tensor.on_device import common_device, overwrite
+from strida.tensor.stored import Stored
+from strida.tensor.tensor import Tensor, as_array, as_tensor, wrap, writable
+
+__all__ = ["swap"]
+
+
+def setitem(x: Tensor, key: Any, value: Any) -> None:
+    try:
+        _store(x, key, value)
+    except StridaError as error:
+        raise rename_culprit(error, "assignment") from None
+
+
+def _store(x: Tensor, key: Any, value: Any) -> None:
+    if type(x) is Stored:
+        _store_in_storage(x, key, value)
+        return
+    if type(value) is Stored:
+        common_device([x, value])
+    target, key = writable(x), numpy_key(key)
+    values = _storable(value, target.dtype)
+    try:
+        if type(values) is np.ndarray and np.may_share_memory(target, values):
+            values = _safe_from_the_write(values, target[key], target)
+        target[key] = values
+    except NUMPY_ERRORS as error:
+        selected = index(x, key)  # If the key is at fault, this says how.
+        if isinstance(error, IndexError):  # The key holds arrays that only strida can read.
+            entries = map(parsed, key if isinstance(key, tuple) else (key,))
+            target[numpy_key(tuple(entries))] = np.array(values)
+        elif isinstance(error, TypeError | ValueError):
+            raise ShapeError(
+                f"a value of shape {np.shape(values)} does not broadcast to shape {selected.shape}"
+            ) from None
+        else:
+            raise translated(error) from None
+
+
+def _store_in_storage(x: Stored, key: Any, value: Any) -> None:
+    is_written = type(value) in PYTHON_NUMBERS or isinstance(value, list | tuple | np.generic)
+    values = as_tensor(exactly_from_python(_python(value), x.dtype) if is_written else value)
+    _require_room(values.dtype, x.dtype)
+    common_device([x] if is_written else [x, values])
+    entries = [parsed(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    if not any(isinstance(entry, Tensor) for entry in entries):
+        has_ellipsis = any(entry is ... for entry in entries)
+        target = cast(Stored, index(x, tuple(entries if has_ellipsis else [*entries, ...])))
+        overwrite(target, _fitted(values, target.shape))
+    elif x.device.is_host:
+        values, key = (
+            values.copy(),
+            tuple(e.copy() if isinstance(e, Stored) else e for e in entries),
+        )
+        with x._writing(fills=False) as array:
+            _store(wrap(array), key, values)
+    elif len(entries) == 1 and entries[0].dtype.kind == "b" and values.size == 1:
+        mask = entries[0]
+        if mask.shape != x.shape[: mask.ndim]:
+            raise BoundsError(f"a mask of shape {mask.shape} does not fit shape {x.shape}")
+        mask = asarray(mask, device=x.device) if mask.device.is_host else mask
+        mask = reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
+        overwrite(x, where(mask, astype(reshape(values, ()), x.dtype), x))
+    else:
+        raise DeviceError(
+            f"{x.device.name} has no kernel to write at arrays of indices; "
+            "write through x.on('cpu')"
+        )
+
+
+def _fitted(values: Tensor, shape: Shape) -> Tensor:
+    """As in NumPy, a value may have more axes than its target if they have extent 1."""
+    while values.ndim > len(shape) and values.shape[0] == 1:
+        values = values[0, ...]
+    sizes = zip(reversed(values.shape), reversed(shape), strict=False)
+    if values.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ShapeError(f"a value of shape {values.shape} does not broadcast to shape {shape}")
+    return values
+
+
+def _python(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _require_room(given: DType, dtype: DType) -> None:
+    if given != dtype and dtypes.kind_rank(given) > dtypes.kind_rank(dtype):
+        raise DTypeError(f"{dtype} cannot hold {given} values; convert them with astype")
+
+
+def _safe_from_the_write(values: Array, selected: Any, target: Array) -> Array:
+    """NumPy copes with a plain shift, and skips writing a view onto itself, as `x[i] += 1` does."""
+    is_shift = (
+        type(selected) is np.ndarray
+        and memory.is_view_of(selected, target)
+        and (selected.shape, selected.strides) == (values.shape, values.strides)
+    )
+    return values if is_shift else values.copy()
+
+
+def _storable(value: Any, dtype: DType) -> Any:
+    """The value, if storing it loses no fraction and no imaginary part."""
+    if type(value) is Tensor:
+        array = value._array
+    elif type(value) in (float, int) and dtype.kind == "f":
+        return value
+    elif type(value) in PYTHON_NUMBERS or isinstance(value, list | tuple | np.generic):
+        return exactly_from_python(_python(value), dtype)
+    else:
+        array = as_array(value)
+    _require_room(array.dtype, dtype)
+    return array
+
+
+@composite
+def assign(x: Tensor, value: Any, reshape: bool = False) -> Tensor:
+    """Overwrite every element with a value that broadcasts, and return x.
+
+    With `reshape`, any array of equal size will do; its elements are taken in row-major order.
+    """
+    if reshape and type(value) not in PYTHON_NUMBERS and not isinstance(value, np.generic):
+        is_list = isinstance(value, list | tuple)
+        values = (
+            asarray(_storable(value, x.dtype), device=x.device) if is_list else as_tensor(value)
+        )
+        if values.size != x.size:
+            raise ShapeError(f"shapes {values.shape} and {x.shape} differ in size")
+        value = values.reshape(x.shape)
+    _store(x, ..., value)
+    return x
+
+
+@composite
+def swap(a: Any, b: Any) -> None:
+    """Exchange the contents of two arrays of one size and type, in row-major order."""
+    first, second = (x if isinstance(x, Stored) else wrap(writable(x)) for x in (a, b))
+    if first.size != second.size:
+        raise ShapeError(f"shapes {first.shape} and {second.shape} differ in size")
+    if first.dtype != second.dtype:
+        raise DTypeError(f"types {first.dtype} and {second.dtype} differ")
+    common_device([first, second])
+    if _are_one(first, second):
+        return
+    kept = first.copy()
+    first[...] = second.reshape(first.shape)
+    second[...] = kept.reshape(second.shape)
+
+
+def _are_one(first: Tensor, second: Tensor) -> bool:
+    a, b = _outlines(first, second)
+    is_same = a.__array_interface__ == b.__array_interface__
+    if not is_same and memory.overlap(a, b):
+        raise ArgumentError("the arrays overlap, so their contents cannot change places")
+    return is_same
+
+
+def _outlines(*tensors: Tensor) -> list[Array]:
+    """Arrays that overlap just as the tensors do, wherever those are. Their values mean nothing."""
+    starts = list(map(_address, tensors))
+    spans = [np.add(start, x._strided.span()) for start, x in zip(starts, tensors, strict=True)]
+    if max(low for low, _ in spans) >= min(high for _, high in spans):
+        return [np.empty(1) for _ in tensors]
+    base = np.min(spans)
+    untouched = np.empty(np.max(spans) - base, np.uint8)
+    return [x._strided.over(untouched, n - base) for n, x in zip(starts, tensors, strict=True)]
+
+
+def _address(x: Tensor) -> int:
+    if not isinstance(x, Stored):
+        return x._array.ctypes.data
+    if not x._view.is_writable:
+        raise ArgumentError("cannot write into a read-only array; copy it first")
+    return x._view.storage.address() + x._view.offset
+
+
+def in_place(operator: ArrayOperator, symbol: str) -> Callable[[Tensor, Any], Tensor]:
+    """The method for `x += y` and its like."""
+    # A power of integers can fail half-way, and a product reads each element many times.
+    # NumPy would let any value into bfloat16, whose kind is "V".
+    direct_kinds = (
+        "" if not operator.is_elementwise else "fc" if operator.name == "pow" else "biufc"
+    )
+    function = operator.function
+
+    def method(x: Tensor, other: Any) -> Tensor:
+        if type(x) is Tensor and type(other) is not Stored and x._array.dtype.kind in direct_kinds:
+            try:
+                value = other._array if type(other) is Tensor else _weak(other)
+                function(x._array, value, x._array)
+                return x
+            except NUMPY_ERRORS:
+                pass
+        try:
+            _overwrite(x, compute_all(operator, (x, other)))
+        except StridaError as error:
+            raise rename_culprit(error, symbol) from None
+        return x
+
+    return method
+
+
+def _weak(value: Any) -> Any:
+    return value if type(value) in PYTHON_NUMBERS else as_array(value)
+
+
+def _overwrite(target: Tensor, result: Tensor) -> None:
+    if result.shape != target.shape:
+        raise ShapeError(f"the result has shape {result.shape}, but the target {target.shape}")
+    if dtypes.kind_rank(result.dtype) > dtypes.kind_rank(target.dtype):
+        raise DTypeError(
+            f"the result is {result.dtype}, which the {target.dtype} target cannot hold"
+        )
+    _store(target, ..., result)
+
+
+def _become(x: Tensor, result: Tensor) -> Tensor:
+    """Earlier views of x keep the memory that they had."""
+    x._is_view = x.is_view and result.is_view
+    if isinstance(result, Stored):
+        Stored.become(x, result._view)
+    else:
+        x.__class__ = Tensor
+        x._array = result._array
+    return x
+
+
+@composite
+def permute_(x: Tensor, axes: Any, *more: int) -> Tensor:
+    """Put x's own axes in another order. No element moves."""
+    return _become(x, permute_dims(x, (axes, *more) if more else axes))
+
+
+def transpose_(x: Tensor) -> Tensor:
+    """Reverse x's own axes. No element moves."""
+    return _become(x, transpose(x))
+
+
+@composite
+def reshape_(x: Tensor, shape: Any, *more: int) -> Tensor:
+    """Give x itself another shape. It moves to new memory only if its strides demand that."""
+    return _become(x, reshape(x, (shape, *more) if more else shape))
+
+
+@composite
+def tile_(x: Tensor, reps: Any) -> Tensor:
+    """Replace x by its tiling, in new memory."""
+    return _become(x, tile(x, reps))

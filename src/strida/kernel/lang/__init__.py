@@ -1,0 +1,1 @@
+"""The kernel language: Python that builds a tree of typed statements."""

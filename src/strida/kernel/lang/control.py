@@ -1,0 +1,131 @@
+"""Functions, loops and conditions."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from strida.kernel.lang.tree import OUT_OF_SCOPE, Module, Procedure, Statement, builder, building
+from strida.kernel.lang.types import ADDRESS, VOID, Type
+from strida.kernel.lang.values import Expr, Index, as_value
+
+
+def define(
+    name: str, parameters: Sequence[Type], body: Callable[..., Expr | None], **traits: Any
+) -> Module:
+    """Build a function by calling `body` with its parameters. `traits` are the module's."""
+    module = Module(**traits)
+    _add_function(module, name, name, parameters, body)
+    return module
+
+
+def _add_function(
+    module: Module, key: Any, name: str, types: Sequence[Type], body: Callable[..., Expr | None]
+) -> Procedure:
+    parameters = tuple(Expr("parameter", type) for type in types)
+    function = module.functions[key] = Procedure(name, parameters)
+    with building(module, function):
+        result = body(*parameters)
+        function.result = VOID if result is None else result.type
+        finish(result)
+    return function
+
+
+def _function_for(body: Callable[..., Any], types: Sequence[Type], **fixed: Any) -> Procedure:
+    module = builder().module
+    key = (body, tuple(types), tuple(fixed.items()))
+    name = f"{body.__name__.strip('_')}_{len(module.functions)}"
+    bound = functools.partial(body, **fixed)
+    return module.functions.get(key) or _add_function(module, key, name, types, bound)
+
+
+def subroutine(body: Callable[..., Expr | None]) -> Callable[..., Expr]:
+    """Have a function built once and called, not repeated at each use.
+
+    Positional arguments are passed at run time. Keyword arguments are fixed while compiling.
+    """
+
+    @functools.wraps(body)
+    def call(*arguments: Index, **fixed: Any) -> Any:
+        values = tuple(map(as_value, arguments))
+        if builder().module.is_for_gpu:
+            return body(*values, **fixed)
+        function = _function_for(body, [value.type for value in values], **fixed)
+        return builder().add(Expr("call", function.result, values, function.name))
+
+    return call
+
+
+def address_of(body: Callable[..., Expr | None], parameters: Sequence[Type]) -> Expr:
+    return Expr("function", ADDRESS, (), _function_for(body, parameters).name)
+
+
+def call_at(address: Expr, result: Type, *arguments: Index) -> Expr:
+    """Call native code with the platform's C convention."""
+    return builder().add(Expr("call_at", result, (address, *map(as_value, arguments))))
+
+
+def call_library(name: str, *arguments: Expr) -> Expr:
+    """Call a function of the C maths library, such as "atan2", on floats of one type."""
+    return builder().add(Expr("call_library", arguments[0].type, arguments, name))
+
+
+def finish(result: "Index | None" = None) -> None:
+    """Return from the function."""
+    builder().add(Statement("return", operands=() if result is None else (as_value(result),)))
+
+
+@contextmanager
+def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Expr]:
+    """As `range`, with a positive step."""
+    bounds = first, end, stride = as_value(start), as_value(stop), as_value(step)
+    known = all(bound.known is not None for bound in bounds)
+    trips = len(range(first.known, end.known, stride.known)) if known else None
+    if trips == 1:
+        yield first
+        return
+    index = Expr("loop", first.type, bounds)
+    index.depth = len(builder().scopes)
+    with builder().body(repeats=True) as body:
+        yield index
+    if trips != 0:
+        index.bodies = (body,)
+        builder().add(index)
+    index.depth = OUT_OF_SCOPE
+
+
+@contextmanager
+def forever() -> Iterator[None]:
+    """Repeat until `leave` or `finish`."""
+    node = Statement("forever")
+    with builder().body(repeats=True) as body:
+        yield
+    node.bodies = (body,)
+    builder().add(node)
+
+
+def leave() -> None:
+    """Leave the innermost `forever`."""
+    builder().add(Statement("leave"))
+
+
+@contextmanager
+def when(condition: Expr | bool, likely: bool | None = None) -> Iterator[None]:
+    node = Statement("when", operands=(as_value(condition),), detail=likely)
+    with builder().body(repeats=False) as body:
+        yield
+    node.bodies = (body, [])
+    builder().add(node)
+
+
+@contextmanager
+def otherwise() -> Iterator[None]:
+    """What to do if the condition of the `when` just before is false."""
+    nodes = builder().scopes[-1].nodes
+    if not nodes or nodes[-1].op != "when":
+        raise TypeError("`otherwise` must come directly after `when`")
+    node = nodes.pop()
+    with builder().body(repeats=False) as body:
+        yield
+    node.bodies = (node.bodies[0], body)
+    builder().add(node)

@@ -1,0 +1,134 @@
+"""The tree that a generator builds and a printer reads.
+
+A pure node is made once, and is placed outside every loop that it does not depend on. So
+generators compute what they need where they need it, and the compiler's slow passes can stay off.
+It also means that a condition does not guard a pure node: a divisor must never be zero.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from strida.kernel.lang.types import INT64, VOID, Type
+
+OUT_OF_SCOPE = sys.maxsize
+
+
+class Statement:
+    __slots__ = ("bodies", "depth", "detail", "op", "operands", "type")
+
+    def __init__(
+        self, op: str, type: Type = VOID, operands: tuple["Statement", ...] = (), detail: Any = None
+    ) -> None:
+        self.op = op
+        self.type = type
+        self.operands = operands
+        self.detail = detail  # What is known while compiling, such as a constant's value.
+        self.bodies: tuple[list[Statement], ...] = ()
+        self.depth = 0  # How many bodies lie around it.
+
+
+@dataclass
+class Procedure:
+    name: str
+    parameters: tuple[Statement, ...]
+    result: Type = VOID
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass
+class Module:
+    """The first function is the entry point; the others are its subroutines."""
+
+    functions: dict[Any, Procedure] = field(default_factory=dict)
+    index_type: Type = INT64  # Of loops, and of Python integers that have no value beside them.
+    # There, subroutines are built in place, and the maths library is quick and takes vectors.
+    is_for_gpu: bool = False
+
+
+@dataclass
+class _Scope:
+    nodes: list[Statement]
+    repeats: bool
+    known: dict[Any, Any] = field(default_factory=dict)
+
+
+N = TypeVar("N", bound=Statement)
+
+
+class ProcedureBuilder:
+    """Adds nodes to one function."""
+
+    def __init__(self, module: Module, function: Procedure) -> None:
+        self.module = module
+        self.function = function
+        self.scopes = [_Scope(function.body, repeats=False)]
+
+    def add(self, node: N) -> N:
+        """Add a node that reads or changes state, at the current position."""
+        _deepest(node.operands)
+        node.depth = len(self.scopes) - 1
+        self.scopes[-1].nodes.append(node)
+        return node
+
+    def add_first(self, node: N) -> N:
+        """Add a node that the whole function can use."""
+        self.scopes[0].nodes.append(node)
+        return node
+
+    def add_pure(self, node: N) -> N:
+        depth = _deepest(node.operands)
+        key = (node.op, node.type, node.detail, *map(_identity, node.operands))
+        while key not in self.scopes[depth].known:
+            if depth + 1 == len(self.scopes) or self.scopes[depth + 1].repeats:
+                node.depth = depth
+                self.scopes[depth].nodes.append(node)
+                self.scopes[depth].known[key] = node
+            else:
+                depth += 1
+        existing: N = self.scopes[depth].known[key]
+        return existing
+
+    @contextmanager
+    def body(self, repeats: bool) -> Iterator[list[Statement]]:
+        """Collect nodes in a new body. Its owner is added afterwards, behind what was hoisted."""
+        self.scopes.append(_Scope([], repeats))
+        yield self.scopes[-1].nodes
+        for node in self.scopes.pop().nodes:
+            node.depth = OUT_OF_SCOPE
+
+
+def _deepest(operands: tuple[Statement, ...]) -> int:
+    depth = max((operand.depth for operand in operands), default=0)
+    if depth == OUT_OF_SCOPE:
+        raise TypeError("a value is used after its loop or condition; keep it in a `Variable`")
+    return depth
+
+
+def _identity(node: Statement) -> Any:
+    # repr tells 0.0 from -0.0, and finds a NaN equal to itself.
+    return (node.type, repr(node.detail)) if node.op == "constant" else id(node)
+
+
+_BUILDER: ContextVar[ProcedureBuilder] = ContextVar("builder")
+
+
+def builder() -> ProcedureBuilder:
+    return _BUILDER.get()
+
+
+def index_type() -> Type:
+    current = _BUILDER.get(None)
+    return INT64 if current is None else current.module.index_type
+
+
+@contextmanager
+def building(module: Module, function: Procedure) -> Iterator[None]:
+    token = _BUILDER.set(ProcedureBuilder(module, function))
+    try:
+        yield
+    finally:
+        _BUILDER.reset(token)

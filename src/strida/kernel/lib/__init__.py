@@ -1,0 +1,1 @@
+"""Building blocks that are written in the kernel language, for any device."""

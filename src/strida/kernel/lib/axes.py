@@ -1,0 +1,169 @@
+"""Brings arrays of any rank and strides into a few nested loops."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from strida.core import shapes
+from strida.core.rounding import ceil_div
+from strida.core.spec import Shape, Strided
+from strida.kernel.lang.calling import Arguments
+from strida.kernel.lang.control import loop
+from strida.kernel.lang.values import Expr, Index, as_value, divide_up, maximum, minimum
+from strida.ops.indexing import Key, place_of_indices
+
+# Most loops have at most this many axes, and take absent ones at run time, so that the batch and
+# the rank make no new kernel.
+USUAL_AXES = 2
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # For each array.
+    is_reduced: bool = False
+
+
+def axes_of(
+    shape: Shape, arrays: Sequence[Strided], order: Sequence[int], folded: Sequence[int] = ()
+) -> list[Axis]:
+    """Outermost first. Axes of extent 1 are left out, and neighbours merge where they can."""
+    columns = list(zip(*[array.strides_in(len(shape)) for array in arrays], strict=True))
+    axes: list[Axis] = []
+    for number in order:
+        size = shape[number]
+        if size == 1:
+            continue
+        strides, is_reduced = columns[number], number in folded
+        spans = tuple([stride * size for stride in strides])
+        if axes and axes[-1].is_reduced == is_reduced and axes[-1].strides == spans:
+            size *= axes.pop().size
+        axes.append(Axis(size, strides, is_reduced))
+    return axes
+
+
+def loop_order(shape: Shape, arrays: Sequence[Strided]) -> Sequence[int]:
+    """The memory order of the last array that fills the shape: an output, if any does."""
+    for array in reversed(arrays):
+        if array.shape == shape and not array.is_broadcast:
+            return array.memory_order()
+    return range(len(shape))
+
+
+def product_axes(shape: tuple[int, ...], arrays: list[Strided]) -> tuple[list[Axis], Axis, Axis]:
+    """The stack, rows and columns. Matrices that meet one right operand merge their rows."""
+    a, b, *others = arrays
+    a = Strided((*a.shape[:-1], 1), a.dtype, a.strides)
+    b = Strided((*b.shape[:-2], 1, b.shape[-1]), b.dtype, b.strides)
+    batch = axes_of(shape, [a, b, *others], range(len(shape) - 1))
+    down = batch.pop() if batch and not batch[-1].strides[1] else Axis(1, (0,) * len(arrays))
+    return (
+        batch,
+        down,
+        Axis(shape[-1], tuple(x.strides_in(len(shape))[-1] for x in [a, b, *others])),
+    )
+
+
+def in_list_shape(
+    table: Strided, indices: Sequence[Strided], key: Key
+) -> tuple[Strided, list[Strided]]:
+    """The table, standing still along the axes of the indices, and the indices, along the rest."""
+    whole = [axis for axis in range(len(table.shape)) if axis >= len(key) or not key[axis]]
+    common, place = shapes.broadcast(*(index.shape for index in indices)), place_of_indices(key)
+
+    def inserted(values: Shape, middle: Shape) -> Shape:
+        own = [values[axis] for axis in whole]
+        return (*own[:place], *middle, *own[place:])
+
+    strides = inserted(table.strides, (0,) * len(common))
+    after = len(whole) - place
+    laid = [Strided(i.shape + (1,) * after, i.dtype, i.strides + (0,) * after) for i in indices]
+    return Strided(inserted(table.shape, common), table.dtype, strides), laid
+
+
+def volume(axes: Sequence[Axis]) -> int:
+    return math.prod([axis.size for axis in axes])
+
+
+def describe(
+    sizes: dict[str, int], name: str, axes: Sequence[Axis], arrays: int, fewest: int = USUAL_AXES
+) -> int:
+    """Add what `each_position` reads under this name, and return its number of axes."""
+    padded = [Axis(1, (0,) * arrays)] * (fewest - len(axes)) + list(axes)
+    for number, axis in enumerate(padded):
+        sizes[f"{name} {number}"] = axis.size
+        sizes.update(zip(stride_names(f"{name} {number}", arrays), axis.strides, strict=True))
+    return len(padded)
+
+
+_STRIDE_NAMES: dict[tuple[str, int], list[str]] = {}
+
+
+def stride_names(axis: str, arrays: int) -> list[str]:
+    if (axis, arrays) not in _STRIDE_NAMES:
+        _STRIDE_NAMES[axis, arrays] = [f"{axis} stride {array}" for array in range(arrays)]
+    return _STRIDE_NAMES[axis, arrays]
+
+
+class Position(NamedTuple):
+    """A place in the outer loops."""
+
+    arguments: Arguments
+    coordinates: tuple[tuple[str, Expr], ...] = ()
+
+    def offset(self, array: int) -> Expr:
+        """Outer axes first, so that each loop adds only its own term."""
+        total = as_value(0)
+        for axis, coordinate in self.coordinates:
+            total += coordinate * self.arguments.size(f"{axis} stride {array}")
+        return total
+
+    def moved(self, axis: str, coordinate: Expr) -> "Position":
+        return Position(self.arguments, (*self.coordinates, (axis, coordinate)))
+
+    def unravelled(self, name: str, rank: int, index: Expr) -> "Position":
+        """At a row-major index into some axes."""
+        position = self
+        for number in reversed(range(1, rank)):
+            index, coordinate = self.arguments.divided(index, f"{name} {number}")
+            position = position.moved(f"{name} {number}", coordinate)
+        return position.moved(f"{name} 0", index)
+
+
+@contextmanager
+def each_position(
+    start: Position, name: str, rank: int, first: Index, stop: Index
+) -> Iterator[tuple[Position, Expr]]:
+    """Loop over a range of row-major indices into some axes, dividing only once for each run."""
+    last = f"{name} {rank - 1}"
+    length = start.arguments.size(last)
+    with loop(first // length, divide_up(stop, length)) as run:
+        position, before = start.unravelled(name, rank - 1, run), run * length
+        with loop(maximum(first - before, 0), minimum(stop - before, length)) as along:
+            yield position.moved(last, along), before + along
+
+
+class Cut(NamedTuple):
+    """An extent, and the length of the pieces that chunks take of it."""
+
+    extent: int
+    piece: int
+
+    @classmethod
+    def evenly(cls, extent: int, longest: int, multiple: int = 1) -> "Cut":
+        pieces = ceil_div(extent, max(longest, 1))
+        return cls(extent, ceil_div(extent, pieces * multiple) * multiple)
+
+    @property
+    def pieces(self) -> int:
+        return ceil_div(self.extent, self.piece)
+
+    def sizes(self, name: str) -> dict[str, int]:
+        return {name: self.extent, f"{name} piece": self.piece, f"{name} pieces": self.pieces}
+
+
+def take_piece(arguments: Arguments, name: str, chunk: Expr) -> tuple[Expr, Expr, Expr]:
+    """The start and stop of a chunk's piece of a `Cut`, and the chunk's number along other cuts."""
+    piece, pieces = arguments.size(f"{name} piece"), arguments.size(f"{name} pieces")
+    start = chunk % pieces * piece
+    return start, minimum(start + piece, arguments.size(name)), chunk // pieces

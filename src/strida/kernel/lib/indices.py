@@ -1,0 +1,27 @@
+"""Looking a table up by arrays of indices, for any device."""
+
+from strida.core.spec import Strided
+from strida.kernel.lang.types import INT64, UINT64, Type
+from strida.kernel.lang.values import Expr, where
+from strida.ops.indexing import Key
+
+
+def table_sizes(table: Strided, key: Key) -> dict[str, int]:
+    """The extent and the stride of each axis that is indexed."""
+    sizes: dict[str, int] = {}
+    for n, axis in enumerate(axis for axis, is_indexed in enumerate(key) if is_indexed):
+        sizes |= {f"table extent {n}": table.shape[axis], f"table stride {n}": table.strides[axis]}
+    return sizes
+
+
+def moved_type(table: Strided, adds: bool) -> Type:
+    """A gather only moves its values, so their width is all that matters."""
+    return Type.of(table.dtype) if adds else Type("uint", table.dtype.itemsize * 8)
+
+
+def wrapped(index: Expr, extent: Expr) -> tuple[Expr, Expr]:
+    """The index, counted from the end if it is negative, and whether it is out of range."""
+    wide, extent = index.to(INT64), extent.to(INT64)
+    if index.type.kind == "int":
+        wide = where(wide < 0, wide + extent, wide)
+    return wide, wide.to(UINT64) >= extent.to(UINT64)

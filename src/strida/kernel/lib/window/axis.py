@@ -1,0 +1,159 @@
+"""Window geometry along one axis, as arithmetic in a kernel."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from strida.core.window import Windows
+from strida.kernel.lang.control import loop, when
+from strida.kernel.lang.types import INT32
+from strida.kernel.lang.values import (
+    TRUE,
+    Expr,
+    Index,
+    as_value,
+    clamp,
+    constant,
+    divide_up,
+    maximum,
+    minimum,
+)
+
+# Larger strides tend to come from the image's size, as in pooling to 7x7, so they are passed at
+# run time and do not each get a kernel.
+LARGEST_FIXED_STRIDE = 4
+# But windows that overlap much must share their work, which takes a stride known while compiling.
+MUCH_OVERLAP = 4
+LARGEST_FIXED_STRIDE_WITH_OVERLAP = 16
+# Further than any lane's window lies from its block's first, and small enough for 32-bit lanes.
+FAR = 2**30
+LONGEST_LISTED_WINDOW = 16
+
+
+class AxisConfig(NamedTuple):
+    """What a kernel knows of an axis while it is compiled. None stands for a run-time value."""
+
+    kind: str  # absent, sliding, adaptive, or whole: one window over every cell.
+    window: int | None = None
+    stride: int | None = None
+    dilation: int = 1
+    clipped: bool = False  # Some taps are not real.
+    overhangs: bool = False  # Some lie beyond the padding too.
+
+    @classmethod
+    @functools.lru_cache(256)
+    def of(cls, windows: Windows) -> "AxisConfig":
+        if windows.adaptive:
+            return cls("adaptive")
+        if windows.window == windows.size and windows.outputs == 1 and not windows.clipped:
+            return cls("absent", 1, 1) if windows.size == 1 else cls("whole")
+        overhangs = windows.taps(windows.outputs - 1).stop > windows.size + windows.after
+        config = cls("sliding", None, None, windows.dilation, windows.clipped, overhangs)
+        overlaps = windows.window >= MUCH_OVERLAP * windows.stride
+        if windows.stride > (
+            LARGEST_FIXED_STRIDE_WITH_OVERLAP if overlaps else LARGEST_FIXED_STRIDE
+        ):
+            return config
+        return config._replace(window=windows.window, stride=windows.stride)
+
+
+class Tap(NamedTuple):
+    """A tap in the padding gets one of the window's real cells, which saves a branch."""
+
+    cell: Expr
+    is_real: Expr = TRUE
+
+
+class Taps(NamedTuple):
+    """The real taps of one window: `length` cells, `step` apart, from cell `first`."""
+
+    first: Expr
+    length: Expr
+    step: int = 1
+    # Every tap, real or not, for a window that is short enough to unroll.
+    listed: Sequence[Tap] = ()
+
+    @classmethod
+    def single(cls, cell: Expr) -> "Taps":
+        return cls(cell, constant(1), 1, [Tap(cell)])
+
+
+def nearest(cell: Expr, low: Index, high: Index) -> Tap:
+    real = clamp(cell, low, high)
+    return Tap(real, real == cell)
+
+
+class WindowAxis:
+    def __init__(self, config: AxisConfig, size_of: Callable[[str], Expr]) -> None:
+        def field(name: str, fixed: int | None) -> Expr:
+            return size_of(name) if fixed is None else constant(fixed)
+
+        self.config = config
+        self.size = field("size", 1 if config.kind == "absent" else None)
+        self.outputs = field("outputs", 1 if config.kind in ("absent", "whole") else None)
+        self.window = self.size if config.kind == "whole" else field("window", config.window)
+        self.stride = self.size if config.kind == "whole" else field("stride", config.stride)
+        self.before = field("before", None if config.clipped else 0)
+        self.after = field("after", None if config.overhangs else 0)
+        self.extent = (self.window - 1) * config.dilation + 1
+
+    def start(self, output: Index) -> Expr:
+        """The cell under a sliding window's first tap, which is negative in the padding."""
+        return output * self.stride - self.before
+
+    def taps(self, output: Index) -> Taps:
+        config = self.config
+        if config.kind == "adaptive":
+            first = output * self.size // self.outputs
+            return Taps(first, divide_up((output + 1) * self.size, self.outputs) - first)
+        start = self.start(output)
+        window = config.window if config.window and config.window <= LONGEST_LISTED_WINDOW else 0
+        cells = [start + tap * config.dilation for tap in range(window)]
+        if not config.clipped:
+            return Taps(start, self.window, config.dilation, [Tap(cell) for cell in cells])
+        skipped = self._taps_within(-start)
+        count = minimum(self._taps_within(self.size - start), self.window) - skipped
+        first = start + skipped * config.dilation
+        last = first + (count - 1) * config.dilation
+        # Without dilation, the real cell nearest to a tap is at the axis's own end.
+        low, high = (0, self.size - 1) if config.dilation == 1 else (first, last)
+        return Taps(first, count, config.dilation, [nearest(cell, low, high) for cell in cells])
+
+    def count(self, output: Index, padding_too: bool, further: Sequence[int] = (0,)) -> Expr:
+        """The number of taps in each of the windows that lie `further` on from `output`."""
+        if self.config.kind == "adaptive":
+            return self.taps(output).length
+        if not (self.config.overhangs if padding_too else self.config.clipped):
+            return self.window
+
+        def taps_before(cell: Index) -> Expr:
+            distance = cell - self.start(output)
+            if any(further):
+                lane_starts = constant(further, INT32) * self.stride.to(INT32)
+                distance = clamp(distance, 0, FAR).to(INT32) - lane_starts
+            return minimum(self._taps_within(distance), self.window.to(distance.type))
+
+        if padding_too:
+            return maximum(taps_before(self.size + self.after), 1)
+        return maximum(taps_before(self.size) - taps_before(0), 1)
+
+    def _taps_within(self, distance: Expr) -> Expr:
+        return divide_up(maximum(distance, 0), self.config.dilation)
+
+    def windows_over(self, first_cell: Index, stop_cell: Index) -> tuple[Expr, Expr]:
+        """The range of the windows whose extent includes any of these cells."""
+        if self.config.kind in ("absent", "whole"):
+            return constant(0), constant(1)
+        if self.config.kind == "adaptive":
+            stop = divide_up(stop_cell * self.outputs, self.size)
+            return first_cell * self.outputs // self.size, stop
+        first = divide_up(maximum(first_cell + self.before - self.extent + 1, 0), self.stride)
+        return first, minimum(divide_up(stop_cell + self.before, self.stride), self.outputs)
+
+    @contextmanager
+    def each_window_with(self, cell: Index) -> Iterator[Expr]:
+        """Loop over the windows that have a tap on this cell."""
+        with loop(*self.windows_over(cell, cell + 1)) as output:
+            with when((as_value(cell) - self.start(output)) % self.config.dilation == 0):
+                yield output

@@ -1,0 +1,191 @@
+"""How each window's gradient is shared among its cells.
+
+A backward kernel folds each window into a small *note*. Each cell then adds up its shares from
+the notes of the windows over it, so it has one writer and a fixed order of summation.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from strida.kernel.lang.calling import Arguments
+from strida.kernel.lang.types import INT32, Type
+from strida.kernel.lang.values import TRUE, Expr, maximum, where
+from strida.kernel.lib.window.extremes import holds
+from strida.kernel.lib.window.parameters import Scalar, operand, raised, read
+from strida.kernel.lib.window.reducer import Reducer, State, is_present
+
+
+class Cells(NamedTuple):
+    """A vector of input cells. Where a gradient does not read their values, they are zero."""
+
+    values: Expr
+    indices: Callable[[Type], Expr]  # Their row-major positions in their plane, in a given type.
+
+
+class Share(NamedTuple):
+    amount: Expr
+    is_due: Expr = TRUE
+
+
+@dataclass(frozen=True)
+class Gradient(ABC):
+    reducer: Reducer
+    total: Type  # In which shares are added.
+    nodata: Scalar | None
+
+    def bound(self, arguments: Arguments) -> Self:
+        """With its parameters read, for use in one kernel."""
+        reducer = self.reducer.bound(arguments)
+        return replace(self, reducer=reducer, nodata=read(self.nodata, arguments))
+
+    @property
+    def fields(self) -> tuple[Type, ...]:
+        """The types of a note's parts."""
+        return self.reducer.fields[0], self.total
+
+    @property
+    def reads_values(self) -> bool:
+        """Whether `share` or `settle` looks at the cells' values."""
+        return True
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether each cell's share is simply the note."""
+        return False
+
+    def note(self, results: State, dy: Expr) -> State:
+        """From the reducer's results and the window's gradient, which has type `total`."""
+        return results[0], dy
+
+    @abstractmethod
+    def share(self, note: State, cells: Cells) -> Share: ...
+
+    def settle(self, total: Expr, values: Expr) -> Expr:
+        """A cell's gradient, from the sum of its shares."""
+        if self.nodata is None:
+            return total
+        return where(is_present(values, self.nodata), total, 0)
+
+
+@dataclass(frozen=True)
+class ToFirst(Gradient):
+    @property
+    def fields(self) -> tuple[Type, ...]:
+        return self.reducer.fields[1], self.total
+
+    @property
+    def reads_values(self) -> bool:
+        return False
+
+    def note(self, results: State, dy: Expr) -> State:
+        return results[1], dy
+
+    def share(self, note: State, cells: Cells) -> Share:
+        return Share(note[1], note[0] == cells.indices(self.fields[0]))
+
+    def settle(self, total: Expr, values: Expr) -> Expr:
+        return total  # A missing cell is never the first extreme.
+
+
+@dataclass(frozen=True)
+class ToTagged(Gradient):
+    """The forward pass left each winner's tag, so there is nothing to fold."""
+
+    @property
+    def fields(self) -> tuple[Type, ...]:
+        return INT32, self.total
+
+    @property
+    def reads_values(self) -> bool:
+        return False
+
+    def note(self, results: State, dy: Expr) -> State:
+        return results[0].to(INT32), dy
+
+    def share(self, note: State, cells: Cells) -> Share:
+        return Share(note[1], note[0] == cells.indices(INT32) & 0xFF)
+
+
+@dataclass(frozen=True)
+class ToAllTies(Gradient):
+    def share(self, note: State, cells: Cells) -> Share:
+        return Share(note[1], holds(cells.values.to(note[0].type), note[0]))
+
+
+@dataclass(frozen=True)
+class SplitAmongTies(ToAllTies):
+    def note(self, results: State, dy: Expr) -> State:
+        return results[0], dy / maximum(results[1], 1).to(self.total)
+
+
+@dataclass(frozen=True)
+class Evenly(Gradient):
+    """For sums and means."""
+
+    @property
+    def fields(self) -> tuple[Type, ...]:
+        return (self.total,)
+
+    @property
+    def reads_values(self) -> bool:
+        return self.nodata is not None
+
+    @property
+    def is_linear(self) -> bool:
+        return True
+
+    def note(self, results: State, dy: Expr) -> State:
+        return (dy / results[0].to(self.total) if results else dy,)
+
+    def share(self, note: State, cells: Cells) -> Share:
+        return Share(note[0])
+
+
+@dataclass(frozen=True)
+class OfNorm(Gradient):
+    """A cell's share is dy * (|x| / norm) ** (p - 1), with the sign of x."""
+
+    p: Scalar
+
+    def bound(self, arguments: Arguments) -> Self:
+        return replace(super().bound(arguments), p=read(self.p, arguments))
+
+    def share(self, note: State, cells: Cells) -> Share:
+        norm, dy = note
+        return Share(dy * raised(abs(cells.values.to(norm.type)) / norm, operand(self.p) - 1))
+
+    def settle(self, total: Expr, values: Expr) -> Expr:
+        x = values.to(values.type.computed)
+        return super().settle(where(x == 0, 0, where(x < 0, -total, total)), values)
+
+
+@dataclass(frozen=True)
+class OfSmallNorm(OfNorm):
+    """Divides once for each window, where dy / norm ** (p - 1) cannot overflow."""
+
+    @property
+    def fields(self) -> tuple[Type, ...]:
+        return (self.total,)
+
+    @property
+    def is_linear(self) -> bool:
+        return bool(self.p == 1)
+
+    def note(self, results: State, dy: Expr) -> State:
+        return (dy / raised(results[0], operand(self.p) - 1) if results else dy,)
+
+    def share(self, note: State, cells: Cells) -> Share:
+        return Share(note[0] * raised(abs(cells.values.to(self.total)), operand(self.p) - 1))
+
+
+@dataclass(frozen=True)
+class OfLargestMagnitude(OfNorm):
+    """The limit for infinite p: the largest magnitudes split the gradient."""
+
+    def note(self, results: State, dy: Expr) -> State:
+        return results[0], dy / maximum(results[1], 1).to(self.total)
+
+    def share(self, note: State, cells: Cells) -> Share:
+        return Share(note[1], holds(abs(cells.values.to(note[0].type)), note[0]))

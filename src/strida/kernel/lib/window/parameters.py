@@ -1,0 +1,98 @@
+"""`nodata` and `p` as run-time arguments, so that one kernel serves all their values.
+
+A planner puts a `Parameter` in the form and the number's bits among the launch's sizes. The
+generator then calls `read`. Only the few values that give quicker code are built into a kernel.
+"""
+
+import math
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from strida.core.dtypes import DType, Number
+from strida.kernel.lang.calling import Arguments
+from strida.kernel.lang.control import subroutine
+from strida.kernel.lang.types import FLOAT64, UINT32, UINT64, Type
+from strida.kernel.lang.values import Expr
+from strida.kernel.lib.maths import LONGEST_PRODUCT, exp2, log2, power
+from strida.ops.pooling.attributes import Pooling
+
+T = TypeVar("T")
+
+# For these, one of the powers p, p - 1 and 1 / p is a few products or a square root.
+FIXED_POWERS = frozenset(
+    [1.5, math.inf, *range(1, LONGEST_PRODUCT + 2), *(1 / n for n in range(2, LONGEST_PRODUCT + 1))]
+)
+
+
+class Parameter(NamedTuple):
+    """A number that is given at run time, in 32-bit words, since a GPU's sizes may be no wider."""
+
+    name: str
+    type: Type
+
+    def sizes(self, number: Number) -> dict[str, int]:
+        held = np.array(number, f"{self.type.kind}{self.type.bits}")
+        low, high = np.frombuffer(held.tobytes().ljust(8, b"\0"), "<i4").tolist()
+        return {f"{self.name}.low": low, f"{self.name}.high": high}
+
+    def read(self, arguments: Arguments) -> Expr:
+        bits = arguments.size(f"{self.name}.low").to(UINT32)
+        if self.type.bits == 64:
+            bits = arguments.size(f"{self.name}.high").to(UINT64) << 32 | bits.to(UINT64)
+        return bits.bits_as(self.type) if self.type.is_float else bits.to(self.type)
+
+
+# In a form it is a number or a `Parameter`, and after `read` a number or a `Expr`.
+Scalar: TypeAlias = Number | Parameter | Expr
+
+
+def nodata_of(pooling: Pooling, dtype: DType) -> Number | Parameter | None:
+    """NaN has a comparison of its own, and a zero often needs no masking."""
+    nodata = pooling.nodata_in(dtype)
+    if nodata is None:
+        return None
+    if nodata != nodata:
+        return math.nan  # Forms with a NaN are equal only if it is the same object.
+    is_zero = nodata == 0 and math.copysign(1, nodata) > 0
+    return nodata if is_zero else Parameter("nodata", Type.of(dtype).computed)
+
+
+def power_of(pooling: Pooling) -> float | Parameter:
+    return pooling.p if pooling.p in FIXED_POWERS else Parameter("p", FLOAT64)
+
+
+def parameter_sizes(pooling: Pooling, dtype: DType) -> dict[str, int]:
+    """What a launch needs for the parameters of pooling an array of this type."""
+    sizes: dict[str, int] = {}
+    for scalar, number in (
+        (nodata_of(pooling, dtype), pooling.nodata_in(dtype)),
+        (power_of(pooling), pooling.p),
+    ):
+        if isinstance(scalar, Parameter) and number is not None:
+            sizes |= scalar.sizes(number)
+    return sizes
+
+
+def read(scalar: Parameter | T, arguments: Arguments) -> Expr | T:
+    return scalar.read(arguments) if isinstance(scalar, Parameter) else scalar
+
+
+def operand(scalar: Scalar) -> Number | Expr:
+    assert not isinstance(scalar, Parameter), "the generator must read it first"
+    return scalar
+
+
+def like(scalar: Scalar, value: Expr) -> Number | Expr:
+    """As an operand beside `value`."""
+    return scalar.to(value.type) if isinstance(scalar, Expr) else operand(scalar)
+
+
+def raised(x: Expr, p: Number | Expr) -> Expr:
+    """x**p for x that is not negative."""
+    return _raised_at_run_time(x, p) if isinstance(p, Expr) else power(x, p)
+
+
+@subroutine
+def _raised_at_run_time(x: Expr, p: Expr) -> Expr:
+    return exp2(log2(x) * p)

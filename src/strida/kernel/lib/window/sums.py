@@ -1,0 +1,184 @@
+"""Reducers that add: sums, means and norms."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from strida.kernel.lang.calling import Arguments
+from strida.kernel.lang.control import otherwise, when
+from strida.kernel.lang.memory import Variable
+from strida.kernel.lang.types import FLOAT32, FLOAT64, INT32, INT64, UINT64, Type
+from strida.kernel.lang.values import Expr, constant, maximum, where
+from strida.kernel.lib.window.parameters import Scalar, operand, raised, read
+from strida.kernel.lib.window.reducer import Counts, Reducer, State
+
+# A quotient that is not a tie lies at least 1 / (2 * divisor) from one. A float resolves that if
+# the sum is below these limits, with a bit to spare for multiplying by a rounded reciprocal.
+EXACT_IN_FLOAT32 = 2**21
+EXACT_IN_FLOAT64 = 2**50
+
+
+@dataclass(frozen=True)
+class Sum(Reducer):
+    total: Type
+    result: Type
+
+    @property
+    def identity(self) -> State:
+        # Adding -0.0 changes nothing, whereas adding 0.0 turns -0.0 into 0.0.
+        return (constant(-0.0 if self.total.is_float else 0, self.total),)
+
+    def lift(self, cells: Expr, index: Expr) -> State:
+        return (cells.to(self.total),)
+
+    def combine(self, a: State, b: State, in_order: bool = False) -> State:
+        return tuple(x + y for x, y in zip(a, b, strict=True))
+
+    def finish(self, state: State, counts: Counts) -> State:
+        return (state[0].to(self.result),)
+
+
+@dataclass(frozen=True)
+class Mean(Sum):
+    counts_padding: bool
+
+    def divisor(self, counts: Counts) -> Expr:
+        return counts.padded() if self.counts_padding else counts.real()
+
+    def finish(self, state: State, counts: Counts) -> State:
+        return (state[0] / self.divisor(counts).to(self.total),)
+
+
+@dataclass(frozen=True)
+class IntegerMean(Mean):
+    """Rounds half to even, from a sum that `exact` holds with room to divide."""
+
+    exact: Type
+    volume: int | None  # The taps of a whole window, if that is known while compiling.
+
+    def finish(self, state: State, counts: Counts) -> State:
+        (total,), divisor = state, self.divisor(counts)
+        if self.volume is None or divisor.lanes > 1:
+            return (self._divide(total, divisor),)
+        mean = Variable(self.result.vector(total.lanes))
+        with when(divisor == self.volume):
+            mean.set(self._divide_by_constant(total, self.volume))
+        with otherwise():
+            mean.set(self._divide(total, divisor))
+        return (mean.get(),)
+
+    def _divide(self, total: Expr, divisor: Expr) -> Expr:
+        return self._rounded(self._as_float(total) / self._as_float(divisor))
+
+    def _divide_by_constant(self, total: Expr, divisor: int) -> Expr:
+        """Vector division is slow, but these come down to multiplications and shifts."""
+        fits = self.result.highest * divisor + divisor // 2 <= self.total.highest
+        is_cheap = self.total.bits == 16 or divisor.bit_count() == 1
+        if self.total.kind == "uint" and fits and is_cheap:
+            bias = divisor // 2 if divisor % 2 else divisor // 2 - 1 + (total // divisor & 1)
+            return ((total + bias) // divisor).to(self.result)
+        if divisor % 2:  # No ties, so the reciprocal's own rounding does no harm.
+            return self._rounded(self._as_float(total) * (1 / divisor))
+        return self._divide(total, constant(divisor))
+
+    def _as_float(self, value: Expr) -> Expr:
+        """By way of a signed type, which every processor converts directly."""
+        return value.to(INT32 if self.exact == FLOAT32 else INT64).to(self.exact)
+
+    def _rounded(self, mean: Expr) -> Expr:
+        """Adding 1.5 * 2**mantissa leaves the nearest integer, ties to even, in the low bits."""
+        mantissa, bits = (23, INT32) if self.exact == FLOAT32 else (52, INT64)
+        rounded = (mean + 1.5 * 2.0**mantissa).bits_as(bits)
+        if self.result.bits > mantissa:
+            rounded = rounded << (bits.bits - mantissa + 1) >> (bits.bits - mantissa + 1)
+        return rounded.to(self.result)
+
+
+@dataclass(frozen=True)
+class WideIntegerMean(Mean):
+    """For sums past 64 bits: adds the cells' high and low 32 bits apart, for under 2**31 taps."""
+
+    @property
+    def identity(self) -> State:
+        return constant(0, INT64), constant(0, UINT64)
+
+    def lift(self, cells: Expr, index: Expr) -> State:
+        wide = cells.to(self.total)
+        return (wide >> 32).to(INT64), wide.to(UINT64) & 0xFFFFFFFF
+
+    def finish(self, state: State, counts: Counts) -> State:
+        divisor = self.divisor(counts).to(UINT64)
+        # Long division in two steps. The bias makes a signed sum positive, and is even.
+        bias = 2**31 if self.total.kind == "int" else 0
+        high = state[0].to(UINT64) + divisor * bias
+        low = (high % divisor << 32) + state[1]
+        quotient = (high // divisor - bias << 32) + low // divisor
+        rounds_up = low % divisor * 2 + (quotient & 1) > divisor
+        return (where(rounds_up, quotient + 1, quotient).to(self.result),)
+
+
+@dataclass(frozen=True)
+class Divisor(Reducer):
+    """Reads no cells, and gives what a mean would divide by. None stands for a plain sum."""
+
+    counts_padding: bool | None
+
+    @property
+    def identity(self) -> State:
+        return ()
+
+    def lift(self, cells: Expr, index: Expr) -> State:
+        return ()
+
+    def combine(self, a: State, b: State, in_order: bool = False) -> State:
+        return ()
+
+    def finish(self, state: State, counts: Counts) -> State:
+        if self.counts_padding is None:
+            return ()
+        return (counts.padded() if self.counts_padding else counts.real(),)
+
+
+@dataclass(frozen=True)
+class Norm(Reducer):
+    """For cells whose powers cannot leave the range of float64."""
+
+    p: Scalar
+
+    def bound(self, arguments: Arguments) -> Self:
+        return replace(self, p=read(self.p, arguments))
+
+    @property
+    def identity(self) -> State:
+        return (constant(0, FLOAT64),)
+
+    def lift(self, cells: Expr, index: Expr) -> State:
+        return (raised(abs(cells.to(FLOAT64)), operand(self.p)),)
+
+    def combine(self, a: State, b: State, in_order: bool = False) -> State:
+        return (a[0] + b[0],)
+
+    def finish(self, state: State, counts: Counts) -> State:
+        return (raised(state[0], 1 / operand(self.p)),)
+
+
+@dataclass(frozen=True)
+class ScaledNorm(Norm):
+    """Keeps the largest magnitude, and the sum of the powers of each magnitude over that one."""
+
+    @property
+    def identity(self) -> State:
+        return constant(0, FLOAT64), constant(0, FLOAT64)
+
+    def lift(self, cells: Expr, index: Expr) -> State:
+        return abs(cells.to(FLOAT64)), constant(1, FLOAT64.vector(cells.lanes))
+
+    def combine(self, a: State, b: State, in_order: bool = False) -> State:
+        a_leads, scale = a[0] >= b[0], maximum(a[0], b[0])
+        # Equal scales may both be zero or infinite.
+        ratio = where(a[0] == b[0], 1, where(a_leads, b[0], a[0]) / scale)
+        rescaled = where(a_leads, b[1], a[1]) * raised(ratio, operand(self.p))
+        return scale, where(a_leads, a[1], b[1]) + rescaled
+
+    def finish(self, state: State, counts: Counts) -> State:
+        scale, total = state
+        return (where(scale == 0, 0, scale * raised(total, 1 / operand(self.p))),)

@@ -1,0 +1,171 @@
+"""The pooling operators and their gradients.
+
+A gradient operator takes (x, dy). It may also be given y, which a back end is free to use or to
+work out again, and it may take dy alone where `Pooling.gradient_reads_x` is false.
+With `Pooling.tags` it takes the tags in place of x. That of the median must be given y.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from strida.core import dtypes
+from strida.core.errors import ArgumentError, ShapeError
+from strida.core.rounding import ceil_div
+from strida.core.spec import Spec
+from strida.core.window import Geometry
+from strida.ops.pooling import reference as pooling_reference
+from strida.ops.pooling import second_derivatives
+from strida.ops.pooling.attributes import TIE_RULES, Pooling, position_of_dy
+from strida.ops.registry import Emit, Operator, add
+
+TAG = np.dtype("uint8")
+MOST_TAGGED_OVERLAP = 15
+MOST_TAPS = 2**53
+MOST_SORTED_TAPS = 2**24
+# Exact means of wide integers divide in 64-bit steps, with 32 bits to spare for the divisor.
+MOST_TAPS_OF_WIDE_INTEGERS = 2**31 - 1
+
+
+def _checked_geometry(x: Spec, pooling: Pooling) -> Geometry:
+    takes_bool = pooling.selects or pooling.reducer == "mode"
+    dtypes.require(x.dtype, dtypes.ORDERED if takes_bool else dtypes.NUMBERS, "x")
+    pooling.nodata_in(x.dtype)
+    geometry = pooling.geometry(x.shape)
+    wide_mean = pooling.reducer == "avg" and x.dtype.kind in "iu" and x.dtype.itemsize > 1
+    limit = (
+        MOST_TAPS_OF_WIDE_INTEGERS
+        if wide_mean
+        else MOST_SORTED_TAPS
+        if pooling.sorts
+        else MOST_TAPS
+    )
+    if geometry.volume > limit:
+        raise ShapeError(
+            f"a window has {geometry.volume} cells, but the limit for {x.dtype} is {limit}"
+        )
+    return geometry
+
+
+def _check_attributes(name: str, pooling: Pooling) -> None:
+    """The public functions cannot get these wrong, but a damaged program file can."""
+    is_named = name.removeprefix("adaptive_") == f"{pooling.reducer}_pool"
+    has_indices = pooling.return_indices or pooling.tags
+    if (
+        not is_named
+        or (has_indices and not pooling.selects)
+        or pooling.ties not in TIE_RULES
+        or not pooling.p > 0
+    ):
+        raise ArgumentError(f"{name} cannot have the options {pooling}")
+
+
+def _infer(name: str, inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...]:
+    _check_attributes(name, pooling)
+    (x,) = inputs
+    shape = _checked_geometry(x, pooling).output_shape
+    y = Spec(shape, pooling.result_type(x.dtype))
+    return (
+        (y, Spec(shape, TAG if pooling.tags else dtypes.INT64)) if pooling.return_indices else (y,)
+    )
+
+
+def _infer_gradient(name: str, inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, ...]:
+    _check_attributes(name, pooling)
+    dy = inputs[position_of_dy(len(inputs))]
+    dtypes.require(dy.dtype, dtypes.FLOATS, "dy")
+    if pooling.tags and inputs[0] != Spec(dy.shape, TAG):
+        raise ShapeError(f"the tags are {inputs[0]}, but dy is {dy}")
+    if len(inputs) > 1 and not pooling.tags:
+        x = inputs[0]
+    elif pooling.input_shape is None or pooling.gradient_reads_x:
+        raise ArgumentError("this gradient depends on the values of x, so its shape is not enough")
+    else:
+        x = Spec(pooling.input_shape, dy.dtype)
+    expected = _checked_geometry(x, pooling).output_shape
+    if dy.shape != expected:
+        raise ShapeError(f"dy has shape {dy.shape}, but pooling {x.shape} gives {expected}")
+    if pooling.sorts and list(inputs[2:]) != [Spec(expected, x.dtype)]:
+        raise ShapeError(f"the median's gradient also takes y, as {Spec(expected, x.dtype)}")
+    return (Spec(x.shape, dy.dtype),)
+
+
+def _gradient(
+    name: str, emit: Emit, saved: Mapping[str, Any], inputs: Sequence[Spec], pooling: Pooling
+) -> tuple[Any, ...]:
+    first = "y2" if pooling.tags else "x" if pooling.gradient_reads_x else ""
+    operands = [saved[key] for key in (first, "dy", "y") if key in saved]
+    attributes = pooling._replace(return_indices=False, input_shape=inputs[0].shape)
+    return (emit(f"{name}_grad", operands, attributes),)
+
+
+def _reads(wanted: tuple[bool, ...], pooling: Pooling) -> set[str]:
+    if pooling.sorts:
+        return {"x", "y"}
+    return {"y2"} if pooling.tags else {"x"} if pooling.gradient_reads_x else set()
+
+
+def with_tags(inputs: Sequence[Spec], pooling: Pooling) -> Pooling:
+    """Where one byte for each result can stand in for x, the backward pass is quicker too."""
+    if not pooling.selects or pooling.ties != "first":
+        return pooling
+    if pooling.nodata is not None or pooling.return_indices:
+        return pooling
+    windows = pooling.geometry(inputs[0].shape).windows
+    fits = math.prod(w.extent for w in windows) <= 256 and not any(w.adaptive for w in windows)
+    # Under more windows, a cell is slow to ask each for its tag, and true indices are scattered.
+    pays = math.prod(ceil_div(w.window, w.stride) for w in windows) <= MOST_TAGGED_OVERLAP
+    return pooling._replace(return_indices=True, tags=True) if fits and pays else pooling
+
+
+# With `nodata`, the gradients of sums and averages read "x" too, to find the missing cells.
+FAMILY = {
+    "max_pool": ("The largest cell of each window", {"dy", "x", "y"}),
+    "min_pool": ("The smallest cell of each window", {"dy", "x", "y"}),
+    "avg_pool": ("The mean of each window", {"dy"}),
+    "sum_pool": ("The sum of each window", {"dy"}),
+    "lp_pool": ("The p-norm of each window", {"dy", "x"}),
+    "adaptive_max_pool": ("The largest cell of each bin", {"dy", "x", "y"}),
+    "adaptive_avg_pool": ("The mean of each bin", {"dy"}),
+}
+
+GRADIENTS = frozenset(f"{name}_grad" for name in FAMILY)
+
+
+def _register(name: str, summary: str, needs: set[str]) -> None:
+    """Without `needs`, it has no gradient."""
+    forward = Operator(name, summary, partial(_infer, name), pooling_reference.forward)
+    if not needs:
+        add(forward)
+        return
+    rule = partial(_gradient, name)
+    add(
+        replace(
+            forward,
+            gradient=rule,
+            grad_needs=frozenset(needs),
+            reads=_reads,
+            for_gradient=with_tags,
+        )
+    )
+    add(
+        Operator(
+            f"{name}_grad",
+            f"The gradient of {name}",
+            partial(_infer_gradient, name),
+            pooling_reference.backward,
+            partial(second_derivatives.gradient, name),
+            frozenset({"dy", "x"}),
+        )
+    )
+
+
+for _name, (_summary, _needs) in FAMILY.items():
+    _register(_name, _summary, _needs)
+# These are no folds, so they have kernels of their own, and nothing fuses with them.
+_register("median_pool", "The middle cell of each window", {"dy", "x", "y"})
+_register("mode_pool", "The most frequent cell of each window", set())

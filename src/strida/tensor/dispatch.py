@@ -1,0 +1,264 @@
+"""Runs the operators that have generated kernels.
+
+All that depends only on shapes, strides, types and options (checking, planning, compiling) is
+done once and remembered, so a repeated call is a look-up, an allocation and a native call.
+"""
+
+import functools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from strida import ops
+from strida.chunked.lazy import is_lazy
+from strida.core import dtypes, settings
+from strida.core.device import Prepared
+from strida.core.dtypes import Array
+from strida.core.errors import (
+    ArgumentError,
+    DTypeError,
+    ShapeError,
+    StridaError,
+    TracingError,
+    blame,
+    name_culprit,
+)
+from strida.core.memo import memoized
+from strida.core.pool_config import PoolConfig
+from strida.core.spec import Strided
+from strida.ops.convolution import CONVOLUTIONS
+from strida.ops.failures import run_reference
+from strida.ops.registry import ArrayOperator
+from strida.tensor import on_device
+from strida.tensor.blocks import pool_lazily
+from strida.tensor.devices import CPU
+from strida.tensor.eager import compute_all
+from strida.tensor.memory import addressable, addressable_strided, is_addressable, overlap
+from strida.tensor.stored import Stored
+from strida.tensor.symbolic import Symbolic, any_symbolic, record
+from strida.tensor.tensor import Tensor, as_tensor, read, wrap, writable
+
+# Checks a public function's options and returns the operator's attributes.
+Parser: TypeAlias = Callable[..., Any]
+
+REMEMBERED_PLANS = 1024
+
+
+class Plan(NamedTuple):
+    run: Prepared
+    allocators: tuple[Callable[[], Array], ...]
+    outputs: tuple[Strided, ...]
+    inputs: tuple[Strided, ...]
+    attributes: Any
+    copies_inputs: bool  # Because kernels cannot address them as they are.
+
+
+def apply(
+    name: str,
+    inputs: Sequence[Any],
+    parse: Parser,
+    options: tuple[Any, ...],
+    out: Any = None,
+    sync: bool = True,
+) -> Any:
+    """Run an operator. The result is a tensor, or a tuple if the operator has several.
+
+    Tiny calls spend most of their time here, so the usual path is written out in one function.
+    """
+    try:
+        arrays: tuple[Array, ...] = ()
+        signature: tuple[Any, ...] = ()
+        for value in inputs:
+            if type(value) is np.ndarray:
+                array = value
+            elif type(value) is Tensor:
+                array = value._array
+            elif type(value) is Stored:
+                return _apply_stored(name, inputs, parse(*options), out, sync)
+            elif is_lazy(value) and out is None and _has_fixed_window(pooling := parse(*options)):
+                return pool_lazily(name, inputs, pooling)
+            else:
+                array = read(value)
+            arrays += (array,)
+            signature += (array.shape, array.dtype, array.strides)
+        try:
+            plan = _plan(name, parse, signature, *options)
+        except StridaError:
+            raise
+        except TypeError:
+            _refuse_traced(options)
+            # Options such as lists cannot be a key, but the attributes parsed from them can.
+            plan = _plan(name, _unchanged, signature, parse(*options))
+        if plan.copies_inputs:
+            arrays = tuple(map(addressable, arrays))
+        if out is not None or len(plan.allocators) > 1:
+            if on_device.any_stored(out if isinstance(out, tuple) else [out]):
+                return _apply_stored(name, inputs, plan.attributes, out, sync)
+            return _run_into(name, plan, arrays, out)
+        result = plan.allocators[0]()
+        plan.run(arrays + (result,))  # noqa: RUF005  (Unpacking is slower.)
+        return wrap(result)
+    except StridaError as error:
+        if not any_symbolic(inputs):
+            raise name_culprit(error, name) from None
+    # A traced input refuses to be read, so looking for one costs the usual path nothing.
+    return _apply_traced(name, inputs, parse, options, out)
+
+
+def _apply_traced(
+    name: str, inputs: Sequence[Any], parse: Parser, options: tuple[Any, ...], out: Any
+) -> Any:
+    with blame(name):
+        _refuse_traced(options)
+        if out is not None:
+            raise TracingError("a traced result cannot be written into `out`; use what is returned")
+        attributes = parse(*options)
+    return record(ops.get(name), inputs, attributes)
+
+
+def _has_fixed_window(attributes: Any) -> bool:
+    return isinstance(getattr(attributes, "config", None), PoolConfig)
+
+
+def _apply_stored(name: str, inputs: Sequence[Any], attributes: Any, out: Any, sync: bool) -> Any:
+    """Results are made apart, and then copied into `out`."""
+    tensors, given = list(map(as_tensor, inputs)), _given(out)
+    device = on_device.common_device([*tensors, *given])
+    if not device.is_host:
+        results = on_device.run(name, tensors, attributes, device, sync)
+    else:
+        made = apply(
+            name, [on_device.on_device(x, CPU, sync) for x in tensors], _unchanged, (attributes,)
+        )
+        results = list(made) if isinstance(made, tuple) else [made]
+    _check_count(given, results)
+    for value, result in zip(given, results, strict=False):
+        _check_spec(as_tensor(value), result)
+    for n, (value, result) in enumerate(zip(given, results, strict=False)):
+        if isinstance(value, Stored):
+            on_device.overwrite(value, result, sync)
+        else:
+            writable(value, "out")[...] = result._array
+        results[n] = as_tensor(value)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _given(out: Any) -> tuple[Any, ...]:
+    return out if isinstance(out, tuple) else () if out is None else (out,)
+
+
+def _check_count(given: Sequence[Any], results: Sequence[Any]) -> None:
+    if len(given) > len(results):
+        raise ArgumentError(f"out has {len(given)} arrays for {len(results)} results")
+
+
+def _check_spec(out: Any, result: Any) -> None:
+    if out.shape != result.shape:
+        raise ShapeError(f"out has shape {out.shape}, but the result has {result.shape}")
+    if out.dtype != result.dtype:
+        raise DTypeError(f"out has type {out.dtype}, but the result has {result.dtype}")
+
+
+def _refuse_traced(option: Any) -> None:
+    if isinstance(option, Symbolic):
+        read(option)  # Which says what to do.
+    elif isinstance(option, tuple | list):
+        for item in option:
+            _refuse_traced(item)
+
+
+def emit(name: str, inputs: Sequence[Any], attributes: Any) -> Any:
+    """Apply an operator of either kind, as gradient rules do."""
+    operator = ops.get(name)
+    if any_symbolic(inputs):
+        return record(operator, inputs, attributes)
+    if isinstance(operator, ArrayOperator) and operator.in_numpy:
+        return compute_all(operator, inputs, *attributes)
+    if name in CONVOLUTIONS:  # They take a workspace, as only a program has.
+        with blame(name):
+            tensors = list(map(as_tensor, inputs))
+            return on_device.run(name, tensors, attributes, on_device.common_device(tensors))[0]
+    return apply(name, inputs, _unchanged, (attributes,))
+
+
+def _unchanged(attributes: Any) -> Any:
+    return attributes
+
+
+def _make_plan(name: str, parse: Parser, signature: tuple[Any, ...], *options: Any) -> Plan:
+    given = [signature[start : start + 3] for start in range(0, len(signature), 3)]
+    inputs = tuple(addressable_strided(*each) for each in given)
+    attributes = parse(*options)
+    specs = ops.get(name).infer([tensor.spec for tensor in inputs], attributes)
+    for tensor in inputs:  # A shape rule that follows NumPy would let objects through.
+        dtypes.require(tensor.dtype, dtypes.ALL, "an input")
+    order = inputs[0].memory_order() if CPU.has_kernel(name) else None
+    outputs = tuple(Strided.dense(spec, order or tuple(range(spec.ndim))) for spec in specs)
+    allocators = tuple(CPU.allocator(output) for output in outputs)
+    copies = not all(is_addressable(dtype, strides) for _, dtype, strides in given)
+    return Plan(
+        _runner(name, inputs, outputs, attributes), allocators, outputs, inputs, attributes, copies
+    )
+
+
+# `typed` keeps a refused option, such as window=True, from matching the plan of window=1.
+_plan = memoized(REMEMBERED_PLANS, typed=True)(_make_plan)
+
+
+@memoized(REMEMBERED_PLANS)
+def _runner(
+    name: str, inputs: tuple[Strided, ...], outputs: tuple[Strided, ...], attributes: Any
+) -> Prepared:
+    if not any(tensor.spec.nbytes for tensor in inputs + outputs):
+        return lambda arrays: None
+    if CPU.has_kernel(name):
+        run = CPU.prepare(name, inputs, outputs, attributes)
+    else:
+        run = functools.partial(_host_step, name, attributes, len(inputs))
+    if settings.debug_level() >= settings.DEBUG_TIMINGS:
+        return functools.partial(_timed, name, run)
+    return run
+
+
+def _host_step(name: str, attributes: Any, inputs: int, arrays: tuple[Array, ...]) -> None:
+    results = run_reference(name, arrays[:inputs], attributes)
+    for output, result in zip(arrays[inputs:], results, strict=True):
+        output[...] = result
+
+
+def _timed(name: str, run: Prepared, arrays: tuple[Array, ...]) -> None:
+    start = time.perf_counter()
+    run(arrays)
+    elapsed = (time.perf_counter() - start) * 1e3
+    print(f"strida: {name} {arrays[0].shape} ran in {elapsed:.3f} ms", file=sys.stderr)
+
+
+def _run_into(name: str, plan: Plan, arrays: tuple[Array, ...], out: Any) -> Any:
+    """Write the first results into `out`, which is None, one array or a tuple of them."""
+    _check_count(given := _given(out), plan.outputs)
+    results: tuple[Array, ...] = ()
+    for value, expected in zip(given, plan.outputs, strict=False):
+        results += (_checked_out(value, expected, arrays + results),)
+    results += tuple(allocate() for allocate in plan.allocators[len(given) :])
+    outputs = tuple(map(Strided.of, results[: len(given)])) + plan.outputs[len(given) :]
+    _runner(name, plan.inputs, outputs, plan.attributes)(arrays + results)
+    tensors = [wrap(result.view()) for result in results]
+    for position, value in enumerate(given):
+        if isinstance(value, Tensor):
+            tensors[position] = value
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def _checked_out(value: Any, expected: Strided, others: tuple[Array, ...]) -> Array:
+    array = writable(value, "out")
+    _check_spec(array, expected)
+    if not is_addressable(array.dtype, array.strides):
+        raise ArgumentError(f"out has byte strides {array.strides}, which are not whole elements")
+    if Strided.of(array).may_overlap_itself():
+        raise ArgumentError(f"out has byte strides {array.strides}, so it may overlap itself")
+    if any(overlap(array, other) for other in others):
+        raise ArgumentError("out overlaps an input or another result; give it memory of its own")
+    return array

@@ -1,0 +1,145 @@
+"""Runs the operators that NumPy has.
+
+A tiny call must not pay for checks, so NumPy's function is tried first. Only when it refuses does
+the operator's shape rule run, to say why in strida's words.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from strida.core.dtypes import PYTHON_NUMBERS, Array
+from strida.core.errors import (
+    NUMPY_ERRORS,
+    ArgumentError,
+    StridaError,
+    blame,
+    name_culprit,
+    rename_culprit,
+    translated,
+)
+from strida.core.spec import Spec
+from strida.ops.definition import received
+from strida.ops.registry import ArrayOperator
+from strida.tensor import on_device
+from strida.tensor.devices import CPU
+from strida.tensor.operands import as_tensors
+from strida.tensor.stored import Stored
+from strida.tensor.symbolic import Symbolic, any_symbolic, plain, record
+from strida.tensor.tensor import Tensor, as_array, wrap
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def compute(operator: ArrayOperator, x: Any, *options: Any) -> Tensor:
+    """Apply an operator with one input and one result."""
+    if type(x) is Tensor:
+        try:
+            result = operator.function(x._array, *options)
+        except NUMPY_ERRORS:
+            pass
+        else:
+            return wrap(np.asarray(result), operator.is_view)
+    tensor: Tensor = compute_all(operator, (x,), *options)
+    return tensor
+
+
+def compute_all(operator: ArrayOperator, inputs: Sequence[Any], *options: Any) -> Any:
+    """Apply any operator. The result is a tensor, or a tuple if the operator has several."""
+    arrays: list[Any] = []
+    try:
+        for x in inputs:
+            if type(x) is Tensor:
+                arrays.append(x._array)
+            elif isinstance(x, (Symbolic, Stored)):
+                break
+            else:
+                arrays.append(_operand(operator, x, inputs))
+        else:
+            return _wrapped(operator.function(*arrays, *options), operator)
+    except NUMPY_ERRORS as error:
+        if isinstance(error, MemoryError) and CPU.free_pooled_blocks():
+            return compute_all(operator, inputs, *options)
+        if any(type(option) is list for option in options):
+            frozen = (tuple(option) if type(option) is list else option for option in options)
+            return compute_all(operator, inputs, *frozen)
+        cause = explained(error, operator, arrays, options) if len(arrays) == len(inputs) else error
+        raise name_culprit(translated(cause), operator.name) from None
+    if any_symbolic(inputs):
+        return record(operator, inputs, options)
+    return _compute_stored(operator, inputs, options)
+
+
+def _compute_stored(
+    operator: ArrayOperator, inputs: Sequence[Any], options: tuple[Any, ...]
+) -> Any:
+    with blame(operator.name):
+        options, x = plain(options), inputs[0]
+        if isinstance(x, Stored) and (view := on_device.viewed(operator, x, options)) is not None:
+            return view
+        device = on_device.device_for(operator.name, inputs)
+        if not device.is_host and operator.name == "copy":
+            operator.infer([Spec(x.shape, x.dtype)], options)
+            return on_device.dense_copy(
+                x, device, tuple(range(x.ndim))[:: -1 if "F" in options else 1]
+            )
+        if not device.is_host:
+            results = on_device.run(operator.name, as_tensors(operator, inputs), options, device)
+            return results[0] if len(results) == 1 else tuple(results)
+    result = compute_all(
+        operator, [wrap(x._array) if isinstance(x, Stored) else x for x in inputs], *options
+    )
+    return fresh(result) if operator.name == "reshape" else result
+
+
+def _wrapped(result: Any, operator: ArrayOperator) -> Any:
+    if isinstance(result, tuple):
+        return tuple([wrap(np.asarray(part)) for part in result])
+    return wrap(np.asarray(result), operator.is_view)
+
+
+def _operand(operator: ArrayOperator, value: Any, inputs: Sequence[Any]) -> Any:
+    """A Python number stays weakly typed if there is an array whose type it can take."""
+    if type(value) in PYTHON_NUMBERS and operator.is_elementwise:
+        for other in inputs:
+            if type(other) not in PYTHON_NUMBERS:
+                return value
+    return as_array(value)
+
+
+def explained(
+    error: Exception, operator: ArrayOperator, arrays: Sequence[Array], options: tuple[Any, ...]
+) -> StridaError:
+    specs = [Spec(array.shape, array.dtype) for array in map(np.asarray, arrays)]
+    if isinstance(error, OverflowError):
+        return translated(error)
+    try:
+        operator.infer(specs, options)
+    except StridaError as reason:
+        return reason
+    if type(error) is ValueError and operator.is_elementwise:  # The shapes fit, so it is a value.
+        return ArgumentError(str(error))
+    return translated(error, received(specs))
+
+
+def fresh(result: Tensor) -> Tensor:
+    """For a view of an array that the caller never sees."""
+    if not isinstance(result, Symbolic):
+        result._is_view = False
+    return result
+
+
+def composite(function: Callable[P, R]) -> Callable[P, R]:
+    """For a function made of other operators: its errors carry its own name."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> R:
+        try:
+            return function(*arguments, **options)
+        except StridaError as error:
+            raise rename_culprit(error, function.__name__.lstrip("_")) from None
+
+    return call

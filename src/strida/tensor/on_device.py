@@ -1,0 +1,155 @@
+"""Eager calls on stored tensors. On a GPU, each operator is a program of one node."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from strida import ops
+from strida.compiler.copying import copy_into
+from strida.compiler.coverage import compiles
+from strida.compiler.executable import CompiledFunction
+from strida.compiler.ir import Builder, Function, Value, constant
+from strida.compiler.lowering.layout import VIEWS
+from strida.core.device import Device
+from strida.core.dtypes import Array
+from strida.core.errors import DeviceError
+from strida.core.memo import memoized
+from strida.core.spec import Spec, Strided
+from strida.tensor.devices import CPU
+from strida.tensor.stored import Stored, View, from_device, stored
+from strida.tensor.tensor import Tensor
+
+REMEMBERED_PROGRAMS = 1024
+# Their further inputs are indices, which may come from the host as a key's integers do.
+INDEXING = ("gather", "scatter_add")
+ALIASES = ("real", "stop_gradient")
+
+
+def any_stored(values: Sequence[Any]) -> bool:
+    return Stored in map(type, values)
+
+
+def common_device(values: Sequence[Any]) -> Device:
+    """A single number on the host goes along with any device."""
+    placed = ((x.device if isinstance(x, Stored) else CPU, x) for x in values)
+    return only_device({device for device, x in placed if device is not CPU or _has_axes(x)})
+
+
+def only_device(found: set[Device]) -> Device:
+    if len(found) > 1:
+        names = sorted(device.name for device in found)
+        raise DeviceError(
+            f"the arrays are on {' and '.join(names)}; bring them together with "
+            f"x.on({names[-1]!r}) or sd.asarray(x, device={names[-1]!r})"
+        )
+    return next(iter(found), CPU)
+
+
+def _has_axes(x: Any) -> bool:
+    return isinstance(x, list | tuple) or bool(getattr(x, "ndim", 0))
+
+
+def device_for(op: str, inputs: Sequence[Any]) -> Device:
+    if op in INDEXING:
+        inputs = [
+            inputs[0],
+            *(x for x in inputs[1:] if isinstance(x, Stored) and x.device is not CPU),
+        ]
+    return common_device(inputs)
+
+
+def on_device(x: Tensor, device: Device, sync: bool = True) -> Any:
+    """x as an array of the device's own kind, to read."""
+    if isinstance(x, Stored):
+        storage, _, strided, offset, _ = x._view
+        return storage.read(device, strided, offset, sync)
+    if not sync and x.ndim and device is not CPU:
+        raise DeviceError(f"sync=False, but an input is on the CPU and not on {device.name}")
+    return device.from_host(x._array)
+
+
+def viewed(operator: ops.Operator, x: Stored, options: tuple[Any, ...]) -> Tensor | None:
+    """None if the operator gives no view, or if it is a reshape that these strides do not allow."""
+    if operator.name in ALIASES:
+        return stored(x._view, is_view=True)
+    if operator.name not in VIEWS:
+        return None
+    storage, device, strided, offset, is_writable = x._view
+    (result,) = operator.infer([strided.spec], options)
+    moved, strides = 0, cast(Any, Strided.dense(result, tuple(range(result.ndim))).strides)
+    if result.size:
+        moved, strides = VIEWS[operator.name](strided, result.shape, *options)
+    if strides is None:
+        return None
+    offset += moved * strided.dtype.itemsize
+    is_writable &= operator.name != "broadcast_to"
+    return stored(
+        View(storage, device, Strided(*result, strides), offset, is_writable), is_view=True
+    )
+
+
+def run(
+    op: str, inputs: Sequence[Tensor], attributes: Any, device: Device, sync: bool = True
+) -> list[Tensor]:
+    if not compiles(op, device):
+        raise _no_kernel(device)
+    # A known power is a few products, and has a kernel for integers too.
+    is_known_power = op == "pow" and type(inputs[1]) is Tensor
+    exponent = inputs[1]._array if is_known_power else None
+    operands = inputs[:1] if is_known_power else inputs
+    call = _Call(op, tuple([Spec(x.shape, x.dtype) for x in operands]), attributes, exponent)
+    compiled = _compiled(device, call)
+    arrays = [on_device(x, device, sync) for x in operands]
+    executable = compiled.for_inputs(arrays)
+    if executable.has_host_steps:
+        raise _no_kernel(device, f" for {' and '.join(str(x.dtype) for x in inputs)}")
+    return [from_device(device, result) for result in executable.run(arrays)]
+
+
+def _no_kernel(device: Device, detail: str = "") -> DeviceError:
+    return DeviceError(f"it has no kernel on {device.name}{detail}; call it on x.on('cpu')")
+
+
+class _Call:
+    """Compared by its repr, since slices cannot be hashed, and since 1 equals True."""
+
+    def __init__(
+        self, op: str, specs: tuple[Spec, ...], attributes: Any, exponent: Array | None
+    ) -> None:
+        self.op, self.specs, self.attributes, self.exponent = op, specs, attributes, exponent
+        known = None if exponent is None else (exponent.dtype, exponent.tobytes())
+        self.key = (op, specs, repr(attributes), known)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(self.key == other.key)
+
+
+@memoized(REMEMBERED_PROGRAMS)
+def _compiled(device: Device, call: _Call) -> CompiledFunction:
+    builder, inputs = Builder(), list(map(Value, call.specs))
+    known = [] if call.exponent is None else [constant(call.exponent.copy())]
+    results = builder.add_all(call.op, [*inputs, *known], call.attributes)
+    return CompiledFunction(
+        Function(inputs, builder.nodes, results), device, optimize=True, tune=False
+    )
+
+
+def dense_copy(x: Tensor, device: Device, order: tuple[int, ...]) -> Tensor:
+    """On the same device, with its axes nested in this order."""
+    result = device.allocator(Strided.dense(Spec(x.shape, x.dtype), order))()
+    copy_into(device, result, on_device(x, device))
+    return from_device(device, result)
+
+
+def overwrite(target: Stored, value: Tensor, sync: bool = True) -> None:
+    """The value must broadcast to the target. It may overlap it."""
+    device = target.device
+    if isinstance(value, Stored) and value._view == target._view and target._view.is_writable:
+        return  # As at the end of `x[i] += 1`.
+    if isinstance(value, Stored) and value._view.storage.may_alias(target._view.storage):
+        value = dense_copy(value, device, value._strided.memory_order())
+    source = on_device(value, device, sync)
+    with target._writing(fills=not target._strided.is_broadcast, sync=sync) as destination:
+        copy_into(device, destination, source)

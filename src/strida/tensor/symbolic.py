@@ -1,0 +1,140 @@
+"""Tensors that stand for a value, and the hook that hands their operators to a trace."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import numpy as np
+
+from strida import ops
+from strida.core.dtypes import Array, DType
+from strida.core.errors import StridaError, TracingError, name_culprit
+from strida.core.spec import Shape, Spec
+from strida.tensor.tensor import Tensor
+
+_LEVELS = itertools.count()
+
+
+class Trace(ABC):
+    """Takes note of operators. Where traces nest, the newest one goes first."""
+
+    def __init__(self) -> None:
+        self.level = next(_LEVELS)
+        self.is_open = True
+
+    @abstractmethod
+    def apply(
+        self, operator: ops.Operator, inputs: Sequence[Any], attributes: Any
+    ) -> Sequence[Tensor]: ...
+
+
+# The branch or loop body that is being traced. It takes even the operators whose inputs all come
+# from outside it, because they must run only when it does.
+BRANCH: ContextVar[Trace | None] = ContextVar("branch", default=None)
+
+
+class Symbolic(Tensor):
+    """It has a shape and a type, but no data to read or to change."""
+
+    __slots__ = ("_spec", "_trace")
+    _spec: Spec
+    _trace: Trace
+    is_weak = False  # Whether it stands for a Python number.
+    _advice = ""  # What to do in place of reading it.
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._spec.shape)
+
+    @property
+    def size(self) -> int:
+        return self._spec.size
+
+    @property
+    def order(self) -> None:
+        return None
+
+    @property
+    def is_view(self) -> bool:
+        return False
+
+    @property
+    def _array(self) -> Array:  # type: ignore[override]
+        raise TracingError(f"a traced value ({self._spec}) has no data to read. {self._advice}")
+
+    def __repr__(self) -> str:
+        return f"Traced({self._spec})"
+
+    def __bool__(self) -> bool:
+        raise TracingError(
+            f"Python control flow cannot depend on a traced value ({self._spec}); use sd.where, "
+            "sd.cond or sd.while_loop, or name the argument that it comes from in static_argnames"
+        )
+
+    def _refuse_write(self, *_: Any, **__: Any) -> NoReturn:
+        raise TracingError(
+            "cannot write into a traced value; make a new one, as in `x = x + y` or "
+            "`x = sd.where(mask, y, x)`"
+        )
+
+    __setitem__ = assign = permute_ = reshape_ = tile_ = transpose_ = _refuse_write
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _refuse_write
+    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _refuse_write
+    __ilshift__ = __irshift__ = _refuse_write
+
+
+def any_symbolic(values: Sequence[Any]) -> bool:
+    for value in values:  # noqa: SIM110  (A generator would slow every tiny call.)
+        if isinstance(value, Symbolic):
+            return True
+    return False
+
+
+def record(operator: ops.Operator, inputs: Sequence[Any], attributes: Any) -> Any:
+    """Apply an operator to inputs of which at least one is symbolic."""
+    newest = BRANCH.get()
+    try:
+        for value in inputs:
+            if isinstance(value, Symbolic):
+                check_open(value)
+                if newest is None or value._trace.level > newest.level:
+                    newest = value._trace
+        assert newest is not None
+        results = newest.apply(operator, inputs, plain(attributes))
+    except StridaError as error:
+        raise name_culprit(error, operator.name) from None
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def check_open(value: Symbolic) -> None:
+    if not value._trace.is_open:
+        raise TracingError(
+            "this traced value comes from another graph, whose tracing has ended; return it from "
+            "the traced function, and do not keep it in an outer variable"
+        )
+
+
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+
+
+def plain(option: Any) -> Any:
+    """An option as Python's own immutable values, which a graph can compare and save."""
+    if type(option) in _PLAIN:
+        return option
+    if isinstance(option, Tensor | np.ndarray | np.generic):
+        return plain(option.tolist())
+    if type(option) in (tuple, list, range):
+        return tuple([item if type(item) in _PLAIN else plain(item) for item in option])
+    if type(option) is slice:
+        return slice(*plain((option.start, option.stop, option.step)))
+    return option

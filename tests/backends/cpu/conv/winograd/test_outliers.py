@@ -1,0 +1,121 @@
+"""A value must not spoil results whose windows do not hold it, whatever the schedule."""
+
+import numpy as np
+import pytest
+
+import strida as sd
+from strida.backends.cpu.conv.winograd import forward as winograd
+from tests.support.effort import draws
+from tests.support.graphs import GuardedDevice, run_compiled
+from tests.support.kernels import TARGETS
+
+LARGEST = float(np.finfo("f4").max)
+# In the choices of both the convolution and its weights' gradient.
+SIDE_2, SIDE_4 = 2, 3
+each_method = pytest.mark.parametrize(
+    ("target", "choice"),
+    [(target, choice) for target in TARGETS for choice in (SIDE_2, SIDE_4)],
+    ids=lambda value: getattr(value, "processor", value),
+)
+
+
+def with_outliers(rng, shape):
+    """Hot pixels, filled boxes and edges, in one channel or in all."""
+    x = rng.normal(size=shape) * 10.0 ** rng.choice([0, 0, -6, 6])
+    for _ in range(rng.choice([0, 1, 1, 2, 6])):
+        value = rng.choice(
+            [np.nan, np.inf, 0, 20, 10 ** rng.uniform(1, 4), 10 ** rng.uniform(4, 30)]
+        )
+        key = [
+            rng.choice([rng.integers(n), 0, -1, slice(rng.integers(n), None), slice(None)])
+            for n in shape
+        ]
+        x[tuple(key)] = value * rng.choice([-1, 1])
+    return x.astype("f4")
+
+
+def windows_of(x, padding):
+    """N, C, rows, columns, 3, 3."""
+    padded = np.pad(x.astype(float), [(0, 0), (0, 0), *padding])
+    return np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+
+
+def assert_within_bound(result, expected, bound, message):
+    """Where no order of summing overflows, it is finite and close. A NaN is never hidden."""
+    is_safe = bound < LARGEST
+    assert (abs(result - expected)[is_safe] <= 1e-4 * bound[is_safe] + 1e-30).all(), message
+    assert not np.isfinite(result[~np.isfinite(expected)]).any(), message
+
+
+def check_convolution(result, x, w, padding, message):
+    windows = windows_of(x, padding)
+    expected = np.einsum("nihwrc,oirc->nohw", windows, w.astype(float))
+    bound = abs(windows).max((1, 4, 5))[:, None] * abs(w).sum((1, 2, 3), float)[:, None, None]
+    assert_within_bound(result, expected, bound, message)
+
+
+def check_weight_gradient(result, x, dy, padding, message):
+    windows = windows_of(x, padding)
+    expected = np.einsum("nihwrc,nohw->oirc", windows, dy.astype(float))
+    bound = abs(windows).max((0, 2, 3)) * abs(dy).sum((0, 2, 3), float)[:, None, None, None]
+    assert_within_bound(result, expected, bound, message)
+
+
+@np.errstate(all="ignore")
+def check_layer(seed, device):
+    rng = np.random.default_rng(seed)
+    inputs, outputs = rng.choice([8, 16, 19], 2).tolist()
+    padding = rng.choice([1, 1, 1, 0, 2], (2, 2)).tolist()
+    x = with_outliers(rng, (2, inputs, *rng.integers(3, 15, 2)))
+    dy = with_outliers(rng, (2, outputs, *windows_of(x, padding).shape[2:4]))
+    w = rng.normal(size=(outputs, inputs, 3, 3)).astype("f4")
+    if rng.random() < 0.3:  # With one tap for each output, no other product widens the bound.
+        w *= abs(w) == abs(w).max((1, 2, 3), keepdims=True)
+    if rng.random() < 0.1:
+        w[0, 0, 1, 0] = rng.choice([np.nan, np.inf, 1e30])
+
+    def layer(x, w, dy):
+        y, pull_back = sd.vjp(lambda x, w: sd.nn.conv(x, w, padding=padding), x, w)
+        return y, *pull_back(dy)
+
+    y, dx, dw = run_compiled(layer, x, w, dy, device=device)
+    check_convolution(y, x, w, padding, f"y of {seed}")
+    mirrored = w.swapaxes(0, 1)[..., ::-1, ::-1]
+    check_convolution(dx, dy, mirrored, 2 - np.array(padding), f"dx of {seed}")
+    check_weight_gradient(dw, x, dy, padding, f"dw of {seed}")
+
+
+@each_method
+def test_errors_follow_the_values_in_each_window(target, choice):
+    device = GuardedDevice(target, choice=choice)
+    for seed in draws(60):
+        check_layer(seed, device)
+    assert any(launch.generator is winograd.generate for launch in device.launches)
+
+
+@each_method
+def test_a_fill_near_the_largest_number_does_not_overflow(target, choice):
+    x, w = np.full((1, 8, 12, 12), -LARGEST, "f4"), np.full((8, 8, 3, 3), 2**-7, "f4")
+    (y,) = run_compiled(sd.nn.conv, x, w, device=GuardedDevice(target, choice=choice))
+    np.testing.assert_allclose(y, -LARGEST * 72 / 128, rtol=1e-6)
+
+
+@each_method
+@pytest.mark.parametrize("fill", ["all channels", "one channel", "opposite pair", "one output"])
+def test_cells_that_the_loss_masks_do_not_reach_the_weights(target, choice, fill):
+    clean = np.random.default_rng(0).normal(size=(2, 16, 16, 16)).astype("f4")
+    x, dy = clean.copy(), np.ones_like(clean)
+    outputs = slice(1 if fill == "one output" else None)
+    dy[:, outputs, :, :7] = 0
+    if fill == "opposite pair":
+        x[0, 3, 5, 5], x[0, 3, 9, 5] = 1e20, -1e20
+    else:
+        x[0, 3 if fill == "one channel" else slice(None), :, :6] = 1e20
+
+    def gradient(x, dy):
+        w = sd.zeros((16, 16, 3, 3), dtype=x.dtype)
+        return sd.vjp(lambda w: sd.nn.conv(x, w, padding=1), w)[1](dy)
+
+    (dw,) = run_compiled(gradient, x, dy, device=GuardedDevice(target, choice=choice))
+    expected = np.einsum("nihwrc,nohw->oirc", windows_of(clean, [(1, 1)] * 2), dy)
+    np.testing.assert_allclose(dw[outputs], expected[outputs], atol=1e-3)

@@ -78,10 +78,10 @@ def test_code_that_is_upgraded_while_it_runs_shares_no_entries(tmp_path):
 
 def test_a_kernel_is_unloaded_with_the_last_plan_that_uses_it():
     python("""
-        from strida.backends.cpu import compiler
+        from strida.backends.cpu.codegen import compiler
         from strida.backends.cpu.device import CpuDevice
         from strida.core.spec import Strided
-        from strida.ops.pooling_attributes import Pooling
+        from strida.ops.pooling.attributes import Pooling
 
         x, y = np.arange(6.0).reshape(1, 1, 6), np.empty((1, 1, 2))
         pooling = Pooling("sum", sd.PoolConfig(3))

@@ -47,13 +47,23 @@ class Parameter(NamedTuple):
 Scalar: TypeAlias = Number | Parameter | Expr
 
 
+class _Nan(float):
+    """A NaN that equals itself, so that a configuration which holds it can be a cache's key."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Nan)
+
+    def __hash__(self) -> int:
+        return 0
+
+
 def nodata_of(pooling: Pooling, dtype: DType) -> Number | Parameter | None:
     """NaN has a comparison of its own, and a zero often needs no masking."""
     nodata = pooling.nodata_in(dtype)
     if nodata is None:
         return None
     if nodata != nodata:
-        return math.nan  # Forms with a NaN are equal only if it is the same object.
+        return _Nan("nan")
     is_zero = nodata == 0 and math.copysign(1, nodata) > 0
     return nodata if is_zero else Parameter("nodata", Type.of(dtype).computed)
 

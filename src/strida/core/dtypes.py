@@ -9,6 +9,7 @@ from strida.core.errors import DTypeError, blame
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, DType]
+DTypeLike: TypeAlias = DType | type | str
 Number: TypeAlias = int | float
 
 SIGNED = ("int8", "int16", "int32", "int64")

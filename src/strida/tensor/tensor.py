@@ -5,7 +5,7 @@ Its operators and most of its methods are functions of other modules, which `met
 
 import sys
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,16 @@ from strida.core.errors import ArgumentError, DTypeError, ShapeError
 from strida.core.spec import Shape, Strided
 from strida.tensor import dlpack, memory
 from strida.tensor.devices import CPU
+
+
+class HasArray(Protocol):
+    """A tensor, or the array of NumPy or of another library."""
+
+    def __array__(self) -> Array: ...
+
+
+# What a public function takes for an array.
+ArrayLike: TypeAlias = "HasArray | complex | Sequence[ArrayLike]"
 
 
 class Tensor:

@@ -38,3 +38,19 @@ class Scan(NamedTuple):
     length: int  # The number of iterations, which may be 0.
     carried: int  # How many of the inputs are carried.
     scanned: int
+
+
+# The record of each operator that holds subgraphs.
+CONTROL_FLOW: dict[str, type[Cond | While | Scan]] = {
+    "cond": Cond,
+    "while_loop": While,
+    "scan": Scan,
+}
+
+
+def subgraphs(attributes: object) -> dict[str, Function]:
+    """The subgraphs in any node's attributes, by the names of their fields."""
+    if not isinstance(attributes, Cond | While | Scan):
+        return {}
+    fields = attributes._asdict().items()
+    return {name: value for name, value in fields if isinstance(value, Function)}

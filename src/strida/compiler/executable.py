@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from strida import ops
+from strida.compiler.control import subgraphs
 from strida.compiler.fusion.loops import fuse
 from strida.compiler.host_steps import HostStep, explain
 from strida.compiler.ir import Function
@@ -88,7 +88,7 @@ class CompiledFunction:
         return bool(self.device.to_host(condition))
 
     def subgraphs(self, problem: Problem) -> tuple["CompiledFunction", ...]:
-        functions = problem.attributes if problem.op in ops.CONTROL_FLOW else ()
+        functions = subgraphs(problem.attributes).values()
         return tuple(
             CompiledFunction(each, self.device, self.optimize, self.tune, self.winograd)
             for each in functions

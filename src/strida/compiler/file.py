@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from strida.compiler.control import CONTROL_FLOW
 from strida.compiler.ir import Builder, Function, Value, constant, stored_part
 from strida.core import dtypes, limits, shapes
 from strida.core.dtypes import Array
@@ -204,7 +205,10 @@ class _Reader:
             return [values[n] if n >= 0 else self.constants[-1 - n] for n in numbers]
 
         for op, inputs, attributes in fields["nodes"]:
-            results = builder.add_all(op, found(inputs), self._attribute(attributes))
+            attributes = self._attribute(attributes)
+            if op in CONTROL_FLOW:  # Its record is stored as a list of the fields.
+                attributes = CONTROL_FLOW[op](*attributes)
+            results = builder.add_all(op, found(inputs), attributes)
             if any(UNKNOWN in value.shape for value in results):
                 raise ValueError(f"the shape of {op}'s result depends on its data")
             for value in results:

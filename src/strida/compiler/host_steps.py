@@ -30,7 +30,8 @@ class HostStep:
         inputs, outputs = views[: len(read)], views[len(read) :]
         with blame(op):
             if self.subgraphs:
-                results = run_reference(op, inputs, self.subgraphs)
+                compiled = (*self.subgraphs, *attributes[len(self.subgraphs) :])
+                results = run_reference(op, inputs, compiled)
             else:
                 made = run_reference(op, [_readable(x, device) for x in inputs], attributes)
                 results = tuple(map(device.from_host, made))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from strida import ops
+from strida.compiler.control import subgraphs
 from strida.compiler.ir import Function, Value
 from strida.core.text import printable
 from strida.ops.computation import Computation, Fused, LoopFusion
@@ -85,8 +85,8 @@ def _dot_lines(
         yield from box(name, (), [value], "ellipse")
     for node in function.nodes:
         yield from box(label(node.op, node.attributes), node.inputs, node.outputs, "box")
-        roles = ops.CONTROL_FLOW.get(node.op, ())
-        for role, inner in zip(roles, node.attributes if roles else (), strict=True):
+        for field, inner in subgraphs(node.attributes).items():
+            role = field.replace("_", " ")
             yield f"subgraph cluster_{next(ids)} {{ label={_quoted(f'{node.op}: {role}')};"
             yield from _dot_lines(
                 inner, ["in"] * len(inner.inputs), ["out"] * len(inner.outputs), ids

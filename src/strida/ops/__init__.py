@@ -23,8 +23,5 @@ from strida.ops.registry import Operator, get, names
 
 __all__ = ["Operator", "get", "names", "register"]
 
-# The operators whose attributes are subgraphs, with each one's role.
-CONTROL_FLOW = {"cond": ("if true", "if false"), "while_loop": ("condition", "body")}
-
 # It returns a function on tensors, so it is in transforms/custom.py, and `strida` puts it here.
 register: Callable[..., Callable[..., Any]]

@@ -21,7 +21,7 @@ from strida.core.dtypes import Array
 from strida.core.files import FileError, file_errors, replacing
 from strida.core.onnx_types import dtype_named
 from strida.core.pool_config import as_shape
-from strida.onnx.description import Graph
+from strida.onnx.description import OnnxGraph
 from strida.onnx.model import described
 
 MOST_SHOWN = 5
@@ -198,7 +198,7 @@ def inspect(model: ModelPath) -> None:
     )
 
 
-def _operators(graph: Graph) -> Iterator[str]:
+def _operators(graph: OnnxGraph) -> Iterator[str]:
     for node in graph.nodes:
         yield node.op
         for subgraph in node.subgraphs.values():

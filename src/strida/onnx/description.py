@@ -25,7 +25,7 @@ class NodeArg(NamedTuple):
         return self.type.rpartition("(")[2].rstrip(")")
 
 
-class Node(NamedTuple):
+class OnnxNode(NamedTuple):
     op: str  # Outside ONNX's own domain it starts with that domain, as in "com.microsoft.Gelu".
     opset: int
     inputs: tuple[str, ...]  # An empty name is one that is left out.
@@ -36,8 +36,8 @@ class Node(NamedTuple):
     unexpanded: bytes | None = None
 
     @property
-    def subgraphs(self) -> dict[str, "Graph"]:
-        return {key: value for key, value in self.attributes.items() if type(value) is Graph}
+    def subgraphs(self) -> dict[str, "OnnxGraph"]:
+        return {key: value for key, value in self.attributes.items() if type(value) is OnnxGraph}
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -49,12 +49,12 @@ class Node(NamedTuple):
 
 
 @dataclass(eq=False)
-class Graph:
+class OnnxGraph:
     """Nodes come after those whose results they read. Constants are frozen."""
 
     inputs: list[NodeArg]  # With those that have a constant for a default.
     outputs: list[NodeArg]
-    nodes: list[Node]
+    nodes: list[OnnxNode]
     constants: dict[str, Array]
 
     @cached_property
@@ -69,7 +69,7 @@ class Graph:
         read += [y.name for y in self.outputs]
         return tuple(name for name in dict.fromkeys(read) if name not in self.names)
 
-    def nodes_for(self, outputs: Iterable[str]) -> list[Node]:
+    def nodes_for(self, outputs: Iterable[str]) -> list[OnnxNode]:
         needed, nodes = set(outputs), []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
@@ -89,7 +89,7 @@ class ModelMetadata(NamedTuple):
 
 
 class Description(NamedTuple):
-    graph: Graph
+    graph: OnnxGraph
     metadata: ModelMetadata
     opsets: dict[str, int]
     missing: list[str]  # The operators, attributes and types that it needs and strida lacks.

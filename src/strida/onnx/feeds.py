@@ -7,12 +7,12 @@ from strida.core.dtypes import PYTHON_NUMBERS
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.core.onnx_types import CODES, dtype_named
 from strida.functions.creation import asarray
-from strida.onnx.description import Graph, NodeArg
+from strida.onnx.description import NodeArg, OnnxGraph
 from strida.tensor.numbers import exactly_from_python
 from strida.tensor.tensor import Tensor, wrap
 
 
-def checked_feeds(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, Any]:
+def checked_feeds(graph: OnnxGraph, feeds: Mapping[str, Any]) -> dict[str, Any]:
     required = [x for x in graph.inputs if x.name not in graph.constants]
     if not isinstance(feeds, Mapping):
         raise DTypeError(f"the feeds must be a dict with the keys {[x.name for x in required]}")

@@ -24,7 +24,7 @@ from strida.onnx.editing import Editor
 from strida.onnx.feeds import checked_feeds
 from strida.onnx.profiling import Profiler
 from strida.onnx.roles import Roles
-from strida.onnx.runner import UNWATCHED, Runner, Values, Watcher
+from strida.onnx.runner import NO_HOOKS, RunHooks, Runner, Values
 from strida.tensor.devices import CPU, as_device
 from strida.tensor.on_device import common_device
 from strida.tensor.symbolic import Symbolic
@@ -185,10 +185,10 @@ class Model:
         values: Values,
         outputs: Sequence[str] | None,
         device: Device = CPU,
-        watcher: Watcher = UNWATCHED,
+        hooks: RunHooks = NO_HOOKS,
     ) -> list[Any]:
         names = tuple(outputs or [y.name for y in self._graph.outputs])
-        return self._runner(frozenset(values), names, device)(values, watcher)
+        return self._runner(frozenset(values), names, device)(values, hooks)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(x.name for x in each) for each in (self.inputs, self.outputs))

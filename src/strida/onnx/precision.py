@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from strida.core import dtypes
 from strida.core.dtypes import FLOAT32, DType
 from strida.functions.types import cast
-from strida.onnx.description import TYPE_ATTRIBUTES, Node
+from strida.onnx.description import TYPE_ATTRIBUTES, OnnxNode
 from strida.onnx.operators.elementwise import BINARY
 from strida.onnx.operators.values import tensor
 from strida.tensor.tensor import Tensor
@@ -65,7 +65,7 @@ def has_halves(inputs: Sequence[Any]) -> bool:
     return any(type(x) is Widened or _is_half_tensor(x) for x in inputs)
 
 
-def in_float32(node: Node, inputs: list[Any], evaluate: Evaluate) -> dict[str, Any]:
+def in_float32(node: OnnxNode, inputs: list[Any], evaluate: Evaluate) -> dict[str, Any]:
     """The results of a node that has inputs of a half type."""
     if _needs_declared_types(node, inputs):
         return evaluate(list(map(rounded, inputs)))
@@ -90,7 +90,7 @@ def _marked(y: Tensor, dtype: DType) -> Any:
     return Widened(y, dtype) if is_wider else y
 
 
-def _needs_declared_types(node: Node, inputs: list[Any]) -> bool:
+def _needs_declared_types(node: OnnxNode, inputs: list[Any]) -> bool:
     if node.op in BINARY:  # They refuse operands of two types.
         return len({x.dtype for x in inputs}) > 1
     if node.op == "Gather":  # It only moves values, so a table needs no float32 copy.
@@ -98,14 +98,14 @@ def _needs_declared_types(node: Node, inputs: list[Any]) -> bool:
     return node.op in ROUNDING or bool(node.subgraphs)
 
 
-def _converted(node: Node, inputs: list[Any], evaluate: Evaluate) -> dict[str, Any]:
+def _converted(node: OnnxNode, inputs: list[Any], evaluate: Evaluate) -> dict[str, Any]:
     """As in ONNX Runtime, a cast to the type that a value is declared to have does nothing."""
     x, *others = inputs
     results = evaluate([unmarked(x), *(tensor(0, like.dtype) for like in others)])
     return {name: x if y.dtype == x.dtype else y for name, y in results.items()}
 
 
-def _result_type(node: Node, position: int, inputs: list[Any]) -> DType:
+def _result_type(node: OnnxNode, position: int, inputs: list[Any]) -> DType:
     sources, given = TYPE_SOURCES.get(node.op, ()), inputs
     if position < len(sources):
         if (source := sources[position]) is None:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from strida.compiler.profile import Profile, StepProfile
-from strida.onnx.description import Node
-from strida.onnx.runner import Values, Watcher
+from strida.onnx.description import OnnxNode
+from strida.onnx.runner import RunHooks, Values
 from strida.tensor.tensor import Tensor
 from strida.transforms import trees
 from strida.transforms.jit import Jitted
@@ -17,7 +17,7 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in trees.flatten(tree)[0] if isinstance(leaf, Tensor)]
 
 
-class Profiler(Watcher):
+class Profiler(RunHooks):
     def __init__(self) -> None:
         self.steps: list[StepProfile] = []
 
@@ -27,7 +27,7 @@ class Profiler(Watcher):
         self.steps += program.profile(feeds).steps
         return segment(*arguments)
 
-    def alone(self, node: Node, run: Callable[[], Values]) -> Values:
+    def host_step(self, node: OnnxNode, run: Callable[[], Values]) -> Values:
         run()  # It may compile.
         start = time.perf_counter()
         results = run()

@@ -19,10 +19,10 @@ from strida.onnx import operators, sharing, skeleton, tensors
 from strida.onnx.description import (
     TYPE_ATTRIBUTES,
     Description,
-    Graph,
     ModelMetadata,
-    Node,
     NodeArg,
+    OnnxGraph,
+    OnnxNode,
     refuse,
 )
 from strida.onnx.messages import proto as messages
@@ -78,7 +78,7 @@ def describe(model: Any, path: Path | None, outputs: Sequence[str] | None = None
     return Description(graph, metadata, opsets, missing, stripped, ties)
 
 
-def _add_copies(proto: Any, graph: Graph, sources: Mapping[str, str]) -> None:
+def _add_copies(proto: Any, graph: OnnxGraph, sources: Mapping[str, str]) -> None:
     """Copies share their source's memory, and take its place."""
     for copy, source in sources.items():
         graph.constants[copy] = graph.constants[source]
@@ -90,13 +90,13 @@ def _add_copies(proto: Any, graph: Graph, sources: Mapping[str, str]) -> None:
         skeleton.keep_only(items, lambda item: item.name not in replaced)
 
 
-def expansion(node: Node, inputs: Sequence[Spec | None]) -> Graph:
+def expansion(node: OnnxNode, inputs: Sequence[Spec | None]) -> OnnxGraph:
     """The function that ONNX defines for this node and these inputs. It takes those given."""
     schema, written = _schema(node), messages.NodeProto.FromString(node.unexpanded)
     names = [f"input {n}" if x else "" for n, x in enumerate(inputs)]
     results = [name and f"output {n}" for n, name in enumerate(node.outputs)]
-    graph, reader = Graph(_undeclared(names), _undeclared(results), [], {}), _Reader([], None)
-    call = Node(node.op, node.opset, tuple(names), tuple(results), {}, node.name)
+    graph, reader = OnnxGraph(_undeclared(names), _undeclared(results), [], {}), _Reader([], None)
+    call = OnnxNode(node.op, node.opset, tuple(names), tuple(results), {}, node.name)
     given = {attribute.name: attribute for attribute in written.attribute}
     scope = _Scope({schema.domain: node.opset}, {}, {})
     reader.write_out(schema.typed_function(inputs), call, given, scope, graph)
@@ -112,7 +112,7 @@ def _op(proto: Any) -> str:
     return ".".join(filter(None, [domain_of(proto), proto.op_type]))
 
 
-def _schema(node: Node) -> "Schema":
+def _schema(node: OnnxNode) -> "Schema":
     from strida.onnx.schemas import Schema
 
     return Schema(node)
@@ -120,7 +120,7 @@ def _schema(node: Node) -> "Schema":
 
 @functools.lru_cache
 def _plain_function(op: str, opset: int) -> Any:
-    schema = _schema(Node(op, opset, (), (), {}, ""))
+    schema = _schema(OnnxNode(op, opset, (), (), {}, ""))
     return schema.plain_function() if schema.has_plain_function else None
 
 
@@ -150,7 +150,7 @@ class _Reader:
             return function
         return _plain_function(op, opsets.get(domain, 1))
 
-    def graph(self, proto: Any, scope: _Scope) -> Graph:
+    def graph(self, proto: Any, scope: _Scope) -> OnnxGraph:
         inputs, outputs = (
             [tensors.declared(info, scope.name(info.name)) for info in infos]
             for infos in (proto.input, proto.output)
@@ -158,7 +158,7 @@ class _Reader:
         constants = {scope.name(tensor.name): self.array(tensor) for tensor in proto.initializer}
         for sparse in proto.sparse_initializer:
             constants[scope.name(sparse.values.name)] = tensors.dense_array_of(sparse, self.path)
-        graph = Graph(inputs, outputs, [], constants)
+        graph = OnnxGraph(inputs, outputs, [], constants)
         for node in proto.node:
             self._add(node, scope, graph)
         graph.nodes = rewritten(_in_order(graph))
@@ -173,7 +173,7 @@ class _Reader:
         is_usable = self._has_type(tensor.data_type)
         return tensors.array_of(tensor, self.path) if is_usable else np.empty(0)
 
-    def _add(self, proto: Any, scope: _Scope, graph: Graph) -> None:
+    def _add(self, proto: Any, scope: _Scope, graph: OnnxGraph) -> None:
         next(self.count)  # It numbers the names inside functions, which checkpoints may hold.
         domain, given = domain_of(proto), {}
         for attribute in proto.attribute:
@@ -182,7 +182,7 @@ class _Reader:
                 given[attribute.name] = scope.attributes[source] if source else attribute
         inputs, outputs = (tuple(map(scope.name, names)) for names in (proto.input, proto.output))
         op = _op(proto)
-        node = Node(op, scope.opsets.get(domain, 1), inputs, outputs, {}, proto.name)
+        node = OnnxNode(op, scope.opsets.get(domain, 1), inputs, outputs, {}, proto.name)
         if function := self.functions.get((domain, proto.op_type, proto.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             self.write_out(function, node, defaults | given, scope, graph)
@@ -202,7 +202,12 @@ class _Reader:
             graph.nodes.append(node)
 
     def write_out(
-        self, function: Any, call: Node, attributes: dict[str, Any], outer: _Scope, graph: Graph
+        self,
+        function: Any,
+        call: OnnxNode,
+        attributes: dict[str, Any],
+        outer: _Scope,
+        graph: OnnxGraph,
     ) -> None:
         parameters = dict(zip(function.input, itertools.chain(call.inputs, itertools.repeat(""))))  # noqa: B905
         opsets, prefix = {**outer.opsets, **opsets_of(function)}, f"{call.op} {next(self.count)}: "
@@ -212,7 +217,7 @@ class _Reader:
         for own, result in zip(function.output, call.outputs, strict=False):
             if result:
                 graph.nodes.append(
-                    Node("Identity", 1, (scope.name(own),), (result,), {}, call.name)
+                    OnnxNode("Identity", 1, (scope.name(own),), (result,), {}, call.name)
                 )
 
     def _value(self, name: str, attribute: Any, scope: _Scope) -> Any:
@@ -245,17 +250,17 @@ class _Reader:
             return np.empty(0)
         return value
 
-    def missing(self, graph: Graph) -> list[str]:
+    def missing(self, graph: OnnxGraph) -> list[str]:
         declared = {x.element for x in (*graph.inputs, *graph.outputs)} - {*CODES, "undefined"}
         types = [f"the type {name}" for name in sorted(self.missing_types | declared)]
         return sorted(_missing_operators(graph)) + types
 
 
-def _captures(node: Node) -> bool:
+def _captures(node: OnnxNode) -> bool:
     return any(graph.captures for graph in node.subgraphs.values())
 
 
-def _missing_operators(graph: Graph) -> set[str]:
+def _missing_operators(graph: OnnxGraph) -> set[str]:
     missing = set()
     for node in graph.nodes:
         if node.op in operators.TABLE:
@@ -267,7 +272,7 @@ def _missing_operators(graph: Graph) -> set[str]:
     return missing
 
 
-def _in_order(graph: Graph) -> list[Node]:
+def _in_order(graph: OnnxGraph) -> list[OnnxNode]:
     """Most files are in order already, and keep their own."""
     producers: dict[str, int] = {}
     given = {*graph.constants, *(x.name for x in graph.inputs)}
@@ -288,13 +293,13 @@ def _in_order(graph: Graph) -> list[Node]:
         raise ModelError(f"its nodes form a cycle: {cycle}") from None
 
 
-def _cut(graph: Graph, outputs: Sequence[str], infos: Iterable[Any]) -> Graph:
+def _cut(graph: OnnxGraph, outputs: Sequence[str], infos: Iterable[Any]) -> OnnxGraph:
     if unknown := [name for name in outputs if name not in graph.names]:
         raise ModelError(f"it has no values named {unknown}")
     known = {info.name: tensors.declared(info, info.name) for info in infos}
     nodes = graph.nodes_for(outputs)
     read = {*outputs, *(name for node in nodes for name in node.reads)}
-    return Graph(
+    return OnnxGraph(
         [x for x in graph.inputs if x.name in read],
         [known.get(y.name, y) for y in _undeclared(outputs)],
         nodes,

@@ -1,16 +1,16 @@
 """Chains of nodes that are better computed as one. What is then unused never runs."""
 
-from strida.onnx.description import Node
+from strida.onnx.description import OnnxNode
 
 
-def rewritten(nodes: list[Node]) -> list[Node]:
+def rewritten(nodes: list[OnnxNode]) -> list[OnnxNode]:
     producers = {name: node for node in nodes for name in node.outputs if name}
 
-    def producer(node: Node | None, op: str) -> Node | None:
+    def producer(node: OnnxNode | None, op: str) -> OnnxNode | None:
         found = producers.get(node.inputs[0]) if node and node.inputs else None
         return found if found and found.op == op else None
 
-    def logarithm(log: Node) -> list[Node]:
+    def logarithm(log: OnnxNode) -> list[OnnxNode]:
         """Step by step these overflow or underflow, and lose the digits of a result near zero."""
         if (total := producer(log, "ReduceSum")) and (powers := producer(total, "Exp")):
             inputs = (*powers.inputs, *total.inputs[1:])

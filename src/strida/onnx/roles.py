@@ -10,7 +10,7 @@ from strida.core import dtypes
 from strida.core.dtypes import Array
 from strida.core.onnx_types import dtype_of
 from strida.onnx import exporters, sharing
-from strida.onnx.description import Graph, Node
+from strida.onnx.description import OnnxGraph, OnnxNode
 
 # The inputs of an operator from this position on are settings or statistics.
 FIRST_SETTING = {
@@ -43,17 +43,17 @@ MOST_STEPS = 16  # How far a value is followed back through nodes that rearrange
 
 
 class Use(NamedTuple):
-    node: Node
+    node: OnnxNode
     position: int
 
 
 class Roles:
     """`weights` are trained. `fixed` are the other float arrays that enter a computation."""
 
-    def __init__(self, graph: Graph, attributes: exporters.Attributes) -> None:
+    def __init__(self, graph: OnnxGraph, attributes: exporters.Attributes) -> None:
         self._constants, self._attributes = graph.constants, attributes
         self._inputs = {x.name for x in graph.inputs} - graph.constants.keys()
-        self._producers: dict[str, Node] = {}
+        self._producers: dict[str, OnnxNode] = {}
         self._readers: defaultdict[str, list[Use]] = defaultdict(list)
         for node in _all_nodes(graph):
             self._producers |= dict.fromkeys(node.outputs, node)
@@ -134,7 +134,7 @@ class Roles:
         axis = 0 if has_outputs_first else 1 if layer.op == "ConvTranspose" else -1
         return weights.ndim < 2 or weights.shape[axis] == 1
 
-    def _scales_attention(self, node: Node) -> bool:
+    def _scales_attention(self, node: OnnxNode) -> bool:
         """Whether it scales a product of two activations, or one of them."""
         before = [self._producers.get(self._origin(name)) for name in node.inputs]
         after = [use.node for name in node.outputs for use in self._uses(name)]
@@ -158,7 +158,7 @@ class Roles:
         return name in self._inputs
 
 
-def _all_nodes(graph: Graph) -> Iterator[Node]:
+def _all_nodes(graph: OnnxGraph) -> Iterator[OnnxNode]:
     for node in graph.nodes:
         yield node
         for subgraph in node.subgraphs.values():

@@ -19,8 +19,8 @@ from strida.core.device import Device
 from strida.core.errors import MALFORMED, DeviceError, ModelError, StridaError, TracingError
 from strida.core.spec import Spec
 from strida.onnx import operators, precision
-from strida.onnx.description import Graph, Node
-from strida.onnx.operators.values import IN_SEGMENT, NeedsHost, Undecided
+from strida.onnx.description import OnnxGraph, OnnxNode
+from strida.onnx.operators.values import IN_SEGMENT, GraphBreak, NeedsSpecialisation
 from strida.onnx.reading import expansion
 from strida.tensor.devices import CPU
 from strida.tensor.operands import snapshot
@@ -43,7 +43,7 @@ QUANTISING = frozenset([
 ])  # fmt: skip
 
 
-class Known:
+class SpecialisedValue:
     """A small array that a segment is traced for. It is compared by its content."""
 
     __slots__ = ("key", "tensor")
@@ -65,23 +65,23 @@ class Stop(NamedTuple):
     wanted: str | None  # The value that it must know, or None if it must run alone.
 
 
-class Watcher:
+class RunHooks:
     """Is told of the parts of a run, and carries them out. This one does no more."""
 
     def segment(self, segment: Jitted, *arguments: Any) -> Any:
         return segment(*arguments)
 
-    def alone(self, node: Node, run: Callable[[], Values]) -> Values:
+    def host_step(self, node: OnnxNode, run: Callable[[], Values]) -> Values:
         return run()
 
 
-UNWATCHED = Watcher()
+NO_HOOKS = RunHooks()
 
 
 class Runner:
     def __init__(
         self,
-        graph: Graph,
+        graph: OnnxGraph,
         fed: Iterable[str],
         outputs: Sequence[str],
         device: Device = CPU,
@@ -104,7 +104,7 @@ class Runner:
         trace: Any = weakref.WeakMethod(self._trace)
         self._segment = Jitted(lambda start, given: trace()(start, given), "start", tune)
 
-    def _fold(self, node: Node) -> bool:
+    def _fold(self, node: OnnxNode) -> bool:
         if node.subgraphs or operators.is_random(node):
             return False
         if not all(name in self._constants for name in node.reads):
@@ -118,13 +118,13 @@ class Runner:
 
     def _read(self, name: str, values: Values) -> Any:
         value = values[name] if name in values else self._constants[name]
-        return value.tensor if type(value) is Known else value
+        return value.tensor if type(value) is SpecialisedValue else value
 
-    def __call__(self, values: Values, watcher: Watcher = UNWATCHED) -> list[Any]:
+    def __call__(self, values: Values, hooks: RunHooks = NO_HOOKS) -> list[Any]:
         """Under a trace, all the nodes become part of it."""
         with np.errstate(all="ignore"):
             if not (IS_TRACING.get() or any_symbolic(trees.flatten(values)[0])):
-                return self._run(values, watcher)
+                return self._run(values, hooks)
             values = dict(values)
             if self.device is CPU:
                 # Once for all its readers, so that their gradients are summed before rounding.
@@ -136,33 +136,33 @@ class Runner:
     def _results(self, values: Values) -> list[Any]:
         return [precision.rounded(self._read(name, values)) for name in self.outputs]
 
-    def _run(self, fed: Values, watcher: Watcher) -> list[Any]:
+    def _run(self, fed: Values, hooks: RunHooks) -> list[Any]:
         values, position = fed, 0
         while position < len(self._nodes):
             values = self._live(values, position)
             if self.device is not CPU:
                 values = _each_tensor(values, lambda x: x.on(self.device))
-            made, (position, wanted) = watcher.segment(self._segment, position, values)
+            made, (position, wanted) = hooks.segment(self._segment, position, values)
             values |= made
             if wanted is not None:
-                values[wanted] = Known(values[wanted])
+                values[wanted] = SpecialisedValue(values[wanted])
             elif position < len(self._nodes):
-                values |= self._run_alone(self._nodes[position], values, watcher)
+                values |= self._run_alone(self._nodes[position], values, hooks)
                 position += 1
         return self._results(values)
 
-    def _run_alone(self, node: Node, values: Values, watcher: Watcher) -> Values:
+    def _run_alone(self, node: OnnxNode, values: Values, hooks: RunHooks) -> Values:
         operands = {name: values[name] for name in node.reads if name in values}
         if self.device is not CPU and not node.subgraphs:
             operands = _each_tensor(operands, lambda x: x.to_device(CPU))
-        return watcher.alone(node, lambda: self._evaluate(node, operands))
+        return hooks.host_step(node, lambda: self._evaluate(node, operands))
 
     def _trace(self, start: int, given: Values) -> tuple[Values, Stop]:
         values, stop, token = dict(given), Stop(len(self._nodes), None), IN_SEGMENT.set(True)
         try:
             for position in range(start, len(self._nodes)):
                 values |= self._evaluate(self._nodes[position], values)
-        except NeedsHost as error:
+        except GraphBreak as error:
             stop = Stop(position, _wanted(error, self._nodes[position], values))
         finally:
             IN_SEGMENT.reset(token)
@@ -183,7 +183,7 @@ class Runner:
         data = lifted(data, next((each for each in others if type(each) is Traced), None))
         return x._replace(tensor=data) if type(x) is precision.Widened else data
 
-    def _evaluate(self, node: Node, values: Values) -> Values:
+    def _evaluate(self, node: OnnxNode, values: Values) -> Values:
         inputs = [self._input(name, values) if name else None for name in node.inputs]
         try:
             if self.device is CPU and precision.has_halves(inputs):
@@ -198,7 +198,7 @@ class Runner:
             received = ", ".join(map(_summary, inputs))
             raise ModelError(f"{node} cannot work with its inputs ({received}): {error}") from error
 
-    def _apply(self, node: Node, values: Values, inputs: list[Any]) -> Values:
+    def _apply(self, node: OnnxNode, values: Values, inputs: list[Any]) -> Values:
         if node.op in QUANTISING and Tracked in map(type, inputs):
             raise TracingError("it rounds to integers, so it has no gradient; use the float model")
         if node.unexpanded is not None:
@@ -206,7 +206,7 @@ class Runner:
         bodies = {key: self._body(graph, values) for key, graph in node.subgraphs.items()}
         return operators.TABLE[node.op].evaluate(node, inputs, bodies)
 
-    def _call_function(self, node: Node, inputs: list[Any]) -> Values:
+    def _call_function(self, node: OnnxNode, inputs: list[Any]) -> Values:
         specs = [None if x is None else Spec(x.shape, x.dtype) for x in inputs]
         if (runner := self._inner.get(key := (node.unexpanded, *specs))) is None:
             graph = expansion(node, specs)
@@ -218,7 +218,7 @@ class Runner:
     def _remember(self, key: Any, runner: "Runner") -> None:
         self._inner.get_or_make(key, lambda: runner)
 
-    def _body(self, graph: Graph, values: Values) -> operators.Body:
+    def _body(self, graph: OnnxGraph, values: Values) -> operators.OnnxSubgraph:
         names = [x.name for x in graph.inputs]
 
         def call(*arguments: Any) -> list[Any]:
@@ -229,7 +229,7 @@ class Runner:
             captured = {name: values[name] for name in graph.captures if name in values}
             return runner(captured | dict(zip(names, arguments, strict=True)))
 
-        return operators.Body(call, graph.outputs)
+        return operators.OnnxSubgraph(call, graph.outputs)
 
 
 def _each_tensor(values: Values, change: Callable[[Tensor], Tensor]) -> Values:
@@ -246,11 +246,11 @@ def _frozen(x: Tensor) -> Tensor:
 def _kept(value: Any) -> Any:
     """What was worked out from shapes alone stays known to later segments."""
     is_concrete = isinstance(value, Tensor) and not isinstance(value, Symbolic)
-    return Known(value) if is_concrete and value.size <= MOST_KNOWN_ELEMENTS else value
+    return SpecialisedValue(value) if is_concrete and value.size <= MOST_KNOWN_ELEMENTS else value
 
 
-def _wanted(error: NeedsHost, node: Node, values: Values) -> str | None:
-    if not isinstance(error, Undecided) or error.value.size > MOST_KNOWN_ELEMENTS:
+def _wanted(error: GraphBreak, node: OnnxNode, values: Values) -> str | None:
+    if not isinstance(error, NeedsSpecialisation) or error.value.size > MOST_KNOWN_ELEMENTS:
         return None
     return next((name for name in node.reads if values.get(name) is error.value), None)
 

@@ -9,11 +9,11 @@ from onnx import helper
 from strida.core.errors import ModelError
 from strida.core.onnx_types import code_of
 from strida.core.spec import Spec
-from strida.onnx.description import Node
+from strida.onnx.description import OnnxNode
 
 
 class Schema:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: OnnxNode) -> None:
         self.node, (self.domain, _, self.name) = node, node.op.rpartition(".")
         key = self.name, node.opset, self.domain
         self._schema: Any = onnx.defs.get_schema(*key) if onnx.defs.has(*key) else None

@@ -24,8 +24,8 @@ from strida.onnx.operators import (  # noqa: F401
     sequences,
     signals,
 )
-from strida.onnx.operators.control import Body
+from strida.onnx.operators.control import OnnxSubgraph
 from strida.onnx.operators.creation import RANDOM, is_random, seeded_generator
 from strida.onnx.operators.table import TABLE
 
-__all__ = ["RANDOM", "TABLE", "Body", "is_random", "seeded_generator"]
+__all__ = ["RANDOM", "TABLE", "OnnxSubgraph", "is_random", "seeded_generator"]

@@ -10,7 +10,7 @@ from strida.core.errors import ModelError, ShapeError
 from strida.core.onnx_types import CODES, dtype_of
 from strida.functions.types import cast, floating
 from strida.onnx.operators.arranging import checked_lengths, pad
-from strida.onnx.operators.control import Body
+from strida.onnx.operators.control import OnnxSubgraph
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, tensor
 from strida.tensor.symbolic import Symbolic
@@ -88,9 +88,9 @@ def flex_attention(
     k: Tensor,
     v: Tensor,
     *,
-    prob_mod: Body | None = None,
+    prob_mod: OnnxSubgraph | None = None,
     scale: float | None = None,
-    score_mod: Body | None = None,
+    score_mod: OnnxSubgraph | None = None,
     softmax_precision: int = 0,
 ) -> Tensor:
     """The two subgraphs change the scores and the weights, in the type of the softmax."""

@@ -16,7 +16,7 @@ from strida.tensor.tensor import Tensor
 OPEN_COUNT = 2**31 - 1  # Exporters write this, or more, for a loop that only its condition ends.
 
 
-class Body(NamedTuple):
+class OnnxSubgraph(NamedTuple):
     """A subgraph, with the values that it captures."""
 
     run: Callable[..., list[Any]]
@@ -35,14 +35,18 @@ def _empty(declared: NodeArg) -> Tensor:
 
 
 @operator("If")
-def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+def branch(
+    condition: Tensor, *, then_branch: OnnxSubgraph, else_branch: OnnxSubgraph
+) -> tuple[Any, ...]:
     if isinstance(condition, Symbolic) and not IN_SEGMENT.get():
         return tuple(sd.cond(condition, then_branch.run, else_branch.run))
     return tuple((then_branch if number(condition) else else_branch).run())
 
 
 @operator("Loop")
-def loop(trips: Any = None, condition: Any = None, *state: Any, body: Body) -> tuple[Any, ...]:
+def loop(
+    trips: Any = None, condition: Any = None, *state: Any, body: OnnxSubgraph
+) -> tuple[Any, ...]:
     """As in onnxruntime, the body's condition counts even if the node has none to start with."""
     goes_on, turns = tensor(True) if condition is None else condition, []
     most = limits.most_turns()
@@ -64,7 +68,7 @@ def loop(trips: Any = None, condition: Any = None, *state: Any, body: Body) -> t
 @operator("Scan")
 def scan(
     *inputs: Any,
-    body: Body,
+    body: OnnxSubgraph,
     num_scan_inputs: int,
     directions: Any = (),
     scan_input_axes: Any = (),
@@ -96,7 +100,7 @@ def _turned(tensors: Sequence[Tensor], directions: Sequence[int]) -> list[Tensor
 
 
 def _scan_each_sample(
-    lengths: Any, *inputs: Tensor, body: Body, count: int, directions: Any
+    lengths: Any, *inputs: Tensor, body: OnnxSubgraph, count: int, directions: Any
 ) -> tuple[Tensor, ...]:
     """In opset 8 every input starts with a batch axis, and shorter sequences are padded."""
     samples, longest = [], inputs[-1].shape[1]
@@ -113,7 +117,7 @@ def _scan_each_sample(
 
 
 @operator("SequenceMap")
-def map_sequence(first: list[Tensor], *others: Any, body: Body) -> tuple[list[Tensor], ...]:
+def map_sequence(first: list[Tensor], *others: Any, body: OnnxSubgraph) -> tuple[list[Tensor], ...]:
     columns = [x if isinstance(x, list) else [x] * len(first) for x in others]
     turns = [body.run(*items) for items in zip(first, *columns, strict=True)]
     return tuple([turn[n] for turn in turns] for n in range(len(body.outputs)))

@@ -9,9 +9,9 @@ import strida as sd
 from strida.core import dtypes, shapes
 from strida.core.onnx_types import CODES, dtype_of
 from strida.functions.types import cast
-from strida.onnx.description import Node
+from strida.onnx.description import OnnxNode
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import NeedsHost, along, filled, ints, number, on_host, tensor
+from strida.onnx.operators.values import GraphBreak, along, filled, ints, number, on_host, tensor
 from strida.tensor.tensor import Tensor
 from strida.transforms.recorder import IS_TRACING
 
@@ -57,7 +57,7 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
     return sd.where(places == along(sd.arange(count), axis, places.ndim), values[1], values[0])
 
 
-def is_random(node: Node) -> bool:
+def is_random(node: OnnxNode) -> bool:
     """A Dropout can draw only if it has a third input, which asks for training."""
     return node.op in RANDOM and (node.op != "Dropout" or any(node.inputs[2:]))
 
@@ -69,7 +69,7 @@ def seeded_generator(seed: float) -> "np.random.Generator":
 
 def _generator(seed: Seed) -> "np.random.Generator":
     if IS_TRACING.get():
-        raise NeedsHost("a trace would freeze its random numbers; run the model outside jit")
+        raise GraphBreak("a trace would freeze its random numbers; run the model outside jit")
     return np.random.default_rng() if seed is None else seed
 
 

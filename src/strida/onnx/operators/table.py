@@ -12,12 +12,12 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from strida.core.errors import ModelError
-from strida.onnx.description import Node
+from strida.onnx.description import OnnxNode
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Operator:
+class OnnxOperator:
     def __init__(self, function: Callable[..., Any], attributes_of: Any) -> None:
         self.function, self._attributes_of = function, attributes_of
 
@@ -27,15 +27,15 @@ class Operator:
         if self._attributes_of is None:
             return own
         known = (each for each in TABLE.values() if each.function is self._attributes_of)
-        more = next(known, Operator(self._attributes_of, None)).signature.parameters.values()
+        more = next(known, OnnxOperator(self._attributes_of, None)).signature.parameters.values()
         named = [each for each in own.parameters.values() if each.kind != each.VAR_KEYWORD]
         return own.replace(parameters=named + [p for p in more if p.kind == p.KEYWORD_ONLY])
 
-    def _context(self, node: Node) -> dict[str, int]:
+    def _context(self, node: OnnxNode) -> dict[str, int]:
         offered = {"opset": node.opset, "outputs": len(node.outputs)}
         return {name: value for name, value in offered.items() if name in self.signature.parameters}
 
-    def objections(self, node: Node) -> list[str]:
+    def objections(self, node: OnnxNode) -> list[str]:
         """What is missing to run this node. An attribute that is not understood is not ignored."""
         if unknown := node.attributes.keys() - self.signature.parameters.keys():
             return [f"{node.op} with the attribute {name}" for name in unknown]
@@ -46,7 +46,7 @@ class Operator:
         return []
 
     def evaluate(
-        self, node: Node, inputs: Sequence[Any], bodies: Mapping[str, Any]
+        self, node: OnnxNode, inputs: Sequence[Any], bodies: Mapping[str, Any]
     ) -> dict[str, Any]:
         results = self.function(*inputs, **{**self._context(node), **node.attributes, **bodies})
         results = results if type(results) is tuple else (results,)
@@ -55,14 +55,14 @@ class Operator:
         return {name: y for name, y in zip(node.outputs, results, strict=False) if name}
 
 
-TABLE: dict[str, Operator] = {}
+TABLE: dict[str, OnnxOperator] = {}
 
 
 def operator(*names: str, attributes_of: Any = None) -> Callable[[F], F]:
     """A function with `**attributes` names another, whose keyword parameters those are."""
 
     def add(function: F) -> F:
-        TABLE.update(dict.fromkeys(names, Operator(function, attributes_of)))
+        TABLE.update(dict.fromkeys(names, OnnxOperator(function, attributes_of)))
         return function
 
     return add

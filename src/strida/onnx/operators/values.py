@@ -19,11 +19,11 @@ MOST_UNROLLED_TURNS = 8
 ADVICE = "so it has no gradient and cannot be traced; run this model outside jit and grad"
 
 
-class NeedsHost(TracingError):
+class GraphBreak(TracingError):
     """The node cannot be part of a trace."""
 
 
-class Undecided(NeedsHost):
+class NeedsSpecialisation(GraphBreak):
     def __init__(self, value: Tensor) -> None:
         super().__init__(f"it needs the numbers in one of its inputs, {ADVICE}")
         self.value = value
@@ -38,7 +38,7 @@ def _data_of(x: Any) -> Array | None:
 def known(x: Any) -> Array:
     """An attribute, or an input that seldom changes: code is planned for each of its values."""
     if (data := _data_of(x)) is None:
-        raise Undecided(x)
+        raise NeedsSpecialisation(x)
     return data
 
 
@@ -57,14 +57,14 @@ def number(x: Any) -> Any:
 def on_host(x: Tensor) -> Array:
     """The data, for an operator that runs alone."""
     if (data := _data_of(x)) is None:
-        raise NeedsHost(f"it needs the data of its input, {ADVICE}")
+        raise GraphBreak(f"it needs the data of its input, {ADVICE}")
     return data
 
 
 def unroll(turns: int) -> None:
     """Lets a loop of this many turns go on, or has it run alone."""
     if turns > MOST_UNROLLED_TURNS and IN_SEGMENT.get():
-        raise NeedsHost("the loop is too long to unroll")
+        raise GraphBreak("the loop is too long to unroll")
 
 
 def tensor(value: Any, dtype: Any = None) -> Tensor:

@@ -57,6 +57,30 @@ def test_a_mask_is_never_dropped(source):
             pytest.fail(f"{name} took it")
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: sd.linspace(np.ma.masked, 1, 3),
+        lambda x: sd.arange(0, np.ma.array(3, mask=True)),
+        lambda x: np.add(x, MASKED, out=x),
+        lambda x: np.add(x, 1, out=x, where=MASKED > 0),
+        lambda x: np.add(x, list(MASKED)),
+        lambda x: np.add.at(x, [0, 1], MASKED),
+        lambda x: np.stack(list(MASKED), out=x),
+        lambda x: np.copyto(x, MASKED),
+    ],
+)
+def test_a_masked_value_never_reaches_a_tensor(use):
+    x = sd.zeros((2, 4))
+    with pytest.raises(sd.DTypeError, match="would lose its mask"):
+        use(x)
+    assert not sd.any(x)
+
+
+def test_a_ufunc_keeps_the_mask_of_a_result_of_its_own():
+    assert np.add(sd.ones(4), MASKED).tolist() == (MASKED + 1).tolist()
+
+
 def test_lazy_pooling_refuses_before_it_computes():
     with pytest.raises(sd.DTypeError, match="would lose its mask"):
         sd.avg_pool(LAZY, 2, layout="HW")

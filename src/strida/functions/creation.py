@@ -16,6 +16,7 @@ from strida.core.errors import (
     TracingError,
     translated,
 )
+from strida.core.masks import refuse_masked
 from strida.functions.types import cast
 from strida.ops.arranging import COPY, STACK
 from strida.ops.elementwise import ASTYPE
@@ -210,6 +211,7 @@ def _number(value: Any, role: str) -> Any:
     if type(value) in PYTHON_NUMBERS:
         return value
     if isinstance(value, Tensor | np.generic | np.ndarray) and not value.ndim:
+        refuse_masked(value)
         return value.item()
     raise DTypeError(f"{role} must be a number, not {value!r}")
 

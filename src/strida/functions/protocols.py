@@ -8,6 +8,7 @@ import numpy as np
 
 from strida.core import dtypes, shapes
 from strida.core.errors import NUMPY_ERRORS, ArgumentError, name_culprit, translated
+from strida.core.masks import refuse_masked
 from strida.functions.creation import asarray
 from strida.functions.info import VERSIONS
 from strida.ops.elementwise import OPERATORS
@@ -24,6 +25,8 @@ TORCH_IN_PLACE = frozenset([
     "add_", "sub_", "mul_", "div_", "floor_divide_", "remainder_", "pow_", "__iand__", "__ior__",
     "__ixor__", "__ilshift__", "__irshift__", "__idiv__",
 ])  # fmt: skip
+# NumPy's functions that write into their first argument.
+NUMPY_WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 
 
 def array_namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
@@ -59,6 +62,12 @@ def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options
     ):
         return compute_all(OPERATORS_BY_UFUNC[ufunc], inputs)
     try:
+        targets = inputs[:1] if method == "at" else options.get("out", ())
+        if targets and any(isinstance(target, Tensor) for target in targets):
+            refuse_masked([*inputs, *options.values()])
+        for value in inputs:
+            if type(value) in (list, tuple):  # NumPy would drop the masks of its items.
+                refuse_masked(value)
         results = getattr(ufunc, method)(*_unwrapped(inputs), **_unwrapped(options))
     except NUMPY_ERRORS as error:
         raise name_culprit(translated(error), ufunc.__name__) from None
@@ -69,6 +78,9 @@ def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options
 
 def array_function(x: Tensor, function: Any, types: Any, arguments: Any, options: Any) -> Any:
     """NumPy's other functions see a tensor's memory as an ndarray, and give what they give."""
+    target = arguments[0] if arguments and function in NUMPY_WRITERS else options.get("out")
+    if isinstance(target, Tensor):
+        refuse_masked([*arguments, *options.values()])
     # Past the dispatch, or a tensor inside some other container would lead back here.
     direct = getattr(function, "_implementation", function)
     return direct(*_unwrapped(arguments), **_unwrapped(options))

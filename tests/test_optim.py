@@ -165,7 +165,7 @@ def test_a_step_is_one_program_and_new_seeds_and_rates_compile_nothing(monkeypat
     run, state = compiled(*untrained(), X, 0, 0.1), sd.optim.SGD(0.1).init(w)
     sd.optim.SGD(0.1).update(w, w, state)
     sd.nn.dropout(X, 0.5, seed=0)
-    (plan,) = compiled._plans.values()
+    (plan,) = compiled._specialisations.values()
     assert not plan.compiled.for_dense_inputs().has_host_steps
     monkeypatch.setattr(Executable, "__init__", None)
     monkeypatch.setattr(threads, "compile_kernel", None)

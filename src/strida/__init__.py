@@ -40,7 +40,9 @@ from strida.transforms.control import *
 from strida.transforms.gradients import *
 from strida.transforms.jit import *
 from strida.transforms.program import *
+from strida.transforms.program import CompiledGraph as _CompiledGraph
 
+Program = _CompiledGraph
 ops.register = _custom.register
 
 __version__ = "0.1.0"

@@ -11,7 +11,7 @@ import pytest
 
 import strida as sd
 from strida.onnx.runner import Runner
-from strida.transforms.jit import MOST_PLANS
+from strida.transforms.jit import MOST_SPECIALISATIONS
 from tests.support.onnx_models import assert_agrees, fed, model_of, normal
 
 BRANCH = """g (float[n] x, int64 rate) => (float[m] y) {
@@ -214,6 +214,6 @@ def test_a_session_traces_a_shape_in_use_once_among_threads_and_other_shapes(mon
     session = sd.onnx.InferenceSession(model_of("g (float[n] x) => (float[n] y) { y = Neg(x) }"))
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda x: fed(session, [x]), [normal(3)] * 6))
-    for length in [*range(4, MOST_PLANS + 14), 3]:
+    for length in [*range(4, MOST_SPECIALISATIONS + 14), 3]:
         fed(session, [normal(length)])
     assert lengths.count(3) == 1

@@ -10,7 +10,7 @@ import pytest
 
 import strida as sd
 from strida.backends.cpu import threads
-from strida.transforms.jit import MOST_PLANS
+from strida.transforms.jit import MOST_SPECIALISATIONS
 from tests.support.graphs import assert_same
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -214,7 +214,7 @@ def test_arithmetic_among_int_arguments_does_not_wrap_around(f, usual, extreme):
 
 def test_shapes_that_come_once_do_not_evict_one_in_use():
     f, traces = counted(lambda x, n: x)
-    for x in [X, X, *map(np.zeros, range(MOST_PLANS + 10)), X]:
+    for x in [X, X, *map(np.zeros, range(MOST_SPECIALISATIONS + 10)), X]:
         f(x, x is X)
     assert traces.count(True) == 1
 

@@ -24,11 +24,11 @@ from strida.onnx.operators.values import IN_SEGMENT, GraphBreak, NeedsSpecialisa
 from strida.onnx.reading import expansion
 from strida.tensor.devices import CPU
 from strida.tensor.operands import snapshot
-from strida.tensor.symbolic import Symbolic, any_symbolic
+from strida.tensor.symbolic import Symbolic, any_symbolic, is_tracing
 from strida.tensor.tensor import Tensor, as_tensor, wrap
 from strida.transforms import trees
 from strida.transforms.jit import Jitted
-from strida.transforms.recorder import IS_TRACING, Traced, lifted
+from strida.transforms.recorder import Traced, lifted
 from strida.transforms.tape import Tracked
 
 # By name: tensors, `Widened` ones, lists of them for sequences, and None for empty optionals.
@@ -123,7 +123,7 @@ class Runner:
     def __call__(self, values: Values, hooks: RunHooks = NO_HOOKS) -> list[Any]:
         """Under a trace, all the nodes become part of it."""
         with np.errstate(all="ignore"):
-            if not (IS_TRACING.get() or any_symbolic(trees.flatten(values)[0])):
+            if not (is_tracing() or any_symbolic(trees.flatten(values)[0])):
                 return self._run(values, hooks)
             values = dict(values)
             if self.device is CPU:

@@ -1,4 +1,1 @@
-"""Tensors, the functions on them, and the two places where operators are applied.
-
-`eager.py` runs the operators that NumPy has, and `dispatch.py` those with generated kernels.
-"""
+"""Tensors and their storage. `dispatch.py` says how an operator runs on them."""

@@ -16,20 +16,20 @@ from strida.tensor.devices import CPU
 from strida.tensor.memory import addressable, borrow
 from strida.tensor.tensor import as_array
 
-REMEMBERED_PLANS = 256
+REMEMBERED_CALLS = 256
 
 
 def run_block(operator: str, blocks: Sequence[Array], pooling: Pooling) -> tuple[Array, ...]:
     """Its results are not from the buffer pool, so a worker's memory is free when they are."""
     arrays = [addressable(borrow(block)) for block in blocks]
-    run, outputs = _plan(operator, tuple(map(Strided.of, arrays)), pooling)
+    run, outputs = _prepared(operator, tuple(map(Strided.of, arrays)), pooling)
     results = [np.ndarray(y.shape, y.dtype, strides=y.byte_strides) for y in outputs]
     run((*arrays, *results))
     return tuple(results)
 
 
-@memoized(REMEMBERED_PLANS)
-def _plan(
+@memoized(REMEMBERED_CALLS)
+def _prepared(
     operator: str, inputs: tuple[Strided, ...], pooling: Pooling
 ) -> tuple[Prepared, list[Strided]]:
     specs = ops.get(operator).infer([x.spec for x in inputs], pooling)

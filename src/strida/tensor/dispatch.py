@@ -1,7 +1,13 @@
-"""Runs the operators that have generated kernels.
+"""Decides how an operator runs. There are three ways, and `emit` chooses among them.
 
-All that depends only on shapes, strides, types and options (checking, planning, compiling) is
-done once and remembered, so a repeated call is a look-up, an allocation and a native call.
+1. In a trace, if any input is symbolic: `symbolic.record`.
+2. In NumPy, if NumPy has the operator and the inputs are on the host: `eager.compute_all`.
+3. As a program of one node, otherwise: `apply` on the host, and `on_device.run` on a GPU.
+
+A public function that knows its operator's kind calls `compute_all` or `apply` itself, and each of
+them passes on the inputs that belong to another way. All that depends only on shapes, strides,
+types and options (checking, planning, compiling) is cached, so a repeated `apply` is a look-up, an
+allocation and a native call.
 """
 
 import functools
@@ -44,16 +50,32 @@ from strida.tensor.tensor import Tensor, as_tensor, read, wrap, writable
 # Checks a public function's options and returns the operator's attributes.
 Parser: TypeAlias = Callable[..., Any]
 
-REMEMBERED_PLANS = 1024
+REMEMBERED_CALLS = 1024
 
 
-class Plan(NamedTuple):
+class PreparedCall(NamedTuple):
+    """What all the calls of an operator with one signature and one set of options share."""
+
     run: Prepared
     allocators: tuple[Callable[[], Array], ...]
     outputs: tuple[Strided, ...]
     inputs: tuple[Strided, ...]
     attributes: Any
     copies_inputs: bool  # Because kernels cannot address them as they are.
+
+
+def emit(name: str, inputs: Sequence[Any], attributes: Any) -> Any:
+    """Apply any operator. The result is a tensor, or a tuple if the operator has several."""
+    operator = ops.get(name)
+    if any_symbolic(inputs):
+        return record(operator, inputs, attributes)
+    if isinstance(operator, ArrayOperator) and operator.in_numpy:
+        return compute_all(operator, inputs, *attributes)
+    if name in CONVOLUTIONS:  # They take a workspace, as only a program has.
+        with blame(name):
+            tensors = list(map(as_tensor, inputs))
+            return on_device.run(name, tensors, attributes, on_device.common_device(tensors))[0]
+    return apply(name, inputs, _unchanged, (attributes,))
 
 
 def apply(
@@ -64,7 +86,7 @@ def apply(
     out: Any = None,
     sync: bool = True,
 ) -> Any:
-    """Run an operator. The result is a tensor, or a tuple if the operator has several.
+    """Run an operator as a program of one node, with the attributes `parse(*options)`.
 
     Tiny calls spend most of their time here, so the usual path is written out in one function.
     """
@@ -76,6 +98,8 @@ def apply(
                 array = value
             elif type(value) is Tensor:
                 array = value._array
+            elif any_symbolic(inputs):
+                return _apply_traced(name, inputs, parse, options, out)
             elif type(value) is Stored:
                 return _apply_stored(name, inputs, parse(*options), out, sync)
             elif is_lazy(value) and out is None and _has_fixed_window(pooling := parse(*options)):
@@ -85,38 +109,33 @@ def apply(
             arrays += (array,)
             signature += (array.shape, array.dtype, array.strides)
         try:
-            plan = _plan(name, parse, signature, *options)
+            call = _prepared(name, parse, signature, *options)
         except StridaError:
             raise
         except TypeError:
             _refuse_traced(options)
             # Options such as lists cannot be a key, but the attributes parsed from them can.
-            plan = _plan(name, _unchanged, signature, parse(*options))
-        if plan.copies_inputs:
+            call = _prepared(name, _unchanged, signature, parse(*options))
+        if call.copies_inputs:
             arrays = tuple(map(addressable, arrays))
-        if out is not None or len(plan.allocators) > 1:
+        if out is not None or len(call.allocators) > 1:
             if on_device.any_stored(out if isinstance(out, tuple) else [out]):
-                return _apply_stored(name, inputs, plan.attributes, out, sync)
-            return _run_into(name, plan, arrays, out)
-        result = plan.allocators[0]()
-        plan.run(arrays + (result,))  # noqa: RUF005  (Unpacking is slower.)
+                return _apply_stored(name, inputs, call.attributes, out, sync)
+            return _run_into(name, call, arrays, out)
+        result = call.allocators[0]()
+        call.run(arrays + (result,))  # noqa: RUF005  (Unpacking is slower.)
         return wrap(result)
     except StridaError as error:
-        if not any_symbolic(inputs):
-            raise name_culprit(error, name) from None
-    # A traced input refuses to be read, so looking for one costs the usual path nothing.
-    return _apply_traced(name, inputs, parse, options, out)
+        raise name_culprit(error, name) from None
 
 
 def _apply_traced(
     name: str, inputs: Sequence[Any], parse: Parser, options: tuple[Any, ...], out: Any
 ) -> Any:
-    with blame(name):
-        _refuse_traced(options)
-        if out is not None:
-            raise TracingError("a traced result cannot be written into `out`; use what is returned")
-        attributes = parse(*options)
-    return record(ops.get(name), inputs, attributes)
+    _refuse_traced(options)
+    if out is not None:
+        raise TracingError("a traced result cannot be written into `out`; use what is returned")
+    return record(ops.get(name), inputs, parse(*options))
 
 
 def _has_fixed_window(attributes: Any) -> bool:
@@ -170,25 +189,11 @@ def _refuse_traced(option: Any) -> None:
             _refuse_traced(item)
 
 
-def emit(name: str, inputs: Sequence[Any], attributes: Any) -> Any:
-    """Apply an operator of either kind, as gradient rules do."""
-    operator = ops.get(name)
-    if any_symbolic(inputs):
-        return record(operator, inputs, attributes)
-    if isinstance(operator, ArrayOperator) and operator.in_numpy:
-        return compute_all(operator, inputs, *attributes)
-    if name in CONVOLUTIONS:  # They take a workspace, as only a program has.
-        with blame(name):
-            tensors = list(map(as_tensor, inputs))
-            return on_device.run(name, tensors, attributes, on_device.common_device(tensors))[0]
-    return apply(name, inputs, _unchanged, (attributes,))
-
-
 def _unchanged(attributes: Any) -> Any:
     return attributes
 
 
-def _make_plan(name: str, parse: Parser, signature: tuple[Any, ...], *options: Any) -> Plan:
+def _prepare(name: str, parse: Parser, signature: tuple[Any, ...], *options: Any) -> PreparedCall:
     given = [signature[start : start + 3] for start in range(0, len(signature), 3)]
     inputs = tuple(addressable_strided(*each) for each in given)
     attributes = parse(*options)
@@ -199,16 +204,16 @@ def _make_plan(name: str, parse: Parser, signature: tuple[Any, ...], *options: A
     outputs = tuple(Strided.dense(spec, order or tuple(range(spec.ndim))) for spec in specs)
     allocators = tuple(CPU.allocator(output) for output in outputs)
     copies = not all(is_addressable(dtype, strides) for _, dtype, strides in given)
-    return Plan(
+    return PreparedCall(
         _runner(name, inputs, outputs, attributes), allocators, outputs, inputs, attributes, copies
     )
 
 
-# `typed` keeps a refused option, such as window=True, from matching the plan of window=1.
-_plan = memoized(REMEMBERED_PLANS, typed=True)(_make_plan)
+# `typed` keeps a refused option, such as window=True, from matching the entry for window=1.
+_prepared = memoized(REMEMBERED_CALLS, typed=True)(_prepare)
 
 
-@memoized(REMEMBERED_PLANS)
+@memoized(REMEMBERED_CALLS)
 def _runner(
     name: str, inputs: tuple[Strided, ...], outputs: tuple[Strided, ...], attributes: Any
 ) -> Prepared:
@@ -236,15 +241,15 @@ def _timed(name: str, run: Prepared, arrays: tuple[Array, ...]) -> None:
     print(f"strida: {name} {arrays[0].shape} ran in {elapsed:.3f} ms", file=sys.stderr)
 
 
-def _run_into(name: str, plan: Plan, arrays: tuple[Array, ...], out: Any) -> Any:
+def _run_into(name: str, call: PreparedCall, arrays: tuple[Array, ...], out: Any) -> Any:
     """Write the first results into `out`, which is None, one array or a tuple of them."""
-    _check_count(given := _given(out), plan.outputs)
+    _check_count(given := _given(out), call.outputs)
     results: tuple[Array, ...] = ()
-    for value, expected in zip(given, plan.outputs, strict=False):
+    for value, expected in zip(given, call.outputs, strict=False):
         results += (_checked_out(value, expected, arrays + results),)
-    results += tuple(allocate() for allocate in plan.allocators[len(given) :])
-    outputs = tuple(map(Strided.of, results[: len(given)])) + plan.outputs[len(given) :]
-    _runner(name, plan.inputs, outputs, plan.attributes)(arrays + results)
+    results += tuple(allocate() for allocate in call.allocators[len(given) :])
+    outputs = tuple(map(Strided.of, results[: len(given)])) + call.outputs[len(given) :]
+    _runner(name, call.inputs, outputs, call.attributes)(arrays + results)
     tensors = [wrap(result.view()) for result in results]
     for position, value in enumerate(given):
         if isinstance(value, Tensor):

@@ -1,8 +1,9 @@
-"""Tensors that stand for a value, and the hook that hands their operators to a trace."""
+"""Tensors that stand for a value, and the tracing context that receives their operators."""
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -18,11 +19,18 @@ _LEVELS = itertools.count()
 
 
 class Trace(ABC):
-    """Takes note of operators. Where traces nest, the newest one goes first."""
+    """Receives the operators that are applied to its values. Where traces nest, the newest does."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_nested: bool = False) -> None:
+        """A nested trace is a branch or a loop body.
+
+        It receives even the operators whose inputs all come from outside it, because they must run
+        only when it does.
+        """
         self.level = next(_LEVELS)
         self.is_open = True
+        self.is_nested = is_nested
+        self.innermost_nested: Trace | None = None  # This trace or one around it.
 
     @abstractmethod
     def apply(
@@ -30,9 +38,25 @@ class Trace(ABC):
     ) -> Sequence[Tensor]: ...
 
 
-# The branch or loop body that is being traced. It takes even the operators whose inputs all come
-# from outside it, because they must run only when it does.
-BRANCH: ContextVar[Trace | None] = ContextVar("branch", default=None)
+_CURRENT: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+@contextmanager
+def tracing(trace: Trace) -> Iterator[None]:
+    """Make it the current trace while a function is traced, and close it afterwards."""
+    outer = _CURRENT.get()
+    trace.innermost_nested = trace if trace.is_nested else outer and outer.innermost_nested
+    token = _CURRENT.set(trace)
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+        trace.is_open, trace.innermost_nested = False, None
+
+
+def is_tracing() -> bool:
+    """Whether a function is being traced. It may reach traced values through its closure."""
+    return _CURRENT.get() is not None
 
 
 class Symbolic(Tensor):
@@ -102,7 +126,8 @@ def any_symbolic(values: Sequence[Any]) -> bool:
 
 def record(operator: ops.Operator, inputs: Sequence[Any], attributes: Any) -> Any:
     """Apply an operator to inputs of which at least one is symbolic."""
-    newest = BRANCH.get()
+    current = _CURRENT.get()
+    newest = current and current.innermost_nested
     try:
         for value in inputs:
             if isinstance(value, Symbolic):

@@ -20,11 +20,11 @@ from strida.ops import registry
 from strida.ops.definition import numbered
 from strida.ops.registry import Emit
 from strida.tensor.dispatch import emit
-from strida.tensor.symbolic import BRANCH, Symbolic
+from strida.tensor.symbolic import Symbolic, tracing
 from strida.tensor.tensor import Tensor, as_tensor, wrap
 from strida.transforms import trees
 from strida.transforms.gradients import vjp
-from strida.transforms.recorder import Recorder, Traced, as_number, tracing
+from strida.transforms.recorder import Recorder, Traced, as_number
 from strida.transforms.tape import Tracked
 
 __all__ = ["cond", "scan", "while_loop"]
@@ -281,13 +281,9 @@ class _Subgraph(_Result):
         role: str = "",
     ) -> None:
         self.recorder = Recorder(is_nested=True)
-        token = BRANCH.set(self.recorder)
-        try:
-            with tracing(self.recorder):
-                super().__init__(f(*(self.recorder.input(*kind) for kind in inputs)), like, role)
-                self.function = self.recorder.function(self.leaves)
-        finally:
-            BRANCH.reset(token)
+        with tracing(self.recorder):
+            super().__init__(f(*(self.recorder.input(*kind) for kind in inputs)), like, role)
+            self.function = self.recorder.function(self.leaves)
 
     def giving(self, kinds: Sequence[_Kind]) -> "_Subgraph":
         """With each number among its results converted, where that drops no fraction."""

@@ -11,10 +11,10 @@ from strida.functions.creation import asarray, full_like, ones, zeros_like
 from strida.functions.types import astype, cast
 from strida.ops.elementwise import STOP_GRADIENT
 from strida.tensor.eager import compute
-from strida.tensor.symbolic import Symbolic
+from strida.tensor.symbolic import Symbolic, tracing
 from strida.tensor.tensor import Tensor, as_tensor
 from strida.transforms import trees
-from strida.transforms.recorder import Recorder, Traced, tracing
+from strida.transforms.recorder import Recorder, Traced
 from strida.transforms.tape import Tape, Tracked
 
 __all__ = ["grad", "stop_gradient", "value_and_grad", "vjp"]

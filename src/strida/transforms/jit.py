@@ -21,24 +21,24 @@ from strida.functions.views import broadcast_to
 from strida.tensor.devices import CPU
 from strida.tensor.on_device import any_stored, common_device, on_device, only_device
 from strida.tensor.stored import from_device
-from strida.tensor.symbolic import Symbolic, any_symbolic
+from strida.tensor.symbolic import Symbolic, any_symbolic, is_tracing, tracing
 from strida.tensor.tensor import Tensor, as_array, as_tensor, wrap
 from strida.transforms import objects, trees
 from strida.transforms.captures import Captures
 from strida.transforms.fingerprints import fingerprint
 from strida.transforms.integers import IntegerLog
-from strida.transforms.program import Program
-from strida.transforms.recorder import IS_TRACING, Constants, Recorder, tracing
+from strida.transforms.program import CompiledGraph
+from strida.transforms.recorder import Constants, Recorder
 
 __all__ = ["elementwise", "jit"]
 
-# A plan takes about 2 KiB for each node, so a large function keeps fewer.
-MOST_PLANS, FEWEST_PLANS, MOST_REMEMBERED_NODES = 256, 8, 25_000
+# A specialisation takes about 2 KiB for each node, so a large function keeps fewer.
+MOST_SPECIALISATIONS, FEWEST_SPECIALISATIONS, MOST_REMEMBERED_NODES = 256, 8, 25_000
 WEAK = (int, float, complex)
 STATIC, ARRAY, NUMBER = range(3)
 
 
-class _Plan(NamedTuple):
+class _Specialisation(NamedTuple):
     function: Function
     compiled: CompiledFunction
     structure: trees.Structure
@@ -50,10 +50,10 @@ class _Plan(NamedTuple):
 _COMPUTED = object()
 
 
-def _cost(plan: _Plan) -> float:
-    """How many small plans it counts for."""
-    cost = MOST_PLANS * len(plan.function.nodes) / MOST_REMEMBERED_NODES
-    return min(max(cost, 1), MOST_PLANS / FEWEST_PLANS)
+def _cost(entry: _Specialisation) -> float:
+    """How many small ones it counts for."""
+    cost = MOST_SPECIALISATIONS * len(entry.function.nodes) / MOST_REMEMBERED_NODES
+    return min(max(cost, 1), MOST_SPECIALISATIONS / FEWEST_SPECIALISATIONS)
 
 
 class Jitted:
@@ -68,7 +68,7 @@ class Jitted:
             {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
         )
         self._static_positions = _positions(f, self._static_names) if self._static_names else set()
-        self._plans: Cache[Any, _Plan] = Cache(MOST_PLANS, _cost)
+        self._specialisations: Cache[Any, _Specialisation] = Cache(MOST_SPECIALISATIONS, _cost)
         self._constants: Constants = WeakValueDictionary()
         self._captures = Captures(self._constants)
         self._frozen: WeakValueDictionary[Hashable, Captures] = WeakValueDictionary()
@@ -78,37 +78,39 @@ class Jitted:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         leaves, structure, fixed = self._flatten(arguments, options)
-        if IS_TRACING.get() or any_symbolic(leaves):
+        if is_tracing() or any_symbolic(leaves):
             # It becomes part of the outer trace, and still gets tensors that it cannot write to.
             given = [x if n in fixed else _read_only(x) for n, x in enumerate(leaves)]
             arguments, options = trees.unflatten(structure, given)
             return self.__wrapped__(*arguments, **options)
-        plan, arrays = self._plan(leaves, structure, fixed)
-        if plan.integers.needs_check and not plan.integers.is_exact(leaves):
+        entry, arrays = self._specialised(leaves, structure, fixed)
+        if entry.integers.needs_check and not entry.integers.is_exact(leaves):
             # As static values, they have their arithmetic done by Python.
-            plan, arrays = self._plan(leaves, structure, fixed.union(plan.integers.arguments))
-        device = plan.compiled.device
+            entry, arrays = self._specialised(
+                leaves, structure, fixed.union(entry.integers.arguments)
+            )
+        device = entry.compiled.device
         tensor = wrap if device is CPU else functools.partial(from_device, device)
-        results = map(tensor, plan.compiled.run(arrays))
-        if plan.structure is None and plan.results[0] is _COMPUTED:
+        results = map(tensor, entry.compiled.run(arrays))
+        if entry.structure is None and entry.results[0] is _COMPUTED:
             return next(results)
-        filled = [next(results) if leaf is _COMPUTED else leaf for leaf in plan.results]
-        return trees.unflatten(plan.structure, filled)
+        filled = [next(results) if leaf is _COMPUTED else leaf for leaf in entry.results]
+        return trees.unflatten(entry.structure, filled)
 
-    def program(self, *arguments: Any, **options: Any) -> Program:
+    def program(self, *arguments: Any, **options: Any) -> CompiledGraph:
         """The program for these arguments, to profile or to save.
 
         Its inputs are named after the parameters, as in `params['w']`, and its outputs `result`.
         """
         leaves, structure, fixed = self._flatten(arguments, options)
-        plan, _ = self._plan(leaves, structure, fixed)
+        entry, _ = self._specialised(leaves, structure, fixed)
         names = [*_positional_names(self.__wrapped__, len(arguments)), *options]
         parts = [trees.flatten(value)[1] for value in (*arguments, *options.values())]
         paths = [path for pair in zip(parts, names, strict=True) for path in trees.paths(*pair)]
         inputs = [paths[n] for n, leaf in enumerate(leaves) if _role(leaf, n in fixed) != STATIC]
-        results = zip(trees.paths(plan.structure, "result"), plan.results, strict=True)
+        results = zip(trees.paths(entry.structure, "result"), entry.results, strict=True)
         outputs = [path for path, leaf in results if leaf is _COMPUTED]
-        return Program(plan.function, inputs, outputs, plan.compiled)
+        return CompiledGraph(entry.function, inputs, outputs, entry.compiled)
 
     def _flatten(
         self, arguments: tuple[Any, ...], options: dict[str, Any]
@@ -125,9 +127,9 @@ class Jitted:
                 start = stop
         return leaves, structure, fixed
 
-    def _plan(
+    def _specialised(
         self, leaves: list[Any], structure: trees.Structure, fixed: set[int]
-    ) -> tuple[_Plan, list[Any]]:
+    ) -> tuple[_Specialisation, list[Any]]:
         device = _device_of(leaves, fixed) if any_stored(leaves) else CPU
         arrays, key = [], [structure, device]
         for position, leaf in enumerate(leaves):
@@ -139,13 +141,13 @@ class Jitted:
             array = as_array(array) if device is CPU else on_device(as_tensor(array), device)
             arrays.append(array)
             key.append((role, array.shape, array.dtype))
-        plan = self._plans.get(signature := tuple(key))
-        if plan is None:
+        entry = self._specialisations.get(signature := tuple(key))
+        if entry is None:
             trace = functools.partial(self._trace, leaves, structure, fixed, arrays, device)
-            plan = self._plans.get_or_make(signature, trace)
-        if plan.compiled.device is not device:
-            arrays = list(map(plan.compiled.device.from_host, arrays))
-        return plan, arrays
+            entry = self._specialisations.get_or_make(signature, trace)
+        if entry.compiled.device is not device:
+            arrays = list(map(entry.compiled.device.from_host, arrays))
+        return entry, arrays
 
     def _trace(
         self,
@@ -154,7 +156,7 @@ class Jitted:
         fixed: set[int],
         arrays: list[Any],
         device: Device,
-    ) -> _Plan:
+    ) -> _Specialisation:
         recorder, integers = Recorder(device, constants=self._constants), IntegerLog()
         traced = _traced(recorder, integers, leaves, fixed, arrays)
         held = {
@@ -178,7 +180,7 @@ class Jitted:
         device = _device_with(recorder.homes_of_constants, device, arrays)
         compiled = CompiledFunction(function, device, optimize=True, tune=self._tune)
         marked = [_COMPUTED if trees.is_array(leaf) else leaf for leaf in results]
-        return _Plan(function, compiled, result_structure, marked, integers, frozen)
+        return _Specialisation(function, compiled, result_structure, marked, integers, frozen)
 
 
 def _traced(

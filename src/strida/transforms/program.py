@@ -22,7 +22,7 @@ from strida.tensor.stored import Stored, from_device
 from strida.tensor.tensor import Tensor, as_array
 from strida.transforms.recorder import Recorder, Traced
 
-__all__ = ["Graph", "Program", "load"]
+__all__ = ["Graph", "load"]
 
 
 class Graph:
@@ -61,7 +61,7 @@ class Graph:
 
     def compile(
         self, device: Any = "cpu", tune: bool = False, optimize: bool = True, winograd: bool = True
-    ) -> "Program":
+    ) -> "CompiledGraph":
         """With `tune`, each step's variants are timed. The program is a snapshot of the graph."""
         if not self._outputs:
             raise ArgumentError("compile: the graph has no outputs; name one with `output`")
@@ -69,7 +69,7 @@ class Graph:
         compiled = CompiledFunction(
             function, as_device(device), bool(optimize), bool(tune), bool(winograd)
         )
-        return Program(function, self._inputs, list(self._outputs), compiled)
+        return CompiledGraph(function, self._inputs, list(self._outputs), compiled)
 
     def to_dot(self) -> str:
         """The graph as it was written, in Graphviz's language."""
@@ -92,8 +92,8 @@ def _check_new(name: Any, taken: Sequence[str], role: str) -> None:
         raise ArgumentError(f"there is already an {role} named {name!r}")
 
 
-class Program:
-    """A compiled graph. Get one from `Graph.compile` or `load`. Threads may share it."""
+class CompiledGraph:
+    """What `Graph.compile` and `load` give. Users know it as `sd.Program`. Threads may share it."""
 
     def __init__(
         self,
@@ -195,11 +195,11 @@ def _feed(name: str, value: Any, spec: Spec, device: Device) -> Any:
 
 
 @composite
-def load(path: Any, *, device: Any = "cpu", tune: bool = False) -> Program:
+def load(path: Any, *, device: Any = "cpu", tune: bool = False) -> CompiledGraph:
     """Read and compile a program that `Program.save` wrote. No code in the file is run."""
     function, inputs, outputs, optimize, winograd = file.read(path)
     chosen = as_device(device)
     with file.refusing(path):
-        return Program(
+        return CompiledGraph(
             function, inputs, outputs, CompiledFunction(function, chosen, optimize, tune, winograd)
         )

@@ -1,8 +1,6 @@
 """The trace that builds a graph."""
 
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,19 +25,6 @@ Constants: TypeAlias = MutableMapping[Any, Value]
 
 # A larger array is known by its address, and is then compared with its copy.
 MOST_BYTES_KNOWN_BY_CONTENT = 2**14
-
-# Whether a function is being traced, which may reach traced values through its closure.
-IS_TRACING = ContextVar("is_tracing", default=False)
-
-
-@contextmanager
-def tracing(trace: Trace) -> Iterator[None]:
-    token = IS_TRACING.set(True)
-    try:
-        yield
-    finally:
-        IS_TRACING.reset(token)
-        trace.is_open = False
 
 
 class Traced(Symbolic):
@@ -137,8 +122,8 @@ class Recorder(Trace):
 
         Graphs that are given the same `constants` share their copies of captured arrays.
         """
-        super().__init__()
-        self.device, self.is_nested = device, is_nested
+        super().__init__(is_nested)
+        self.device = device
         self.builder = Builder()
         self.inputs: list[Value] = []
         self.captured: dict[int, tuple[Symbolic, Value]] = {}

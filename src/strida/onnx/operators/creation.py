@@ -12,8 +12,8 @@ from strida.functions.types import cast
 from strida.onnx.description import OnnxNode
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import GraphBreak, along, filled, ints, number, on_host, tensor
+from strida.tensor.symbolic import is_tracing
 from strida.tensor.tensor import Tensor
-from strida.transforms.recorder import IS_TRACING
 
 RANDOM = ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike",
           "RandomUniform", "RandomUniformLike")  # fmt: skip
@@ -68,7 +68,7 @@ def seeded_generator(seed: float) -> "np.random.Generator":
 
 
 def _generator(seed: Seed) -> "np.random.Generator":
-    if IS_TRACING.get():
+    if is_tracing():
         raise GraphBreak("a trace would freeze its random numbers; run the model outside jit")
     return np.random.default_rng() if seed is None else seed
 

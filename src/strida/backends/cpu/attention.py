@@ -1,7 +1,7 @@
-"""softmax(f(q @ k)) @ v, without storing the scores.
+"""Fused attention: softmax(f(q @ k)) @ v, without storing the scores.
 
 A chunk has some queries of one head. It packs that head's keys and values, and then takes a few
-queries at a time through all three stages while their scores are in the cache.
+queries at a time through both GEMMs and the softmax while their scores are in the cache.
 """
 
 import math
@@ -11,8 +11,8 @@ from typing import NamedTuple
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.gemm import microkernel
-from strida.backends.cpu.gemm.microkernel import Runs, TileConfig
-from strida.backends.cpu.gemm.strips import Strip, dense_axis, pack_panel
+from strida.backends.cpu.gemm.microkernel import IndirectRows, MicroTile
+from strida.backends.cpu.gemm.packing import Submatrix, dense_axis, pack_panel
 from strida.backends.cpu.loops.streams import DENSE, Spot, Stream, walk_of
 from strida.backends.cpu.runtime import MOST_KEPT_SCRATCH
 from strida.core.rounding import ceil_div
@@ -36,7 +36,7 @@ from strida.kernel.lib.evaluation import Evaluation
 from strida.kernel.lib.reductions import Reduction
 from strida.ops.computation import Computation
 
-QUERIES = 24  # At a time. Every tile's number of rows divides it.
+QUERIES = 24  # At a time. Every MR divides it.
 WANTED_CHUNKS, FEWEST_QUERIES = 8, 2 * QUERIES
 QUERY, KEY, VALUE = range(3)  # Then come the further inputs of f, and the result.
 
@@ -44,8 +44,8 @@ QUERY, KEY, VALUE = range(3)  # Then come the further inputs of f, and the resul
 class Config(NamedTuple):
     scoring: Computation
     walks: tuple[str, ...]  # Of its further inputs.
-    key_tile: TileConfig
-    value_tile: TileConfig
+    key_tile: MicroTile
+    value_tile: MicroTile
     dense_axes: tuple[str, str]  # Of the keys and of the values.
     batch_axes: int
 
@@ -55,14 +55,14 @@ def plan(
 ) -> list[Launch] | None:
     (q, k, v, *others), (y,), arrays = inputs, outputs, [*inputs, *outputs]
     (depth, keys), (*stack, queries, width) = k.shape[-2:], y.shape
-    tiles = TileConfig.of(target, FLOAT32, 2**20), TileConfig.of(target, FLOAT32, width)
+    tiles = MicroTile.of(target, FLOAT32, 2**20), MicroTile.of(target, FLOAT32, width)
     pitch, padded_width = (
-        ceil_div(n, t.width) * t.width for n, t in zip((keys, width), tiles, strict=True)
+        ceil_div(n, t.nr) * t.nr for n, t in zip((keys, width), tiles, strict=True)
     )
-    cells = pitch * (depth + padded_width + QUERIES) + microkernel.MOST_ROWS * max(
-        t.width for t in tiles
+    elements = pitch * (depth + padded_width + QUERIES) + microkernel.LARGEST_MR * max(
+        t.nr for t in tiles
     )
-    if q.strides[-1] != 1 or y.strides[-1] != 1 or cells * 4 > MOST_KEPT_SCRATCH:
+    if q.strides[-1] != 1 or y.strides[-1] != 1 or elements * 4 > MOST_KEPT_SCRATCH:
         return None
     batch = axes_of(y.shape, arrays, range(len(stack)))
     wanted = ceil_div(queries * volume(batch), WANTED_CHUNKS)
@@ -79,14 +79,14 @@ def plan(
         (dense_axis(k.strides[-1], k.strides[-2]), dense_axis(v.strides[-1], v.strides[-2])),
         describe(sizes, "batch", batch, len(arrays)),
     )
-    return [Launch(generate, config, sizes, volume(batch) * rows.pieces, cells * 4)]
+    return [Launch(generate, config, sizes, volume(batch) * rows.pieces, elements * 4)]
 
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
-    _Head(target, config, arguments, chunk).emit()
+    _AttentionHead(target, config, arguments, chunk).emit()
 
 
-class _Head:
+class _AttentionHead:
     def __init__(self, target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
         self.target, self.config, self.arguments = target, config, arguments
         self.size, self.lanes = arguments.size, config.key_tile.lanes
@@ -99,20 +99,22 @@ class _Head:
         self.values = self.keys + self.size("pitch") * self.size("depth")
         self.scores = self.values + self.size("pitch") * self.size("padded width")
         self.totals = self.scores + self.size("pitch") * QUERIES
-        self.table = local_array(INT64.vector(2 * QUERIES))
-        self.shares = local_array(FLOAT32.vector(QUERIES))  # One over each row's sum.
+        self.indirection = local_array(INT64.vector(2 * QUERIES))
+        self.reciprocals = local_array(FLOAT32.vector(QUERIES))  # One over each row's sum.
 
     def emit(self) -> None:
         size = self.size
-        self._pack(KEY, self.keys, size("depth"), size("keys"), self.config.key_tile.width)
-        self._pack(VALUE, self.values, size("keys"), size("width"), self.config.value_tile.width)
+        self._pack(KEY, self.keys, size("depth"), size("keys"), self.config.key_tile.nr)
+        self._pack(VALUE, self.values, size("keys"), size("width"), self.config.value_tile.nr)
         with loop(self.first, self.stop, QUERIES) as first:
             count = minimum(self.stop - first, QUERIES)
             self._score(first, count)
             with subnormals_as_zero():  # The softmax is an operand of the second product.
                 with loop(0, count) as row:
-                    self.shares[row] = 1 / self._exponentiate(self.scores + row * size("pitch"))
-                self._blend(first, count)
+                    self.reciprocals[row] = 1 / self._exponentiate(
+                        self.scores + row * size("pitch")
+                    )
+                self._weigh_values(first, count)
 
     def _start_of(self, operand: int) -> Pointer:
         return self.arguments.buffer(operand, FLOAT32) + self.head.offset(operand)
@@ -124,32 +126,32 @@ class _Head:
                 self._start_of(operand) + column * along,
                 self.config.dense_axes[operand - KEY],
             )
-            strip = Strip(corner, axis, along, deep, columns - column, depth)
-            pack_panel(self.target, strip, panels + column * depth, width)
+            source = Submatrix(corner, axis, along, deep, columns - column, depth)
+            pack_panel(self.target, source, panels + column * depth, width)
 
-    def _list_rows(self, start: Pointer, step: Expr, count: Expr) -> None:
-        with loop(0, count + 1) as row:  # A tile may take one row too many.
-            self.table[row] = (start + minimum(row, count - 1) * step).address.to(INT64)
+    def _fill_indirection(self, start: Pointer, step: Expr, count: Expr) -> None:
+        with loop(0, count + 1) as row:  # The micro-kernel may read one more.
+            self.indirection[row] = (start + minimum(row, count - 1) * step).address.to(INT64)
 
     def _score(self, first: Expr, count: Expr) -> None:
-        size, config, step = self.size, self.config.key_tile, self.size(f"down stride {QUERY}")
-        self._list_rows(self._start_of(QUERY) + first * step, step, count)
-        with loop(0, size("keys"), config.width) as column, loop(0, count, config.rows) as row:
-            runs, panel = (
-                Runs(self.table + row, 0, 1, 0, size("depth")),
+        size, tile, step = self.size, self.config.key_tile, self.size(f"down stride {QUERY}")
+        self._fill_indirection(self._start_of(QUERY) + first * step, step, count)
+        with loop(0, size("keys"), tile.nr) as column, loop(0, count, tile.mr) as row:
+            rows_of_a, panel = (
+                IndirectRows(self.indirection + row, 0, 1, 0, size("depth")),
                 self.keys + column * size("depth"),
             )
             with subnormals_as_zero():
-                microkernel.multiply(
-                    config, count - row, runs, panel, self.totals, False, constant(0)
+                microkernel.call(
+                    tile, count - row, rows_of_a, panel, self.totals, False, constant(0)
                 )
-            with loop(0, minimum(count - row, config.rows)) as n:
+            with loop(0, minimum(count - row, tile.mr)) as n:
                 line = self.scores + (row + n) * size("pitch")
-                self._store_scores(self.totals + n * config.width, line, first + row + n, column)
+                self._store_scores(self.totals + n * tile.nr, line, first + row + n, column)
 
     def _store_scores(self, sums: Pointer, line: Pointer, query: Expr, first: Expr) -> None:
         """Lanes past the last key get minus infinity."""
-        lanes, width, left = self.lanes, self.config.key_tile.width, self.size("keys") - first
+        lanes, width, left = self.lanes, self.config.key_tile.nr, self.size("keys") - first
         position = self.head.moved("down", query)
 
         def scored(n: Expr | int, real: Lanes) -> Expr:
@@ -183,17 +185,17 @@ class _Head:
             total.set(total.get() + power)
         return Reduction("sum", FLOAT32).across_lanes(total.get())
 
-    def _blend(self, first: Expr, count: Expr) -> None:
-        size, config, lanes = self.size, self.config.value_tile, self.lanes
-        self._list_rows(self.scores, size("pitch"), count)
-        with loop(0, size("width"), config.width) as column, loop(0, count, config.rows) as row:
-            runs, panel = (
-                Runs(self.table + row, 0, 1, 0, size("keys")),
+    def _weigh_values(self, first: Expr, count: Expr) -> None:
+        size, tile, lanes = self.size, self.config.value_tile, self.lanes
+        self._fill_indirection(self.scores, size("pitch"), count)
+        with loop(0, size("width"), tile.nr) as column, loop(0, count, tile.mr) as row:
+            rows_of_a, panel = (
+                IndirectRows(self.indirection + row, 0, 1, 0, size("keys")),
                 self.values + column * size("keys"),
             )
-            microkernel.multiply(config, count - row, runs, panel, self.totals, False, constant(0))
-            left = minimum(size("width") - column, config.width)
-            with loop(0, minimum(count - row, config.rows)) as n, loop(0, left, lanes) as start:
+            microkernel.call(tile, count - row, rows_of_a, panel, self.totals, False, constant(0))
+            left = minimum(size("width") - column, tile.nr)
+            with loop(0, minimum(count - row, tile.mr)) as n, loop(0, left, lanes) as start:
                 spot = Spot(
                     self.head.moved("down", first + row + n),
                     column + start,
@@ -201,5 +203,5 @@ class _Head:
                 )
                 self.result.store(
                     spot,
-                    (self.totals + n * config.width + start).load(lanes) * self.shares[row + n],
+                    (self.totals + n * tile.nr + start).load(lanes) * self.reciprocals[row + n],
                 )

@@ -1,6 +1,6 @@
 """Convolution in which each channel has a window of its own. Vectors lie across the channels.
 
-A *strip* is a few neighbouring pixels of one row, which share the cells that they load.
+A *strip* is a few neighbouring pixels of one row, which share the input vectors that they load.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.conv import packing
 from strida.backends.cpu.conv.layer import Layer
 from strida.backends.cpu.gemm.epilogue import Epilogue, EpilogueConfig
-from strida.backends.cpu.gemm.microkernel import add_product
+from strida.backends.cpu.gemm.microkernel import multiply_accumulate
 from strida.core.rounding import ceil_div
 from strida.core.window import Windows
 from strida.kernel.lang.calling import Arguments, Launch
@@ -25,7 +25,7 @@ STRIP = 8
 LONGEST_UNROLLED_WINDOW = 7
 CHANNELS_AT_ONCE = 256
 WANTED_CHUNKS = 32
-SMALLEST_CHUNK = 2**16  # In products.
+SMALLEST_CHUNK = 2**16  # In multiply-adds.
 
 
 class Config(NamedTuple):
@@ -45,7 +45,7 @@ def unrolled_taps(w: Windows) -> int:
 
 
 def real_taps(arguments: Arguments, axis: str, output: Expr) -> tuple[Expr, Expr, Expr]:
-    """The cell under the first tap, and the range of the taps that are not in the padding."""
+    """The position of the first tap, and the range of the taps that are not in the padding."""
     size, step = arguments.size, arguments.size(f"{axis}.dilation")
     start = output * size(f"{axis}.stride") - size(f"{axis}.before")
     stop = divide_up(maximum(size(f"{axis}.size") - start, 0), step)
@@ -68,10 +68,10 @@ def plan(layer: Layer) -> list[Launch]:
 
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
-    _Chunk(target, config, arguments).emit(chunk)
+    _DepthwiseConvolution(target, config, arguments).emit(chunk)
 
 
-class _Chunk:
+class _DepthwiseConvolution:
     def __init__(self, target: Target, config: Config, arguments: Arguments) -> None:
         self.target, self.config, self.arguments, self.size = (
             target,
@@ -102,7 +102,7 @@ class _Chunk:
                     self._sum_strips(sample, d, h, w, start, count)
                 with loop(0, minimum(stop - w, STRIP)) as n:
                     line = self.totals + n * CHANNELS_AT_ONCE
-                    self.epilogue.store_line(line, position.moved("w", w + n), start, count, 0)
+                    self.epilogue.store_row(line, position.moved("w", w + n), start, count, 0)
 
     def _sum_strips(
         self, sample: Expr, d: Expr, h: Expr, w: Expr, first: Expr, count: Expr
@@ -175,7 +175,7 @@ class _Chunk:
                 if is_inside
                 else line + where(is_real, (left + offset) * step, 0)
             )
-            cells = vectors.load_exactly(self.target, start, constant(1), lanes)
-            cells = cells if is_inside else where(is_real, cells, 0)
+            values = vectors.load_exactly(self.target, start, constant(1), lanes)
+            values = values if is_inside else where(is_real, values, 0)
             for total, factor in uses[offset]:
-                total.set(add_product(cells, factor, total.get()))
+                total.set(multiply_accumulate(values, factor, total.get()))

@@ -1,4 +1,4 @@
-"""What the convolution schedules are told, and the geometry that they read at run time."""
+"""The description of a convolution that its schedules plan from."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ SPATIAL = ("d", "h", "w")
 
 
 class Layer(NamedTuple):
-    """Every array has the five axes N, C, d, h and w. Only a number may have none."""
+    """A convolution of any rank, with the five axes N, C, d, h and w on all arrays but scalars."""
 
     target: Target
     arrays: Sequence[Strided]

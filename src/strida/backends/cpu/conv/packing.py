@@ -1,8 +1,8 @@
-"""Rearranges weights of O, I, taps into panels, in the order in which a tile reads them.
+"""Packs weights of shape (outputs, inputs, *window) into the micro-kernel's panels.
 
-That order is: group, panel, tap, input channel, and then the panel's output channels. Those past
-a group's last are zeros. For Winograd's method the points of the transform stand for the taps, and
-the plain panels follow the transformed ones, for the squares that are summed directly.
+The packed order is: group, panel, tap, input channel, and then the panel's NR output channels.
+Those past a group's last are zeros. For Winograd's method the points of the transform take the
+place of the taps, and plain panels follow the transformed ones, for squares summed directly.
 """
 
 import math
@@ -29,26 +29,26 @@ STAGED_VECTORS, ROWS_AT_ONCE = 144, 4
 
 class Config(NamedTuple):
     element: Type
-    width: int
+    nr: int
     tap_axes: int
     is_dense: bool  # Along the output channels.
     winograd_side: int  # Of the squares of results, or 0 for the taps as they are.
     bypasses_cache: bool
 
 
-def plan(w: Strided, groups: int, width: int, winograd_side: int = 0) -> Launch:
+def plan(w: Strided, groups: int, nr: int, winograd_side: int = 0) -> Launch:
     outputs, inputs, *window = w.shape
-    taps, panels = math.prod(window), ceil_div(outputs // groups, width)
+    taps, panels = math.prod(window), ceil_div(outputs // groups, nr)
     points = (winograd_side + 2) ** 2 if winograd_side else 0
     block = min(max(STAGED_VECTORS // taps, 1), inputs)
     sizes = {"outputs": outputs // groups, "inputs": inputs, "taps": taps, "panels": panels}
     sizes |= {"output stride": w.strides[0], "input stride": w.strides[1]}
     sizes["block"] = block
     axes = [Axis(size, (stride,)) for size, stride in zip(window, w.strides[2:], strict=True)]
-    nbytes = groups * panels * (points + taps) * inputs * width * w.dtype.itemsize
+    nbytes = groups * panels * (points + taps) * inputs * nr * w.dtype.itemsize
     config = Config(
         Type.of(w.dtype),
-        width,
+        nr,
         describe(sizes, "tap", axes, 1),
         w.strides[0] == 1,
         winograd_side,
@@ -59,12 +59,12 @@ def plan(w: Strided, groups: int, width: int, winograd_side: int = 0) -> Launch:
 
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
-    _Panel(target, config, arguments, chunk).emit()
+    _WeightPanel(target, config, arguments, chunk).emit()
     if config.bypasses_cache:
         fence()
 
 
-class _Panel:
+class _WeightPanel:
     """One vector of outputs for a *block* of inputs is first staged in scratch memory."""
 
     def __init__(self, target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
@@ -76,7 +76,7 @@ class _Panel:
         )
         self.lanes, self.pitch = (
             target.vector_bits // config.element.bits,
-            self.size("inputs") * config.width,
+            self.size("inputs") * config.nr,
         )
         self.group, self.panel = arguments.divided(chunk, "panels")
         points = (config.winograd_side + 2) ** 2 if config.winograd_side else 0
@@ -89,15 +89,15 @@ class _Panel:
         self.offsets = (self.staged + self.size("block") * self.size("taps") * self.lanes).to(INT64)
 
     def emit(self) -> None:
-        size, width = self.size, self.config.width
+        size, nr = self.size, self.config.nr
         with loop(0, size("taps")) as tap:
             offset = Position(self.arguments).unravelled("tap", self.config.tap_axes, tap).offset(0)
             with loop(0, size("block")) as channel:
                 self.offsets[channel * size("taps") + tap] = offset + channel * size("input stride")
-        with loop(0, size("inputs"), size("block")) as first, loop(0, width, self.lanes) as lane:
+        with loop(0, size("inputs"), size("block")) as first, loop(0, nr, self.lanes) as lane:
             count, output = (
                 minimum(size("inputs") - first, size("block")),
-                self.panel * width + lane,
+                self.panel * nr + lane,
             )
             source = self.arguments.buffer(0, self.config.element) + first * size("input stride")
             source += (self.group * size("outputs") + output) * size("output stride")
@@ -106,7 +106,7 @@ class _Panel:
             )
             with loop(0, count) as channel:
                 taps = self.staged + channel * size("taps") * self.lanes
-                self._store(taps, (first + channel) * width + lane)
+                self._store(taps, (first + channel) * nr + lane)
 
     def _stage(self, source: Pointer, count: Expr, outputs: Expr) -> None:
         lanes = self.lanes

@@ -1,4 +1,4 @@
-"""Picks a schedule for a convolution, and first copies x into the form that it needs."""
+"""Picks a schedule for a convolution, and first copies x into the layout that it needs."""
 
 import math
 from collections.abc import Sequence
@@ -95,7 +95,7 @@ def _cycles(layer: Layer, side: int) -> float:
 
 def _launches(layer: Layer, side: int, choice: Choice) -> list[Launch]:
     workspace = Workspace(layer, range(len(layer.arrays)))
-    if side or depthwise.applies(layer) or not direct.is_listed(layer):
+    if side or depthwise.applies(layer) or not direct.uses_offsets(layer):
         workspace.put_channels_last(0)
     elif layer.is_clipped:
         workspace.pad_x()

@@ -1,4 +1,4 @@
-"""Copies of a layer's arrays in the forms that a schedule needs, and room for partial results."""
+"""Copies of a layer's arrays in the layouts that a schedule needs, and room for partial results."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,10 @@ Binding = tuple[int, int]  # As in `Launch.buffers`.
 
 
 class Workspace:
-    """Its methods change `layer`, which is then planned, and give that plan to `launches`."""
+    """Collects the launches that run before and after a layer's main launch.
+
+    Its methods replace arrays of `layer` by copies. Plan that layer, and call `launches`.
+    """
 
     def __init__(self, layer: Layer, numbers: Sequence[int]) -> None:
         """`numbers` has the place of each of the layer's arrays among the operator's."""

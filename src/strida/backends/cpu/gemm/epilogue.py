@@ -1,4 +1,7 @@
-"""The expression that is applied to each sum of products, and the stores of its outputs."""
+"""The GEMM epilogue: elementwise operators that are fused after a matmul or a convolution.
+
+It runs on each tile of C while that is in the cache, so C itself need not reach memory.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,12 +20,12 @@ from strida.kernel.lib import evaluation
 from strida.kernel.lib.axes import Position, stride_names
 from strida.ops.computation import Computation
 
-OPERANDS = 2  # The arrays are these, then the expression's further inputs, and then its outputs.
+OPERANDS = 2  # A and B. After them come the epilogue's further inputs, and then its outputs.
 MOST_UNROLLED_COST = 12
 
 
 class EpilogueConfig(NamedTuple):
-    dtype: DType  # Of the operands, and of the result before the expression.
+    dtype: DType  # Of the operands, and of the result before the epilogue.
     after: Computation
     walks: tuple[str, ...]
 
@@ -46,6 +49,8 @@ class EpilogueConfig(NamedTuple):
 
 
 class Epilogue:
+    """Evaluates the fused computation on vectors of C, and stores its outputs."""
+
     def __init__(self, target: Target, arguments: Arguments, config: EpilogueConfig) -> None:
         self.config, after = config, config.after
         self.lanes = target.vector_bits // config.element.bits
@@ -59,10 +64,10 @@ class Epilogue:
             streams[len(after.inputs) - 1 :],
         )
 
-    def store_line(
+    def store_row(
         self, line: Pointer, position: Position, first: Expr, count: Expr, usual_count: int
     ) -> None:
-        """`count` sums that lie side by side in scratch memory, from column `first` on."""
+        """For `count` elements of one row of C, from column `first` on, which `line` holds."""
         lanes = self.lanes
 
         def whole_vector(n: Index) -> None:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.gemm.epilogue import Epilogue, EpilogueConfig
-from strida.backends.cpu.gemm.microkernel import add_product
-from strida.backends.cpu.gemm.strips import Strip, dense_axis, pack_panel, pack_strip
+from strida.backends.cpu.gemm.microkernel import multiply_accumulate
+from strida.backends.cpu.gemm.packing import Submatrix, dense_axis, pack_panel, pack_vectors
 from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Arguments, Launch
@@ -82,7 +82,7 @@ def plan(
     left = None if is_in_place else dense_axis(down.strides[0], a.strides[-1])
     # An odd number of vectors, so that a column of the packed rows spreads over the cache's sets.
     sizes["left pitch"] = (ceil_div(rows.piece, lanes) | 1) * lanes
-    cells = (rows.piece + depth.piece) * columns.piece + bool(left) * depth.piece * sizes[
+    elements = (rows.piece + depth.piece) * columns.piece + bool(left) * depth.piece * sizes[
         "left pitch"
     ]
     config = Config(
@@ -93,7 +93,7 @@ def plan(
         tile_vectors,
     )
     chunks = volume(batch) * rows.pieces * columns.pieces
-    return [Launch(generate, config, sizes, chunks, cells * element.bytes)]
+    return [Launch(generate, config, sizes, chunks, elements * element.bytes)]
 
 
 def _blocks(
@@ -142,9 +142,9 @@ class _Block:
                 rows = [left + (each - self.first_row) * row_stride for each in wanted]
                 with loop(self.first_column, self.stop_column, width) as column:
                     tile = self._tile(row, column)
-                    self._multiply(rows, depth_stride, self._panel(column), depth, tile, start > 0)
+                    self._gemm(rows, depth_stride, self._panel(column), depth, tile, start > 0)
                     with when(start + depth == size("depth")):
-                        self._deliver(tile, row, column)
+                        self._run_epilogue(tile, row, column)
 
     def _panel(self, column: Expr) -> Pointer:
         return self.panels + (column - self.first_column) * self.size("depth piece")
@@ -163,24 +163,26 @@ class _Block:
             return corner, down, constant(1)
         height, pitch = self.stop_row - self.first_row, self.size("left pitch")
         with loop(0, height, self.lanes) as row:
-            strip = Strip(corner + row * down, self.config.left, down, deep, height - row, depth)
-            pack_strip(self.target, strip, self.packed_left + row, pitch)
+            source = Submatrix(
+                corner + row * down, self.config.left, down, deep, height - row, depth
+            )
+            pack_vectors(self.target, source, self.packed_left + row, pitch)
         return self.packed_left, constant(1), pitch
 
     def _pack_panel(self, start: Expr, depth: Expr, column: Expr) -> None:
         along, deep = self.size("inner stride 1"), self.size("right depth stride")
         corner = self.operands[1] + self.matrix.offset(1) + start * deep + column * along
-        strip = Strip(corner, self.config.right, along, deep, self.stop_column - column, depth)
-        pack_panel(self.target, strip, self._panel(column), self.tile_width)
+        source = Submatrix(corner, self.config.right, along, deep, self.stop_column - column, depth)
+        pack_panel(self.target, source, self._panel(column), self.tile_width)
 
-    def _multiply(
+    def _gemm(
         self,
         rows: list[Pointer],
         depth_stride: Expr,
         panel: Pointer,
         depth: Expr,
         tile: Pointer,
-        adds: Expr,
+        accumulates: Expr,
     ) -> None:
         """Each slice is summed from zero, which keeps the rounding of a long product small."""
         zero = constant(0, self.element.vector(self.lanes))
@@ -191,21 +193,21 @@ class _Block:
             for row, totals in zip(rows, sums, strict=True):
                 left = row[k * depth_stride]
                 for vector, total in zip(right, totals, strict=True):
-                    total.set(add_product(left, vector, total.get()))
+                    total.set(multiply_accumulate(left, vector, total.get()))
         flat = [total for totals in sums for total in totals]
         places = [(tile + n * self.lanes, total) for n, total in enumerate(flat)]
-        with when(adds):
+        with when(accumulates):
             for place, total in places:
                 place.store(place.load(self.lanes) + total.get())
         with otherwise():
             for place, total in places:
                 place.store(total.get())
 
-    def _deliver(self, tile: Pointer, first_row: Expr, first_column: Expr) -> None:
+    def _run_epilogue(self, tile: Pointer, first_row: Expr, first_column: Expr) -> None:
         width = minimum(self.stop_column - first_column, self.tile_width)
         with loop(0, minimum(self.stop_row - first_row, TILE_ROWS)) as row:
             position, line = (
                 self.matrix.moved("down", first_row + row),
                 tile + row * self.tile_width,
             )
-            self.epilogue.store_line(line, position, first_column, width, self.tile_width)
+            self.epilogue.store_row(line, position, first_column, width, self.tile_width)

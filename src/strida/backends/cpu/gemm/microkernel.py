@@ -1,6 +1,16 @@
-"""The register tile: a few rows times a *panel* of packed weights that is a few vectors wide.
+"""The GEMM micro-kernel: one MR x NR tile of C = A @ B, accumulated in vector registers.
 
-Rows are found through a table of addresses, so that one may be a pixel at any place, or zeros.
+Every matmul, convolution and attention schedule is a set of loops around it.
+
+- B is a *packed panel*: NR columns, stored one row after another. Each step along K loads one such
+  row as a few vectors, and multiplies it by one broadcast element from each of MR rows of A.
+- A is read in place, through an *indirection buffer* that holds the address of each row. So a row
+  may be a pixel anywhere in an image, or zeros for padding, and no im2col copy is needed. This is
+  the method of "The Indirect Convolution Algorithm" (arXiv 1907.02129).
+- The tile of C goes to scratch memory, where the caller's *epilogue* reads it (`epilogue.py`).
+
+MR and NR come from the target's registers, and the types from `MicroTile.element`. All arithmetic
+is in `multiply_accumulate`, which is where a dot product of narrower operands belongs.
 """
 
 from typing import NamedTuple
@@ -12,25 +22,27 @@ from strida.kernel.lang.memory import Pointer, Variable
 from strida.kernel.lang.types import ADDRESS, INT64, UINT8, Type
 from strida.kernel.lang.values import Expr, Index, as_value, constant, multiply_add
 
-# For each number of registers, a tile's vectors, its rows, and its share of the peak speed.
+# For each number of registers: NR in vectors, MR, and that tile's share of the peak speed.
 SHAPES = {
     32: ((4, 6, 1.0), (3, 8, 0.98), (2, 8, 0.9), (1, 8, 0.7)),
     16: ((2, 6, 1.0), (1, 8, 0.65)),
 }
-MOST_ROWS = 8
+LARGEST_MR = 8
 UNROLL = 4
-# How much of a panel the tiles share at a time, so that it stays in the first cache.
+# How much of a panel the tiles share at a time, so that it stays in the L1 cache.
 SLICE_BYTES = 32 * 2**10
 
 
-class TileConfig(NamedTuple):
-    element: Type
+class MicroTile(NamedTuple):
+    """The type and the shape of the micro-kernel's tile."""
+
+    element: Type  # Of A, of the packed B and of the accumulators.
     lanes: int
-    vectors: int
-    rows: int
+    vectors: int  # In one row.
+    mr: int
 
     @classmethod
-    def of(cls, target: Target, element: Type, columns: int) -> "TileConfig":
+    def of(cls, target: Target, element: Type, columns: int) -> "MicroTile":
         """The shape that wastes least on this many columns."""
         lanes = target.vector_bits // element.bits
 
@@ -40,86 +52,90 @@ class TileConfig(NamedTuple):
         return cls(element, lanes, *min(SHAPES[target.registers], key=cost)[:2])
 
     @property
-    def width(self) -> int:
+    def nr(self) -> int:
         return self.vectors * self.lanes
 
 
-class Runs(NamedTuple):
-    """A row's elements come in `number` runs of `length`, which start `skip` after an address."""
+class IndirectRows(NamedTuple):
+    """The rows of A. Along K, each consists of `runs` runs, such as one for each tap."""
 
-    table: Pointer
-    pitch: Index  # In the table, from one run's addresses to the next one's.
-    number: Index
-    skip: Index
-    length: Index
+    indirection: Pointer  # For each run, the address of each row.
+    pitch: Index  # In the indirection buffer, from one run's addresses to the next one's.
+    runs: Index
+    skip: Index  # The elements between an address and the start of its run.
+    length: Index  # Of each run.
     offsets: Pointer | None = None  # Where each element of a run lies, if they are not dense.
 
 
-def add_product(a: Expr, b: Expr, total: Expr) -> Expr:
+def multiply_accumulate(a: Expr, b: Expr, total: Expr) -> Expr:
     return multiply_add(a, b, total) if total.type.is_float else a * b + total
 
 
-def multiply(
-    config: TileConfig,
+def call(
+    tile: MicroTile,
     rows: Expr,
-    runs: Runs,
+    a: IndirectRows,
     panel: Pointer,
-    totals: Pointer,
-    adds: Expr | bool,
-    turn: Expr,
+    c: Pointer,
+    accumulates: Expr | bool,
+    tile_number: Expr,
 ) -> None:
-    """Sum up to `config.rows` rows, and at most one more than `rows`, into `totals`.
+    """Computes the first MR of `rows` rows, and stores them in `c` or adds them to it.
 
-    Weights come from far away, so the tiles that share a panel each fetch a part of what follows
-    it. `turn` is this tile's number among them.
+    There is a variant for each even height, so an odd last row is followed by one more.
+
+    Weights come from far away, so the tiles that share a panel each prefetch a part of what
+    follows it. `tile_number` is this tile's place among them.
     """
-    depth = as_value(runs.number) * runs.length
-    following = (panel + depth * config.width).to(UINT8)
-    ahead = following + turn * depth * CACHE_LINE
-    offsets = runs.offsets or runs.table
-    addresses = [pointer.address for pointer in (runs.table, offsets, panel, totals, ahead)]
-    numbers = runs.pitch, runs.number, runs.skip, runs.length, as_value(adds).to(INT64)
-    for height in range(config.rows, 0, -2):
-        with when((rows > height - 2) & ((rows <= height) | (height == config.rows))):
-            own, unroll = config._replace(rows=height), UNROLL if height == config.rows else 1
-            _tile(*addresses, *numbers, config=own, is_listed=bool(runs.offsets), unroll=unroll)
+    depth = as_value(a.runs) * a.length
+    following = (panel + depth * tile.nr).to(UINT8)
+    ahead = following + tile_number * depth * CACHE_LINE
+    offsets = a.offsets or a.indirection
+    addresses = [pointer.address for pointer in (a.indirection, offsets, panel, c, ahead)]
+    numbers = a.pitch, a.runs, a.skip, a.length, as_value(accumulates).to(INT64)
+    for height in range(tile.mr, 0, -2):
+        with when((rows > height - 2) & ((rows <= height) | (height == tile.mr))):
+            own, unroll = tile._replace(mr=height), UNROLL if height == tile.mr else 1
+            _microkernel(
+                *addresses, *numbers, tile=own, uses_offsets=bool(a.offsets), unroll=unroll
+            )
 
 
 @subroutine
-def _tile(
-    table: Expr,
+def _microkernel(
+    indirection: Expr,
     offsets: Expr,
     panel: Expr,
-    totals: Expr,
+    c: Expr,
     ahead: Expr,
     pitch: Expr,
     runs: Expr,
     skip: Expr,
     length: Expr,
-    adds: Expr,
+    accumulates: Expr,
     *,
-    config: TileConfig,
-    is_listed: bool,
+    tile: MicroTile,
+    uses_offsets: bool,
     unroll: int,
 ) -> None:
-    """Each call sums from zero, which keeps the rounding of a long product small."""
-    element, lanes, vectors, height = config
+    """Each call sums from zero, which keeps the rounding error small when K is long."""
+    element, lanes, vectors, mr = tile
     zero = constant(0, element.vector(lanes))
-    sums = [[Variable(zero) for _ in range(vectors)] for _ in range(height)]
+    accumulators = [[Variable(zero) for _ in range(vectors)] for _ in range(mr)]
     with loop(0, runs) as run:
-        starts = Pointer(table, ADDRESS) + run * pitch
-        rows = [Pointer(starts[n], element) + skip for n in range(height)]
-        weights = Pointer(panel, element) + run * length * config.width
+        starts = Pointer(indirection, ADDRESS) + run * pitch
+        rows = [Pointer(starts[n], element) + skip for n in range(mr)]
+        weights = Pointer(panel, element) + run * length * tile.nr
 
         def step(k: Expr) -> None:
-            right = [(weights + k * config.width + n * lanes).load(lanes) for n in range(vectors)]
+            b = [(weights + k * tile.nr + n * lanes).load(lanes) for n in range(vectors)]
             if vectors > 1:  # A narrow tile has no load to spare.
                 (Pointer(ahead, UINT8) + run * length * CACHE_LINE + k * CACHE_LINE).prefetch()
-            offset = Pointer(offsets, INT64)[k] if is_listed else k
-            for row, line in zip(rows, sums, strict=True):
-                left = row[offset]
-                for vector, total in zip(right, line, strict=True):
-                    total.set(add_product(left, vector, total.get()))
+            offset = Pointer(offsets, INT64)[k] if uses_offsets else k
+            for row, totals in zip(rows, accumulators, strict=True):
+                a = row[offset]
+                for vector, total in zip(b, totals, strict=True):
+                    total.set(multiply_accumulate(a, vector, total.get()))
 
         whole = length - (length & (unroll - 1))
         with loop(0, whole, unroll) as k:
@@ -128,9 +144,9 @@ def _tile(
         if unroll > 1:
             with loop(whole, length) as k:
                 step(k)
-    flat = [total for line in sums for total in line]
-    places = [(Pointer(totals, element) + n * lanes, total) for n, total in enumerate(flat)]
-    with when(adds != 0):
+    flat = [total for totals in accumulators for total in totals]
+    places = [(Pointer(c, element) + n * lanes, total) for n, total in enumerate(flat)]
+    with when(accumulates != 0):
         for place, total in places:
             place.store(place.load(lanes) + total.get())
     with otherwise():

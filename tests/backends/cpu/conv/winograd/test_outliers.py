@@ -1,22 +1,14 @@
 """A value must not spoil results whose windows do not hold it, whatever the schedule."""
 
 import numpy as np
-import pytest
 
 import strida as sd
 from strida.backends.cpu.conv.winograd import forward as winograd
 from tests.support.effort import draws
 from tests.support.graphs import GuardedDevice, run_compiled
-from tests.support.kernels import TARGETS
+from tests.support.winograd import each_method, windows_of
 
 LARGEST = float(np.finfo("f4").max)
-# In the choices of both the convolution and its weights' gradient.
-SIDE_2, SIDE_4 = 2, 3
-each_method = pytest.mark.parametrize(
-    ("target", "choice"),
-    [(target, choice) for target in TARGETS for choice in (SIDE_2, SIDE_4)],
-    ids=lambda value: getattr(value, "processor", value),
-)
 
 
 def with_outliers(rng, shape):
@@ -32,12 +24,6 @@ def with_outliers(rng, shape):
         ]
         x[tuple(key)] = value * rng.choice([-1, 1])
     return x.astype("f4")
-
-
-def windows_of(x, padding):
-    """N, C, rows, columns, 3, 3."""
-    padded = np.pad(x.astype(float), [(0, 0), (0, 0), *padding])
-    return np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
 
 
 def assert_within_bound(result, expected, bound, message):
@@ -98,24 +84,3 @@ def test_a_fill_near_the_largest_number_does_not_overflow(target, choice):
     x, w = np.full((1, 8, 12, 12), -LARGEST, "f4"), np.full((8, 8, 3, 3), 2**-7, "f4")
     (y,) = run_compiled(sd.nn.conv, x, w, device=GuardedDevice(target, choice=choice))
     np.testing.assert_allclose(y, -LARGEST * 72 / 128, rtol=1e-6)
-
-
-@each_method
-@pytest.mark.parametrize("fill", ["all channels", "one channel", "opposite pair", "one output"])
-def test_cells_that_the_loss_masks_do_not_reach_the_weights(target, choice, fill):
-    clean = np.random.default_rng(0).normal(size=(2, 16, 16, 16)).astype("f4")
-    x, dy = clean.copy(), np.ones_like(clean)
-    outputs = slice(1 if fill == "one output" else None)
-    dy[:, outputs, :, :7] = 0
-    if fill == "opposite pair":
-        x[0, 3, 5, 5], x[0, 3, 9, 5] = 1e20, -1e20
-    else:
-        x[0, 3 if fill == "one channel" else slice(None), :, :6] = 1e20
-
-    def gradient(x, dy):
-        w = sd.zeros((16, 16, 3, 3), dtype=x.dtype)
-        return sd.vjp(lambda w: sd.nn.conv(x, w, padding=1), w)[1](dy)
-
-    (dw,) = run_compiled(gradient, x, dy, device=GuardedDevice(target, choice=choice))
-    expected = np.einsum("nihwrc,nohw->oirc", windows_of(clean, [(1, 1)] * 2), dy)
-    np.testing.assert_allclose(dw[outputs], expected[outputs], atol=1e-3)

@@ -1,7 +1,7 @@
-"""How the products' chunks divide dw, and how each stores its *block* of it.
+"""Divides dw into one *block* for each chunk, and stores a finished block.
 
 A block has some input channels and one panel of outputs. Where that gives few chunks, the pixels
-are cut into *parts* too, and each part fills a whole dw of its own.
+are cut into *parts* too (split-K), and each part fills a whole dw of its own.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from strida.backends.cpu.codegen import vectors
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.conv.layer import Layer
-from strida.backends.cpu.gemm.microkernel import TileConfig
+from strida.backends.cpu.gemm.microkernel import MicroTile
 from strida.core.rounding import ceil_div
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop, when
@@ -30,10 +30,10 @@ class Blocks(NamedTuple):
     groups: int
 
     @classmethod
-    def of(cls, layer: Layer, tile: TileConfig, widest: int, depth: int, shortest: int) -> "Blocks":
+    def of(cls, layer: Layer, tile: MicroTile, widest: int, depth: int, shortest: int) -> "Blocks":
         """With up to `widest` inputs in a block, and parts of `shortest` or more."""
         inputs = Cut.evenly(layer.inputs, widest, tile.lanes if widest < layer.inputs else 1)
-        panels = ceil_div(layer.outputs, tile.width)
+        panels = ceil_div(layer.outputs, tile.nr)
         wanted = ceil_div(WANTED_CHUNKS, inputs.pieces * panels * layer.groups)
         parts = min(wanted, 1 << (max(depth // shortest, 1).bit_length() - 1))
         return cls(inputs, panels, Cut.evenly(depth, ceil_div(depth, parts)), layer.groups)
@@ -48,15 +48,15 @@ class Blocks(NamedTuple):
 
 
 class Block:
-    def __init__(self, target: Target, tile: TileConfig, arguments: Arguments, chunk: Expr) -> None:
+    def __init__(self, target: Target, tile: MicroTile, arguments: Arguments, chunk: Expr) -> None:
         self.target, self.tile, self.arguments, size = target, tile, arguments, arguments.size
         rest, panel = arguments.divided(chunk, "panels")
         self._first_input, stop, rest = take_piece(arguments, "inputs", rest)
         self._part, group = arguments.divided(rest, "groups")
         self.first, self.stop, _ = take_piece(arguments, "depth", self._part)
         self.inputs = stop - self._first_input
-        self.outputs = minimum(size("outputs") - panel * tile.width, tile.width)
-        self._first_output = group * size("outputs") + panel * tile.width
+        self.outputs = minimum(size("outputs") - panel * tile.nr, tile.nr)
+        self._first_output = group * size("outputs") + panel * tile.nr
         channel = group * size("inputs") + self._first_input
         self.x = arguments.buffer(X, tile.element) + channel * size(f"inner stride {X}")
         self.dy = arguments.buffer(DY, tile.element) + self._first_output
@@ -69,7 +69,7 @@ class Block:
         size, lanes = self.arguments.size, self.tile.lanes
         columns, pitch = self.inputs * size("taps"), size("inputs") * size("taps")
         with loop(0, self.inputs) as channel, loop(0, size("taps")) as tap:
-            places[channel * size("taps") + tap] = (tap * self.inputs + channel) * self.tile.width
+            places[channel * size("taps") + tap] = (tap * self.inputs + channel) * self.tile.nr
         (places + columns).store(constant([0] * lanes))
         row = self._part * size("groups") * size("outputs") + self._first_output
         corner = self.arguments.buffer(DW, self.tile.element) + row * pitch

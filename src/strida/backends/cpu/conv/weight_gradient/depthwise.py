@@ -46,10 +46,10 @@ def plan(layer: Layer) -> tuple[Launch, int]:
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
     with subnormals_as_zero():
-        _Chunk(target, config, arguments, chunk).emit()
+        _DepthwiseWeightGradient(target, config, arguments, chunk).emit()
 
 
-class _Chunk:
+class _DepthwiseWeightGradient:
     def __init__(self, target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
         self.target, self.config, self.arguments, self.size = (
             target,
@@ -118,10 +118,10 @@ class _Chunk:
             with loop(start, stop) as w:
                 factor = load(dy + w * size(f"w stride {DY}"))
                 for n, total in enumerate(sums):
-                    cell = w * stride + (left + n * gap)
-                    is_real = is_inside or cell.to(UINT64) < size("w.size").to(UINT64)
-                    cells = load(x + where(is_real, cell, 0) * size(f"w stride {X}"))
-                    total.set(multiply_add(where(is_real, cells, 0), factor, total.get()))
+                    column = w * stride + (left + n * gap)
+                    is_real = is_inside or column.to(UINT64) < size("w.size").to(UINT64)
+                    values = load(x + where(is_real, column, 0) * size(f"w stride {X}"))
+                    total.set(multiply_add(where(is_real, values, 0), factor, total.get()))
 
         add(constant(0), low, is_inside=False)
         add(low, high, is_inside=True)

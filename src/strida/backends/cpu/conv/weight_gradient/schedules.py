@@ -7,9 +7,8 @@ from typing import Any
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.conv.depthwise import applies as is_depthwise
 from strida.backends.cpu.conv.layer import Layer
-from strida.backends.cpu.conv.weight_gradient import depthwise, direct
+from strida.backends.cpu.conv.weight_gradient import depthwise, direct, winograd
 from strida.backends.cpu.conv.weight_gradient.blocks import DW, DY, X
-from strida.backends.cpu.conv.winograd import backward as winograd
 from strida.backends.cpu.conv.winograd.forward import SIDES, squares_of
 from strida.backends.cpu.conv.winograd.forward import applies as suits_winograd
 from strida.backends.cpu.conv.workspace import Workspace
@@ -19,7 +18,7 @@ from strida.kernel.lang.calling import Launch
 from strida.ops.convolution import Convolution
 
 CHOICES = (None, 0, *SIDES)  # Winograd's side: 0 for none, and None to leave it to the cost model.
-# In the time of one product: transforming a value, and turning a total back into taps.
+# In the time of one multiply-add: transforming a value, and turning a total back into taps.
 TRANSFORM_COST, FINISH_COST = 12, 12
 
 

@@ -1,8 +1,8 @@
-"""3x3 convolution in up to a quarter of the products. `transforms.py` has the mathematics.
+"""The Winograd schedule, which needs as little as a quarter of the multiplications.
 
-A chunk has some *squares* of results and some panels. It transforms the squares' cells once, and
-for each panel takes one matrix product for each *point* of the transform. A square that has an
-outlier under it, or whose results overflow, is then summed directly.
+A chunk has some squares and some panels. It transforms the squares' patches once, and for each
+panel runs one GEMM for each point of the transform. A square whose patch has an outlier, or whose
+results overflow, is then summed directly.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from strida.backends.cpu.conv.winograd.squares import (
 )
 from strida.backends.cpu.gemm import microkernel
 from strida.backends.cpu.gemm.epilogue import Epilogue, EpilogueConfig
-from strida.backends.cpu.gemm.microkernel import Runs, TileConfig
+from strida.backends.cpu.gemm.microkernel import IndirectRows, MicroTile
 from strida.core.rounding import ceil_div
 from strida.kernel.lang.calling import Arguments, Launch, lay_out_scratch
 from strida.kernel.lang.control import loop, when
@@ -31,15 +31,15 @@ from strida.kernel.lib.axes import Cut, Position, take_piece
 
 SIDES = (2, 4)
 FEWEST_CHANNELS = 8
-# A chunk's transformed cells should stay in the second cache. But weights that do not fit there
+# A chunk's transformed patches should stay in the L2 cache. But weights that do not fit there
 # are read once for each chunk, so it takes at least a number of squares.
-CACHED_CELL_BYTES = 256 * 2**10
+CACHED_PATCH_BYTES = 256 * 2**10
 CACHED_WEIGHT_BYTES, MOST_REREAD_BYTES = 640 * 2**10, 4 * 2**20
 FEWEST_SQUARES, FEWEST_SQUARES_FOR_LARGE_WEIGHTS, MOST_SQUARES = 12, 54, 96
 
 
 class Config(NamedTuple):
-    tile: TileConfig
+    tile: MicroTile
     epilogue: EpilogueConfig
     side: int
     has_partial_vector: bool  # At the end of the input channels.
@@ -59,42 +59,42 @@ def squares_of(layer: Layer, side: int) -> tuple[int, int, int]:
 
 
 def plan(layer: Layer, side: int) -> list[Launch]:
-    config, (sizes, epilogue) = TileConfig.of(layer.target, FLOAT32, layer.outputs), layer.sizes()
+    tile, (sizes, epilogue) = MicroTile.of(layer.target, FLOAT32, layer.outputs), layer.sizes()
     (batch, down, across), points = squares_of(layer, side), (side + 2) ** 2
     pitch = ceil_div(layer.inputs, layer.lanes) * layer.lanes
     weight_bytes = points * layer.inputs * layer.outputs * 4
     fewest = (
         FEWEST_SQUARES_FOR_LARGE_WEIGHTS if weight_bytes > CACHED_WEIGHT_BYTES else FEWEST_SQUARES
     )
-    most = min(max(CACHED_CELL_BYTES // (points * pitch * 4), fewest), MOST_SQUARES)
+    most = min(max(CACHED_PATCH_BYTES // (points * pitch * 4), fewest), MOST_SQUARES)
     squares, panels = _chunks(
-        batch * down * across, most, ceil_div(layer.outputs, config.width), weight_bytes
+        batch * down * across, most, ceil_div(layer.outputs, tile.nr), weight_bytes
     )
     # With a spare vector, so that the points of one square fall into different sets of the cache.
-    planes = [squares.piece * length + layer.lanes for length in (pitch, config.width)]
+    planes = [squares.piece * length + layer.lanes for length in (pitch, tile.nr)]
     sizes |= squares.sizes("squares") | panels.sizes("panels") | {"down": down, "across": across}
     sizes["slice"] = Cut.evenly(
-        layer.inputs, microkernel.SLICE_BYTES // (config.width * 4), microkernel.UNROLL
+        layer.inputs, microkernel.SLICE_BYTES // (tile.nr * 4), microkernel.UNROLL
     ).piece
-    sizes |= {"pitch": pitch, "cell plane": planes[0], "product plane": planes[1]}
+    sizes |= {"pitch": pitch, "patch plane": planes[0], "product plane": planes[1]}
     scratch = lay_out_scratch(
         sizes,
-        cells=points * planes[0] * FLOAT32.bytes,
+        patches=points * planes[0] * FLOAT32.bytes,
         products=points * planes[1] * FLOAT32.bytes,
-        results=side * side * config.width * FLOAT32.bytes,
+        results=side * side * tile.nr * FLOAT32.bytes,
         zeros=pitch * FLOAT32.bytes,
-        table=(squares.piece + 1) * INT64.bytes,
+        indirection=(squares.piece + 1) * INT64.bytes,
         outliers=squares.piece,
     )
-    own = Config(config, epilogue, side, pitch != layer.inputs)
+    own = Config(tile, epilogue, side, pitch != layer.inputs)
     launch = Launch(generate, own, sizes, squares.pieces * panels.pieces, scratch)
-    return [packing.plan(layer.arrays[1], 1, config.width, side), launch]
+    return [packing.plan(layer.arrays[1], 1, tile.nr, side), launch]
 
 
 def _chunks(squares: int, most: int, panels: int, weight_bytes: int) -> tuple[Cut, Cut]:
     """Chunks are large, so their number should suit the cores. No result depends on it.
 
-    Cores that share out the panels each transform all the cells, so that is the second choice.
+    Cores that share out the panels each transform all the patches, so that is the second choice.
     """
     cores, pieces = usable_cores(), ceil_div(squares, most)
     if pieces > 1 or weight_bytes <= MOST_REREAD_BYTES:
@@ -106,10 +106,10 @@ def _chunks(squares: int, most: int, panels: int, weight_bytes: int) -> tuple[Cu
 
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
-    _Chunk(target, config, arguments, chunk).emit()
+    _WinogradConvolution(target, config, arguments, chunk).emit()
 
 
-class _Chunk:
+class _WinogradConvolution:
     def __init__(self, target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
         self.config, self.arguments, self.size = config, arguments, arguments.size
         self.epilogue = Epilogue(target, arguments, config.epilogue)
@@ -119,85 +119,90 @@ class _Chunk:
         self.first_panel, self.stop_panel, rest = take_piece(arguments, "panels", chunk)
         self.first, stop, _ = take_piece(arguments, "squares", rest)
         self.count = stop - self.first
-        self.cells, self.products, self.results, zeros = (
-            arguments.room(name, FLOAT32) for name in ("cells", "products", "results", "zeros")
+        self.patches, self.products, self.results, zeros = (
+            arguments.room(name, FLOAT32) for name in ("patches", "products", "results", "zeros")
         )
-        self.table = arguments.room("table", INT64)
+        self.indirection = arguments.room("indirection", INT64)
         self.has_outlier = arguments.room("outliers", UINT8)
         self.squares = Squares(target, arguments, config.side, zeros)
 
     def emit(self) -> None:
         self.squares.clear_zeros(self.size("pitch"))
-        with loop(0, self.count + 1) as square:  # A tile may take one row too many.
-            row = self.cells + minimum(square, self.count - 1) * self.size("pitch")
-            self.table[square] = row.address.to(INT64)
+        with loop(0, self.count + 1) as square:  # The micro-kernel may read one more.
+            row = self.patches + minimum(square, self.count - 1) * self.size("pitch")
+            self.indirection[square] = row.address.to(INT64)
         with subnormals_as_zero(), loop(0, self.count) as square:
-            self._transform_cells(square)
+            self._transform_patch(square)
         with loop(self.first_panel, self.stop_panel) as panel:
             with subnormals_as_zero():
-                self._multiply(panel)
+                self._gemm(panel)
             with loop(0, self.count) as square:
                 has_overflowed = self._transform_products(square)
                 with when(has_overflowed | (self.has_outlier[square] != 0), likely=False):
                     self._sum_directly(square, panel)
-                self._deliver(square, panel * self.config.tile.width)
+                self._run_epilogue(square, panel * self.config.tile.nr)
 
-    def _transform_cells(self, square: Expr) -> None:
+    def _transform_patch(self, square: Expr) -> None:
         config, number = self.config, self.first + square
         peaks = SquarePeaks(config.side, config.tile.lanes)
-        place = self.cells + square * self.size("pitch")
-        with self.squares.each_vector_of_cells(
+        place = self.patches + square * self.size("pitch")
+        with self.squares.each_vector_of_patch(
             number, self.x, self.size("inputs"), config.has_partial_vector
-        ) as (channel, cells):
-            peaks.observe(cells)
-            points = transforms.transformed_cells(cells, config.side)
-            store_points(points, place + channel, self.size("cell plane"))
+        ) as (channel, patch):
+            peaks.observe(patch)
+            points = transforms.transformed_patch(patch, config.side)
+            store_points(points, place + channel, self.size("patch plane"))
         self.has_outlier[square] = peaks.have_outlier(*self.squares.results_left(number)).to(UINT8)
 
-    def _multiply(self, panel: Expr) -> None:
-        size, config = self.size, self.config.tile
+    def _gemm(self, panel: Expr) -> None:
+        size, tile = self.size, self.config.tile
         with loop(0, self.points) as point, loop(0, size("inputs"), size("slice")) as done:
             weights = self.weights
-            weights += ((panel * self.points + point) * size("inputs") + done) * config.width
+            weights += ((panel * self.points + point) * size("inputs") + done) * tile.nr
             skip, depth = (
-                point * size("cell plane") + done,
+                point * size("patch plane") + done,
                 minimum(size("slice"), size("inputs") - done),
             )
-            with loop(0, self.count, config.rows) as row:
-                runs, turn = Runs(self.table + row, 0, 1, skip, depth), row // config.rows
-                totals = self.products + point * size("product plane") + row * config.width
-                microkernel.multiply(
-                    config, self.count - row, runs, weights, totals, done > 0, turn
+            with loop(0, self.count, tile.mr) as row:
+                rows_of_a, tile_number = (
+                    IndirectRows(self.indirection + row, 0, 1, skip, depth),
+                    row // tile.mr,
+                )
+                totals = self.products + point * size("product plane") + row * tile.nr
+                microkernel.call(
+                    tile, self.count - row, rows_of_a, weights, totals, done > 0, tile_number
                 )
 
     def _transform_products(self, square: Expr) -> Expr:
         """Tells whether a result is not finite, which the direct sum may well be."""
-        _, lanes, *_ = config = self.config.tile
+        tile, lanes = self.config.tile, self.config.tile.lanes
         total = Variable(constant(0, FLOAT32.vector(lanes)))
-        with loop(0, config.width, lanes) as column:
-            source = self.products + square * config.width + column
+        with loop(0, tile.nr, lanes) as column:
+            source = self.products + square * tile.nr + column
             products = load_points(self.points, source, self.size("product plane"), lanes)
             results = transforms.results_of(products, self.config.side)
             for n, value in enumerate(results):
-                (self.results + column + n * config.width).store(value)
+                (self.results + column + n * tile.nr).store(value)
             total.set(total.get() + _sum_in_pairs(results))
         return any_lane(is_nan(total.get() * 0))
 
     def _sum_directly(self, square: Expr, panel: Expr) -> None:
         """Replaces the square's results, a row of them for a row of taps at a time."""
-        size, side, config = self.size, self.config.side, self.config.tile
+        size, side, tile = self.size, self.config.side, self.config.tile
         addresses = self.squares.addresses(self.first + square, self.x, 0)
-        plane = size("inputs") * config.width
+        plane = size("inputs") * tile.nr
         taps = self.weights + (size("panels") * self.points + panel * 9) * plane
         with subnormals_as_zero(), loop(0, 3) as tap_row, loop(0, side) as h:
-            runs = Runs(addresses + (h + tap_row) * TABLE_LANES, 1, 3, 0, size("inputs"))
-            weights, totals = taps + tap_row * 3 * plane, self.results + h * side * config.width
-            microkernel.multiply(
-                config, constant(side), runs, weights, totals, tap_row > 0, constant(0)
+            rows_of_a = IndirectRows(
+                addresses + (h + tap_row) * TABLE_LANES, 1, 3, 0, size("inputs")
+            )
+            weights, totals = taps + tap_row * 3 * plane, self.results + h * side * tile.nr
+            microkernel.call(
+                tile, constant(side), rows_of_a, weights, totals, tap_row > 0, constant(0)
             )
 
-    def _deliver(self, square: Expr, column: Expr) -> None:
-        size, side, width = self.size, self.config.side, self.config.tile.width
+    def _run_epilogue(self, square: Expr, column: Expr) -> None:
+        size, side, width = self.size, self.config.side, self.config.tile.nr
         sample, top, left = self.squares.corner(self.first + square)
         rows, columns = self.squares.results_left(self.first + square)
         count = minimum(size("outputs") - column, width)
@@ -205,7 +210,7 @@ class _Chunk:
             row = Position(self.arguments).moved("n", sample).moved("h", top + h)
             with loop(0, minimum(columns, side)) as w:
                 line = self.results + (h * side + w) * width
-                self.epilogue.store_line(line, row.moved("w", left + w), column, count, width)
+                self.epilogue.store_row(line, row.moved("w", left + w), column, count, width)
 
 
 def _sum_in_pairs(values: list[Expr]) -> Expr:

@@ -19,18 +19,18 @@ MOST_DOUBLINGS = 4
 FRACTION_BITS = 23
 
 
-def peak(cells: Sequence[Expr]) -> Expr:
+def peak(values: Sequence[Expr]) -> Expr:
     """The largest magnitude in each lane, as the bits of a float32.
 
     Integers are ordered as the floats are, with NaN above infinity, and are cheaper to compare.
     """
-    return functools.reduce(maximum, [cell.bits_as(INT32) & 0x7FFFFFFF for cell in cells])
+    return functools.reduce(maximum, [value.bits_as(INT32) & 0x7FFFFFFF for value in values])
 
 
 class SquarePeaks:
     """The largest magnitudes over all channels: under a whole square, and in each of its *cores*.
 
-    Each 2x2 block of results has a core of 2x2 cells that lies in all four of its windows. So a
+    Each 2x2 block of results has a core of 2x2 pixels that lies in all four of its windows. So a
     core's peak is a lower bound for those windows' peaks, at a fraction of the cost.
     """
 
@@ -41,8 +41,8 @@ class SquarePeaks:
             block: Variable(zero) for block in itertools.product(range(0, side, 2), repeat=2)
         }
 
-    def observe(self, cells: list[Expr]) -> None:
-        others = dict(zip(itertools.product(range(self.side + 2), repeat=2), cells, strict=True))
+    def observe(self, patch: list[Expr]) -> None:
+        others = dict(zip(itertools.product(range(self.side + 2), repeat=2), patch, strict=True))
         for (top, left), core in self.cores.items():
             own = [others.pop((top + h, left + w)) for h in (1, 2) for w in (1, 2)]
             core.set(maximum(core.get(), peak(own)))

@@ -1,4 +1,4 @@
-"""Finds and loads the cells under a *square* of results, for Winograd's schedules."""
+"""Finds and loads the patch of x under a square of results."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ TABLE_LANES = 8
 
 
 class Squares:
-    """Cells in the padding are read from `zeros`."""
+    """Pixels in the padding are read from `zeros`."""
 
     def __init__(self, target: Target, arguments: Arguments, side: int, zeros: Pointer) -> None:
         self.target, self.arguments, self.side, self.zeros = target, arguments, side, zeros
@@ -57,17 +57,17 @@ class Squares:
         return addresses.to(ADDRESS)
 
     def load(self, addresses: Pointer, side: int, channel: Expr, left: Expr | None) -> list[Expr]:
-        """One vector of each cell. `left` counts the channels from here on, if they may run out."""
+        """One vector of each pixel. `left` counts the remaining channels, if they may run out."""
         places = [row * TABLE_LANES + n for row in range(side) for n in range(side)]
         starts = (Pointer(addresses[n], FLOAT32) + channel for n in places)
         lanes = Lanes(self.lanes, 0, left)
         return [vectors.load_exactly(self.target, start, constant(1), lanes) for start in starts]
 
     @contextmanager
-    def each_vector_of_cells(
+    def each_vector_of_patch(
         self, square: Expr, x: Pointer, channels: Expr, is_partial: bool
     ) -> Iterator[tuple[Expr, list[Expr]]]:
-        """A loop over the channels. It gives a vector's first channel, and the cells under it."""
+        """A loop over the channels. It gives the first channel, and a vector of each pixel."""
         addresses = self.addresses(square, x, 0)
         with loop(0, channels, self.lanes) as channel:
             left = channels - channel if is_partial else None

@@ -1,6 +1,6 @@
 """Winograd's minimal filtering for 3x3 windows, with squares of 2x2 or 4x4 results.
 
-Along one axis, `side` results come from side + 2 products of transformed cells and transformed
+Along one axis, `side` results come from side + 2 products of transformed inputs and transformed
 weights. The interpolation points are 0 and infinity, with ±1 for side 2, or ±A and ±B for side 4.
 """
 
@@ -8,20 +8,20 @@ from collections.abc import Callable, Sequence
 
 from strida.kernel.lang.values import Expr, multiply_add
 
-Line = Sequence[Expr]
+Exprs = Sequence[Expr]
 
 # They lose about a third as much to rounding as 1 and 2 do, and their powers are exact in binary.
 A, B = 5 / 8, 3 / 2
 
 
-def _in_both_directions(square: Line, length: int, along: Callable[[Line], Line]) -> list[Expr]:
+def _in_both_directions(square: Exprs, length: int, along: Callable[[Exprs], Exprs]) -> list[Expr]:
     """Squares are lists in row-major order."""
     columns = [along(square[column::length]) for column in range(length)]
     return [value for row in zip(*columns, strict=True) for value in along(row)]
 
 
-def transformed_weights(taps: Line, side: int) -> list[Expr]:
-    def along(g: Line) -> Line:
+def transformed_weights(taps: Exprs, side: int) -> list[Expr]:
+    def along(g: Exprs) -> Exprs:
         if side == 2:
             ends = g[0] + g[2]
             return g[0], (ends + g[1]) * 0.5, (ends - g[1]) * 0.5, g[2]
@@ -35,12 +35,12 @@ def transformed_weights(taps: Line, side: int) -> list[Expr]:
     return _in_both_directions(taps, 3, along)
 
 
-def transformed_cells(cells: Line, side: int) -> list[Expr]:
-    def along(d: Line) -> Line:
+def transformed_patch(patch: Exprs, side: int) -> list[Expr]:
+    def along(d: Exprs) -> Exprs:
         if side == 2:
             return d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]
 
-        def at_both(point: float, other: float) -> Line:
+        def at_both(point: float, other: float) -> Exprs:
             even, odd = multiply_add(d[2], -(other**2), d[4]), multiply_add(d[1], -(other**2), d[3])
             return multiply_add(odd, point, even), multiply_add(odd, -point, even)
 
@@ -50,11 +50,11 @@ def transformed_cells(cells: Line, side: int) -> list[Expr]:
         )
         return first, *at_both(A, B), *at_both(B, A), last
 
-    return _in_both_directions(cells, side + 2, along)
+    return _in_both_directions(patch, side + 2, along)
 
 
-def results_of(products: Line, side: int) -> list[Expr]:
-    def along(m: Line) -> Line:
+def results_of(products: Exprs, side: int) -> list[Expr]:
+    def along(m: Exprs) -> Exprs:
         even, odd = m[1] + m[2], m[1] - m[2]
         if side == 2:
             return m[0] + even, odd + m[3]
@@ -72,14 +72,14 @@ def results_of(products: Line, side: int) -> list[Expr]:
 # The gradient by the weights runs the same steps, with these two in the opposite direction.
 
 
-def transformed_gradients(dy: Line, side: int) -> list[Expr]:
+def transformed_gradients(dy: Exprs, side: int) -> list[Expr]:
     """The transpose of `results_of`."""
 
-    def along(d: Line) -> Line:
+    def along(d: Exprs) -> Exprs:
         if side == 2:
             return d[0], d[0] + d[1], d[0] - d[1], d[1]
 
-        def at_both(point: float) -> Line:
+        def at_both(point: float) -> Exprs:
             even, odd = multiply_add(d[2], point**2, d[0]), multiply_add(d[3], point**2, d[1])
             return multiply_add(odd, point, even), multiply_add(odd, -point, even)
 
@@ -88,10 +88,10 @@ def transformed_gradients(dy: Line, side: int) -> list[Expr]:
     return _in_both_directions(dy, side, along)
 
 
-def taps_of(products: Line, side: int) -> list[Expr]:
+def taps_of(products: Exprs, side: int) -> list[Expr]:
     """The transpose of `transformed_weights`."""
 
-    def along(m: Line) -> Line:
+    def along(m: Exprs) -> Exprs:
         if side == 2:
             even = (m[1] + m[2]) * 0.5
             return m[0] + even, (m[1] - m[2]) * 0.5, even + m[3]

@@ -1,4 +1,4 @@
-"""Where the windows of a run of pixels lie in x, for the schedules that read x in place."""
+"""The origin in x of each output pixel's window, for the schedules that read x in place."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,9 +27,9 @@ def each_pixel(
 ) -> Iterator[tuple[Expr, Expr, list[Expr]]]:
     """Gives a pixel's number in the run, its place in the batch, and its d, h and w."""
     with each_position(Position(arguments), "pixel", LINES, first, first + count) as (at, pixel):
-        coordinates = dict(at.coordinates)
-        image, *cell = (coordinates[f"pixel {number}"] for number in range(LINES))
-        yield pixel - first, image, cell
+        named = dict(at.coordinates)
+        image, *coordinates = (named[f"pixel {number}"] for number in range(LINES))
+        yield pixel - first, image, coordinates
 
 
 def distance(arguments: Arguments, array: int, steps: Sequence[Expr]) -> Expr:
@@ -39,7 +39,7 @@ def distance(arguments: Arguments, array: int, steps: Sequence[Expr]) -> Expr:
     return sum(moves, constant(0))
 
 
-class Corners(NamedTuple):
+class WindowOrigins(NamedTuple):
     """A table with an entry for each pixel.
 
     The first line says where its window lies in memory. If windows are clipped, three more lines
@@ -51,12 +51,12 @@ class Corners(NamedTuple):
     pitch: Expr
     is_clipped: bool
 
-    def locate(self, entry: Expr, image: Expr, cell: Sequence[Expr]) -> Expr:
-        """Note where the window starts, and give its offset in x, for the first line."""
+    def locate(self, entry: Expr, image: Expr, coordinates: Sequence[Expr]) -> Expr:
+        """Record where the window starts, and give its offset in x, for the first line."""
         size = self.arguments.size
         starts = [
             n * size(f"{axis}.stride") - size(f"{axis}.before")
-            for n, axis in zip(cell, SPATIAL, strict=True)
+            for n, axis in zip(coordinates, SPATIAL, strict=True)
         ]
         if self.is_clipped:
             for line, start in enumerate(starts, 1):
@@ -74,7 +74,7 @@ class Corners(NamedTuple):
         if not self.is_clipped:
             return places
         for line, (axis, step) in enumerate(zip(SPATIAL, steps, strict=True), 1):
-            cells = (self.table + line * self.pitch + entry).load(TABLE_LANES) + step
-            is_real = cells.to(UINT64) < self.arguments.size(f"{axis}.size").to(UINT64)
+            positions = (self.table + line * self.pitch + entry).load(TABLE_LANES) + step
+            is_real = positions.to(UINT64) < self.arguments.size(f"{axis}.size").to(UINT64)
             places = where(is_real, places, padding)
         return places

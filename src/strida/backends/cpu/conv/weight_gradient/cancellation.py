@@ -1,6 +1,6 @@
 """Finds the taps of dw that Winograd's method has spoilt.
 
-The method multiplies every cell under a square by all of the square's dy, and the products that do
+The method multiplies every pixel under a square by all of the square's dy, and the products that do
 not belong to a tap cancel at the end. If one of them is huge, as a fill value beside a masked loss
 makes it, then what is left is its rounding error. So each tap is compared with its *scale*, the
 largest total that went into it. One tap may be small by chance, but two signs are reliable:
@@ -10,7 +10,7 @@ largest total that went into it. One tap may be small by chance, but two signs a
 """
 
 from strida.backends.cpu.conv.winograd.outliers import FRACTION_BITS, peak
-from strida.backends.cpu.gemm.microkernel import TileConfig
+from strida.backends.cpu.gemm.microkernel import MicroTile
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Pointer
@@ -33,20 +33,20 @@ def scratch_bytes(pitch: int, width: int) -> int:
 class Cancellation:
     """Watches one block of dw. Magnitudes are kept as `peak` gives them."""
 
-    def __init__(self, arguments: Arguments, tile: TileConfig, side: int) -> None:
+    def __init__(self, arguments: Arguments, tile: MicroTile, side: int) -> None:
         self.tile, self.row, pitch = tile, side + 2, arguments.size("pitch")
         # For each input: its peak, and a bit for each tap that some output has kept whole.
         self.x_peaks = arguments.room("cancellation", INT32)
         self.sound_taps = self.x_peaks + pitch
         # For each output.
         self.dy_peaks = self.sound_taps + pitch
-        self.largest_scales = self.dy_peaks + tile.width
-        self.largest_taps = self.largest_scales + tile.width
-        with loop(0, 2 * pitch + 3 * tile.width, tile.lanes) as n:
+        self.largest_scales = self.dy_peaks + tile.nr
+        self.largest_taps = self.largest_scales + tile.nr
+        with loop(0, 2 * pitch + 3 * tile.nr, tile.lanes) as n:
             (self.x_peaks + n).store(constant(0, INT32.vector(tile.lanes)))
 
-    def observe_cells(self, channel: Expr, points: list[Expr]) -> None:
-        """Each cell goes into one of the four corners of the transform, so they stand for all."""
+    def observe_patch(self, channel: Expr, points: list[Expr]) -> None:
+        """Each pixel goes into one of the four corners of the transform, so they stand for all."""
         corners = [points[n] for n in (0, self.row - 1, -self.row, -1)]
         _raise_to(self.x_peaks + channel, peak(corners))
 
@@ -74,7 +74,7 @@ class Cancellation:
 
     def has_spoilt_output(self) -> Expr:
         scales, taps = (
-            each.load(self.tile.width) for each in (self.largest_scales, self.largest_taps)
+            each.load(self.tile.nr) for each in (self.largest_scales, self.largest_taps)
         )
         return any_lane((scales - MOST_CANCELLED > taps) | (maximum(scales, taps) >= INFINITY))
 

@@ -54,7 +54,7 @@ def check_random_problem(number):
 @pytest.mark.slow
 def test_any_chunking_gives_the_same_results(first, monkeypatch):
     if first % 40:
-        monkeypatch.setattr("strida.chunked.lazy.SMALLEST_CHUNK_WITH_RIMS", 0)
+        monkeypatch.setattr("strida.chunked.lazy.SMALLEST_CHUNK_WITH_HALOS", 0)
     for number in range(first, first + 20):
         check_random_problem(number)
 

@@ -25,7 +25,7 @@ def test_a_geometry_is_refused_exactly_when_a_window_has_no_real_tap(size):
 @pytest.mark.parametrize("ceil_mode", [False, True])
 def test_same_padding_gives_one_window_for_each_stride(ceil_mode):
     for size, window, stride in itertools.product(range(1, 12), range(1, 6), range(1, 6)):
-        padding = same_padding(size, window, stride, odd_cell_first=False)
+        padding = same_padding(size, window, stride, odd_element_first=False)
         assert min(padding) >= 0
         windows = sliding(size, window, stride, 1, padding, ceil_mode)
         assert windows.outputs == len(range(0, size, stride))

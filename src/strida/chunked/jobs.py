@@ -46,21 +46,21 @@ def _reach(windows: Windows, outputs: Span) -> Span:
     return start, start + (outputs[1] - 1 - outputs[0]) * windows.stride + windows.extent
 
 
-def cells_under(windows: Windows, outputs: Span) -> Span:
+def elements_under(windows: Windows, outputs: Span) -> Span:
     if windows.adaptive or outputs[0] == outputs[1]:
         return 0, windows.size
     start, stop = _reach(windows, outputs)
     return max(start, 0), min(stop, windows.size)
 
 
-def windows_over(windows: Windows, cells: Span) -> Span:
-    """Where the cells lie between windows or after the last, it is one that is near."""
+def windows_over(windows: Windows, elements: Span) -> Span:
+    """Where the elements lie between windows or after the last, it is one that is near."""
     if windows.adaptive or not windows.size:
         return 0, windows.outputs
-    first = ceil_div(cells[0] + windows.before - windows.extent + 1, windows.stride)
+    first = ceil_div(elements[0] + windows.before - windows.extent + 1, windows.stride)
     first = min(max(first, 0), windows.outputs - 1)
     return first, min(
-        max(ceil_div(cells[1] + windows.before, windows.stride), first + 1), windows.outputs
+        max(ceil_div(elements[1] + windows.before, windows.stride), first + 1), windows.outputs
     )
 
 
@@ -68,7 +68,7 @@ class Job(ABC):
     def __init__(self, geometry: Geometry, results: Sequence[Spec]) -> None:
         self.geometry, self.results, self.shape = geometry, results, results[0].shape
         pooled = dict(zip(geometry.axes, geometry.windows, strict=True))
-        # For every axis of x. One that is not pooled has windows of one cell.
+        # For every axis of x. One that is not pooled has windows of one element.
         self.windows = [
             pooled.get(n, Windows(size, size, 1)) for n, size in enumerate(geometry.input_shape)
         ]
@@ -81,7 +81,7 @@ class Job(ABC):
 
     def reads(self, axis: int, span: Span) -> list[Span]:
         """For each of them, what this span of the results needs."""
-        return [cells_under(self.windows[axis], span)]
+        return [elements_under(self.windows[axis], span)]
 
     @abstractmethod
     def compute(self, box: Box, *blocks: Array) -> tuple[Array, ...]:
@@ -91,11 +91,11 @@ class Job(ABC):
         return list(zip(*(self.reads(axis, span) for axis, span in enumerate(box)), strict=True))
 
     def step(self, axis: int) -> int:
-        """How many cells of x lie between two neighbouring results."""
+        """How many elements of x lie between two neighbouring results."""
         return self.windows[axis].stride
 
     def _local(self, pooling: Pooling, outputs: Box) -> Pooling:
-        """The same windows over just the cells under them. Padding is left only at true edges."""
+        """The options that pool one block alone. Padding remains only at the array's own edges."""
         if self.whole_axes:
             return pooling
         padding = []
@@ -128,8 +128,8 @@ class Forward(Job):
         y, *indices = self.run(self.operator, blocks, self._local(self.pooling, box))
         return y, *(self._in_whole_plane(each, self.boxes_read(box)[0]) for each in indices)
 
-    def _in_whole_plane(self, indices: Array, cells: Box) -> Array:
-        spans = tuple(cells[axis] for axis in self.geometry.axes)
+    def _in_whole_plane(self, indices: Array, elements: Box) -> Array:
+        spans = tuple(elements[axis] for axis in self.geometry.axes)
         local = np.unravel_index(np.maximum(indices, 0), shape_of(spans))
         moved = np.zeros_like(indices)
         for place, (start, _), windows in zip(local, spans, self.geometry.windows, strict=True):
@@ -140,7 +140,7 @@ class Forward(Job):
 class Backward(Job):
     """It reads dy, and before that x if the gradient needs it.
 
-    A block takes in every window that lies over it, so no two blocks add to the same cell.
+    A block takes in every window that lies over it, so no two blocks add to the same element.
     """
 
     def __init__(self, run: Run, operator: str, inputs: Sequence[Spec], pooling: Pooling) -> None:
@@ -158,24 +158,24 @@ class Backward(Job):
 
     def reads(self, axis: int, span: Span) -> list[Span]:
         outputs = windows_over(self.windows[axis], span)
-        return self.read_among([cells_under(self.windows[axis], outputs), outputs])
+        return self.read_among([elements_under(self.windows[axis], outputs), outputs])
 
     def step(self, axis: int) -> int:
         return 1
 
     def compute(self, box: Box, *blocks: Array) -> tuple[Array, ...]:
         outputs = self.boxes_read(box)[-1]
-        cells = tuple(map(cells_under, self.windows, outputs))
-        pooling = self._local(self.pooling, outputs)._replace(input_shape=shape_of(cells))
+        elements = tuple(map(elements_under, self.windows, outputs))
+        pooling = self._local(self.pooling, outputs)._replace(input_shape=shape_of(elements))
         if pooling.sorts:
             blocks += self.run("median_pool", blocks[:1], pooling)
         (dx,) = self.run(self.operator, blocks, pooling)
-        if cells == box:
+        if elements == box:
             return (dx,)
         result = np.zeros(shape_of(box), dx.dtype)
-        common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, cells, strict=True))
+        common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, elements, strict=True))
         if min(shape_of(common)) > 0:
-            result[key_of(common, box)] = dx[key_of(common, cells)]
+            result[key_of(common, box)] = dx[key_of(common, elements)]
         return (result,)
 
 

@@ -17,8 +17,8 @@ from strida.core.masks import refuse_masked
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Spec
 
-# A smaller chunk is sent whole sooner than a task can cut a rim from it.
-SMALLEST_CHUNK_WITH_RIMS = 4 * 2**20
+# A smaller chunk is sent whole sooner than a task can cut a halo from it.
+SMALLEST_CHUNK_WITH_HALOS = 4 * 2**20
 
 
 def is_lazy(value: Any) -> bool:
@@ -110,19 +110,19 @@ def _regrouped(x: Any, spans: Sequence[Sequence[Span]]) -> Any:
         return x
     name = f"overlap-{tokenize(x, spans)}"
     parts = [[_parts(span, own) for span in wanted] for wanted, own in pairs]
-    cuts_rims = math.prod(x.chunksize) * x.dtype.itemsize >= SMALLEST_CHUNK_WITH_RIMS
+    cuts_halos = math.prod(x.chunksize) * x.dtype.itemsize >= SMALLEST_CHUNK_WITH_HALOS
     tasks: dict[Any, Any] = {}
     for place in itertools.product(*map(range, map(len, spans))):
         axes = [along[n] for along, n in zip(parts, place, strict=True)]
         keys = list(itertools.product([x.name], *([part.chunk for part in axis] for axis in axes)))
-        if cuts_rims:
-            keys = _add_rims(tasks, f"rim-{name}", place, keys, axes)
-        tasks[name, *place] = (functools.partial(_assembled, axes, cuts_rims), *keys)
+        if cuts_halos:
+            keys = _add_halos(tasks, f"halo-{name}", place, keys, axes)
+        tasks[name, *place] = (functools.partial(_assembled, axes, cuts_halos), *keys)
     graph = HighLevelGraph.from_collections(name, tasks, dependencies=[x])
     return da.Array(graph, name, tuple(shape_of(tuple(each)) for each in spans), meta=x._meta)
 
 
-def _add_rims(
+def _add_halos(
     tasks: dict[Any, Any], name: str, place: Shape, chunks: list[Any], axes: list[list[_Part]]
 ) -> list[Any]:
     """Cut each part out where its chunk lies, so that only it travels. Returns the parts' keys."""

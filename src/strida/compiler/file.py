@@ -30,6 +30,9 @@ ALIGNMENT = 64
 RECORDS: dict[str, Any] = {
     kind.__name__: kind for kind in (AdaptiveConfig, PoolConfig, Pooling, Unpooling)
 }
+# The file's names for the records' fields, where they differ from the fields' own.
+STORED_NAMES = {"local_argmax": "tags"}
+FIELD_NAMES = {stored: name for name, stored in STORED_NAMES.items()}
 
 
 class Saved(NamedTuple):
@@ -97,7 +100,8 @@ class _Writer:
         kind = type(value).__name__
         if RECORDS.get(kind) is type(value):
             names = getattr(value, "_fields", None) or vars(value)
-            return {kind: {name: self._attribute(getattr(value, name)) for name in names}}
+            fields = {STORED_NAMES.get(name, name): getattr(value, name) for name in names}
+            return {kind: {name: self._attribute(item) for name, item in fields.items()}}
         if isinstance(value, tuple):
             return [self._attribute(item) for item in value]
         if isinstance(value, slice):
@@ -224,7 +228,8 @@ class _Reader:
             return value
         ((kind, content),) = value.items()
         if kind in RECORDS:
-            return RECORDS[kind](**{name: self._attribute(item) for name, item in content.items()})
+            fields = {FIELD_NAMES.get(name, name): item for name, item in content.items()}
+            return RECORDS[kind](**{name: self._attribute(item) for name, item in fields.items()})
         readers: dict[str, Any] = {
             "slice": lambda parts: slice(*parts),
             "dtype": dtypes.as_dtype,

@@ -11,7 +11,7 @@ MOST_BYTES = 2**56  # Of one array. Offsets into it then cannot overflow.
 MOST_ONNX_BYTES = 2**31 - 1  # Protobuf's limit on one file.
 MOST_NODES = 10**6  # With every function written out.
 MOST_NESTING = 32  # Of functions and subgraphs.
-MOST_TURNS = 10**6  # Of one loop, unless STRIDA_MAX_TURNS says otherwise.
+MOST_ITERATIONS = 10**6  # Of one loop, unless STRIDA_MAX_TURNS says otherwise.
 
 
 def check_array(spec: Spec) -> None:
@@ -22,11 +22,11 @@ def check_array(spec: Spec) -> None:
         raise ShapeError(f"an array of {spec} is past the limit of 2**56 bytes")
 
 
-def most_turns() -> int:
-    return settings.whole_number("STRIDA_MAX_TURNS", MOST_TURNS, least=1)
+def most_iterations() -> int:
+    return settings.whole_number("STRIDA_MAX_TURNS", MOST_ITERATIONS, least=1)
 
 
-def too_many_turns() -> ModelError:
+def too_many_iterations() -> ModelError:
     return ModelError(
-        f"a loop has more than {most_turns():,} turns; STRIDA_MAX_TURNS raises that limit"
+        f"a loop has more than {most_iterations():,} turns; STRIDA_MAX_TURNS raises that limit"
     )

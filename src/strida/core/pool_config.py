@@ -56,7 +56,7 @@ class PoolConfig:
         """The stride and padding with which `window` turns `input_size` into `output_size`.
 
         Sizes cover the pooled axes only. The stride is the workable one nearest to the ratio of
-        the sizes, and the padding is the least that it needs, with any odd cell first.
+        the sizes, and the padding is the least that it needs, with any odd element first.
         """
         with blame("PoolConfig.infer"):
             named = {"input_size": input_size, "output_size": output_size, "window": window}
@@ -106,7 +106,9 @@ class PoolConfig:
         if self.padding == "valid":
             return 0, 0
         if isinstance(self.padding, str):
-            return same_padding(size, extent, stride, odd_cell_first=self.padding == "same_lower")
+            return same_padding(
+                size, extent, stride, odd_element_first=self.padding == "same_lower"
+            )
         padding: Any = self.padding
         if isinstance(padding, tuple) and len(padding) == 1 and isinstance(padding[0], tuple):
             padding *= rank  # A lone (before, after) pair serves every axis, as a lone int does.

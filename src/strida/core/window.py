@@ -9,9 +9,9 @@ from strida.core.spec import Shape
 
 
 class Windows(NamedTuple):
-    """The windows along one axis of `size` cells.
+    """The windows along one axis of `size` elements.
 
-    Tap t of window o is cell `o * stride - before + t * dilation`; it is *real* if that lies
+    Tap t of window o is element `o * stride - before + t * dilation`; it is *real* if that lies
     in the array. Adaptive windows are uneven bins, and `window` is then the longest one's bound.
     """
 
@@ -36,7 +36,7 @@ class Windows(NamedTuple):
         return not self.adaptive and (self.before > 0 or end > self.size)
 
     def taps(self, output: int) -> range:
-        """The cells under one window, real or not."""
+        """The elements under one window, real or not."""
         if self.adaptive:
             stop = ceil_div((output + 1) * self.size, self.outputs)
             return range(output * self.size // self.outputs, stop)
@@ -44,11 +44,11 @@ class Windows(NamedTuple):
         return range(start, start + self.extent, self.dilation)
 
 
-def same_padding(size: int, extent: int, stride: int, odd_cell_first: bool) -> tuple[int, int]:
+def same_padding(size: int, extent: int, stride: int, odd_element_first: bool) -> tuple[int, int]:
     """The padding that gives ceil(size / stride) windows."""
     total = max((ceil_div(size, stride) - 1) * stride + extent - size, 0)
     half = total // 2
-    return (total - half, half) if odd_cell_first else (half, total - half)
+    return (total - half, half) if odd_element_first else (half, total - half)
 
 
 def sliding(

@@ -18,7 +18,7 @@ from strida.ops.pooling.operators import FAMILY
 def _pool(w: Writer, node: Node, x: str) -> list[str]:
     pooling: Pooling = node.attributes
     geometry, dtype = pooling.geometry(node.inputs[0].shape), node.inputs[0].dtype
-    if pooling.nodata is not None or pooling.tags:
+    if pooling.nodata is not None or pooling.local_argmax:
         raise Inexpressible("with nodata" if pooling.nodata is not None else "for a gradient")
     if _is_native(pooling, geometry.windows, dtype):
         return _native(w, pooling, geometry, x)

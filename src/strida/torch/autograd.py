@@ -10,7 +10,7 @@ from strida.core import dtypes
 from strida.core.dtypes import Array
 from strida.core.spec import Spec
 from strida.ops.pooling.attributes import Pooling
-from strida.ops.pooling.operators import with_tags
+from strida.ops.pooling.operators import with_local_argmax
 from strida.tensor.devices import CPU
 from strida.tensor.dispatch import emit
 
@@ -52,9 +52,9 @@ def run(name: str, inputs: list[Any], pooling: Pooling) -> list[Any]:
 class Pool(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, x: Any, name: str, pooling: Pooling, original: Callable[..., Any]) -> Any:
-        pooling = with_tags([Spec(tuple(x.shape), dtypes.FLOAT32)], pooling)
-        y, *tags = run(name, [x], pooling)
-        ctx.save_for_backward(*([x, *tags] if pooling.selects else []))
+        pooling = with_local_argmax([Spec(tuple(x.shape), dtypes.FLOAT32)], pooling)
+        y, *argmax = run(name, [x], pooling)
+        ctx.save_for_backward(*([x, *argmax] if pooling.selects else []))
         ctx.shape_and_strides = x.shape, x.stride()
         ctx.name, ctx.original = f"{name}_grad", original
         ctx.pooling = pooling._replace(return_indices=False, input_shape=tuple(x.shape))

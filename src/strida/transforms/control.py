@@ -369,10 +369,10 @@ def _run_cond(inputs: Sequence[Array], branches: Any) -> tuple[Array, ...]:
 
 def _run_loop(inputs: Sequence[Array], functions: Any) -> tuple[Array, ...]:
     (test, body), values = functions, list(inputs)
-    count, turns = len(body.function.outputs), iter(range(limits.most_turns()))
+    count, turns = len(body.function.outputs), iter(range(limits.most_iterations()))
     while test.is_true(test.run(values)[0]):
         if next(turns, None) is None:
-            raise limits.too_many_turns()
+            raise limits.too_many_iterations()
         values[:count] = body.run(values)
     return tuple(values[:count])
 

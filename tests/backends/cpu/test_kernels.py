@@ -13,7 +13,7 @@ from tests.support.emulator import NEON, run_as_neon
 from tests.support.kernels import TARGETS
 from tests.support.problems import random_problem, random_unpooling
 
-FORWARD = ["Rows", "Scan", "Spans", "Channels"]
+FORWARD = ["Rows", "Running", "Spans", "Channels"]
 BACKWARD = ["AlongRows", "AlongSpans", "AcrossChannels", "Mirrored", "Scattered"]
 PER_SCHEDULE = {"Rows": 60, "AlongRows": 36}
 
@@ -30,7 +30,7 @@ def numbers_served_by(schedule, target, count):
         number = next(numbers)
         assert number % 10**5 < 9 * 10**4, f"no problems are served by {schedule}"
         config = random_problem(number, backward).launches(target)[0].config
-        chosen = config.gathering if backward else config.schedule
+        chosen = config.backward_schedule if backward else config.schedule
         _found[target, type(chosen).__name__].append(number)
     return _found[target, schedule][:count]
 

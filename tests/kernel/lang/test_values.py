@@ -21,7 +21,9 @@ INTEGERS = np.array([-128, -7, -1, 0, 1, 2, 100, 127], np.int8)
 def test_operators_agree_with_numpy(name, numbers):
     a, b, result = np.repeat(numbers, 8), np.tile(numbers, 8), np.empty(64, numbers.dtype)
     ours, numpys = (getattr(operator, name, None) or getattr(home, name) for home in (values, np))
-    run(lambda a, b, out: out.store(ours(a.load(64), b.load(64)).to(out.element)), a, b, result)
+    run(
+        lambda a, b, out: out.store(ours(a.load(64), b.load(64)).to(out.element_type)), a, b, result
+    )
     np.testing.assert_array_equal(result, numpys(a, b).astype(result.dtype))
 
 
@@ -32,7 +34,7 @@ def test_half_types_convert_as_numpy_does(name):
     ties = [1 + 2.0**-8, 1 + 3 * 2.0**-8, 1 + 2.0**-11, 1 + 3 * 2.0**-11, 65520, 3.4e38, 6e-8, 0.1]
     x = np.concatenate([SPECIALS, np.array(ties, np.float32)])
     result = np.empty_like(x)
-    run(lambda x, out: out.store(x.load(16).to(Type.of(half)).to(out.element)), x, result)
+    run(lambda x, out: out.store(x.load(16).to(Type.of(half)).to(out.element_type)), x, result)
     np.testing.assert_array_equal(result, x.astype(half).astype(np.float32))
 
 

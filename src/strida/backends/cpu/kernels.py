@@ -9,7 +9,8 @@ from strida.backends.cpu.conv import schedules as convolution
 from strida.backends.cpu.conv.weight_gradient import schedules as weight_gradient
 from strida.backends.cpu.gemm import matmul
 from strida.backends.cpu.loops import fused, gather
-from strida.backends.cpu.pooling import backward, forward, unpool
+from strida.backends.cpu.pooling import forward, unpool
+from strida.backends.cpu.pooling.backward import kernel as backward
 from strida.backends.cpu.pooling.sorting import plans as sorting
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Kernel, Launch

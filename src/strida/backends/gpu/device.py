@@ -13,7 +13,7 @@ import numpy as np
 from strida.backends.gpu.codegen.calling import (
     STATUS,
     WIDEST_ACCESS,
-    Built,
+    BuiltKernel,
     build_kernel,
     size_named,
 )
@@ -192,7 +192,7 @@ class _Variant(NamedTuple):
 class _Kernel:
     """It is compiled a second time if it meets an array that does not start on a whole vector."""
 
-    def __init__(self, device: GpuDevice, built: Built) -> None:
+    def __init__(self, device: GpuDevice, built: BuiltKernel) -> None:
         self.device, self.built = device, built
         self._variants = {True: self._compile(True)}
 

@@ -40,12 +40,12 @@ class Arguments:
         """The quotient and the remainder of an index and a size."""
         return index // self.size(name), index % self.size(name)
 
-    def room(self, name: str, element: Type) -> Pointer:
+    def room(self, name: str, element_type: Type) -> Pointer:
         """A part of the scratch memory that `lay_out_scratch` was told of."""
-        return (self.scratch + self.size(f"{name} room")).to(element)
+        return (self.scratch + self.size(f"{name} room")).to(element_type)
 
-    def buffer(self, position: int, element: Type) -> Pointer:
-        return Pointer(_read_once(self._buffers, position), element)
+    def buffer(self, position: int, element_type: Type) -> Pointer:
+        return Pointer(_read_once(self._buffers, position), element_type)
 
 
 def lay_out_scratch(sizes: dict[str, int], **nbytes: int) -> int:
@@ -58,8 +58,8 @@ def lay_out_scratch(sizes: dict[str, int], **nbytes: int) -> int:
 
 
 def _read_once(table: Pointer, position: int) -> Expr:
-    place = Expr("offset", ADDRESS, (table.address, constant(position)), table.element)
-    return builder().add_first(Expr("load", table.element, (builder().add_first(place),)))
+    place = Expr("offset", ADDRESS, (table.address, constant(position)), table.element_type)
+    return builder().add_first(Expr("load", table.element_type, (builder().add_first(place),)))
 
 
 # generator(target, form, arguments, chunk) builds the code for one chunk. The form holds all that

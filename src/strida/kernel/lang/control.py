@@ -7,7 +7,7 @@ from typing import Any
 
 from strida.kernel.lang.tree import OUT_OF_SCOPE, Module, Procedure, Statement, builder, building
 from strida.kernel.lang.types import ADDRESS, VOID, Type
-from strida.kernel.lang.values import Expr, Index, as_value
+from strida.kernel.lang.values import Expr, Index, as_expr
 
 
 def define(
@@ -15,28 +15,28 @@ def define(
 ) -> Module:
     """Build a function by calling `body` with its parameters. `traits` are the module's."""
     module = Module(**traits)
-    _add_function(module, name, name, parameters, body)
+    _add_procedure(module, name, name, parameters, body)
     return module
 
 
-def _add_function(
+def _add_procedure(
     module: Module, key: Any, name: str, types: Sequence[Type], body: Callable[..., Expr | None]
 ) -> Procedure:
     parameters = tuple(Expr("parameter", type) for type in types)
-    function = module.functions[key] = Procedure(name, parameters)
-    with building(module, function):
+    procedure = module.procedures[key] = Procedure(name, parameters)
+    with building(module, procedure):
         result = body(*parameters)
-        function.result = VOID if result is None else result.type
+        procedure.result = VOID if result is None else result.type
         finish(result)
-    return function
+    return procedure
 
 
-def _function_for(body: Callable[..., Any], types: Sequence[Type], **fixed: Any) -> Procedure:
+def _procedure_for(body: Callable[..., Any], types: Sequence[Type], **fixed: Any) -> Procedure:
     module = builder().module
     key = (body, tuple(types), tuple(fixed.items()))
-    name = f"{body.__name__.strip('_')}_{len(module.functions)}"
+    name = f"{body.__name__.strip('_')}_{len(module.procedures)}"
     bound = functools.partial(body, **fixed)
-    return module.functions.get(key) or _add_function(module, key, name, types, bound)
+    return module.procedures.get(key) or _add_procedure(module, key, name, types, bound)
 
 
 def subroutine(body: Callable[..., Expr | None]) -> Callable[..., Expr]:
@@ -47,22 +47,22 @@ def subroutine(body: Callable[..., Expr | None]) -> Callable[..., Expr]:
 
     @functools.wraps(body)
     def call(*arguments: Index, **fixed: Any) -> Any:
-        values = tuple(map(as_value, arguments))
+        values = tuple(map(as_expr, arguments))
         if builder().module.is_for_gpu:
             return body(*values, **fixed)
-        function = _function_for(body, [value.type for value in values], **fixed)
-        return builder().add(Expr("call", function.result, values, function.name))
+        procedure = _procedure_for(body, [value.type for value in values], **fixed)
+        return builder().add(Expr("call", procedure.result, values, procedure.name))
 
     return call
 
 
 def address_of(body: Callable[..., Expr | None], parameters: Sequence[Type]) -> Expr:
-    return Expr("function", ADDRESS, (), _function_for(body, parameters).name)
+    return Expr("function", ADDRESS, (), _procedure_for(body, parameters).name)
 
 
 def call_at(address: Expr, result: Type, *arguments: Index) -> Expr:
     """Call native code with the platform's C convention."""
-    return builder().add(Expr("call_at", result, (address, *map(as_value, arguments))))
+    return builder().add(Expr("call_at", result, (address, *map(as_expr, arguments))))
 
 
 def call_library(name: str, *arguments: Expr) -> Expr:
@@ -72,13 +72,13 @@ def call_library(name: str, *arguments: Expr) -> Expr:
 
 def finish(result: "Index | None" = None) -> None:
     """Return from the function."""
-    builder().add(Statement("return", operands=() if result is None else (as_value(result),)))
+    builder().add(Statement("return", operands=() if result is None else (as_expr(result),)))
 
 
 @contextmanager
 def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Expr]:
     """As `range`, with a positive step."""
-    bounds = first, end, stride = as_value(start), as_value(stop), as_value(step)
+    bounds = first, end, stride = as_expr(start), as_expr(stop), as_expr(step)
     known = all(bound.known is not None for bound in bounds)
     trips = len(range(first.known, end.known, stride.known)) if known else None
     if trips == 1:
@@ -97,11 +97,11 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Expr]:
 @contextmanager
 def forever() -> Iterator[None]:
     """Repeat until `leave` or `finish`."""
-    node = Statement("forever")
+    statement = Statement("forever")
     with builder().body(repeats=True) as body:
         yield
-    node.bodies = (body,)
-    builder().add(node)
+    statement.bodies = (body,)
+    builder().add(statement)
 
 
 def leave() -> None:
@@ -111,21 +111,21 @@ def leave() -> None:
 
 @contextmanager
 def when(condition: Expr | bool, likely: bool | None = None) -> Iterator[None]:
-    node = Statement("when", operands=(as_value(condition),), detail=likely)
+    statement = Statement("when", operands=(as_expr(condition),), detail=likely)
     with builder().body(repeats=False) as body:
         yield
-    node.bodies = (body, [])
-    builder().add(node)
+    statement.bodies = (body, [])
+    builder().add(statement)
 
 
 @contextmanager
 def otherwise() -> Iterator[None]:
     """What to do if the condition of the `when` just before is false."""
-    nodes = builder().scopes[-1].nodes
-    if not nodes or nodes[-1].op != "when":
+    statements = builder().scopes[-1].statements
+    if not statements or statements[-1].op != "when":
         raise TypeError("`otherwise` must come directly after `when`")
-    node = nodes.pop()
+    statement = statements.pop()
     with builder().body(repeats=False) as body:
         yield
-    node.bodies = (node.bodies[0], body)
-    builder().add(node)
+    statement.bodies = (statement.bodies[0], body)
+    builder().add(statement)

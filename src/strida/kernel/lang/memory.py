@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from strida.kernel.lang.tree import Statement, builder
 from strida.kernel.lang.types import ADDRESS, INT32, Type
-from strida.kernel.lang.values import Expr, Index, Operand, as_value, constant, pure
+from strida.kernel.lang.values import Expr, Index, Operand, as_expr, constant, pure
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,14 +14,14 @@ class Pointer:
     """`pointer + n` lies n elements on, and `pointer[n]` is the element there."""
 
     address: Expr
-    element: Type
+    element_type: Type
 
     def __add__(self, elements: Index) -> "Pointer":
-        offset = as_value(elements)
+        offset = as_expr(elements)
         if offset.known == 0:
             return self
-        moved = pure("offset", ADDRESS, self.address, offset, detail=self.element)
-        return Pointer(moved, self.element)
+        moved = pure("offset", ADDRESS, self.address, offset, detail=self.element_type)
+        return Pointer(moved, self.element_type)
 
     def __getitem__(self, index: Index) -> Expr:
         return (self + index).load()
@@ -29,19 +29,19 @@ class Pointer:
     def __setitem__(self, index: Index, value: Operand) -> None:
         (self + index).store(value)
 
-    def to(self, element: Type) -> "Pointer":
-        return Pointer(self.address, element)
+    def to(self, element_type: Type) -> "Pointer":
+        return Pointer(self.address, element_type)
 
     def load(self, lanes: int = 1, mask: Expr | None = None) -> Expr:
         """Memory under a false lane of the mask is not touched, and the lane is zero."""
-        type = self.element.vector(lanes)
+        type = self.element_type.vector(lanes)
         if mask is None:
             return builder().add(Expr("load", type, (self.address,)))
         return builder().add(Expr("masked_load", type, (self.address, mask)))
 
     def gather(self, offsets: Expr, mask: Expr) -> Expr:
         """The element at each lane's offset. Lanes are masked as in `load`."""
-        type = self.element.vector(offsets.lanes)
+        type = self.element_type.vector(offsets.lanes)
         return builder().add(Expr("gather", type, (self.address, offsets, mask)))
 
     def store(self, value: Operand, mask: Expr | None = None) -> None:
@@ -62,7 +62,7 @@ class Pointer:
     # Atomic operations are sequentially consistent, and those that write return the old value.
 
     def atomic_load(self) -> Expr:
-        return builder().add(Expr("atomic_load", self.element, (self.address,)))
+        return builder().add(Expr("atomic_load", self.element_type, (self.address,)))
 
     def atomic_add(self, value: Operand) -> Expr:
         return self._atomic("atomic_add", value)
@@ -79,13 +79,13 @@ class Pointer:
 
     def _atomic(self, op: str, *values: Operand) -> Expr:
         operands = (self.address, *map(self._element, values))
-        return builder().add(Expr(op, self.element, operands))
+        return builder().add(Expr(op, self.element_type, operands))
 
     def _element(self, value: Operand) -> Expr:
         if not isinstance(value, Expr):
-            return constant(value, self.element)
-        if value.type.vector(1) != self.element:
-            raise TypeError(f"cannot store {value.type} as {self.element}")
+            return constant(value, self.element_type)
+        if value.type.vector(1) != self.element_type:
+            raise TypeError(f"cannot store {value.type} as {self.element_type}")
         return value
 
 
@@ -124,7 +124,7 @@ class Variable:
     """A value that loops and conditions can change."""
 
     def __init__(self, initial: "Operand | Type") -> None:
-        self.type = initial if isinstance(initial, Type) else as_value(initial).type
+        self.type = initial if isinstance(initial, Type) else as_expr(initial).type
         self._slot = local_array(self.type)
         if not isinstance(initial, Type):
             self.set(initial)

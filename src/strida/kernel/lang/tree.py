@@ -1,8 +1,8 @@
 """The tree that a generator builds and a printer reads.
 
-A pure node is made once, and is placed outside every loop that it does not depend on. So
+A pure statement is made once, and is placed outside every loop that it does not depend on. So
 generators compute what they need where they need it, and the compiler's slow passes can stay off.
-It also means that a condition does not guard a pure node: a divisor must never be zero.
+It also means that a condition does not guard a pure statement: a divisor must never be zero.
 """
 
 import sys
@@ -43,15 +43,15 @@ class Procedure:
 class Module:
     """The first function is the entry point; the others are its subroutines."""
 
-    functions: dict[Any, Procedure] = field(default_factory=dict)
+    procedures: dict[Any, Procedure] = field(default_factory=dict)
     index_type: Type = INT64  # Of loops, and of Python integers that have no value beside them.
     # There, subroutines are built in place, and the maths library is quick and takes vectors.
     is_for_gpu: bool = False
 
 
 @dataclass
-class _Scope:
-    nodes: list[Statement]
+class _OpenBody:
+    statements: list[Statement]
     repeats: bool
     known: dict[Any, Any] = field(default_factory=dict)
 
@@ -60,33 +60,33 @@ N = TypeVar("N", bound=Statement)
 
 
 class ProcedureBuilder:
-    """Adds nodes to one function."""
+    """Adds statements to one function."""
 
-    def __init__(self, module: Module, function: Procedure) -> None:
+    def __init__(self, module: Module, procedure: Procedure) -> None:
         self.module = module
-        self.function = function
-        self.scopes = [_Scope(function.body, repeats=False)]
+        self.procedure = procedure
+        self.scopes = [_OpenBody(procedure.body, repeats=False)]
 
-    def add(self, node: N) -> N:
-        """Add a node that reads or changes state, at the current position."""
-        _deepest(node.operands)
-        node.depth = len(self.scopes) - 1
-        self.scopes[-1].nodes.append(node)
-        return node
+    def add(self, statement: N) -> N:
+        """Add a statement that reads or changes state, at the current position."""
+        _deepest(statement.operands)
+        statement.depth = len(self.scopes) - 1
+        self.scopes[-1].statements.append(statement)
+        return statement
 
-    def add_first(self, node: N) -> N:
-        """Add a node that the whole function can use."""
-        self.scopes[0].nodes.append(node)
-        return node
+    def add_first(self, statement: N) -> N:
+        """Add a statement that the whole function can use."""
+        self.scopes[0].statements.append(statement)
+        return statement
 
-    def add_pure(self, node: N) -> N:
-        depth = _deepest(node.operands)
-        key = (node.op, node.type, node.detail, *map(_identity, node.operands))
+    def add_pure(self, statement: N) -> N:
+        depth = _deepest(statement.operands)
+        key = (statement.op, statement.type, statement.detail, *map(_identity, statement.operands))
         while key not in self.scopes[depth].known:
             if depth + 1 == len(self.scopes) or self.scopes[depth + 1].repeats:
-                node.depth = depth
-                self.scopes[depth].nodes.append(node)
-                self.scopes[depth].known[key] = node
+                statement.depth = depth
+                self.scopes[depth].statements.append(statement)
+                self.scopes[depth].known[key] = statement
             else:
                 depth += 1
         existing: N = self.scopes[depth].known[key]
@@ -94,11 +94,15 @@ class ProcedureBuilder:
 
     @contextmanager
     def body(self, repeats: bool) -> Iterator[list[Statement]]:
-        """Collect nodes in a new body. Its owner is added afterwards, behind what was hoisted."""
-        self.scopes.append(_Scope([], repeats))
-        yield self.scopes[-1].nodes
-        for node in self.scopes.pop().nodes:
-            node.depth = OUT_OF_SCOPE
+        """Collect the statements of a loop's or a condition's body.
+
+        The caller adds the loop or condition afterwards, so that it follows whatever was hoisted
+        out of it.
+        """
+        self.scopes.append(_OpenBody([], repeats))
+        yield self.scopes[-1].statements
+        for statement in self.scopes.pop().statements:
+            statement.depth = OUT_OF_SCOPE
 
 
 def _deepest(operands: tuple[Statement, ...]) -> int:
@@ -108,9 +112,9 @@ def _deepest(operands: tuple[Statement, ...]) -> int:
     return depth
 
 
-def _identity(node: Statement) -> Any:
+def _identity(statement: Statement) -> Any:
     # repr tells 0.0 from -0.0, and finds a NaN equal to itself.
-    return (node.type, repr(node.detail)) if node.op == "constant" else id(node)
+    return (statement.type, repr(statement.detail)) if statement.op == "constant" else id(statement)
 
 
 _BUILDER: ContextVar[ProcedureBuilder] = ContextVar("builder")
@@ -126,8 +130,8 @@ def index_type() -> Type:
 
 
 @contextmanager
-def building(module: Module, function: Procedure) -> Iterator[None]:
-    token = _BUILDER.set(ProcedureBuilder(module, function))
+def building(module: Module, procedure: Procedure) -> Iterator[None]:
+    token = _BUILDER.set(ProcedureBuilder(module, procedure))
     try:
         yield
     finally:

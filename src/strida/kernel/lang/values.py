@@ -17,7 +17,7 @@ Operand: TypeAlias = "Expr | Number"
 Index: TypeAlias = "Expr | int"
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_FOLDS: dict[str, Callable[[Any, Any], Any]] = {"min": min, "max": max} | {
+_CONSTANT_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {"min": min, "max": max} | {
     name: getattr(operator, name)
     for name in ("add", "sub", "mul", "floordiv", "mod", "and_", "or_", *COMPARISONS)
 }
@@ -75,9 +75,9 @@ class Expr(Statement):
     def lanes(self) -> int:
         return self.type.lanes
 
-    def to(self, element: Type) -> "Expr":
+    def to(self, element_type: Type) -> "Expr":
         """Convert each lane. Floats round to nearest, or toward zero into integers."""
-        type = element.vector(self.lanes)
+        type = element_type.vector(self.lanes)
         if type == self.type:
             return self
         if self.known is not None and not self.type.is_float and not type.is_half:
@@ -93,8 +93,8 @@ class Expr(Statement):
             return self.to(FLOAT32).to(type)
         return pure("convert", type, self)
 
-    def bits_as(self, element: Type) -> "Expr":
-        return pure("reinterpret", element.vector(self.lanes), self)
+    def bits_as(self, element_type: Type) -> "Expr":
+        return pure("reinterpret", element_type.vector(self.lanes), self)
 
     def spread(self, lanes: int) -> "Expr":
         """A scalar in each of `lanes` lanes."""
@@ -124,7 +124,7 @@ def constant(number: Number | Sequence[Number], type: Type | None = None) -> Exp
 TRUE = constant(True, BOOL)
 
 
-def as_value(operand: Operand) -> Expr:
+def as_expr(operand: Operand) -> Expr:
     if isinstance(operand, Expr):
         return operand
     if isinstance(operand, bool):
@@ -134,7 +134,7 @@ def as_value(operand: Operand) -> Expr:
 
 def alike(*operands: Operand, lanes: int = 1) -> list[Expr]:
     values = [operand for operand in operands if isinstance(operand, Expr)]
-    values = values or [as_value(operands[0])]
+    values = values or [as_expr(operands[0])]
     type = values[0].type.vector(max(lanes, *(value.lanes for value in values)))
     matched = [o.spread(type.lanes) if isinstance(o, Expr) else constant(o, type) for o in operands]
     if any(value.type != type for value in matched):
@@ -153,8 +153,8 @@ def _binary(op: str, left: Operand, right: Operand) -> Expr:
 
 
 def _simplified(op: str, a: Expr, b: Expr, type: Type) -> Expr | None:
-    if a.known is not None and b.known is not None and op in _FOLDS:
-        return constant(_FOLDS[op](a.known, b.known), type)
+    if a.known is not None and b.known is not None and op in _CONSTANT_OPERATORS:
+        return constant(_CONSTANT_OPERATORS[op](a.known, b.known), type)
     if a.known is not None and op in ("add", "mul", "and_", "or_"):
         a, b = b, a
     if b.known == 0 and op in ("add", "sub", "or_", "lshift", "rshift"):
@@ -183,11 +183,11 @@ def clamp(value: Operand, low: Operand, high: Operand) -> Expr:
 
 
 def divide_up(a: Index, b: Index) -> Expr:
-    return (as_value(a) + (b - 1)) // b
+    return (as_expr(a) + (b - 1)) // b
 
 
 def where(condition: Expr | bool, chosen: Operand, otherwise: Operand) -> Expr:
-    condition = as_value(condition)
+    condition = as_expr(condition)
     a, b = alike(chosen, otherwise, lanes=condition.lanes)
     if condition.known is not None:
         return a if condition.known else b

@@ -10,7 +10,7 @@ from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Strided
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop
-from strida.kernel.lang.values import Expr, Index, as_value, divide_up, maximum, minimum
+from strida.kernel.lang.values import Expr, Index, as_expr, divide_up, maximum, minimum
 from strida.ops.indexing import Key, place_of_indices
 
 # Most loops have at most this many axes, and take absent ones at run time, so that the batch and
@@ -25,7 +25,7 @@ class Axis(NamedTuple):
 
 
 def axes_of(
-    shape: Shape, arrays: Sequence[Strided], order: Sequence[int], folded: Sequence[int] = ()
+    shape: Shape, arrays: Sequence[Strided], order: Sequence[int], reduced: Sequence[int] = ()
 ) -> list[Axis]:
     """Outermost first. Axes of extent 1 are left out, and neighbours merge where they can."""
     columns = list(zip(*[array.strides_in(len(shape)) for array in arrays], strict=True))
@@ -34,7 +34,7 @@ def axes_of(
         size = shape[number]
         if size == 1:
             continue
-        strides, is_reduced = columns[number], number in folded
+        strides, is_reduced = columns[number], number in reduced
         spans = tuple([stride * size for stride in strides])
         if axes and axes[-1].is_reduced == is_reduced and axes[-1].strides == spans:
             size *= axes.pop().size
@@ -50,7 +50,7 @@ def loop_order(shape: Shape, arrays: Sequence[Strided]) -> Sequence[int]:
     return range(len(shape))
 
 
-def product_axes(shape: tuple[int, ...], arrays: list[Strided]) -> tuple[list[Axis], Axis, Axis]:
+def matmul_axes(shape: tuple[int, ...], arrays: list[Strided]) -> tuple[list[Axis], Axis, Axis]:
     """The stack, rows and columns. Matrices that meet one right operand merge their rows."""
     a, b, *others = arrays
     a = Strided((*a.shape[:-1], 1), a.dtype, a.strides)
@@ -113,7 +113,7 @@ class Position(NamedTuple):
 
     def offset(self, array: int) -> Expr:
         """Outer axes first, so that each loop adds only its own term."""
-        total = as_value(0)
+        total = as_expr(0)
         for axis, coordinate in self.coordinates:
             total += coordinate * self.arguments.size(f"{axis} stride {array}")
         return total

@@ -1,4 +1,4 @@
-"""Turns an expression into kernel values."""
+"""Iterations an expression into kernel values."""
 
 from collections.abc import Callable
 

@@ -15,7 +15,7 @@ LN2 = math.log(2)
 LONGEST_PRODUCT = 8
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     integer: Type  # Of the same width.
     mantissa_bits: int
     exponent_bias: int
@@ -40,7 +40,7 @@ class Format(NamedTuple):
 
 # fmt: off
 FORMATS = {
-    FLOAT32: Format(
+    FLOAT32: FloatFormat(
         INT32, 23, 127, 0x3F3504F3, (0.693359375, -2.1219444005469057e-4), (-104, 89), 8, 4, 20,
         (0.128379166, -0.376126269, 0.112835975, -0.0268543288, 0.00518931194, -0.000801885499,
          7.88249711e-05),
@@ -48,7 +48,7 @@ FORMATS = {
          0.00018655171),
         4,
     ),
-    FLOAT64: Format(
+    FLOAT64: FloatFormat(
         INT64, 52, 1023, 0x3FE6A09E667F3BCD, (0.6931471803691238, 1.9082149292705877e-10),
         (-745.2, 710), 14, 10, 40,
         (0.1283791670955126, -0.3761263890318375, 0.11283791670954882, -0.026866170645077334,
@@ -72,7 +72,7 @@ SMALL_EXP2 = (1, 0.693146978, 0.240222421, 0.0555073375, 0.00967151286, 0.001326
 # fmt: on
 
 
-def format_of(x: Expr) -> Format:
+def format_of(x: Expr) -> FloatFormat:
     return FORMATS[x.type.vector(1)]
 
 
@@ -97,15 +97,15 @@ def _at_most(x: Expr, limit: float) -> Expr:
 
 def _nearest(x: Expr, factor: float) -> tuple[Expr, Expr]:
     """x * factor rounded to a whole number, as a float and as an integer."""
-    form = format_of(x)
-    shifted = multiply_add(x, factor, form.rounder)
-    rounder_bits = (form.exponent_bias + form.mantissa_bits) * 2 + 1 << form.mantissa_bits - 1
-    return shifted - form.rounder, shifted.bits_as(form.integer) - rounder_bits
+    fmt = format_of(x)
+    shifted = multiply_add(x, factor, fmt.rounder)
+    rounder_bits = (fmt.exponent_bias + fmt.mantissa_bits) * 2 + 1 << fmt.mantissa_bits - 1
+    return shifted - fmt.rounder, shifted.bits_as(fmt.integer) - rounder_bits
 
 
 def _power_of_two(exponent: Expr, like: Expr) -> Expr:
-    form = format_of(like)
-    return ((exponent + form.exponent_bias) << form.mantissa_bits).bits_as(like.type)
+    fmt = format_of(like)
+    return ((exponent + fmt.exponent_bias) << fmt.mantissa_bits).bits_as(like.type)
 
 
 def _scaled(x: Expr, exponent: Expr) -> Expr:
@@ -151,8 +151,8 @@ def exp2(x: Expr) -> Expr:
 
 
 def expm1(x: Expr) -> Expr:
-    form = format_of(x)
-    bounded = where(x < -form.saturation, -form.saturation, _at_most(x, form.exp_range[1]))
+    fmt = format_of(x)
+    bounded = where(x < -fmt.saturation, -fmt.saturation, _at_most(x, fmt.exp_range[1]))
     q, exponent = _exp_parts(bounded)
     half = _power_of_two(exponent - 1, x)
     return where(abs(x) < 2.0**-60, x, multiply_add(half, q, half - 0.5) * 2)
@@ -166,18 +166,18 @@ def tanh(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
-    form, size = format_of(x), abs(x)
-    near = multiply_add(polynomial(x * x, form.erf_near), size, size)
-    q, exponent = _exp_parts(polynomial(_at_most(size, form.erf_saturation) - 1, form.erf_far))
+    fmt, size = format_of(x), abs(x)
+    near = multiply_add(polynomial(x * x, fmt.erf_near), size, size)
+    q, exponent = _exp_parts(polynomial(_at_most(size, fmt.erf_saturation) - 1, fmt.erf_far))
     scale = _power_of_two(exponent, x)
     return copysign(where(size < 1, near, 1 - multiply_add(scale, q, scale)), x)
 
 
 def sigmoid(x: Expr) -> Expr:
     """1 / (1 + exp(-x)). What would be subnormal is zero."""
-    form = format_of(x)
-    limit = math.floor((form.exponent_bias - 1) * LN2)
-    q, exponent = _exp_parts(_at_most(where(x > form.saturation, -form.saturation, -x), limit))
+    fmt = format_of(x)
+    limit = math.floor((fmt.exponent_bias - 1) * LN2)
+    q, exponent = _exp_parts(_at_most(where(x > fmt.saturation, -fmt.saturation, -x), limit))
     scale = _power_of_two(exponent, x)
     return where(x < -limit, 0, 1 / multiply_add(scale, q, scale + 1))
 
@@ -194,14 +194,14 @@ def normal_cdf(x: Expr) -> Expr:
 
 def _log_parts(x: Expr) -> tuple[Expr, Expr]:
     """log(m) and n, with x = m * 2**n and m between 0.707 and 1.414."""
-    form = format_of(x)
-    is_subnormal = x < 2.0 ** (1 - form.exponent_bias)
-    bits = where(is_subnormal, x * 2.0**64, x).bits_as(form.integer)
-    exponent = (bits - form.sqrt_half_bits) >> form.mantissa_bits
-    f = (bits - (exponent << form.mantissa_bits)).bits_as(x.type) - 1
+    fmt = format_of(x)
+    is_subnormal = x < 2.0 ** (1 - fmt.exponent_bias)
+    bits = where(is_subnormal, x * 2.0**64, x).bits_as(fmt.integer)
+    exponent = (bits - fmt.sqrt_half_bits) >> fmt.mantissa_bits
+    f = (bits - (exponent << fmt.mantissa_bits)).bits_as(x.type) - 1
     # log(1 + f) = 2 atanh(s), and 2s = f - s f, so the leading term is exact.
     s = f / (f + 2)
-    series = polynomial(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
+    series = polynomial(s * s, [2 / (2 * k + 3) for k in range(fmt.log_terms)])
     log_m = multiply_add(s, multiply_add(series, s * s, -f), f)
     return log_m, where(is_subnormal, exponent - 64, exponent).to(INT32).to(x.type)
 

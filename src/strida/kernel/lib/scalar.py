@@ -42,11 +42,13 @@ def converted(value: Expr, dtype: DType) -> Expr:
     """As `astype`. A half is rounded, as it would be if it were stored."""
     if dtype.kind == "b":
         return _truth(value)
-    element = Type.of(dtype)
-    if value.type.is_float and not element.is_float and element.bits < 64:
+    element_type = Type.of(dtype)
+    if value.type.is_float and not element_type.is_float and element_type.bits < 64:
         # What a narrow type cannot hold then wraps around.
-        value = value.to(INT64 if element.bits == 32 and element.kind == "uint" else INT32)
-    return value.to(element).to(element.computed)
+        value = value.to(
+            INT64 if element_type.bits == 32 and element_type.kind == "uint" else INT32
+        )
+    return value.to(element_type).to(element_type.computed)
 
 
 def apply(name: str, operands: Sequence[Expr], dtype: DType) -> Expr:

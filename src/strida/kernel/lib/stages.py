@@ -1,4 +1,4 @@
-"""The passes that a fused loop makes over the elements that its folds cover."""
+"""The passes that a fused loop makes over the elements that its reductions cover."""
 
 import functools
 from collections.abc import Iterable
@@ -14,13 +14,13 @@ CHEAP = 8
 
 
 class Stage(NamedTuple):
-    """One pass over the elements that a fold covers. A softmax has three: max, sum and divide."""
+    """One pass over the elements being reduced. A softmax has three: max, sum and divide."""
 
-    folds: tuple[int, ...]
+    reductions: tuple[int, ...]
     outputs: tuple[int, ...]  # Positions among the expression's outputs.
-    kept: tuple[int, ...]  # Terms that wait in scratch memory for a later stage.
+    cached: tuple[int, ...]  # Terms that wait in scratch memory for a later stage.
     inputs: tuple[int, ...]
-    then: tuple[int, ...]  # The folded terms that can be worked out after it.
+    then: tuple[int, ...]  # The reduced terms that can be worked out after it.
 
 
 @functools.lru_cache(4096)
@@ -30,11 +30,13 @@ def stages_of(computation: Computation) -> tuple[Stage, ...]:
     ready = [0] * count  # The first stage that can use each value.
     for term in computation.terms:
         ready.append(max(ready[n] for n in term.operands) + (term.op in REDUCTIONS))
-    folds = [n for n, term in terms.items() if term.op in REDUCTIONS]
-    unfolded = {place: n for place, n in enumerate(computation.outputs) if not terms[n].is_reduced}
-    total = max([ready[n] for n in folds] + [ready[n] + 1 for n in unfolded.values()], default=1)
+    reductions = [n for n, term in terms.items() if term.op in REDUCTIONS]
+    unreduced = {place: n for place, n in enumerate(computation.outputs) if not terms[n].is_reduced}
+    total = max(
+        [ready[n] for n in reductions] + [ready[n] + 1 for n in unreduced.values()], default=1
+    )
 
-    kept: set[int] = set()
+    cached: set[int] = set()
 
     def inputs_of(wanted: Iterable[int], stage: int) -> tuple[int, ...]:
         """It stops at costly values of earlier stages, and adds those to `kept`."""
@@ -45,19 +47,19 @@ def stages_of(computation: Computation) -> tuple[Stage, ...]:
             seen.add(n)
             if n >= count and not terms[n].is_reduced:
                 if ready[n] < stage and scalar.COSTS.get(terms[n].op, 1) > CHEAP:
-                    kept.add(n)
+                    cached.add(n)
                 else:
                     waiting += terms[n].operands
         return tuple(sorted(n for n in seen if n < count))
 
     stages = []  # The last comes first, so that a stage knows what later ones want it to keep.
     for stage in reversed(range(total)):
-        ending = tuple(n for n in folds if ready[n] == stage + 1)
-        places = tuple(place for place, n in unfolded.items() if ready[n] == stage)
-        waits = tuple(sorted(n for n in kept if ready[n] == stage))
+        ending = tuple(n for n in reductions if ready[n] == stage + 1)
+        places = tuple(place for place, n in unreduced.items() if ready[n] == stage)
+        waits = tuple(sorted(n for n in cached if ready[n] == stage))
         wanted = [
             *(terms[n].operands[0] for n in ending),
-            *map(unfolded.__getitem__, places),
+            *map(unreduced.__getitem__, places),
             *waits,
         ]
         then = tuple(n for n, term in terms.items() if term.is_reduced and ready[n] == stage + 1)
@@ -65,6 +67,6 @@ def stages_of(computation: Computation) -> tuple[Stage, ...]:
     return tuple(reversed(stages))
 
 
-def fold_of(computation: Computation, number: int) -> Reduction:
+def reduction_of(computation: Computation, number: int) -> Reduction:
     term = computation.terms[number - len(computation.inputs)]
     return Reduction(term.op, Type.of(term.dtype).computed)

@@ -49,7 +49,7 @@ def loop(
 ) -> tuple[Any, ...]:
     """As in onnxruntime, the body's condition counts even if the node has none to start with."""
     goes_on, turns = tensor(True) if condition is None else condition, []
-    most = limits.most_turns()
+    most = limits.most_iterations()
     for turn in itertools.count() if trips is None else range(on_host(trips).item()):
         if not on_host(goes_on).item():
             break
@@ -57,7 +57,7 @@ def loop(
         if turn == most or (
             condition is None and trips is not None and most < on_host(trips).item() < OPEN_COUNT
         ):
-            raise limits.too_many_turns()
+            raise limits.too_many_iterations()
         unroll(turn + 1)
         goes_on, *results = body.run(tensor(turn, sd.int64), goes_on, *state)
         state = tuple(results[: len(state)])

@@ -22,26 +22,28 @@ class Pooling(NamedTuple):
     count_include_pad: bool = False
     p: float = 2.0
     # For a gradient that is not given x. Shapes cannot be worked back from dy: pooling 161
-    # and 162 cells with window 3 and stride 2 both give 80.
+    # and 162 elements with window 3 and stride 2 both give 80.
     input_shape: Shape | None = None
-    # Whether the indices are *tags*: one byte that tells apart the cells of a window, which a
-    # gradient can take in place of x. A cell's tag is its row-major index modulo 256, in a plane
-    # whose rows are only as long as the window's.
-    tags: bool = False
+    # Whether the indices are a *local argmax*: one byte that says which element of its window won
+    # (for min pooling too), so that the gradient need not read x. An element's byte is its
+    # row-major index modulo 256, in a plane whose rows are only as long as the window's.
+    local_argmax: bool = False
 
     @property
     def selects(self) -> bool:
-        """Whether each result is the window's largest or smallest cell."""
+        """Whether each result is the window's largest or smallest element."""
         return self.reducer in ("max", "min")
 
     @property
     def sorts(self) -> bool:
-        """Whether it needs the whole window at once, and so is not a fold."""
+        """Whether it needs the whole window at once, and so is not a reduction."""
         return self.reducer in ("median", "mode")
 
     @property
     def gradient_reads_x(self) -> bool:
-        return not self.tags and (self.reducer not in ("avg", "sum") or self.nodata is not None)
+        return not self.local_argmax and (
+            self.reducer not in ("avg", "sum") or self.nodata is not None
+        )
 
     def geometry(self, shape: Shape) -> Geometry:
         return geometry_of(self.config, shape)

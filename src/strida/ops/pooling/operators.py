@@ -2,7 +2,7 @@
 
 A gradient operator takes (x, dy). It may also be given y, which a back end is free to use or to
 work out again, and it may take dy alone where `Pooling.gradient_reads_x` is false.
-With `Pooling.tags` it takes the tags in place of x. That of the median must be given y.
+With `Pooling.local_argmax` it takes the tags in place of x. That of the median must be given y.
 """
 
 import math
@@ -23,8 +23,8 @@ from strida.ops.pooling import second_derivatives
 from strida.ops.pooling.attributes import TIE_RULES, Pooling, position_of_dy
 from strida.ops.registry import Emit, Operator, add
 
-TAG = np.dtype("uint8")
-MOST_TAGGED_OVERLAP = 15
+LOCAL_ARGMAX = np.dtype("uint8")
+MOST_OVERLAP_FOR_LOCAL_ARGMAX = 15
 MOST_TAPS = 2**53
 MOST_SORTED_TAPS = 2**24
 # Exact means of wide integers divide in 64-bit steps, with 32 bits to spare for the divisor.
@@ -54,7 +54,7 @@ def _checked_geometry(x: Spec, pooling: Pooling) -> Geometry:
 def _check_attributes(name: str, pooling: Pooling) -> None:
     """The public functions cannot get these wrong, but a damaged program file can."""
     is_named = name.removeprefix("adaptive_") == f"{pooling.reducer}_pool"
-    has_indices = pooling.return_indices or pooling.tags
+    has_indices = pooling.return_indices or pooling.local_argmax
     if (
         not is_named
         or (has_indices and not pooling.selects)
@@ -70,7 +70,9 @@ def _infer(name: str, inputs: Sequence[Spec], pooling: Pooling) -> tuple[Spec, .
     shape = _checked_geometry(x, pooling).output_shape
     y = Spec(shape, pooling.result_type(x.dtype))
     return (
-        (y, Spec(shape, TAG if pooling.tags else dtypes.INT64)) if pooling.return_indices else (y,)
+        (y, Spec(shape, LOCAL_ARGMAX if pooling.local_argmax else dtypes.INT64))
+        if pooling.return_indices
+        else (y,)
     )
 
 
@@ -78,9 +80,9 @@ def _infer_gradient(name: str, inputs: Sequence[Spec], pooling: Pooling) -> tupl
     _check_attributes(name, pooling)
     dy = inputs[position_of_dy(len(inputs))]
     dtypes.require(dy.dtype, dtypes.FLOATS, "dy")
-    if pooling.tags and inputs[0] != Spec(dy.shape, TAG):
+    if pooling.local_argmax and inputs[0] != Spec(dy.shape, LOCAL_ARGMAX):
         raise ShapeError(f"the tags are {inputs[0]}, but dy is {dy}")
-    if len(inputs) > 1 and not pooling.tags:
+    if len(inputs) > 1 and not pooling.local_argmax:
         x = inputs[0]
     elif pooling.input_shape is None or pooling.gradient_reads_x:
         raise ArgumentError("this gradient depends on the values of x, so its shape is not enough")
@@ -97,7 +99,7 @@ def _infer_gradient(name: str, inputs: Sequence[Spec], pooling: Pooling) -> tupl
 def _gradient(
     name: str, emit: Emit, saved: Mapping[str, Any], inputs: Sequence[Spec], pooling: Pooling
 ) -> tuple[Any, ...]:
-    first = "y2" if pooling.tags else "x" if pooling.gradient_reads_x else ""
+    first = "y2" if pooling.local_argmax else "x" if pooling.gradient_reads_x else ""
     operands = [saved[key] for key in (first, "dy", "y") if key in saved]
     attributes = pooling._replace(return_indices=False, input_shape=inputs[0].shape)
     return (emit(f"{name}_grad", operands, attributes),)
@@ -106,10 +108,10 @@ def _gradient(
 def _reads(wanted: tuple[bool, ...], pooling: Pooling) -> set[str]:
     if pooling.sorts:
         return {"x", "y"}
-    return {"y2"} if pooling.tags else {"x"} if pooling.gradient_reads_x else set()
+    return {"y2"} if pooling.local_argmax else {"x"} if pooling.gradient_reads_x else set()
 
 
-def with_tags(inputs: Sequence[Spec], pooling: Pooling) -> Pooling:
+def with_local_argmax(inputs: Sequence[Spec], pooling: Pooling) -> Pooling:
     """Where one byte for each result can stand in for x, the backward pass is quicker too."""
     if not pooling.selects or pooling.ties != "first":
         return pooling
@@ -117,19 +119,20 @@ def with_tags(inputs: Sequence[Spec], pooling: Pooling) -> Pooling:
         return pooling
     windows = pooling.geometry(inputs[0].shape).windows
     fits = math.prod(w.extent for w in windows) <= 256 and not any(w.adaptive for w in windows)
-    # Under more windows, a cell is slow to ask each for its tag, and true indices are scattered.
-    pays = math.prod(ceil_div(w.window, w.stride) for w in windows) <= MOST_TAGGED_OVERLAP
-    return pooling._replace(return_indices=True, tags=True) if fits and pays else pooling
+    # With more windows over each element, comparing every window's argmax is slow, and the kernel
+    # does better to scatter by full indices.
+    pays = math.prod(ceil_div(w.window, w.stride) for w in windows) <= MOST_OVERLAP_FOR_LOCAL_ARGMAX
+    return pooling._replace(return_indices=True, local_argmax=True) if fits and pays else pooling
 
 
-# With `nodata`, the gradients of sums and averages read "x" too, to find the missing cells.
+# With `nodata`, the gradients of sums and averages read "x" too, to find the missing elements.
 FAMILY = {
-    "max_pool": ("The largest cell of each window", {"dy", "x", "y"}),
-    "min_pool": ("The smallest cell of each window", {"dy", "x", "y"}),
+    "max_pool": ("The largest element of each window", {"dy", "x", "y"}),
+    "min_pool": ("The smallest element of each window", {"dy", "x", "y"}),
     "avg_pool": ("The mean of each window", {"dy"}),
     "sum_pool": ("The sum of each window", {"dy"}),
     "lp_pool": ("The p-norm of each window", {"dy", "x"}),
-    "adaptive_max_pool": ("The largest cell of each bin", {"dy", "x", "y"}),
+    "adaptive_max_pool": ("The largest element of each bin", {"dy", "x", "y"}),
     "adaptive_avg_pool": ("The mean of each bin", {"dy"}),
 }
 
@@ -149,7 +152,7 @@ def _register(name: str, summary: str, needs: set[str]) -> None:
             gradient=rule,
             grad_needs=frozenset(needs),
             reads=_reads,
-            for_gradient=with_tags,
+            for_gradient=with_local_argmax,
         )
     )
     add(
@@ -166,6 +169,6 @@ def _register(name: str, summary: str, needs: set[str]) -> None:
 
 for _name, (_summary, _needs) in FAMILY.items():
     _register(_name, _summary, _needs)
-# These are no folds, so they have kernels of their own, and nothing fuses with them.
-_register("median_pool", "The middle cell of each window", {"dy", "x", "y"})
-_register("mode_pool", "The most frequent cell of each window", set())
+# These are no reductions, so they have kernels of their own, and nothing fuses with them.
+_register("median_pool", "The middle element of each window", {"dy", "x", "y"})
+_register("mode_pool", "The most frequent element of each window", set())

@@ -22,8 +22,8 @@ ABSENT = -2  # Ceil-mode overhang, or the filler after a short adaptive bin.
 def to_planes(array: Array, axes: tuple[int, ...]) -> Array:
     """The array as a matrix with one row for each sample's channel."""
     moved = np.moveaxis(array, axes, range(-len(axes), 0))
-    cells = math.prod(array.shape[axis] for axis in axes)
-    return moved.reshape(math.prod(moved.shape[: -len(axes)]), cells)
+    elements = math.prod(array.shape[axis] for axis in axes)
+    return moved.reshape(math.prod(moved.shape[: -len(axes)]), elements)
 
 
 def from_planes(planes: Array, shape: Shape, axes: tuple[int, ...]) -> Array:
@@ -35,14 +35,14 @@ def from_planes(planes: Array, shape: Shape, axes: tuple[int, ...]) -> Array:
 def _axis_taps(windows: Windows) -> Array:
     table = np.full((windows.outputs, windows.window), ABSENT)
     for output in range(windows.outputs):
-        for tap, cell in enumerate(windows.taps(output)):
-            if cell < windows.size + windows.after:
-                table[output, tap] = cell if 0 <= cell < windows.size else PADDING
+        for tap, element in enumerate(windows.taps(output)):
+            if element < windows.size + windows.after:
+                table[output, tap] = element if 0 <= element < windows.size else PADDING
     return table
 
 
 def taps_of(geometry: Geometry) -> Array:
-    """For each window and tap, the cell's index in its plane, or PADDING or ABSENT."""
+    """For each window and tap, the element's index in its plane, or PADDING or ABSENT."""
     table = np.zeros((1, 1), np.int64)
     for windows in geometry.windows:
         outer, inner = table[:, None, :, None], _axis_taps(windows)[None, :, None, :]
@@ -52,14 +52,14 @@ def taps_of(geometry: Geometry) -> Array:
     return table
 
 
-def tags_of(geometry: Geometry) -> Array:
-    """For each window and real tap, the cell's tag."""
+def local_indices_of(geometry: Geometry) -> Array:
+    """For each window and real tap, the element's tag."""
     sizes = [windows.size for windows in geometry.windows]
-    tags = np.zeros((), np.int64)
-    cells = np.unravel_index(np.maximum(taps_of(geometry), 0), sizes)
-    for coordinates, windows in zip(cells, geometry.windows, strict=True):
-        tags = tags * windows.extent + coordinates
-    return tags.astype(np.uint8)
+    indices = np.zeros((), np.int64)
+    elements = np.unravel_index(np.maximum(taps_of(geometry), 0), sizes)
+    for coordinates, windows in zip(elements, geometry.windows, strict=True):
+        indices = indices * windows.extent + coordinates
+    return indices.astype(np.uint8)
 
 
 class _Gathered:
@@ -154,9 +154,9 @@ def forward(inputs: Sequence[Array], pooling: Pooling) -> tuple[Array, ...]:
         results[0][empty] = windows.nodata
     if pooling.return_indices:
         first = windows.equal_to(reduced).argmax(axis=-1)
-        table = tags_of(windows.geometry) if pooling.tags else windows.taps
+        table = local_indices_of(windows.geometry) if pooling.local_argmax else windows.taps
         picked = table[np.arange(len(table)), first]
-        results.append(picked if pooling.tags else np.where(empty, -1, picked))
+        results.append(picked if pooling.local_argmax else np.where(empty, -1, picked))
     geometry = windows.geometry
     return tuple(from_planes(result, geometry.output_shape, geometry.axes) for result in results)
 
@@ -199,16 +199,16 @@ def backward(inputs: Sequence[Array], pooling: Pooling) -> tuple[Array, ...]:
     dy = inputs[position_of_dy(len(inputs))]
     x = (
         inputs[0]
-        if len(inputs) > 1 and not pooling.tags
+        if len(inputs) > 1 and not pooling.local_argmax
         else np.zeros(pooling.input_shape or (), dy.dtype)
     )
     windows = _Gathered(x, pooling)
     axes = windows.geometry.axes
     y = _widened(to_planes(inputs[2], axes)) if len(inputs) > 2 else None
     incoming = _widened(to_planes(dy, axes))[..., None]
-    if pooling.tags:
-        is_tagged = to_planes(inputs[0], axes)[..., None] == tags_of(windows.geometry)
-        shares = np.where(is_tagged, incoming, 0.0)
+    if pooling.local_argmax:
+        is_argmax = to_planes(inputs[0], axes)[..., None] == local_indices_of(windows.geometry)
+        shares = np.where(is_argmax, incoming, 0.0)
     else:
         shares = _shares(windows, incoming, y, pooling)
     dx = np.zeros(windows.planes.shape)

@@ -15,7 +15,7 @@ from strida.core.spec import Shape, Spec
 from strida.core.window import Geometry
 from strida.ops.definition import Operators, cast
 from strida.ops.pooling.attributes import Pooling
-from strida.ops.pooling.reference import PADDING, tags_of, taps_of
+from strida.ops.pooling.reference import PADDING, local_indices_of, taps_of
 from strida.ops.registry import Emit
 
 
@@ -43,8 +43,8 @@ class _Windows:
         return self.f.gather(self.planes(value), np.maximum(self.taps, 0), key=(False, True))
 
     def scattered(self, shares: Any) -> Any:
-        shape, cells = self.geometry.input_shape, np.maximum(self.taps, 0)
-        planes = self.f.scatter_add(shares, cells, to=self._flat(shape), key=(False, True))
+        shape, elements = self.geometry.input_shape, np.maximum(self.taps, 0)
+        planes = self.f.scatter_add(shares, elements, to=self._flat(shape), key=(False, True))
         return self.unplaned(planes, shape)
 
 
@@ -53,14 +53,14 @@ def gradient(
 ) -> tuple[Any, ...]:
     """`saved["dy"]` is the gradient of dx. `name` is the forward operator's."""
     f, incoming = Operators(emit), saved["dy"]
-    if not pooling.gradient_reads_x and not pooling.tags:
+    if not pooling.gradient_reads_x and not pooling.local_argmax:
         pooled = emit(name, [incoming], pooling._replace(input_shape=None))
         return (*[None] * (len(specs) - 1), pooled)
     windows = _Windows(f, pooling.geometry(incoming.shape))
     taken, by_x = windows.gathered(incoming), None
-    if pooling.tags:
-        tags = windows.planes(saved["x"])[..., None]
-        weights = (tags == tags_of(windows.geometry)) & (windows.taps >= 0)
+    if pooling.local_argmax:
+        argmax = windows.planes(saved["x"])[..., None]
+        weights = (argmax == local_indices_of(windows.geometry)) & (windows.taps >= 0)
     else:
         values, is_real = _real_taps(f, windows, saved["x"], pooling)
         if pooling.sorts:

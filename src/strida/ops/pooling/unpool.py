@@ -30,13 +30,13 @@ class Unpooling(NamedTuple):
         return tuple(sizes.get(axis, size) for axis, size in enumerate(shape))
 
 
-def check_indices(indices: Array, cells: int) -> None:
-    outside = (indices < -1) | (indices >= cells)
+def check_indices(indices: Array, elements: int) -> None:
+    outside = (indices < -1) | (indices >= elements)
     if outside.any():
         where = tuple(int(i) for i in np.unravel_index(outside.argmax(), outside.shape))
         raise BoundsError(
             f"index {indices[where]} at {where} is out of range: a plane of the output has "
-            f"{cells} cells, so indices run from 0 to {cells - 1}, or are -1"
+            f"{elements} cells, so indices run from 0 to {elements - 1}, or are -1"
         )
 
 
@@ -92,9 +92,9 @@ def _gradient_reference(inputs: Sequence[Array], unpooling: Unpooling) -> tuple[
     planes, positions = np.nonzero(targets != -1)
     last_writer = np.full(incoming.shape, -1)
     np.maximum.at(last_writer, (planes, targets[planes, positions]), positions)
-    planes, cells = np.nonzero(last_writer >= 0)
+    planes, elements = np.nonzero(last_writer >= 0)
     result = np.zeros(targets.shape, dy.dtype)
-    result[planes, last_writer[planes, cells]] = incoming[planes, cells]
+    result[planes, last_writer[planes, elements]] = incoming[planes, elements]
     return (from_planes(result, indices.shape, axes),)
 
 

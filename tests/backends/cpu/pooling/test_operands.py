@@ -61,7 +61,7 @@ def test_gradients_from_tags_agree_with_the_reference(target):
     device, count = GuardedDevice(target), 0
     for _, problem in float_problems(target, True):
         (x, dy), name = problem.inputs, problem.operator.removesuffix("_grad")
-        if not sd.ops.get(name).for_gradient([x], problem.attributes).tags:
+        if not sd.ops.get(name).for_gradient([x], problem.attributes).local_argmax:
             continue
 
         def f(x, dy, name=name, pooling=problem.attributes):
@@ -95,5 +95,7 @@ def test_fused_gradients_agree_with_the_steps_alone(target):
         scale = beside(rng, dy.shape, (), dy.dtype)
         dense = [np.copy(array, "K") for array in (x, dy.astype(x.dtype), scale.astype(x.dtype))]
         assert_compiles_right(f, *dense, message=repr(problem), device=device)
-    forms = [launch.config for launch in device.launches if hasattr(launch.config, "gathering")]
+    forms = [
+        launch.config for launch in device.launches if hasattr(launch.config, "backward_schedule")
+    ]
     assert sum(bool(config.before and config.after) for config in forms) > 10

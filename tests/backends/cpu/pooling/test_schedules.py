@@ -26,7 +26,7 @@ def test_views_of_a_photo(x, window, stride):
     windows = np.lib.stride_tricks.sliding_window_view(x, (window, window), (0, 1))
     expected = windows[::stride, ::stride].sum(axis=(3, 4))
     np.testing.assert_array_equal(sd.sum_pool(x, config), expected)
-    assert schedule_for(x, config) == "Scan"
+    assert schedule_for(x, config) == "Running"
 
 
 @pytest.mark.parametrize("shape", [(250_000,), (125_000, 2)])
@@ -35,4 +35,4 @@ def test_very_long_windows(shape):
     config = sd.PoolConfig((window, 1)[: x.ndim], stride=1, layout="HW"[: x.ndim])
     sums = np.cumsum(np.insert(x, 0, 0, axis=0), axis=0)
     np.testing.assert_array_equal(sd.sum_pool(x, config), sums[window:] - sums[:-window])
-    assert schedule_for(x, config) == "Scan"
+    assert schedule_for(x, config) == "Running"

@@ -5,7 +5,7 @@ import pytest
 
 import strida as sd
 from strida.backends.cpu.codegen import target
-from strida.backends.cpu.pooling import backward
+from strida.backends.cpu.pooling.backward import kernel as backward
 from strida.core.spec import Spec, Strided
 from strida.ops.pooling.attributes import Pooling
 

@@ -1,4 +1,4 @@
-"""Turns the kernel language into machine code in this process, by way of the disk cache."""
+"""Iterations the kernel language into machine code in this process, by way of the disk cache."""
 
 import ctypes
 import functools

@@ -48,8 +48,8 @@ class Target(NamedTuple):
         """Whether masks have registers of their own, and cost loads and stores nothing."""
         return self.vector_bits == 512
 
-    def masks_stores_of(self, element: Type) -> bool:
-        return self.has_masks or (self.vector_bits == 256 and element.bits >= 32)
+    def masks_stores_of(self, element_type: Type) -> bool:
+        return self.has_masks or (self.vector_bits == 256 and element_type.bits >= 32)
 
     @property
     def prefetches_regular_walks(self) -> bool:

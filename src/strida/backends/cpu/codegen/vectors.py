@@ -6,7 +6,7 @@ from strida.backends.cpu.codegen.target import Target
 from strida.kernel.lang.control import loop, otherwise, subroutine, when
 from strida.kernel.lang.memory import Pointer, Variable, local_array
 from strida.kernel.lang.types import UINT8, UINT64, Type
-from strida.kernel.lang.values import TRUE, Expr, Index, as_value, clamp, constant, take
+from strida.kernel.lang.values import TRUE, Expr, Index, as_expr, clamp, constant, take
 
 
 class Lanes(NamedTuple):
@@ -63,7 +63,7 @@ def load(target: Target, pointer: Pointer, step: Expr, lanes: Lanes, extent: Ext
         return _load_one_by_one(pointer, step, lanes)
     if target.has_masks and lanes.width > 1:
         return pointer.load(lanes.width, lanes.mask(target))
-    vector = Variable(pointer.element.vector(lanes.width))
+    vector = Variable(pointer.element_type.vector(lanes.width))
     with when(extent.holds(pointer, lanes.width), likely=True):
         vector.set(pointer.load(lanes.width))
     with otherwise():
@@ -75,7 +75,7 @@ def load_exactly(target: Target, pointer: Pointer, step: Expr, lanes: Lanes) -> 
     """Lanes that do not matter are not read, and hold zero."""
     if (step.known == 1 or lanes.width == 1) and lanes.is_full:
         return pointer.load(lanes.width)
-    if lanes.width == 1 or not (target.masks_stores_of(pointer.element) or lanes.is_full):
+    if lanes.width == 1 or not (target.masks_stores_of(pointer.element_type) or lanes.is_full):
         return _load_one_by_one(pointer, step, lanes)
     if step.known == 1:
         return pointer.load(lanes.width, lanes.mask(target))
@@ -83,7 +83,7 @@ def load_exactly(target: Target, pointer: Pointer, step: Expr, lanes: Lanes) -> 
 
 
 def _load_one_by_one(pointer: Pointer, step: Expr, lanes: Lanes) -> Expr:
-    type = pointer.element.vector(lanes.width)
+    type = pointer.element_type.vector(lanes.width)
     return _gather(pointer.address, step, *lanes.bounds(), type=type)
 
 
@@ -99,9 +99,9 @@ def _gather(address: Expr, step: Expr, first: Expr, stop: Expr, *, type: Type) -
 def store(target: Target, pointer: Pointer, step: Expr, lanes: Lanes, vector: Expr) -> None:
     if (step.known == 1 or lanes.width == 1) and lanes.is_full:
         pointer.store(vector)
-    elif step.known == 1 and lanes.width > 1 and target.masks_stores_of(pointer.element):
+    elif step.known == 1 and lanes.width > 1 and target.masks_stores_of(pointer.element_type):
         pointer.store(vector, lanes.mask(target))
-    elif step.known == 1 and as_value(lanes.first).known == 0:
+    elif step.known == 1 and as_expr(lanes.first).known == 0:
         _store_start(pointer.address, vector, lanes.bounds()[1])
     else:
         _scatter(pointer.address, vector, step, *lanes.bounds())

@@ -59,7 +59,7 @@ class Workspace:
             )
             loop = LoopFusion(computation, stack.shape, (0,))
             launches = fused.plan(
-                self.layer.target, [stack], [total], loop, may_share_reductions=False
+                self.layer.target, [stack], [total], loop, may_split_reductions=False
             )
             self._after += [launch._replace(buffers=(source, destination)) for launch in launches]
 

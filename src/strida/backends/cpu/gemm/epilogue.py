@@ -15,7 +15,7 @@ from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop, otherwise, when
 from strida.kernel.lang.memory import Pointer
 from strida.kernel.lang.types import Type
-from strida.kernel.lang.values import Expr, Index, as_value
+from strida.kernel.lang.values import Expr, Index, as_expr
 from strida.kernel.lib import evaluation
 from strida.kernel.lib.axes import Position, stride_names
 from strida.ops.computation import Computation
@@ -74,7 +74,7 @@ class Epilogue:
             self.store((line + n).load(lanes), Spot(position, first + n, Lanes(lanes)))
 
         is_cheap = usual_count > 0 and evaluation.cost(self.config.after) <= MOST_UNROLLED_COST
-        with when((count == usual_count) & as_value(is_cheap), likely=True):
+        with when((count == usual_count) & as_expr(is_cheap), likely=True):
             for n in range(0, usual_count * is_cheap, lanes):
                 whole_vector(n)
         with otherwise():

@@ -23,7 +23,7 @@ from strida.kernel.lib.axes import (
     Cut,
     Position,
     describe,
-    product_axes,
+    matmul_axes,
     stride_names,
     take_piece,
     volume,
@@ -65,7 +65,7 @@ def plan(
     """Both operands have at least two axes, and one type."""
     a, b, *_ = arrays = [*inputs, *outputs]
     shape, shared = outputs[0].shape, a.shape[-1]
-    batch, down, across = product_axes(shape, arrays)
+    batch, down, across = matmul_axes(shape, arrays)
     element = Type.of(a.dtype).computed
     lanes = target.vector_bits // element.bits
     most = 4 if target.registers == 32 else 2

@@ -20,7 +20,7 @@ from strida.core.rounding import CACHE_LINE, ceil_div
 from strida.kernel.lang.control import loop, otherwise, subroutine, when
 from strida.kernel.lang.memory import Pointer, Variable
 from strida.kernel.lang.types import ADDRESS, INT64, UINT8, Type
-from strida.kernel.lang.values import Expr, Index, as_value, constant, multiply_add
+from strida.kernel.lang.values import Expr, Index, as_expr, constant, multiply_add
 
 # For each number of registers: NR in vectors, MR, and that tile's share of the peak speed.
 SHAPES = {
@@ -87,12 +87,12 @@ def call(
     Weights come from far away, so the tiles that share a panel each prefetch a part of what
     follows it. `tile_number` is this tile's place among them.
     """
-    depth = as_value(a.runs) * a.length
+    depth = as_expr(a.runs) * a.length
     following = (panel + depth * tile.nr).to(UINT8)
     ahead = following + tile_number * depth * CACHE_LINE
     offsets = a.offsets or a.indirection
     addresses = [pointer.address for pointer in (a.indirection, offsets, panel, c, ahead)]
-    numbers = a.pitch, a.runs, a.skip, a.length, as_value(accumulates).to(INT64)
+    numbers = a.pitch, a.runs, a.skip, a.length, as_expr(accumulates).to(INT64)
     for height in range(tile.mr, 0, -2):
         with when((rows > height - 2) & ((rows <= height) | (height == tile.mr))):
             own, unroll = tile._replace(mr=height), UNROLL if height == tile.mr else 1

@@ -30,12 +30,12 @@ class Submatrix(NamedTuple):
 
 def pack_panel(target: Target, source: Submatrix, panel: Pointer, width: int) -> None:
     """Writes `width` columns for each step along K, with zeros past the last column."""
-    lanes = target.vector_bits // panel.element.bits
+    lanes = target.vector_bits // panel.element_type.bits
     with when((source.width >= width) & (source.dense_axis == ALONG)):
         with loop(0, source.depth) as k:
             for n in range(0, width, lanes):
                 vector = (source.corner + k * source.deep + n).load(lanes)
-                (panel + k * width + n).store(vector.to(panel.element))
+                (panel + k * width + n).store(vector.to(panel.element_type))
     with otherwise(), loop(0, width, lanes) as lane:
         part = source._replace(
             corner=source.corner + lane * source.along, width=source.width - lane
@@ -45,7 +45,7 @@ def pack_panel(target: Target, source: Submatrix, panel: Pointer, width: int) ->
 
 def pack_vectors(target: Target, source: Submatrix, destination: Pointer, pitch: Expr) -> None:
     """One vector for each step along K. Lanes past the source's end are zero."""
-    element, done = destination.element, constant(0)
+    element, done = destination.element_type, constant(0)
     lanes = target.vector_bits // element.bits
     if source.dense_axis == DEEP and lanes <= 16:
         done = (source.depth - source.depth % lanes) * (source.width >= lanes).to(done.type)

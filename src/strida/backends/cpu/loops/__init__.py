@@ -1,1 +1,1 @@
-"""Kernels that visit each position of a shape once: maps, folds and gathers."""
+"""Kernels that visit each position of a shape once: maps, reductions and gathers."""

@@ -1,11 +1,11 @@
-"""Vectors along the innermost axis: for maps, and for folds that include that axis."""
+"""Vectors along the innermost axis: for maps, and for reductions that include that axis."""
 
 import functools
 from collections.abc import Callable
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.codegen.vectors import Lanes
-from strida.backends.cpu.loops.body import Body, Config
+from strida.backends.cpu.loops.body import Config, LoopBody
 from strida.backends.cpu.loops.streams import Spot
 from strida.core.rounding import round_up
 from strida.kernel.lang.calling import Arguments
@@ -15,36 +15,40 @@ from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr, constant, minimum
 from strida.kernel.lib import scalar
 from strida.kernel.lib.axes import Position, each_position, take_piece
-from strida.kernel.lib.stages import Stage, fold_of, stages_of
+from strida.kernel.lib.stages import Stage, reduction_of, stages_of
 
 # How many values go into one lane of one accumulator, before that is added to the total.
 RUN = 16
-KEPT_BYTES = 8  # The room for each element of a kept value.
+CACHED_BYTES = 8  # The room for each element of a cached value.
 
 
 def scratch_bytes(config: Config, lines: int, length: int) -> tuple[int, dict[str, int]]:
     pitch = round_up(length, config.lanes)
-    kept = sum(len(stage.kept) for stage in stages_of(config.computation))
-    return kept * lines * pitch * KEPT_BYTES, {"kept pitch": pitch}
+    cached = sum(len(stage.cached) for stage in stages_of(config.computation))
+    return cached * lines * pitch * CACHED_BYTES, {"cached pitch": pitch}
 
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
-    _Along(Body(target, config, arguments), chunk).emit()
+    _Along(LoopBody(target, config, arguments), chunk).emit()
     if config.bypasses_cache:
         fence()
 
 
 class _Along:
-    """A *row* is all that one result of a fold covers. It has one or more *lines* in memory."""
+    """Generates one chunk of the loop.
 
-    def __init__(self, body: Body, chunk: Expr) -> None:
+    A *row* is all the elements that are reduced into one result. It consists of one or more
+    *lines*, each of which runs along the innermost axis.
+    """
+
+    def __init__(self, body: LoopBody, chunk: Expr) -> None:
         self.body, self.config, self.size = body, body.config, body.arguments.size
         self.stages = stages_of(body.computation)
         self.first, self.stop, rest = take_piece(body.arguments, "inner", chunk)
-        self.first_line, self.stop_line, rest = take_piece(body.arguments, "folded", rest)
+        self.first_line, self.stop_line, rest = take_piece(body.arguments, "reduced", rest)
         self.first_row, self.stop_row, _ = take_piece(body.arguments, "kept", rest)
-        self.part = chunk % (self.size("inner pieces") * self.size("folded pieces"))
-        self.kept = [number for stage in self.stages for number in stage.kept]
+        self.part = chunk % (self.size("inner pieces") * self.size("reduced pieces"))
+        self.cached = [number for stage in self.stages for number in stage.cached]
 
     def emit(self) -> None:
         body, start = self.body, Position(self.body.arguments)
@@ -55,25 +59,28 @@ class _Along:
                 known = known | self._pass_over(row, stage, known)
                 known = body.loaded(row, known, stage.then)
             spot = Spot(row.moved("part", self.part))
-            body.store_folded(spot, body.at(Spot(row), known))
+            body.store_reduced(spot, body.at(Spot(row), known))
 
     def _pass_over(self, row: Position, stage: Stage, known: dict[int, Expr]) -> dict[int, Expr]:
-        """Returns the results of the stage's folds."""
+        """Returns the results of the stage's reductions."""
         computation, lanes = self.body.computation, self.config.lanes
-        folds = [fold_of(computation, number) for number in stage.folds]
-        totals = [[Variable(fold.identity(lanes)) for _ in range(fold.parts)] for fold in folds]
-        if not self.config.folded_axes:
+        reductions = [reduction_of(computation, number) for number in stage.reductions]
+        totals = [
+            [Variable(reduction.identity(lanes)) for _ in range(reduction.parts)]
+            for reduction in reductions
+        ]
+        if not self.config.reduced_axes:
             self._line(stage, row, constant(0), known, totals)
         else:
-            rank, first, stop = self.config.folded_axes, self.first_line, self.stop_line
-            with each_position(row, "folded", rank, first, stop) as (position, line):
+            rank, first, stop = self.config.reduced_axes, self.first_line, self.stop_line
+            with each_position(row, "reduced", rank, first, stop) as (position, line):
                 self._line(stage, position, line, known, totals)
         return {
             number: scalar.converted(
-                fold.across_lanes(fold.result([part.get() for part in total])),
+                reduction.across_lanes(reduction.result([part.get() for part in total])),
                 computation.dtype(number),
             )
-            for number, fold, total in zip(stage.folds, folds, totals, strict=True)
+            for number, reduction, total in zip(stage.reductions, reductions, totals, strict=True)
         }
 
     def _line(
@@ -87,21 +94,28 @@ class _Along:
         body, lanes, unroll = self.body, self.config.lanes, self.config.unroll
         known = body.loaded(position, known, (n for n in stage.inputs if body.inputs[n].is_fixed))
         visit = functools.partial(self._visit, stage, position, line, known)
-        if not stage.folds:
+        if not stage.reductions:
             self._sweep(self.first, self.stop, 1, lambda _, column, mask: visit(column, mask))
             return
-        folds = [fold_of(body.computation, number) for number in stage.folds]
+        reductions = [reduction_of(body.computation, number) for number in stage.reductions]
         with loop(self.first, self.stop, RUN * unroll * lanes) as start:
-            runs = [[Variable(fold.identity(lanes)) for _ in range(unroll)] for fold in folds]
+            runs = [
+                [Variable(reduction.identity(lanes)) for _ in range(unroll)]
+                for reduction in reductions
+            ]
 
-            def take_in(turn: int, column: Expr, mask: Lanes) -> None:
-                for fold, run, value in zip(folds, runs, visit(column, mask), strict=True):
-                    run[turn].set(fold.combine(value, run[turn].get()))
+            def take_in(iteration: int, column: Expr, mask: Lanes) -> None:
+                for reduction, run, value in zip(
+                    reductions, runs, visit(column, mask), strict=True
+                ):
+                    run[iteration].set(reduction.combine(value, run[iteration].get()))
 
             self._sweep(start, minimum(start + RUN * unroll * lanes, self.stop), unroll, take_in)
-            for fold, run, total in zip(folds, runs, totals, strict=True):
-                result = functools.reduce(fold.combine, [accumulator.get() for accumulator in run])
-                added = fold.added([part.get() for part in total], result)
+            for reduction, run, total in zip(reductions, runs, totals, strict=True):
+                result = functools.reduce(
+                    reduction.combine, [accumulator.get() for accumulator in run]
+                )
+                added = reduction.added([part.get() for part in total], result)
                 for part, value in zip(total, added, strict=True):
                     part.set(value)
 
@@ -111,8 +125,8 @@ class _Along:
         lanes = self.config.lanes
         unrolled, whole = (stop - (stop - start) % step for step in (unroll * lanes, lanes))
         with loop(start, unrolled, unroll * lanes) as column:
-            for turn in range(unroll):
-                emit(turn, column + turn * lanes, Lanes(lanes))
+            for iteration in range(unroll):
+                emit(iteration, column + iteration * lanes, Lanes(lanes))
         if unroll > 1:
             with loop(unrolled, whole, lanes) as column:
                 emit(0, column, Lanes(lanes))
@@ -130,20 +144,20 @@ class _Along:
     ) -> list[Expr]:
         earlier = self.stages[: self.stages.index(stage)]
 
-        def fetch_kept(number: int) -> Expr | None:
-            if not any(number in before.kept for before in earlier):
+        def fetch_cached(number: int) -> Expr | None:
+            if not any(number in before.cached for before in earlier):
                 return None
-            return (self._kept_line(number, line) + column).load(lanes.width)
+            return (self._cached_line(number, line) + column).load(lanes.width)
 
         spot = Spot(position, column, lanes)
-        values = self.body.at(spot, known, fetch_kept)
-        for number in stage.kept:
-            (self._kept_line(number, line) + column).store(
+        values = self.body.at(spot, known, fetch_cached)
+        for number in stage.cached:
+            (self._cached_line(number, line) + column).store(
                 values.stored(number).spread(lanes.width)
             )
         return self.body.visit(stage, spot, values)
 
-    def _kept_line(self, number: int, line: Expr) -> Pointer:
-        lines = self.kept.index(number) * self.size("folded") + line
-        start = self.body.arguments.scratch + lines * self.size("kept pitch") * KEPT_BYTES
+    def _cached_line(self, number: int, line: Expr) -> Pointer:
+        lines = self.cached.index(number) * self.size("reduced") + line
+        start = self.body.arguments.scratch + lines * self.size("cached pitch") * CACHED_BYTES
         return start.to(Type.of(self.body.computation.dtype(number)))

@@ -10,7 +10,7 @@ from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr, where
 from strida.kernel.lib.axes import Position
 from strida.kernel.lib.evaluation import Evaluation
-from strida.kernel.lib.stages import Stage, fold_of
+from strida.kernel.lib.stages import Stage, reduction_of
 from strida.ops.computation import Computation
 
 
@@ -18,13 +18,13 @@ class Config(NamedTuple):
     computation: Computation
     walks: tuple[str, ...]  # For each input, then each output.
     kept_axes: int
-    folded_axes: int
+    reduced_axes: int
     lanes: int
     unroll: int
     bypasses_cache: bool
 
 
-class Body:
+class LoopBody:
     def __init__(self, target: Target, config: Config, arguments: Arguments) -> None:
         self.target, self.config, self.arguments = target, config, arguments
         self.computation = computation = config.computation
@@ -62,21 +62,21 @@ class Body:
         return self.loaded(Position(self.arguments), {}, numbers)
 
     def visit(self, stage: Stage, spot: Spot, values: Evaluation) -> list[Expr]:
-        """Store a stage's outputs at a spot, and return what each of its folds takes in."""
+        """Store a stage's outputs at a spot, and return what each of its reductions takes in."""
         for place in stage.outputs:
             stored = values.stored(self.computation.outputs[place])
             self.outputs[place].store(spot, stored, self.config.bypasses_cache)
         taken = []
-        for number in stage.folds:
-            fold = fold_of(self.computation, number)
+        for number in stage.reductions:
+            reduction = reduction_of(self.computation, number)
             (operand,) = self.computation.terms[number - len(self.inputs)].operands
-            value = values[operand].to(fold.type).spread(spot.lanes.width)
+            value = values[operand].to(reduction.type).spread(spot.lanes.width)
             if not spot.lanes.is_full:
-                value = where(spot.lanes.mask(self.target), value, fold.identity(1))
+                value = where(spot.lanes.mask(self.target), value, reduction.identity(1))
             taken.append(value)
         return taken
 
-    def store_folded(self, spot: Spot, values: Evaluation) -> None:
+    def store_reduced(self, spot: Spot, values: Evaluation) -> None:
         for stream, number in zip(self.outputs, self.computation.outputs, strict=True):
             if self.computation.terms[number - len(self.inputs)].is_reduced:
                 stream.store(spot, values.stored(number))

@@ -1,4 +1,4 @@
-"""Plans a fused loop: its schedule, its chunks, and a second launch where chunks share a fold.
+"""Plans a fused loop: its schedule, its chunks, and a second launch where chunks share a reduction.
 
 Chunks never depend on the number of threads, so neither does the order of a sum.
 """
@@ -19,7 +19,7 @@ from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.types import Type
 from strida.kernel.lib import evaluation
 from strida.kernel.lib.axes import Axis, Cut, axes_of, describe, loop_order, stride_names, volume
-from strida.kernel.lib.shared_reductions import SharedFold
+from strida.kernel.lib.split_reductions import SplitReduction
 from strida.kernel.lib.stages import stages_of
 from strida.ops.computation import REDUCTIONS, Computation, LoopFusion
 
@@ -39,7 +39,7 @@ FEWEST_ROWS = 8
 SHORTEST_ROW = 4
 # Where an array runs across the lines, a chunk is a tile this wide, which stays in the cache.
 TILE_WIDTH = 32
-# Each part of a fold across lines costs a line of memory, so it should cover this many.
+# Each part of a reduction across lines costs a line of memory, so it should cover this many.
 FEWEST_LINES = 128
 
 
@@ -49,14 +49,16 @@ def plan(
     outputs: Sequence[Strided],
     loop: LoopFusion,
     choice: Choice = CHOICES[0],
-    may_share_reductions: bool = True,
+    may_split_reductions: bool = True,
 ) -> list[Launch]:
     if len(inputs) == 1 and (launch := transposing.plan(target, [*inputs, *outputs], loop)):
         return [launch]
-    nest = _Nest(target, [*inputs, *outputs], loop, choice, None if may_share_reductions else False)
-    if not nest.is_shared:
+    nest = _LoopNest(
+        target, [*inputs, *outputs], loop, choice, None if may_split_reductions else False
+    )
+    if not nest.is_split:
         return [nest.launch()]
-    return _in_two_launches(nest, SharedFold(loop, inputs, outputs))
+    return _in_two_launches(nest, SplitReduction(loop, inputs, outputs))
 
 
 class _Traits(NamedTuple):
@@ -64,16 +66,16 @@ class _Traits(NamedTuple):
     unroll: int
     work: int  # For each element.
     stages: int
-    has_folds: bool
+    has_reductions: bool
 
 
 @functools.lru_cache(4096)
 def _traits(vector_bits: int, computation: Computation) -> _Traits:
     stages, cost = stages_of(computation), evaluation.cost(computation)
-    swept = [computation.dtype(n) for stage in stages for n in (*stage.inputs, *stage.folds)]
+    swept = [computation.dtype(n) for stage in stages for n in (*stage.inputs, *stage.reductions)]
     swept += [term.dtype for term in computation.terms if not term.is_reduced]
     lanes = vector_bits // max(Type.of(dtype).computed.bits for dtype in swept)
-    # A fold waits for its last step, unless there is other work to do in the meantime.
+    # A reduction waits for its last step, unless there is other work to do in the meantime.
     # What is worked out once for a whole row, such as the root of its variance, is no such work.
     swept_terms = tuple(
         term for term in computation.terms if term.op in REDUCTIONS or not term.is_reduced
@@ -82,11 +84,11 @@ def _traits(vector_bits: int, computation: Computation) -> _Traits:
     unroll = 4 if swept_cost <= 4 else 2 if swept_cost <= 16 else 1
     accesses = min(len(computation.inputs), 3) + len(computation.outputs)
     work = accesses + cost // INSTRUCTIONS_PER_ACCESS
-    return _Traits(lanes, unroll, work, len(stages), any(stage.folds for stage in stages))
+    return _Traits(lanes, unroll, work, len(stages), any(stage.reductions for stage in stages))
 
 
-class _Nest:
-    """The loops: kept axes outside, folded axes within them, and vectors along the inner axis."""
+class _LoopNest:
+    """The loops: kept axes outside, reduced axes within them, and vectors along the inner axis."""
 
     def __init__(
         self,
@@ -94,7 +96,7 @@ class _Nest:
         arrays: Sequence[Strided],
         loop: LoopFusion,
         choice: Choice,
-        is_shared: bool | None = None,
+        is_split: bool | None = None,
     ) -> None:
         self.target, self.arrays, self.loop, self.choice = target, arrays, loop, choice
         self.traits = _traits(target.vector_bits, loop.computation)
@@ -103,50 +105,54 @@ class _Nest:
         candidates = [
             n for n, axis in enumerate(axes) if axis.is_reduced or self.traits.stages == 1
         ]
-        if self.traits.stages == 1 and len(axes) > 1 and _is_short_fold(*axes[-2:]):
+        if self.traits.stages == 1 and len(axes) > 1 and _is_short_reduction(*axes[-2:]):
             candidates.pop()
         self.inner = axes.pop(candidates[-1]) if axes else Axis(1, (1,) * len(arrays))
         self.kept = [axis for axis in axes if not axis.is_reduced]
-        self.folded = [axis for axis in axes if axis.is_reduced]
-        self.is_across = bool(self.folded) and not self.inner.is_reduced
+        self.reduced = [axis for axis in axes if axis.is_reduced]
+        self.is_across = bool(self.reduced) and not self.inner.is_reduced
         self.walks = tuple(
             [
                 walk_of(len(a.shape), step)
                 for a, step in zip(arrays, self.inner.strides, strict=True)
             ]
         )
-        self.is_shared = self._shares_folds() if is_shared is None else is_shared
+        self.is_split = self._splits_reductions() if is_split is None else is_split
         self.cuts = self._cuts()
 
     def _elements_per_chunk(self) -> int:
-        total = volume(self.kept) * volume(self.folded) * self.inner.size
+        total = volume(self.kept) * volume(self.reduced) * self.inner.size
         least = max(self.choice.chunk_work // self.traits.work, total * 2**8 // MOST_CHUNKS)
         return max(least, min(total // WANTED_CHUNKS, 4 * least))
 
-    def _shares_folds(self) -> bool:
-        """Decided by the kind of fold where it can be, so that a new size needs no new kernel."""
-        if self.traits.stages > 1 or not self.traits.has_folds:
+    def _splits_reductions(self) -> bool:
+        """Whether several chunks share each reduction, so that a second launch must combine them.
+
+        Where possible this depends on the kind of reduction and not on its size, so that a new size
+        needs no new kernel.
+        """
+        if self.traits.stages > 1 or not self.traits.has_reductions:
             return False
         rows = volume(self.kept)
         if self.is_across:
             return rows * self.inner.size < FEWEST_ROWS * across.WIDEST_PIECE
-        is_long = volume(self.folded) * self.inner.size > 4 * self._elements_per_chunk()
+        is_long = volume(self.reduced) * self.inner.size > 4 * self._elements_per_chunk()
         return len(self.loop.axes) == len(self.loop.shape) or (rows < FEWEST_ROWS and is_long)
 
     def _cuts(self) -> dict[str, Cut]:
-        budget, length, lines = self._elements_per_chunk(), self.inner.size, volume(self.folded)
+        budget, length, lines = self._elements_per_chunk(), self.inner.size, volume(self.reduced)
         if self.is_across:
             width = across.WIDEST_PIECE
-        elif self.loop.axes and not self.is_shared:
+        elif self.loop.axes and not self.is_split:
             width = length
         else:
             width = TILE_WIDTH if STRIDED in self.walks and self._runs_across() else budget
         inner = Cut.evenly(length, width, TILE_WIDTH if width == TILE_WIDTH else CACHE_LINE)
         budget //= min(inner.piece, length)
         most_lines = max(budget, FEWEST_LINES if self.is_across else 1)
-        folded = Cut.evenly(lines, most_lines if self.is_shared else lines)
-        kept = Cut.evenly(volume(self.kept), budget // folded.piece)
-        return {"inner": inner, "folded": folded, "kept": kept}
+        reduced = Cut.evenly(lines, most_lines if self.is_split else lines)
+        kept = Cut.evenly(volume(self.kept), budget // reduced.piece)
+        return {"inner": inner, "reduced": reduced, "kept": kept}
 
     def _runs_across(self) -> bool:
         outer = self.kept[-1].strides if self.kept and not self.loop.axes else ()
@@ -154,12 +160,12 @@ class _Nest:
 
     @property
     def parts(self) -> int:
-        """How many chunks share each fold."""
-        return self.cuts["folded"].pieces * (1 if self.is_across else self.cuts["inner"].pieces)
+        """How many chunks share each reduction."""
+        return self.cuts["reduced"].pieces * (1 if self.is_across else self.cuts["inner"].pieces)
 
-    def fold_only(self, count: int) -> None:
-        """Stop the one folded axis early."""
-        name = "folded" if self.is_across else "inner"
+    def reduce_only(self, count: int) -> None:
+        """Stop the one reduced axis early."""
+        name = "reduced" if self.is_across else "inner"
         self.cuts[name] = Cut(count, self.cuts[name].piece)
 
     def launch(self, part_stride: int = 0) -> Launch:
@@ -174,27 +180,27 @@ class _Nest:
             self.loop.computation,
             self.walks,
             describe(sizes, "kept", self.kept, count),
-            describe(sizes, "folded", self.folded, count) if self.folded else 0,
+            describe(sizes, "reduced", self.reduced, count) if self.reduced else 0,
             self.traits.lanes,
             self.traits.unroll,
             self.choice.may_bypass_cache and traffic >= SMALLEST_UNCACHED_BYTES,
         )
-        chunks = self.cuts["inner"].pieces * self.cuts["folded"].pieces * self.cuts["kept"].pieces
+        chunks = self.cuts["inner"].pieces * self.cuts["reduced"].pieces * self.cuts["kept"].pieces
         if self.is_across:
             return Launch(across.generate, config, sizes, chunks, across.scratch_bytes(config))
-        scratch, more = along.scratch_bytes(config, volume(self.folded), self.inner.size)
+        scratch, more = along.scratch_bytes(config, volume(self.reduced), self.inner.size)
         return Launch(along.generate, config, sizes | more, chunks, scratch)
 
 
-def _is_short_fold(outer: Axis, inner: Axis) -> bool:
+def _is_short_reduction(outer: Axis, inner: Axis) -> bool:
     """Such as over the colours of each pixel, which would leave most lanes empty."""
     return inner.is_reduced and not outer.is_reduced and inner.size <= SHORTEST_ROW < outer.size
 
 
-def _in_two_launches(nest: _Nest, shared: SharedFold) -> list[Launch]:
-    sharing = _Nest(nest.target, *shared.first(), nest.choice, is_shared=True)
+def _in_two_launches(nest: _LoopNest, split: SplitReduction) -> list[Launch]:
+    partial = _LoopNest(nest.target, *split.first(), nest.choice, is_split=True)
     # A single part is laid out as two would be, so that one kernel joins any number.
-    parts = max(sharing.parts, 2)
-    joining = _Nest(nest.target, *shared.second(parts), nest.choice, is_shared=False)
-    joining.fold_only(sharing.parts)
-    return shared.bound(sharing.launch(part_stride=shared.results), joining.launch(), parts)
+    parts = max(partial.parts, 2)
+    joining = _LoopNest(nest.target, *split.second(parts), nest.choice, is_split=False)
+    joining.reduce_only(partial.parts)
+    return split.bound(partial.launch(part_stride=split.results), joining.launch(), parts)

@@ -13,7 +13,7 @@ from strida.core.spec import Strided
 from strida.kernel.lang.calling import OUT_OF_RANGE, Arguments, Launch
 from strida.kernel.lang.control import finish, loop, when
 from strida.kernel.lang.types import Type
-from strida.kernel.lang.values import Expr, as_value
+from strida.kernel.lang.values import Expr, as_expr
 from strida.kernel.lib.axes import (
     Axis,
     Cut,
@@ -35,7 +35,7 @@ CHUNK_ELEMENTS = 2**14
 class Config(NamedTuple):
     """The arrays are the source, the indices and the result."""
 
-    elements: tuple[Type, ...]
+    element_types: tuple[Type, ...]
     walks: tuple[str, ...]
     axes: int
     lanes: int  # More than one only if the indices stay the same along the inner axis.
@@ -87,8 +87,10 @@ def _launch(
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
     source, *indices, result = (
-        Stream(target, arguments, n, element, walk)
-        for n, (element, walk) in enumerate(zip(config.elements, config.walks, strict=True))
+        Stream(target, arguments, n, element_type, walk)
+        for n, (element_type, walk) in enumerate(
+            zip(config.element_types, config.walks, strict=True)
+        )
     )
     table = result if config.adds else source
     origin = table.origin
@@ -117,7 +119,7 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
 
 def _picked(arguments: Arguments, indices: Sequence[Stream], spot: Spot) -> Expr:
     """The offset in the table that the indices give."""
-    offset = as_value(0)
+    offset = as_expr(0)
     for n, stream in enumerate(indices):
         index, is_outside = wrapped(stream.load(spot), arguments.size(f"table extent {n}"))
         with when(is_outside, likely=False):

@@ -35,13 +35,13 @@ class Stream:
         target: Target,
         arguments: Arguments,
         number: int,
-        element: Type,
+        element_type: Type,
         walk: str,
         is_counter: bool = False,
     ) -> None:
-        self.target, self.number, self.element, self.walk = target, number, element, walk
+        self.target, self.number, self.element_type, self.walk = target, number, element_type, walk
         self.is_counter = is_counter
-        self.origin = arguments.buffer(number, element)
+        self.origin = arguments.buffer(number, element_type)
         self.step = constant(int(walk == DENSE))
         if walk == STRIDED:
             self.step = arguments.size(f"inner stride {number}")
@@ -59,11 +59,13 @@ class Stream:
     def load(self, spot: Spot) -> Expr:
         """A single lane, if all would be equal."""
         if self.is_counter:
-            first = (spot.position.offset(self.number) + spot.column * self.step).to(self.element)
+            first = (spot.position.offset(self.number) + spot.column * self.step).to(
+                self.element_type
+            )
             if self.is_fixed:
                 return first
-            return first + constant(range(spot.lanes.width), self.element) * self.step.to(
-                self.element
+            return first + constant(range(spot.lanes.width), self.element_type) * self.step.to(
+                self.element_type
             )
         if self.is_fixed:
             return self.pointer(spot).load()

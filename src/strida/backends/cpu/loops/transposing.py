@@ -32,7 +32,7 @@ MOST_ROWS, CHUNK_ELEMENTS = 64, 2**14
 
 
 class Config(NamedTuple):
-    element: Type
+    element_type: Type
     woven_rows: int  # If a few rows alternate without gaps; or else 0, for squares.
     outer_axes: int
 
@@ -42,8 +42,8 @@ def plan(target: Target, arrays: Sequence[Strided], step: LoopFusion) -> Launch 
     is_copy = (
         len(arrays) == 2 and [t.op for t in terms] == ["copy"] and not step.computation.counters
     )
-    element = Type.of(source.dtype)
-    if not is_copy or element.bits < 32 or not target.masks_stores_of(element):
+    element_type = Type.of(source.dtype)
+    if not is_copy or element_type.bits < 32 or not target.masks_stores_of(element_type):
         return None
     axes = axes_of(step.shape, arrays, result.memory_order())
     columns = next((axis for axis in axes[:-1] if axis.strides[0] == 1), None)
@@ -54,13 +54,13 @@ def plan(target: Target, arrays: Sequence[Strided], step: LoopFusion) -> Launch 
     is_woven = rows.size <= MOST_WOVEN_ROWS and columns.strides[1] == rows.size
     if not is_woven and rows.size < SHORTEST_SIDE:
         return None
-    lanes = target.vector_bits // element.bits
+    lanes = target.vector_bits // element_type.bits
     down = Cut.evenly(rows.size, MOST_ROWS, lanes)
     across = Cut.evenly(columns.size, CHUNK_ELEMENTS // min(rows.size, down.piece), lanes)
     outer = Cut.evenly(volume(axes), CHUNK_ELEMENTS // (min(rows.size, down.piece) * across.piece))
     sizes = down.sizes("rows") | across.sizes("columns") | outer.sizes("outer")
     sizes |= {"row stride": rows.strides[0], "column stride": columns.strides[1]}
-    config = Config(element, rows.size * is_woven, describe(sizes, "outer", axes, 2))
+    config = Config(element_type, rows.size * is_woven, describe(sizes, "outer", axes, 2))
     return Launch(generate, config, sizes, down.pieces * across.pieces * outer.pieces)
 
 
@@ -68,13 +68,15 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
     first_row, stop_row, rest = take_piece(arguments, "rows", chunk)
     first_column, stop_column, rest = take_piece(arguments, "columns", rest)
     first, stop, _ = take_piece(arguments, "outer", rest)
-    lanes, down = target.vector_bits // config.element.bits, arguments.size("row stride")
+    lanes, down = target.vector_bits // config.element_type.bits, arguments.size("row stride")
     across = arguments.size("column stride")
     with each_position(Position(arguments), "outer", config.outer_axes, first, stop) as (
         position,
         _,
     ):
-        source, result = (arguments.buffer(n, config.element) + position.offset(n) for n in (0, 1))
+        source, result = (
+            arguments.buffer(n, config.element_type) + position.offset(n) for n in (0, 1)
+        )
         with loop(first_column, stop_column, lanes) as column:
             corner, end, count = source + column, result + column * across, stop_column - column
             if config.woven_rows:
@@ -82,11 +84,11 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
             else:
                 with loop(first_row, stop_row, lanes) as row:
                     starts = [corner + minimum(row + n, stop_row - 1) * down for n in range(lanes)]
-                    _turn(target, starts, end + row, across, stop_row - row, count)
+                    _transpose_square(target, starts, end + row, across, stop_row - row, count)
 
 
 def _load(target: Target, starts: Sequence[Pointer], count: Expr) -> list[Expr]:
-    real = Lanes(target.vector_bits // starts[0].element.bits, 0, count)
+    real = Lanes(target.vector_bits // starts[0].element_type.bits, 0, count)
     return [vectors.load_exactly(target, start, constant(1), real) for start in starts]
 
 
@@ -99,7 +101,7 @@ def _weave(target: Target, starts: Sequence[Pointer], result: Pointer, count: Ex
         vectors.store(target, result + first, constant(1), real, woven)
 
 
-def _turn(
+def _transpose_square(
     target: Target,
     starts: Sequence[Pointer],
     result: Pointer,

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from strida.backends.cpu.codegen.vectors import Lanes
-from strida.backends.cpu.pooling.fold import Folding, Schedule, Workload
+from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction, Workload
 from strida.backends.cpu.pooling.tiles import Box, power_of_two_from
-from strida.backends.cpu.pooling.views import Spot, StateBuffer
+from strida.backends.cpu.pooling.views import StateBuffer, WindowSpot
 from strida.core.rounding import round_up
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Variable
 from strida.kernel.lang.values import Expr, maximum, minimum
-from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import State
 
 MOST_VECTORS = 4
@@ -39,21 +39,21 @@ class ChannelBlocks(NamedTuple):
         return cls(lanes, lanes)
 
     @contextmanager
-    def each(self, box: Box, position: Six[Expr]) -> Iterator[tuple[Expr, list[Spot]]]:
+    def each(self, box: Box, position: Six[Expr]) -> Iterator[tuple[Expr, list[WindowSpot]]]:
         """Gives each block's distance from the box's first channel, and its vectors."""
         with loop(box.start.c, box.stop.c, self.width) as c:
             block = position._replace(c=minimum(c, box.stop.c - self.width))
             skips = range(0, self.width, self.lanes)
             yield (
                 c - box.start.c,
-                [Spot(block, Lanes(self.lanes, 0, self.width), skip) for skip in skips],
+                [WindowSpot(block, Lanes(self.lanes, 0, self.width), skip) for skip in skips],
             )
 
 
 @dataclass(frozen=True)
-class Channels(Schedule):
+class Channels(ForwardSchedule):
     blocks: ChannelBlocks
-    # Where windows overlap much along w, each column is folded once and kept in a ring this long.
+    # Where windows overlap much along w, each column is reduced once and kept in a ring this long.
     ring: int | None
 
     @classmethod
@@ -61,64 +61,71 @@ class Channels(Schedule):
         nest, w = workload.nest, workload.nest.windows.w
         ring = power_of_two_from(w.extent)
         ring_bytes = StateBuffer.bytes(workload.reducer.fields, ring * nest.inputs.c)
-        overlaps = (nest.forms.w.window or 0) >= 3 * w.stride and w.dilation == 1
+        overlaps = (nest.configs.w.window or 0) >= 3 * w.stride and w.dilation == 1
         has_ring = overlaps and nest.volume > w.window and 0 < ring_bytes <= LARGEST_RING_BYTES
         # Large windows visit each pixel once for each block, so wider blocks read longer runs.
         accumulators = workload.target.registers // 2 // max(len(workload.reducer.fields), 1)
-        vectors = MOST_VECTORS if nest.forms.w.window else accumulators
+        vectors = MOST_VECTORS if nest.configs.w.window else accumulators
         blocks = ChannelBlocks.of(nest.inputs.c, workload.lanes, vectors)
         return cls(blocks, ring if has_ring else None)
 
-    def steps(self, nest: Nest) -> list[int]:
+    def steps(self, nest: WindowNest) -> list[int]:
         return [strides.c for strides in nest.strides]
 
-    def grain(self, nest: Nest) -> Six[int]:
+    def grain(self, nest: WindowNest) -> Six[int]:
         return Six(1, 1, 1, 1, 8 * (self.ring or 0) or 1, self.blocks.width)
 
     def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
         slot = max(round_up(tile.c, self.blocks.width), self.blocks.lanes)
         return StateBuffer.bytes(workload.reducer.fields, slot * (self.ring or 0)), {"slot": slot}
 
-    def emit(self, fold: Folding, box: Box) -> None:
+    def emit(self, reduction: WindowReduction, box: Box) -> None:
         with box.each_row() as row:
             if self.ring:
-                self._row_with_ring(fold, box, row, self.ring)
+                self._row_with_ring(reduction, box, row, self.ring)
             else:
-                self._row(fold, box, row)
+                self._row(reduction, box, row)
 
-    def _row(self, fold: Folding, box: Box, row: Six[Expr]) -> None:
+    def _row(self, reduction: WindowReduction, box: Box, row: Six[Expr]) -> None:
         with loop(box.start.w, box.stop.w) as w, self.blocks.each(box, row._replace(w=w)) as block:
             _, spots = block
 
             def read(d: Expr, h: Expr, w: Expr) -> list[State]:
-                cell = spots[0].position._replace(d=d, h=h, w=w)
-                return [fold.read(s._replace(position=cell), fold.space.index(cell)) for s in spots]
+                element = spots[0].position._replace(d=d, h=h, w=w)
+                return [
+                    reduction.read(s._replace(position=element), reduction.space.index(element))
+                    for s in spots
+                ]
 
-            taps = [*fold.row_taps(row), fold.space.axes.w.taps(w)]
-            states = fold.over(taps, read, [self.blocks.lanes] * len(spots), fold.is_row_major)
+            taps = [*reduction.row_taps(row), reduction.space.axes.w.taps(w)]
+            states = reduction.over(
+                taps, read, [self.blocks.lanes] * len(spots), reduction.is_row_major
+            )
             for spot, state in zip(spots, states, strict=True):
-                fold.deliver(spot, state)
+                reduction.write_results(spot, state)
 
-    def _row_with_ring(self, fold: Folding, box: Box, row: Six[Expr], length: int) -> None:
-        slot, lanes = fold.space.size("slot"), self.blocks.lanes
-        ring = StateBuffer(fold.scratch, fold.reducer.fields, slot * length)
-        unfolded = Variable(0)
+    def _row_with_ring(
+        self, reduction: WindowReduction, box: Box, row: Six[Expr], length: int
+    ) -> None:
+        slot, lanes = reduction.space.size("slot"), self.blocks.lanes
+        ring = StateBuffer(reduction.scratch, reduction.reducer.fields, slot * length)
+        unreduced = Variable(0)
         with loop(box.start.w, box.stop.w) as w:
-            taps = fold.space.axes.w.taps(w)
-            with loop(maximum(unfolded.get(), taps.first), taps.first + taps.length) as column:
-                further = column * fold.space.weights.w
+            taps = reduction.space.axes.w.taps(w)
+            with loop(maximum(unreduced.get(), taps.first), taps.first + taps.length) as column:
+                further = column * reduction.space.weights.w
                 with self.blocks.each(box, row._replace(w=column)) as (c, spots):
                     for spot, state in zip(
-                        spots, fold.columns(fold.row_taps(row), spots), strict=True
+                        spots, reduction.columns(reduction.row_taps(row), spots), strict=True
                     ):
-                        moved = fold.reducer.moved(state, further.to)
+                        moved = reduction.reducer.moved(state, further.to)
                         ring.store(column % length * slot, c + spot.skip, moved)
-            unfolded.set(taps.first + taps.length)
+            unreduced.set(taps.first + taps.length)
             with self.blocks.each(box, row._replace(w=w)) as (c, spots):
 
                 def read(column: Expr) -> list[State]:
                     return [ring.load(column % length * slot, c + s.skip, lanes) for s in spots]
 
-                states = fold.over([taps], read, [lanes] * len(spots), in_order=False)
+                states = reduction.over([taps], read, [lanes] * len(spots), in_order=False)
                 for spot, state in zip(spots, states, strict=True):
-                    fold.deliver(spot, state)
+                    reduction.write_results(spot, state)

@@ -5,10 +5,17 @@ from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.pooling import schedules
-from strida.backends.cpu.pooling.fold import Folding, Schedule, Space
 from strida.backends.cpu.pooling.operands import Computed, ComputingSink, fits, input_step
+from strida.backends.cpu.pooling.reduction import ForwardSchedule, IndexSpace, WindowReduction
 from strida.backends.cpu.pooling.tiles import LARGEST_TILE_BYTES, Box, Tiling
-from strida.backends.cpu.pooling.views import Access, ArrayView, Sink, Source, Spot, ViewConfig
+from strida.backends.cpu.pooling.views import (
+    Access,
+    ArrayView,
+    Sink,
+    Source,
+    ViewConfig,
+    WindowSpot,
+)
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Arguments, Launch
 from strida.kernel.lang.types import Type
@@ -16,7 +23,7 @@ from strida.kernel.lang.values import Expr
 from strida.kernel.lib.evaluation import computed_types
 from strida.kernel.lib.window.axis import AxisConfig
 from strida.kernel.lib.window.choice import reducer_for
-from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.parameters import parameter_sizes
 from strida.kernel.lib.window.reducer import Reducer, State
 from strida.ops.computation import Computation, Fused, as_fused
@@ -33,7 +40,7 @@ CHOICES = (Choice(), Choice(prefetches=True), Choice(prefetches=False), Choice(2
 
 class Config(NamedTuple):
     reducer: Reducer
-    schedule: Schedule
+    schedule: ForwardSchedule
     axes: Six[AxisConfig]
     views: tuple[ViewConfig, ...]
     is_row_major: bool
@@ -54,14 +61,14 @@ def plan(
     x = arrays[0]
     dtype, geometry = fused.loaded_dtype(x.dtype), pooling.geometry(x.shape)
     ranked = [array.with_rank(len(x.shape)) for array in arrays]
-    whole = Nest.of(geometry, ranked, pooling.tags)
+    whole = WindowNest.of(geometry, ranked, pooling.local_argmax)
     types = [Type.of(dtype), *(t for e in (before, after) if e for t in computed_types(e))]
     reducer = reducer_for(pooling, geometry, dtype)
     if (before or after) and not fits(whole, loaded):
         return None
     # The schedule is chosen for x and the arrays that have the result's shape.
     chosen = whole._replace(strides=(whole.strides[0], *whole.strides[loaded:]))
-    workload = schedules.problem_of(target, chosen, reducer, types)
+    workload = schedules.workload_of(target, chosen, reducer, types)
     nest, schedule = workload.nest, schedules.choose(workload)
     step, *later = schedule.steps(nest)
     beside = whole.strides[1:loaded]
@@ -82,7 +89,7 @@ def plan(
         views = tuple(
             view._replace(prefetches=choice.prefetches and view.step == 1) for view in views
         )
-    config = Config(reducer, schedule, nest.forms, views, nest.is_row_major, before, after)
+    config = Config(reducer, schedule, nest.configs, views, nest.is_row_major, before, after)
     return [Launch(generate, config, sizes, tiling.chunks, scratch_bytes)]
 
 
@@ -94,14 +101,16 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
         [ComputingSink(config.after, views[loaded:])] if config.after else views[loaded:]
     )
 
-    def store(spot: Spot, values: State) -> None:
+    def store(spot: WindowSpot, values: State) -> None:
         for sink, value in zip(sinks, values, strict=True):
             sink.store(spot, value)
 
-    space = Space(arguments, config.axes)
+    space = IndexSpace(arguments, config.axes)
     box = Box.of_chunk(arguments, chunk, Six(*(axis.outputs for axis in space.axes)))
     reducer = config.reducer.bound(arguments)
-    fold = Folding(target, space, reducer, source, store, arguments.scratch, config.is_row_major)
-    config.schedule.emit(fold, box)
+    reduction = WindowReduction(
+        target, space, reducer, source, store, arguments.scratch, config.is_row_major
+    )
+    config.schedule.emit(reduction, box)
     for sink in sinks:
         sink.close()

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from strida.backends.cpu.pooling.row_layout import MOST_CHANNELS
-from strida.backends.cpu.pooling.views import ArrayView, Spot
+from strida.backends.cpu.pooling.views import ArrayView, WindowSpot
 from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr
 from strida.kernel.lib.evaluation import Evaluation
-from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.ops.computation import Computation
 
 
@@ -21,7 +21,7 @@ class Computed:
             n: view.origin.load() for n, view in enumerate(views) if view and view.config.is_scalar
         }
 
-    def outputs(self, spot: Spot, result: Expr | None = None) -> tuple[Expr, ...]:
+    def outputs(self, spot: WindowSpot, result: Expr | None = None) -> tuple[Expr, ...]:
         def fetch(number: int) -> Expr | None:
             if number >= len(self.views) or number in self.scalars:
                 return self.scalars.get(number)
@@ -33,7 +33,7 @@ class Computed:
         values = Evaluation(self.computation, fetch)
         return tuple(values.stored(n).spread(spot.lanes.width) for n in self.computation.outputs)
 
-    def load(self, spot: Spot) -> Expr:
+    def load(self, spot: WindowSpot) -> Expr:
         return self.outputs(spot)[0]
 
 
@@ -44,7 +44,7 @@ class ComputingSink:
         count = len(computation.inputs) - 1
         self.computed, self.outputs = Computed(computation, [None, *views[:count]]), views[count:]
 
-    def store(self, spot: Spot, value: Expr) -> None:
+    def store(self, spot: WindowSpot, value: Expr) -> None:
         for view, output in zip(self.outputs, self.computed.outputs(spot, value), strict=True):
             view.store(spot, output)
 
@@ -53,7 +53,7 @@ class ComputingSink:
             view.close()
 
 
-def fits(nest: Nest, loaded: int) -> bool:
+def fits(nest: WindowNest, loaded: int) -> bool:
     """Whether every array can be read by the vectors that suit x and the result."""
     x, result = nest.strides[0], nest.strides[-1]
     has_few_channels = 1 < nest.inputs.c <= MOST_CHANNELS

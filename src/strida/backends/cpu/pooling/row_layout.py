@@ -6,16 +6,16 @@ from typing import NamedTuple, TypeVar
 
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.pooling.tiles import Box, power_of_two_from
-from strida.backends.cpu.pooling.views import Spot
+from strida.backends.cpu.pooling.views import WindowSpot
 from strida.core.rounding import ceil_div, round_up
 from strida.kernel.lang.control import loop, otherwise, when
 from strida.kernel.lang.values import Expr, constant, minimum
-from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.nest import Six, WindowNest
 
 Count = TypeVar("Count", int, Expr)
 
 MOST_CHANNELS = 8
-# Loading the gaps between pixels too beats picking the cells out one by one, up to this pitch.
+# Loading the gaps between pixels too beats picking the elements out one by one, up to this pitch.
 LARGEST_PITCH = 4
 MOST_VECTORS_FOR_WHOLE_PIXELS = 6
 # In vectors. Each length up to this one is a kernel of its own.
@@ -35,7 +35,7 @@ class RowLayout(NamedTuple):
     is_raw: bool = True
 
     @classmethod
-    def of(cls, nest: Nest, lanes: int, dense: bool = False) -> "RowLayout | None":
+    def of(cls, nest: WindowNest, lanes: int, dense: bool = False) -> "RowLayout | None":
         """None if the channels are better served by vectors of their own."""
         channels, strides = nest.inputs.c, nest.strides[0]
         if channels > min(MOST_CHANNELS, lanes // 2) or nest.volume >= 2**31:
@@ -57,7 +57,7 @@ class RowLayout(NamedTuple):
     def channels(self) -> int:
         return len(self.offsets)
 
-    def steps(self, nest: Nest) -> list[int]:
+    def steps(self, nest: WindowNest) -> list[int]:
         steps = [strides.c if self.channels > 1 else strides.w for strides in nest.strides]
         return [1, *steps[1:]] if self.is_raw else steps
 
@@ -65,14 +65,14 @@ class RowLayout(NamedTuple):
         """From the first lane of a run of pixels to just past its last."""
         return (pixels - 1) * self.pitch + max(self.offsets) + 1
 
-    def source_lanes(self, spot: Spot, stride: int) -> list[int]:
+    def source_lanes(self, spot: WindowSpot, stride: int) -> list[int]:
         """For each lane of a spot of results, the lane of its window's first tap."""
         assert isinstance(spot.skip, int)
-        cells = (divmod(spot.skip + lane, self.channels) for lane in range(spot.lanes.width))
-        return [pixel * stride * self.pitch + self.offsets[channel] for pixel, channel in cells]
+        elements = (divmod(spot.skip + lane, self.channels) for lane in range(spot.lanes.width))
+        return [pixel * stride * self.pitch + self.offsets[channel] for pixel, channel in elements]
 
 
-class Block(NamedTuple):
+class PixelBlock(NamedTuple):
     """A run of pixels along a dense row, which a kernel takes at one time."""
 
     pixels: int
@@ -82,24 +82,24 @@ class Block(NamedTuple):
     is_whole_row: bool = False
 
     @classmethod
-    def of_row(cls, pixels: int, channels: int, lanes: int) -> "Block":
+    def of_row(cls, pixels: int, channels: int, lanes: int) -> "PixelBlock":
         """All rows that take as many vectors get the same block, and so the same kernel."""
         lanes = lanes_for_row(pixels * channels, lanes)
         return cls(round_up(pixels * channels, lanes) // channels, channels, lanes, True)
 
     @classmethod
-    def of_about(cls, vectors: int, channels: int, lanes: int, multiple: int = 1) -> "Block":
+    def of_about(cls, vectors: int, channels: int, lanes: int, multiple: int = 1) -> "PixelBlock":
         """A multiple of some number of pixels, with no lane idle if that takes few vectors."""
-        cells = math.lcm(multiple * channels, lanes)
-        if cells > MOST_VECTORS_FOR_WHOLE_PIXELS * lanes:
-            cells = multiple * channels
-        return cls(max(vectors * lanes // cells, 1) * cells // channels, channels, lanes)
+        elements = math.lcm(multiple * channels, lanes)
+        if elements > MOST_VECTORS_FOR_WHOLE_PIXELS * lanes:
+            elements = multiple * channels
+        return cls(max(vectors * lanes // elements, 1) * elements // channels, channels, lanes)
 
     @property
     def vectors(self) -> int:
         return ceil_div(self.pixels * self.channels, self.lanes)
 
-    def spots(self, position: Six[Expr], stop: Expr | None) -> list[Spot]:
+    def spots(self, position: Six[Expr], stop: Expr | None) -> list[WindowSpot]:
         """`stop` is where along w the block is cut short. None is for a block inside its row."""
         pixels = self.pixels if stop is None else minimum(stop - position.w, self.pixels)
         spots = []
@@ -108,7 +108,7 @@ class Block(NamedTuple):
             is_full = self.is_whole_row and vector < self.vectors - 1
             lanes = Lanes(self.lanes, 0, None if is_full else pixels * self.channels - skip)
             along = tuple((skip + lane) // self.channels for lane in range(self.lanes))
-            spots.append(Spot(position, lanes, skip, along, is_inside=stop is None))
+            spots.append(WindowSpot(position, lanes, skip, along, is_inside=stop is None))
         return spots
 
     def each(
@@ -128,5 +128,5 @@ class Block(NamedTuple):
                 emit(first, box.stop.w)
 
 
-def lanes_for_row(cells: int, widest: int) -> int:
-    return min(max(power_of_two_from(cells), widest // 4, 2), widest)
+def lanes_for_row(elements: int, widest: int) -> int:
+    return min(max(power_of_two_from(elements), widest // 4, 2), widest)

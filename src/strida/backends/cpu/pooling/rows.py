@@ -1,6 +1,6 @@
-"""Small windows along contiguous rows, folded in registers.
+"""Small windows along contiguous rows, reduced in registers.
 
-A block of results first folds its windows' rows with whole-vector loads. Shuffles of those few
+A block of results first reductions its windows' rows with whole-vector loads. Shuffles of those few
 registers then supply the taps along w.
 """
 
@@ -10,20 +10,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strida.backends.cpu.codegen.vectors import Lanes
-from strida.backends.cpu.pooling.fold import Folding, Schedule, Workload, split_run
+from strida.backends.cpu.pooling.reduction import (
+    ForwardSchedule,
+    WindowReduction,
+    Workload,
+    split_run,
+)
 from strida.backends.cpu.pooling.row_layout import (
     LONGEST_WHOLE_ROW,
-    Block,
+    PixelBlock,
     RowLayout,
     lanes_for_row,
 )
 from strida.backends.cpu.pooling.tiles import Box
-from strida.backends.cpu.pooling.views import Spot
+from strida.backends.cpu.pooling.views import WindowSpot
 from strida.core.rounding import ceil_div
 from strida.kernel.lang.control import when
 from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr, minimum
-from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import Reducer, State, take_lanes
 
 WIDEST_WINDOW = 16
@@ -33,9 +38,9 @@ TALLEST_GROUP = 4
 
 
 @dataclass(frozen=True)
-class Rows(Schedule):
+class Rows(ForwardSchedule):
     layout: RowLayout
-    block: Block  # Of results.
+    block: PixelBlock  # Of results.
     lanes: int
     vectors: int  # Of input, for one block.
     # The lanes of padding before the first of them. Only a whole row leaves its padding unloaded.
@@ -46,34 +51,36 @@ class Rows(Schedule):
     def choose(cls, workload: Workload) -> "Rows | None":
         nest, lanes = workload.nest, workload.lanes
         layout, w = RowLayout.of(nest, lanes), nest.windows.w
-        if layout is None or not 0 < (nest.forms.w.window or 0) <= WIDEST_WINDOW:
+        if layout is None or not 0 < (nest.configs.w.window or 0) <= WIDEST_WINDOW:
             return None
         if layout.lanes_of(w.extent) > MOST_VECTORS_UNDER_A_WINDOW * lanes:
             return None
-        cells, padding = layout.lanes_of(w.size), w.before * layout.pitch
+        elements, padding = layout.lanes_of(w.size), w.before * layout.pitch
         # At stride 1, the registers are better spent on a group of rows.
         longest = workload.target.registers // 2 if w.stride > 1 else LONGEST_WHOLE_ROW
-        if cells * max(len(workload.reducer.fields), 1) <= longest * lanes:
-            block = Block.of_row(w.outputs, layout.channels, lanes)
-            lanes = lanes_for_row(cells, lanes)
+        if elements * max(len(workload.reducer.fields), 1) <= longest * lanes:
+            block = PixelBlock.of_row(w.outputs, layout.channels, lanes)
+            lanes = lanes_for_row(elements, lanes)
         else:
-            block = Block.of_about(max(VECTORS_PER_BLOCK // w.stride, 1), layout.channels, lanes)
-            cells, padding = layout.lanes_of((block.pixels - 1) * w.stride + w.extent), 0
-        vectors = ceil_div(cells, lanes)
+            block = PixelBlock.of_about(
+                max(VECTORS_PER_BLOCK // w.stride, 1), layout.channels, lanes
+            )
+            elements, padding = layout.lanes_of((block.pixels - 1) * w.stride + w.extent), 0
+        vectors = ceil_div(elements, lanes)
         return cls(layout, block, lanes, vectors, padding, _group(workload, vectors))
 
     @property
     def is_regular(self) -> bool:
         return self.block.is_whole_row and self.vectors <= LONGEST_WHOLE_ROW
 
-    def steps(self, nest: Nest) -> list[int]:
+    def steps(self, nest: WindowNest) -> list[int]:
         return self.layout.steps(nest)
 
-    def grain(self, nest: Nest) -> Six[int]:
+    def grain(self, nest: WindowNest) -> Six[int]:
         return Six(1, 1, 1, self.group, self.block.pixels, nest.inputs.c)
 
-    def emit(self, fold: Folding, box: Box) -> None:
-        w = fold.space.axes.w
+    def emit(self, reduction: WindowReduction, box: Box) -> None:
+        w = reduction.space.axes.w
 
         def is_inside(first: Expr) -> Expr:
             room = self.layout.lanes_of(w.size - w.start(first))
@@ -84,16 +91,20 @@ class Rows(Schedule):
 
             def emit_block(first: Expr, stop: Expr | None) -> None:
                 block = position._replace(w=first)
-                spots = self._input_spots(fold, block, at_edge=stop is not None)
-                for row, columns in enumerate(self._columns(fold, box, block, spots)):
+                spots = self._input_spots(reduction, block, at_edge=stop is not None)
+                for row, columns in enumerate(self._columns(reduction, box, block, spots)):
                     with when(row == 0 or h + row < box.stop.h):
-                        placed = [_placed(fold, *pair) for pair in zip(spots, columns, strict=True)]
-                        self._fold_along_w(fold, block._replace(h=h + row), stop, placed)
+                        placed = [
+                            _placed(reduction, *pair) for pair in zip(spots, columns, strict=True)
+                        ]
+                        self._reduce_along_w(reduction, block._replace(h=h + row), stop, placed)
 
             self.block.each(box, is_inside, emit_block)
 
-    def _input_spots(self, fold: Folding, block: Six[Expr], at_edge: bool) -> list[Spot]:
-        w, layout = fold.space.axes.w, self.layout
+    def _input_spots(
+        self, reduction: WindowReduction, block: Six[Expr], at_edge: bool
+    ) -> list[WindowSpot]:
+        w, layout = reduction.space.axes.w, self.layout
         start = block.w if self.block.is_whole_row else w.start(block.w)
         spots = []
         for vector in range(self.vectors):
@@ -102,44 +113,52 @@ class Rows(Schedule):
                 first = -start * layout.pitch - skip if w.config.clipped else 0
                 lanes = Lanes(self.lanes, first, layout.lanes_of(w.size - start) - skip)
             pixels = tuple((skip + lane) // layout.pitch for lane in range(self.lanes))
-            spots.append(Spot(block._replace(w=start), lanes, skip + layout.origin, pixels))
+            spots.append(WindowSpot(block._replace(w=start), lanes, skip + layout.origin, pixels))
         return spots
 
     def _columns(
-        self, fold: Folding, box: Box, block: Six[Expr], spots: list[Spot]
+        self, reduction: WindowReduction, box: Box, block: Six[Expr], spots: list[WindowSpot]
     ) -> Sequence[Sequence[State]]:
-        """For each output row of the group, the spots folded along d and h."""
+        """For each output row of the group, the spots reduced along d and h."""
         if self.group == 1:
-            return [fold.columns(fold.row_taps(block), spots)]
-        h = fold.space.axes.h
+            return [reduction.columns(reduction.row_taps(block), spots)]
+        h = reduction.space.axes.h
         last = minimum(h.start(box.stop.h - 1) + h.window, h.size) - 1
         rows = [h.start(block.h) + row for row in range(h.window.known + self.group - 1)]
         by_spot = (
-            _overlapping_folds(
-                fold, [fold.input_row(block, r, last, [spot])[0] for r in rows], self.group
+            _overlapping_reductions(
+                reduction,
+                [reduction.input_row(block, r, last, [spot])[0] for r in rows],
+                self.group,
             )
             for spot in spots
         )
         return list(zip(*by_spot, strict=True))
 
-    def _fold_along_w(
-        self, fold: Folding, block: Six[Expr], stop: Expr | None, columns: list[State]
+    def _reduce_along_w(
+        self, reduction: WindowReduction, block: Six[Expr], stop: Expr | None, columns: list[State]
     ) -> None:
-        w = fold.space.axes.w
+        w = reduction.space.axes.w
         gap = w.config.dilation * self.layout.pitch
         taps = _Taps(
-            fold.reducer, columns, self.lanes, gap, w.config.clipped and self.block.is_whole_row
+            reduction.reducer,
+            columns,
+            self.lanes,
+            gap,
+            w.config.clipped and self.block.is_whole_row,
         )
-        cells = self.block.pixels * self.block.channels
+        elements = self.block.pixels * self.block.channels
         for vector, spot in enumerate(self.block.spots(block, stop)):
             starts = self.layout.source_lanes(spot, w.stride.known)
-            used = [start - self.padding for start in starts[: cells - vector * len(starts)]]
+            used = [start - self.padding for start in starts[: elements - vector * len(starts)]]
             unused = [None] * (len(starts) - len(used))
-            fold.deliver(spot, taps.fold([*used, *unused], w.window.known, w.stride.known))
+            reduction.write_results(
+                spot, taps.reduce([*used, *unused], w.window.known, w.stride.known)
+            )
 
 
 def _group(workload: Workload, vectors: int) -> int:
-    h, fields = workload.nest.forms.h, len(workload.reducer.fields)
+    h, fields = workload.nest.configs.h, len(workload.reducer.fields)
     if not fields or h.stride != 1 or h.dilation > 1 or not 3 <= (h.window or 0) <= WIDEST_WINDOW:
         return 1
     # A third of the registers are left for constants and work in progress.
@@ -147,14 +166,16 @@ def _group(workload: Workload, vectors: int) -> int:
     return max(min(fitting, h.window or 1, TALLEST_GROUP), 1)
 
 
-def _overlapping_folds(fold: Folding, rows: list[State], count: int) -> list[State]:
-    """Fold each of `count` runs of rows, which start one apart, from the rows they all share."""
+def _overlapping_reductions(
+    reduction: WindowReduction, rows: list[State], count: int
+) -> list[State]:
+    """Reduce `count` windows of rows that start one row apart. Shared rows are reduced once."""
 
     def combine(a: State, b: State) -> State:
-        return fold.reducer.combine(a, b, in_order)
+        return reduction.reducer.combine(a, b, in_order)
 
-    # Rows that are each folded along d first do not come in the order of their indices.
-    in_order = fold.is_row_major and fold.space.axes.d.config.window == 1
+    # Rows that are each reduced along d first do not come in the order of their indices.
+    in_order = reduction.is_row_major and reduction.space.axes.d.config.window == 1
 
     above, shared, below = rows[: count - 1], rows[count - 1 : 1 - count], rows[1 - count :]
     upwards = itertools.accumulate(
@@ -166,21 +187,21 @@ def _overlapping_folds(fold: Folding, rows: list[State], count: int) -> list[Sta
     return [tops[0], *map(combine, tops[1:], itertools.accumulate(below, combine))]
 
 
-def _placed(fold: Folding, spot: Spot, state: State) -> State:
-    """Complete the indices of folded columns, and put the identity where they are padding."""
+def _placed(reduction: WindowReduction, spot: WindowSpot, state: State) -> State:
+    """Complete the indices of reduced columns, and put the identity where they are padding."""
 
     def along_w(type: Type) -> Expr:
-        start = (spot.position.w * fold.space.weights.w).to(type)
-        return fold.space.lane_indices(spot.pixels, type) + start
+        start = (spot.position.w * reduction.space.weights.w).to(type)
+        return reduction.space.lane_indices(spot.pixels, type) + start
 
-    state = fold.reducer.moved(state, along_w)
-    if not fold.space.axes.w.config.clipped:
+    state = reduction.reducer.moved(state, along_w)
+    if not reduction.space.axes.w.config.clipped:
         return state  # Lanes past the row's end feed only results that are not stored.
-    return fold.reducer.only(spot.lanes.mask(fold.target), state)
+    return reduction.reducer.only(spot.lanes.mask(reduction.target), state)
 
 
 class _Taps:
-    """Folds runs of taps that lie `gap` lanes apart in some registers.
+    """Reductions runs of taps that lie `gap` lanes apart in some registers.
 
     Where windows overlap much, a run is made of two shorter ones that its neighbours share, so
     13 taps take four steps and not twelve.
@@ -193,9 +214,9 @@ class _Taps:
         self.is_padded = is_padded  # Otherwise, no lane outside the registers matters.
         self._runs = functools.cache(self._runs_in_vector)
 
-    def fold(self, starts: Sequence[int | None], taps: int, stride: int = 1) -> State:
+    def reduce(self, starts: Sequence[int | None], taps: int, stride: int = 1) -> State:
         pieces = 2 if taps >= 4 * stride else taps
-        return self.reducer.fold(
+        return self.reducer.reduce(
             self._pick([n if n is None else n + first * self.gap for n in starts], length)
             for first, length in split_run(taps, pieces, self.reducer.idempotent)
         )
@@ -219,4 +240,4 @@ class _Taps:
     def _runs_in_vector(self, first: int, length: int) -> State:
         if length == 1:
             return self.columns[first // self.lanes]
-        return self.fold(range(first, first + self.lanes), length)
+        return self.reduce(range(first, first + self.lanes), length)

@@ -3,21 +3,21 @@
 from dataclasses import dataclass
 
 from strida.backends.cpu.codegen.vectors import Lanes
-from strida.backends.cpu.pooling.fold import Folding, Schedule, Workload
+from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction, Workload
 from strida.backends.cpu.pooling.row_layout import RowLayout
 from strida.backends.cpu.pooling.tiles import Box, power_of_two_from, power_of_two_within
-from strida.backends.cpu.pooling.views import Spot
+from strida.backends.cpu.pooling.views import WindowSpot
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.values import Expr
 from strida.kernel.lib.window.axis import Taps
-from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import State, StateVariable, take_lanes
 
 FEWEST_PIXELS = 4
 
 
 @dataclass(frozen=True)
-class Spans(Schedule):
+class Spans(ForwardSchedule):
     layout: RowLayout
     pixels: int  # In one vector; a power of two.
     is_one_vector: bool  # No row of a window has more pixels.
@@ -35,51 +35,56 @@ class Spans(Schedule):
     def lanes(self) -> int:
         return power_of_two_from(self.pixels * self.layout.pitch)
 
-    def steps(self, nest: Nest) -> list[int]:
+    def steps(self, nest: WindowNest) -> list[int]:
         return self.layout.steps(nest)
 
-    def grain(self, nest: Nest) -> Six[int]:
+    def grain(self, nest: WindowNest) -> Six[int]:
         return Six(1, 1, 1, 1, 1, nest.inputs.c)
 
-    def emit(self, fold: Folding, box: Box) -> None:
+    def emit(self, reduction: WindowReduction, box: Box) -> None:
         channels = self.layout.channels
         lanes = Lanes(power_of_two_from(channels), 0, channels)
         with box.each_row() as row, loop(box.start.w, box.stop.w) as w:
-            taps = fold.space.axes.w.taps(w)
+            taps = reduction.space.axes.w.taps(w)
 
             def read(d: Expr, h: Expr) -> list[State]:
-                return [self._span(fold, row._replace(d=d, h=h), taps)]
+                return [self._span(reduction, row._replace(d=d, h=h), taps)]
 
-            (state,) = fold.over(fold.row_taps(row), read, [self.lanes], in_order=False)
+            (state,) = reduction.over(reduction.row_taps(row), read, [self.lanes], in_order=False)
             picks = [*self.layout.offsets, *[None] * (lanes.width - channels)]
-            fold.deliver(
-                Spot(row._replace(w=w), lanes), take_lanes([self._halved(fold, state)], picks)
+            reduction.write_results(
+                WindowSpot(row._replace(w=w), lanes),
+                take_lanes([self._halved(reduction, state)], picks),
             )
 
-    def _span(self, fold: Folding, row: Six[Expr], taps: Taps) -> State:
-        """Fold one row of a window into one vector."""
+    def _span(self, reduction: WindowReduction, row: Six[Expr], taps: Taps) -> State:
+        """Reduction one row of a window into one vector."""
         whole = 0 if self.is_one_vector else (taps.length - 1) // self.pixels * self.pixels
         rest = Lanes(self.lanes, 0, self.layout.lanes_of(taps.length - whole))
-        last = self._read(fold, row._replace(w=taps.first + whole), rest)
-        total = StateVariable(fold.reducer.only(rest.mask(fold.target), last))
+        last = self._read(reduction, row._replace(w=taps.first + whole), rest)
+        total = StateVariable(reduction.reducer.only(rest.mask(reduction.target), last))
         with loop(0, whole, self.pixels) as offset:
             lanes = Lanes(self.lanes, 0, self.layout.lanes_of(self.pixels))
-            state = self._read(fold, row._replace(w=taps.first + offset), lanes)
-            total.set(fold.reducer.combine(total.get(), state))
+            state = self._read(reduction, row._replace(w=taps.first + offset), lanes)
+            total.set(reduction.reducer.combine(total.get(), state))
         return total.get()
 
-    def _read(self, fold: Folding, position: Six[Expr], lanes: Lanes) -> State:
-        state = fold.read(Spot(position, lanes, self.layout.origin), fold.space.index(position))
+    def _read(self, reduction: WindowReduction, position: Six[Expr], lanes: Lanes) -> State:
+        state = reduction.read(
+            WindowSpot(position, lanes, self.layout.origin), reduction.space.index(position)
+        )
         pixels = [lane // self.layout.pitch for lane in range(self.lanes)]
-        return fold.reducer.moved(state, lambda type: fold.space.lane_indices(pixels, type))
+        return reduction.reducer.moved(
+            state, lambda type: reduction.space.lane_indices(pixels, type)
+        )
 
-    def _halved(self, fold: Folding, state: State) -> State:
-        """Fold the pixels of a vector into its first."""
+    def _halved(self, reduction: WindowReduction, state: State) -> State:
+        """Reduction the pixels of a vector into its first."""
         pixels = self.pixels
         while pixels > 1:
             pixels //= 2
-            cells = pixels * self.layout.pitch
-            unused = [None] * (power_of_two_from(cells) - cells)
-            low, high = ([*range(first, first + cells), *unused] for first in (0, cells))
-            state = fold.reducer.combine(take_lanes([state], low), take_lanes([state], high))
+            elements = pixels * self.layout.pitch
+            unused = [None] * (power_of_two_from(elements) - elements)
+            low, high = ([*range(first, first + elements), *unused] for first in (0, elements))
+            state = reduction.reducer.combine(take_lanes([state], low), take_lanes([state], high))
         return state

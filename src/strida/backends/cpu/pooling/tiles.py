@@ -100,7 +100,7 @@ class Box(NamedTuple):
             yield position._replace(h=h)
 
     @contextmanager
-    def each_cell(self) -> Iterator[Six[Expr]]:
+    def each_element(self) -> Iterator[Six[Expr]]:
         with self.each_row() as row, loop(self.start.w, self.stop.w) as w:
             with loop(self.start.c, self.stop.c) as c:
                 yield row._replace(w=w, c=c)

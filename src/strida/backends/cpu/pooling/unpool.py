@@ -45,7 +45,7 @@ def plan(
     per_chunk = ceil_div(CHUNK_BYTES, max(block_length * result.dtype.itemsize, 1))
     plane = _plane(result, pooled)
     sizes = {"per chunk": per_chunk, "block length": block_length}
-    sizes["cells"] = math.prod(size for size, _ in plane)
+    sizes["elements"] = math.prod(size for size, _ in plane)
     for number, (size, strides) in enumerate([blocks, *inner]):
         sizes[f"size {number}"] = size
         sizes |= {f"{name} stride {number}": s for name, s in zip(ARRAYS, strides, strict=True)}
@@ -75,7 +75,7 @@ def _loops(
             break
         blocks = _Loop(blocks.size * following.size, following.strides)
         del order[0]
-    # Pooled axes take their turns in written order, so that the last of equal indices wins.
+    # Pooled axes take their iterations in written order, so that the last of equal indices wins.
     written = iter(pooled)
     return blocks, [along(next(written) if axis in pooled else axis) for axis in order]
 
@@ -103,14 +103,14 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
     _zero(target, pointers[2] + first * size("block length"), (stop - first) * size("block length"))
     with ExitStack() as loops:
         for number in range(config.loops + 1):
-            turn = loops.enter_context(
+            iteration = loops.enter_context(
                 loop(0, size(f"size {number}")) if number else loop(first, stop)
             )
             for n, name in enumerate(ARRAYS):
-                pointers[n] += turn * size(f"{name} stride {number}")
+                pointers[n] += iteration * size(f"{name} stride {number}")
         y, indices, plane = pointers
         index = indices.load().to(INT64)
-        with when(index.to(UINT64) < size("cells").to(UINT64), likely=True):
+        with when(index.to(UINT64) < size("elements").to(UINT64), likely=True):
             plane[_offset(config, arguments, index)] = y.load()
         with otherwise(), when(index != -1 if config.indices.kind == "int" else True):
             finish(OUT_OF_RANGE)
@@ -126,8 +126,8 @@ def _offset(config: Config, arguments: Arguments, index: Expr) -> Expr:
 
 
 def _zero(target: Target, start: Pointer, length: Expr) -> None:
-    lanes = target.vector_bits // start.element.bits
-    zeros, whole = constant(0, start.element.vector(lanes)), length // lanes * lanes
+    lanes = target.vector_bits // start.element_type.bits
+    zeros, whole = constant(0, start.element_type.vector(lanes)), length // lanes * lanes
     with loop(0, whole, lanes) as offset:
         (start + offset).store(zeros)
     vectors.store(target, start + whole, constant(1), Lanes(lanes, 0, length - whole), zeros)

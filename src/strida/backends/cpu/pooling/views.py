@@ -27,13 +27,13 @@ PREFETCH_DISTANCE = 4096
 MARGIN = 2048
 
 
-class Spot(NamedTuple):
+class WindowSpot(NamedTuple):
     """Where a vector lies: it starts `skip` lanes on from `position`."""
 
     position: Six[Expr]
     lanes: Lanes
     skip: Index = 0
-    # How far along w each lane's cell is from the position, where lanes differ in that.
+    # How far along w each lane's element is from the position, where lanes differ in that.
     pixels: tuple[int, ...] = (0,)
     # True if no lane's window is clipped along w.
     is_inside: bool = False
@@ -42,17 +42,17 @@ class Spot(NamedTuple):
 class Source(Protocol):
     """Schedules load only through this, so something other than an array can stand behind it."""
 
-    def load(self, spot: Spot) -> Expr: ...
+    def load(self, spot: WindowSpot) -> Expr: ...
 
 
 class Sink(Protocol):
-    def store(self, spot: Spot, value: Expr) -> None: ...
+    def store(self, spot: WindowSpot, value: Expr) -> None: ...
 
     def close(self) -> None: ...
 
 
 class ViewConfig(NamedTuple):
-    element: Type
+    element_type: Type
     step: int | None  # From one lane to the next, if that is known while compiling.
     prefetches: bool
     bypasses_cache: bool
@@ -110,21 +110,24 @@ class ArrayView:
             return arguments.size(f"{name}.{key}")
 
         self.target, self.config = target, config
-        self.origin = arguments.buffer(buffer, config.element)
+        self.origin = arguments.buffer(buffer, config.element_type)
         self.strides = Six(*map(size, Six._fields))
         self.step = size("step") if config.step is None else constant(config.step)
         self.extent = Extent(self.origin + size("low"), self.origin + size("high"))
 
-    def pointer(self, spot: Spot) -> Pointer:
+    def pointer(self, spot: WindowSpot) -> Pointer:
         return _pointer_at(self.origin, spot.position, self.strides) + spot.skip * self.step
 
-    def load(self, spot: Spot) -> Expr:
+    def load(self, spot: WindowSpot) -> Expr:
         pointer = self.pointer(spot)
         self._prefetch(pointer)
         return vectors.load(self.target, pointer, self.step, spot.lanes, self.extent)
 
-    def store(self, spot: Spot, value: Expr) -> None:
-        pointer, stored = self.pointer(spot), value.to(self.config.element).spread(spot.lanes.width)
+    def store(self, spot: WindowSpot, value: Expr) -> None:
+        pointer, stored = (
+            self.pointer(spot),
+            value.to(self.config.element_type).spread(spot.lanes.width),
+        )
         # A line that is written whole need not be read first, which saves a third of the traffic.
         may_bypass = self.config.bypasses_cache and stored.type.bytes == CACHE_LINE
         is_line = (pointer.address.to(INT64) % CACHE_LINE == 0) & spot.lanes.are_all()
@@ -161,14 +164,14 @@ class ScratchView:
         offset = sum(start * stride for start, stride in zip(corner, strides, strict=True))
         return cls(target, memory + (MARGIN - offset), strides)
 
-    def load(self, spot: Spot) -> Expr:
+    def load(self, spot: WindowSpot) -> Expr:
         return self.pointer(spot).load(spot.lanes.width)
 
-    def store(self, spot: Spot, value: Expr) -> None:
+    def store(self, spot: WindowSpot, value: Expr) -> None:
         stored = value.spread(spot.lanes.width)
         vectors.store(self.target, self.pointer(spot), constant(1), spot.lanes, stored)
 
-    def pointer(self, spot: Spot) -> Pointer:
+    def pointer(self, spot: WindowSpot) -> Pointer:
         return _pointer_at(self.origin, spot.position, self.strides) + spot.skip
 
 

@@ -42,10 +42,10 @@ class GpuArguments(Arguments):
         quotient = (index.to(UINT32).to(UINT64) * factor.to(UINT64) >> shift.to(UINT64)).to(INT32)
         return quotient, index - quotient * self.size(name)
 
-    def buffer(self, position: int, element: Type) -> Pointer:
+    def buffer(self, position: int, element_type: Type) -> Pointer:
         if position not in self.buffers:
             self.buffers[position] = Expr("buffer", ADDRESS, (), len(self.buffers))
-        return Pointer(self.buffers[position], element)
+        return Pointer(self.buffers[position], element_type)
 
     def report_fault(self) -> None:
         self.buffer(STATUS, INT32).store(1)
@@ -60,21 +60,21 @@ def size_named(sizes: Mapping[str, int], name: str) -> int:
     return shift if part == "shift" else int(INT32.held(ceil_div(1 << shift, sizes[divisor])))
 
 
-class Built(NamedTuple):
+class BuiltKernel(NamedTuple):
     module: Module
     size_names: list[str]
     buffers: list[int]  # The positions of those that it uses, in the order of its parameters.
     alignments: dict[int, int]
 
 
-def build_kernel(launch: Launch) -> Built:
+def build_kernel(launch: Launch) -> BuiltKernel:
     arguments = GpuArguments()
 
     def kernel() -> None:
         launch.generator(None, launch.config, arguments, Expr("block", index_type()))
 
     module = define(KERNEL_NAME, (), kernel, index_type=launch.index_type, is_for_gpu=True)
-    return Built(module, list(arguments.named), list(arguments.buffers), arguments.alignments)
+    return BuiltKernel(module, list(arguments.named), list(arguments.buffers), arguments.alignments)
 
 
 def launch_of(
@@ -104,10 +104,10 @@ def thread() -> Expr:
     return _THREAD[index_type()]
 
 
-def shared_array(element: Type, length: int) -> Pointer:
+def shared_array(element_type: Type, length: int) -> Pointer:
     """Memory that the threads of a block have in common."""
     return Pointer(
-        builder().add_first(Expr("shared", ADDRESS, (), element.vector(length))), element
+        builder().add_first(Expr("shared", ADDRESS, (), element_type.vector(length))), element_type
     )
 
 

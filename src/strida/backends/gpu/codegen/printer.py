@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from strida.backends.gpu.codegen.calling import WIDEST_ACCESS, Built
+from strida.backends.gpu.codegen.calling import WIDEST_ACCESS, BuiltKernel
 from strida.backends.gpu.codegen.dialects import KERNEL_NAME, Dialect
 from strida.core.dtypes import Number
 from strida.kernel.lang.tree import Statement
@@ -31,11 +31,11 @@ class Printed(NamedTuple):
     has_table_in_memory: bool  # Because it is too large for a parameter.
 
 
-def print_kernel(built: Built, dialect: Dialect, is_aligned: bool) -> Printed:
+def print_kernel(built: BuiltKernel, dialect: Dialect, is_aligned: bool) -> Printed:
     """Unless `is_aligned`, vectors in buffers are moved one lane at a time."""
     printer = _Printer(dialect, is_aligned)
-    (function,) = built.module.functions.values()
-    printer.body(function.body)
+    (procedure,) = built.module.procedures.values()
+    printer.body(procedure.body)
     buffers, index = len(built.buffers), built.module.index_type
     sizes = table_length(len(built.size_names))
     is_in_memory = 2 * POINTER_BYTES * buffers + index.bytes * sizes > dialect.most_parameter_bytes
@@ -80,7 +80,10 @@ def _number(number: Number, type: Type) -> str:
 
 
 class _Printer:
-    """Each `_print_<op>` method prints one kind of node, and returns the names of its lanes."""
+    """Prints one kernel.
+
+    Each `_print_<op>` method prints one kind of statement, and returns the names of its lanes.
+    """
 
     def __init__(self, dialect: Dialect, is_aligned: bool) -> None:
         self.dialect, self.is_aligned = dialect, is_aligned
@@ -90,41 +93,45 @@ class _Printer:
         self.spaces: dict[int, str] = {}  # Of the pointers that are not into buffers.
         self.vector_types: dict[str, str] = {}
 
-    def body(self, nodes: Iterable[Statement]) -> None:
-        for node in nodes:
-            if hasattr(self, f"_print_{node.op}"):
-                self.names[id(node)] = getattr(self, f"_print_{node.op}")(node)
+    def body(self, statements: Iterable[Statement]) -> None:
+        for statement in statements:
+            if hasattr(self, f"_print_{statement.op}"):
+                self.names[id(statement)] = getattr(self, f"_print_{statement.op}")(statement)
             else:
-                operands = zip(*map(self.lanes, node.operands), strict=True)
-                self.names[id(node)] = [
-                    self.assign(_type(node.type), self.computation(node, *lane))
+                operands = zip(*map(self.lanes, statement.operands), strict=True)
+                self.names[id(statement)] = [
+                    self.assign(_type(statement.type), self.expression(statement, *lane))
                     for lane in operands
                 ]
 
-    def lanes(self, node: Statement) -> Sequence[str]:
-        if node.op == "constant":
-            is_listed = isinstance(node.detail, tuple)
-            numbers = node.detail if is_listed else [node.detail] * node.type.lanes
-            return [_number(number, node.type) for number in numbers]
-        if node.op in ("block", "thread"):
-            return [f"({_type(node.type)}){node.op.upper()}"]
-        if node.op in ("buffer", "size"):
-            return [f"b{node.detail}" if node.op == "buffer" else f"table.sizes[{node.detail}]"]
-        return self.names[id(node)]
+    def lanes(self, statement: Statement) -> Sequence[str]:
+        if statement.op == "constant":
+            is_listed = isinstance(statement.detail, tuple)
+            numbers = statement.detail if is_listed else [statement.detail] * statement.type.lanes
+            return [_number(number, statement.type) for number in numbers]
+        if statement.op in ("block", "thread"):
+            return [f"({_type(statement.type)}){statement.op.upper()}"]
+        if statement.op in ("buffer", "size"):
+            return [
+                f"b{statement.detail}"
+                if statement.op == "buffer"
+                else f"table.sizes[{statement.detail}]"
+            ]
+        return self.names[id(statement)]
 
-    def name(self, node: Statement) -> str:
-        (name,) = self.lanes(node)
+    def name(self, statement: Statement) -> str:
+        (name,) = self.lanes(statement)
         return name
 
-    def do(self, statement: str) -> None:
-        self.lines.append("  " * self.depth + statement)
+    def do(self, line: str) -> None:
+        self.lines.append("  " * self.depth + line)
 
     def new_name(self) -> str:
         return f"v{len(self.lines)}"
 
-    def assign(self, type: str, computation: str) -> str:
+    def assign(self, type: str, expression: str) -> str:
         name = self.new_name()
-        self.do(f"{type} {name} = {computation};")
+        self.do(f"{type} {name} = {expression};")
         return name
 
     @contextmanager
@@ -137,9 +144,9 @@ class _Printer:
 
     # Arithmetic
 
-    def computation(self, node: Statement, *operands: str) -> str:
+    def expression(self, statement: Statement, *operands: str) -> str:
         """For one lane."""
-        op, source, result = node.op, node.operands[0].type, node.type
+        op, source, result = statement.op, statement.operands[0].type, statement.type
         if op in SYMBOLS:
             is_wrapping = op in WRAPPING and not source.is_float
             widened = "(u32)" * (source.bits < 32)  # Or else C would make it an int.
@@ -153,28 +160,28 @@ class _Printer:
             return "{} ? {} : {}".format(*operands)
         if op in ("convert", "reinterpret"):
             return f"({_type(result)}){_cast_function(op, source, result)}({operands[0]})"
-        function = node.detail if op == "call_library" else LIBRARY[op]
+        procedure = statement.detail if op == "call_library" else LIBRARY[op]
         return (
-            f"{function}{self.dialect.float32_suffix * (result.bits == 32)}({', '.join(operands)})"
+            f"{procedure}{self.dialect.float32_suffix * (result.bits == 32)}({', '.join(operands)})"
         )
 
-    def _print_spread(self, node: Statement) -> list[str]:
-        return [self.name(node.operands[0])] * node.type.lanes
+    def _print_spread(self, statement: Statement) -> list[str]:
+        return [self.name(statement.operands[0])] * statement.type.lanes
 
-    def _print_shuffle(self, node: Statement) -> list[str]:
-        lanes = [lane for operand in node.operands for lane in self.lanes(operand)]
-        return [lanes[pick or 0] for pick in node.detail]
+    def _print_shuffle(self, statement: Statement) -> list[str]:
+        lanes = [lane for operand in statement.operands for lane in self.lanes(operand)]
+        return [lanes[pick or 0] for pick in statement.detail]
 
     # Memory
 
-    def _print_local(self, node: Statement) -> list[str]:
-        name, self.spaces[id(node)] = self.new_name(), "PRIVATE"
-        self.do(f"{_type(node.detail)} {name}[{node.detail.lanes}];")
+    def _print_local(self, statement: Statement) -> list[str]:
+        name, self.spaces[id(statement)] = self.new_name(), "PRIVATE"
+        self.do(f"{_type(statement.detail)} {name}[{statement.detail.lanes}];")
         return [name]
 
-    def _print_shared(self, node: Statement) -> list[str]:
-        name, self.spaces[id(node)] = self.new_name(), "SHARED"
-        array = f"{_type(node.detail)} {name}[{node.detail.lanes}]"
+    def _print_shared(self, statement: Statement) -> list[str]:
+        name, self.spaces[id(statement)] = self.new_name(), "SHARED"
+        array = f"{_type(statement.detail)} {name}[{statement.detail.lanes}]"
         self.do(f"SHARED_ARRAY ALIGNED({WIDEST_ACCESS}) {array};")
         return [name]
 
@@ -184,11 +191,11 @@ class _Printer:
     def pointer(self, address: Statement, type: str) -> str:
         return f"(({self.space(address)} {type}*){self.name(address)})"
 
-    def _print_offset(self, node: Statement) -> list[str]:
-        address, distance = node.operands
-        self.spaces[id(node)], element = self.space(address), _type(node.detail)
-        moved = f"{self.pointer(address, element)} + {self.name(distance)}"
-        return [self.assign(f"{self.space(address)} {element}*", moved)]
+    def _print_offset(self, statement: Statement) -> list[str]:
+        address, distance = statement.operands
+        self.spaces[id(statement)], element_type = self.space(address), _type(statement.detail)
+        moved = f"{self.pointer(address, element_type)} + {self.name(distance)}"
+        return [self.assign(f"{self.space(address)} {element_type}*", moved)]
 
     def vector_type(self, address: Statement, type: Type) -> str | None:
         """A structure that is moved in one access, where that can be."""
@@ -200,15 +207,21 @@ class _Printer:
         self.vector_types[name] = f"typedef struct ALIGNED({alignment}) {fields} {name};"
         return name
 
-    def _print_load(self, node: Statement) -> list[str]:
-        (address,), element, lanes = node.operands, _type(node.type), range(node.type.lanes)
-        if vector := self.vector_type(address, node.type):
+    def _print_load(self, statement: Statement) -> list[str]:
+        (address,), element_type, lanes = (
+            statement.operands,
+            _type(statement.type),
+            range(statement.type.lanes),
+        )
+        if vector := self.vector_type(address, statement.type):
             whole = self.assign(vector, f"*{self.pointer(address, vector)}")
             return [f"{whole}.lane[{n}]" for n in lanes]
-        return [self.assign(element, f"{self.pointer(address, element)}[{n}]") for n in lanes]
+        return [
+            self.assign(element_type, f"{self.pointer(address, element_type)}[{n}]") for n in lanes
+        ]
 
-    def _print_store(self, node: Statement) -> None:
-        address, value = node.operands
+    def _print_store(self, statement: Statement) -> None:
+        address, value = statement.operands
         if vector := self.vector_type(address, value.type):
             whole = self.assign(vector, "{{" + ", ".join(self.lanes(value)) + "}}")
             self.do(f"*{self.pointer(address, vector)} = {whole};")
@@ -216,33 +229,33 @@ class _Printer:
         for n, lane in enumerate(self.lanes(value)):
             self.do(f"{self.pointer(address, _type(value.type))}[{n}] = {lane};")
 
-    def _print_atomic_max(self, node: Statement) -> list[str]:
-        (address, value), type = node.operands, _type(node.type)
+    def _print_atomic_max(self, statement: Statement) -> list[str]:
+        (address, value), type = statement.operands, _type(statement.type)
         return [self.assign(type, f"ATOMIC_MAX({self.pointer(address, type)}, {self.name(value)})")]
 
     # Control
 
-    def _print_barrier(self, node: Statement) -> None:
+    def _print_barrier(self, statement: Statement) -> None:
         self.do("BARRIER();")
 
-    def _print_return(self, node: Statement) -> None:
+    def _print_return(self, statement: Statement) -> None:
         self.do("return;")
 
-    def _print_loop(self, node: Statement) -> list[str]:
-        (start, stop, step), index = map(self.name, node.operands), self.new_name()
-        self.names[id(node)] = [index]
+    def _print_loop(self, statement: Statement) -> list[str]:
+        (start, stop, step), index = map(self.name, statement.operands), self.new_name()
+        self.names[id(statement)] = [index]
         with self.block(
-            f"for ({_type(node.type)} {index} = {start}; {index} < {stop}; {index} += {step})"
+            f"for ({_type(statement.type)} {index} = {start}; {index} < {stop}; {index} += {step})"
         ):
-            self.body(node.bodies[0])
+            self.body(statement.bodies[0])
         return [index]
 
-    def _print_when(self, node: Statement) -> None:
-        with self.block(f"if ({self.name(node.operands[0])})"):
-            self.body(node.bodies[0])
-        if node.bodies[1]:
+    def _print_when(self, statement: Statement) -> None:
+        with self.block(f"if ({self.name(statement.operands[0])})"):
+            self.body(statement.bodies[0])
+        if statement.bodies[1]:
             with self.block("else"):
-                self.body(node.bodies[1])
+                self.body(statement.bodies[1])
 
 
 def _cast_function(op: str, source: Type, result: Type) -> str:

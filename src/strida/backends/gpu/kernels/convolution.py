@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from strida.backends.gpu.codegen.calling import launch_of
-from strida.backends.gpu.kernels.streams import REPEATED, Stream, StreamConfig, own_index
+from strida.backends.gpu.kernels.accessors import REPEATED, Accessor, AccessorConfig, own_index
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.control import loop
@@ -23,7 +23,7 @@ class Config(NamedTuple):
     """The arrays are x, the weights, the further inputs of `after`, and its outputs."""
 
     after: Computation
-    elements: tuple[Type, ...]
+    element_types: tuple[Type, ...]
     dilations: tuple[int, ...]
     order: tuple[int, ...]  # Of the result's axes in memory.
 
@@ -44,9 +44,12 @@ def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any)
     every = convolution.windows(x.shape, w.shape)
     for axis, windows in enumerate(every, 2):
         sizes |= {f"{axis}.{field}": value for field, value in windows._asdict().items()}
-    elements = tuple(Type.of(array.dtype) for array in arrays)
+    element_types = tuple(Type.of(array.dtype) for array in arrays)
     config = Config(
-        after or Computation((x.dtype,), (), (0,)), elements, convolution.dilation, y.memory_order()
+        after or Computation((x.dtype,), (), (0,)),
+        element_types,
+        convolution.dilation,
+        y.memory_order(),
     )
     largest = max(each.before + each.size + each.after for each in every)
     return [launch_of(generate, config, sizes, y.spec.size, arrays, largest)]
@@ -54,8 +57,8 @@ def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any)
 
 def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
     x, w, *others = (
-        Stream(arguments, n, StreamConfig(element, 1, REPEATED))
-        for n, element in enumerate(config.elements)
+        Accessor(arguments, n, AccessorConfig(element_type, 1, REPEATED))
+        for n, element_type in enumerate(config.element_types)
     )
     index, at = own_index(arguments, block), {}
     for axis in reversed(config.order):
@@ -69,17 +72,17 @@ def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
         return others[number - 1].load(position) if number < len(config.after.inputs) else None
 
     values = Evaluation(config.after, fetch)
-    for stream, number in zip(
+    for accessor, number in zip(
         others[len(config.after.inputs) - 1 :], config.after.outputs, strict=True
     ):
-        stream.store(position, values.stored(number))
+        accessor.store(position, values.stored(number))
 
 
 def _sum_of_products(
-    config: Config, arguments: Any, x: Stream, w: Stream, at: dict[int, Expr]
+    config: Config, arguments: Any, x: Accessor, w: Accessor, at: dict[int, Expr]
 ) -> Expr:
-    total = Variable(constant(0, config.elements[0]))
-    cell, tap = (Position(arguments).moved("axis 0", at[axis]) for axis in (0, 1))
+    total = Variable(constant(0, config.element_types[0]))
+    element, tap = (Position(arguments).moved("axis 0", at[axis]) for axis in (0, 1))
     first_channel = arguments.divided(at[1], "outputs")[0] * arguments.size("inputs")
     with ExitStack() as loops:
         for number, dilation in enumerate(config.dilations, 2):
@@ -87,11 +90,11 @@ def _sum_of_products(
             axis = WindowAxis(sliding, lambda field, n=number: arguments.size(f"{n}.{field}"))  # type: ignore[misc]
             taps = axis.taps(at[number])
             place = taps.first + loops.enter_context(loop(0, taps.length)) * dilation
-            cell = cell.moved(f"axis {number}", place)
+            element = element.moved(f"axis {number}", place)
             tap = tap.moved(f"axis {number}", (place - axis.start(at[number])) // dilation)
         with loop(0, arguments.size("inputs")) as channel:
             a, b = (
-                x.load(cell.moved("axis 1", first_channel + channel)),
+                x.load(element.moved("axis 1", first_channel + channel)),
                 w.load(tap.moved("axis 1", channel)),
             )
             total.set(multiply_add(a, b, total.get()) if a.type.is_float else a * b + total.get())

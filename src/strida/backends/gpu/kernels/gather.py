@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
-from strida.backends.gpu.kernels.streams import Stream, StreamConfig, lanes_for, own_index
+from strida.backends.gpu.kernels.accessors import Accessor, AccessorConfig, lanes_for, own_index
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.control import finish, loop, when
@@ -31,7 +31,7 @@ from strida.ops.indexing import Key
 class Config(NamedTuple):
     """The arrays are the source, the indices and the result."""
 
-    streams: tuple[StreamConfig, ...]
+    accessors: tuple[AccessorConfig, ...]
     parallel_axes: int
     serial_axes: int
     adds: bool
@@ -58,12 +58,12 @@ def _launch(arrays: list[Strided], table: Strided, key: Key, adds: bool) -> Laun
     *outer, inner = [axis for axis in axes if axis.strides[-1]] or [Axis(1, (0,) * count)]
     lanes = 1 if any(inner.strides[1:-1]) else lanes_for(inner.size, table.dtype.itemsize)
     parallel = [*outer, Axis(inner.size // lanes, tuple(step * lanes for step in inner.strides))]
-    sizes = {"threads": volume(parallel), "turns": volume(serial)}
+    sizes = {"threads": volume(parallel), "iterations": volume(serial)}
     sizes.update(zip(stride_names("lane", count), inner.strides, strict=True))
     sizes |= table_sizes(table, key)
     value, picked = moved_type(table, adds), list(itertools.compress(table.strides, key))
-    streams = [
-        StreamConfig.of(
+    accessors = [
+        AccessorConfig.of(
             Type.of(x.dtype) if 0 < n < count - 1 else value,
             lanes,
             inner.strides[n],
@@ -72,29 +72,31 @@ def _launch(arrays: list[Strided], table: Strided, key: Key, adds: bool) -> Laun
         for n, x in enumerate(arrays)
     ]
     ranks = describe(sizes, "parallel", parallel, count), describe(sizes, "serial", serial, count)
-    config = Config(tuple(streams), *ranks, adds)
+    config = Config(tuple(accessors), *ranks, adds)
     return launch_of(generate, config, sizes, volume(parallel), [*arrays, table])
 
 
 def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
-    source, *indices, result = (Stream(arguments, n, each) for n, each in enumerate(config.streams))
+    source, *indices, result = (
+        Accessor(arguments, n, each) for n, each in enumerate(config.accessors)
+    )
     own = Position(arguments).unravelled(
         "parallel", config.parallel_axes, own_index(arguments, block)
     )
     if not config.adds:
         result.store(own, source.load(own, _picked(arguments, indices, own)))
         return
-    with loop(0, arguments.size("turns")) as turn:
-        position = own.unravelled("serial", config.serial_axes, turn)
+    with loop(0, arguments.size("iterations")) as iteration:
+        position = own.unravelled("serial", config.serial_axes, iteration)
         picked = _picked(arguments, indices, position)
         result.store(position, result.load(position, picked) + source.load(position), picked)
 
 
-def _picked(arguments: GpuArguments, indices: Sequence[Stream], position: Position) -> Expr:
+def _picked(arguments: GpuArguments, indices: Sequence[Accessor], position: Position) -> Expr:
     """The offset in the table that the indices give."""
     offset = constant(0)
-    for n, stream in enumerate(indices):
-        index, is_outside = wrapped(stream.load(position), arguments.size(f"table extent {n}"))
+    for n, accessor in enumerate(indices):
+        index, is_outside = wrapped(accessor.load(position), arguments.size(f"table extent {n}"))
         with when(is_outside):
             arguments.report_fault()
             finish()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from strida.backends.gpu.codegen.calling import launch_of
-from strida.backends.gpu.kernels.streams import own_index
+from strida.backends.gpu.kernels.accessors import own_index
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.control import when

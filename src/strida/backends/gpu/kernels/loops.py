@@ -1,10 +1,14 @@
-"""Fused loops. In a map each thread has a few elements, and in a fold each team has one result."""
+"""The kernels of fused loops.
+
+In a map, each thread computes a few elements. In a reduction, a team of threads computes each
+result.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
-from strida.backends.gpu.kernels.streams import Stream, StreamConfig, lanes_for, own_index
+from strida.backends.gpu.kernels.accessors import Accessor, AccessorConfig, lanes_for, own_index
 from strida.backends.gpu.kernels.teams import WANTED_THREADS, Team, TeamConfig
 from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
@@ -24,33 +28,33 @@ from strida.kernel.lib.axes import (
     volume,
 )
 from strida.kernel.lib.evaluation import Evaluation
-from strida.kernel.lib.shared_reductions import SharedFold
-from strida.kernel.lib.stages import Stage, fold_of, stages_of
+from strida.kernel.lib.split_reductions import SplitReduction
+from strida.kernel.lib.stages import Stage, reduction_of, stages_of
 from strida.ops.computation import Computation, LoopFusion
 
-# A fold is cut into parts only while each thread is left with this many turns.
-FEWEST_TURNS_IN_A_PART = 16
+# A reduction is cut into parts only while each thread is left with this many iterations.
+FEWEST_ITERATIONS_IN_A_PART = 16
 MOST_PARTS = 1024
 
 
 class Config(NamedTuple):
     computation: Computation
-    streams: tuple[StreamConfig, ...]  # For each input, then each output.
+    accessors: tuple[AccessorConfig, ...]  # For each input, then each output.
     kept_axes: int
-    folded_axes: int
+    reduced_axes: int
     team: TeamConfig
 
 
 def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], loop: LoopFusion) -> list[Launch]:
-    nest = _Nest([*inputs, *outputs], loop)
-    if (parts := nest.wanted_parts()) == 1:
-        return [nest.launch()]
-    shared = SharedFold(loop, inputs, outputs)
-    first = _Nest(*shared.first()).launch(parts, shared.results)
-    return shared.bound(first, _Nest(*shared.second(parts)).launch(), parts)
+    mapping = _ThreadMapping([*inputs, *outputs], loop)
+    if (parts := mapping.wanted_parts()) == 1:
+        return [mapping.launch()]
+    split = SplitReduction(loop, inputs, outputs)
+    first = _ThreadMapping(*split.first()).launch(parts, split.results)
+    return split.bound(first, _ThreadMapping(*split.second(parts)).launch(), parts)
 
 
-class _Nest:
+class _ThreadMapping:
     def __init__(self, arrays: Sequence[Strided], loop: LoopFusion) -> None:
         self.arrays, self.computation = arrays, loop.computation
         axes = axes_of(loop.shape, arrays, loop_order(loop.shape, arrays), loop.axes)
@@ -61,43 +65,46 @@ class _Nest:
         strides = tuple(stride * self.lanes for stride in self.inner.strides)
         axes = [*outer, Axis(self.inner.size // self.lanes, strides, self.inner.is_reduced)]
         self.kept = [axis for axis in axes if not axis.is_reduced]
-        self.folded = [axis for axis in axes if axis.is_reduced]
-        self.team = TeamConfig.of(volume(self.kept), volume(self.folded), is_across)
+        self.reduced = [axis for axis in axes if axis.is_reduced]
+        self.team = TeamConfig.of(volume(self.kept), volume(self.reduced), is_across)
 
     def wanted_parts(self) -> int:
         if len(stages_of(self.computation)) > 1:
             return 1
-        turns = volume(self.folded) // self.team.size
+        iterations = volume(self.reduced) // self.team.size
         idle = WANTED_THREADS // (volume(self.kept) * self.team.size)
-        return max(min(turns // FEWEST_TURNS_IN_A_PART, idle, MOST_PARTS), 1)
+        return max(min(iterations // FEWEST_ITERATIONS_IN_A_PART, idle, MOST_PARTS), 1)
 
     def launch(self, parts: int = 1, part_stride: int = 0) -> Launch:
-        count, rows, length = len(self.arrays), volume(self.kept), volume(self.folded)
+        count, rows, length = len(self.arrays), volume(self.kept), volume(self.reduced)
         sizes = {"threads": rows * parts, "rows": rows, "length": length}
         sizes["piece"] = ceil_div(length, parts)
         sizes.update(zip(stride_names("lane", count), self.inner.strides, strict=True))
         sizes.update(dict.fromkeys(stride_names("part", count), part_stride))
         config = Config(
             self.computation,
-            tuple(map(self._stream, range(count))),
+            tuple(map(self._accessor, range(count))),
             describe(sizes, "kept", self.kept, count),
-            describe(sizes, "folded", self.folded, count) if self.folded else 0,
+            describe(sizes, "reduced", self.reduced, count) if self.reduced else 0,
             self.team,
         )
-        generator = generate_fold if self.folded else generate_map
+        generator = generate_reduction if self.reduced else generate_map
         return launch_of(generator, config, sizes, rows * parts * self.team.size, self.arrays)
 
-    def _stream(self, n: int) -> StreamConfig:
-        element, others = Type.of(self.arrays[n].dtype), [axis.strides[n] for axis in self.outer]
-        config = StreamConfig.of(element, self.lanes, self.inner.strides[n], others)
+    def _accessor(self, n: int) -> AccessorConfig:
+        element_type, others = (
+            Type.of(self.arrays[n].dtype),
+            [axis.strides[n] for axis in self.outer],
+        )
+        config = AccessorConfig.of(element_type, self.lanes, self.inner.strides[n], others)
         return config._replace(is_counter=n in self.computation.counters)
 
 
-class _Body:
+class _ThreadBody:
     def __init__(self, config: Config, arguments: GpuArguments) -> None:
         self.computation, count = config.computation, len(config.computation.inputs)
-        streams = [Stream(arguments, n, each) for n, each in enumerate(config.streams)]
-        self.inputs, self.outputs = streams[:count], streams[count:]
+        accessors = [Accessor(arguments, n, each) for n, each in enumerate(config.accessors)]
+        self.inputs, self.outputs = accessors[:count], accessors[count:]
 
     def at(self, position: Position, known: dict[int, Expr]) -> Evaluation:
         def fetch(number: int) -> Expr | None:
@@ -112,26 +119,26 @@ class _Body:
 
 
 def generate_map(target: Any, config: Config, arguments: Any, block: Expr) -> None:
-    body = _Body(config, arguments)
+    body = _ThreadBody(config, arguments)
     position = Position(arguments).unravelled("kept", config.kept_axes, own_index(arguments, block))
     body.store(range(len(body.outputs)), position, body.at(position, {}))
 
 
-def generate_fold(target: Any, config: Config, arguments: Any, block: Expr) -> None:
-    _Fold(config, arguments, block).emit()
+def generate_reduction(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+    _ReductionKernel(config, arguments, block).emit()
 
 
-class _Fold:
+class _ReductionKernel:
     """A later stage works its values out again, since arithmetic is cheap beside memory."""
 
     def __init__(self, config: Config, arguments: GpuArguments, block: Expr) -> None:
         self.config, self.body, self.team = (
             config,
-            _Body(config, arguments),
+            _ThreadBody(config, arguments),
             Team(config.team, block),
         )
         size = arguments.size
-        # Teams past the last have nothing to fold, but must come to every barrier.
+        # Teams past the last have nothing to reduction, but must come to every barrier.
         self.is_real = self.team.number < size("threads")
         self.part, row = arguments.divided(minimum(self.team.number, size("threads") - 1), "rows")
         self.row = Position(arguments).unravelled("kept", config.kept_axes, row)
@@ -145,28 +152,30 @@ class _Fold:
             values = body.at(self.row, known | self._pass_over(stage, known))
             known = known | {number: values[number] for number in stage.then}
         terms = map(computation.term, computation.outputs)
-        folded = [place for place, term in enumerate(terms) if term and term.is_reduced]
+        reduced = [place for place, term in enumerate(terms) if term and term.is_reduced]
         with when(self.is_real & (self.team.member == 0)):
-            body.store(folded, self.row.moved("part", self.part), body.at(self.row, known))
+            body.store(reduced, self.row.moved("part", self.part), body.at(self.row, known))
 
     def _pass_over(self, stage: Stage, known: dict[int, Expr]) -> dict[int, Expr]:
-        """Returns the results of the stage's folds."""
-        computation, lanes = self.config.computation, self.config.streams[0].lanes
-        folds = {number: fold_of(computation, number) for number in stage.folds}
-        totals = {n: [Variable(f.identity(1)) for _ in range(f.parts)] for n, f in folds.items()}
+        """Returns the results of the stage's reductions."""
+        computation, lanes = self.config.computation, self.config.accessors[0].lanes
+        reductions = {number: reduction_of(computation, number) for number in stage.reductions}
+        totals = {
+            n: [Variable(f.identity(1)) for _ in range(f.parts)] for n, f in reductions.items()
+        }
         with loop(self.first + self.team.member, self.stop, self.team.size) as index:
-            position = self.row.unravelled("folded", self.config.folded_axes, index)
+            position = self.row.unravelled("reduced", self.config.reduced_axes, index)
             values = self.body.at(position, known)
-            for number, fold in folds.items():
+            for number, reduction in reductions.items():
                 (operand,) = computation.terms[number - len(computation.inputs)].operands
-                run = fold.across_lanes(values[operand].to(fold.type).spread(lanes))
-                added = fold.added([part.get() for part in totals[number]], run)
+                run = reduction.across_lanes(values[operand].to(reduction.type).spread(lanes))
+                added = reduction.added([part.get() for part in totals[number]], run)
                 for part, value in zip(totals[number], added, strict=True):
                     part.set(value)
             self.body.store(stage.outputs, position, values)
         results = {}
-        for number, fold in folds.items():
-            own = fold.result([part.get() for part in totals[number]])
-            (total,) = self.team.combined((own,), fold.combine_states)
+        for number, reduction in reductions.items():
+            own = reduction.result([part.get() for part in totals[number]])
+            (total,) = self.team.combined((own,), reduction.combine_states)
             results[number] = scalar.converted(total, computation.dtype(number))
         return results

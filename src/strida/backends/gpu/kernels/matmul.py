@@ -11,7 +11,7 @@ from strida.backends.gpu.codegen.calling import (
     thread,
 )
 from strida.backends.gpu.codegen.dialects import THREADS
-from strida.backends.gpu.kernels.streams import Stream, StreamConfig, lanes_for
+from strida.backends.gpu.kernels.accessors import Accessor, AccessorConfig, lanes_for
 from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
@@ -19,7 +19,7 @@ from strida.kernel.lang.control import loop, when
 from strida.kernel.lang.memory import Pointer, Variable, local_array
 from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr, constant, minimum, multiply_add, take, where
-from strida.kernel.lib.axes import Position, describe, product_axes, stride_names, volume
+from strida.kernel.lib.axes import Position, describe, matmul_axes, stride_names, volume
 from strida.kernel.lib.evaluation import Evaluation
 from strida.ops.computation import Computation, Fused
 
@@ -36,7 +36,7 @@ class Config(NamedTuple):
     """The arrays are the two operands, the further inputs of `after`, and its outputs."""
 
     after: Computation
-    streams: tuple[StreamConfig, ...]
+    accessors: tuple[AccessorConfig, ...]
     are_deep: tuple[bool, bool]  # For each operand, whether it is dense along the shared axis.
     batch_axes: int
     patches: int
@@ -50,7 +50,7 @@ def plan(
 ) -> list[Launch]:
     a, b, *_ = arrays = [*inputs, *outputs]
     after = attributes.after if isinstance(attributes, Fused) else None
-    batch, down, across = product_axes(outputs[0].shape, arrays)
+    batch, down, across = matmul_axes(outputs[0].shape, arrays)
     large_tiles = volume(batch) * (down.size // (2 * SPAN)) * (across.size // (2 * SPAN))
     patches = patches or 1 + (large_tiles >= FEWEST_LARGE_TILES and a.dtype.itemsize <= 4)
     tiles = [ceil_div(axis.size, SPAN * patches) for axis in (down, across)]
@@ -60,8 +60,8 @@ def plan(
     for name, axis in (("rows", down), ("columns", across)):
         sizes.update(zip(stride_names(name, len(arrays)), axis.strides, strict=True))
     lanes = min(lanes_for(across.size, a.dtype.itemsize), PATCH)
-    streams = [
-        StreamConfig.of(
+    accessors = [
+        AccessorConfig.of(
             Type.of(x.dtype),
             lanes if n > 1 else 1,
             across.strides[n],
@@ -71,7 +71,7 @@ def plan(
     ]
     config = Config(
         after or Computation((a.dtype,), (), (0,)),
-        tuple(streams),
+        tuple(accessors),
         (a.strides[-1] == 1, b.strides[-2] == 1),
         describe(sizes, "batch", batch, len(arrays)),
         patches,
@@ -82,16 +82,16 @@ def plan(
 
 
 def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
-    _Tile(config, arguments, block).emit()
+    _GemmTile(config, arguments, block).emit()
 
 
-class _Tile:
+class _GemmTile:
     def __init__(self, config: Config, arguments: GpuArguments, block: Expr) -> None:
         self.config, self.size, self.side = config, arguments.size, SPAN * config.patches
-        self.streams = [
-            Stream(arguments, n, each, "columns") for n, each in enumerate(config.streams)
+        self.accessors = [
+            Accessor(arguments, n, each, "columns") for n, each in enumerate(config.accessors)
         ]
-        self.element = config.streams[0].element.computed
+        self.element_type = config.accessors[0].element_type.computed
         rest, across = arguments.divided(block, "tiles across")
         rest, down = arguments.divided(rest, "tiles down")
         self.corner = down * self.side, across * self.side
@@ -100,8 +100,8 @@ class _Tile:
         self.pitch = self.side + PATCH  # So that a column falls into different banks.
 
     def emit(self) -> None:
-        panels = [shared_array(self.element, DEPTH * self.pitch) for _ in range(2)]
-        zero, patches = constant(0, self.element.vector(PATCH)), range(self.config.patches)
+        panels = [shared_array(self.element_type, DEPTH * self.pitch) for _ in range(2)]
+        zero, patches = constant(0, self.element_type.vector(PATCH)), range(self.config.patches)
         totals = [Variable(zero) for _ in range(len(patches) ** 2 * PATCH)]
         with loop(0, self.size("depth"), DEPTH) as start:
             for operand, panel in enumerate(panels):
@@ -114,10 +114,10 @@ class _Tile:
                 )
                 pairs = [(take([a], [n]), b) for a in left for n in range(PATCH) for b in right]
                 for (a, b), total in zip(pairs, totals, strict=True):
-                    is_float = self.element.is_float
+                    is_float = self.element_type.is_float
                     total.set(multiply_add(a, b, total.get()) if is_float else a * b + total.get())
             barrier()
-        self._deliver(totals)
+        self._epilogue(totals)
 
     def _fill(self, operand: int, panel: Pointer, start: Expr) -> None:
         """Past the shared axis it holds zeros. Past the other, what it holds is never stored."""
@@ -132,38 +132,38 @@ class _Tile:
             position = self.matrix.moved(
                 name, minimum(self.corner[operand] + along, self.size(name) - 1)
             )
-            value = self.streams[operand].load(
+            value = self.accessors[operand].load(
                 position.moved("depth", minimum(start + k, depth - 1))
             )
-            panel[k * self.pitch + along] = where(start + k < depth, value.to(self.element), 0)
+            panel[k * self.pitch + along] = where(start + k < depth, value.to(self.element_type), 0)
 
-    def _deliver(self, totals: list[Variable]) -> None:
+    def _epilogue(self, totals: list[Variable]) -> None:
         """In a loop, so that the expression is printed once."""
-        results = local_array(self.element.vector(len(totals) * PATCH))
+        results = local_array(self.element_type.vector(len(totals) * PATCH))
         for n, total in enumerate(totals):
             (results + n * PATCH).store(total.get())
-        lanes, width = self.config.streams[-1].lanes, self.config.patches * PATCH
-        with loop(0, width * width, lanes) as turn:
+        lanes, width = self.config.accessors[-1].lanes, self.config.patches * PATCH
+        with loop(0, width * width, lanes) as iteration:
             row, column = (
                 corner + own + along // PATCH * SPAN + along % PATCH
                 for corner, own, along in zip(
-                    self.corner, self.own, (turn // width, turn % width), strict=True
+                    self.corner, self.own, (iteration // width, iteration % width), strict=True
                 )
             )
             with when((row < self.size("rows")) & (column < self.size("columns"))):
                 position = self.matrix.moved("rows", row).moved("columns", column)
-                self._store((results + turn).load(lanes), position)
+                self._store((results + iteration).load(lanes), position)
 
     def _store(self, product: Expr, position: Position) -> None:
         after = self.config.after
 
         def fetch(number: int) -> Expr | None:
             if number == 0:
-                return product.to(self.config.streams[0].element)
-            return self.streams[number + 1].load(position) if number < len(after.inputs) else None
+                return product.to(self.config.accessors[0].element_type)
+            return self.accessors[number + 1].load(position) if number < len(after.inputs) else None
 
         values = Evaluation(after, fetch)
-        for stream, number in zip(
-            self.streams[len(after.inputs) + 1 :], after.outputs, strict=True
+        for accessor, number in zip(
+            self.accessors[len(after.inputs) + 1 :], after.outputs, strict=True
         ):
-            stream.store(position, values.stored(number))
+            accessor.store(position, values.stored(number))

@@ -14,7 +14,9 @@ from strida.kernel.lib.window.reducer import State
 WARP = 32
 # About as many as the largest GPUs keep in flight.
 WANTED_THREADS = 2**17
-FEWEST_TURNS = 4  # Before it joins the others, a member has at least this many elements to fold.
+FEWEST_ITERATIONS = (
+    4  # Before it joins the others, a member has at least this many elements to reduction.
+)
 
 
 class TeamConfig(NamedTuple):
@@ -28,7 +30,7 @@ class TeamConfig(NamedTuple):
         """For results that each cover `length` elements."""
         wanted = max(WANTED_THREADS // results, 1 if is_spread else WARP)
         most = THREADS // min(_power_of_two(results), WARP) if is_spread else THREADS
-        allowed = min(wanted, most, length // FEWEST_TURNS)
+        allowed = min(wanted, most, length // FEWEST_ITERATIONS)
         size = max(size for size in (1, 8, WARP, THREADS) if size <= max(allowed, 1))
         return cls(size, is_spread and size > 1)
 
@@ -48,7 +50,7 @@ class Team:
         self._rooms: dict[tuple[int, Type], Pointer] = {}
 
     def combined(self, state: State, combine: Callable[[State, State], State]) -> State:
-        """Every member gets the fold of all their states, which is taken in a fixed order."""
+        """Every member gets the reduction of all their states, which is taken in a fixed order."""
         if self.size == 1:
             return state
         own = [self._room(n, value.type) + thread() for n, value in enumerate(state)]
@@ -67,7 +69,7 @@ class Team:
                 write(combine(read(0), read(1 << bit)))
             barrier()
         result = read(-self.member)
-        barrier()  # The next fold may use the same room.
+        barrier()  # The next reduction may use the same room.
         return result
 
     def _room(self, number: int, type: Type) -> Pointer:

@@ -1,6 +1,7 @@
 """The kernels of `max_unpool` and its gradient.
 
-Where indices repeat the last one wins, so each cell first finds the highest position that names it.
+Where indices repeat, the last one wins. So there are three launches: one clears the result, one
+finds for each of its elements the last position that names it, and one moves the winners.
 """
 
 import math
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
-from strida.backends.gpu.kernels.streams import own_index
+from strida.backends.gpu.kernels.accessors import own_index
 from strida.core.errors import DeviceError
 from strida.core.layout import pooled_axes
 from strida.core.spec import Spec, Strided
@@ -29,7 +30,7 @@ NOBODY = -1
 class Config(NamedTuple):
     value: Type  # Values are only moved, so their width is all that matters.
     indices: Type
-    ranks: tuple[int, ...]  # Of the planes, of the positions in the indices, and of the cells.
+    ranks: tuple[int, ...]  # Of the planes, of the positions in the indices, and of the elements.
     is_backward: bool
 
 
@@ -64,7 +65,7 @@ def _launches(arrays: list[Strided], unpooling: Unpooling, is_backward: bool) ->
     groups = {
         "plane": axes([axis for axis in order if axis not in pooled], small, range(4)),
         "position": axes(pooled, small, (SMALL, INDICES)),
-        "cell": axes(pooled, large, (LARGE, WINNERS)),
+        "element": axes(pooled, large, (LARGE, WINNERS)),
     }
     sizes = {f"{name}s": math.prod(axis.size for axis in each) for name, each in groups.items()}
     if sizes["positions"] > INT32.highest:
@@ -83,40 +84,40 @@ def _launches(arrays: list[Strided], unpooling: Unpooling, is_backward: bool) ->
 
 
 def _clear(target: Any, config: Config, arguments: Any, block: Expr) -> None:
-    plane, cell = arguments.divided(own_index(arguments, block), "cells")
+    plane, element = arguments.divided(own_index(arguments, block), "elements")
     position = Position(arguments).unravelled("plane", config.ranks[0], plane)
-    position = position.unravelled("cell", config.ranks[2], cell)
+    position = position.unravelled("element", config.ranks[2], element)
     arguments.buffer(WINNERS, INT32)[position.offset(WINNERS)] = NOBODY
     if not config.is_backward:
         arguments.buffer(LARGE, config.value)[position.offset(LARGE)] = 0
 
 
 def _located(config: Config, arguments: GpuArguments, block: Expr) -> tuple[Position, Expr, Expr]:
-    """A thread's place in all the arrays, its position in its plane, and whether it has a cell."""
+    """A thread's place in all the arrays, its position in its plane, and if its index is valid."""
     plane, own = arguments.divided(own_index(arguments, block), "positions")
     position = Position(arguments).unravelled("plane", config.ranks[0], plane)
     position = position.unravelled("position", config.ranks[1], own)
     index = arguments.buffer(INDICES, config.indices)[position.offset(INDICES)].to(INT64)
-    is_inside = index.to(UINT64) < arguments.size("cells").to(UINT64)
+    is_inside = index.to(UINT64) < arguments.size("elements").to(UINT64)
     with when(~is_inside & (index != -1 if config.indices.kind == "int" else True)):
         arguments.report_fault()
     return (
-        position.unravelled("cell", config.ranks[2], index.to(own.type)),
+        position.unravelled("element", config.ranks[2], index.to(own.type)),
         own.to(INT32),
         is_inside,
     )
 
 
 def _claim(target: Any, config: Config, arguments: Any, block: Expr) -> None:
-    position, own, has_cell = _located(config, arguments, block)
-    with when(has_cell):
+    position, own, has_element = _located(config, arguments, block)
+    with when(has_element):
         (arguments.buffer(WINNERS, INT32) + position.offset(WINNERS)).atomic_max(own)
 
 
 def _move(target: Any, config: Config, arguments: Any, block: Expr) -> None:
-    position, own, has_cell = _located(config, arguments, block)
+    position, own, has_element = _located(config, arguments, block)
     small, large = (arguments.buffer(n, config.value) + position.offset(n) for n in (SMALL, LARGE))
-    with when(has_cell), when(arguments.buffer(WINNERS, INT32)[position.offset(WINNERS)] == own):
+    with when(has_element), when(arguments.buffer(WINNERS, INT32)[position.offset(WINNERS)] == own):
         source, destination = (large, small) if config.is_backward else (small, large)
         destination.store(source.load())
         finish()

@@ -19,7 +19,7 @@ X, DY, DW = range(3)
 
 
 class Config(NamedTuple):
-    element: Type
+    element_type: Type
     rank: int
     team: TeamConfig
 
@@ -43,7 +43,11 @@ def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any)
 
 
 def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
-    team, fold, size = Team(config.team, block), Reduction("sum", config.element), arguments.size
+    team, reduction, size = (
+        Team(config.team, block),
+        Reduction("sum", config.element_type),
+        arguments.size,
+    )
     is_wanted = team.number < size("weights")  # The other teams still come to every barrier.
     # Neighbouring teams have neighbouring output channels, as they lie in dy.
     weight: dict[int, Expr] = {}
@@ -51,16 +55,18 @@ def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
     rest, weight[1] = arguments.divided(rest, "inputs")
     for axis in range(2, config.rank):
         rest, weight[axis] = arguments.divided(rest, f"{axis}.window")
-    total = [Variable(fold.identity(1)) for _ in range(fold.parts)]
+    total = [Variable(reduction.identity(1)) for _ in range(reduction.parts)]
     with loop(team.member, where(is_wanted, size("pixels"), 0), team.size) as pixel:
-        added = fold.added(
+        added = reduction.added(
             [part.get() for part in total], _product(config, arguments, weight, pixel)
         )
         for part, value in zip(total, added, strict=True):
             part.set(value)
-    (result,) = team.combined((fold.result([part.get() for part in total]),), fold.combine_states)
+    (result,) = team.combined(
+        (reduction.result([part.get() for part in total]),), reduction.combine_states
+    )
     with when(is_wanted & (team.member == 0)):
-        arguments.buffer(DW, config.element)[_offset(arguments, DW, weight)] = result
+        arguments.buffer(DW, config.element_type)[_offset(arguments, DW, weight)] = result
 
 
 def _offset(arguments: Any, array: int, at: dict[int, Expr]) -> Expr:
@@ -69,15 +75,16 @@ def _offset(arguments: Any, array: int, at: dict[int, Expr]) -> Expr:
 
 def _product(config: Config, arguments: Any, weight: dict[int, Expr], pixel: Expr) -> Expr:
     size, group = arguments.size, arguments.divided(weight[0], "outputs")[0]
-    output, cell, is_real = {1: weight[0]}, {1: group * size("inputs") + weight[1]}, TRUE
+    output, element, is_real = {1: weight[0]}, {1: group * size("inputs") + weight[1]}, TRUE
     for axis in reversed(range(2, config.rank)):
         pixel, output[axis] = arguments.divided(pixel, f"{axis}.outputs")
         start = output[axis] * size(f"{axis}.stride") - size(f"{axis}.before")
-        cell[axis] = start + weight[axis] * size(f"{axis}.dilation")
-        is_real &= (cell[axis] >= 0) & (cell[axis] < size(f"{axis}.size"))
-    output[0] = cell[0] = pixel
-    x = arguments.buffer(X, config.element)[where(is_real, _offset(arguments, X, cell), 0)]
+        element[axis] = start + weight[axis] * size(f"{axis}.dilation")
+        is_real &= (element[axis] >= 0) & (element[axis] < size(f"{axis}.size"))
+    output[0] = element[0] = pixel
+    x = arguments.buffer(X, config.element_type)[where(is_real, _offset(arguments, X, element), 0)]
     product: Expr = (
-        where(is_real, x, 0) * arguments.buffer(DY, config.element)[_offset(arguments, DY, output)]
+        where(is_real, x, 0)
+        * arguments.buffer(DY, config.element_type)[_offset(arguments, DY, output)]
     )
     return product

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import GpuArguments
-from strida.backends.gpu.kernels.streams import Stream, StreamConfig
+from strida.backends.gpu.kernels.accessors import Accessor, AccessorConfig
 from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr, constant
 from strida.kernel.lib.axes import Position
 from strida.kernel.lib.window.axis import AxisConfig, WindowAxis
-from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import Counts
 
 POOLED = ("d", "h", "w")
 
 
 class Grid(NamedTuple):
-    """Threads cover a box in memory order. Each has `lanes` cells along the innermost axis."""
+    """Threads cover a box in memory order. Each has `lanes` elements along the innermost axis."""
 
     axes: Six[AxisConfig]
     lanes: int
@@ -26,7 +26,7 @@ class Grid(NamedTuple):
     def lane_axis(self) -> str:
         return "w" if self.axes.c.kind == "absent" else "c"
 
-    def sizes(self, nest: Nest, box: Six[int]) -> dict[str, int]:
+    def sizes(self, nest: WindowNest, box: Six[int]) -> dict[str, int]:
         groups = box._replace(**{self.lane_axis: getattr(box, self.lane_axis) // self.lanes})
         sizes = nest.sizes() | {"threads": math.prod(groups)}
         sizes |= {f"{axis} groups": count for axis, count in groups._asdict().items()}
@@ -34,19 +34,19 @@ class Grid(NamedTuple):
             sizes |= {f"{axis} stride {number}": step for axis, step in strides._asdict().items()}
         return sizes
 
-    def stream(self, element: Type, strides: Six[int], lanes: int) -> StreamConfig:
+    def accessor(self, element_type: Type, strides: Six[int], lanes: int) -> AccessorConfig:
         others = strides._asdict()
-        return StreamConfig.of(element, lanes, others.pop(self.lane_axis), others.values())
+        return AccessorConfig.of(element_type, lanes, others.pop(self.lane_axis), others.values())
 
 
-def largest_index(nest: Nest) -> int:
+def largest_index(nest: WindowNest) -> int:
     """Beside the arrays' offsets and the launch's sizes."""
     products = [w.size * (w.outputs + 1) for w in nest.windows if w.adaptive]
     reaches = [w.before + w.size + w.extent + w.stride for w in nest.windows]
     return max(*products, *reaches, nest.volume, math.prod(nest.inputs))
 
 
-class Space:
+class ThreadSpace:
     def __init__(self, arguments: GpuArguments, grid: Grid) -> None:
         def axis(name: str, config: AxisConfig) -> WindowAxis:
             return WindowAxis(config, lambda field: arguments.size(f"{name}.{field}"))
@@ -55,12 +55,13 @@ class Space:
         self.axes = Six(*map(axis, Six._fields, grid.axes))
         self.present = [n for n, config in grid.axes._asdict().items() if config.kind != "absent"]
 
-    def streams(self, forms: Sequence[StreamConfig]) -> list[Stream]:
+    def accessors(self, configs: Sequence[AccessorConfig]) -> list[Accessor]:
         return [
-            Stream(self.arguments, n, config, self.grid.lane_axis) for n, config in enumerate(forms)
+            Accessor(self.arguments, n, config, self.grid.lane_axis)
+            for n, config in enumerate(configs)
         ]
 
-    def first_cell(self, index: Expr) -> Six[Expr]:
+    def first_element(self, index: Expr) -> Six[Expr]:
         """Where the thread with this number starts."""
         found = dict.fromkeys(Six._fields, constant(0))
         for axis in reversed(self.present[1:]):
@@ -69,13 +70,15 @@ class Space:
         found[self.grid.lane_axis] *= self.grid.lanes
         return Six(**found)
 
-    def position(self, cell: Six[Expr]) -> Position:
-        return Position(self.arguments, tuple((axis, getattr(cell, axis)) for axis in self.present))
+    def position(self, element: Six[Expr]) -> Position:
+        return Position(
+            self.arguments, tuple((axis, getattr(element, axis)) for axis in self.present)
+        )
 
-    def index(self, cell: Six[Expr]) -> Expr:
-        """The cell's row-major position in its plane."""
+    def index(self, element: Six[Expr]) -> Expr:
+        """The element's row-major position in its plane."""
         terms = [
-            getattr(cell, axis) * self.arguments.size(f"{axis}.weight")
+            getattr(element, axis) * self.arguments.size(f"{axis}.weight")
             for axis in POOLED
             if axis in self.present
         ]

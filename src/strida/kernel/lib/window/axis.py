@@ -12,7 +12,7 @@ from strida.kernel.lang.values import (
     TRUE,
     Expr,
     Index,
-    as_value,
+    as_expr,
     clamp,
     constant,
     divide_up,
@@ -34,7 +34,7 @@ LONGEST_LISTED_WINDOW = 16
 class AxisConfig(NamedTuple):
     """What a kernel knows of an axis while it is compiled. None stands for a run-time value."""
 
-    kind: str  # absent, sliding, adaptive, or whole: one window over every cell.
+    kind: str  # absent, sliding, adaptive, or whole: one window over every element.
     window: int | None = None
     stride: int | None = None
     dilation: int = 1
@@ -59,14 +59,14 @@ class AxisConfig(NamedTuple):
 
 
 class Tap(NamedTuple):
-    """A tap in the padding gets one of the window's real cells, which saves a branch."""
+    """A tap in the padding gets one of the window's real elements, which saves a branch."""
 
-    cell: Expr
+    element: Expr
     is_real: Expr = TRUE
 
 
 class Taps(NamedTuple):
-    """The real taps of one window: `length` cells, `step` apart, from cell `first`."""
+    """The real taps of one window: `length` elements, `step` apart, from element `first`."""
 
     first: Expr
     length: Expr
@@ -75,13 +75,13 @@ class Taps(NamedTuple):
     listed: Sequence[Tap] = ()
 
     @classmethod
-    def single(cls, cell: Expr) -> "Taps":
-        return cls(cell, constant(1), 1, [Tap(cell)])
+    def single(cls, element: Expr) -> "Taps":
+        return cls(element, constant(1), 1, [Tap(element)])
 
 
-def nearest(cell: Expr, low: Index, high: Index) -> Tap:
-    real = clamp(cell, low, high)
-    return Tap(real, real == cell)
+def nearest(element: Expr, low: Index, high: Index) -> Tap:
+    real = clamp(element, low, high)
+    return Tap(real, real == element)
 
 
 class WindowAxis:
@@ -99,7 +99,7 @@ class WindowAxis:
         self.extent = (self.window - 1) * config.dilation + 1
 
     def start(self, output: Index) -> Expr:
-        """The cell under a sliding window's first tap, which is negative in the padding."""
+        """The element under a sliding window's first tap, which is negative in the padding."""
         return output * self.stride - self.before
 
     def taps(self, output: Index) -> Taps:
@@ -109,16 +109,18 @@ class WindowAxis:
             return Taps(first, divide_up((output + 1) * self.size, self.outputs) - first)
         start = self.start(output)
         window = config.window if config.window and config.window <= LONGEST_LISTED_WINDOW else 0
-        cells = [start + tap * config.dilation for tap in range(window)]
+        elements = [start + tap * config.dilation for tap in range(window)]
         if not config.clipped:
-            return Taps(start, self.window, config.dilation, [Tap(cell) for cell in cells])
+            return Taps(start, self.window, config.dilation, [Tap(element) for element in elements])
         skipped = self._taps_within(-start)
         count = minimum(self._taps_within(self.size - start), self.window) - skipped
         first = start + skipped * config.dilation
         last = first + (count - 1) * config.dilation
-        # Without dilation, the real cell nearest to a tap is at the axis's own end.
+        # Without dilation, the real element nearest to a tap is at the axis's own end.
         low, high = (0, self.size - 1) if config.dilation == 1 else (first, last)
-        return Taps(first, count, config.dilation, [nearest(cell, low, high) for cell in cells])
+        return Taps(
+            first, count, config.dilation, [nearest(element, low, high) for element in elements]
+        )
 
     def count(self, output: Index, padding_too: bool, further: Sequence[int] = (0,)) -> Expr:
         """The number of taps in each of the windows that lie `further` on from `output`."""
@@ -127,8 +129,8 @@ class WindowAxis:
         if not (self.config.overhangs if padding_too else self.config.clipped):
             return self.window
 
-        def taps_before(cell: Index) -> Expr:
-            distance = cell - self.start(output)
+        def taps_before(element: Index) -> Expr:
+            distance = element - self.start(output)
             if any(further):
                 lane_starts = constant(further, INT32) * self.stride.to(INT32)
                 distance = clamp(distance, 0, FAR).to(INT32) - lane_starts
@@ -141,19 +143,19 @@ class WindowAxis:
     def _taps_within(self, distance: Expr) -> Expr:
         return divide_up(maximum(distance, 0), self.config.dilation)
 
-    def windows_over(self, first_cell: Index, stop_cell: Index) -> tuple[Expr, Expr]:
-        """The range of the windows whose extent includes any of these cells."""
+    def windows_over(self, first_element: Index, stop_element: Index) -> tuple[Expr, Expr]:
+        """The range of the windows whose extent includes any of these elements."""
         if self.config.kind in ("absent", "whole"):
             return constant(0), constant(1)
         if self.config.kind == "adaptive":
-            stop = divide_up(stop_cell * self.outputs, self.size)
-            return first_cell * self.outputs // self.size, stop
-        first = divide_up(maximum(first_cell + self.before - self.extent + 1, 0), self.stride)
-        return first, minimum(divide_up(stop_cell + self.before, self.stride), self.outputs)
+            stop = divide_up(stop_element * self.outputs, self.size)
+            return first_element * self.outputs // self.size, stop
+        first = divide_up(maximum(first_element + self.before - self.extent + 1, 0), self.stride)
+        return first, minimum(divide_up(stop_element + self.before, self.stride), self.outputs)
 
     @contextmanager
-    def each_window_with(self, cell: Index) -> Iterator[Expr]:
-        """Loop over the windows that have a tap on this cell."""
-        with loop(*self.windows_over(cell, cell + 1)) as output:
-            with when((as_value(cell) - self.start(output)) % self.config.dilation == 0):
+    def each_window_with(self, element: Index) -> Iterator[Expr]:
+        """Loop over the windows that have a tap on this element."""
+        with loop(*self.windows_over(element, element + 1)) as output:
+            with when((as_expr(element) - self.start(output)) % self.config.dilation == 0):
                 yield output

@@ -21,82 +21,88 @@ HIGHEST_UNSCALED_POWER = 6
 
 
 def reducer_for(pooling: Pooling, geometry: Geometry, dtype: DType) -> Reducer:
-    cell = Type.of(dtype)
+    element_type = Type.of(dtype)
     if pooling.selects:
-        reducer = _extreme(pooling, geometry, cell, with_index=pooling.return_indices)
+        reducer = _extreme(pooling, geometry, element_type, with_index=pooling.return_indices)
     elif pooling.reducer == "lp":
-        reducer = _norm(pooling, geometry, cell)
+        reducer = _norm(pooling, geometry, element_type)
     elif pooling.reducer == "sum":
         result = Type.of(pooling.result_type(dtype)).computed
-        reducer = sums.Sum(total_type(cell, geometry.volume), result)
+        reducer = sums.Sum(total_type(element_type, geometry.volume), result)
     else:
-        reducer = _mean(pooling.count_include_pad, geometry, cell)
+        reducer = _mean(pooling.count_include_pad, geometry, element_type)
     nodata = nodata_of(pooling, dtype)
     return reducer if nodata is None else _skipping(reducer, nodata, geometry, marks_empty=True)
 
 
 def gradient_for(pooling: Pooling, geometry: Geometry, x: DType, dy: DType) -> Gradient:
-    cell, nodata = Type.of(x), nodata_of(pooling, x)
+    element_type, nodata = Type.of(x), nodata_of(pooling, x)
     overlap = math.prod(ceil_div(w.window, w.stride) for w in geometry.windows)
     total = total_type(Type.of(dy), overlap)
 
     def folding(reducer: Reducer) -> Reducer:
         return reducer if nodata is None else _skipping(reducer, nodata, geometry)
 
-    if pooling.tags:
-        return gradients.ToTagged(sums.Divisor(None), total, None)
+    if pooling.local_argmax:
+        return gradients.ToSavedArgmax(sums.Divisor(None), total, None)
     if pooling.selects and pooling.ties == "split":
-        counted = CountedExtreme(pooling.reducer == "max", cell.computed, _count_type(geometry))
+        counted = CountedExtreme(
+            pooling.reducer == "max", element_type.computed, _count_type(geometry)
+        )
         return gradients.SplitAmongTies(folding(counted), total, nodata)
     if pooling.selects:
         first = pooling.ties == "first"
         kind = gradients.ToFirst if first else gradients.ToAllTies
-        return kind(folding(_extreme(pooling, geometry, cell, with_index=first)), total, nodata)
+        return kind(
+            folding(_extreme(pooling, geometry, element_type, with_index=first)), total, nodata
+        )
     if pooling.reducer == "avg":
         return gradients.Evenly(folding(sums.Divisor(pooling.count_include_pad)), total, nodata)
     if pooling.reducer == "sum":
         return gradients.Evenly(sums.Divisor(None), total, nodata)
     p = power_of(pooling)
     if p == math.inf:
-        counted = CountedExtreme(True, _magnitude_type(cell), _count_type(geometry))
+        counted = CountedExtreme(True, _magnitude_type(element_type), _count_type(geometry))
         return gradients.OfLargestMagnitude(folding(Magnitudes(counted)), total, nodata, p)
     if p == 1:
         return gradients.OfSmallNorm(sums.Divisor(None), total, nodata, p)
-    is_small = p == 2 and FLOAT64 not in (cell, Type.of(dy))
+    is_small = p == 2 and FLOAT64 not in (element_type, Type.of(dy))
     rule = gradients.OfSmallNorm if is_small else gradients.OfNorm
-    return rule(folding(_norm(pooling, geometry, cell)), FLOAT64, nodata, p)
+    return rule(folding(_norm(pooling, geometry, element_type)), FLOAT64, nodata, p)
 
 
-def _extreme(pooling: Pooling, geometry: Geometry, cell: Type, with_index: bool) -> Reducer:
+def _extreme(pooling: Pooling, geometry: Geometry, element_type: Type, with_index: bool) -> Reducer:
     largest = pooling.reducer == "max"
     if not with_index:
-        return Extreme(largest, cell.computed)
+        return Extreme(largest, element_type.computed)
     plane = math.prod(windows.size for windows in geometry.windows)
-    return FirstExtreme(largest, cell.computed, INT32 if plane < INT32.highest // 2 else INT64)
-
-
-def _mean(counts_padding: bool, geometry: Geometry, cell: Type) -> Reducer:
-    total = total_type(cell, geometry.volume)
-    if cell.is_float:
-        return sums.Mean(total, total, counts_padding)
-    largest_sum = max(cell.highest, -cell.lowest) * geometry.volume
-    if largest_sum >= sums.EXACT_IN_FLOAT64:
-        return sums.WideIntegerMean(_widest(cell), cell, counts_padding)
-    exact = FLOAT32 if largest_sum < sums.EXACT_IN_FLOAT32 else FLOAT64
-    is_fixed = all(AxisConfig.of(windows).window for windows in geometry.windows)
-    return sums.IntegerMean(
-        total, cell, counts_padding, exact, geometry.volume if is_fixed else None
+    return FirstExtreme(
+        largest, element_type.computed, INT32 if plane < INT32.highest // 2 else INT64
     )
 
 
-def _norm(pooling: Pooling, geometry: Geometry, cell: Type) -> Reducer:
+def _mean(counts_padding: bool, geometry: Geometry, element_type: Type) -> Reducer:
+    total = total_type(element_type, geometry.volume)
+    if element_type.is_float:
+        return sums.Mean(total, total, counts_padding)
+    largest_sum = max(element_type.highest, -element_type.lowest) * geometry.volume
+    if largest_sum >= sums.EXACT_IN_FLOAT64:
+        return sums.WideIntegerMean(_widest(element_type), element_type, counts_padding)
+    exact = FLOAT32 if largest_sum < sums.EXACT_IN_FLOAT32 else FLOAT64
+    is_fixed = all(AxisConfig.of(windows).window for windows in geometry.windows)
+    return sums.IntegerMean(
+        total, element_type, counts_padding, exact, geometry.volume if is_fixed else None
+    )
+
+
+def _norm(pooling: Pooling, geometry: Geometry, element_type: Type) -> Reducer:
     p = power_of(pooling)
     if p == math.inf:
-        return Magnitudes(Extreme(True, _magnitude_type(cell)))
+        return Magnitudes(Extreme(True, _magnitude_type(element_type)))
     if p == 1:
-        total = total_type(_magnitude_type(cell), geometry.volume)
+        total = total_type(_magnitude_type(element_type), geometry.volume)
         return Magnitudes(sums.Sum(total, total))
-    stays_in_range = cell != FLOAT64 and pooling.p <= HIGHEST_UNSCALED_POWER
+    stays_in_range = element_type != FLOAT64 and pooling.p <= HIGHEST_UNSCALED_POWER
     return sums.Norm(p) if stays_in_range else sums.ScaledNorm(p)
 
 
@@ -109,18 +115,20 @@ def _skipping(
     return Skipping(reducer, nodata, Type("uint", max(width, needed.bits)), marks_empty)
 
 
-def total_type(cell: Type, terms: int) -> Type:
-    if cell.is_float:
-        return FLOAT64 if terms > MOST_FLOAT32_TERMS else cell.computed
-    return narrowest(cell.lowest * terms, cell.highest * terms) or _widest(cell)
+def total_type(element_type: Type, terms: int) -> Type:
+    if element_type.is_float:
+        return FLOAT64 if terms > MOST_FLOAT32_TERMS else element_type.computed
+    return narrowest(element_type.lowest * terms, element_type.highest * terms) or _widest(
+        element_type
+    )
 
 
-def _widest(cell: Type) -> Type:
-    return INT64 if cell.kind == "int" else UINT64
+def _widest(element_type: Type) -> Type:
+    return INT64 if element_type.kind == "int" else UINT64
 
 
-def _magnitude_type(cell: Type) -> Type:
-    return cell.computed if cell.is_float else FLOAT64
+def _magnitude_type(element_type: Type) -> Type:
+    return element_type.computed if element_type.is_float else FLOAT64
 
 
 def _count_type(geometry: Geometry) -> Type:

@@ -1,4 +1,4 @@
-"""Reducers that find the largest or smallest cell. A NaN beats every number."""
+"""Reducers that find the largest or smallest element. A NaN beats every number."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ class Extreme(Reducer):
     def idempotent(self) -> bool:
         return True
 
-    def lift(self, cells: Expr, index: Expr) -> State:
-        return (cells.to(self.value),)
+    def lift(self, elements: Expr, index: Expr) -> State:
+        return (elements.to(self.value),)
 
     def combine(self, a: State, b: State, in_order: bool = False) -> State:
         return (maximum(a[0], b[0]) if self.largest else minimum(a[0], b[0]),)
@@ -31,9 +31,9 @@ class Extreme(Reducer):
         return ~(a <= b if self.largest else a >= b) & ~is_nan(b)
 
 
-def holds(cells: Expr, extreme: Expr) -> Expr:
-    """Whether cells equal the extreme of a window that includes them."""
-    return (cells == extreme) | is_nan(cells)
+def holds(elements: Expr, extreme: Expr) -> Expr:
+    """Whether elements equal the extreme of a window that includes them."""
+    return (elements == extreme) | is_nan(elements)
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class FirstExtreme(Extreme):
         # Above every real index, with room for `moved` to add one.
         return (*super().identity, constant(self.index.highest // 2, self.index))
 
-    def lift(self, cells: Expr, index: Expr) -> State:
-        return cells.to(self.value), index.to(self.index).spread(cells.lanes)
+    def lift(self, elements: Expr, index: Expr) -> State:
+        return elements.to(self.value), index.to(self.index).spread(elements.lanes)
 
     def moved(self, state: State, further: Callable[[Type], Expr]) -> State:
         return state[0], state[1] + further(self.index)
@@ -62,7 +62,7 @@ class FirstExtreme(Extreme):
 
 @dataclass(frozen=True)
 class CountedExtreme(Extreme):
-    """The extreme, and the number of cells that hold it."""
+    """The extreme, and the number of elements that hold it."""
 
     count: Type
 
@@ -74,8 +74,8 @@ class CountedExtreme(Extreme):
     def idempotent(self) -> bool:
         return False
 
-    def lift(self, cells: Expr, index: Expr) -> State:
-        return cells.to(self.value), constant(1, self.count.vector(cells.lanes))
+    def lift(self, elements: Expr, index: Expr) -> State:
+        return elements.to(self.value), constant(1, self.count.vector(elements.lanes))
 
     def combine(self, a: State, b: State, in_order: bool = False) -> State:
         (extreme,) = super().combine(a, b)

@@ -1,7 +1,8 @@
-"""How each window's gradient is shared among its cells.
+"""The rules by which each window's gradient is shared among its input elements.
 
-A backward kernel folds each window into a small *note*. Each cell then adds up its shares from
-the notes of the windows over it, so it has one writer and a fixed order of summation.
+A backward kernel first reduces each window to a small *saved state*, such as its argmax and its dy.
+Each input element then sums its shares from the windows over it. So every element of dx has one
+writer and a fixed order of summation, and no atomics are needed.
 """
 
 from abc import ABC, abstractmethod
@@ -17,8 +18,8 @@ from strida.kernel.lib.window.parameters import Scalar, operand, raised, read
 from strida.kernel.lib.window.reducer import Reducer, State, is_present
 
 
-class Cells(NamedTuple):
-    """A vector of input cells. Where a gradient does not read their values, they are zero."""
+class InputElements(NamedTuple):
+    """A vector of input elements. Where a gradient does not read their values, they are zero."""
 
     values: Expr
     indices: Callable[[Type], Expr]  # Their row-major positions in their plane, in a given type.
@@ -47,23 +48,23 @@ class Gradient(ABC):
 
     @property
     def reads_values(self) -> bool:
-        """Whether `share` or `settle` looks at the cells' values."""
+        """Whether `share` or `settle` looks at the elements' values."""
         return True
 
     @property
     def is_linear(self) -> bool:
-        """Whether each cell's share is simply the note."""
+        """Whether each element's share is simply the note."""
         return False
 
-    def note(self, results: State, dy: Expr) -> State:
+    def saved_state(self, results: State, dy: Expr) -> State:
         """From the reducer's results and the window's gradient, which has type `total`."""
         return results[0], dy
 
     @abstractmethod
-    def share(self, note: State, cells: Cells) -> Share: ...
+    def share(self, saved: State, elements: InputElements) -> Share: ...
 
     def settle(self, total: Expr, values: Expr) -> Expr:
-        """A cell's gradient, from the sum of its shares."""
+        """An element's gradient, from the sum of its shares."""
         if self.nodata is None:
             return total
         return where(is_present(values, self.nodata), total, 0)
@@ -79,19 +80,19 @@ class ToFirst(Gradient):
     def reads_values(self) -> bool:
         return False
 
-    def note(self, results: State, dy: Expr) -> State:
+    def saved_state(self, results: State, dy: Expr) -> State:
         return results[1], dy
 
-    def share(self, note: State, cells: Cells) -> Share:
-        return Share(note[1], note[0] == cells.indices(self.fields[0]))
+    def share(self, saved: State, elements: InputElements) -> Share:
+        return Share(saved[1], saved[0] == elements.indices(self.fields[0]))
 
     def settle(self, total: Expr, values: Expr) -> Expr:
-        return total  # A missing cell is never the first extreme.
+        return total  # A missing element is never the first extreme.
 
 
 @dataclass(frozen=True)
-class ToTagged(Gradient):
-    """The forward pass left each winner's tag, so there is nothing to fold."""
+class ToSavedArgmax(Gradient):
+    """The forward pass left each winner's tag, so there is nothing to reduction."""
 
     @property
     def fields(self) -> tuple[Type, ...]:
@@ -101,22 +102,22 @@ class ToTagged(Gradient):
     def reads_values(self) -> bool:
         return False
 
-    def note(self, results: State, dy: Expr) -> State:
+    def saved_state(self, results: State, dy: Expr) -> State:
         return results[0].to(INT32), dy
 
-    def share(self, note: State, cells: Cells) -> Share:
-        return Share(note[1], note[0] == cells.indices(INT32) & 0xFF)
+    def share(self, saved: State, elements: InputElements) -> Share:
+        return Share(saved[1], saved[0] == elements.indices(INT32) & 0xFF)
 
 
 @dataclass(frozen=True)
 class ToAllTies(Gradient):
-    def share(self, note: State, cells: Cells) -> Share:
-        return Share(note[1], holds(cells.values.to(note[0].type), note[0]))
+    def share(self, saved: State, elements: InputElements) -> Share:
+        return Share(saved[1], holds(elements.values.to(saved[0].type), saved[0]))
 
 
 @dataclass(frozen=True)
 class SplitAmongTies(ToAllTies):
-    def note(self, results: State, dy: Expr) -> State:
+    def saved_state(self, results: State, dy: Expr) -> State:
         return results[0], dy / maximum(results[1], 1).to(self.total)
 
 
@@ -136,25 +137,25 @@ class Evenly(Gradient):
     def is_linear(self) -> bool:
         return True
 
-    def note(self, results: State, dy: Expr) -> State:
+    def saved_state(self, results: State, dy: Expr) -> State:
         return (dy / results[0].to(self.total) if results else dy,)
 
-    def share(self, note: State, cells: Cells) -> Share:
-        return Share(note[0])
+    def share(self, saved: State, elements: InputElements) -> Share:
+        return Share(saved[0])
 
 
 @dataclass(frozen=True)
 class OfNorm(Gradient):
-    """A cell's share is dy * (|x| / norm) ** (p - 1), with the sign of x."""
+    """An element's share is dy * (|x| / norm) ** (p - 1), with the sign of x."""
 
     p: Scalar
 
     def bound(self, arguments: Arguments) -> Self:
         return replace(super().bound(arguments), p=read(self.p, arguments))
 
-    def share(self, note: State, cells: Cells) -> Share:
-        norm, dy = note
-        return Share(dy * raised(abs(cells.values.to(norm.type)) / norm, operand(self.p) - 1))
+    def share(self, saved: State, elements: InputElements) -> Share:
+        norm, dy = saved
+        return Share(dy * raised(abs(elements.values.to(norm.type)) / norm, operand(self.p) - 1))
 
     def settle(self, total: Expr, values: Expr) -> Expr:
         x = values.to(values.type.computed)
@@ -173,19 +174,19 @@ class OfSmallNorm(OfNorm):
     def is_linear(self) -> bool:
         return bool(self.p == 1)
 
-    def note(self, results: State, dy: Expr) -> State:
+    def saved_state(self, results: State, dy: Expr) -> State:
         return (dy / raised(results[0], operand(self.p) - 1) if results else dy,)
 
-    def share(self, note: State, cells: Cells) -> Share:
-        return Share(note[0] * raised(abs(cells.values.to(self.total)), operand(self.p) - 1))
+    def share(self, saved: State, elements: InputElements) -> Share:
+        return Share(saved[0] * raised(abs(elements.values.to(self.total)), operand(self.p) - 1))
 
 
 @dataclass(frozen=True)
 class OfLargestMagnitude(OfNorm):
     """The limit for infinite p: the largest magnitudes split the gradient."""
 
-    def note(self, results: State, dy: Expr) -> State:
+    def saved_state(self, results: State, dy: Expr) -> State:
         return results[0], dy / maximum(results[1], 1).to(self.total)
 
-    def share(self, note: State, cells: Cells) -> Share:
-        return Share(note[1], holds(abs(cells.values.to(note[0].type)), note[0]))
+    def share(self, saved: State, elements: InputElements) -> Share:
+        return Share(saved[1], holds(abs(elements.values.to(saved[0].type)), saved[0]))

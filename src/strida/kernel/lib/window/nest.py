@@ -29,27 +29,29 @@ class Six(NamedTuple, Generic[T]):
     c: T
 
 
-class _Axis(NamedTuple):
+class _NestAxis(NamedTuple):
     windows: Windows
-    weight: int  # What one step along it adds to a cell's row-major index in its plane.
+    weight: int  # What one step along it adds to an element's row-major index in its plane.
     strides: tuple[int, ...]  # For each array.
 
 
-class Nest(NamedTuple):
-    windows: Six[Windows]  # An axis that is not pooled has windows of one cell.
+class WindowNest(NamedTuple):
+    windows: Six[Windows]  # An axis that is not pooled has windows of one element.
     weights: Six[int]
     strides: tuple[Six[int], ...]
 
     @classmethod
-    def of(cls, geometry: Geometry, arrays: Sequence[Strided], tags: bool = False) -> "Nest":
+    def of(
+        cls, geometry: Geometry, arrays: Sequence[Strided], is_local: bool = False
+    ) -> "WindowNest":
         """The first array has the input's shape, and sets the order.
 
-        With `tags`, indices only tell apart the cells of one window.
+        With `tags`, indices only tell apart the elements of one window.
         """
         shape = geometry.input_shape
         order = sorted(arrays[0].memory_order(), key=lambda axis: shape[axis] > 1)
-        axes = {axis: _axis(geometry, arrays, axis, tags) for axis in order}
-        absent = _Axis(ABSENT, 0, (0,) * len(arrays))
+        axes = {axis: _axis(geometry, arrays, axis, is_local) for axis in order}
+        absent = _NestAxis(ABSENT, 0, (0,) * len(arrays))
         pooled = [axes[axis] for axis in order if axis in geometry.axes]
         others = [axes[axis] for axis in order if axis not in geometry.axes and shape[axis] > 1]
         if len(others) == 2 and _are_contiguous(others[0], others[1], range(len(arrays))):
@@ -57,7 +59,7 @@ class Nest(NamedTuple):
         has_channels = order[-1] not in geometry.axes and others
         channels = others.pop() if has_channels else absent
         input_shaped = [n for n, array in enumerate(arrays) if _has_windows(array, geometry)]
-        while len(pooled) > 1 and _form_one_window(pooled[-2], pooled[-1], input_shaped):
+        while len(pooled) > 1 and _make_one_window(pooled[-2], pooled[-1], input_shaped):
             pooled[-2:] = [_merged(*pooled[-2:])]
         six = [*[absent, absent, *others][-2:], *[absent, absent, *pooled][-3:], channels]
         windows, weights, strides = zip(*six, strict=True)
@@ -77,25 +79,25 @@ class Nest(NamedTuple):
 
     @property
     def overlap(self) -> int:
-        """The most windows that lie over one cell."""
+        """The most windows that lie over one element."""
         return math.prod(ceil_div(windows.window, windows.stride) for windows in self.windows)
 
-    def with_channels_as_planes(self) -> "Nest":
+    def with_channels_as_planes(self) -> "WindowNest":
         def moved(six: Six[T]) -> Six[T]:
             # With channels inside, at most one other axis is not pooled, so `outer` is absent.
             return six._replace(outer=six.plane, plane=six.c, c=six.outer)
 
-        return Nest(moved(self.windows), moved(self.weights), tuple(map(moved, self.strides)))
+        return WindowNest(moved(self.windows), moved(self.weights), tuple(map(moved, self.strides)))
 
     @property
-    def forms(self) -> Six[AxisConfig]:
-        forms = Six(*map(AxisConfig.of, self.windows))
+    def configs(self) -> Six[AxisConfig]:
+        configs = Six(*map(AxisConfig.of, self.windows))
         # The batch is taken at run time even when it is 1, so one kernel serves every batch.
-        return forms._replace(plane=AxisConfig("sliding", 1, 1))
+        return configs._replace(plane=AxisConfig("sliding", 1, 1))
 
     @property
     def is_row_major(self) -> bool:
-        """Whether going through a window in memory order meets its cells in index order."""
+        """Whether going through a window in memory order meets its elements in index order."""
         weights = [n for n, size in zip(self.weights, self.inputs, strict=True) if n and size > 1]
         return weights == sorted(weights, reverse=True)
 
@@ -108,26 +110,26 @@ class Nest(NamedTuple):
         return sizes
 
 
-def _axis(geometry: Geometry, arrays: Sequence[Strided], axis: int, tags: bool) -> _Axis:
+def _axis(geometry: Geometry, arrays: Sequence[Strided], axis: int, is_local: bool) -> _NestAxis:
     size = geometry.input_shape[axis]
     strides = tuple(array.strides[axis] if array.shape[axis] > 1 else 0 for array in arrays)
     if axis not in geometry.axes:
-        return _Axis(Windows(size, size, 1), 0, strides)
+        return _NestAxis(Windows(size, size, 1), 0, strides)
     position = geometry.axes.index(axis)
     later = geometry.windows[position + 1 :]
-    weight = math.prod(windows.extent if tags else windows.size for windows in later)
-    return _Axis(geometry.windows[position], weight, strides)
+    weight = math.prod(windows.extent if is_local else windows.size for windows in later)
+    return _NestAxis(geometry.windows[position], weight, strides)
 
 
 def _has_windows(array: Strided, geometry: Geometry) -> bool:
     return all(array.shape[axis] == geometry.input_shape[axis] for axis in geometry.axes)
 
 
-def _are_contiguous(outer: _Axis, inner: _Axis, arrays: Sequence[int]) -> bool:
+def _are_contiguous(outer: _NestAxis, inner: _NestAxis, arrays: Sequence[int]) -> bool:
     return all(outer.strides[n] == inner.strides[n] * inner.windows.size for n in arrays)
 
 
-def _form_one_window(outer: _Axis, inner: _Axis, input_shaped: Sequence[int]) -> bool:
+def _make_one_window(outer: _NestAxis, inner: _NestAxis, input_shaped: Sequence[int]) -> bool:
     """Global pooling of a 7x7 plane is better done on a row of 49."""
     return (
         AxisConfig.of(outer.windows).kind == AxisConfig.of(inner.windows).kind == "whole"
@@ -136,7 +138,7 @@ def _form_one_window(outer: _Axis, inner: _Axis, input_shaped: Sequence[int]) ->
     )
 
 
-def _merged(outer: _Axis, inner: _Axis) -> _Axis:
+def _merged(outer: _NestAxis, inner: _NestAxis) -> _NestAxis:
     a, b = outer.windows, inner.windows
     window = a.window * b.window
     return inner._replace(windows=Windows(a.size * b.size, a.outputs * b.outputs, window, window))

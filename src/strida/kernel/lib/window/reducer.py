@@ -1,12 +1,14 @@
-"""A reducer is a fold: it lifts cells into states, combines states, and finishes the last one.
+"""The interface between a pooling operator's arithmetic and the schedules that order its loops.
 
-Schedules know nothing else about it. Reducers are frozen, since they are part of a kernel's key.
+A reducer lifts each element into a *state*, combines states in pairs, and finishes the last state
+into the results. Schedules know nothing else about it. Reducers are frozen dataclasses, because
+they are part of a kernel's configuration.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import NamedTuple, Self, TypeAlias
 
 from strida.kernel.lang.calling import Arguments
@@ -29,11 +31,11 @@ class Reducer(ABC):
     @property
     @abstractmethod
     def identity(self) -> State:
-        """The state of no cells, as scalar constants."""
+        """The state of no elements, as scalar constants."""
 
     @property
     def idempotent(self) -> bool:
-        """Whether a cell may be combined twice."""
+        """Whether an element may be combined twice."""
         return False
 
     def bound(self, arguments: Arguments) -> Self:
@@ -41,16 +43,16 @@ class Reducer(ABC):
         return self
 
     @abstractmethod
-    def lift(self, cells: Expr, index: Expr) -> State:
-        """`index` is the cells' row-major position in their plane, or a part of it."""
+    def lift(self, elements: Expr, index: Expr) -> State:
+        """`index` is the elements' row-major position in their plane, or a part of it."""
 
     def moved(self, state: State, further: Callable[[Type], Expr]) -> State:
-        """The state if its cells' indices were larger by `further(their type)`."""
+        """The state if its elements' indices were larger by `further(their type)`."""
         return state
 
     @abstractmethod
     def combine(self, a: State, b: State, in_order: bool = False) -> State:
-        """`in_order` promises that a has real cells, and that b has no new ones before a's."""
+        """`in_order` promises that a has real elements, and that b has no new ones before a's."""
 
     def finish(self, state: State, counts: Counts) -> State:
         """The results, which whoever stores them converts to their arrays' types."""
@@ -68,8 +70,8 @@ class Reducer(ABC):
         pairs = zip(state, self.identity, strict=True)
         return tuple(where(condition, value, identity) for value, identity in pairs)
 
-    def fold(self, states: Iterable[State], in_order: bool = False) -> State:
-        return reduce(lambda a, b: self.combine(a, b, in_order), states)
+    def reduce(self, states: Iterable[State], in_order: bool = False) -> State:
+        return functools.reduce(lambda a, b: self.combine(a, b, in_order), states)
 
 
 class StateVariable:
@@ -88,16 +90,16 @@ def take_lanes(states: Sequence[State], lanes: Sequence[int | None]) -> State:
     return tuple(take(field, lanes) for field in zip(*states, strict=True))
 
 
-def is_present(cells: Expr, nodata: Scalar) -> Expr:
-    cells = cells.to(cells.type.computed)
+def is_present(elements: Expr, nodata: Scalar) -> Expr:
+    elements = elements.to(elements.type.computed)
     if isinstance(nodata, float) and nodata != nodata:
-        return ~is_nan(cells)
-    return cells != operand(nodata)
+        return ~is_nan(elements)
+    return elements != operand(nodata)
 
 
 @dataclass(frozen=True)
 class Magnitudes(Reducer):
-    """Folds absolute values."""
+    """Reductions absolute values."""
 
     inner: Reducer
 
@@ -109,8 +111,8 @@ class Magnitudes(Reducer):
     def idempotent(self) -> bool:
         return self.inner.idempotent
 
-    def lift(self, cells: Expr, index: Expr) -> State:
-        return self.inner.lift(abs(cells.to(self.fields[0])), index)
+    def lift(self, elements: Expr, index: Expr) -> State:
+        return self.inner.lift(abs(elements.to(self.fields[0])), index)
 
     def combine(self, a: State, b: State, in_order: bool = False) -> State:
         return self.inner.combine(a, b, in_order)
@@ -118,13 +120,13 @@ class Magnitudes(Reducer):
 
 @dataclass(frozen=True)
 class Skipping(Reducer):
-    """Leaves out the cells that hold `nodata`, and counts the others in a last field."""
+    """Leaves out the elements that hold `nodata`, and counts the others in a last field."""
 
     inner: Reducer
     nodata: Scalar
     count: Type
-    # Whether a window with no other cell gives `nodata`, and -1 as its index. A gradient's reducer
-    # need not, since nothing reads such a window's results.
+    # Whether a window whose elements are all missing gives `nodata`, with -1 as its index. A
+    # gradient's reducer leaves this off, since nothing reads such a window's results.
     marks_empty: bool = False
 
     def bound(self, arguments: Arguments) -> Self:
@@ -138,15 +140,15 @@ class Skipping(Reducer):
     def idempotent(self) -> bool:
         return self.inner.idempotent
 
-    def lift(self, cells: Expr, index: Expr) -> State:
-        state = (*self.inner.lift(cells, index), constant(1, self.count))
-        return self.only(is_present(cells, self.nodata), state)
+    def lift(self, elements: Expr, index: Expr) -> State:
+        state = (*self.inner.lift(elements, index), constant(1, self.count))
+        return self.only(is_present(elements, self.nodata), state)
 
     def moved(self, state: State, further: Callable[[Type], Expr]) -> State:
         return (*self.inner.moved(state[:-1], further), state[-1])
 
     def combine(self, a: State, b: State, in_order: bool = False) -> State:
-        # Reducers that may see a cell twice need only know whether they saw any.
+        # Reducers that may see an element twice need only know whether they saw any.
         count = a[-1] | b[-1] if self.idempotent else a[-1] + b[-1]
         return (*self.inner.combine(a[:-1], b[:-1]), count)
 

@@ -1,4 +1,4 @@
-"""Median and mode pooling one cell at a time, for any device and any geometry."""
+"""Median and mode pooling one element at a time, for any device and any geometry."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,13 +16,13 @@ from strida.kernel.lib.window.reducer import is_present
 Load = Callable[[Six[Expr]], Expr]
 
 
-def counts(value: Expr, nodata: Scalar | None) -> Expr:
+def takes_part(value: Expr, nodata: Scalar | None) -> Expr:
     return TRUE if nodata is None else is_present(value, nodata)
 
 
 @contextmanager
 def each_tap(axes: Six[WindowAxis], window: Six[Expr]) -> Iterator[Six[Expr]]:
-    """Loop over a window's real cells."""
+    """Loop over a window's real elements."""
     d, h, w = axes.d.taps(window.d), axes.h.taps(window.h), axes.w.taps(window.w)
     with loop(0, d.length) as i, loop(0, h.length) as j, loop(0, w.length) as k:
         yield window._replace(
@@ -32,26 +32,26 @@ def each_tap(axes: Six[WindowAxis], window: Six[Expr]) -> Iterator[Six[Expr]]:
 
 def median_gradient(
     axes: Six[WindowAxis],
-    cell: Six[Expr],
+    element: Six[Expr],
     index: Load,
     arrays: tuple[Load, Load, Load],
     nodata: Scalar | None,
     total_type: Type,
 ) -> Expr:
-    """The sum of dy over the windows whose median this cell is the first to hold.
+    """The sum of dy over the windows whose median this element is the first to hold.
 
     The arrays are x, dy and y.
     """
     x, dy, y = arrays
-    total, value = Variable(constant(0, total_type)), x(cell)
-    with when(counts(value, nodata)), axes.d.each_window_with(cell.d) as d:
-        with axes.h.each_window_with(cell.h) as h, axes.w.each_window_with(cell.w) as w:
-            window = cell._replace(d=d, h=h, w=w)
+    total, value = Variable(constant(0, total_type)), x(element)
+    with when(takes_part(value, nodata)), axes.d.each_window_with(element.d) as d:
+        with axes.h.each_window_with(element.h) as h, axes.w.each_window_with(element.w) as w:
+            window = element._replace(d=d, h=h, w=w)
             with when(holds(value, y(window))):
-                first = Variable(index(cell))
+                first = Variable(index(element))
                 with each_tap(axes, window) as other:
-                    with when(holds(x(other), value) & counts(x(other), nodata)):
+                    with when(holds(x(other), value) & takes_part(x(other), nodata)):
                         first.set(minimum(first.get(), index(other)))
-                with when(first.get() == index(cell)):
+                with when(first.get() == index(element)):
                     total.set(total.get() + dy(window).to(total_type))
     return total.get()

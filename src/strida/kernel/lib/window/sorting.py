@@ -60,24 +60,27 @@ def median(rows: Sequence[Line]) -> Expr:
     return functools.reduce(lower, tops)
 
 
-def balanced(cells: Line, are_present: Line) -> Line:
-    """Missing cells take the two ends of the range in turn, which keeps the lower median."""
-    type, filled = cells[0].type, []
-    is_low = constant(len(cells) % 2 == 1, BOOL.vector(type.lanes))
-    for cell, is_present in zip(cells, are_present, strict=True):
+def balanced(elements: Line, are_present: Line) -> Line:
+    """Replace missing elements by the type's lowest and highest values, alternately.
+
+    This leaves the lower median of the present elements in the middle.
+    """
+    type, filled = elements[0].type, []
+    is_low = constant(len(elements) % 2 == 1, BOOL.vector(type.lanes))
+    for element, is_present in zip(elements, are_present, strict=True):
         filled.append(
-            where(is_present, cell, where(is_low, constant(type.lowest, type), type.highest))
+            where(is_present, element, where(is_low, constant(type.lowest, type), type.highest))
         )
         is_low = is_low if is_present.known else is_low ^ ~is_present
     return filled
 
 
-def mode(cells: Line, are_present: Line) -> Expr:
-    type = cells[0].type
+def mode(elements: Line, are_present: Line) -> Expr:
+    type = elements[0].type
     zero = constant(0, Type("int", type.bits, type.lanes))
     count = sum((where(is_present, zero + 1, 0) for is_present in are_present), zero)
     line = sorted_rows(
-        [[where(*pair, type.highest) for pair in zip(are_present, cells, strict=True)]]
+        [[where(*pair, type.highest) for pair in zip(are_present, elements, strict=True)]]
     )
     best, longest, length = line[0], zero, zero
     for place in range(1, len(line)):

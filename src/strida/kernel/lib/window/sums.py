@@ -24,11 +24,11 @@ class Sum(Reducer):
 
     @property
     def identity(self) -> State:
-        # Adding -0.0 changes nothing, whereas adding 0.0 turns -0.0 into 0.0.
+        # Adding -0.0 changes nothing, whereas adding 0.0 iterations -0.0 into 0.0.
         return (constant(-0.0 if self.total.is_float else 0, self.total),)
 
-    def lift(self, cells: Expr, index: Expr) -> State:
-        return (cells.to(self.total),)
+    def lift(self, elements: Expr, index: Expr) -> State:
+        return (elements.to(self.total),)
 
     def combine(self, a: State, b: State, in_order: bool = False) -> State:
         return tuple(x + y for x, y in zip(a, b, strict=True))
@@ -95,14 +95,17 @@ class IntegerMean(Mean):
 
 @dataclass(frozen=True)
 class WideIntegerMean(Mean):
-    """For sums past 64 bits: adds the cells' high and low 32 bits apart, for under 2**31 taps."""
+    """An integer mean whose sum may need more than 64 bits.
+
+    It sums the elements' high and low 32 bits separately, which is exact for under 2**31 taps.
+    """
 
     @property
     def identity(self) -> State:
         return constant(0, INT64), constant(0, UINT64)
 
-    def lift(self, cells: Expr, index: Expr) -> State:
-        wide = cells.to(self.total)
+    def lift(self, elements: Expr, index: Expr) -> State:
+        wide = elements.to(self.total)
         return (wide >> 32).to(INT64), wide.to(UINT64) & 0xFFFFFFFF
 
     def finish(self, state: State, counts: Counts) -> State:
@@ -118,7 +121,7 @@ class WideIntegerMean(Mean):
 
 @dataclass(frozen=True)
 class Divisor(Reducer):
-    """Reads no cells, and gives what a mean would divide by. None stands for a plain sum."""
+    """Reads no elements, and gives what a mean would divide by. None stands for a plain sum."""
 
     counts_padding: bool | None
 
@@ -126,7 +129,7 @@ class Divisor(Reducer):
     def identity(self) -> State:
         return ()
 
-    def lift(self, cells: Expr, index: Expr) -> State:
+    def lift(self, elements: Expr, index: Expr) -> State:
         return ()
 
     def combine(self, a: State, b: State, in_order: bool = False) -> State:
@@ -140,7 +143,7 @@ class Divisor(Reducer):
 
 @dataclass(frozen=True)
 class Norm(Reducer):
-    """For cells whose powers cannot leave the range of float64."""
+    """For elements whose powers cannot leave the range of float64."""
 
     p: Scalar
 
@@ -151,8 +154,8 @@ class Norm(Reducer):
     def identity(self) -> State:
         return (constant(0, FLOAT64),)
 
-    def lift(self, cells: Expr, index: Expr) -> State:
-        return (raised(abs(cells.to(FLOAT64)), operand(self.p)),)
+    def lift(self, elements: Expr, index: Expr) -> State:
+        return (raised(abs(elements.to(FLOAT64)), operand(self.p)),)
 
     def combine(self, a: State, b: State, in_order: bool = False) -> State:
         return (a[0] + b[0],)
@@ -169,8 +172,8 @@ class ScaledNorm(Norm):
     def identity(self) -> State:
         return constant(0, FLOAT64), constant(0, FLOAT64)
 
-    def lift(self, cells: Expr, index: Expr) -> State:
-        return abs(cells.to(FLOAT64)), constant(1, FLOAT64.vector(cells.lanes))
+    def lift(self, elements: Expr, index: Expr) -> State:
+        return abs(elements.to(FLOAT64)), constant(1, FLOAT64.vector(elements.lanes))
 
     def combine(self, a: State, b: State, in_order: bool = False) -> State:
         a_leads, scale = a[0] >= b[0], maximum(a[0], b[0])

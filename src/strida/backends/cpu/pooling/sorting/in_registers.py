@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.pooling.channels import ChannelBlocks
-from strida.backends.cpu.pooling.fold import Space
-from strida.backends.cpu.pooling.row_layout import Block, RowLayout
+from strida.backends.cpu.pooling.reduction import IndexSpace
+from strida.backends.cpu.pooling.row_layout import PixelBlock, RowLayout
 from strida.backends.cpu.pooling.sorting.task import Sorting
 from strida.backends.cpu.pooling.tiles import Box
-from strida.backends.cpu.pooling.views import Spot
+from strida.backends.cpu.pooling.views import WindowSpot
 from strida.core.rounding import ceil_div
 from strida.kernel.lang.control import loop, otherwise, when
 from strida.kernel.lang.memory import Variable
@@ -37,50 +37,55 @@ from strida.kernel.lib.window.axis import (
     Tap,
     WindowAxis,
 )
-from strida.kernel.lib.window.nest import Nest, Six
-from strida.kernel.lib.window.single import counts
+from strida.kernel.lib.window.nest import Six, WindowNest
+from strida.kernel.lib.window.single import takes_part
 from strida.ops.pooling.attributes import Pooling
 
 MOST_TAPS, MOST_TAPS_IN_TALL_GROUPS = 64, 9
 # A taller group sorts fewer rows twice, but its rows evict each other from the first cache.
 PAIR, TALL_GROUP = 2, 6
-# One row of a window: for each tap, the cells and whether they are real.
+# One row of a window: for each tap, the elements and whether they are real.
 Row = list[tuple[Expr, Expr]]
 
 
 @dataclass(frozen=True)
 class InRegisters:
     layout: RowLayout | None  # None for vectors across the channels.
-    block: Block
+    block: PixelBlock
     channels: ChannelBlocks | None
     group: int  # Output rows that are made together, and share their sorted input rows.
 
     @classmethod
-    def choose(cls, nest: Nest, lanes: int, pooling: Pooling) -> "InRegisters | None":
-        forms, layout = nest.forms, RowLayout.of(nest, lanes)
-        are_listed = all(0 < (config.window or 0) <= LONGEST_LISTED_WINDOW for config in forms[2:5])
+    def choose(cls, nest: WindowNest, lanes: int, pooling: Pooling) -> "InRegisters | None":
+        configs, layout = nest.configs, RowLayout.of(nest, lanes)
+        are_listed = all(
+            0 < (config.window or 0) <= LONGEST_LISTED_WINDOW for config in configs[2:5]
+        )
         if (
             not are_listed
             or nest.volume > MOST_TAPS
             or nest.windows.w.stride > LARGEST_FIXED_STRIDE
         ):
             return None
-        slides = forms.h.stride == forms.h.dilation == forms.d.window == 1 and forms.h.window != 1
+        slides = (
+            configs.h.stride == configs.h.dilation == configs.d.window == 1
+            and configs.h.window != 1
+        )
         group = 1
         if slides and pooling.reducer == "median" and pooling.nodata is None:
             group = TALL_GROUP if nest.volume <= MOST_TAPS_IN_TALL_GROUPS else PAIR
         if layout is None:
-            return cls(None, Block(1, 1, 1), ChannelBlocks.of(nest.inputs.c, lanes, 1), group)
-        return cls(layout, Block.of_about(1, layout.channels, lanes), None, group)
+            return cls(None, PixelBlock(1, 1, 1), ChannelBlocks.of(nest.inputs.c, lanes, 1), group)
+        return cls(layout, PixelBlock.of_about(1, layout.channels, lanes), None, group)
 
-    def steps(self, nest: Nest) -> list[int]:
+    def steps(self, nest: WindowNest) -> list[int]:
         return self.layout.steps(nest) if self.layout else [each.c for each in nest.strides]
 
-    def grain(self, nest: Nest) -> Six[int]:
+    def grain(self, nest: WindowNest) -> Six[int]:
         channels = self.channels.width if self.channels else nest.inputs.c
         return Six(1, 1, 1, self.group, self.block.pixels, channels)
 
-    def scratch_bytes(self, nest: Nest, element: Type) -> int:
+    def scratch_bytes(self, nest: WindowNest, element_type: Type) -> int:
         return 0
 
     def emit(self, task: Sorting, box: Box) -> None:
@@ -119,7 +124,7 @@ class InRegisters:
         return loop(box.start.w, box.stop.w, self.block.pixels)
 
     @contextmanager
-    def _spots(self, box: Box, corner: Six[Expr], stop: Expr | None) -> Iterator[list[Spot]]:
+    def _spots(self, box: Box, corner: Six[Expr], stop: Expr | None) -> Iterator[list[WindowSpot]]:
         if self.channels:
             with self.channels.each(box, corner) as (_, spots):
                 yield [spots[0]._replace(is_inside=stop is None)]
@@ -154,23 +159,26 @@ class InRegisters:
             for spot in spots:
                 task.y.store(spot, _result(task, [self._row(task, spot, *pair) for pair in taps]))
 
-    def _row(self, task: Sorting, spot: Spot, d: Tap, h: Tap) -> Row:
-        w, line = task.space.axes.w, spot.position._replace(d=d.cell, h=h.cell)
+    def _row(self, task: Sorting, spot: WindowSpot, d: Tap, h: Tap) -> Row:
+        w, line = task.space.axes.w, spot.position._replace(d=d.element, h=h.element)
         if self.layout:
             taps = self._along_row(task, spot, line._replace(w=w.start(line.w)))
         else:
-            cells = w.taps(line.w).listed
+            elements = w.taps(line.w).listed
             if spot.is_inside:
-                cells = [Tap(w.start(line.w) + n * w.config.dilation) for n in range(len(cells))]
+                elements = [
+                    Tap(w.start(line.w) + n * w.config.dilation) for n in range(len(elements))
+                ]
             taps = [
-                (task.x.load(spot._replace(position=line._replace(w=t.cell))), t.is_real)
-                for t in cells
+                (task.x.load(spot._replace(position=line._replace(w=t.element))), t.is_real)
+                for t in elements
             ]
         return [
-            (cells.to(task.element), is_real & d.is_real & h.is_real) for cells, is_real in taps
+            (elements.to(task.element_type), is_real & d.is_real & h.is_real)
+            for elements, is_real in taps
         ]
 
-    def _sources(self, w: WindowAxis, spot: Spot, tap: int) -> tuple[range, list[int | None]]:
+    def _sources(self, w: WindowAxis, spot: WindowSpot, tap: int) -> tuple[range, list[int | None]]:
         """The first lanes of the vectors to load for a tap, and what to take of them."""
         assert self.layout and isinstance(spot.skip, int)
         stride, lanes, pitch = w.stride.known, self.block.lanes, self.layout.pitch
@@ -194,7 +202,7 @@ class InRegisters:
         start = w.start(first)
         return is_whole & (start >= 0) & (self.layout.lanes_of(w.size - start) >= reach)
 
-    def _along_row(self, task: Sorting, spot: Spot, start: Six[Expr]) -> Row:
+    def _along_row(self, task: Sorting, spot: WindowSpot, start: Six[Expr]) -> Row:
         w, layout, width = task.space.axes.w, self.layout, self.block.lanes
         assert layout
 
@@ -204,14 +212,14 @@ class InRegisters:
                 width, -start.w * layout.pitch - skip, layout.lanes_of(w.size - start.w) - skip
             )
             return task.x.load(
-                Spot(start, Lanes(width) if spot.is_inside else real, skip + layout.origin)
+                WindowSpot(start, Lanes(width) if spot.is_inside else real, skip + layout.origin)
             )
 
         def is_real(tap: int) -> Expr:
             if spot.is_inside or not w.config.clipped:
                 return TRUE
-            cell = start.w + tap * w.config.dilation
-            ends = (divide_up(maximum(end - cell, 0), w.stride) for end in (0, w.size))
+            element = start.w + tap * w.config.dilation
+            ends = (divide_up(maximum(end - element, 0), w.stride) for end in (0, w.size))
             return Lanes(width, *(n * layout.channels - spot.skip for n in ends)).mask(task.target)
 
         sources = (self._sources(w, spot, tap) for tap in range(w.window.known))
@@ -228,7 +236,7 @@ def _is_inside(axis: WindowAxis, output: Expr) -> Expr:
     return (axis.start(output) >= 0) & (axis.start(output) + axis.extent <= axis.size)
 
 
-def _rows_to_group(space: Space, box: Box, d: Expr) -> tuple[Expr, Expr]:
+def _rows_to_group(space: IndexSpace, box: Box, d: Expr) -> tuple[Expr, Expr]:
     """The range of a box's rows that have no tap above or below the image, if a pair fits in it."""
     h = space.axes.h
     first = clamp(h.before, box.start.h, box.stop.h)
@@ -237,14 +245,16 @@ def _rows_to_group(space: Space, box: Box, d: Expr) -> tuple[Expr, Expr]:
 
 
 def _result(task: Sorting, rows: list[Row]) -> Expr:
-    rows = [[(each, is_real & counts(each, task.nodata)) for each, is_real in row] for row in rows]
-    cells = [cells for row in rows for cells, _ in row]
+    rows = [
+        [(each, is_real & takes_part(each, task.nodata)) for each, is_real in row] for row in rows
+    ]
+    elements = [elements for row in rows for elements, _ in row]
     are_present = [is_present for row in rows for _, is_present in row]
     if task.reducer == "median":
-        filled = iter(sorting.balanced(cells, are_present))
+        filled = iter(sorting.balanced(elements, are_present))
         result = sorting.median([[next(filled) for _ in row] for row in rows])
     else:
-        result = _mode(cells, are_present)
+        result = _mode(elements, are_present)
     if task.nodata is not None:
         result = where(_any(are_present), result, task.nodata)
     return where(_holds_nan(rows), float("nan"), result) if result.type.is_float else result
@@ -252,19 +262,19 @@ def _result(task: Sorting, rows: list[Row]) -> Expr:
 
 def _holds_nan(rows: list[Row]) -> Expr:
     """Row by row, so that windows with a row in common share the search."""
-    return _any(_any(is_nan(cells) & is_present for cells, is_present in row) for row in rows)
+    return _any(_any(is_nan(elements) & is_present for elements, is_present in row) for row in rows)
 
 
 def _any(conditions: Iterable[Expr]) -> Expr:
     return functools.reduce(operator.or_, conditions)
 
 
-def _mode(cells: list[Expr], are_present: list[Expr]) -> Expr:
+def _mode(elements: list[Expr], are_present: list[Expr]) -> Expr:
     """Labels form regions, so a whole vector of windows often has nothing to sort.
 
     A tap that is not real may hold anything, but if all are equal that does no harm.
     """
-    result = Variable(cells[0])
-    with when(any_lane(_any(each != cells[0] for each in cells))):
-        result.set(sorting.mode(cells, are_present))
+    result = Variable(elements[0])
+    with when(any_lane(_any(each != elements[0] for each in elements))):
+        result.set(sorting.mode(elements, are_present))
     return result.get()

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.codegen.vectors import Lanes
-from strida.backends.cpu.pooling.fold import Space
-from strida.backends.cpu.pooling.views import ArrayView, Spot
+from strida.backends.cpu.pooling.reduction import IndexSpace
+from strida.backends.cpu.pooling.views import ArrayView, WindowSpot
 from strida.core.dtypes import Number
 from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr
@@ -14,16 +14,18 @@ from strida.kernel.lib.window.single import Load
 
 class Sorting(NamedTuple):
     target: Target
-    space: Space
+    space: IndexSpace
     x: ArrayView
     y: ArrayView
     reducer: str
     nodata: Number | Expr | None
 
     @property
-    def element(self) -> Type:
-        return self.x.config.element.computed
+    def element_type(self) -> Type:
+        return self.x.config.element_type.computed
 
 
 def loader(view: ArrayView) -> Load:
-    return lambda cell: view.pointer(Spot(cell, Lanes(1))).load().to(view.config.element.computed)
+    return lambda element: (
+        view.pointer(WindowSpot(element, Lanes(1))).load().to(view.config.element_type.computed)
+    )

@@ -1,4 +1,4 @@
-"""A fold in two launches: one leaves its parts in a workspace, and the other joins them."""
+"""A reduction in two launches: one leaves its parts in a workspace, and the other joins them."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ from strida.ops.computation import REDUCTIONS, Computation, LoopFusion
 WIDEST_ELEMENT = 8
 
 
-class SharedFold:
+class SplitReduction:
     def __init__(
         self, loop: LoopFusion, inputs: Sequence[Strided], outputs: Sequence[Strided]
     ) -> None:
@@ -47,7 +47,7 @@ class SharedFold:
 
 
 class _Halves(NamedTuple):
-    """An expression up to its folds, and from them."""
+    """An expression up to its reductions, and from them."""
 
     first: Computation
     first_outputs: list[int]  # Those of the whole that it has, before the partial results.
@@ -60,22 +60,27 @@ class _Halves(NamedTuple):
 def _halves(whole: Computation) -> _Halves:
     count = len(whole.inputs)
     terms = {n: term for n, term in enumerate(whole.terms, count) if term.is_reduced}
-    folds = [n for n, term in terms.items() if term.op in REDUCTIONS]
+    reductions = [n for n, term in terms.items() if term.op in REDUCTIONS]
     early = [place for place, n in enumerate(whole.outputs) if n not in terms]
     late = [place for place, n in enumerate(whole.outputs) if n in terms]
-    first = whole._replace(outputs=(*(whole.outputs[place] for place in early), *folds))
+    first = whole._replace(outputs=(*(whole.outputs[place] for place in early), *reductions))
 
-    read = {operand for n, term in terms.items() if n not in folds for operand in term.operands}
+    read = {
+        operand for n, term in terms.items() if n not in reductions for operand in term.operands
+    }
     inputs = sorted(n for n in read if n < count)
-    # The second half takes the folds' partial results, then these inputs; its terms follow them.
-    numbers = {old: new for new, old in enumerate([*inputs, *terms], len(folds))}
+    # The second half's inputs are the partial results and then these inputs. Its terms are numbered
+    # after them.
+    numbers = {old: new for new, old in enumerate([*inputs, *terms], len(reductions))}
     later = [
         term._replace(
-            operands=(folds.index(n),) if n in folds else tuple(numbers[m] for m in term.operands)
+            operands=(reductions.index(n),)
+            if n in reductions
+            else tuple(numbers[m] for m in term.operands)
         )
         for n, term in terms.items()
     ]
-    partials = [terms[n].dtype for n in folds]
+    partials = [terms[n].dtype for n in reductions]
     second = Computation(
         (*partials, *(whole.inputs[n] for n in inputs)),
         tuple(later),

@@ -1,11 +1,12 @@
-"""Wide windows at small strides, for a cost that hardly depends on their size.
+"""The schedule for wide windows at small strides, whose cost hardly depends on their size.
 
-Along h, rows are cut into blocks one window high. A window is then the end of one block combined
-with the start of the next, and both are running folds (van Herk; Gil and Werman). Nothing is ever
-subtracted, so a NaN stays in its own windows.
+Along h it uses the van Herk/Gil-Werman algorithm. Rows are cut into blocks one window high, so a
+window is a suffix of one block combined with a prefix of the next, and both are running reductions.
+Nothing is ever subtracted, so a NaN affects only the windows that contain it.
 
-Along w, a running fold would not vectorise. Instead each pass over a line in scratch memory makes
-runs several times longer than the last: 63 taps are 7 runs of 9, which are each 3 runs of 3.
+Along w, a running reduction would not vectorise. Instead, each pass over a line in scratch memory
+reduces runs that are several times longer than in the pass before: 63 taps are 7 runs of 9, which
+are each 3 runs of 3.
 """
 
 import functools
@@ -13,17 +14,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from strida.backends.cpu.codegen.vectors import Lanes
-from strida.backends.cpu.pooling.fold import Folding, Schedule, Workload, split_run
-from strida.backends.cpu.pooling.row_layout import Block, RowLayout
+from strida.backends.cpu.pooling.reduction import (
+    ForwardSchedule,
+    WindowReduction,
+    Workload,
+    split_run,
+)
+from strida.backends.cpu.pooling.row_layout import PixelBlock, RowLayout
 from strida.backends.cpu.pooling.tiles import Box
-from strida.backends.cpu.pooling.views import Spot, StateBuffer
+from strida.backends.cpu.pooling.views import StateBuffer, WindowSpot
 from strida.core.rounding import ceil_div, round_up
 from strida.core.window import Windows
 from strida.kernel.lang.control import loop, when
 from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr, Index, constant, maximum, minimum
 from strida.kernel.lib.window.axis import MUCH_OVERLAP
-from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import State, take_lanes
 
 # Lanes along a line are counted in 32 bits.
@@ -38,62 +44,62 @@ VECTORS_IN_ALL_LINES = 12 * 2**10
 SHORTEST_LINE = 96  # In vectors.
 WINDOWS_PER_TILE = 4
 
-# Lines in scratch memory. The first holds the cells of one output row, folded along d and h.
-CELLS, RUNS, OTHER_RUNS, PREFIX, SUFFIXES = range(5)
+# Lines in scratch memory. The first holds the elements of one output row, reduced along d and h.
+ELEMENTS, RUNS, OTHER_RUNS, PREFIX, SUFFIXES = range(5)
 
 
 @dataclass(frozen=True)
-class Scan(Schedule):
+class Running(ForwardSchedule):
     layout: RowLayout
-    block: Block  # Of the last pass.
+    block: PixelBlock  # Of the last pass.
     runs_along_h: bool
 
     @classmethod
-    def choose(cls, workload: Workload) -> "Scan | None":
+    def choose(cls, workload: Workload) -> "Running | None":
         nest, lanes = workload.nest, workload.lanes
         layout, h, w = RowLayout.of(nest, lanes), nest.windows.h, nest.windows.w
-        if layout is None or not nest.forms.w.window or not _fits(w):
+        if layout is None or not nest.configs.w.window or not _fits(w):
             return None
-        overlaps = (nest.forms.h.window or 0) >= MUCH_OVERLAP * h.stride and h.dilation == 1
-        block = Block.of_about(2 if w.stride == 1 else 1, layout.channels, lanes)
+        overlaps = (nest.configs.h.window or 0) >= MUCH_OVERLAP * h.stride and h.dilation == 1
+        block = PixelBlock.of_about(2 if w.stride == 1 else 1, layout.channels, lanes)
         return cls(layout, block, runs_along_h=overlaps and _fits(h))
 
     @property
     def lanes(self) -> int:
         return self.block.lanes
 
-    def steps(self, nest: Nest) -> list[int]:
+    def steps(self, nest: WindowNest) -> list[int]:
         return self.layout.steps(nest)
 
-    def grain(self, nest: Nest) -> Six[int]:
+    def grain(self, nest: WindowNest) -> Six[int]:
         h, w = nest.windows.h, nest.windows.w
         vectors = max(VECTORS_IN_ALL_LINES // self._lines(nest), SHORTEST_LINE)
-        cells = max(vectors * self.lanes // self.layout.pitch, WINDOWS_PER_TILE * w.extent)
-        columns = ceil_div(w.outputs, ceil_div(w.outputs * w.stride, cells))
+        elements = max(vectors * self.lanes // self.layout.pitch, WINDOWS_PER_TILE * w.extent)
+        columns = ceil_div(w.outputs, ceil_div(w.outputs * w.stride, elements))
         rows = WINDOWS_PER_TILE * h.window if self.runs_along_h else 1
         return Six(1, 1, 1, rows, round_up(columns, self.block.pixels), nest.inputs.c)
 
-    def _lines(self, nest: Nest) -> int:
+    def _lines(self, nest: WindowNest) -> int:
         return SUFFIXES + nest.windows.h.window if self.runs_along_h else PREFIX
 
     def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
         w = workload.nest.windows.w
-        cells = (tile.w + self.block.pixels) * w.stride + w.extent
+        elements = (tile.w + self.block.pixels) * w.stride + w.extent
         # Whole vectors overshoot the end of a line, and so does the padding that follows them.
-        line = round_up(cells * self.layout.pitch, self.lanes) + 3 * self.lanes
+        line = round_up(elements * self.layout.pitch, self.lanes) + 3 * self.lanes
         lines = self._lines(workload.nest)
         return StateBuffer.bytes(workload.reducer.fields, line * lines), {"line": line}
 
-    def emit(self, fold: Folding, box: Box) -> None:
-        lines = _Lines(self, fold, box)
+    def emit(self, reduction: WindowReduction, box: Box) -> None:
+        lines = _Lines(self, reduction, box)
         with box.each_slice() as position:
             if self.runs_along_h:
                 lines.run_along_h(position)
                 return
             with loop(box.start.h, box.stop.h) as h:
                 row = position._replace(h=h)
-                lines.fill(lambda spot: fold.columns(fold.row_taps(row), [spot])[0], row)
-                lines.fold_along_w(row)
+                lines.fill(lambda spot: reduction.columns(reduction.row_taps(row), [spot])[0], row)
+                lines.reduce_along_w(row)
 
 
 def _fits(windows: Windows) -> bool:
@@ -103,13 +109,13 @@ def _fits(windows: Windows) -> bool:
 class _Lines:
     """The scratch lines of one box. Lane 0 of a line lies under the box's first window."""
 
-    def __init__(self, scan: Scan, fold: Folding, box: Box) -> None:
-        self.scan, self.fold, self.box = scan, fold, box
-        self.reducer, self.lanes = fold.reducer, scan.lanes
-        w, layout = fold.space.axes.w, scan.layout
-        self.line = fold.space.size("line")
-        count = SUFFIXES + fold.space.axes.h.window if scan.runs_along_h else PREFIX
-        self.buffer = StateBuffer(fold.scratch, fold.reducer.fields, self.line * count)
+    def __init__(self, running: Running, reduction: WindowReduction, box: Box) -> None:
+        self.running, self.reduction, self.box = running, reduction, box
+        self.reducer, self.lanes = reduction.reducer, running.lanes
+        w, layout = reduction.space.axes.w, running.layout
+        self.line = reduction.space.size("line")
+        count = SUFFIXES + reduction.space.axes.h.window if running.runs_along_h else PREFIX
+        self.buffer = StateBuffer(reduction.scratch, reduction.reducer.fields, self.line * count)
         start, stop = w.start(box.start.w), w.start(box.stop.w - 1) + w.extent
         self.length = layout.lanes_of(stop - start)
         self.first_real = maximum(start, 0)
@@ -126,50 +132,50 @@ class _Lines:
         with loop(start, stop, self.lanes) as lane:
             self.store(line, lane, self.reducer.empty(self.lanes))
 
-    def each_vector(self, row: Six[Expr], do: Callable[[Spot, Expr], None]) -> None:
-        """Go over the real cells of an input row. `do` also gets each spot's first lane."""
-        position, origin = row._replace(w=self.first_real), self.scan.layout.origin
+    def each_vector(self, row: Six[Expr], do: Callable[[WindowSpot, Expr], None]) -> None:
+        """Go over the real elements of an input row. `do` also gets each spot's first lane."""
+        position, origin = row._replace(w=self.first_real), self.running.layout.origin
         whole = self.real_length // self.lanes * self.lanes
         with loop(0, whole, self.lanes) as lane:
-            do(Spot(position, Lanes(self.lanes), lane + origin), lane)
+            do(WindowSpot(position, Lanes(self.lanes), lane + origin), lane)
         rest = Lanes(self.lanes, 0, self.real_length - whole)
         with when(whole < self.real_length):
-            do(Spot(position, rest, whole + origin), whole)
+            do(WindowSpot(position, rest, whole + origin), whole)
 
-    def fill(self, column: Callable[[Spot], State], row: Six[Expr]) -> None:
-        """Write the line of cells, with the identity for padding."""
+    def fill(self, column: Callable[[WindowSpot], State], row: Six[Expr]) -> None:
+        """Write the line of elements, with the identity for padding."""
 
-        def write(spot: Spot, lane: Expr) -> None:
+        def write(spot: WindowSpot, lane: Expr) -> None:
             def along_w(type: Type) -> Expr:
                 lanes = constant(range(self.lanes), type) + lane.to(type)
-                pixels = lanes // self.scan.layout.pitch + self.first_real.to(type)
-                return pixels * self.fold.space.weights.w.to(type)
+                pixels = lanes // self.running.layout.pitch + self.first_real.to(type)
+                return pixels * self.reduction.space.weights.w.to(type)
 
-            self.store(CELLS, self.padding + lane, self.reducer.moved(column(spot), along_w))
+            self.store(ELEMENTS, self.padding + lane, self.reducer.moved(column(spot), along_w))
 
-        self.clear(CELLS, 0, self.padding)
+        self.clear(ELEMENTS, 0, self.padding)
         self.each_vector(row, write)
-        self.clear(CELLS, self.padding + self.real_length, self.length)
+        self.clear(ELEMENTS, self.padding + self.real_length, self.length)
 
     def run_along_h(self, position: Six[Expr]) -> None:
-        h, box = self.fold.space.axes.h, self.box
+        h, box = self.reduction.space.axes.h, self.box
         first, last = h.start(box.start.h), h.start(box.stop.h - 1)
         self.clear(SUFFIXES + h.window - 1, 0, self.real_length)
         with loop(first, last + 1, h.window) as top:
-            # Suffix j folds the rows from top + j to the last but one of the first window.
+            # Suffix j reductions the rows from top + j to the last but one of the first window.
             with loop(1, h.window) as back:
                 j = h.window - 1 - back
 
-                def extend_suffix(spot: Spot, lane: Expr) -> None:
-                    cells = self._read(position, top + j, spot)
-                    self.store(SUFFIXES + j, lane, self._with(cells, SUFFIXES + j + 1, lane))
+                def extend_suffix(spot: WindowSpot, lane: Expr) -> None:
+                    elements = self._read(position, top + j, spot)
+                    self.store(SUFFIXES + j, lane, self._with(elements, SUFFIXES + j + 1, lane))
 
                 self.each_vector(position, extend_suffix)
             self.clear(PREFIX, 0, self.real_length)
             with loop(0, minimum(h.window, last + 1 - top)) as j:
 
-                def extend_prefix(spot: Spot) -> State:
-                    lane = spot.skip - self.scan.layout.origin
+                def extend_prefix(spot: WindowSpot) -> State:
+                    lane = spot.skip - self.running.layout.origin
                     prefix = self._with(
                         self._read(position, top + j + h.window - 1, spot), PREFIX, lane
                     )
@@ -178,46 +184,54 @@ class _Lines:
 
                 self.fill(extend_prefix, position)
                 with when((top + j - first) % h.stride == 0):
-                    self.fold_along_w(
+                    self.reduce_along_w(
                         position._replace(h=box.start.h + (top + j - first) // h.stride)
                     )
 
     def _with(self, state: State, line: Index, lane: Index) -> State:
         return self.reducer.combine(self.load(line, lane), state)
 
-    def _read(self, position: Six[Expr], row: Expr, spot: Spot) -> State:
-        """One input row, which may be padding, folded along d."""
-        return self.fold.input_row(position, row, self.fold.space.axes.h.size - 1, [spot])[0]
+    def _read(self, position: Six[Expr], row: Expr, spot: WindowSpot) -> State:
+        """One input row, which may be padding, reduced along d."""
+        return self.reduction.input_row(
+            position, row, self.reduction.space.axes.h.size - 1, [spot]
+        )[0]
 
-    def fold_along_w(self, row: Six[Expr]) -> None:
-        w, box, scan = self.fold.space.axes.w, self.box, self.scan
+    def reduce_along_w(self, row: Six[Expr]) -> None:
+        w, box, running = self.reduction.space.axes.w, self.box, self.running
         windows = self._runs(w.window.known, RUNS)
 
-        def deliver(first: Expr, stop: Expr | None) -> None:
-            start = (first - box.start.w) * w.stride * scan.layout.pitch
-            for spot in scan.block.spots(row._replace(w=first), stop):
-                lanes = scan.layout.source_lanes(spot, w.stride.known)
+        def write_results(first: Expr, stop: Expr | None) -> None:
+            start = (first - box.start.w) * w.stride * running.layout.pitch
+            for spot in running.block.spots(row._replace(w=first), stop):
+                lanes = running.layout.source_lanes(spot, w.stride.known)
                 lowest = min(lanes)
                 vectors = [windows(start + n) for n in range(lowest, max(lanes) + 1, self.lanes)]
-                self.fold.deliver(spot, take_lanes(vectors, [lane - lowest for lane in lanes]))
+                self.reduction.write_results(
+                    spot, take_lanes(vectors, [lane - lowest for lane in lanes])
+                )
 
         def is_inside(first: Expr) -> Expr:
-            end = w.start(first + scan.block.pixels - 1) + w.extent
+            end = w.start(first + running.block.pixels - 1) + w.extent
             return (w.start(first) >= 0) & (end <= w.size)
 
-        scan.block.each(box, is_inside, deliver)
+        running.block.each(box, is_inside, write_results)
 
     def _runs(self, taps: int, spare: int) -> Callable[[Expr], State]:
-        """Make the shorter runs in line `spare`; the result folds `taps` taps from any lane."""
-        gap = self.fold.space.axes.w.config.dilation * self.scan.layout.pitch
+        """A function that reduces `taps` taps, starting at any lane of the line.
+
+        The shorter runs that it reads are computed here, into the line `spare`.
+        """
+        gap = self.reduction.space.axes.w.config.dilation * self.running.layout.pitch
         pieces = _cheapest_split(taps, self.reducer.idempotent)[1]
         length = pieces[0][1]
         if length > 1:
             shorter = self._runs(length, RUNS + OTHER_RUNS - spare)
             with loop(0, self.length - (length - 1) * gap, self.lanes) as lane:
                 self.store(spare, lane, shorter(lane))
-        return lambda lane: self.reducer.fold(
-            self.load(CELLS if size == 1 else spare, lane + first * gap) for first, size in pieces
+        return lambda lane: self.reducer.reduce(
+            self.load(ELEMENTS if size == 1 else spare, lane + first * gap)
+            for first, size in pieces
         )
 
 

@@ -1,83 +1,85 @@
-"""Backward schedules in which each cell visits every window that lies over it."""
+"""Backward schedules in which each element visits every window that lies over it."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
 
 from strida.backends.cpu.codegen.vectors import Lanes
+from strida.backends.cpu.pooling.backward.schedule import BackwardPass, BackwardSchedule, Total
 from strida.backends.cpu.pooling.channels import ChannelBlocks
-from strida.backends.cpu.pooling.fold import Workload
-from strida.backends.cpu.pooling.gather import Gather, Gathering, Total
-from strida.backends.cpu.pooling.row_layout import LONGEST_WHOLE_ROW, Block, RowLayout
+from strida.backends.cpu.pooling.reduction import Workload
+from strida.backends.cpu.pooling.row_layout import LONGEST_WHOLE_ROW, PixelBlock, RowLayout
 from strida.backends.cpu.pooling.tiles import Box, power_of_two_from
-from strida.backends.cpu.pooling.views import Spot
+from strida.backends.cpu.pooling.views import WindowSpot
 from strida.core.rounding import ceil_div
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.types import BOOL, INT32
 from strida.kernel.lang.values import TRUE, Expr, clamp, constant
 from strida.kernel.lib.window.axis import FAR, LARGEST_FIXED_STRIDE
-from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import State, take_lanes
 
-MOST_WINDOWS_OVER_A_CELL = 16
+MOST_WINDOWS_OVER_A_ELEMENT = 16
 VECTORS_PER_BLOCK = 4
 
 
 @dataclass(frozen=True)
-class AcrossChannels(Gathering):
+class AcrossChannels(BackwardSchedule):
     blocks: ChannelBlocks
 
-    def steps(self, nest: Nest) -> list[int]:
+    def steps(self, nest: WindowNest) -> list[int]:
         return [strides.c for strides in nest.strides]
 
-    def grain(self, nest: Nest) -> Six[int]:
+    def grain(self, nest: WindowNest) -> Six[int]:
         return Six(1, 1, 1, 1, 1, self.blocks.width)
 
-    def emit(self, gather: Gather, box: Box) -> None:
+    def emit(self, backward: BackwardPass, box: Box) -> None:
         with box.each_row() as row, loop(box.start.w, box.stop.w) as w:
             with (
                 self.blocks.each(box, row._replace(w=w)) as (_, spots),
-                gather.totals(spots) as totals,
+                backward.totals(spots) as totals,
             ):
-                with gather.each_row_of_windows(spots[0].position) as windows:
-                    with gather.space.axes.w.each_window_with(w) as window:
+                with backward.each_row_of_windows(spots[0].position) as windows:
+                    with backward.space.axes.w.each_window_with(w) as window:
                         position = windows._replace(w=window)
                         for total in totals:
-                            total.add(gather.note(total.spot._replace(position=position)))
+                            total.add(backward.saved_state(total.spot._replace(position=position)))
 
 
 @dataclass(frozen=True)
-class _InBlocks(Gathering):
+class _InBlocks(BackwardSchedule):
     """Vectors run along rows, a block of pixels at a time."""
 
     layout: RowLayout
-    block: Block
+    block: PixelBlock
 
-    def steps(self, nest: Nest) -> list[int]:
+    def steps(self, nest: WindowNest) -> list[int]:
         return self.layout.steps(nest)
 
-    def grain(self, nest: Nest) -> Six[int]:
+    def grain(self, nest: WindowNest) -> Six[int]:
         return Six(1, 1, 1, 1, self.block.pixels, nest.inputs.c)
 
-    def emit(self, gather: Gather, box: Box) -> None:
+    def emit(self, backward: BackwardPass, box: Box) -> None:
         with box.each_row() as row:
 
             def emit_block(first: Expr, stop: Expr | None) -> None:
                 position = row._replace(w=first)
-                with gather.totals(self.block.spots(position, stop)) as totals:
-                    with gather.each_row_of_windows(position) as windows:
-                        self._add_row(gather, totals, windows)
+                with backward.totals(self.block.spots(position, stop)) as totals:
+                    with backward.each_row_of_windows(position) as windows:
+                        self._add_row(backward, totals, windows)
 
-            self.block.each(box, lambda first: self._is_inside(gather, first), emit_block)
+            self.block.each(box, lambda first: self._is_inside(backward, first), emit_block)
 
-    def _is_inside(self, gather: Gather, first: Expr) -> Expr:
+    def _is_inside(self, backward: BackwardPass, first: Expr) -> Expr:
         """Whether every window that the block's pattern calls for exists."""
         return TRUE
 
     @abstractmethod
-    def _add_row(self, gather: Gather, totals: list[Total], windows: Six[Expr]) -> None:
-        """Add the shares from one row of windows. `windows.w` is the block's first cell."""
+    def _add_row(self, backward: BackwardPass, totals: list[Total], windows: Six[Expr]) -> None:
+        """Add the shares from one row of windows. `windows.w` is the block's first element."""
 
-    def _notes(self, gather: Gather, window: Six[Expr], spot: Spot, further: list[int]) -> State:
+    def _saved_states(
+        self, backward: BackwardPass, window: Six[Expr], spot: WindowSpot, further: list[int]
+    ) -> State:
         """For each lane, the note for its channel of the window that lies `further` on."""
         assert isinstance(spot.skip, int)
         channels = self.layout.channels
@@ -85,8 +87,10 @@ class _InBlocks(Gathering):
         first = min(places)
         count = min(power_of_two_from(max(places) - first + 1), spot.lanes.width)
         skips = range(first, max(places) + 1, count)
-        notes = [gather.note(Spot(window, Lanes(count), skip)) for skip in skips]
-        return take_lanes(notes, [place - first for place in places])
+        saved_states = [
+            backward.saved_state(WindowSpot(window, Lanes(count), skip)) for skip in skips
+        ]
+        return take_lanes(saved_states, [place - first for place in places])
 
 
 @dataclass(frozen=True)
@@ -100,43 +104,43 @@ class AlongRows(_InBlocks):
         nest, w, lanes = workload.nest, workload.nest.windows.w, workload.lanes
         layout = RowLayout.of(nest, lanes, dense=True)
         overlap = ceil_div(w.extent, w.stride)
-        is_small = w.stride <= LARGEST_FIXED_STRIDE and overlap <= MOST_WINDOWS_OVER_A_CELL
-        if layout is None or not nest.forms.w.window or not is_small:
+        is_small = w.stride <= LARGEST_FIXED_STRIDE and overlap <= MOST_WINDOWS_OVER_A_ELEMENT
+        if layout is None or not nest.configs.w.window or not is_small:
             return None
-        block = Block.of_row(w.size, layout.channels, lanes)
+        block = PixelBlock.of_row(w.size, layout.channels, lanes)
         if block.vectors > LONGEST_WHOLE_ROW:
             vectors = VECTORS_PER_BLOCK if overlap <= 4 else 1
-            block = Block.of_about(vectors, layout.channels, lanes, multiple=w.stride)
+            block = PixelBlock.of_about(vectors, layout.channels, lanes, multiple=w.stride)
         return cls(layout, block, w.before % w.stride)
 
-    def _is_inside(self, gather: Gather, first: Expr) -> Expr:
-        w = gather.space.axes.w
+    def _is_inside(self, backward: BackwardPass, first: Expr) -> Expr:
+        w = backward.space.axes.w
         overlap = ceil_div(w.extent.known, w.stride.known)
         last_window = (first + self.block.pixels - 1 + w.before) // w.stride
         return ((first + w.before) // w.stride >= overlap - 1) & (last_window < w.outputs)
 
-    def _add_row(self, gather: Gather, totals: list[Total], windows: Six[Expr]) -> None:
-        w = gather.space.axes.w
+    def _add_row(self, backward: BackwardPass, totals: list[Total], windows: Six[Expr]) -> None:
+        w = backward.space.axes.w
         stride, extent = w.stride.known, w.extent.known
-        # The last window that starts at or before the block's first cell.
+        # The last window that starts at or before the block's first element.
         nearest = windows._replace(w=(windows.w + w.before) // stride)
         for back in reversed(range(ceil_div(extent, stride))):
             for total in totals:
-                cells = [divmod(pixel + self.phase, stride) for pixel in total.spot.pixels]
-                further = [window - back for window, _ in cells]
-                offsets = (offset + back * stride for _, offset in cells)
+                elements = [divmod(pixel + self.phase, stride) for pixel in total.spot.pixels]
+                further = [window - back for window, _ in elements]
+                offsets = (offset + back * stride for _, offset in elements)
                 is_tap = [offset < extent and offset % w.config.dilation == 0 for offset in offsets]
                 if not any(is_tap):
                     continue
                 is_in_window = constant(is_tap, BOOL)
                 if not total.spot.is_inside:
                     is_in_window &= _within(further, -nearest.w, w.outputs - nearest.w)
-                total.add(self._notes(gather, nearest, total.spot, further), is_in_window)
+                total.add(self._saved_states(backward, nearest, total.spot, further), is_in_window)
 
 
 @dataclass(frozen=True)
 class AlongSpans(_InBlocks):
-    """For any window without dilation: each one's note is spread over the cells that it spans."""
+    """For any undilated window: each window's share is broadcast over the elements it spans."""
 
     @classmethod
     def choose(cls, workload: Workload) -> "AlongSpans | None":
@@ -144,24 +148,26 @@ class AlongSpans(_InBlocks):
         if layout is None or workload.nest.windows.w.dilation > 1:
             return None
         w, lanes = workload.nest.windows.w, workload.lanes
-        if workload.nest.forms.w.kind != "whole":
-            return cls(layout, Block.of_about(1, layout.channels, lanes))
-        block = Block.of_row(w.size, layout.channels, lanes)
+        if workload.nest.configs.w.kind != "whole":
+            return cls(layout, PixelBlock.of_about(1, layout.channels, lanes))
+        block = PixelBlock.of_row(w.size, layout.channels, lanes)
         if block.vectors > LONGEST_WHOLE_ROW:
-            block = Block.of_about(VECTORS_PER_BLOCK, layout.channels, lanes)
+            block = PixelBlock.of_about(VECTORS_PER_BLOCK, layout.channels, lanes)
         return cls(layout, block)
 
-    def _add_row(self, gather: Gather, totals: list[Total], windows: Six[Expr]) -> None:
-        w, first = gather.space.axes.w, windows.w
+    def _add_row(self, backward: BackwardPass, totals: list[Total], windows: Six[Expr]) -> None:
+        w, first = backward.space.axes.w, windows.w
         stop = clamp(first + self.block.pixels, 0, w.size)
         with loop(*w.windows_over(first, stop)) as window:
             taps = w.taps(window)
             for total in totals:
                 spot = total.spot
-                note = self._notes(gather, windows._replace(w=window), spot, [0] * spot.lanes.width)
+                saved = self._saved_states(
+                    backward, windows._replace(w=window), spot, [0] * spot.lanes.width
+                )
                 start = taps.first - first
                 total.add(
-                    note,
+                    saved,
                     w.config.kind == "whole" or _within(spot.pixels, start, start + taps.length),
                 )
 

@@ -10,10 +10,21 @@ from typing import Self
 
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.pooling import schedules
-from strida.backends.cpu.pooling.fold import Folding, Schedule, Space, Workload
-from strida.backends.cpu.pooling.gather import Gather, Gathering
+from strida.backends.cpu.pooling.backward.schedule import BackwardPass, BackwardSchedule
+from strida.backends.cpu.pooling.reduction import (
+    ForwardSchedule,
+    IndexSpace,
+    WindowReduction,
+    Workload,
+)
 from strida.backends.cpu.pooling.tiles import Box
-from strida.backends.cpu.pooling.views import MARGIN, ScratchView, Spot, StateBuffer, dense_strides
+from strida.backends.cpu.pooling.views import (
+    MARGIN,
+    ScratchView,
+    StateBuffer,
+    WindowSpot,
+    dense_strides,
+)
 from strida.core.window import Windows
 from strida.kernel.lang.control import loop, when
 from strida.kernel.lang.memory import Pointer
@@ -21,18 +32,18 @@ from strida.kernel.lang.types import FLOAT64, INT32, INT64
 from strida.kernel.lang.values import constant, maximum
 from strida.kernel.lib.window.axis import AxisConfig
 from strida.kernel.lib.window.gradients import Gradient, ToFirst
-from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import State
 from strida.kernel.lib.window.sums import Sum
 
-# From this many windows over a cell, one scalar update for each window beats gathering.
+# From this many windows over an element, one scalar update for each window beats gathering.
 SCATTERED_OVERLAP = 16
 PREFIX = "pooled "
 
 
 @dataclass(frozen=True)
-class _ByPooling(Gathering):
-    schedule: Schedule
+class _ByPooling(BackwardSchedule):
+    schedule: ForwardSchedule
     axes: Six[AxisConfig]
 
     @staticmethod
@@ -41,20 +52,22 @@ class _ByPooling(Gathering):
         """The windows along one axis that sum scratch memory into dx."""
 
     @classmethod
-    def _nest(cls, nest: Nest) -> Nest:
+    def _nest(cls, nest: WindowNest) -> WindowNest:
         """Its first array stands for the scratch memory, whose rows are dense."""
         scratch = Six(0, 0, 0, 0, nest.inputs.c, 1)
-        return Nest(Six(*map(cls._pooling, nest.windows)), nest.weights, (scratch, *nest.strides))
+        return WindowNest(
+            Six(*map(cls._pooling, nest.windows)), nest.weights, (scratch, *nest.strides)
+        )
 
     @classmethod
     def _of(cls, workload: Workload, gradient: Gradient) -> Self:
         nest, summing = cls._nest(workload.nest), Sum(gradient.total, gradient.total)
-        return cls(schedules.choose(workload._replace(nest=nest, reducer=summing)), nest.forms)
+        return cls(schedules.choose(workload._replace(nest=nest, reducer=summing)), nest.configs)
 
-    def steps(self, nest: Nest) -> list[int]:
+    def steps(self, nest: WindowNest) -> list[int]:
         return self.schedule.steps(self._nest(nest))[1:]
 
-    def grain(self, nest: Nest) -> Six[int]:
+    def grain(self, nest: WindowNest) -> Six[int]:
         return self.schedule.grain(self._nest(nest))
 
     def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
@@ -62,20 +75,22 @@ class _ByPooling(Gathering):
         nbytes, sizes = self.schedule.scratch(workload._replace(nest=nest, reducer=widest), tile)
         return nbytes, {PREFIX + name: size for name, size in (sizes | nest.sizes()).items()}
 
-    def _pool(self, gather: Gather, box: Box, source: ScratchView, scratch: Pointer) -> None:
-        def store(spot: Spot, results: State) -> None:
-            gather.store(spot, results[0], gather.values(spot))
+    def _pool(
+        self, backward: BackwardPass, box: Box, source: ScratchView, scratch: Pointer
+    ) -> None:
+        def store(spot: WindowSpot, results: State) -> None:
+            backward.store(spot, results[0], backward.values(spot))
 
-        space = Space(gather.space.arguments, self.axes, PREFIX)
-        summing = Sum(gather.gradient.total, gather.gradient.total)
+        space = IndexSpace(backward.space.arguments, self.axes, PREFIX)
+        summing = Sum(backward.gradient.total, backward.gradient.total)
         self.schedule.emit(
-            Folding(gather.target, space, summing, source, store, scratch, False), box
+            WindowReduction(backward.target, space, summing, source, store, scratch, False), box
         )
 
 
 @dataclass(frozen=True)
 class Mirrored(_ByPooling):
-    """At stride 1, adding up the notes over each cell is itself sum pooling, of the notes."""
+    """At stride 1, adding up the notes over each element is itself sum pooling, of the notes."""
 
     @classmethod
     def choose(cls, workload: Workload, gradient: Gradient) -> "Mirrored | None":
@@ -87,15 +102,15 @@ class Mirrored(_ByPooling):
         before = windows.window - 1 - windows.before
         return Windows(windows.outputs, windows.size, windows.window, 1, 1, before, windows.window)
 
-    def emit(self, gather: Gather, box: Box) -> None:
-        self._pool(gather, box, gather.notes[0], gather.scratch)
+    def emit(self, backward: BackwardPass, box: Box) -> None:
+        self._pool(backward, box, backward.saved_states[0], backward.scratch)
 
 
 @dataclass(frozen=True)
 class Scattered(_ByPooling):
     """Each window adds its gradient to its one winner, in a box of totals around the tile.
 
-    The cells' indices are made to be their offsets in that box.
+    The elements' indices are made to be their offsets in that box.
     """
 
     @classmethod
@@ -112,34 +127,39 @@ class Scattered(_ByPooling):
 
     def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
         pairs = zip(workload.nest.windows, tile, strict=True)
-        extents = Six(*(min(cells + 2 * (w.extent - 1), w.size) for w, cells in pairs))
+        extents = Six(*(min(elements + 2 * (w.extent - 1), w.size) for w, elements in pairs))
         nbytes, sizes = super().scratch(workload, tile)
         strides = dense_strides(extents)._asdict()
-        # These replace the nest's own weights, in the fold as well. They keep the cells' order.
+        # These replace the nest's own weights, in the forward pass as well, so that an argmax is an
+        # offset into the totals. They keep the elements in the same order, so ties break alike.
         sizes |= {f"{axis}.weight": stride for axis, stride in strides.items()}
         sizes["totals"] = math.prod(extents)
         return nbytes + StateBuffer.bytes([FLOAT64], sizes["totals"] + 2 * MARGIN), sizes
 
-    def emit(self, gather: Gather, box: Box) -> None:
-        space, type = gather.space, gather.gradient.total
-        buffer = StateBuffer(gather.scratch, [type], space.size("totals") + 2 * MARGIN)
-        lanes = gather.target.vector_bits // type.bits
+    def emit(self, backward: BackwardPass, box: Box) -> None:
+        space, type = backward.space, backward.gradient.total
+        buffer = StateBuffer(backward.scratch, [type], space.size("totals") + 2 * MARGIN)
+        lanes = backward.target.vector_bits // type.bits
         with loop(0, space.size("totals"), lanes) as offset:
             buffer.store(MARGIN, offset, (constant(0, type.vector(lanes)),))
         pairs = zip(space.axes, box.start, strict=True)
         corner = Six(*(maximum(start - axis.extent + 1, 0) for axis, start in pairs))
-        totals = ScratchView.of(gather.target, buffer.fields[0], space.weights, corner)
-        self._scatter(gather, space.windows_over(box), totals)
-        self._pool(gather, box, totals, buffer.end)
+        totals = ScratchView.of(backward.target, buffer.fields[0], space.weights, corner)
+        self._scatter(backward, space.windows_over(box), totals)
+        self._pool(backward, box, totals, buffer.end)
 
-    def _scatter(self, gather: Gather, windows: Box, totals: ScratchView) -> None:
+    def _scatter(self, backward: BackwardPass, windows: Box, totals: ScratchView) -> None:
         """Planes are inside, as neighbouring windows often share a winner and would wait for it."""
         start, stop, zero = windows.start, windows.stop, constant(0)
         with loop(start.outer, stop.outer) as outer, loop(start.d, stop.d) as d:
             with loop(start.h, stop.h) as h, loop(start.w, stop.w) as w:
                 with loop(start.plane, stop.plane) as plane, loop(start.c, stop.c) as c:
-                    index, dy = gather.note(Spot(Six(outer, plane, d, h, w, c), Lanes(1)))
-                    origin = totals.pointer(Spot(Six(outer, plane, zero, zero, zero, c), Lanes(1)))
+                    index, dy = backward.saved_state(
+                        WindowSpot(Six(outer, plane, d, h, w, c), Lanes(1))
+                    )
+                    origin = totals.pointer(
+                        WindowSpot(Six(outer, plane, zero, zero, zero, c), Lanes(1))
+                    )
                     winner = origin + index.to(INT64)
-                    with when(gather.gradient.nodata is None or index < INT32.highest // 2):
+                    with when(backward.gradient.nodata is None or index < INT32.highest // 2):
                         winner.store(winner.load() + dy)

@@ -21,26 +21,28 @@ def lanes_for(extent: int, itemsize: int) -> int:
     return min(WIDEST_ACCESS // itemsize, MOST_LANES, extent & -extent)
 
 
-class StreamConfig(NamedTuple):
-    element: Type
+class AccessorConfig(NamedTuple):
+    element_type: Type
     lanes: int
     walk: str
     is_counter: bool = False
 
     @classmethod
-    def of(cls, element: Type, lanes: int, step: int, strides: Iterable[int]) -> "StreamConfig":
+    def of(
+        cls, element_type: Type, lanes: int, step: int, strides: Iterable[int]
+    ) -> "AccessorConfig":
         """`step` is from one lane to the next, and `strides` are those of the other axes."""
         if lanes == 1 or step == 0:
-            return cls(element, lanes, REPEATED)
+            return cls(element_type, lanes, REPEATED)
         is_wide = step == 1 and not any(stride % lanes for stride in strides)
-        return cls(element, lanes, WIDE if is_wide else APART)
+        return cls(element_type, lanes, WIDE if is_wide else APART)
 
 
-class Stream:
+class Accessor:
     """`lane_axis` is the name of the axis that the lanes lie along."""
 
     def __init__(
-        self, arguments: GpuArguments, number: int, config: StreamConfig, lane_axis: str = "lane"
+        self, arguments: GpuArguments, number: int, config: AccessorConfig, lane_axis: str = "lane"
     ) -> None:
         self.arguments, self.number, self.config, self.lane_axis = (
             arguments,
@@ -58,15 +60,15 @@ class Stream:
         return [first + lane * step for lane in range(self.config.lanes)]
 
     def _pointer(self, offset: Expr) -> Pointer:
-        element, lanes, walk, _ = self.config
+        element_type, lanes, walk, _ = self.config
         if walk == WIDE:
-            self.arguments.alignments[self.number] = min(element.bytes * lanes, WIDEST_ACCESS)
-        return self.arguments.buffer(self.number, element) + offset
+            self.arguments.alignments[self.number] = min(element_type.bytes * lanes, WIDEST_ACCESS)
+        return self.arguments.buffer(self.number, element_type) + offset
 
     def load_one(self, position: Position) -> Expr:
         offset = position.offset(self.number)
         return (
-            offset.to(self.config.element)
+            offset.to(self.config.element_type)
             if self.config.is_counter
             else self._pointer(offset).load()
         )
@@ -75,13 +77,13 @@ class Stream:
         """A single lane, if all would be equal."""
         offsets = self._offsets(position, further)
         if self.config.is_counter:
-            return joined([offset.to(self.config.element) for offset in offsets])
+            return joined([offset.to(self.config.element_type) for offset in offsets])
         if self.config.walk == WIDE:
             return self._pointer(offsets[0]).load(self.config.lanes)
         return joined([self._pointer(offset).load() for offset in offsets])
 
     def store(self, position: Position, value: Expr, further: Expr | int = 0) -> None:
-        offsets, stored = self._offsets(position, further), value.to(self.config.element)
+        offsets, stored = self._offsets(position, further), value.to(self.config.element_type)
         if self.config.walk == WIDE:
             self._pointer(offsets[0]).store(stored.spread(self.config.lanes))
             return

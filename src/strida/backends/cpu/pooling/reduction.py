@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.pooling.tiles import Box
-from strida.backends.cpu.pooling.views import Source, Spot
+from strida.backends.cpu.pooling.views import Source, WindowSpot
 from strida.core.rounding import ceil_div
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop
@@ -19,7 +19,7 @@ from strida.kernel.lang.memory import Pointer
 from strida.kernel.lang.types import INT32, Type
 from strida.kernel.lang.values import TRUE, Expr, constant
 from strida.kernel.lib.window.axis import AxisConfig, Taps, WindowAxis, nearest
-from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import Counts, Reducer, State, StateVariable
 
 # Loops over taps are unrolled up to this many loads. More would only slow the compiler down.
@@ -30,24 +30,27 @@ class Workload(NamedTuple):
     """What a schedule is chosen for."""
 
     target: Target
-    nest: Nest  # Its first array is the one that is folded.
+    nest: WindowNest  # Its first array is the one that is reduced.
     reducer: Reducer
     lanes: int  # How many of the widest type in use fill a register.
 
 
-class Schedule(ABC):
-    """An order in which to fold the windows. Schedules are frozen: they are in a kernel's key."""
+class ForwardSchedule(ABC):
+    """A loop order for reducing the windows, which works with any reducer.
+
+    Schedules are frozen dataclasses, because they are part of a kernel's configuration.
+    """
 
     @abstractmethod
-    def emit(self, fold: "Folding", box: Box) -> None:
-        """Build the code that folds the windows in `box` and hands them to `fold.deliver`."""
+    def emit(self, reduction: "WindowReduction", box: Box) -> None:
+        """Generate code that reduces the windows in `box`, and calls `reduction.write_results`."""
 
     @abstractmethod
-    def steps(self, nest: Nest) -> list[int]:
+    def steps(self, nest: WindowNest) -> list[int]:
         """The distance in memory from one lane to the next, for each array."""
 
     @abstractmethod
-    def grain(self, nest: Nest) -> Six[int]:
+    def grain(self, nest: WindowNest) -> Six[int]:
         """Boxes are best cut at multiples of this."""
 
     @property
@@ -60,26 +63,28 @@ class Schedule(ABC):
         return 0, {}
 
 
-class Space:
+class IndexSpace:
     """A nest's geometry inside a kernel."""
 
-    def __init__(self, arguments: Arguments, forms: Six[AxisConfig], prefix: str = "") -> None:
+    def __init__(self, arguments: Arguments, configs: Six[AxisConfig], prefix: str = "") -> None:
         def axis(name: str, config: AxisConfig) -> WindowAxis:
             return WindowAxis(config, lambda key: self.size(f"{name}.{key}"))
 
         self.arguments, self.prefix = arguments, prefix
-        self.axes = Six(*map(axis, Six._fields, forms))
+        self.axes = Six(*map(axis, Six._fields, configs))
         self.weights = Six(*(self.size(f"{name}.weight") for name in Six._fields))
 
     def size(self, name: str) -> Expr:
         return self.arguments.size(self.prefix + name)
 
-    def windows_over(self, cells: Box) -> Box:
-        ranges = (axis.windows_over(*ends) for axis, *ends in zip(self.axes, *cells, strict=True))
+    def windows_over(self, elements: Box) -> Box:
+        ranges = (
+            axis.windows_over(*ends) for axis, *ends in zip(self.axes, *elements, strict=True)
+        )
         return Box(*(Six(*ends) for ends in zip(*ranges, strict=True)))
 
     def index(self, position: Six[Expr]) -> Expr:
-        """A cell's row-major position in its plane."""
+        """An element's row-major position in its plane."""
         weights = self.weights
         return position.d * weights.d + position.h * weights.h + position.w * weights.w
 
@@ -87,7 +92,7 @@ class Space:
         """What lying this far along w adds to an index."""
         return constant(pixels, type) * self.weights.w.to(type)
 
-    def counts(self, spot: Spot) -> Counts:
+    def counts(self, spot: WindowSpot) -> Counts:
         """The taps of the windows whose results are at this spot."""
         axes, position = self.axes, spot.position
 
@@ -102,30 +107,30 @@ class Space:
 
 
 @dataclass
-class Folding:
+class WindowReduction:
     target: Target
-    space: Space
+    space: IndexSpace
     reducer: Reducer
     source: Source
     # Takes the results of the windows at a spot.
-    sink: Callable[[Spot, State], None]
+    sink: Callable[[WindowSpot, State], None]
     scratch: Pointer
     is_row_major: bool
 
-    def read(self, spot: Spot, index: Expr) -> State:
+    def read(self, spot: WindowSpot, index: Expr) -> State:
         if not self.reducer.fields:
             return ()
         return self.reducer.lift(self.source.load(spot), index)
 
-    def deliver(self, spot: Spot, state: State) -> None:
+    def write_results(self, spot: WindowSpot, state: State) -> None:
         self.sink(spot, self.reducer.finish(state, self.space.counts(spot)))
 
     def row_taps(self, row: Six[Expr]) -> list[Taps]:
         """The taps along d and h that the windows of one output row share."""
         return [self.space.axes.d.taps(row.d), self.space.axes.h.taps(row.h)]
 
-    def columns(self, taps: Sequence[Taps], spots: Sequence[Spot]) -> list[State]:
-        """Fold along d and h. The spots give the other coordinates; indices leave w out."""
+    def columns(self, taps: Sequence[Taps], spots: Sequence[WindowSpot]) -> list[State]:
+        """Reduction along d and h. The spots give the other coordinates; indices leave w out."""
 
         def read(d: Expr, h: Expr) -> list[State]:
             index = d * self.space.weights.d + h * self.space.weights.h
@@ -135,11 +140,11 @@ class Folding:
         return self.over(taps, read, [spot.lanes.width for spot in spots], self.is_row_major)
 
     def input_row(
-        self, position: Six[Expr], row: Expr, last: Expr, spots: Sequence[Spot]
+        self, position: Six[Expr], row: Expr, last: Expr, spots: Sequence[WindowSpot]
     ) -> list[State]:
-        """One row along h, folded along d. Rows before 0 or after `last` add nothing new."""
+        """One row along h, reduced along d. Rows before 0 or after `last` add nothing new."""
         tap = nearest(row, 0, last)
-        states = self.columns([self.space.axes.d.taps(position.d), Taps.single(tap.cell)], spots)
+        states = self.columns([self.space.axes.d.taps(position.d), Taps.single(tap.element)], spots)
         if self.reducer.idempotent or not self.space.axes.h.config.clipped:
             return states
         return [self.reducer.only(tap.is_real, state) for state in states]
@@ -151,7 +156,10 @@ class Folding:
         lanes: Sequence[int],
         in_order: bool,
     ) -> list[State]:
-        """Fold several vectors side by side. `read` takes a cell for each axis in `taps`."""
+        """Reduce several vectors side by side over the product of `taps`.
+
+        `read` takes a coordinate for each axis in `taps`, and returns a state for each vector.
+        """
         if not self.reducer.fields:
             return [() for _ in lanes]
         looped = _axes_to_loop(taps, len(lanes))
@@ -163,27 +171,27 @@ class Folding:
             initial = [self.reducer.empty(count) for count in lanes]
         totals = [StateVariable(state) for state in initial]
         with ExitStack() as loops:
-            cells = tuple(
+            elements = tuple(
                 axis.first + loops.enter_context(loop(0, axis.length)) * axis.step
                 for axis in taps[:looped]
             )
-            states = self._unrolled(cells, taps[looped:], read, in_order)
+            states = self._unrolled(elements, taps[looped:], read, in_order)
             for total, state in zip(totals, states, strict=True):
                 total.set(self.reducer.combine(total.get(), state, in_order))
         return [total.get() for total in totals]
 
     def _unrolled(
         self,
-        outer_cells: tuple[Expr, ...],
+        outer_elements: tuple[Expr, ...],
         taps: Sequence[Taps],
         read: Callable[..., list[State]],
         in_order: bool,
     ) -> list[State]:
         totals: list[State] = []
         for combination in itertools.product(*(axis.listed for axis in taps)):
-            cells = (tap.cell for tap in combination)
+            elements = (tap.element for tap in combination)
             is_real = functools.reduce(operator.and_, (tap.is_real for tap in combination), TRUE)
-            states = read(*outer_cells, *cells)
+            states = read(*outer_elements, *elements)
             if not self.reducer.idempotent:
                 states = [self.reducer.only(is_real, state) for state in states]
             if totals:

@@ -1,8 +1,12 @@
-"""The kernel of every pooling gradient.
+"""The kernel of the max, min, sum, average and Lp pooling gradients.
 
-A chunk owns one tile of dx. It first folds the windows over that tile into notes, which stay in
-the cache, and then has each cell gather from them. Neighbouring tiles work out the windows that
-they share twice, in return for needing no atomics and no memory that grows with the array.
+A chunk owns one tile of dx, and works in two passes. The first runs a forward schedule over the
+windows that touch the tile, and saves a small state for each, such as its argmax and dy. The states
+stay in the cache. In the second, a backward schedule has each input element sum its shares from the
+windows over it.
+
+Windows that two tiles share are computed twice. In return the kernel needs no atomics, and its
+scratch memory does not grow with the array.
 """
 
 import math
@@ -11,12 +15,17 @@ from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.pooling import schedules
+from strida.backends.cpu.pooling.backward.direct import AcrossChannels, AlongRows, AlongSpans
+from strida.backends.cpu.pooling.backward.overlapping import Mirrored, Scattered
+from strida.backends.cpu.pooling.backward.schedule import BackwardPass, BackwardSchedule
 from strida.backends.cpu.pooling.channels import ChannelBlocks
-from strida.backends.cpu.pooling.fold import Folding, Schedule, Space, Workload
-from strida.backends.cpu.pooling.gather import Gather, Gathering
-from strida.backends.cpu.pooling.gatherings import AcrossChannels, AlongRows, AlongSpans
 from strida.backends.cpu.pooling.operands import Computed, ComputingSink
-from strida.backends.cpu.pooling.overlaps import Mirrored, Scattered
+from strida.backends.cpu.pooling.reduction import (
+    ForwardSchedule,
+    IndexSpace,
+    WindowReduction,
+    Workload,
+)
 from strida.backends.cpu.pooling.tiles import Box, Tiling
 from strida.backends.cpu.pooling.views import (
     MARGIN,
@@ -25,9 +34,9 @@ from strida.backends.cpu.pooling.views import (
     ScratchView,
     Sink,
     Source,
-    Spot,
     StateBuffer,
     ViewConfig,
+    WindowSpot,
     dense_strides,
 )
 from strida.core.rounding import ceil_div, round_up
@@ -41,14 +50,14 @@ from strida.kernel.lib.evaluation import computed_types
 from strida.kernel.lib.window.axis import AxisConfig
 from strida.kernel.lib.window.choice import gradient_for
 from strida.kernel.lib.window.gradients import Gradient
-from strida.kernel.lib.window.nest import Nest, Six
+from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.parameters import parameter_sizes
 from strida.kernel.lib.window.reducer import State
 from strida.ops.computation import Computation, Fused, as_fused
 from strida.ops.pooling.attributes import Pooling, position_of_dy
 
 # x is read in both halves of the kernel, whose vectors may run in different ways.
-VIEWS = ("folded x", "dy", "gathered x", "dx", "tags")
+VIEWS = ("forward x", "dy", "backward x", "dx", "argmax")
 # Where windows overlap, tiles are at least this many windows long, so that little is done twice.
 WINDOWS_PER_TILE = 6
 # Small enough for the notes to stay in the nearest cache.
@@ -58,17 +67,17 @@ CHOICES = (TILE_BYTES, TILE_BYTES // 2, TILE_BYTES * 4)
 
 class Config(NamedTuple):
     gradient: Gradient
-    schedule: Schedule
-    gathering: Gathering
+    schedule: ForwardSchedule
+    backward_schedule: BackwardSchedule
     axes: Six[AxisConfig]
     views: tuple[ViewConfig, ...]
     buffers: tuple[int, ...]
     is_row_major: bool
-    before: "Beside | None"
-    after: "Beside | None"
+    before: "FusedOperands | None"
+    after: "FusedOperands | None"
 
 
-class Beside(NamedTuple):
+class FusedOperands(NamedTuple):
     """A fused expression. Each of its arrays is one number, or has the strides of dy or of dx."""
 
     computation: Computation
@@ -78,9 +87,9 @@ class Beside(NamedTuple):
     @classmethod
     def of(
         cls, computation: Computation, arrays: dict[int, Strided], main: Access, traffic: int
-    ) -> "Beside":
-        forms = [main._replace(array=array).config(traffic) for array in arrays.values()]
-        return cls(computation, tuple(arrays), tuple(forms))
+    ) -> "FusedOperands":
+        configs = [main._replace(array=array).config(traffic) for array in arrays.values()]
+        return cls(computation, tuple(arrays), tuple(configs))
 
     def open(self, target: Target, arguments: Arguments, name: str) -> list[ArrayView]:
         pairs = zip(self.buffers, self.views, strict=True)
@@ -131,45 +140,50 @@ def plan(
     x, dy, dx = every[at.x], every[at.dy], every[at.dx]
     if not (_go_with(dy, at.early.values()) and _go_with(dx, at.late.values())):
         return None
-    arrays = [x, dy, dx, inputs[0]] if pooling.tags else [x, dy, dx]
+    arrays = [x, dy, dx, inputs[0]] if pooling.local_argmax else [x, dy, dx]
     geometry, dtype = pooling.geometry(x.shape), fused.loaded_dtype(dy.dtype)
     x_type = x.dtype if pooling.gradient_reads_x else dtype
     gradient = gradient_for(pooling, geometry, x_type, dtype)
     types = [Type.of(x_type), gradient.total, *gradient.fields]
     types += [type for each in (before, after) if each for type in computed_types(each)]
-    nest = Nest.of(geometry, arrays, pooling.tags)
-    workload = schedules.problem_of(target, nest, gradient.reducer, types)
-    schedule, gathering = schedules.choose(workload), _choose_gathering(workload, gradient)
+    nest = WindowNest.of(geometry, arrays, pooling.local_argmax)
+    workload = schedules.workload_of(target, nest, gradient.reducer, types)
+    schedule, backward_schedule = schedules.choose(workload), _choose_backward(workload, gradient)
 
     nest, traffic = workload.nest, sum(array.spec.nbytes for array in arrays)
-    grain = _grain(nest, schedule, gathering)
+    grain = _grain(nest, schedule, backward_schedule)
     tiling = Tiling.of(nest.inputs, grain, traffic, tile_bytes)
-    scratch_bytes, sizes = _scratch(workload, gradient, schedule, gathering, tiling.tile)
+    scratch_bytes, sizes = _scratch(workload, gradient, schedule, backward_schedule, tiling.tile)
     sizes = nest.sizes() | tiling.sizes() | {"c.grain": grain.c} | sizes
     sizes |= parameter_sizes(pooling, x_type)
-    accesses = _accesses(nest, arrays, schedule, gathering)
+    accesses = _accesses(nest, arrays, schedule, backward_schedule)
     for access in accesses:
         sizes |= access.sizes()
     config = Config(
         gradient,
         schedule,
-        gathering,
-        nest.forms,
+        backward_schedule,
+        nest.configs,
         tuple(access.config(traffic) for access in accesses),
         (at.x, at.dy, at.x, at.dx, 0),
         nest.is_row_major,
-        Beside.of(before, at.early, accesses[VIEWS.index("dy")], traffic) if before else None,
-        Beside.of(after, at.late, accesses[VIEWS.index("dx")], traffic) if after else None,
+        FusedOperands.of(before, at.early, accesses[VIEWS.index("dy")], traffic)
+        if before
+        else None,
+        FusedOperands.of(after, at.late, accesses[VIEWS.index("dx")], traffic) if after else None,
     )
     return [Launch(generate, config, sizes, tiling.chunks, scratch_bytes)]
 
 
 def _accesses(
-    nest: Nest, arrays: Sequence[Strided], schedule: Schedule, gathering: Gathering
+    nest: WindowNest,
+    arrays: Sequence[Strided],
+    schedule: ForwardSchedule,
+    backward_schedule: BackwardSchedule,
 ) -> list[Access]:
     """One for each of VIEWS. The arrays are x, dy, dx and any tags."""
-    folding, gathered = schedule.steps(nest), gathering.steps(nest)
-    uses = ((0, folding), (1, folding), (0, gathered), (2, gathered), (3, folding))
+    forward, backward = schedule.steps(nest), backward_schedule.steps(nest)
+    uses = ((0, forward), (1, forward), (0, backward), (2, backward), (3, forward))
     return [
         Access(name, arrays[n], nest.strides[n], steps[n])
         for name, (n, steps) in zip(VIEWS, uses, strict=True)
@@ -177,7 +191,7 @@ def _accesses(
     ]
 
 
-def _choose_gathering(workload: Workload, gradient: Gradient) -> Gathering:
+def _choose_backward(workload: Workload, gradient: Gradient) -> BackwardSchedule:
     return (
         Mirrored.choose(workload, gradient)
         or Scattered.choose(workload, gradient)
@@ -187,42 +201,50 @@ def _choose_gathering(workload: Workload, gradient: Gradient) -> Gathering:
     )
 
 
-def _grain(nest: Nest, schedule: Schedule, gathering: Gathering) -> Six[int]:
+def _grain(
+    nest: WindowNest, schedule: ForwardSchedule, backward_schedule: BackwardSchedule
+) -> Six[int]:
     def along(windows: Windows, multiple: int) -> int:
         is_shared = (
             windows.adaptive or windows.extent + windows.before % windows.stride > windows.stride
         )
-        cells = WINDOWS_PER_TILE * windows.extent if is_shared else windows.stride
-        return min(round_up(cells, multiple), windows.size)
+        elements = WINDOWS_PER_TILE * windows.extent if is_shared else windows.stride
+        return min(round_up(elements, multiple), windows.size)
 
-    folding = schedule.grain(nest)
-    grain = Six(*map(along, nest.windows, gathering.grain(nest)))
+    forward = schedule.grain(nest)
+    grain = Six(*map(along, nest.windows, backward_schedule.grain(nest)))
     # A schedule that takes a whole row at once needs the notes of a whole row.
-    w = nest.inputs.w if folding.w >= nest.outputs.w else grain.w
-    return grain._replace(w=w, c=max(grain.c, folding.c))
+    w = nest.inputs.w if forward.w >= nest.outputs.w else grain.w
+    return grain._replace(w=w, c=max(grain.c, forward.c))
 
 
 def _scratch(
-    workload: Workload, gradient: Gradient, schedule: Schedule, gathering: Gathering, tile: Six[int]
+    workload: Workload,
+    gradient: Gradient,
+    schedule: ForwardSchedule,
+    backward_schedule: BackwardSchedule,
+    tile: Six[int],
 ) -> tuple[int, dict[str, int]]:
-    """The notes come first. The two halves take turns with what follows."""
-    notes = Six(*map(_most_windows_over, workload.nest.windows, tile))
-    length = math.prod(notes) + 2 * MARGIN
-    folding_bytes, folding_sizes = schedule.scratch(workload, notes)
-    gathering_bytes, gathering_sizes = gathering.scratch(workload, tile)
-    sizes = {f"notes.{axis}": stride for axis, stride in dense_strides(notes)._asdict().items()}
-    sizes |= folding_sizes | gathering_sizes | {"notes.length": length}
-    return StateBuffer.bytes(gradient.fields, length) + max(folding_bytes, gathering_bytes), sizes
+    """The notes come first. The two halves take iterations with what follows."""
+    saved_states = Six(*map(_most_windows_over, workload.nest.windows, tile))
+    length = math.prod(saved_states) + 2 * MARGIN
+    forward_bytes, forward_sizes = schedule.scratch(workload, saved_states)
+    backward_bytes, backward_sizes = backward_schedule.scratch(workload, tile)
+    sizes = {
+        f"saved.{axis}": stride for axis, stride in dense_strides(saved_states)._asdict().items()
+    }
+    sizes |= forward_sizes | backward_sizes | {"saved.length": length}
+    return StateBuffer.bytes(gradient.fields, length) + max(forward_bytes, backward_bytes), sizes
 
 
-def _most_windows_over(windows: Windows, cells: int) -> int:
+def _most_windows_over(windows: Windows, elements: int) -> int:
     if windows.adaptive:
-        return min(ceil_div(cells * windows.outputs, windows.size) + 1, windows.outputs)
-    return min((cells + windows.extent - 2) // windows.stride + 1, windows.outputs)
+        return min(ceil_div(elements * windows.outputs, windows.size) + 1, windows.outputs)
+    return min((elements + windows.extent - 2) // windows.stride + 1, windows.outputs)
 
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
-    folded_x, dy, gathered_x, dx, *tags = (
+    forward_x, dy, backward_x, dx, *argmax = (
         ArrayView(target, arguments, *view)
         for view in zip(config.buffers, VIEWS, config.views, strict=False)
     )
@@ -232,32 +254,34 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
     sink: Sink = dx
     if config.after:
         sink = ComputingSink(config.after.computation, config.after.open(target, arguments, "dx"))
-    gradient, space = config.gradient.bound(arguments), Space(arguments, config.axes)
-    cells = _cells_of(space, chunk)
-    windows = space.windows_over(cells)
-    buffer = StateBuffer(arguments.scratch, gradient.fields, space.size("notes.length"))
-    strides = Six(*(space.size(f"notes.{axis}") for axis in Six._fields))
-    notes = [ScratchView.of(target, field, strides, windows.start) for field in buffer.fields]
+    gradient, space = config.gradient.bound(arguments), IndexSpace(arguments, config.axes)
+    elements = _elements_of(space, chunk)
+    windows = space.windows_over(elements)
+    buffer = StateBuffer(arguments.scratch, gradient.fields, space.size("saved.length"))
+    strides = Six(*(space.size(f"saved.{axis}") for axis in Six._fields))
+    saved_states = [
+        ScratchView.of(target, field, strides, windows.start) for field in buffer.fields
+    ]
 
-    def write_note(spot: Spot, results: State) -> None:
-        results = (tags[0].load(spot),) if tags else results
-        note = gradient.note(results, source.load(spot).to(gradient.total))
-        for view, value in zip(notes, note, strict=True):
+    def save_state(spot: WindowSpot, results: State) -> None:
+        results = (argmax[0].load(spot),) if argmax else results
+        saved = gradient.saved_state(results, source.load(spot).to(gradient.total))
+        for view, value in zip(saved_states, saved, strict=True):
             view.store(spot, value)
 
-    fold = Folding(
-        target, space, gradient.reducer, folded_x, write_note, buffer.end, config.is_row_major
+    reduction = WindowReduction(
+        target, space, gradient.reducer, forward_x, save_state, buffer.end, config.is_row_major
     )
     # A tile may lie wholly between windows, or after the last.
     with when((windows.start.h < windows.stop.h) & (windows.start.w < windows.stop.w)):
-        config.schedule.emit(fold, windows)
-    config.gathering.emit(
-        Gather(target, space, gradient, notes, gathered_x, sink, buffer.end), cells
+        config.schedule.emit(reduction, windows)
+    config.backward_schedule.emit(
+        BackwardPass(target, space, gradient, saved_states, backward_x, sink, buffer.end), elements
     )
     sink.close()
 
 
-def _cells_of(space: Space, chunk: Expr) -> Box:
+def _elements_of(space: IndexSpace, chunk: Expr) -> Box:
     """The last tile along c may be narrower than a block of channels, and then starts earlier."""
     box = Box.of_chunk(space.arguments, chunk, Six(*(axis.size for axis in space.axes)))
     if box.stop.c.known is not None:

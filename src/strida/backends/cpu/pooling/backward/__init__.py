@@ -1,0 +1,1 @@
+"""The kernel of the pooling gradients, and its backward schedules."""

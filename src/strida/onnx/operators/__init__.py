@@ -8,6 +8,7 @@ from strida.onnx.operators import (  # noqa: F401
     convolution,
     creation,
     detection,
+    einsum,
     elementwise,
     indexing,
     losses,
@@ -17,15 +18,17 @@ from strida.onnx.operators import (  # noqa: F401
     pooling,
     products,
     quantised,
+    randomness,
     recurrent,
     reductions,
     resizing,
     sampling,
+    selection,
     sequences,
     signals,
 )
 from strida.onnx.operators.control import OnnxSubgraph
-from strida.onnx.operators.creation import RANDOM, is_random, seeded_generator
+from strida.onnx.operators.randomness import RANDOM, is_random, seeded_generator
 from strida.onnx.operators.table import TABLE
 
 __all__ = ["RANDOM", "TABLE", "OnnxSubgraph", "is_random", "seeded_generator"]

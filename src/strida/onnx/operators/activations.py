@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import strida as sd
 from strida import nn
@@ -15,7 +14,7 @@ SELU_ALPHA, SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 
 
 @operator("Clip")
-def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     """A value that lies on a bound keeps its whole gradient."""
     if min is not None and max is not None:
         return sd.clip(x, min, max)
@@ -82,8 +81,8 @@ def softplus(x: Tensor) -> Tensor:
 def softsign(x: Tensor) -> Tensor:
     """The gradient of x / (1 + |x|) cancels for a large x, and the other form for a small one."""
     wide = floating(x)
-    share = 1 / (1 + abs(wide))
-    return cast(sd.where(share < 0.5, sd.copysign(1 - share, wide), wide * share), x.dtype)
+    ratio = 1 / (1 + abs(wide))
+    return cast(sd.where(ratio < 0.5, sd.copysign(1 - ratio, wide), wide * ratio), x.dtype)
 
 
 @operator("Mish")
@@ -103,7 +102,7 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return nn.gelu(x, approximate=approximate)
 
 
-# What recurrent and fused operators name, in lower case, with the defaults of its parameters.
+# The activations that recurrent and fused operators select by name, with their default parameters.
 NAMED: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "affine": (lambda x, a, b: x * a + b, (1.0, 0.0)),
     "celu": (lambda x, a: celu(x, alpha=a), (1.0,)),

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from strida.tensor.tensor import Tensor
 
 
 @operator("Reshape")
-def reshape(x: Tensor, shape: Any, *, allowzero: int = 0) -> Tensor:
+def reshape(x: Tensor, shape: Tensor | Sequence[int], *, allowzero: int = 0) -> Tensor:
     wanted = ints(shape)
     return x.reshape(tuple(n if n or allowzero else x.shape[a] for a, n in enumerate(wanted)))
 
@@ -30,19 +31,19 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @operator("Squeeze")
-def squeeze(x: Tensor, axes: Any = None) -> Tensor:
+def squeeze(x: Tensor, axes: Tensor | Sequence[int] | None = None) -> Tensor:
     given = [] if axes is None else ints(axes)
     return sd.squeeze(x, tuple(given or [axis for axis, n in enumerate(x.shape) if n == 1]))
 
 
 @operator("Unsqueeze")
-def unsqueeze(x: Tensor, axes: Any) -> Tensor:
+def unsqueeze(x: Tensor, axes: Tensor | Sequence[int]) -> Tensor:
     return sd.expand_dims(x, tuple(ints(axes)))
 
 
 @operator("Transpose")
-def transpose(x: Tensor, *, perm: Any = None) -> Tensor:
-    return sd.permute_dims(x, perm or tuple(reversed(range(x.ndim))))
+def transpose(x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
+    return sd.permute_dims(x, tuple(perm or reversed(range(x.ndim))))
 
 
 @operator("Expand")
@@ -63,6 +64,7 @@ def concat(*parts: Tensor, axis: int = 1) -> Tensor:
 
 
 def parts_of(x: Tensor, lengths: list[int], axis: int) -> list[Tensor]:
+    """x split along an axis into views of these lengths."""
     axis = shapes.as_axis(axis, x.ndim)
     if sum(lengths) != x.shape[axis] or min(lengths, default=0) < 0:
         raise ShapeError(f"axis {axis} of shape {x.shape} cannot be split into {lengths}")
@@ -72,7 +74,12 @@ def parts_of(x: Tensor, lengths: list[int], axis: int) -> list[Tensor]:
 
 @operator("Split")
 def split(
-    x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
+    x: Tensor,
+    split: Tensor | Sequence[int] | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int = 0,
+    outputs: int,
 ) -> tuple[Tensor, ...]:
     size, count = x.shape[axis], num_outputs or outputs
     if count != outputs:
@@ -83,12 +90,18 @@ def split(
 
 
 @operator("Slice")
-def slice_of(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
+def slice_of(
+    x: Tensor,
+    starts: Tensor | Sequence[int],
+    ends: Tensor | Sequence[int],
+    axes: Tensor | Sequence[int] | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
     first, key = ints(starts), [slice(None)] * x.ndim
     chosen = range(len(first)) if axes is None else shapes.as_axes(tuple(ints(axes)), x.ndim)
     strides = [1] * len(first) if steps is None else ints(steps)
     for axis, start, end, step in zip(chosen, first, ints(ends), strides, strict=True):
-        # Going backward, ONNX starts at the first cell where Python would find none.
+        # Going backward, ONNX starts at the first element where Python would find none.
         size = x.shape[axis]
         key[axis] = slice(min(max(start, -size), size), min(max(end, -size - 1), size), step)
     return x[(*key, ...)]
@@ -96,9 +109,14 @@ def slice_of(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = N
 
 @operator("Pad")
 def pad(
-    x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: Any = "constant"
+    x: Tensor,
+    pads: Tensor | Sequence[int],
+    value: Tensor | float | None = None,
+    axes: Tensor | Sequence[int] | None = None,
+    *,
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
 ) -> Tensor:
-    """Negative padding cuts."""
+    """Negative padding crops."""
     shapes.one_of(mode, ("constant", "edge", "reflect", "wrap"), "mode")
     amounts = ints(pads)
     chosen = range(x.ndim) if axes is None else shapes.as_axes(tuple(ints(axes)), x.ndim)
@@ -137,7 +155,7 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 
 @operator("Trilu")
-def triangle(x: Tensor, k: Any = None, *, upper: int = 1) -> Tensor:
+def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     return (sd.triu if upper else sd.tril)(x, k=0 if k is None else number(k))
 
 

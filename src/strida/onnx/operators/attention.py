@@ -1,7 +1,6 @@
 """Scaled dot-product attention. A query that may attend to nothing gives zeros, and no gradient."""
 
 import math
-from typing import Any
 
 import strida as sd
 from strida import nn
@@ -22,10 +21,10 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Any = None,
-    past_k: Any = None,
-    past_v: Any = None,
-    lengths: Any = None,
+    mask: Tensor | None = None,
+    past_k: Tensor | None = None,
+    past_v: Tensor | None = None,
+    lengths: Tensor | None = None,
     *,
     is_causal: int = 0,
     kv_num_heads: int = 0,
@@ -44,11 +43,11 @@ def attention(
     if has_joined_heads:
         q = split_heads(q, q_num_heads)
         k, v = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
-    k, v = present = _after_past(k, v, past_k, past_v)
+    k, v = present = _append_to_cache(k, v, past_k, past_v)
     batch, heads, queries, depth = q.shape
     keys = sd.arange(k.shape[2])
     bias = None if mask is None else _as_bias(mask, len(keys), opset, floating(q).dtype)
-    offset: Any = 0 if past_k is None else past_k.shape[2]
+    offset: Tensor | int = 0 if past_k is None else past_k.shape[2]
     allowed = []
     if lengths is not None:
         ends = along(checked_lengths(lengths, batch, len(keys)), 0, 4)
@@ -56,11 +55,11 @@ def attention(
         offset = ends - queries if past_k is None else offset
         # The unused end of a cache may hold anything, and a weight of zero does not undo a NaN.
         k, v = (sd.where(keys[:, None] < ends, x, 0) for x in (k, v))
-    places = sd.arange(queries)[:, None] + offset
+    positions = sd.arange(queries)[:, None] + offset
     if left_window_size >= 0:
-        allowed.append(keys >= places - left_window_size)
+        allowed.append(keys >= positions - left_window_size)
     if is_causal or right_window_size >= 0:
-        allowed.append(keys <= places + (0 if is_causal else right_window_size))
+        allowed.append(keys <= positions + (0 if is_causal else right_window_size))
     for is_allowed in allowed:
         bias = sd.where(
             is_allowed, tensor(0, floating(q).dtype) if bias is None else bias, -math.inf
@@ -145,10 +144,12 @@ def _closed_rows(bias: Tensor) -> Tensor | None:
     return is_closed if isinstance(is_closed, Symbolic) or sd.any(is_closed) else None
 
 
-def _after_past(k: Tensor, v: Tensor, past_k: Any, past_v: Any) -> tuple[Tensor, Tensor]:
+def _append_to_cache(
+    k: Tensor, v: Tensor, past_k: Tensor | None, past_v: Tensor | None
+) -> tuple[Tensor, Tensor]:
     if (past_k is None) != (past_v is None):
         raise ModelError("it needs both past_key and past_value, or neither")
-    if past_k is None:
+    if past_k is None or past_v is None:
         return k, v
     return sd.concat([past_k, k], axis=2), sd.concat([past_v, v], axis=2)
 

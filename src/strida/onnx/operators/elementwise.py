@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import strida as sd
 from strida import nn
@@ -12,6 +12,8 @@ from strida.functions.types import cast
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import on_host, tensor
 from strida.tensor.tensor import Tensor, wrap
+
+T = TypeVar("T")
 
 UNARY = {
     "Abs": sd.abs, "Acos": sd.acos, "Acosh": sd.acosh, "Asin": sd.asin, "Asinh": sd.asinh,
@@ -31,7 +33,7 @@ BINARY = {
 VARIADIC = {"Max": sd.maximum, "Min": sd.minimum, "Sum": sd.add}
 
 
-def _alike(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def _require_same_type(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     if a.dtype != b.dtype:
         raise sd.DTypeError(f"ONNX does not mix types, but these are {a.dtype} and {b.dtype}")
     return a, b
@@ -41,7 +43,7 @@ def _define(name: str, function: Callable[..., Tensor]) -> None:
     if name in UNARY:
         operator(name)(lambda x: function(x))
     elif name in BINARY:
-        operator(name)(lambda a, b: function(*_alike(a, b)))
+        operator(name)(lambda a, b: function(*_require_same_type(a, b)))
     else:
         operator(name)(lambda first, *others: functools.reduce(function, others, first))
 
@@ -51,7 +53,8 @@ for _name, _function in (UNARY | BINARY | VARIADIC).items():
 
 
 @operator("Identity")
-def identity(x: Any) -> Any:
+def identity(x: T) -> T:
+    """x is a tensor, a sequence or an optional."""
     return x
 
 

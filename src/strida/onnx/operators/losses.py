@@ -1,7 +1,5 @@
 """The classification losses. The classes lie along axis 1."""
 
-from typing import Any
-
 import strida as sd
 from strida import nn
 from strida.core import dtypes, shapes
@@ -15,33 +13,35 @@ from strida.tensor.tensor import Tensor
 
 @operator("NegativeLogLikelihoodLoss")
 def negative_log_likelihood(
-    logs: Tensor,
+    log_probabilities: Tensor,
     labels: Tensor,
-    weights: Any = None,
+    weights: Tensor | None = None,
     *,
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     shapes.one_of(reduction, ("none", "sum", "mean"), "reduction")
-    require_labels_for(logs, labels)
-    if weights is not None and weights.shape != logs.shape[1:2]:
-        raise ShapeError(f"there are {logs.shape[1]} classes, but weights of shape {weights.shape}")
+    require_labels_for(log_probabilities, labels)
+    if weights is not None and weights.shape != log_probabilities.shape[1:2]:
+        raise ShapeError(
+            f"there are {log_probabilities.shape[1]} classes, but weights of shape {weights.shape}"
+        )
     is_counted = _is_counted(labels, ignore_index)
-    labels = checked_labels(sd.where(is_counted, labels, 0), logs.shape[1])
-    chosen = floating(sd.take_along_axis(logs, labels[:, None], axis=1)[:, 0])
-    shares = cast(is_counted, chosen.dtype)
-    shares = shares if weights is None else shares * sd.take(weights, labels)
-    losses = sd.where(is_counted, -chosen, 0) * shares
+    labels = checked_labels(sd.where(is_counted, labels, 0), log_probabilities.shape[1])
+    chosen = floating(sd.take_along_axis(log_probabilities, labels[:, None], axis=1)[:, 0])
+    label_weights = cast(is_counted, chosen.dtype)
+    label_weights = label_weights if weights is None else label_weights * sd.take(weights, labels)
+    losses = sd.where(is_counted, -chosen, 0) * label_weights
     if reduction != "none":
-        losses = losses.sum() / shares.sum() if reduction == "mean" else losses.sum()
-    return cast(losses, logs.dtype)
+        losses = losses.sum() / label_weights.sum() if reduction == "mean" else losses.sum()
+    return cast(losses, log_probabilities.dtype)
 
 
 @operator("SoftmaxCrossEntropyLoss")
 def cross_entropy(
     logits: Tensor,
     labels: Tensor,
-    weights: Any = None,
+    weights: Tensor | None = None,
     *,
     ignore_index: int | None = None,
     reduction: str = "mean",

@@ -20,18 +20,18 @@ from strida.onnx.operators.values import tensor
 from strida.tensor.tensor import Tensor
 
 
-def _plus(x: Tensor, more: Any) -> Tensor:
-    return x if more is None else x + cast(more, x.dtype)
+def _add_optional(x: Tensor, addend: Tensor | None) -> Tensor:
+    return x if addend is None else x + cast(addend, x.dtype)
 
 
 @operator("com.microsoft.Gelu", "com.microsoft.BiasGelu")
-def gelu(x: Tensor, bias: Any = None) -> Tensor:
-    return nn.gelu(_plus(x, bias))
+def gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return nn.gelu(_add_optional(x, bias))
 
 
 @operator("com.microsoft.FastGelu")
-def fast_gelu(x: Tensor, bias: Any = None) -> Tensor:
-    return nn.gelu(_plus(x, bias), approximate="tanh")
+def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return nn.gelu(_add_optional(x, bias), approximate="tanh")
 
 
 @operator("com.microsoft.QuickGelu")
@@ -53,14 +53,14 @@ def _activated(y: Tensor, name: str, parameters: Sequence[float | None]) -> Tens
 def fused_conv(
     x: Tensor,
     w: Tensor,
-    bias: Any = None,
-    more: Any = None,
+    bias: Tensor | None = None,
+    addend: Tensor | None = None,
     *,
     activation: str = "",
-    activation_params: Any = (),
+    activation_params: Sequence[float] = (),
     **attributes: Any,
 ) -> Tensor:
-    y = _plus(conv(x, w, bias, **attributes), more)
+    y = _add_optional(conv(x, w, bias, **attributes), addend)
     return _activated(y, activation, activation_params)
 
 
@@ -68,7 +68,7 @@ def fused_conv(
 def fused_gemm(
     a: Tensor,
     b: Tensor,
-    c: Any = None,
+    c: Tensor | None = None,
     *,
     activation: str = "",
     activation_alpha: float | None = None,
@@ -95,38 +95,41 @@ def skip_layer_norm(
     x: Tensor,
     skip: Tensor,
     gamma: Tensor,
-    beta: Any = None,
-    bias: Any = None,
+    beta: Tensor | None = None,
+    bias: Tensor | None = None,
     *,
     epsilon: float = 1e-12,
     outputs: int,
 ) -> tuple[Tensor, ...]:
-    total = _plus(x, bias) + skip
+    total = _add_optional(x, bias) + skip
     y = nn.layer_norm(total, gamma, beta, eps=epsilon)
     if outputs == 1:
         return (y,)
-    own = moments(floating(total), -1)
-    return y, own.mean, own.inverse_std(epsilon), total
+    statistics = moments(floating(total), -1)
+    return y, statistics.mean, statistics.inverse_std(epsilon), total
 
 
 @operator("com.microsoft.EmbedLayerNormalization")
 def embed_layer_norm(
     words: Tensor,
-    segments: Any,
+    segments: Tensor | None,
     word_table: Tensor,
     position_table: Tensor,
-    segment_table: Any,
+    segment_table: Tensor | None,
     gamma: Tensor,
     beta: Tensor,
-    mask: Any = None,
-    positions: Any = None,
+    mask: Tensor | None = None,
+    positions: Tensor | None = None,
     *,
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     positions = sd.arange(words.shape[1]) if positions is None else positions
     total = sd.take(word_table, words, axis=0) + sd.take(position_table, positions, axis=0)
-    total = total if segments is None else total + sd.take(segment_table, segments, axis=0)
+    if segments is not None:
+        if segment_table is None:
+            raise ModelError("it has segment_ids, but no segment_embedding to look them up in")
+        total = total + sd.take(segment_table, segments, axis=0)
     lengths = sd.zeros(len(words)) if mask is None else sd.count_nonzero(mask == 1, 1)
     return nn.layer_norm(total, gamma, beta, eps=epsilon), cast(lengths, sd.int32), total
 
@@ -135,17 +138,17 @@ def embed_layer_norm(
 def attention(
     x: Tensor,
     weights: Tensor,
-    bias: Any = None,
-    mask: Any = None,
-    past: Any = None,
-    score_bias: Any = None,
-    past_length: Any = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    past_length: Tensor | None = None,
     *,
     num_heads: int,
     do_rotary: int = 0,
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
-    qkv_hidden_sizes: Any = (),
+    qkv_hidden_sizes: Sequence[int] = (),
     scale: float = 0.0,
     unidirectional: int = 0,
     outputs: int,
@@ -154,14 +157,14 @@ def attention(
         raise ModelError("strida has neither do_rotary nor past_present_share_buffer")
     batch, length, _ = x.shape
     widths = list(qkv_hidden_sizes) or [weights.shape[1] // 3] * 3
-    projected = _plus(x @ weights, bias)
+    projected = _add_optional(x @ weights, bias)
     q, k, v = (split_heads(part, num_heads) for part in parts_of(projected, widths, 2))
     if past is not None:
         k, v = sd.concat([past[0], k], axis=2), sd.concat([past[1], v], axis=2)
     scores, keys = q @ k.mT * (scale or 1 / math.sqrt(q.shape[3])), sd.arange(k.shape[2])
     # A mask's finite value closes no row, so the search for closed ones is seldom needed.
     may_close_rows = score_bias is not None or mask_filter_value == -math.inf
-    masked = _plus(tensor([0], x.dtype), score_bias) if may_close_rows else scores
+    masked = _add_optional(tensor([0], x.dtype), score_bias) if may_close_rows else scores
     if mask is not None:
         masked = sd.where(_is_attended(mask, batch, keys), masked, masked + mask_filter_value)
     if unidirectional:
@@ -171,7 +174,7 @@ def attention(
 
 
 def _is_attended(mask: Tensor, batch: int, keys: Tensor) -> Tensor:
-    """A mask has ones for the keys that count, or is a vector of their ends and then starts."""
+    """Which keys are attended. The mask has a 1 for each, or lists their ends, then starts."""
     if mask.ndim in (2, 3):
         return (mask[:, None] if mask.ndim == 3 else mask[:, None, None]) > 0
     if mask.shape not in ((batch,), (2 * batch,)):

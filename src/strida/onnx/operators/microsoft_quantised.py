@@ -1,4 +1,4 @@
-"""What onnxruntime's quantiser writes. Most go to floats, through the plain operator, and back."""
+"""onnxruntime's quantised operators. Most dequantise, run the float operator, and quantise."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,16 +12,23 @@ from strida.onnx.operators.table import operator
 from strida.tensor.tensor import Tensor
 
 
-def _like(x: Tensor, y: Tensor, scale: Tensor, zero: Any) -> Tensor:
+def _quantise_like(x: Tensor, y: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     return quantise(y, scale, sd.zeros((), dtype=x.dtype) if zero is None else zero)
 
 
 def _define_unary(name: str, function: Callable[..., Tensor]) -> None:
     @operator(f"com.microsoft.QLinear{name}", attributes_of=function)
     def apply(
-        x: Tensor, x_scale: Tensor, x_zero: Any, scale: Tensor, zero: Any = None, **attributes: Any
+        x: Tensor,
+        x_scale: Tensor,
+        x_zero: Tensor | None,
+        scale: Tensor,
+        zero: Tensor | None = None,
+        **attributes: Any,
     ) -> Tensor:
-        return _like(x, function(dequantise(x, x_scale, x_zero), **attributes), scale, zero)
+        return _quantise_like(
+            x, function(dequantise(x, x_scale, x_zero), **attributes), scale, zero
+        )
 
 
 def _define_binary(name: str, function: Callable[..., Tensor]) -> None:
@@ -29,14 +36,14 @@ def _define_binary(name: str, function: Callable[..., Tensor]) -> None:
     def apply(
         a: Tensor,
         a_scale: Tensor,
-        a_zero: Any,
+        a_zero: Tensor | None,
         b: Tensor,
         b_scale: Tensor,
-        b_zero: Any,
+        b_zero: Tensor | None,
         scale: Tensor,
-        zero: Any = None,
+        zero: Tensor | None = None,
     ) -> Tensor:
-        return _like(
+        return _quantise_like(
             a, function(dequantise(a, a_scale, a_zero), dequantise(b, b_scale, b_zero)), scale, zero
         )
 
@@ -55,10 +62,17 @@ _define_binary("Mul", sd.multiply)
 
 @operator("com.microsoft.QLinearSoftmax")
 def softmax(
-    x: Tensor, x_scale: Tensor, x_zero: Any, scale: Tensor, zero: Any, *, axis: int = -1, opset: int
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None,
+    *,
+    axis: int = -1,
+    opset: int,
 ) -> Tensor:
     """Here `opset` is an attribute: that of the Softmax which it stands for."""
-    return _like(
+    return _quantise_like(
         x,
         normalisation.softmax(dequantise(x, x_scale, x_zero), axis=axis, opset=opset),
         scale,
@@ -78,9 +92,9 @@ def matmul_to_float(
     b: Tensor,
     a_scale: Tensor,
     b_scale: Tensor,
-    a_zero: Any = None,
-    b_zero: Any = None,
-    bias: Any = None,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     y = cast(quantised.matmul_integer(a, b, a_zero, b_zero), sd.float32) * (a_scale * b_scale)
     return cast(y if bias is None else y + bias, a_scale.dtype)
@@ -88,10 +102,10 @@ def matmul_to_float(
 
 @operator("com.microsoft.DynamicQuantizeMatMul")
 def dynamic_matmul(
-    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Any = None, bias: Any = None
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    steps, scale, zero = quantised.quantise_by_range(a)
-    return matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
+    quantised_a, scale, zero = quantised.quantise_by_range(a)
+    return matmul_to_float(quantised_a, b, scale, b_scale, zero, b_zero, bias)
 
 
 @operator("com.microsoft.QGemm")
@@ -102,9 +116,9 @@ def gemm(
     b: Tensor,
     b_scale: Tensor,
     b_zero: Tensor,
-    c: Any = None,
-    scale: Any = None,
-    zero: Any = None,
+    c: Tensor | None = None,
+    scale: Tensor | None = None,
+    zero: Tensor | None = None,
     *,
     alpha: float = 1.0,
     transA: int = 0,
@@ -112,7 +126,7 @@ def gemm(
 ) -> Tensor:
     sums = quantised.matmul_integer(a.T if transA else a, b.T if transB else b, a_zero, b_zero)
     y = cast(sums if c is None else sums + c, sd.float32) * (a_scale * b_scale * alpha)
-    return y if scale is None else _like(a, y, scale, zero)
+    return y if scale is None else _quantise_like(a, y, scale, zero)
 
 
 @operator("com.microsoft.DynamicQuantizeLSTM", attributes_of=recurrent.lstm)
@@ -120,10 +134,10 @@ def lstm(x: Tensor, w: Tensor, r: Tensor, *others: Any, **attributes: Any) -> tu
     """onnxruntime also rounds x and the state to 8 bits for each product. Here they stay exact."""
     *usual, w_scale, w_zero, r_scale, r_zero = others
 
-    def restored(weights: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    def dequantised(weights: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
         shape = (len(weights), 1, -1)
         return dequantise(weights, scale.reshape(shape), zero.reshape(shape)).mT
 
     return recurrent.lstm(
-        x, restored(w, w_scale, w_zero), restored(r, r_scale, r_zero), *usual, **attributes
+        x, dequantised(w, w_scale, w_zero), dequantised(r, r_scale, r_zero), *usual, **attributes
     )

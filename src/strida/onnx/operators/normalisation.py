@@ -1,7 +1,7 @@
 """Softmax and the normalisation layers."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -71,26 +71,26 @@ def batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Any:
+) -> tuple[Tensor, ...]:
     """With `spatial=0`, each element of a sample may have statistics of its own."""
     if not spatial and scale.ndim > 1:
         flat = [x.reshape(len(x), -1), *(each.reshape(-1) for each in (scale, bias, mean, var))]
-        return batch_norm(*flat, epsilon=epsilon).reshape(x.shape)
+        return (batch_norm(*flat, epsilon=epsilon)[0].reshape(x.shape),)
     if not training_mode:
-        return _by_running_statistics(x, scale, bias, mean, var, epsilon)
-    own = moments(floating(x), shapes.other_axes([1], x.ndim))
-    factor = own.inverse_std(epsilon) * along(scale, 1, x.ndim)
+        return (_by_running_statistics(x, scale, bias, mean, var, epsilon),)
+    statistics = moments(floating(x), shapes.other_axes([1], x.ndim))
+    factor = statistics.inverse_std(epsilon) * along(scale, 1, x.ndim)
     return (
-        cast(own.centred_times(factor) + along(bias, 1, x.ndim), x.dtype),
-        cast(mean * momentum + own.mean.reshape(-1) * (1 - momentum), mean.dtype),
-        cast(var * momentum + own.variance.reshape(-1) * (1 - momentum), var.dtype),
+        cast(statistics.centred_times(factor) + along(bias, 1, x.ndim), x.dtype),
+        cast(mean * momentum + statistics.mean.reshape(-1) * (1 - momentum), mean.dtype),
+        cast(var * momentum + statistics.variance.reshape(-1) * (1 - momentum), var.dtype),
     )
 
 
 def _by_running_statistics(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, epsilon: float
 ) -> Tensor:
-    """A mean that is known to be small joins the bias, which saves a step for each element."""
+    """Inference. A mean known to be small is folded into the bias, which saves a subtraction."""
     axis = min(x.ndim - 1, 1)
     fits = all(each.shape == (x.shape[axis],) for each in (scale, bias, mean, var))
     if not (fits and _is_small(concrete_if_known(mean), concrete_if_known(var), epsilon)):
@@ -106,8 +106,8 @@ def _by_running_statistics(
 def _is_small(mean: Tensor, var: Tensor, epsilon: float) -> bool:
     if any_symbolic([mean, var]):
         return False
-    spread = np.sqrt(on_host(var).astype(float) + epsilon)
-    return bool((abs(on_host(mean).astype(float)) <= LARGEST_FOLDED_MEAN * spread).all())
+    deviation = np.sqrt(on_host(var).astype(float) + epsilon)
+    return bool((abs(on_host(mean).astype(float)) <= LARGEST_FOLDED_MEAN * deviation).all())
 
 
 @operator("InstanceNormalization")
@@ -120,7 +120,7 @@ def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e
 def layer_norm(
     x: Tensor,
     scale: Tensor,
-    bias: Any = None,
+    bias: Tensor | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
@@ -130,8 +130,8 @@ def layer_norm(
     y = nn.layer_norm(x, scale, bias, axis=_from_axis(x, axis), eps=epsilon)
     if outputs == 1:
         return (y,)
-    own, stashed = moments(floating(x), _from_axis(x, axis)), dtype_of(stash_type)
-    return y, cast(own.mean, stashed), cast(own.inverse_std(epsilon), stashed)
+    statistics, stashed = moments(floating(x), _from_axis(x, axis)), dtype_of(stash_type)
+    return y, cast(statistics.mean, stashed), cast(statistics.inverse_std(epsilon), stashed)
 
 
 @operator("GroupNormalization")
@@ -170,11 +170,13 @@ def rms_norm(
 
 
 @operator("MeanVarianceNormalization")
-def mean_variance_norm(x: Tensor, *, axes: Any = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+def mean_variance_norm(
+    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
     """Here epsilon is added after the root."""
-    own = moments(floating(x), shapes.as_axes(axes or None, x.ndim))
-    factor = own.unit / (root(own.scaled_variance) + epsilon * own.unit)
-    return cast(own.centred_times(factor), x.dtype)
+    statistics = moments(floating(x), shapes.as_axes(axes or None, x.ndim))
+    factor = statistics.unit / (root(statistics.scaled_variance) + epsilon * statistics.unit)
+    return cast(statistics.centred_times(factor), x.dtype)
 
 
 @operator("LpNormalization")
@@ -193,10 +195,10 @@ def local_response_norm(
     rows = floating(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
     padding = [((size - 1) // 2, size // 2)]
     norms = sd.lp_pool(rows, size, stride=1, padding=padding, layout="NLC").reshape(x.shape)
-    # Beside a norm whose square could overflow, the bias is nothing. `hypot` takes twice as long.
+    # The bias is negligible if the norm's square could overflow. `hypot` takes twice as long.
     norms = norms * math.sqrt(alpha / size)
-    spread = sd.where(norms > 1e18, norms, sd.sqrt(norms * norms + bias))
+    deviation = sd.where(norms > 1e18, norms, sd.sqrt(norms * norms + bias))
     # Both are much quicker than a general power.
     if beta == 0.75:
-        return cast(x / spread / sd.sqrt(spread), x.dtype)
-    return cast(x * sd.exp(sd.log(spread) * (-2 * beta)), x.dtype)
+        return cast(x / deviation / sd.sqrt(deviation), x.dtype)
+    return cast(x * sd.exp(sd.log(deviation) * (-2 * beta)), x.dtype)

@@ -1,37 +1,27 @@
-"""Pooling, and the window attributes that convolution shares."""
+"""Pooling and unpooling."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import strida as sd
-from strida.core import shapes
-from strida.core.errors import ShapeError
 from strida.functions.types import cast, floating
 from strida.nn.statistics import p_norm
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import ints
+from strida.onnx.operators.windows import pad_pairs, window_options
 from strida.tensor.tensor import Tensor
 
-AUTO_PADS = ("NOTSET", "SAME_LOWER", "SAME_UPPER", "VALID")
 
-
-def pad_pairs(pads: Sequence[int], rank: int) -> tuple[tuple[int, int], ...]:
-    if len(pads) not in (0, 2 * rank):
-        raise ShapeError(f"pads {pads} needs two entries for each of {rank} spatial axes")
-    return tuple(zip(pads[:rank], pads[rank:], strict=True)) or ((0, 0),) * rank
-
-
-def window_options(
-    x: Tensor, auto_pad: str, pads: Any, strides: Any, dilations: Any
-) -> dict[str, Any]:
-    shapes.one_of(auto_pad or "NOTSET", AUTO_PADS, "auto_pad")
-    padding = pad_pairs(pads, x.ndim - 2) if auto_pad in ("", "NOTSET") else auto_pad.lower()
-    return {"stride": strides or 1, "padding": padding, "dilation": dilations or 1}
-
-
-def _config(x: Tensor, window: Any, ceil_mode: int, *attributes: Any) -> sd.PoolConfig:
-    options = window_options(x, *attributes)
+def _config(
+    x: Tensor,
+    window: Sequence[int],
+    ceil_mode: int,
+    auto_pad: str,
+    pads: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+) -> sd.PoolConfig:
+    options = window_options(x, auto_pad, pads, strides, dilations)
     is_same = str(options["padding"]).startswith("same")
     return sd.PoolConfig(window, ceil_mode=bool(ceil_mode) and not is_same, **options)
 
@@ -40,19 +30,19 @@ def _config(x: Tensor, window: Any, ceil_mode: int, *attributes: Any) -> sd.Pool
 def max_pool(
     x: Tensor,
     *,
-    kernel_shape: Any,
+    kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Any = (),
-    pads: Any = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
     storage_order: int = 0,
-    strides: Any = (),
+    strides: Sequence[int] = (),
     outputs: int,
-) -> Any:
-    """ONNX counts its indices through the whole tensor."""
+) -> tuple[Tensor, ...]:
+    """ONNX's indices are flat offsets into the whole tensor, not into one plane."""
     config = _config(x, kernel_shape, ceil_mode, auto_pad, pads, strides, dilations)
     if outputs == 1:
-        return sd.max_pool(x, config)
+        return (sd.max_pool(x, config),)
     y, indices = sd.max_pool(x, config, return_indices=True)
     plane = x.shape[2:]
     if storage_order:
@@ -65,13 +55,13 @@ def max_pool(
 def average_pool(
     x: Tensor,
     *,
-    kernel_shape: Any,
+    kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
-    dilations: Any = (),
-    pads: Any = (),
-    strides: Any = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
 ) -> Tensor:
     config = _config(x, kernel_shape, ceil_mode, auto_pad, pads, strides, dilations)
     return sd.avg_pool(x, config, count_include_pad=bool(count_include_pad))
@@ -81,13 +71,13 @@ def average_pool(
 def lp_pool(
     x: Tensor,
     *,
-    kernel_shape: Any,
+    kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Any = (),
+    dilations: Sequence[int] = (),
     p: float = 2,
-    pads: Any = (),
-    strides: Any = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
 ) -> Tensor:
     return sd.lp_pool(
         x, _config(x, kernel_shape, ceil_mode, auto_pad, pads, strides, dilations), p=p
@@ -114,17 +104,20 @@ def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
 def max_unpool(
     y: Tensor,
     indices: Tensor,
-    shape: Any = None,
+    shape: Tensor | None = None,
     *,
-    kernel_shape: Any,
-    pads: Any = (),
-    strides: Any = (),
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
 ) -> Tensor:
     rank = y.ndim - 2
     axes = zip(
         y.shape[2:], kernel_shape, strides or (1,) * rank, pad_pairs(pads, rank), strict=True
     )
-    own = (*y.shape[:2], *((n - 1) * step + window - sum(pair) for n, window, step, pair in axes))
-    wanted = own if shape is None else tuple(ints(shape))
+    inferred = (
+        *y.shape[:2],
+        *((n - 1) * step + window - sum(pair) for n, window, step, pair in axes),
+    )
+    wanted = inferred if shape is None else tuple(ints(shape))
     flat = sd.max_unpool(y.reshape(-1), indices.reshape(-1), math.prod(wanted), layout="L")
     return flat.reshape(wanted)

@@ -1,8 +1,7 @@
-"""Folds over axes. Their results keep the input's type."""
+"""Reductions over axes. Their results keep the input's type."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -23,13 +22,13 @@ def _sum(x: Tensor, axes: Axes) -> Tensor:
 
 
 def _extreme(x: Tensor, axes: Axes, is_max: bool) -> Tensor:
-    """Of nothing, it is the other end of the type."""
+    """The maximum or minimum. That of no elements is the type's lowest or highest value."""
     if math.prod([x.shape[axis] for axis in axes]):
         return (sd.max if is_max else sd.min)(x, axes, keepdims=True)
-    ends: Any = (False, True) if x.dtype == dtypes.BOOL else (-math.inf, math.inf)
+    limits: tuple[float, float] = (False, True) if x.dtype == dtypes.BOOL else (-math.inf, math.inf)
     if x.dtype.kind in "iu":
-        ends = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
-    return filled(ends[not is_max], shapes.reduced_shape(x.shape, axes, True), x.dtype)
+        limits = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    return filled(limits[not is_max], shapes.reduced_shape(x.shape, axes, True), x.dtype)
 
 
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
@@ -39,7 +38,7 @@ def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
     return sd.where(is_finite, logs + largest, largest)
 
 
-FOLDS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
+REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
     "ReduceL2": lambda x, axes: p_norm(floating(x), axes, 2),
     "ReduceLogSum": lambda x, axes: sd.log(_sum(floating(x), axes)),
@@ -55,21 +54,25 @@ FOLDS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
 
 def _define(name: str) -> None:
     @operator(name)
-    def fold(
-        x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    def reduce(
+        x: Tensor,
+        axes: Tensor | Sequence[int] | None = None,
+        *,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
     ) -> Tensor:
         given = [] if axes is None else ints(axes)
         every = () if noop_with_empty_axes else range(x.ndim)
-        folded = tuple(sorted({shapes.as_axis(axis, x.ndim) for axis in given or every}))
-        result = cast(FOLDS[name](x, folded), x.dtype)
-        return result if keepdims else sd.squeeze(result, folded)
+        reduced = tuple(sorted({shapes.as_axis(axis, x.ndim) for axis in given or every}))
+        result = cast(REDUCTIONS[name](x, reduced), x.dtype)
+        return result if keepdims else sd.squeeze(result, reduced)
 
 
-for _name in FOLDS:
+for _name in REDUCTIONS:
     _define(_name)
 
 
-def _position(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _arg_reduction(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def position(
         x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> Tensor:
@@ -80,7 +83,7 @@ def _position(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return position
 
 
-def _running(accumulate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _cumulative(accumulate: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def running(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
         chosen = shapes.as_axis(number(axis), x.ndim)
         x = sd.flip(x, axis=chosen) if reverse else x
@@ -99,16 +102,16 @@ def running_log_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
     rest = sd.expm1(sd.where(sd.isfinite(wide), wide - largest, 0))  # Zero, with x's gradient.
     step = 1
     while step < len(wide):
-        earlier, own = largest[:-step], largest[step:]
-        ratio = sd.exp(sd.where(earlier == own, 0, -abs(earlier - own)))
-        major = sd.where(earlier > own, rest[:-step], rest[step:])
-        minor = sd.where(earlier > own, rest[step:], rest[:-step])
+        earlier, current = largest[:-step], largest[step:]
+        ratio = sd.exp(sd.where(earlier == current, 0, -abs(earlier - current)))
+        major = sd.where(earlier > current, rest[:-step], rest[step:])
+        minor = sd.where(earlier > current, rest[step:], rest[:-step])
         rest = sd.concat([rest[:step], major + (1 + minor) * ratio])
-        largest, step = sd.concat([largest[:step], sd.maximum(earlier, own)]), 2 * step
+        largest, step = sd.concat([largest[:step], sd.maximum(earlier, current)]), 2 * step
     return cast(sd.moveaxis(largest + sd.log1p(rest), 0, axis), x.dtype)
 
 
-operator("ArgMax")(_position(sd.argmax))
-operator("ArgMin")(_position(sd.argmin))
-operator("CumSum")(_running(sd.cumulative_sum))
-operator("CumProd")(_running(sd.cumulative_prod))
+operator("ArgMax")(_arg_reduction(sd.argmax))
+operator("ArgMin")(_arg_reduction(sd.argmin))
+operator("CumSum")(_cumulative(sd.cumulative_sum))
+operator("CumProd")(_cumulative(sd.cumulative_prod))

@@ -1,15 +1,16 @@
 """Resize and Upsample. Positions are exact fractions, so rounding errors never settle a tie."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 import strida as sd
 from strida.core import shapes
 from strida.core.dtypes import Array
-from strida.core.errors import ArgumentError, ShapeError
+from strida.core.errors import ArgumentError, ModelError, ShapeError
 from strida.nn.resizing import MODES, Filter, interpolated, picked
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, ints, known, tensor
@@ -23,8 +24,8 @@ TRANSFORMS = ("align_corners", "asymmetric", "half_pixel", "half_pixel_symmetric
               "pytorch_half_pixel", CROP, "tf_half_pixel_for_nn")  # fmt: skip
 
 
-class _Places(NamedTuple):
-    """Where the new cells of an axis lie among the old ones."""
+class _Coordinates(NamedTuple):
+    """The input coordinates of an axis's output elements, as an arithmetic progression."""
 
     first: Fraction
     step: Fraction
@@ -34,8 +35,8 @@ class _Places(NamedTuple):
         """Numerators as Python's integers, which cannot overflow, and their one denominator."""
         first = self.first + shift
         denominator = math.lcm(first.denominator, self.step.denominator)
-        cells = np.arange(self.length, dtype=object)
-        return int(first * denominator) + cells * int(self.step * denominator), denominator
+        indices = np.arange(self.length, dtype=object)
+        return int(first * denominator) + indices * int(self.step * denominator), denominator
 
     def as_floats(self) -> Array:
         numerators, denominator = self._ratios()
@@ -46,8 +47,8 @@ class _Places(NamedTuple):
         numerators, denominator = self._ratios(shift)
         if rounding in ("ceil", "round_prefer_floor"):
             numerators = numerators + denominator - 1
-        cells: Array = (numerators // denominator).clip(0, size - 1).astype(np.int64)
-        return cells
+        indices: Array = (numerators // denominator).clip(0, size - 1).astype(np.int64)
+        return indices
 
 
 class _Axis(NamedTuple):
@@ -55,11 +56,11 @@ class _Axis(NamedTuple):
     new: int
     scale: Fraction
 
-    def places(self, transform: str, region: Any = None) -> _Places:
+    def coordinates(self, transform: str, region: Sequence[float] = (0, 1)) -> _Coordinates:
         if self.new < 0 or (self.new and not self.old):
-            raise ShapeError(f"an axis of {self.old} cells cannot become one of {self.new}")
+            raise ShapeError(f"an axis of {self.old} elements cannot become one of {self.new}")
         if not self.new:
-            return _Places(Fraction(0), Fraction(1), 0)
+            return _Coordinates(Fraction(0), Fraction(1), 0)
         step, last = 1 / self.scale, self.old - 1
         first = (step - 1) / 2
         if transform == "asymmetric" or (transform == "pytorch_half_pixel" and self.new == 1):
@@ -71,10 +72,10 @@ class _Axis(NamedTuple):
         elif transform == "align_corners":
             first, step = Fraction(0), Fraction(last, max(self.new - 1, 1))
         elif transform == CROP:
-            start, end = (_as_fraction(share) * last for share in region)
+            start, end = (_as_fraction(bound) * last for bound in region)
             first = start if self.new > 1 else (start + end) / 2
             step = (end - start) / max(self.new - 1, 1)
-        return _Places(first, step, self.new)
+        return _Coordinates(first, step, self.new)
 
 
 def _as_fraction(number: float) -> Fraction:
@@ -86,9 +87,13 @@ def _as_fraction(number: float) -> Fraction:
     return short if np.float32(short) == number else exact
 
 
-def _axes(old: list[int], scales: Any, sizes: Any, policy: str) -> list[_Axis]:
+def _axes(
+    old: list[int], scales: Tensor | Sequence[float] | None, sizes: Tensor | None, policy: str
+) -> list[_Axis]:
     shapes.one_of(policy, ("stretch", "not_larger", "not_smaller"), "keep_aspect_ratio_policy")
     if sizes is None or not sizes.size:
+        if scales is None:
+            raise ModelError("it needs either scales or sizes")
         factors = known(scales).astype(np.float32)
         ratios = list(map(_as_fraction, factors.tolist()))
         lengths = (factors * np.array(old, np.float32)).tolist()
@@ -104,12 +109,12 @@ def _axes(old: list[int], scales: Any, sizes: Any, policy: str) -> list[_Axis]:
 @operator("Resize")
 def resize(
     x: Tensor,
-    roi: Any = None,
-    scales: Any = None,
-    sizes: Any = None,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
     *,
     antialias: int = 0,
-    axes: Any = None,
+    axes: Sequence[int] = (),
     coordinate_transformation_mode: str = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
@@ -120,48 +125,56 @@ def resize(
     opset: int,
 ) -> Tensor:
     if opset < 11:
-        return upsample(x, roi, mode=mode)
+        return upsample(x, roi, mode=mode)  # The second input was the scales.
     shapes.one_of(transform := coordinate_transformation_mode, TRANSFORMS, "the transformation")
     shapes.one_of(nearest_mode, ROUNDINGS, "nearest_mode")
     chosen = shapes.as_axes(axes, x.ndim) if axes else range(x.ndim)
     found = _axes([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
-    regions = known(roi).reshape(2, -1).T.tolist() if transform == CROP else [None] * len(found)
+    regions = [[0.0, 1.0]] * len(found)
+    if transform == CROP:
+        if roi is None or roi.size != 2 * len(found):
+            raise ModelError(f"{CROP} needs a roi with a start and an end for each resized axis")
+        regions = known(roi).reshape(2, -1).T.tolist()
     if transform != CROP and all(each.old == each.new for each in found):
         return x  # As in onnxruntime, even if the scales are not quite 1.
-    places, filters = {}, {}
+    coordinates, filters = {}, {}
     for axis, each, region in zip(chosen, found, regions, strict=True):
-        if each.scale != 1 or region not in (None, [0, 1]):
-            places[axis] = each.places(transform, region)
+        if each.scale != 1 or region != [0, 1]:
+            coordinates[axis] = each.coordinates(transform, region)
             stretch = max(float(1 / each.scale), 1) if antialias and each.new else 1
             filters[axis] = Filter(mode, cubic_coeff_a, stretch, bool(exclude_outside))
-    y = _sampled(x, places, filters, mode, dict.fromkeys(places, nearest_mode))
-    for axis in places if transform == CROP else ():
-        positions = places[axis].as_floats()
+    y = _sampled(x, coordinates, filters, mode, dict.fromkeys(coordinates, nearest_mode))
+    for axis in coordinates if transform == CROP else ():
+        positions = coordinates[axis].as_floats()
         is_outside = tensor((positions < 0) | (positions > x.shape[axis] - 1))
         y = sd.where(along(is_outside, axis, x.ndim), tensor(extrapolation_value, x.dtype), y)
     return y
 
 
 @operator("Upsample")
-def upsample(x: Tensor, scales: Any, *, mode: str = "nearest") -> Tensor:
+def upsample(
+    x: Tensor, scales: Tensor | Sequence[float] | None, *, mode: str = "nearest"
+) -> Tensor:
     found = dict(enumerate(_axes(list(x.shape), scales, None, "stretch")))
     if all(each.old == each.new for each in found.values()):
         return x
     changed = {axis: each for axis, each in found.items() if each.scale != 1}
-    places = {axis: each.places("asymmetric") for axis, each in changed.items()}
+    coordinates = {axis: each.coordinates("asymmetric") for axis, each in changed.items()}
     roundings = {axis: "floor" if each.scale > 1 else "ceil" for axis, each in changed.items()}
-    return _sampled(x, places, dict.fromkeys(places, Filter(mode)), mode, roundings)
+    return _sampled(x, coordinates, dict.fromkeys(coordinates, Filter(mode)), mode, roundings)
 
 
 def _sampled(
     x: Tensor,
-    places: dict[int, _Places],
+    coordinates: dict[int, _Coordinates],
     filters: dict[int, Filter],
     mode: str,
     roundings: dict[int, str],
 ) -> Tensor:
     shapes.one_of(mode, MODES, "mode")
     if mode == "nearest":
-        return picked(x, {a: each.nearest(roundings[a], x.shape[a]) for a, each in places.items()})
-    taps = {a: filters[a].taps(each.as_floats(), x.shape[a]) for a, each in places.items()}
+        return picked(
+            x, {a: each.nearest(roundings[a], x.shape[a]) for a, each in coordinates.items()}
+        )
+    taps = {a: filters[a].taps(each.as_floats(), x.shape[a]) for a, each in coordinates.items()}
     return interpolated(x, taps)

@@ -1,6 +1,4 @@
-"""Fourier transforms, which run alone in NumPy. ONNX keeps a complex number as a pair of floats."""
-
-from typing import Any
+"""Fourier transforms, in NumPy at a graph break. ONNX keeps a complex number as two floats."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -12,13 +10,13 @@ from strida.onnx.operators.values import number, on_host, tensor
 from strida.tensor.tensor import Tensor
 
 
-def _joined(x: Tensor) -> Array:
+def _from_pairs(x: Tensor) -> Array:
     parts = on_host(x).astype(dtypes.accumulator(x.dtype))
     joined: Array = parts[..., 0] if x.shape[-1] == 1 else parts[..., 0] + 1j * parts[..., 1]
     return joined
 
 
-def _parted(numbers: Array, like: Tensor) -> Tensor:
+def _to_pairs(numbers: Array, like: Tensor) -> Tensor:
     parts = [numbers.real, numbers.imag] if numbers.dtype.kind == "c" else [numbers]
     return tensor(np.stack(parts, -1), like.dtype)
 
@@ -31,8 +29,8 @@ def _forward(signal: Array, length: int | None, axis: int, onesided: int) -> Arr
 @operator("DFT")
 def dft(
     x: Tensor,
-    length: Any = None,
-    axis: Any = None,
+    length: Tensor | None = None,
+    axis: Tensor | int | None = None,
     *,
     inverse: int = 0,
     onesided: int = 0,
@@ -41,15 +39,23 @@ def dft(
     chosen = shapes.as_axis((-2 if opset >= 20 else 1) if axis is None else number(axis), x.ndim)
     count = None if length is None else number(length)
     if inverse:
-        return _parted((np.fft.irfft if onesided else np.fft.ifft)(_joined(x), count, chosen), x)
-    return _parted(_forward(_joined(x), count, chosen, onesided), x)
+        return _to_pairs(
+            (np.fft.irfft if onesided else np.fft.ifft)(_from_pairs(x), count, chosen), x
+        )
+    return _to_pairs(_forward(_from_pairs(x), count, chosen, onesided), x)
 
 
 @operator("STFT")
 def stft(
-    x: Tensor, step: Tensor, window: Any = None, length: Any = None, *, onesided: int = 1
+    x: Tensor,
+    step: Tensor,
+    window: Tensor | None = None,
+    length: Tensor | None = None,
+    *,
+    onesided: int = 1,
 ) -> Tensor:
-    signal = _joined(x[..., None] if x.ndim == 2 else x)
-    frames = sliding_window_view(signal, len(window) if length is None else number(length), 1)
+    signal = _from_pairs(x[..., None] if x.ndim == 2 else x)
+    default_length = signal.shape[1] if window is None else len(window)
+    frames = sliding_window_view(signal, default_length if length is None else number(length), 1)
     frames = frames[:, :: number(step)] * (1 if window is None else on_host(window).astype(float))
-    return _parted(_forward(frames, None, 2, onesided), x)
+    return _to_pairs(_forward(frames, None, 2, onesided), x)

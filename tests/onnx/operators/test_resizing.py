@@ -1,4 +1,4 @@
-"""Resize where rounding decides: ties between two cells, and integer results."""
+"""Resize where rounding decides: ties between two elements, and integer results."""
 
 import math
 from fractions import Fraction
@@ -11,7 +11,7 @@ from strida.onnx.operators.resizing import resize
 from tests.support.onnx_models import fed, single
 
 HALF = Fraction(1, 2)
-# The position of new cell j, as ONNX defines it. The crop is from 0.1 to 0.7.
+# The position of new element j, as ONNX defines it. The crop is from 0.1 to 0.7.
 POSITIONS = {
     "half_pixel": lambda j, old, new, scale: (j + HALF) / scale - HALF,
     "pytorch_half_pixel": lambda j, old, new, scale: (j + HALF) / scale - HALF if new > 1 else 0,
@@ -35,7 +35,7 @@ ROUNDINGS = {
 
 @pytest.mark.parametrize("transform", POSITIONS)
 @pytest.mark.parametrize("rounding", ROUNDINGS)
-def test_nearest_cells(transform, rounding):
+def test_nearest_elements(transform, rounding):
     def check(old, scale, **target):
         options = {"coordinate_transformation_mode": transform, "nearest_mode": rounding}
         found = resize(sd.arange(old), np.float32([0.1, 0.7]), opset=19, **target, **options)
@@ -58,6 +58,6 @@ def test_integers_are_rounded():
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 @pytest.mark.parametrize(("old", "scale"), [(0, 2), (3, 0.25)])
-def test_an_axis_may_end_without_cells(mode, old, scale):
+def test_an_axis_may_end_without_elements(mode, old, scale):
     model = single(f'Resize<mode = "{mode}">(x, , by)', 19, "float[] x", by=np.float32([scale, 2]))
     assert fed(sd.onnx.InferenceSession(model), [np.ones((old, 2), "f4")])[0].shape == (0, 4)

@@ -183,10 +183,32 @@ def test_a_backward_slice_to_the_largest_integer_is_empty():
         assert fed(sd.onnx.InferenceSession(model), [X])[0].shape == (2, 4, 5, 0)
 
 
-def test_regions_with_as_many_points_as_cells():
+def test_regions_with_as_many_points_as_pixels():
     node = "RoiAlign<output_height = 2, output_width = 3>(x, regions, samples)"
     regions = np.float32([[0, 0, 5, 4], [1.5, 0.2, 2.5, 3], [-3, -2, 9, 9]])
     assert_agrees(single(node, 16, "float[] x", regions=regions, samples=[0, 1, 1]), [X])
+
+
+def test_stft_without_window_or_length_takes_the_whole_signal():
+    x = normal(2, 16, 1)
+    model = single("STFT(x, step)", 17, "float[2, 16, 1] x", step=np.int64(4))
+    (y,) = fed(sd.onnx.InferenceSession(model), [x])
+    spectrum = np.fft.rfft(x[:, None, :, 0])
+    np.testing.assert_allclose(y, np.stack([spectrum.real, spectrum.imag], -1), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("Resize(x)", "either scales or sizes"),
+        ('Resize<coordinate_transformation_mode = "tf_crop_and_resize">(x, , up)', "needs a roi"),
+        ("com.microsoft.EmbedLayerNormalization(ids, ids, x, x, , up, up)", "no segment_embedding"),
+    ],
+)
+def test_an_optional_input_that_is_needed_is_named(node, message):
+    model = single(node, 17, "float[2, 2] x", up=np.float32([2, 2]), ids=np.int32([[0, 1]]))
+    with pytest.raises(sd.ModelError, match=message):
+        fed(sd.onnx.InferenceSession(model), [normal(2, 2)])
 
 
 def test_halves_do_not_overflow_within_a_node():

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from strida.checkpoints import accept_other_keys
+from strida.checkpoints.fitting import accept_other_keys
 from strida.compiler.profile import Profile
 from strida.core.device import Device
 from strida.core.dtypes import Array

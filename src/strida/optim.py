@@ -4,26 +4,29 @@ import math
 import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from strida.core import dtypes
+from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.functions.arithmetic import expm1, sqrt, where
 from strida.functions.creation import zeros, zeros_like
 from strida.functions.types import astype, cast, finfo, floating
-from strida.tensor.tensor import Tensor, as_tensor
+from strida.tensor.tensor import ArrayLike, Tensor, as_tensor
 from strida.transforms import trees
 from strida.transforms.jit import jit
 
 __all__ = ["SGD", "AdamW"]
 
-State = dict[str, Any]  # The count of steps, and for each of `_memories` a tree like the params.
-UPDATES = "updates"  # The memory that counts a weight's own steps. All others have its shape.
+Params = TypeVar("Params")  # Arrays in any nesting of dicts, lists, tuples and dataclasses.
+# The count of steps, and for each of `_state_names` a tree like the params.
+State = dict[str, Any]
+UPDATES = "updates"  # The state that counts a weight's own steps. All other state has its shape.
 
 
-def _check_range(name: str, value: Any, below: float = math.inf) -> None:
+def _check_range(name: str, value: object, below: float = math.inf) -> None:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < below:
         limit = f" and below {below}" if below < math.inf else ""
         raise ArgumentError(f"{name} must be a number from 0{limit}, but got {value!r}")
@@ -35,42 +38,51 @@ class _Optimiser(ABC):
 
     @property
     @abstractmethod
-    def _memories(self) -> tuple[str, ...]:
-        """The names of what it keeps for each weight."""
+    def _state_names(self) -> tuple[str, ...]:
+        """The names of the state that it keeps for each weight."""
 
     @abstractmethod
-    def _moved(self, w: Tensor, grad: Tensor, lr: Any, *memories: Tensor) -> tuple[Tensor, ...]:
-        """One weight after this step, and its new memories."""
+    def _step(
+        self, w: Tensor, grad: Tensor, lr: Tensor | float, *own_state: Tensor
+    ) -> tuple[Tensor, ...]:
+        """One weight after this step, and its new state."""
 
-    def init(self, params: Any) -> State:
+    def init(self, params: object) -> State:
         """The state before the first step. For the half types it is float32."""
         weights, structure = trees.flatten(params)
         state: State = {"step": zeros((), dtype=dtypes.INT64)}
-        for name in self._memories:
-            state[name] = trees.unflatten(structure, [_blank(name, w) for w in weights])
+        for name in self._state_names:
+            state[name] = trees.unflatten(structure, [_initial_state(name, w) for w in weights])
         return state
 
-    def update(self, params: Any, grads: Any, state: State, lr: Any = None) -> tuple[Any, State]:
-        """New params and state. `lr` overrides the optimiser's own, and may be traced."""
+    def update(
+        self, params: Params, grads: object, state: State, lr: float | Tensor | Array | None = None
+    ) -> tuple[Params, State]:
+        """New params and state, from gradients that are nested as the params are.
+
+        `lr` overrides the optimiser's own, and may be traced.
+        """
         with blame(type(self).__name__):
             lr = self.lr if lr is None else lr
             if not isinstance(lr, Tensor | np.ndarray) or lr.shape:
                 _check_range("lr", lr)
                 lr = float(lr)
-            # The rate is an input, so optimisers that differ only in that share a plan.
-            result: tuple[Any, State] = _update(replace(self, lr=0), params, grads, state, lr)
+            # The rate is an input, so optimisers that differ only in that share a compiled program.
+            result: tuple[Params, State] = _update(replace(self, lr=0), params, grads, state, lr)
         return result
 
 
-def _blank(memory: str, w: Any) -> Tensor | None:
+def _initial_state(name: str, w: ArrayLike | None) -> Tensor | None:
     if w is None:
         return None
-    return zeros((), dtype=dtypes.INT64) if memory == UPDATES else zeros_like(floating(w))
+    return zeros((), dtype=dtypes.INT64) if name == UPDATES else zeros_like(floating(w))
 
 
-@jit(static_argnames="rule")  # type: ignore[untyped-decorator]
-def _update(rule: _Optimiser, params: Any, grads: Any, state: State, lr: Any) -> tuple[Any, State]:
-    names = rule._memories
+@jit(static_argnames="optimiser")  # type: ignore[untyped-decorator]
+def _update(
+    optimiser: _Optimiser, params: Params, grads: object, state: State, lr: Tensor | Array | float
+) -> tuple[Params, State]:
+    names = optimiser._state_names
     if not isinstance(state, dict) or state.keys() != {"step", *names}:
         raise ArgumentError(
             f"the state must be a dict with the keys {['step', *names]}, as `init` gives it"
@@ -78,30 +90,35 @@ def _update(rule: _Optimiser, params: Any, grads: Any, state: State, lr: Any) ->
     weights, structure = trees.flatten(params)
     given = {"grads": grads} | {f"state[{name!r}]": state[name] for name in names}
     columns, rows = [trees.leaves_like(structure, tree, role) for role, tree in given.items()], []
-    for path, w, grad, *memories in zip(trees.paths(structure, ""), weights, *columns, strict=True):
+    for path, w, grad, *own_state in zip(
+        trees.paths(structure, ""), weights, *columns, strict=True
+    ):
         if w is not None and grad is not None:
-            _check_fit(path, as_tensor(w), dict(zip(given, (grad, *memories), strict=True)))
+            _check_fit(path, as_tensor(w), dict(zip(given, (grad, *own_state), strict=True)))
             wide = floating(w)
-            rate = cast(lr, wide.dtype) if hasattr(lr, "dtype") else lr
-            moved, *memories = rule._moved(
-                wide, cast(grad, wide.dtype), rate, *map(as_tensor, memories)
+            rate = cast(lr, wide.dtype) if isinstance(lr, Tensor | np.ndarray) else lr
+            updated, *own_state = optimiser._step(
+                wide, cast(grad, wide.dtype), rate, *map(as_tensor, own_state)
             )
-            w, memories = cast(moved, as_tensor(w).dtype), list(map(_flushed, memories))
-        rows.append((w, *memories))
+            w, own_state = (
+                cast(updated, as_tensor(w).dtype),
+                list(map(_flush_subnormals, own_state)),
+            )
+        rows.append((w, *own_state))
     params, *kept = (
         trees.unflatten(structure, [row[n] for row in rows]) for n in range(len(given))
     )
     return params, {"step": state["step"] + 1, **dict(zip(names, kept, strict=True))}
 
 
-def _flushed(memory: Tensor) -> Tensor:
-    """Without a gradient it decays to a subnormal number and stays there, slowing every step."""
-    if not dtypes.is_float(memory.dtype):
-        return memory
-    return where(abs(memory) < finfo(memory.dtype).smallest_normal, 0, memory)
+def _flush_subnormals(x: Tensor) -> Tensor:
+    """Without a gradient, state decays to subnormal numbers, which would slow every later step."""
+    if not dtypes.is_float(x.dtype):
+        return x
+    return where(abs(x) < finfo(x.dtype).smallest_normal, 0, x)
 
 
-def _check_fit(path: str, w: Tensor, others: dict[str, Any]) -> None:
+def _check_fit(path: str, w: Tensor, others: dict[str, ArrayLike]) -> None:
     if not dtypes.is_float(w.dtype):
         raise DTypeError(f"params{path} holds {w.dtype}, but only floats can be trained")
     for role, other in others.items():
@@ -124,15 +141,17 @@ class SGD(_Optimiser):
                 _check_range(name, getattr(self, name))
 
     @property
-    def _memories(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
-    def _moved(self, w: Tensor, grad: Tensor, lr: Any, *memories: Tensor) -> tuple[Tensor, ...]:
+    def _step(
+        self, w: Tensor, grad: Tensor, lr: Tensor | float, *own_state: Tensor
+    ) -> tuple[Tensor, ...]:
         if self.weight_decay:
             grad = w * float(self.weight_decay) + grad
         if not self.momentum:
             return (w - grad * lr,)
-        velocity = memories[0] * float(self.momentum) + grad
+        velocity = own_state[0] * float(self.momentum) + grad
         direction = velocity * float(self.momentum) + grad if self.nesterov else velocity
         return w - direction * lr, velocity
 
@@ -157,19 +176,23 @@ class AdamW(_Optimiser):
         object.__setattr__(self, "betas", tuple(map(float, self.betas)))
 
     @property
-    def _memories(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         return "mean", "mean_square", UPDATES
 
-    def _moved(self, w: Tensor, grad: Tensor, lr: Any, *memories: Tensor) -> tuple[Tensor, ...]:
-        (first, second), updates = self.betas, memories[2] + 1
+    def _step(
+        self, w: Tensor, grad: Tensor, lr: Tensor | float, *own_state: Tensor
+    ) -> tuple[Tensor, ...]:
+        (beta1, beta2), updates = self.betas, own_state[2] + 1
         count = astype(updates, w.dtype)
-        mean = memories[0] * first + grad * (1 - first)
-        square = memories[1] * second + grad * grad * (1 - second)
-        # 1 - beta**count, without the cancellation.
-        seen = [-expm1(count * (math.log(beta) if beta else -math.inf)) for beta in self.betas]
-        spread = sqrt(square) * (1 / sqrt(seen[1])) + float(self.eps)
+        mean = own_state[0] * beta1 + grad * (1 - beta1)
+        square = own_state[1] * beta2 + grad * grad * (1 - beta2)
+        # The bias corrections 1 - beta**count, without the cancellation.
+        corrections = [
+            -expm1(count * (math.log(beta) if beta else -math.inf)) for beta in self.betas
+        ]
+        denominator = sqrt(square) * (1 / sqrt(corrections[1])) + float(self.eps)
         return (
-            w * (1 - lr * float(self.weight_decay)) - mean * (lr / seen[0]) / spread,
+            w * (1 - lr * float(self.weight_decay)) - mean * (lr / corrections[0]) / denominator,
             mean,
             square,
             updates,

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 
 import strida as sd
 
@@ -47,38 +46,13 @@ def test_the_ends_of_the_range():
 
 
 @pytest.mark.parametrize(
-    "name", ["kaiming_normal", "kaiming_uniform", "xavier_normal", "xavier_uniform"]
-)
-def test_initial_weights_spread_as_pytorchs(name):
-    shape, draw = (200, 50, 3, 2), getattr(sd.nn, name)
-    ours, theirs = (
-        np.asarray(draw(shape, seed=1)),
-        getattr(torch.nn.init, f"{name}_")(torch.empty(shape)),
-    )
-    assert ours.dtype == np.float32
-    levels = [0.02, 0.2, 0.5, 0.8, 0.98]
-    np.testing.assert_allclose(
-        np.quantile(ours, levels), np.quantile(theirs, levels), atol=ours.std() / 10
-    )
-    assert np.array_equal(ours, draw(shape, seed=1)) and not np.array_equal(
-        ours, draw(shape, seed=2)
-    )
-
-
-@pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: sd.nn.dropout(ONES, 1.5, seed=0), "dropout: p must be a number from 0 to 1"),
         (lambda: sd.nn.dropout(ONES, 0.5, seed=0.5), "dropout: a seed is an int"),
         (lambda: sd.nn.dropout(ONES, 0.5, seed=None), "dropout: a seed is an int"),
-        (lambda: sd.nn.kaiming_normal((3,), seed=0), "kaiming_normal: weights are O, I"),
     ],
 )
 def test_refusals(call, message):
     with pytest.raises(sd.StridaError, match=message):
         call()
-
-
-def test_seeds_that_numpy_would_confuse_give_different_weights():
-    seeds = [5, (5, 0), 2**32, (0, 1), 0, (0, 0)]
-    assert len({sd.nn.kaiming_normal((1, 1), seed=seed).item() for seed in seeds}) == len(seeds)

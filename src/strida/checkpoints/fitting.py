@@ -15,9 +15,8 @@ Children = dict[Hashable, object]
 
 
 class _OtherKeys(NamedTuple):
-    aliases: dict[
-        Hashable, Collection[str]
-    ]  # For a key that the file may have, the keys that it stands for.
+    # For a key that the file may have, the keys that it stands for.
+    aliases: dict[Hashable, Collection[str]]
     optional: set[Hashable]  # Keys that are kept if the file has them.
 
 

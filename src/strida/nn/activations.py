@@ -8,15 +8,16 @@ from strida.functions.arithmetic import exp, log1p, where
 from strida.functions.types import cast, floating
 from strida.nn.compiling import compiled
 from strida.tensor.dispatch import emit
-from strida.tensor.tensor import Tensor
+from strida.tensor.tensor import ArrayLike, Tensor, as_tensor
 from strida.transforms.gradients import stop_gradient
 
 
-def rounded_like(result: Tensor, x: Tensor) -> Tensor:
-    return cast(result, dtypes.inexact(x.dtype))
+def rounded_like(result: Tensor, x: ArrayLike) -> Tensor:
+    """A result that was computed in a wider type, in the float type that suits x."""
+    return cast(result, dtypes.inexact(as_tensor(x).dtype))
 
 
-def constant_where(condition: Any, x: Tensor) -> Tensor:
+def constant_where(condition: Tensor, x: Tensor) -> Tensor:
     """x, with a gradient of zero where the condition holds, even if a NaN comes back.
 
     It leaves no trace in a compiled forward pass.
@@ -25,19 +26,21 @@ def constant_where(condition: Any, x: Tensor) -> Tensor:
 
 
 @compiled("x")
-def relu(x: Any) -> Tensor:
+def relu(x: ArrayLike) -> Tensor:
     """max(x, 0). NaN stays, and the gradient at zero is zero."""
+    x = as_tensor(x)
     return where(x <= 0, 0, x)
 
 
 @compiled("x")
-def sigmoid(x: Any) -> Tensor:
+def sigmoid(x: ArrayLike) -> Tensor:
+    """1 / (1 + exp(-x))"""
     return rounded_like(emit("sigmoid", [floating(x)], ()), x)
 
 
 @compiled("x")
-def gelu(x: Any, *, approximate: str = "none") -> Tensor:
-    """x times the normal distribution's function of x, or with "tanh" the usual approximation."""
+def gelu(x: ArrayLike, *, approximate: str = "none") -> Tensor:
+    """x times the normal CDF of x, or with "tanh" the usual approximation."""
     shapes.one_of(approximate, ("none", "tanh"), "approximate")
     wide = floating(x)
     if approximate == "none":

@@ -1,7 +1,5 @@
 """Losses."""
 
-from typing import Any
-
 from strida.core import dtypes
 from strida.core.errors import ArgumentError, ShapeError
 from strida.functions.arithmetic import where
@@ -10,18 +8,23 @@ from strida.functions.types import cast, floating
 from strida.nn.activations import constant_where, log_softmax, rounded_like
 from strida.nn.compiling import compiled
 from strida.tensor.dispatch import emit
-from strida.tensor.tensor import Tensor
+from strida.tensor.tensor import ArrayLike, Tensor, as_tensor
 
 
 @compiled("logits", "labels")
 def cross_entropy(
-    logits: Any, labels: Any, *, ignore_index: int | None = None, label_smoothing: float = 0.0
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     """The mean negative log-probability of the labels. The classes lie along axis 1.
 
     Labels that equal `ignore_index` are left out. `label_smoothing` is the share of each target
     that is spread over all the classes.
     """
+    logits, labels = as_tensor(logits), as_tensor(labels)
     require_labels_for(logits, labels)
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"label_smoothing must be from 0 to 1, but got {label_smoothing}")
@@ -52,7 +55,7 @@ def checked_labels(labels: Tensor, classes: int) -> Tensor:
 
 
 def _losses(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    count, surprise = logits.shape[1], -log_softmax(logits, 1)
+    count, negative_logs = logits.shape[1], -log_softmax(logits, 1)
     classes = arange(count, device=logits._peer_device).reshape(count, *[1] * (logits.ndim - 2))
-    losses = where(checked_labels(labels, count)[:, None] == classes, surprise, 0).sum(1)
-    return losses * (1 - smoothing) + surprise.mean(1) * smoothing if smoothing else losses
+    losses = where(checked_labels(labels, count)[:, None] == classes, negative_logs, 0).sum(1)
+    return losses * (1 - smoothing) + negative_logs.mean(1) * smoothing if smoothing else losses

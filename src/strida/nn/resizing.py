@@ -1,8 +1,8 @@
-"""Resizing. Along each axis, a result is a weighted sum of a few gathered cells."""
+"""Resizing. Along each axis, a result is a weighted sum of a few gathered elements."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,13 +10,13 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, ShapeError
 from strida.core.layout import pooled_axes
-from strida.core.pool_config import per_axis, sizes
+from strida.core.pool_config import Sizes, per_axis, sizes
 from strida.functions.arithmetic import clip, round
 from strida.functions.creation import asarray
 from strida.functions.types import cast
 from strida.nn.compiling import compiled
 from strida.tensor.dispatch import emit
-from strida.tensor.tensor import Tensor
+from strida.tensor.tensor import ArrayLike, Tensor, as_tensor
 
 MODES = ("nearest", "linear", "cubic")
 # With more taps than this, one gather of them all is better than a gather for each.
@@ -30,74 +30,77 @@ class Filter(NamedTuple):
     excludes_outside: bool = False  # Or else the edge is repeated.
 
     def taps(self, positions: Array, size: int) -> tuple[Array, Array]:
-        """The cells and their weights, with a row for each position."""
+        """The indices and their weights, with a row for each position."""
         reach = math.ceil((1 if self.mode == "linear" else 2) * self.stretch)
-        cells = np.floor(positions).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
-        t, a = np.abs(cells - positions[:, None]) / self.stretch, self.cubic_a
+        indices = np.floor(positions).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
+        t, a = np.abs(indices - positions[:, None]) / self.stretch, self.cubic_a
         if self.mode == "linear":
             weights = np.maximum(1 - t, 0)
         else:
             near, far = ((a + 2) * t - (a + 3)) * t * t + 1, a * (((t - 5) * t + 8) * t - 4)
             weights = np.where(t <= 1, near, np.where(t < 2, far, 0))
         if self.excludes_outside:
-            weights = weights * ((cells >= 0) & (cells < size))
+            weights = weights * ((indices >= 0) & (indices < size))
         totals = weights.sum(1, keepdims=True)
-        return cells.clip(0, size - 1), weights / np.where(totals == 0, 1, totals)
+        return indices.clip(0, size - 1), weights / np.where(totals == 0, 1, totals)
 
 
-def picked(x: Tensor, cells: Mapping[int, Array]) -> Tensor:
-    """The given cells along each of some axes. Neighbouring axes take one gather together."""
+def take_indices(x: Tensor, indices: Mapping[int, Array]) -> Tensor:
+    """x at the given indices along each of some axes. Neighbouring axes share one gather."""
     axes = sorted(
-        axis for axis in cells if not np.array_equal(cells[axis], np.arange(x.shape[axis]))
+        axis for axis in indices if not np.array_equal(indices[axis], np.arange(x.shape[axis]))
     )
     while axes:
         run = [axes.pop(0)]
         while axes and axes[0] == run[-1] + 1:
             run.append(axes.pop(0))
         key = tuple(axis in run for axis in range(run[-1] + 1))
-        x = emit("gather", [x, *np.ix_(*(cells[axis] for axis in run))], (key,))
+        x = emit("gather", [x, *np.ix_(*(indices[axis] for axis in run))], (key,))
     return x
 
 
-def interpolated(x: Tensor, taps: Mapping[int, tuple[Array, Array]]) -> Tensor:
+def interpolate(x: Tensor, taps: Mapping[int, tuple[Array, Array]]) -> Tensor:
     """Integers are rounded to the nearest that their type holds."""
     is_exact_in_float32 = dtypes.is_half(x.dtype) or x.dtype.itemsize <= 2
     result = cast(x, dtypes.FLOAT32 if is_exact_in_float32 else dtypes.inexact(x.dtype))
     for axis in sorted(taps, key=lambda axis: len(taps[axis][0]) / max(x.shape[axis], 1)):
-        result = _weighted(result, axis, *taps[axis])
+        result = _weighted_sum(result, axis, *taps[axis])
     if x.dtype.kind in "iu":
         result = clip(round(result), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
     return cast(result, x.dtype)
 
 
-def _weighted(x: Tensor, axis: int, cells: Array, weights: Array) -> Tensor:
+def _weighted_sum(x: Tensor, axis: int, indices: Array, weights: Array) -> Tensor:
     def factors(part: Array) -> Tensor:
         column = part.reshape(*part.shape, *[1] * (x.ndim - axis - 1))
         return asarray(column.astype(x.dtype), device=x._peer_device)
 
     # A tap without weight must not bring in a NaN that the result does not depend on.
-    cells = np.where(weights == 0, np.take_along_axis(cells, weights.argmax(1)[:, None], 1), cells)
-    if cells.shape[1] > MOST_SEPARATE_TAPS:
-        every: Tensor = emit("gather", [x, cells], ((False,) * axis + (True,),))
+    indices = np.where(
+        weights == 0, np.take_along_axis(indices, weights.argmax(1)[:, None], 1), indices
+    )
+    if indices.shape[1] > MOST_SEPARATE_TAPS:
+        every: Tensor = emit("gather", [x, indices], ((False,) * axis + (True,),))
         return (every * factors(weights)).sum(axis + 1)
     first, *others = (
-        picked(x, {axis: c}) * factors(w) for c, w in zip(cells.T, weights.T, strict=True)
+        take_indices(x, {axis: c}) * factors(w) for c, w in zip(indices.T, weights.T, strict=True)
     )
     return sum(others, first)
 
 
 @compiled("x")
 def resize(
-    x: Any,
-    size: Any = None,
+    x: ArrayLike,
+    size: Sizes | None = None,
     *,
-    scale: Any = None,
+    scale: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool = False,
     antialias: bool = False,
     layout: str | None = None,
 ) -> Tensor:
     """The spatial axes at another size, or `scale` times as large, as PyTorch's `interpolate`."""
+    x = as_tensor(x)
     shapes.one_of(mode, MODES, "mode")
     axes = pooled_axes(x.shape, layout)
     old = [x.shape[axis] for axis in axes]
@@ -105,25 +108,28 @@ def resize(
     if mode != "cubic" and not antialias:  # PyTorch then leaves an axis alone if it keeps its size.
         steps = [1 if a == b else step for a, b, step in zip(old, new, steps, strict=True)]
     if mode == "nearest":
-        cells = [
+        indices = [
             np.floor(np.arange(n, dtype="f4") * np.float32(s))
             for n, s in zip(new, steps, strict=True)
         ]
         chosen = {
-            a: c.astype(np.int64).clip(0, x.shape[a] - 1) for a, c in zip(axes, cells, strict=True)
+            a: c.astype(np.int64).clip(0, x.shape[a] - 1)
+            for a, c in zip(axes, indices, strict=True)
         }
-        return picked(x, chosen)
+        return take_indices(x, chosen)
     taps = {}
     for axis, before, after, step in zip(axes, old, new, steps, strict=True):
         step = (before - 1) / max(after - 1, 1) if align_corners else step
         positions = np.arange(after) * step + (0 if align_corners else (step - 1) / 2)
         smoothing = Filter(mode, -0.5, max(step, 1), True) if antialias else Filter(mode)
         taps[axis] = smoothing.taps(positions, before)
-    return interpolated(x, taps)
+    return interpolate(x, taps)
 
 
-def _grid(old: list[int], size: Any, scale: Any) -> tuple[list[int], list[float]]:
-    """The new extents, and how many old cells one new cell spans."""
+def _grid(
+    old: list[int], size: Sizes | None, scale: float | Sequence[float] | None
+) -> tuple[list[int], list[float]]:
+    """The new extents, and how many input elements one output element spans."""
     if (size is None) == (scale is None):
         raise ArgumentError("give either size or scale")
     if size is not None:
@@ -139,5 +145,5 @@ def _grid(old: list[int], size: Any, scale: Any) -> tuple[list[int], list[float]
         new = [math.floor(before * each) for before, each in zip(old, factors, strict=True)]
         steps = [1 / each for each in factors]
     if 0 in old or 0 in new:
-        raise ShapeError(f"extents {tuple(old)} cannot become {tuple(new)}: each needs a cell")
+        raise ShapeError(f"extents {tuple(old)} cannot become {tuple(new)}: each needs an element")
     return new, steps

@@ -1,6 +1,7 @@
 """Means, variances and norms that survive large offsets and magnitudes."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class Moments(NamedTuple):
         return self.deviations * factor + -self.correction * factor
 
 
-def moments(x: Tensor, axes: Any) -> Moments:
+def moments(x: Tensor, axes: int | Sequence[int]) -> Moments:
     """The mean and the variance of float32 or float64 values along axes."""
     rough, largest = stop_gradient(x).mean(axes, keepdims=True), _largest(x, axes)
     # Where the sum overflows, the largest value serves.
@@ -54,7 +55,7 @@ def moments(x: Tensor, axes: Any) -> Moments:
     return Moments(pivot, deviations, correction / unit, where(variance == 0, 1, unit), variance)
 
 
-def _largest(x: Tensor, axes: Any) -> Tensor:
+def _largest(x: Tensor, axes: int | Sequence[int]) -> Tensor:
     sizes = abs(stop_gradient(x))
     return sizes.max(axes, keepdims=True) if x.size else sizes.sum(axes, keepdims=True)
 
@@ -66,13 +67,13 @@ def _unit(magnitude: Tensor) -> Tensor:
     return where(is_huge, 2.0 ** -(exponent // 2 + 4), cast(1, magnitude.dtype))
 
 
-def inverse_rms(x: Tensor, axes: Any, eps: float) -> Tensor:
+def inverse_rms(x: Tensor, axes: int | Sequence[int], eps: float) -> Tensor:
     """1 / sqrt(mean(x * x) + eps)"""
     unit = _unit(abs(stop_gradient(x)).sum(axes, keepdims=True))
     return unit / sqrt(square(x * unit).mean(axes, keepdims=True) + eps * unit * unit)
 
 
-def p_norm(x: Tensor, axes: Any, p: float) -> Tensor:
+def p_norm(x: Tensor, axes: int | Sequence[int], p: float) -> Tensor:
     """For a finite, positive p. Its gradient at zero is zero."""
     if p == 1:
         return abs(x).sum(axes, keepdims=True)

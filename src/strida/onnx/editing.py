@@ -8,7 +8,7 @@ import numpy as np
 
 from strida.core.dtypes import Array
 from strida.core.errors import ModelError
-from strida.nn.randomness import kaiming_uniform
+from strida.nn.initialisers import kaiming_uniform
 from strida.onnx import sharing, skeleton
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")

@@ -25,7 +25,7 @@ class HasArray(Protocol):
 
 
 # What a public function takes for an array.
-ArrayLike: TypeAlias = "HasArray | complex | Sequence[ArrayLike]"
+ArrayLike: TypeAlias = HasArray | complex | Sequence["ArrayLike"]
 
 
 class Tensor:

@@ -12,7 +12,7 @@ from strida.core import dtypes, shapes
 from strida.core.errors import ShapeError
 from strida.core.rounding import ceil_div
 from strida.functions.types import cast
-from strida.nn.resizing import picked
+from strida.nn.resizing import take_indices
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, ints, number, tensor
 from strida.tensor.dispatch import emit
@@ -125,7 +125,9 @@ def pad(
     ):
         added, cut = (max(before, 0), max(after, 0)), (max(-before, 0), max(-after, 0))
         if mode != "constant":
-            x = picked(x, {axis: np.pad(np.arange(cut[0], x.shape[axis] - cut[1]), added, mode)})
+            x = take_indices(
+                x, {axis: np.pad(np.arange(cut[0], x.shape[axis] - cut[1]), added, mode)}
+            )
         elif before or after:
             fill = value.reshape(()) if isinstance(value, Tensor) else tensor(value or 0, x.dtype)
             ends = [sd.broadcast_to(fill, shapes.with_extent(x.shape, axis, n)) for n in added]

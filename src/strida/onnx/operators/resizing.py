@@ -11,7 +11,7 @@ import strida as sd
 from strida.core import shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, ModelError, ShapeError
-from strida.nn.resizing import MODES, Filter, interpolated, picked
+from strida.nn.resizing import MODES, Filter, interpolate, take_indices
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, ints, known, tensor
 from strida.tensor.tensor import Tensor
@@ -173,8 +173,8 @@ def _sampled(
 ) -> Tensor:
     shapes.one_of(mode, MODES, "mode")
     if mode == "nearest":
-        return picked(
+        return take_indices(
             x, {a: each.nearest(roundings[a], x.shape[a]) for a, each in coordinates.items()}
         )
     taps = {a: filters[a].taps(each.as_floats(), x.shape[a]) for a, each in coordinates.items()}
-    return interpolated(x, taps)
+    return interpolate(x, taps)

@@ -47,6 +47,7 @@ def _reach(windows: Windows, outputs: Span) -> Span:
 
 
 def elements_under(windows: Windows, outputs: Span) -> Span:
+    """The span of the input that these windows read."""
     if windows.adaptive or outputs[0] == outputs[1]:
         return 0, windows.size
     start, stop = _reach(windows, outputs)
@@ -54,7 +55,10 @@ def elements_under(windows: Windows, outputs: Span) -> Span:
 
 
 def windows_over(windows: Windows, elements: Span) -> Span:
-    """Where the elements lie between windows or after the last, it is one that is near."""
+    """The span of the windows that touch these elements.
+
+    If none does, as between windows or after the last, it gives one window that is near.
+    """
     if windows.adaptive or not windows.size:
         return 0, windows.outputs
     first = ceil_div(elements[0] + windows.before - windows.extent + 1, windows.stride)
@@ -65,6 +69,8 @@ def windows_over(windows: Windows, elements: Span) -> Span:
 
 
 class Job(ABC):
+    """An operator that can be computed one block of its results at a time."""
+
     def __init__(self, geometry: Geometry, results: Sequence[Spec]) -> None:
         self.geometry, self.results, self.shape = geometry, results, results[0].shape
         pooled = dict(zip(geometry.axes, geometry.windows, strict=True))
@@ -80,7 +86,7 @@ class Job(ABC):
         return inputs
 
     def reads(self, axis: int, span: Span) -> list[Span]:
-        """For each of them, what this span of the results needs."""
+        """For each input that the job reads, the span along `axis` that this span of results needs."""
         return [elements_under(self.windows[axis], span)]
 
     @abstractmethod
@@ -119,6 +125,8 @@ def _with_padding(pooling: Pooling, axes: tuple[Windows, ...], padding: Box) -> 
 
 
 class Forward(Job):
+    """A pooling operator. A block reads the elements under its windows, halo included."""
+
     def __init__(self, run: Run, operator: str, x: Spec, pooling: Pooling) -> None:
         results = ops.get(operator).infer([x], pooling)
         super().__init__(pooling.geometry(x.shape), results)
@@ -138,7 +146,7 @@ class Forward(Job):
 
 
 class Backward(Job):
-    """It reads dy, and before that x if the gradient needs it.
+    """A pooling gradient. It reads x if the gradient needs it, and then dy.
 
     A block takes in every window that lies over it, so no two blocks add to the same element.
     """
@@ -180,7 +188,7 @@ class Backward(Job):
 
 
 class Tiled(Job):
-    """For windows that tile an array of any rank, and a function that reduces whole tiles."""
+    """Downsampling: windows that tile an array of any rank, reduced by a given function."""
 
     def __init__(self, reduce: Callable[[Array], Array], geometry: Geometry, x: Spec) -> None:
         super().__init__(geometry, [Spec(geometry.output_shape, x.dtype)])

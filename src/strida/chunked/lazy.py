@@ -17,12 +17,12 @@ from strida.core.masks import refuse_masked
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Spec
 
-# A smaller chunk is sent whole sooner than a task can cut a halo from it.
+# For a smaller chunk, sending all of it is quicker than a task that cuts out the halo.
 SMALLEST_CHUNK_WITH_HALOS = 4 * 2**20
 
 
 def is_lazy(value: Any) -> bool:
-    """Other collections, such as xarray's, have a graph too, but no blocks."""
+    """Whether it is a Dask array. Other collections, such as xarray's, have no `numblocks`."""
     return hasattr(type(value), "__dask_graph__") and hasattr(type(value), "numblocks")
 
 
@@ -36,7 +36,10 @@ def spec_of(x: Any) -> Spec:
 
 
 def run_lazily(job: Job, inputs: Sequence[Any], lead: Any) -> list[Any]:
-    """The results' chunks follow those of `lead`, a Dask array in the shape of x or of dy."""
+    """The job's results as Dask arrays.
+
+    Their chunks follow those of `lead`, a Dask array in the shape of x or of dy.
+    """
     import dask.array as da
     from dask.base import tokenize
 
@@ -64,7 +67,10 @@ def _block(job: Job, spans: Sequence[Box], *blocks: Array, block_id: Any = None)
 
 
 def _result_spans(job: Job, axis: int, lead: Any) -> tuple[Span, ...]:
-    """A window goes with the chunk in which it would start without padding."""
+    """The results' chunks along an axis.
+
+    A window belongs to the chunk in which it would start if there were no padding.
+    """
     size, step = job.shape[axis], job.windows[axis].stride
     edges = list(itertools.accumulate(lead.chunks[axis][:-1]))
     if lead.shape == job.geometry.input_shape:
@@ -125,7 +131,10 @@ def _regrouped(x: Any, spans: Sequence[Sequence[Span]]) -> Any:
 def _add_halos(
     tasks: dict[Any, Any], name: str, place: Shape, chunks: list[Any], axes: list[list[_Part]]
 ) -> list[Any]:
-    """Cut each part out where its chunk lies, so that only it travels. Returns the parts' keys."""
+    """Add tasks that cut each halo out on the worker that has its chunk, so only it is sent.
+
+    Returns the keys of the block's parts.
+    """
     keys = []
     for number, (chunk, parts) in enumerate(zip(chunks, itertools.product(*axes), strict=True)):
         if all(part.is_whole for part in parts):
@@ -137,7 +146,7 @@ def _add_halos(
 
 
 def _cut(key: tuple[slice, ...], block: Array) -> Array:
-    """A small part is copied, or it would keep its whole chunk in memory."""
+    """Slice a chunk. A small part is copied, or it would keep the whole chunk in memory."""
     part = block[key]
     return part.copy() if 2 * part.size < block.size else part
 

@@ -15,7 +15,8 @@ V = TypeVar("V")
 PROTECTED_SHARE = 0.75
 # How many evicted keys are recognised if they come back.
 REMEMBERED_EVICTIONS = 256
-# A maker may need one of the user's locks that the waiter holds, so no wait is endless.
+# The thread that makes a value may need a user's lock that a waiting thread holds, so waits time
+# out.
 LONGEST_WAIT_SECONDS = 30.0
 
 
@@ -138,7 +139,11 @@ def clear_all() -> None:
 
 
 def _wait_for(work: _Work) -> bool:
-    """False if the caller must make the value itself, as when its maker waits for the caller."""
+    """Wait for another thread's value.
+
+    Returns False if the caller must make it itself, because waiting would deadlock or has timed
+    out.
+    """
     caller = threading.get_ident()
     with _lock:
         link: _Work | None = work

@@ -122,8 +122,8 @@ def as_number(value: Any, role: str) -> Number:
 def held_as(number: Number, dtype: DType, role: str) -> Number:
     """`number` as an array of `dtype` would store it, or an error if it would be another number.
 
-    Fractions and huge floats, such as 0.1 or 1e20, are rounded as the data was when it was
-    stored. A whole number must survive: -9999 in float16 would stand for -10000.
+    Fractions and huge floats, such as 0.1 or 1e20, are rounded as the data was when it was stored.
+    A whole number must survive: -9999 in float16 would stand for -10000.
     """
     if is_float(dtype):
         return _held_as_float(number, dtype, role)

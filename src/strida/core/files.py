@@ -28,7 +28,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def saving(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """`replacing`, for a model, a program or a checkpoint."""
+    """Like `replacing`, but a failure is a `ModelError`. For models, programs and checkpoints."""
     try:
         with replacing(Path(path)) as file:
             yield file

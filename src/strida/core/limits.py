@@ -15,7 +15,7 @@ MOST_ITERATIONS = 10**6  # Of one loop, unless STRIDA_MAX_TURNS says otherwise.
 
 
 def check_array(spec: Spec) -> None:
-    """An empty array counts as if its empty axes had one element."""
+    """Refuse an array past the limits. Empty axes count as if they had one element."""
     if spec.ndim > MOST_AXES:
         raise ShapeError(f"an array has {spec.ndim} axes, and the limit is {MOST_AXES}")
     if math.prod([size or 1 for size in spec.shape]) * spec.dtype.itemsize > MOST_BYTES:

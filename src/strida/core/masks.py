@@ -26,7 +26,7 @@ def refuse_masked(value: Any) -> None:
 
 
 def _refuse_masked_items(items: Any) -> None:
-    """One level of nesting at a time, so that plain numbers cost no call each."""
+    """Search a nested list one level at a time, so that plain numbers cost no call each."""
     for _ in range(MOST_AXES):
         kinds = set(map(type, items))
         if kinds <= _UNMASKED:

@@ -13,7 +13,7 @@ _clearers: list[Callable[[], None]] = []
 
 
 def memoized(most: int, typed: bool = False) -> Callable[[Callable[..., R]], Callable[..., R]]:
-    """For functions at the top level of a module, since it keeps them for good."""
+    """An LRU cache that `clear_all` empties. It is never freed, so use it at module level only."""
 
     def decorate(function: Callable[..., R]) -> Callable[..., R]:
         cached = functools.lru_cache(most, typed)(function)

@@ -73,7 +73,7 @@ class Strided(NamedTuple):
         return low, sum(reaches) - low + self.dtype.itemsize
 
     def over(self, memory: Array, offset: int) -> Array:
-        """Such an array, whose first element lies `offset` bytes into dense memory."""
+        """A NumPy view with this layout, whose first element lies `offset` bytes into `memory`."""
         offset = 0 if 0 in self.shape else offset
         return np.ndarray(self.shape, self.dtype, memory, offset, self.byte_strides)
 

@@ -28,7 +28,7 @@ _IMPORTED_AT = time.time()
 
 
 def directory() -> Path | None:
-    """None if the user has no home folder."""
+    """The cache's folder, or None if the user has no home folder."""
     if chosen := os.environ.get("STRIDA_CACHE_DIR"):
         return Path(chosen)
     import platformdirs
@@ -42,16 +42,17 @@ def directory() -> Path | None:
 
 @functools.cache
 def module_digest(function: Callable[..., object]) -> str:
-    """Of the source file that a generator is in, which need not be strida's."""
+    """A hash of the source file that defines a generator, which may be outside strida."""
     lines = linecache.getlines(function.__code__.co_filename, function.__globals__)
     return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 
 @functools.cache
 def source_digest(backend: str) -> str:
-    """Of the interpreter, NumPy, and the packages that a back end's generators are built from.
+    """A hash of the interpreter, NumPy, and the source that a back end's generators use.
 
-    The thread pool reads tuples and arrays, so it has their layouts built in.
+    It covers the memory layouts of tuples and arrays, because the thread pool's native code reads
+    them.
     """
     from importlib import resources  # Slow to import. It reads from a zip as from a folder.
 
@@ -68,7 +69,7 @@ def source_digest(backend: str) -> str:
 
 
 def _sources(folder: "Traversable") -> Iterator["Traversable"]:
-    """An application may be shipped as byte code alone."""
+    """The modules under a folder. Byte code counts, since an application may ship nothing else."""
     entries = folder.iterdir() if folder.is_dir() else ()
     for entry in sorted(entries, key=lambda entry: entry.name):
         if entry.name.endswith((".py", ".pyc")):

@@ -41,7 +41,7 @@ class Arguments:
         return index // self.size(name), index % self.size(name)
 
     def room(self, name: str, element_type: Type) -> Pointer:
-        """A part of the scratch memory that `lay_out_scratch` was told of."""
+        """The part of scratch memory that `lay_out_scratch` reserved under this name."""
         return (self.scratch + self.size(f"{name} room")).to(element_type)
 
     def buffer(self, position: int, element_type: Type) -> Pointer:
@@ -49,7 +49,10 @@ class Arguments:
 
 
 def lay_out_scratch(sizes: dict[str, int], **nbytes: int) -> int:
-    """Add each part's place to `sizes`, and return the bytes that they take in all."""
+    """Divide scratch memory into named parts.
+
+    It adds each part's offset to `sizes`, and returns the total bytes.
+    """
     total = 0
     for name, room in nbytes.items():
         sizes[f"{name} room"] = total
@@ -62,8 +65,8 @@ def _read_once(table: Pointer, position: int) -> Expr:
     return builder().add_first(Expr("load", table.element_type, (builder().add_first(place),)))
 
 
-# generator(target, form, arguments, chunk) builds the code for one chunk. The form holds all that
-# is fixed while compiling, and its repr identifies the kernel.
+# generator(target, config, arguments, chunk) builds the code for one chunk. The kernel
+# configuration holds all that is fixed while compiling, and its repr identifies the kernel.
 Generator: TypeAlias = Callable[[Any, Any, Arguments, Expr], None]
 
 

@@ -1,4 +1,4 @@
-"""Functions, loops and conditions."""
+"""Procedures, loops and conditions."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from strida.kernel.lang.values import Expr, Index, as_expr
 def define(
     name: str, parameters: Sequence[Type], body: Callable[..., Expr | None], **traits: Any
 ) -> Module:
-    """Build a function by calling `body` with its parameters. `traits` are the module's."""
+    """Build a procedure by calling `body` with its parameters. `traits` are the module's."""
     module = Module(**traits)
     _add_procedure(module, name, name, parameters, body)
     return module
@@ -40,7 +40,7 @@ def _procedure_for(body: Callable[..., Any], types: Sequence[Type], **fixed: Any
 
 
 def subroutine(body: Callable[..., Expr | None]) -> Callable[..., Expr]:
-    """Have a function built once and called, not repeated at each use.
+    """Make a Python function a procedure that is built once and called, and not inlined.
 
     Positional arguments are passed at run time. Keyword arguments are fixed while compiling.
     """
@@ -71,13 +71,13 @@ def call_library(name: str, *arguments: Expr) -> Expr:
 
 
 def finish(result: "Index | None" = None) -> None:
-    """Return from the function."""
+    """Return from the procedure."""
     builder().add(Statement("return", operands=() if result is None else (as_expr(result),)))
 
 
 @contextmanager
 def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Expr]:
-    """As `range`, with a positive step."""
+    """A counted loop, like `range` with a positive step. It yields the counter."""
     bounds = first, end, stride = as_expr(start), as_expr(stop), as_expr(step)
     known = all(bound.known is not None for bound in bounds)
     trips = len(range(first.known, end.known, stride.known)) if known else None
@@ -111,6 +111,7 @@ def leave() -> None:
 
 @contextmanager
 def when(condition: Expr | bool, likely: bool | None = None) -> Iterator[None]:
+    """An `if`. `likely` is a hint for the branch's layout."""
     statement = Statement("when", operands=(as_expr(condition),), detail=likely)
     with builder().body(repeats=False) as body:
         yield

@@ -52,7 +52,10 @@ class Pointer:
             builder().add(Statement("masked_store", operands=(self.address, stored, mask)))
 
     def store_past_cache(self, value: Expr) -> None:
-        """The address must be a multiple of the value's size, and a `fence` must follow."""
+        """A non-temporal store.
+
+        The address must be aligned to its size, and a `fence` must follow.
+        """
         builder().add(Statement("store_past_cache", operands=(self.address, self._element(value))))
 
     def prefetch(self) -> None:
@@ -90,13 +93,13 @@ class Pointer:
 
 
 def local_array(type: Type) -> Pointer:
-    """Room for one vector, private to the function."""
+    """Stack memory for one vector, private to the procedure."""
     address = builder().add_first(Expr("local", ADDRESS, (), type))
     return Pointer(address, type.vector(1))
 
 
 def fence() -> None:
-    """Let other threads see all that was stored past the cache."""
+    """Make the non-temporal stores so far visible to other threads."""
     builder().add(Statement("fence"))
 
 
@@ -107,9 +110,10 @@ def pause() -> None:
 
 @contextmanager
 def subnormals_as_zero() -> Iterator[None]:
-    """On x86, where each one can cost a hundred cycles. Other processors keep them.
+    """Flush subnormal numbers to zero on x86, where each can cost a hundred cycles.
 
-    Both modes are prepared once for the function, so a switch is cheap enough for an inner loop.
+    Other processors keep them. Both modes are prepared once for the procedure, so a switch is cheap
+    enough for an inner loop.
     """
     usual, flushing = local_array(INT32), local_array(INT32)
     builder().add_first(

@@ -1,8 +1,9 @@
-"""The tree that a generator builds and a printer reads.
+"""The kernel IR: a tree of statements that a generator builds and a printer reads.
 
-A pure statement is made once, and is placed outside every loop that it does not depend on. So
-generators compute what they need where they need it, and the compiler's slow passes can stay off.
-It also means that a condition does not guard a pure statement: a divisor must never be zero.
+The builder does common subexpression elimination and loop-invariant code motion as it goes: a pure
+statement is made once, and is placed outside every loop that it does not depend on. So generators
+compute what they need where they need it, and the compiler's slow passes can stay off. It also
+means that a condition does not guard a pure statement: a divisor must never be zero.
 """
 
 import sys
@@ -18,6 +19,8 @@ OUT_OF_SCOPE = sys.maxsize
 
 
 class Statement:
+    """One operation. A loop or a condition holds further statements in `bodies`."""
+
     __slots__ = ("bodies", "depth", "detail", "op", "operands", "type")
 
     def __init__(
@@ -33,6 +36,8 @@ class Statement:
 
 @dataclass
 class Procedure:
+    """A function in the kernel language."""
+
     name: str
     parameters: tuple[Statement, ...]
     result: Type = VOID
@@ -41,16 +46,19 @@ class Procedure:
 
 @dataclass
 class Module:
-    """The first function is the entry point; the others are its subroutines."""
+    """The unit of compilation: an entry procedure, followed by its subroutines."""
 
     procedures: dict[Any, Procedure] = field(default_factory=dict)
-    index_type: Type = INT64  # Of loops, and of Python integers that have no value beside them.
-    # There, subroutines are built in place, and the maths library is quick and takes vectors.
+    # The type of loop counters, and of Python integers that have no other operand to follow.
+    index_type: Type = INT64
+    # On a GPU, subroutines are inlined, and the maths library is quick and takes vectors.
     is_for_gpu: bool = False
 
 
 @dataclass
 class _OpenBody:
+    """A body that is still being built. `known` has its pure statements, for reuse."""
+
     statements: list[Statement]
     repeats: bool
     known: dict[Any, Any] = field(default_factory=dict)
@@ -60,7 +68,7 @@ N = TypeVar("N", bound=Statement)
 
 
 class ProcedureBuilder:
-    """Adds statements to one function."""
+    """Adds statements to one procedure."""
 
     def __init__(self, module: Module, procedure: Procedure) -> None:
         self.module = module
@@ -75,11 +83,16 @@ class ProcedureBuilder:
         return statement
 
     def add_first(self, statement: N) -> N:
-        """Add a statement that the whole function can use."""
+        """Add a statement at the top level, where all that follows can use it."""
         self.scopes[0].statements.append(statement)
         return statement
 
     def add_pure(self, statement: N) -> N:
+        """Add a statement without side effects, or return an equal one that is in scope.
+
+        It is hoisted out of every loop that it does not depend on. It stays inside conditions that
+        lie between its operands and the outermost such loop.
+        """
         depth = _deepest(statement.operands)
         key = (statement.op, statement.type, statement.detail, *map(_identity, statement.operands))
         while key not in self.scopes[depth].known:

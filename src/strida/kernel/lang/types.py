@@ -8,7 +8,7 @@ from strida.core.dtypes import DType, Number
 
 
 class Type(NamedTuple):
-    """Half types are for storage only: convert them to compute."""
+    """A scalar or vector type. Half types are for storage only: convert them to compute."""
 
     kind: str  # bool, int, uint, float, bfloat, address or void.
     bits: int

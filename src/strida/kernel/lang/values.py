@@ -1,8 +1,9 @@
-"""Scalars and vectors, with Python's operators.
+"""The expressions of the kernel language: scalars and vectors, with Python's operators.
 
-A Python number takes the type of the value beside it, or else that of indices. A scalar beside a
-vector is repeated in every lane. Any other mix of types is an error: `.to` converts. Integer `//`
-and `%` are for operands that are not negative. Arithmetic on known integers is done on the spot.
+A Python number takes the type of the other operand, or else the index type. A scalar combined with
+a vector is broadcast to every lane. Any other mix of types is an error: `.to` converts. Integer
+`//` and `%` are for operands that are not negative. Arithmetic on integer constants is folded while
+the kernel is built.
 """
 
 import operator
@@ -30,6 +31,8 @@ def _method(op: str, reflected: bool = False) -> Callable[["Expr", Operand], "Ex
 
 
 class Expr(Statement):
+    """A statement that has a value. Python's operators on it add statements to the kernel."""
+
     __slots__ = ()
 
     __add__, __radd__ = _method("add"), _method("add", reflected=True)
@@ -94,10 +97,11 @@ class Expr(Statement):
         return pure("convert", type, self)
 
     def bits_as(self, element_type: Type) -> "Expr":
+        """Reinterpret each lane's bits as another type of the same width."""
         return pure("reinterpret", element_type.vector(self.lanes), self)
 
     def spread(self, lanes: int) -> "Expr":
-        """A scalar in each of `lanes` lanes."""
+        """Broadcast a scalar to a vector of `lanes` lanes."""
         if self.lanes == lanes:
             return self
         if self.lanes != 1:
@@ -108,6 +112,7 @@ class Expr(Statement):
 
 
 def pure(op: str, type: Type, *operands: Expr, detail: Any = None) -> Expr:
+    """An operation without side effects, which the builder may deduplicate and hoist."""
     return builder().add_pure(Expr(op, type, operands, detail))
 
 
@@ -133,6 +138,7 @@ def as_expr(operand: Operand) -> Expr:
 
 
 def alike(*operands: Operand, lanes: int = 1) -> list[Expr]:
+    """The operands, converted and broadcast to one type with at least `lanes` lanes."""
     values = [operand for operand in operands if isinstance(operand, Expr)]
     values = values or [as_expr(operands[0])]
     type = values[0].type.vector(max(lanes, *(value.lanes for value in values)))
@@ -153,6 +159,7 @@ def _binary(op: str, left: Operand, right: Operand) -> Expr:
 
 
 def _simplified(op: str, a: Expr, b: Expr, type: Type) -> Expr | None:
+    """An integer operation with constants folded and identities removed, or None if it has none."""
     if a.known is not None and b.known is not None and op in _CONSTANT_OPERATORS:
         return constant(_CONSTANT_OPERATORS[op](a.known, b.known), type)
     if a.known is not None and op in ("add", "mul", "and_", "or_"):
@@ -203,7 +210,10 @@ def sqrt(value: Expr) -> Expr:
 
 
 def rounded(value: Expr, mode: str) -> Expr:
-    """To a whole number: "floor", "ceil", "trunc", or "rint" for the nearest, halves to even."""
+    """Round to a whole number.
+
+    `mode` is "floor", "ceil", "trunc", or "rint" for the nearest with halves to even.
+    """
     return pure(mode, value.type, value)
 
 
@@ -218,7 +228,7 @@ def multiply_add(a: Operand, b: Operand, c: Operand) -> Expr:
 
 
 def take(vectors: Sequence[Expr], lanes: Sequence[int | None]) -> Expr:
-    """Pick lanes out of vectors laid end to end. None stands for a lane of no interest."""
+    """A shuffle: pick lanes out of vectors laid end to end. None leaves a lane undefined."""
     width = vectors[0].lanes
     used = sorted({lane // width for lane in lanes if lane is not None}) or [0]
     if len(used) == 1 and width == 1:

@@ -1,4 +1,4 @@
-"""Brings arrays of any rank and strides into a few nested loops."""
+"""Loop nests over arrays of any rank and strides: their axes, positions and cuts into chunks."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,8 +13,8 @@ from strida.kernel.lang.control import loop
 from strida.kernel.lang.values import Expr, Index, as_expr, divide_up, maximum, minimum
 from strida.ops.indexing import Key, place_of_indices
 
-# Most loops have at most this many axes, and take absent ones at run time, so that the batch and
-# the rank make no new kernel.
+# Loop nests are padded to this many axes, with extents of 1 at run time, so that another batch size
+# or rank seldom needs a new kernel.
 USUAL_AXES = 2
 
 
@@ -27,7 +27,10 @@ class Axis(NamedTuple):
 def axes_of(
     shape: Shape, arrays: Sequence[Strided], order: Sequence[int], reduced: Sequence[int] = ()
 ) -> list[Axis]:
-    """Outermost first. Axes of extent 1 are left out, and neighbours merge where they can."""
+    """The loops over `shape`, outermost first.
+
+    Axes of extent 1 are left out, and neighbours are coalesced where all the arrays' strides allow.
+    """
     columns = list(zip(*[array.strides_in(len(shape)) for array in arrays], strict=True))
     axes: list[Axis] = []
     for number in order:
@@ -51,7 +54,10 @@ def loop_order(shape: Shape, arrays: Sequence[Strided]) -> Sequence[int]:
 
 
 def matmul_axes(shape: tuple[int, ...], arrays: list[Strided]) -> tuple[list[Axis], Axis, Axis]:
-    """The stack, rows and columns. Matrices that meet one right operand merge their rows."""
+    """The batch, row and column axes of a matmul.
+
+    Batch axes over which the right operand is broadcast merge into the rows.
+    """
     a, b, *others = arrays
     a = Strided((*a.shape[:-1], 1), a.dtype, a.strides)
     b = Strided((*b.shape[:-2], 1, b.shape[-1]), b.dtype, b.strides)
@@ -67,7 +73,11 @@ def matmul_axes(shape: tuple[int, ...], arrays: list[Strided]) -> tuple[list[Axi
 def in_list_shape(
     table: Strided, indices: Sequence[Strided], key: Key
 ) -> tuple[Strided, list[Strided]]:
-    """The table, standing still along the axes of the indices, and the indices, along the rest."""
+    """The table and the indices of a gather, as arrays that broadcast to the list's shape.
+
+    The table has stride 0 along the axes that come from the indices, and the indices along the
+    rest.
+    """
     whole = [axis for axis in range(len(table.shape)) if axis >= len(key) or not key[axis]]
     common, place = shapes.broadcast(*(index.shape for index in indices)), place_of_indices(key)
 
@@ -88,7 +98,10 @@ def volume(axes: Sequence[Axis]) -> int:
 def describe(
     sizes: dict[str, int], name: str, axes: Sequence[Axis], arrays: int, fewest: int = USUAL_AXES
 ) -> int:
-    """Add what `each_position` reads under this name, and return its number of axes."""
+    """Add the axes' extents and strides to `sizes` under `name`, for `each_position` to read.
+
+    Returns the number of axes, after padding to `fewest`.
+    """
     padded = [Axis(1, (0,) * arrays)] * (fewest - len(axes)) + list(axes)
     for number, axis in enumerate(padded):
         sizes[f"{name} {number}"] = axis.size
@@ -106,13 +119,13 @@ def stride_names(axis: str, arrays: int) -> list[str]:
 
 
 class Position(NamedTuple):
-    """A place in the outer loops."""
+    """A point in a loop nest: a coordinate for each named axis."""
 
     arguments: Arguments
     coordinates: tuple[tuple[str, Expr], ...] = ()
 
     def offset(self, array: int) -> Expr:
-        """Outer axes first, so that each loop adds only its own term."""
+        """An array's offset here. Outer axes come first, so that their terms are hoisted."""
         total = as_expr(0)
         for axis, coordinate in self.coordinates:
             total += coordinate * self.arguments.size(f"{axis} stride {array}")
@@ -122,7 +135,7 @@ class Position(NamedTuple):
         return Position(self.arguments, (*self.coordinates, (axis, coordinate)))
 
     def unravelled(self, name: str, rank: int, index: Expr) -> "Position":
-        """At a row-major index into some axes."""
+        """This position, moved to a flat row-major index into the axes called `name`."""
         position = self
         for number in reversed(range(1, rank)):
             index, coordinate = self.arguments.divided(index, f"{name} {number}")
@@ -144,7 +157,7 @@ def each_position(
 
 
 class Cut(NamedTuple):
-    """An extent, and the length of the pieces that chunks take of it."""
+    """The split of an axis among chunks: its extent, and the length of each piece."""
 
     extent: int
     piece: int

@@ -1,4 +1,4 @@
-"""Iterations an expression into kernel values."""
+"""Generates the code of a `Computation`, the formula of a fused loop or epilogue."""
 
 from collections.abc import Callable
 
@@ -9,9 +9,10 @@ from strida.ops.computation import Computation
 
 
 class Evaluation:
-    """An expression at one position. What is not `known` is worked out once, when first needed.
+    """The values of a computation at one position, indexed by their numbers.
 
-    `fetch` gives an input as it lies in memory. For a term, it may give a value that was kept.
+    A value that is not in `known` is generated when it is first needed. `fetch` loads an input in
+    its storage type. For a term, it returns a cached value, or None to have it computed.
     """
 
     def __init__(
@@ -35,12 +36,12 @@ class Evaluation:
         return self.known[number]
 
     def stored(self, number: int) -> Expr:
-        """In the form that it has in memory."""
+        """A value converted to its storage type."""
         return self[number].to(Type.of(self.computation.dtype(number)))
 
 
 def cost(computation: Computation) -> int:
-    """About how many vector instructions it takes."""
+    """About how many vector instructions a computation takes."""
     return sum(scalar.COSTS.get(term.op, 1) for term in computation.terms)
 
 

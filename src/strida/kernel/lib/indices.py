@@ -1,4 +1,7 @@
-"""Looking a table up by arrays of indices, for any device."""
+"""The index arithmetic of gathers and scatters, for any device.
+
+Both pair each element of a *list* with the element of a *table* that the indices pick.
+"""
 
 from strida.core.spec import Strided
 from strida.kernel.lang.types import INT64, UINT64, Type
@@ -15,7 +18,7 @@ def table_sizes(table: Strided, key: Key) -> dict[str, int]:
 
 
 def moved_type(table: Strided, adds: bool) -> Type:
-    """A gather only moves its values, so their width is all that matters."""
+    """The type in which elements are moved. A gather only copies, so just the width matters."""
     return Type.of(table.dtype) if adds else Type("uint", table.dtype.itemsize * 8)
 
 

@@ -16,6 +16,8 @@ LONGEST_PRODUCT = 8
 
 
 class FloatFormat(NamedTuple):
+    """The layout of a float type, and the constants that the approximations use for it."""
+
     integer: Type  # Of the same width.
     mantissa_bits: int
     exponent_bias: int
@@ -77,7 +79,7 @@ def format_of(x: Expr) -> FloatFormat:
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """Coefficients start with the constant term."""
+    """Horner's rule. The coefficients start with the constant term."""
     total = constant(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
         total = multiply_add(total, x, coefficient)
@@ -91,7 +93,7 @@ def copysign(magnitude: Expr, sign: Expr) -> Expr:
 
 
 def _at_most(x: Expr, limit: float) -> Expr:
-    """One instruction, and a NaN stays."""
+    """min(x, limit) in one instruction. A NaN passes through."""
     return where(x > limit, limit, x)
 
 
@@ -109,7 +111,7 @@ def _power_of_two(exponent: Expr, like: Expr) -> Expr:
 
 
 def _scaled(x: Expr, exponent: Expr) -> Expr:
-    """In two steps, since 2**exponent itself may be out of range."""
+    """x * 2**exponent, in two steps, since 2**exponent itself may be out of range."""
     half = exponent >> 1
     return x * _power_of_two(half, x) * _power_of_two(exponent - half, x)
 
@@ -136,7 +138,7 @@ def exp(x: Expr) -> Expr:
 
 
 def exp_of_negative(x: Expr) -> Expr:
-    """For x up to zero. What would be subnormal is zero."""
+    """exp(x) for x <= 0. Results that would be subnormal are zero."""
     lowest = -math.floor((format_of(x).exponent_bias - 1) * LN2)
     q, exponent = _exp_parts(where(x < lowest, lowest, x))
     scale = _power_of_two(exponent, x)

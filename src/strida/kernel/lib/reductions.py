@@ -17,10 +17,11 @@ COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 
 class Reduction(NamedTuple):
-    """Short runs are combined directly, and each run's result is then added to a *total*.
+    """A sum, product, maximum or minimum in a fused loop.
 
-    The total of a float sum has a second part, which collects what rounding took from the first.
-    So a sum's error is that of one short run, however long the sum is.
+    Short runs of elements are combined directly, and each run's result is then added to a *total*.
+    A float sum's total is compensated (Knuth's TwoSum): a second part collects the rounding errors
+    of the first. So a sum's error is that of one short run, however long the sum is.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Reduction(NamedTuple):
         return (self.combine(a[0], b[0]),)
 
     def added(self, total: list[Expr], run: Expr) -> list[Expr]:
+        """The total after one more run."""
         high = self.combine(total[0], run)
         if self.parts == 1:
             return [high]
@@ -53,6 +55,7 @@ class Reduction(NamedTuple):
         return where(abs(total[0]) < math.inf, total[0] + total[1], total[0])
 
     def across_lanes(self, vector: Expr) -> Expr:
+        """The horizontal reduction of a vector to a scalar."""
         while (half := vector.lanes // 2) > 0:
             vector = self.combine(
                 take([vector], range(half)), take([vector], range(half, 2 * half))

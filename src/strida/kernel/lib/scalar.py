@@ -31,6 +31,7 @@ Rule: TypeAlias = Callable[..., Expr]
 
 
 def held(dtype: DType) -> Type:
+    """The type in which a kernel computes with values of this dtype."""
     return BOOL if dtype.kind == "b" else Type.of(dtype).computed
 
 
@@ -73,6 +74,8 @@ def _always(truth: bool) -> Rule:
 
 
 def _library(name: str) -> Rule:
+    """A rule that calls the C maths library."""
+
     def rule(*operands: Expr) -> Expr:
         if builder().module.is_for_gpu:
             return call_library(name, *operands)
@@ -93,12 +96,15 @@ def _each_lane(*operands: Expr, name: str) -> Expr:
 
 
 def _is_left_to_library(x: Expr) -> bool:
-    """Most GPUs are slow at float64, or lack it."""
+    """Whether to call the library because float64 cannot serve as a wider type.
+
+    Either x is float64 already, or this is a GPU, where float64 is often slow or missing.
+    """
     return x.type.bits == 64 or builder().module.is_for_gpu
 
 
 def _widened(rule: Rule, library_name: str) -> Rule:
-    """For a formula that is accurate enough only if it has float64's digits to spare."""
+    """A rule that evaluates a float32 formula in float64, which it needs to be accurate."""
 
     def either(*operands: Expr) -> Expr:
         if _is_left_to_library(operands[0]):
@@ -130,7 +136,7 @@ def _pow(x: Expr, y: Expr) -> Expr:
 
 
 def _power(x: Expr, y: Expr) -> Expr:
-    """An exponent that comes at run time is most often 2."""
+    """x**y, with a quick path for 2, which is the most common exponent at run time."""
     general = _widened(_pow, "pow")
     if builder().module.is_for_gpu:
         return general(x, y)
@@ -155,7 +161,7 @@ def _logaddexp(a: Expr, b: Expr) -> Expr:
 
 
 def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """The remainder has the divisor's sign, and the quotient fits it exactly."""
+    """NumPy's divmod: the remainder has the divisor's sign, and the quotient matches it exactly."""
     rest = _library("fmod")(a, b)
     is_wrong_side = (rest != 0) & ((b < 0) ^ (rest < 0))
     nearly = (a - rest) / b - where(is_wrong_side, constant(1, a.type), 0)
@@ -165,7 +171,7 @@ def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 
 def _quotient_of_magnitudes(a: Expr, b: Expr) -> Expr:
-    """They are taken as unsigned, so that of the lowest integer is right too."""
+    """a // b, with both read as unsigned, so that abs() of the lowest integer divides correctly."""
     if a.type.bits == 64 or builder().module.is_for_gpu:
         return a // b
     # Vector units divide only floats. With digits to spare, no quotient rounds up to a whole one.
@@ -175,7 +181,7 @@ def _quotient_of_magnitudes(a: Expr, b: Expr) -> Expr:
 
 
 def _integer_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """Rounded down. Both are zero where the divisor is."""
+    """NumPy's divmod: the quotient is rounded down, and both are zero if the divisor is."""
     divisor = where(b == 0, 1, b)
     quotient = _quotient_of_magnitudes(abs(a), abs(divisor))
     if a.type.kind == "int":

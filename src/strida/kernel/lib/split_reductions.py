@@ -1,4 +1,7 @@
-"""A reduction in two launches: one leaves its parts in a workspace, and the other joins them."""
+"""Reductions that are split among chunks, for when there are too few results to share out.
+
+A first launch writes each part's partial results to the workspace, and a second combines them.
+"""
 
 import functools
 import math
@@ -16,6 +19,8 @@ WIDEST_ELEMENT = 8
 
 
 class SplitReduction:
+    """The two loops that a split reduction becomes, and the buffers of their launches."""
+
     def __init__(
         self, loop: LoopFusion, inputs: Sequence[Strided], outputs: Sequence[Strided]
     ) -> None:
@@ -27,16 +32,19 @@ class SplitReduction:
         self.given = [*range(len(inputs)), *(len(inputs) + n for n in self.halves.first_outputs)]
 
     def first(self) -> tuple[list[Strided], LoopFusion]:
+        """The arrays and the loop that compute the partial results."""
         arrays = [*(self.arrays[n] for n in self.given), *self.partials]
         return arrays, self.loop._replace(computation=self.halves.first)
 
     def second(self, parts: int) -> tuple[list[Strided], LoopFusion]:
+        """The arrays and the loop that combine the partial results, and compute what follows."""
         shape = (parts, *self.shape)
         stacked = [Strided(shape, p.dtype, (self.results, *p.strides)) for p in self.partials]
         arrays = [*stacked, *(self.arrays[n] for n in self.halves.second_arrays)]
         return arrays, LoopFusion(self.halves.second, shape, (0,))
 
     def bound(self, first: Launch, second: Launch, parts: int) -> list[Launch]:
+        """The two launches, with their buffers assigned."""
         room = round_up(parts * self.results * WIDEST_ELEMENT, CACHE_LINE)
         workspace = [(len(self.arrays), n * room) for n in range(len(self.partials))]
         buffers = (*((n, 0) for n in self.given), *workspace)
@@ -47,13 +55,16 @@ class SplitReduction:
 
 
 class _Halves(NamedTuple):
-    """An expression up to its reductions, and from them."""
+    """A computation, cut in two at its reductions."""
 
     first: Computation
-    first_outputs: list[int]  # Those of the whole that it has, before the partial results.
+    # The positions of the original outputs that the first half writes. The partial results follow.
+    first_outputs: list[int]
     partials: list[DType]
     second: Computation
-    second_arrays: list[int]  # The inputs and outputs of the whole that it has, after those.
+    # The positions of the original inputs and outputs that the second half takes. They follow the
+    # partial results.
+    second_arrays: list[int]
 
 
 @functools.lru_cache(1024)

@@ -1,4 +1,4 @@
-"""The passes that a fused loop makes over the elements that its reductions cover."""
+"""Divides a fused loop into stages, because a term that uses a reduction must wait for it."""
 
 import functools
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from strida.kernel.lib import scalar
 from strida.kernel.lib.reductions import Reduction
 from strida.ops.computation import REDUCTIONS, Computation
 
-# A value that takes more instructions than this is kept for a later stage, not worked out again.
+# A value that takes more instructions than this is cached for later stages, not recomputed.
 CHEAP = 8
 
 
@@ -17,10 +17,10 @@ class Stage(NamedTuple):
     """One pass over the elements being reduced. A softmax has three: max, sum and divide."""
 
     reductions: tuple[int, ...]
-    outputs: tuple[int, ...]  # Positions among the expression's outputs.
-    cached: tuple[int, ...]  # Terms that wait in scratch memory for a later stage.
+    outputs: tuple[int, ...]  # Positions among the computation's outputs.
+    cached: tuple[int, ...]  # Terms that it stores in scratch memory for a later stage.
     inputs: tuple[int, ...]
-    then: tuple[int, ...]  # The reduced terms that can be worked out after it.
+    then: tuple[int, ...]  # The terms with one value per row that can be computed after it.
 
 
 @functools.lru_cache(4096)
@@ -39,7 +39,7 @@ def stages_of(computation: Computation) -> tuple[Stage, ...]:
     cached: set[int] = set()
 
     def inputs_of(wanted: Iterable[int], stage: int) -> tuple[int, ...]:
-        """It stops at costly values of earlier stages, and adds those to `kept`."""
+        """The inputs that these terms need. Costly terms of earlier stages go into `cached`."""
         seen, waiting = set(), list(wanted)
         while waiting:
             if (n := waiting.pop()) in seen:

@@ -36,7 +36,7 @@ class Pooling(NamedTuple):
 
     @property
     def sorts(self) -> bool:
-        """Whether it needs the whole window at once, and so is not a reduction."""
+        """Whether it needs the whole window at once, so that a reducer cannot compute it."""
         return self.reducer in ("median", "mode")
 
     @property
@@ -60,5 +60,5 @@ class Pooling(NamedTuple):
 
 
 def position_of_dy(inputs: int) -> int:
-    """A gradient operator takes x or the tags, dy and perhaps y; or dy alone."""
+    """Where dy is among a gradient's inputs: (x or the local argmax, dy[, y]), or (dy,)."""
     return 1 if inputs > 1 else 0

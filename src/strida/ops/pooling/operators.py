@@ -1,8 +1,8 @@
 """The pooling operators and their gradients.
 
 A gradient operator takes (x, dy). It may also be given y, which a back end is free to use or to
-work out again, and it may take dy alone where `Pooling.gradient_reads_x` is false.
-With `Pooling.local_argmax` it takes the tags in place of x. That of the median must be given y.
+recompute; the median's gradient must be. It may take dy alone where `Pooling.gradient_reads_x` is
+false. With `Pooling.local_argmax` it takes the saved argmax in place of x.
 """
 
 import math
@@ -112,7 +112,10 @@ def _reads(wanted: tuple[bool, ...], pooling: Pooling) -> set[str]:
 
 
 def with_local_argmax(inputs: Sequence[Spec], pooling: Pooling) -> Pooling:
-    """Where one byte for each result can stand in for x, the backward pass is quicker too."""
+    """The options for a forward pass that saves a one-byte argmax, where that is possible.
+
+    The gradient then reads those bytes in place of x, which saves both memory and time.
+    """
     if not pooling.selects or pooling.ties != "first":
         return pooling
     if pooling.nodata is not None or pooling.return_indices:
@@ -169,6 +172,7 @@ def _register(name: str, summary: str, needs: set[str]) -> None:
 
 for _name, (_summary, _needs) in FAMILY.items():
     _register(_name, _summary, _needs)
-# These are no reductions, so they have kernels of their own, and nothing fuses with them.
+# A median or a mode needs the whole window at once, so it cannot use the reduction schedules. These
+# have kernels of their own, and nothing fuses with them.
 _register("median_pool", "The middle element of each window", {"dy", "x", "y"})
 _register("mode_pool", "The most frequent element of each window", set())

@@ -53,7 +53,7 @@ def taps_of(geometry: Geometry) -> Array:
 
 
 def local_indices_of(geometry: Geometry) -> Array:
-    """For each window and real tap, the element's tag."""
+    """For each window and real tap, the local argmax that would name that element."""
     sizes = [windows.size for windows in geometry.windows]
     indices = np.zeros((), np.int64)
     elements = np.unravel_index(np.maximum(taps_of(geometry), 0), sizes)

@@ -1,4 +1,4 @@
-"""Iterations the kernel language into machine code in this process, by way of the disk cache."""
+"""Turns the kernel language into machine code in this process, by way of the disk cache."""
 
 import ctypes
 import functools
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class LoadedCode:
-    """The address is valid for as long as this object lives."""
+    """A kernel's machine code in this process. The address is valid while this object lives."""
 
     address: int
     size_names: list[str]
@@ -42,7 +42,7 @@ class _Loading(NamedTuple):
 
 
 def immortal(value: T) -> T:
-    """For what native code may use until the process ends, even after the interpreter has."""
+    """Keep an object alive for native code until the process ends, even past the interpreter."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 
@@ -74,7 +74,11 @@ def unload_unused() -> None:
 
 
 def _unload_unused() -> None:
-    """Under the lock and not in a finaliser, which could enter LLVM while the process forks."""
+    """Free the code that nothing refers to.
+
+    This runs under the lock, and not in a finaliser, which could enter LLVM while the process
+    forks.
+    """
     for key in [key for key, loading in _loaded.items() if loading.code() is None]:
         _loaded.pop(key).engine.close()
 
@@ -111,7 +115,7 @@ def object_code(module: Module, target: Target) -> bytes:
 
 
 def _tidy(module: Any, machine: Any) -> None:
-    """Generators vectorise, unroll and hoist for themselves, so few passes are worth their time."""
+    """Run a few cheap LLVM passes. Generators vectorise, unroll and hoist for themselves."""
     passes = llvm().create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_dead_code_elimination_pass()
@@ -138,7 +142,7 @@ def _machine(target: Target) -> Any:
 
 
 def _new_engine() -> Any:
-    """It only links finished code, so its machine needs no features."""
+    """An engine that only links finished object code, so its machine needs no features."""
     machine = _llvm_target(host().triple).create_target_machine(jit=True)
     # llvmlite's memory manager keeps code and constants close, as the small code model needs.
     return llvm().create_mcjit_compiler(llvm().parse_assembly(""), machine, use_lmm=True)
@@ -146,7 +150,7 @@ def _new_engine() -> Any:
 
 @functools.cache
 def generator_digest() -> str:
-    """All that machine code depends on, beside its kernel's form and its target."""
+    """All that machine code depends on, beside its kernel's configuration and its target."""
     versions = f"{llvmlite.__version__} {llvm().llvm_version_info}"
     return f"{versions} {host()} {cache.source_digest('backends/cpu')}"
 

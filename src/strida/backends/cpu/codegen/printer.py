@@ -61,7 +61,7 @@ def print_module(module: Module, target: Target) -> str:
 
 
 def _type(type: Type) -> str:
-    """Half types are held as integers, which every processor can load, mask and shuffle."""
+    """LLVM's name for a type. Halves are integers, which every processor can load and shuffle."""
     if type.kind in ("void", "address"):
         return "void" if type.kind == "void" else "ptr"
     name = f"i{type.bits}"
@@ -144,7 +144,7 @@ class _ProcedurePrinter:
     def print(self, procedure: Procedure, exported: bool) -> str:
         for position, parameter in enumerate(procedure.parameters):
             self.names[id(parameter)] = f"%p{position}"
-        # LLVM iterations variables into registers only if the first block declares them.
+        # LLVM turns variables into registers only if the first block declares them.
         self.body(sorted(procedure.body, key=lambda statement: statement.op != "local"))
         linkage = "" if exported else "internal "
         signature = (

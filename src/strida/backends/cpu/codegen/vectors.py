@@ -10,7 +10,7 @@ from strida.kernel.lang.values import TRUE, Expr, Index, as_expr, clamp, constan
 
 
 class Lanes(NamedTuple):
-    """The lanes of a vector that matter: from `first` up to `stop`, which may lie outside it."""
+    """The active lanes of a vector, from `first` up to `stop`. Both are clamped to its width."""
 
     width: int
     first: Index = 0
@@ -26,7 +26,7 @@ class Lanes(NamedTuple):
 
     @property
     def is_full(self) -> bool:
-        """Whether every lane is known to matter."""
+        """Whether every lane is known, while compiling, to be active."""
         return bool(self.are_all().known)
 
     def mask(self, target: Target) -> Expr:
@@ -54,7 +54,7 @@ class Extent(NamedTuple):
 
 
 def load(target: Target, pointer: Pointer, step: Expr, lanes: Lanes, extent: Extent) -> Expr:
-    """Lanes that do not matter hold anything, but nothing outside `extent` is read."""
+    """Load a vector. Inactive lanes may hold anything, but nothing outside `extent` is read."""
     if (step.known == 1 or lanes.width == 1) and lanes.is_full:
         return pointer.load(lanes.width)
     if step.known == 0:
@@ -72,7 +72,7 @@ def load(target: Target, pointer: Pointer, step: Expr, lanes: Lanes, extent: Ext
 
 
 def load_exactly(target: Target, pointer: Pointer, step: Expr, lanes: Lanes) -> Expr:
-    """Lanes that do not matter are not read, and hold zero."""
+    """Load a vector. Inactive lanes are not read, and hold zero."""
     if (step.known == 1 or lanes.width == 1) and lanes.is_full:
         return pointer.load(lanes.width)
     if lanes.width == 1 or not (target.masks_stores_of(pointer.element_type) or lanes.is_full):
@@ -109,7 +109,7 @@ def store(target: Target, pointer: Pointer, step: Expr, lanes: Lanes, vector: Ex
 
 @subroutine
 def _store_start(address: Expr, vector: Expr, count: Expr) -> None:
-    """One piece for each bit of the count."""
+    """Store the first `count` lanes without a mask, in one piece for each set bit of the count."""
     destination, spare = Pointer(address, vector.type.vector(1)), local_array(vector.type)
     spare.store(vector)
     for bit in reversed(range(vector.lanes.bit_length())):
@@ -127,7 +127,7 @@ def _scatter(address: Expr, vector: Expr, step: Expr, first: Expr, stop: Expr) -
 
 
 def transposed(rows: list[Expr]) -> list[Expr]:
-    """Interleaving the two halves of a square, once for each bit of its side, transposes it."""
+    """Transpose a square of vectors, by interleaving its halves log2(side) times."""
     side, half = len(rows), len(rows) // 2
     for _ in range(side.bit_length() - 1):
         rows = [

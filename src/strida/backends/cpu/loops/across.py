@@ -1,7 +1,7 @@
-"""Vectors across the results of a reduction, for when the innermost axis is not reduced.
+"""The schedule that vectorises across a reduction's results, whose axis is the innermost.
 
-A few lines at a time are reduced in registers. The totals wait in scratch memory, so that the input
-is read in the order in which it lies.
+A few lines at a time are reduced in registers. The totals stay in scratch memory, so that the input
+is read in memory order.
 """
 
 from collections.abc import Callable

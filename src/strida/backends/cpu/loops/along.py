@@ -1,4 +1,4 @@
-"""Vectors along the innermost axis: for maps, and for reductions that include that axis."""
+"""The schedule that vectorises along the innermost axis, for maps and reductions over it."""
 
 import functools
 from collections.abc import Callable
@@ -62,7 +62,7 @@ class _Along:
             body.store_reduced(spot, body.at(Spot(row), known))
 
     def _pass_over(self, row: Position, stage: Stage, known: dict[int, Expr]) -> dict[int, Expr]:
-        """Returns the results of the stage's reductions."""
+        """Run one stage over a row, and return the results of its reductions."""
         computation, lanes = self.body.computation, self.config.lanes
         reductions = [reduction_of(computation, number) for number in stage.reductions]
         totals = [
@@ -122,6 +122,7 @@ class _Along:
     def _sweep(
         self, start: Expr, stop: Expr, unroll: int, emit: Callable[[int, Expr, Lanes], object]
     ) -> None:
+        """Loop along a line: an unrolled loop, then single vectors, then a masked tail."""
         lanes = self.config.lanes
         unrolled, whole = (stop - (stop - start) % step for step in (unroll * lanes, lanes))
         with loop(start, unrolled, unroll * lanes) as column:

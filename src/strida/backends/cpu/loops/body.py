@@ -1,4 +1,4 @@
-"""What both schedules of a fused loop share: its form and its arrays."""
+"""What both schedules of a fused loop share: its configuration and its arrays."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -25,6 +25,8 @@ class Config(NamedTuple):
 
 
 class LoopBody:
+    """The computation of a fused loop, bound to its arrays."""
+
     def __init__(self, target: Target, config: Config, arguments: Arguments) -> None:
         self.target, self.config, self.arguments = target, config, arguments
         self.computation = computation = config.computation
@@ -51,7 +53,7 @@ class LoopBody:
     def loaded(
         self, position: Position, known: dict[int, Expr], numbers: Iterable[int]
     ) -> dict[int, Expr]:
-        """`known`, and these values too: for what need not be worked out again inside a loop."""
+        """`known` with these values added, so that an inner loop need not compute them again."""
         values = self.at(Spot(position), known)
         for number in numbers:
             values[number]
@@ -62,7 +64,7 @@ class LoopBody:
         return self.loaded(Position(self.arguments), {}, numbers)
 
     def visit(self, stage: Stage, spot: Spot, values: Evaluation) -> list[Expr]:
-        """Store a stage's outputs at a spot, and return what each of its reductions takes in."""
+        """Store a stage's outputs at a spot, and return the operand of each of its reductions."""
         for place in stage.outputs:
             stored = values.stored(self.computation.outputs[place])
             self.outputs[place].store(spot, stored, self.config.bypasses_cache)

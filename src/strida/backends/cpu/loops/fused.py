@@ -1,4 +1,4 @@
-"""Plans a fused loop: its schedule, its chunks, and a second launch where chunks share a reduction.
+"""Plans a fused loop: its schedule, its chunks, and a second launch if a reduction is split.
 
 Chunks never depend on the number of threads, so neither does the order of a sum.
 """
@@ -34,12 +34,14 @@ CHOICES = (Choice(), Choice(2**13), Choice(2**17), Choice(may_bypass_cache=False
 
 INSTRUCTIONS_PER_ACCESS = 6
 WANTED_CHUNKS = 64
-# With fewer rows than this, long rows are shared among chunks.
+# With fewer rows than this, long rows are split among chunks.
 FEWEST_ROWS = 8
 SHORTEST_ROW = 4
-# Where an array runs across the lines, a chunk is a tile this wide, which stays in the cache.
+# Where an array is transposed against the loop order, a chunk is a tile this wide, which stays in
+# the cache.
 TILE_WIDTH = 32
-# Each part of a reduction across lines costs a line of memory, so it should cover this many.
+# Each part of a split reduction across lines writes one line of partial results, so it should read
+# at least this many.
 FEWEST_LINES = 128
 
 
@@ -75,8 +77,9 @@ def _traits(vector_bits: int, computation: Computation) -> _Traits:
     swept = [computation.dtype(n) for stage in stages for n in (*stage.inputs, *stage.reductions)]
     swept += [term.dtype for term in computation.terms if not term.is_reduced]
     lanes = vector_bits // max(Type.of(dtype).computed.bits for dtype in swept)
-    # A reduction waits for its last step, unless there is other work to do in the meantime.
-    # What is worked out once for a whole row, such as the root of its variance, is no such work.
+    # Each step of a reduction waits for the one before, so a cheap loop is unrolled over several
+    # accumulators. Terms that are computed once per row, such as the root of its variance, do not
+    # hide that latency, and so are not counted.
     swept_terms = tuple(
         term for term in computation.terms if term.op in REDUCTIONS or not term.is_reduced
     )
@@ -88,7 +91,7 @@ def _traits(vector_bits: int, computation: Computation) -> _Traits:
 
 
 class _LoopNest:
-    """The loops: kept axes outside, reduced axes within them, and vectors along the inner axis."""
+    """The loops: kept (unreduced) axes outside, reduced axes within, and a vectorised inner axis."""
 
     def __init__(
         self,
@@ -164,7 +167,7 @@ class _LoopNest:
         return self.cuts["reduced"].pieces * (1 if self.is_across else self.cuts["inner"].pieces)
 
     def reduce_only(self, count: int) -> None:
-        """Stop the one reduced axis early."""
+        """Reduce only the first `count` positions of the one reduced axis."""
         name = "reduced" if self.is_across else "inner"
         self.cuts[name] = Cut(count, self.cuts[name].piece)
 
@@ -193,7 +196,7 @@ class _LoopNest:
 
 
 def _is_short_reduction(outer: Axis, inner: Axis) -> bool:
-    """Such as over the colours of each pixel, which would leave most lanes empty."""
+    """Whether the inner axis is a reduction too short to fill a vector, such as over colours."""
     return inner.is_reduced and not outer.is_reduced and inner.size <= SHORTEST_ROW < outer.size
 
 

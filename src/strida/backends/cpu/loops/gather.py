@@ -53,7 +53,7 @@ def plan(
 def plan_scatter(
     target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
 ) -> list[Launch]:
-    """It adds to what the result holds, in one chunk, so that the order is always the same."""
+    """Plan `scatter_add`, which adds to what the result holds. One chunk keeps the order fixed."""
     (values, *indices), (table,), key = inputs, outputs, attributes[-1]
     spread, laid = in_list_shape(table, indices, key)
     return [_launch(target, [values, *laid, spread], spread, table, key, adds=True)]

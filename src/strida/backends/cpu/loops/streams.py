@@ -13,7 +13,8 @@ from strida.kernel.lang.types import INT64, Type
 from strida.kernel.lang.values import Expr, Index, constant
 from strida.kernel.lib.axes import Position
 
-# How an array moves from one lane to the next. A SCALAR has no axes, and so never moves at all.
+# An array's *walk*: its stride from one lane to the next is 0, 1 or anything else. A SCALAR has no
+# axes at all.
 SCALAR, REPEATED, DENSE, STRIDED = "scalar", "repeated", "dense", "strided"
 
 
@@ -30,6 +31,8 @@ class Spot(NamedTuple):
 
 
 class Stream:
+    """A loop kernel's access to one array. A *counter* has no memory, and reads as its offset."""
+
     def __init__(
         self,
         target: Target,
@@ -57,7 +60,7 @@ class Stream:
         return self.origin + spot.position.offset(self.number) + spot.column * self.step
 
     def load(self, spot: Spot) -> Expr:
-        """A single lane, if all would be equal."""
+        """The vector at a spot, or a scalar if all its lanes would be equal."""
         if self.is_counter:
             first = (spot.position.offset(self.number) + spot.column * self.step).to(
                 self.element_type

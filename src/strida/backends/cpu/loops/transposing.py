@@ -1,6 +1,6 @@
-"""Copies in which the source is dense along one axis and the destination along another.
+"""Transposing copies: the source is dense along one axis, and the destination along another.
 
-Both sides move whole vectors, and shuffles do the rest. *Rows* are dense in the source.
+Both sides move whole vectors, which are transposed in registers. *Rows* are dense in the source.
 """
 
 from collections.abc import Sequence
@@ -26,14 +26,16 @@ from strida.kernel.lib.axes import (
 )
 from strida.ops.computation import LoopFusion
 
-MOST_WOVEN_ROWS = 4
+MOST_INTERLEAVED_ROWS = 4
 SHORTEST_SIDE = 8
 MOST_ROWS, CHUNK_ELEMENTS = 64, 2**14
 
 
 class Config(NamedTuple):
     element_type: Type
-    woven_rows: int  # If a few rows alternate without gaps; or else 0, for squares.
+    # The number of rows, if a few are interleaved without gaps, as the colours of a photo are. With
+    # 0, the kernel transposes square tiles.
+    interleaved_rows: int
     outer_axes: int
 
 
@@ -51,8 +53,8 @@ def plan(target: Target, arrays: Sequence[Strided], step: LoopFusion) -> Launch 
         return None
     axes.remove(columns)
     rows = axes.pop()
-    is_woven = rows.size <= MOST_WOVEN_ROWS and columns.strides[1] == rows.size
-    if not is_woven and rows.size < SHORTEST_SIDE:
+    interleaves = rows.size <= MOST_INTERLEAVED_ROWS and columns.strides[1] == rows.size
+    if not interleaves and rows.size < SHORTEST_SIDE:
         return None
     lanes = target.vector_bits // element_type.bits
     down = Cut.evenly(rows.size, MOST_ROWS, lanes)
@@ -60,7 +62,7 @@ def plan(target: Target, arrays: Sequence[Strided], step: LoopFusion) -> Launch 
     outer = Cut.evenly(volume(axes), CHUNK_ELEMENTS // (min(rows.size, down.piece) * across.piece))
     sizes = down.sizes("rows") | across.sizes("columns") | outer.sizes("outer")
     sizes |= {"row stride": rows.strides[0], "column stride": columns.strides[1]}
-    config = Config(element_type, rows.size * is_woven, describe(sizes, "outer", axes, 2))
+    config = Config(element_type, rows.size * interleaves, describe(sizes, "outer", axes, 2))
     return Launch(generate, config, sizes, down.pieces * across.pieces * outer.pieces)
 
 
@@ -79,8 +81,10 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
         )
         with loop(first_column, stop_column, lanes) as column:
             corner, end, count = source + column, result + column * across, stop_column - column
-            if config.woven_rows:
-                _weave(target, [corner + n * down for n in range(config.woven_rows)], end, count)
+            if config.interleaved_rows:
+                _interleave(
+                    target, [corner + n * down for n in range(config.interleaved_rows)], end, count
+                )
             else:
                 with loop(first_row, stop_row, lanes) as row:
                     starts = [corner + minimum(row + n, stop_row - 1) * down for n in range(lanes)]
@@ -92,13 +96,13 @@ def _load(target: Target, starts: Sequence[Pointer], count: Expr) -> list[Expr]:
     return [vectors.load_exactly(target, start, constant(1), real) for start in starts]
 
 
-def _weave(target: Target, starts: Sequence[Pointer], result: Pointer, count: Expr) -> None:
+def _interleave(target: Target, starts: Sequence[Pointer], result: Pointer, count: Expr) -> None:
     rows = _load(target, starts, count)
     lanes, height = rows[0].lanes, len(rows)
     for first in range(0, height * lanes, lanes):
-        woven = take(rows, [n % height * lanes + n // height for n in range(first, first + lanes)])
+        mixed = take(rows, [n % height * lanes + n // height for n in range(first, first + lanes)])
         real = Lanes(lanes, 0, count * height - first)
-        vectors.store(target, result + first, constant(1), real, woven)
+        vectors.store(target, result + first, constant(1), real, mixed)
 
 
 def _transpose_square(

@@ -1,4 +1,7 @@
-"""Vectors across the channels, for channels-last data. With one lane, it serves any geometry."""
+"""The schedule that vectorises across the channels, for channels-last data.
+
+With one lane it serves any geometry, so it is also the last resort.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,9 +24,10 @@ LARGEST_RING_BYTES = 2**20
 
 
 class ChannelBlocks(NamedTuple):
-    """The last block moves back to end with the channels, so that it needs no mask.
+    """The split of the channels into blocks of a few vectors.
 
-    The channels that it does again come out with the same bits, whichever thread had them.
+    The last block is shifted back to end at the last channel, so that it needs no mask. The
+    channels that it recomputes get the same bits, whichever thread had them first.
     """
 
     lanes: int
@@ -40,7 +44,7 @@ class ChannelBlocks(NamedTuple):
 
     @contextmanager
     def each(self, box: Box, position: Six[Expr]) -> Iterator[tuple[Expr, list[WindowSpot]]]:
-        """Gives each block's distance from the box's first channel, and its vectors."""
+        """Loop over the blocks. Yields the offset from the box's first channel, and the vectors."""
         with loop(box.start.c, box.stop.c, self.width) as c:
             block = position._replace(c=minimum(c, box.stop.c - self.width))
             skips = range(0, self.width, self.lanes)
@@ -53,7 +57,8 @@ class ChannelBlocks(NamedTuple):
 @dataclass(frozen=True)
 class Channels(ForwardSchedule):
     blocks: ChannelBlocks
-    # Where windows overlap much along w, each column is reduced once and kept in a ring this long.
+    # Where windows overlap much along w, each column is reduced once, and kept in a ring buffer of
+    # this length.
     ring: int | None
 
     @classmethod

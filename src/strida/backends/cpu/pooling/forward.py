@@ -1,4 +1,4 @@
-"""The kernel of every forward pooling operator, with expressions in its loads and stores."""
+"""The kernel of max, min, sum, average and Lp pooling, with any fused prologue and epilogue."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -55,7 +55,7 @@ def plan(
     attributes: Pooling | Fused,
     choice: Choice = CHOICES[0],
 ) -> list[Launch] | None:
-    """None if the arrays of a fused expression do not suit the schedule that pooling alone has."""
+    """The launch, or None if the fused arrays do not suit the schedule of the pooling alone."""
     pooling, before, after = fused = as_fused(attributes)
     arrays, loaded = [*inputs, *outputs], fused.loaded_count
     x = arrays[0]

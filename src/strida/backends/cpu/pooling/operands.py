@@ -1,4 +1,4 @@
-"""Expressions that stand in for the input or the result of a window kernel."""
+"""Fused computations in place of a window kernel's input (prologue) or result (epilogue)."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from strida.ops.computation import Computation
 
 
 class Computed:
-    """An expression over arrays. An input without one is the kernel's own result."""
+    """A computation over arrays. An input whose view is None is the kernel's own result."""
 
     def __init__(self, computation: Computation, views: Sequence[ArrayView | None]) -> None:
         self.computation, self.views = computation, views
@@ -38,7 +38,10 @@ class Computed:
 
 
 class ComputingSink:
-    """An expression of the kernel's result. The views are its further inputs, then its outputs."""
+    """The epilogue: a computation of the kernel's result.
+
+    The views are its further inputs, and then its outputs.
+    """
 
     def __init__(self, computation: Computation, views: Sequence[ArrayView]) -> None:
         count = len(computation.inputs) - 1
@@ -67,5 +70,5 @@ def fits(nest: WindowNest, loaded: int) -> bool:
 
 
 def input_step(strides: Six[int], x: Six[int], x_step: int, channels: int) -> int:
-    """From one lane to the next, in an array that `fits` and is read along with x."""
+    """The stride between lanes, in an array that `fits` and is read along with x."""
     return x_step if strides == x else strides.c if channels > 1 else 0

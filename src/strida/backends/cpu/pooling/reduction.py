@@ -1,4 +1,4 @@
-"""What every forward schedule is given, and the steps that they share."""
+"""The interface of forward schedules, and the steps of reducing windows that they share."""
 
 import functools
 import itertools
@@ -64,7 +64,7 @@ class ForwardSchedule(ABC):
 
 
 class IndexSpace:
-    """A nest's geometry inside a kernel."""
+    """A `WindowNest`'s geometry, as expressions inside a kernel."""
 
     def __init__(self, arguments: Arguments, configs: Six[AxisConfig], prefix: str = "") -> None:
         def axis(name: str, config: AxisConfig) -> WindowAxis:
@@ -89,7 +89,7 @@ class IndexSpace:
         return position.d * weights.d + position.h * weights.h + position.w * weights.w
 
     def lane_indices(self, pixels: Sequence[int], type: Type) -> Expr:
-        """What lying this far along w adds to an index."""
+        """For each lane, what lying `pixels[lane]` further along w adds to an index."""
         return constant(pixels, type) * self.weights.w.to(type)
 
     def counts(self, spot: WindowSpot) -> Counts:
@@ -108,6 +108,8 @@ class IndexSpace:
 
 @dataclass
 class WindowReduction:
+    """What a forward schedule is given: a reducer, its input, and a sink for its results."""
+
     target: Target
     space: IndexSpace
     reducer: Reducer
@@ -123,6 +125,7 @@ class WindowReduction:
         return self.reducer.lift(self.source.load(spot), index)
 
     def write_results(self, spot: WindowSpot, state: State) -> None:
+        """Finish the windows at a spot, and hand their results to the sink."""
         self.sink(spot, self.reducer.finish(state, self.space.counts(spot)))
 
     def row_taps(self, row: Six[Expr]) -> list[Taps]:
@@ -130,7 +133,7 @@ class WindowReduction:
         return [self.space.axes.d.taps(row.d), self.space.axes.h.taps(row.h)]
 
     def columns(self, taps: Sequence[Taps], spots: Sequence[WindowSpot]) -> list[State]:
-        """Reduction along d and h. The spots give the other coordinates; indices leave w out."""
+        """Reduce along d and h. The spots give the other coordinates, and indices leave w out."""
 
         def read(d: Expr, h: Expr) -> list[State]:
             index = d * self.space.weights.d + h * self.space.weights.h

@@ -36,7 +36,7 @@ class RowLayout(NamedTuple):
 
     @classmethod
     def of(cls, nest: WindowNest, lanes: int, dense: bool = False) -> "RowLayout | None":
-        """None if the channels are better served by vectors of their own."""
+        """The layout of x's rows, or None if vectors should run across the channels instead."""
         channels, strides = nest.inputs.c, nest.strides[0]
         if channels > min(MOST_CHANNELS, lanes // 2) or nest.volume >= 2**31:
             return None
@@ -62,7 +62,7 @@ class RowLayout(NamedTuple):
         return [1, *steps[1:]] if self.is_raw else steps
 
     def lanes_of(self, pixels: Count) -> Count:
-        """From the first lane of a run of pixels to just past its last."""
+        """The number of lanes from the first of a run of pixels to its last, both included."""
         return (pixels - 1) * self.pitch + max(self.offsets) + 1
 
     def source_lanes(self, spot: WindowSpot, stride: int) -> list[int]:
@@ -73,7 +73,7 @@ class RowLayout(NamedTuple):
 
 
 class PixelBlock(NamedTuple):
-    """A run of pixels along a dense row, which a kernel takes at one time."""
+    """The run of pixels along a dense row that one iteration of a kernel handles."""
 
     pixels: int
     channels: int
@@ -83,13 +83,16 @@ class PixelBlock(NamedTuple):
 
     @classmethod
     def of_row(cls, pixels: int, channels: int, lanes: int) -> "PixelBlock":
-        """All rows that take as many vectors get the same block, and so the same kernel."""
+        """A block that is a whole row. Rows of equally many vectors share it, and so a kernel."""
         lanes = lanes_for_row(pixels * channels, lanes)
         return cls(round_up(pixels * channels, lanes) // channels, channels, lanes, True)
 
     @classmethod
     def of_about(cls, vectors: int, channels: int, lanes: int, multiple: int = 1) -> "PixelBlock":
-        """A multiple of some number of pixels, with no lane idle if that takes few vectors."""
+        """A block of about this many vectors, whose pixels are a multiple of `multiple`.
+
+        It fills its vectors exactly, unless that would take too many.
+        """
         elements = math.lcm(multiple * channels, lanes)
         if elements > MOST_VECTORS_FOR_WHOLE_PIXELS * lanes:
             elements = multiple * channels
@@ -100,7 +103,10 @@ class PixelBlock(NamedTuple):
         return ceil_div(self.pixels * self.channels, self.lanes)
 
     def spots(self, position: Six[Expr], stop: Expr | None) -> list[WindowSpot]:
-        """`stop` is where along w the block is cut short. None is for a block inside its row."""
+        """The block's vectors.
+
+        It is cut short at `stop` along w, or with None lies inside its row.
+        """
         pixels = self.pixels if stop is None else minimum(stop - position.w, self.pixels)
         spots = []
         for vector in range(self.vectors):

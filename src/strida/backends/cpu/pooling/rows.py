@@ -1,6 +1,6 @@
-"""Small windows along contiguous rows, reduced in registers.
+"""The schedule for small windows over contiguous rows, which works in registers.
 
-A block of results first reductions its windows' rows with whole-vector loads. Shuffles of those few
+A block of results first reduces its windows' rows with whole-vector loads. Shuffles of those few
 registers then supply the taps along w.
 """
 
@@ -201,7 +201,7 @@ def _placed(reduction: WindowReduction, spot: WindowSpot, state: State) -> State
 
 
 class _Taps:
-    """Reductions runs of taps that lie `gap` lanes apart in some registers.
+    """Reduces runs of taps that lie `gap` lanes apart in some registers.
 
     Where windows overlap much, a run is made of two shorter ones that its neighbours share, so
     13 taps take four steps and not twelve.

@@ -162,7 +162,7 @@ class _Lines:
         first, last = h.start(box.start.h), h.start(box.stop.h - 1)
         self.clear(SUFFIXES + h.window - 1, 0, self.real_length)
         with loop(first, last + 1, h.window) as top:
-            # Suffix j reductions the rows from top + j to the last but one of the first window.
+            # Suffix j reduces the rows from top + j to the last but one of the first window.
             with loop(1, h.window) as back:
                 j = h.window - 1 - back
 
@@ -237,7 +237,7 @@ class _Lines:
 
 @functools.cache
 def _cheapest_split(taps: int, idempotent: bool) -> tuple[int, list[tuple[int, int]]]:
-    """The least cost, in loads, of folding a run of taps, and the pieces that give it."""
+    """The least cost, in loads, of reducing a run of taps, and the pieces that give it."""
     if taps == 1:
         return -LOADS_PER_PASS, [(0, 1)]
     splits = (split_run(taps, n, idempotent) for n in range(2, min(taps, MOST_PIECES) + 1))

@@ -1,4 +1,4 @@
-"""The table that picks a forward schedule."""
+"""Picks the forward schedule for a workload."""
 
 from collections.abc import Iterable
 
@@ -23,7 +23,7 @@ TALL_WINDOW_ON_SHORT_ROWS = 17
 def workload_of(
     target: Target, nest: WindowNest, reducer: Reducer, types: Iterable[Type]
 ) -> Workload:
-    """`types` are those that the kernel computes with, beside the reducer's."""
+    """The workload. `types` are those that the kernel computes with, beside the reducer's."""
     lanes = target.vector_bits // max(type.computed.bits for type in (*types, *reducer.fields))
     # A flipped or rotated photo cannot be loaded by whole vectors. Where windows overlap much, it
     # is still far quicker to gather each channel's elements once than to reduce pixel by pixel.

@@ -1,4 +1,7 @@
-"""One window at a time, with vectors along its rows: for large strides, bins and whole planes."""
+"""The schedule for large strides, adaptive bins and global pooling.
+
+It takes one window at a time, with vectors along the window's rows, and then reduces across lanes.
+"""
 
 from dataclasses import dataclass
 
@@ -58,7 +61,7 @@ class Spans(ForwardSchedule):
             )
 
     def _span(self, reduction: WindowReduction, row: Six[Expr], taps: Taps) -> State:
-        """Reduction one row of a window into one vector."""
+        """Reduce one row of a window into one vector."""
         whole = 0 if self.is_one_vector else (taps.length - 1) // self.pixels * self.pixels
         rest = Lanes(self.lanes, 0, self.layout.lanes_of(taps.length - whole))
         last = self._read(reduction, row._replace(w=taps.first + whole), rest)
@@ -79,7 +82,7 @@ class Spans(ForwardSchedule):
         )
 
     def _halved(self, reduction: WindowReduction, state: State) -> State:
-        """Reduction the pixels of a vector into its first."""
+        """Reduce the pixels of a vector into its first pixel, by repeated halving."""
         pixels = self.pixels
         while pixels > 1:
             pixels //= 2

@@ -15,17 +15,20 @@ from strida.kernel.lang.control import loop
 from strida.kernel.lang.values import Expr, constant, minimum
 from strida.kernel.lib.window.nest import Six
 
-# Less than this is done before another thread could be told of it.
+# A smaller launch is finished before another thread could be woken to help.
 SMALLEST_SHARED_BYTES = 96 * 2**10
 SMALLEST_TILE_BYTES = 16 * 2**10
 LARGEST_TILE_BYTES = 128 * 2**10
 WANTED_TILES = 32
-# Cutting rows makes for short runs in memory, so it waits for one of these limits.
+# Cutting a row gives short runs in memory, so it is done only if there would be fewer tiles than
+# this, or a longer row.
 FEWEST_TILES = 4
 LONGEST_ROW_BYTES = 512 * 2**10
 
 
 class Tiling(NamedTuple):
+    """The extents of a nest, and those of one tile."""
+
     extents: Six[int]
     tile: Six[int]
 

@@ -75,7 +75,7 @@ def _loops(
             break
         blocks = _Loop(blocks.size * following.size, following.strides)
         del order[0]
-    # Pooled axes take their iterations in written order, so that the last of equal indices wins.
+    # Pooled axes are nested in the order of the shape, so that the last of equal indices wins.
     written = iter(pooled)
     return blocks, [along(next(written) if axis in pooled else axis) for axis in order]
 

@@ -40,12 +40,14 @@ class WindowSpot(NamedTuple):
 
 
 class Source(Protocol):
-    """Schedules load only through this, so something other than an array can stand behind it."""
+    """What a schedule loads from: an array, scratch memory or a fused computation."""
 
     def load(self, spot: WindowSpot) -> Expr: ...
 
 
 class Sink(Protocol):
+    """What a schedule stores into: an array or a fused computation."""
+
     def store(self, spot: WindowSpot, value: Expr) -> None: ...
 
     def close(self) -> None: ...
@@ -68,7 +70,7 @@ class Access(NamedTuple):
     step: int  # From one lane to the next.
 
     def config(self, traffic: int, is_left_to_hardware: bool = False) -> ViewConfig:
-        """`traffic` is the launch's bytes."""
+        """The compile-time part of the access. `traffic` is all the bytes that the launch moves."""
         nbytes = traffic if self.step == 1 else 0
         return ViewConfig(
             Type.of(self.array.dtype),
@@ -79,7 +81,10 @@ class Access(NamedTuple):
         )
 
     def _has_whole_lines(self) -> bool:
-        """Mixing the two kinds of store within a row is slower than either."""
+        """Whether rows consist of whole cache lines.
+
+        Mixing ordinary and non-temporal stores within a row is slower than either alone.
+        """
         line = CACHE_LINE // self.array.dtype.itemsize
         *between_rows, w, _ = self.strides
         return not any(stride % line for stride in between_rows) and (w % line == 0 or 0 < w <= 4)
@@ -96,13 +101,15 @@ class Access(NamedTuple):
 
 
 def _pointer_at(origin: Pointer, position: Six[Expr], strides: Six[Expr]) -> Pointer:
-    """Outer axes first, so that each loop adds only its own term."""
+    """The address of a position. Outer axes come first, so that their terms are hoisted."""
     for coordinate, stride in zip(position, strides, strict=True):
         origin += coordinate * stride
     return origin
 
 
 class ArrayView:
+    """One of the launch's arrays, inside the kernel."""
+
     def __init__(
         self, target: Target, arguments: Arguments, buffer: int, name: str, config: ViewConfig
     ) -> None:

@@ -24,6 +24,8 @@ LARGEST_NARROW_INDEX = 2**30 - 1
 
 
 class GpuArguments(Arguments):
+    """A generator's access to a GPU kernel's parameters."""
+
     def __init__(self) -> None:
         self.named = {}
         self.buffers: dict[int, Expr] = {}
@@ -52,7 +54,10 @@ class GpuArguments(Arguments):
 
 
 def size_named(sizes: Mapping[str, int], name: str) -> int:
-    """With the reciprocals that `divided` asks for, which are exact for indices under 2**31."""
+    """A size by name, or the factor or shift that `divided` uses to divide by it.
+
+    Those are exact for indices under 2**31.
+    """
     divisor, _, part = name.partition("/")
     if not part:
         return int(sizes[name])
@@ -86,9 +91,10 @@ def launch_of(
     largest: int = 0,
     parameters: Mapping[str, int] | None = None,
 ) -> Launch:
-    """`largest` is any further bound on the indices that the kernel works out.
+    """A launch of this many threads, with 32-bit indices if they all fit.
 
-    `parameters` are sizes that hold 32 bits of a number, and so have no bearing on the indices.
+    `largest` is any further bound on the indices that the kernel computes. `parameters` are sizes
+    that hold 32 bits of a number, and so have no bearing on the indices.
     """
     reaches = (sum(n * abs(s) for n, s in zip(x.shape, x.strides, strict=True)) for x in arrays)
     is_narrow = max(largest, threads, *reaches, *map(abs, sizes.values())) <= LARGEST_NARROW_INDEX

@@ -21,7 +21,7 @@ class Binary(NamedTuple):
 
 
 def compile_source(source: str, architecture: str, *more_options: str) -> Binary:
-    """`architecture` is a name such as "sm_90"."""
+    """Compile for an architecture such as "sm_90"."""
     options = [o.encode() for o in (f"--gpu-architecture={architecture}", *OPTIONS, *more_options)]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"strida.cu", 0, [], []))
     try:
@@ -36,7 +36,7 @@ def compile_source(source: str, architecture: str, *more_options: str) -> Binary
 
 
 def cubin_for(source: str, architecture: str) -> bytes:
-    """By way of the disk cache."""
+    """The compiled kernel, from the disk cache if it is there."""
     key = hashlib.sha256(f"{version()} {architecture} {OPTIONS} {source}".encode()).hexdigest()
     if (cubin := cache.read(key)) is None:
         cache.write(key, cubin := compile_source(source, architecture).cubin)

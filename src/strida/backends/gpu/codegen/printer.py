@@ -32,7 +32,7 @@ class Printed(NamedTuple):
 
 
 def print_kernel(built: BuiltKernel, dialect: Dialect, is_aligned: bool) -> Printed:
-    """Unless `is_aligned`, vectors in buffers are moved one lane at a time."""
+    """The kernel's source. Unless `is_aligned`, vectors in buffers move one lane at a time."""
     printer = _Printer(dialect, is_aligned)
     (procedure,) = built.module.procedures.values()
     printer.body(procedure.body)
@@ -55,12 +55,12 @@ def print_kernel(built: BuiltKernel, dialect: Dialect, is_aligned: bool) -> Prin
 
 
 def table_length(sizes: int) -> int:
-    """Even and not zero, so that the table has no hidden padding."""
+    """The table's number of sizes: even and not zero, so that the struct has no hidden padding."""
     return sizes + 2 - sizes % 2
 
 
 def _type(type: Type) -> str:
-    """One lane's. Half types are held as integers."""
+    """The C type of one lane. Half types are held as integers."""
     if type.kind == "bool":
         return "bool"
     return f"{'u' if type.is_half else type.kind[0]}{type.bits}"
@@ -145,7 +145,7 @@ class _Printer:
     # Arithmetic
 
     def expression(self, statement: Statement, *operands: str) -> str:
-        """For one lane."""
+        """The C expression for one lane of an arithmetic statement."""
         op, source, result = statement.op, statement.operands[0].type, statement.type
         if op in SYMBOLS:
             is_wrapping = op in WRAPPING and not source.is_float

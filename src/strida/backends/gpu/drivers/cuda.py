@@ -100,7 +100,7 @@ class CudaDevice(GpuDevice):
             cupy.cuda.get_current_stream().synchronize()
 
     def lend(self, array: DeviceArray) -> Any:
-        """Over the same memory. Its DLPack export makes the consumer's stream wait for ours."""
+        """A CuPy array over the same memory. Its DLPack export makes the consumer wait for us."""
         with self.current():
             pointer = array.memory.data + array.offset
             return cupy.ndarray(array.shape, array.dtype, memptr=pointer, strides=array.strides)

@@ -52,7 +52,7 @@ class OpenClDevice(GpuDevice):
 
     @property
     def queue(self) -> Any:
-        """Listing the devices should not take a context on each."""
+        """The command queue. It is made on first use, so that listing devices takes no context."""
         if self._queue is None:
             with self._launching, self._reporting():
                 if self._queue is None:

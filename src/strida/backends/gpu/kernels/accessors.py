@@ -17,7 +17,7 @@ REPEATED, WIDE, APART = "repeated", "wide", "apart"
 
 
 def lanes_for(extent: int, itemsize: int) -> int:
-    """As many as one access holds, if they divide the extent."""
+    """A thread's number of elements: as many as one access holds, if they divide the extent."""
     return min(WIDEST_ACCESS // itemsize, MOST_LANES, extent & -extent)
 
 
@@ -39,7 +39,7 @@ class AccessorConfig(NamedTuple):
 
 
 class Accessor:
-    """`lane_axis` is the name of the axis that the lanes lie along."""
+    """A thread's access to one array. Its lanes lie along the axis named `lane_axis`."""
 
     def __init__(
         self, arguments: GpuArguments, number: int, config: AccessorConfig, lane_axis: str = "lane"
@@ -74,7 +74,7 @@ class Accessor:
         )
 
     def load(self, position: Position, further: Expr | int = 0) -> Expr:
-        """A single lane, if all would be equal."""
+        """The thread's vector, or a scalar if all its lanes would be equal."""
         offsets = self._offsets(position, further)
         if self.config.is_counter:
             return joined([offset.to(self.config.element_type) for offset in offsets])
@@ -104,7 +104,7 @@ def lane_numbers(lanes: int) -> Expr:
 
 
 def own_index(arguments: GpuArguments, block: Expr) -> Expr:
-    """The thread's number among all of the launch's `threads`. Those past the last end here."""
+    """The thread's global index. Threads past the launch's `threads` return here."""
     index = block * THREADS + thread()
     with when(index >= arguments.size("threads")):
         finish()

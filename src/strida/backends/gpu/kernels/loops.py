@@ -55,6 +55,8 @@ def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], loop: LoopFusion
 
 
 class _ThreadMapping:
+    """How a loop's axes are divided among lanes, threads and teams."""
+
     def __init__(self, arrays: Sequence[Strided], loop: LoopFusion) -> None:
         self.arrays, self.computation = arrays, loop.computation
         axes = axes_of(loop.shape, arrays, loop_order(loop.shape, arrays), loop.axes)
@@ -129,7 +131,10 @@ def generate_reduction(target: Any, config: Config, arguments: Any, block: Expr)
 
 
 class _ReductionKernel:
-    """A later stage works its values out again, since arithmetic is cheap beside memory."""
+    """Generates a loop with reductions.
+
+    A later stage recomputes its values, since arithmetic is cheaper than memory on a GPU.
+    """
 
     def __init__(self, config: Config, arguments: GpuArguments, block: Expr) -> None:
         self.config, self.body, self.team = (
@@ -138,7 +143,7 @@ class _ReductionKernel:
             Team(config.team, block),
         )
         size = arguments.size
-        # Teams past the last have nothing to reduction, but must come to every barrier.
+        # Teams past the last have nothing to reduce, but must come to every barrier.
         self.is_real = self.team.number < size("threads")
         self.part, row = arguments.divided(minimum(self.team.number, size("threads") - 1), "rows")
         self.row = Position(arguments).unravelled("kept", config.kept_axes, row)
@@ -157,7 +162,7 @@ class _ReductionKernel:
             body.store(reduced, self.row.moved("part", self.part), body.at(self.row, known))
 
     def _pass_over(self, stage: Stage, known: dict[int, Expr]) -> dict[int, Expr]:
-        """Returns the results of the stage's reductions."""
+        """Run one stage over the team's row, and return the results of its reductions."""
         computation, lanes = self.config.computation, self.config.accessors[0].lanes
         reductions = {number: reduction_of(computation, number) for number in stage.reductions}
         totals = {

@@ -1,4 +1,4 @@
-"""The kernel of `matmul`. A block makes one square tile of the result, through shared memory."""
+"""The GEMM kernel. A block computes one square tile of the result, through shared memory."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from strida.ops.computation import Computation, Fused
 # The threads form a square with this side, and each makes squares of PATCH x PATCH results.
 SIDE, PATCH = 16, 4
 SPAN = SIDE * PATCH
-DEPTH = 8  # Of the shared axis, at a time.
+DEPTH = 8  # The length along K, the contracted axis, of the panels in shared memory.
 # A larger tile loads less, but pays only if there are still enough tiles to fill the GPU.
 FEWEST_LARGE_TILES = 128
 CHOICES = (None, 1, 2)  # A thread's patches along each axis.
@@ -37,7 +37,7 @@ class Config(NamedTuple):
 
     after: Computation
     accessors: tuple[AccessorConfig, ...]
-    are_deep: tuple[bool, bool]  # For each operand, whether it is dense along the shared axis.
+    are_deep: tuple[bool, bool]  # For each operand, whether it is dense along K.
     batch_axes: int
     patches: int
 
@@ -120,7 +120,11 @@ class _GemmTile:
         self._epilogue(totals)
 
     def _fill(self, operand: int, panel: Pointer, start: Expr) -> None:
-        """Past the shared axis it holds zeros. Past the other, what it holds is never stored."""
+        """Copy one operand's panel into shared memory.
+
+        Past the end of K it holds zeros. Past the last row or column it holds values whose results
+        are never stored.
+        """
         name, depth = ("rows", "columns")[operand], self.size("depth")
         for first in range(0, DEPTH * self.side, THREADS):
             n = thread() + first
@@ -138,7 +142,7 @@ class _GemmTile:
             panel[k * self.pitch + along] = where(start + k < depth, value.to(self.element_type), 0)
 
     def _epilogue(self, totals: list[Variable]) -> None:
-        """In a loop, so that the expression is printed once."""
+        """Apply the fused computation and store. It is a loop, so that the code is printed once."""
         results = local_array(self.element_type.vector(len(totals) * PATCH))
         for n, total in enumerate(totals):
             (results + n * PATCH).store(total.get())

@@ -1,4 +1,4 @@
-"""The forward pooling kernel, which also writes the notes that the backward kernel reads.
+"""The forward pooling kernel, which also writes the saved states that the backward kernel reads.
 
 With channels innermost, a thread has a few channels of one window. Otherwise it has a few windows
 of one row, whose elements it loads as one vector. A large window gets a whole team of threads.
@@ -40,11 +40,11 @@ MOST_UNROLLED_TAPS = 27
 
 
 class Ends(NamedTuple):
-    """What happens to elements as they are loaded, and to results before they are stored."""
+    """The kernel's prologue and epilogue: what happens after each load and before each store."""
 
     before: Computation | None = None
     after: Computation | None = None
-    saving: Gradient | None = None  # The arrays are then x, dy and the notes.
+    saving: Gradient | None = None  # The arrays are then x, dy and the saved states.
     skips_value: bool = False  # Only the indices are stored.
 
 
@@ -150,7 +150,7 @@ class _ForwardKernel:
         return self.reducer.lift(elements, self.space.index(element))
 
     def _reduce(self, names: Sequence[str], element: Six[Expr]) -> State:
-        """Along these axes, `element` still has the window's coordinates."""
+        """Reduce over the axes in `names`. Along those, `element` has the window's coordinates."""
         if not names:
             return self._lifted(element)
         name, *rest = names
@@ -170,7 +170,7 @@ class _ForwardKernel:
         return state.get()
 
     def _combined(self, states: list[State], are_real: list[Expr]) -> State:
-        """A tap in the padding has repeated a real one."""
+        """Combine the taps' states. A tap in the padding has loaded a real element again."""
         if self.reducer.idempotent:
             return self.reducer.reduce(states, in_order=self.config.is_row_major)
         return self.reducer.reduce(map(self.reducer.only, are_real, states))
@@ -199,7 +199,7 @@ class _ForwardKernel:
         return self._combined(states, are_real)
 
     def _reduce_share(self, team: Team, output: Six[Expr]) -> State:
-        """Every n-th tap of the window, for a team of n."""
+        """One member's part of a window: every n-th tap, for a team of n."""
         d, h, w = (getattr(self.space.axes, name).taps(getattr(output, name)) for name in POOLED)
         state = StateVariable(self.reducer.empty(1))
         with loop(team.member, d.length * h.length * w.length, team.size) as tap:

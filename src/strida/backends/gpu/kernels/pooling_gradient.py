@@ -1,7 +1,7 @@
-"""The backward pooling kernel. Each thread owns a few elements of dx, so no sum needs an atomic.
+"""The backward pooling kernel. Each thread owns a few elements of dx, so it needs no atomics.
 
-A thread collects its elements' shares from the *notes* of the windows over them. Where a note
-depends on x, a forward launch writes it first: as a one-byte tag if that can be.
+A thread sums its elements' shares from the saved states of the windows over them. Where a state
+depends on x, a forward launch writes it first, as a one-byte local argmax if possible.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ from strida.ops.pooling.operators import LOCAL_ARGMAX, with_local_argmax
 
 
 class Config(NamedTuple):
-    """The arrays are x, dx, and then either the notes, or else dy and any tags."""
+    """The arrays are x, dx, and then either the saved states, or dy and any local argmax."""
 
     gradient: Gradient
     grid: Grid
@@ -52,13 +52,13 @@ def plan(
     geometry, has_argmax = pooling.geometry(x.shape), pooling.local_argmax
     pooling = pooling if has_argmax else with_local_argmax([x.spec], pooling)
     gradient = gradient_for(pooling, geometry, x.dtype, dy.dtype)
-    # With tags from the forward pass, or a rule that reductions nothing, one launch collects.
+    # With an argmax from the forward pass, or a rule that reduces nothing, one launch is enough.
     if has_argmax or not (pooling.local_argmax or gradient.reducer.fields):
         order = [at_x, at_dx, at_dy, 0] if has_argmax else [at_x, at_dx, at_dy]
         launch = _backward_launch([arrays[n] for n in order], pooling, gradient)
         return [launch._replace(buffers=tuple((n, 0) for n in order))]
 
-    # Otherwise a first launch leaves a tag or a note for each window in the workspace.
+    # Otherwise a first launch saves each window's argmax or state in the workspace.
     types = [LOCAL_ARGMAX] if pooling.local_argmax else list(map(_dtype, gradient.fields))
     saved_states = [Strided.dense(Spec(dy.shape, dtype), dx.memory_order()) for dtype in types]
     room = round_up(max(saved.spec.nbytes for saved in saved_states), CACHE_LINE)

@@ -65,7 +65,10 @@ def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
 def _selected(
     config: Config, space: ThreadSpace, x: Load, window: Six[Expr], nodata: Number | Expr | None
 ) -> Expr:
-    """The lowest value with the best score. For the median, that is having half at or below it."""
+    """The median or the mode: the lowest value that has the best score.
+
+    A mode's score is its count. A median scores 1 if at least half the values are at or below it.
+    """
     element_type = config.accessors[0].element_type.computed
     best = Variable(nodata if isinstance(nodata, Expr) else constant(nodata or 0, element_type))
     best_score, has_nan = Variable(0), Variable(False)

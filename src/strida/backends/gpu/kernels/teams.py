@@ -1,4 +1,4 @@
-"""Several threads of a block that work on one result."""
+"""Cooperative reductions: a *team* is the threads of a block that compute one result together."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,20 +14,19 @@ from strida.kernel.lib.window.reducer import State
 WARP = 32
 # About as many as the largest GPUs keep in flight.
 WANTED_THREADS = 2**17
-FEWEST_ITERATIONS = (
-    4  # Before it joins the others, a member has at least this many elements to reduction.
-)
+# Each member reduces at least this many elements alone, before the team combines its states.
+FEWEST_ITERATIONS = 4
 
 
 class TeamConfig(NamedTuple):
     size: int = 1
-    # Neighbouring threads must read neighbouring memory. If that belongs to different results,
-    # the members of a team are spread through the block.
+    # Loads coalesce only if neighbouring threads read neighbouring memory. If that belongs to
+    # different results, the members of a team are spread through the block.
     is_spread: bool = False
 
     @classmethod
     def of(cls, results: int, length: int, is_spread: bool) -> "TeamConfig":
-        """For results that each cover `length` elements."""
+        """The team for this many results, each of which reduces `length` elements."""
         wanted = max(WANTED_THREADS // results, 1 if is_spread else WARP)
         most = THREADS // min(_power_of_two(results), WARP) if is_spread else THREADS
         allowed = min(wanted, most, length // FEWEST_ITERATIONS)
@@ -50,7 +49,10 @@ class Team:
         self._rooms: dict[tuple[int, Type], Pointer] = {}
 
     def combined(self, state: State, combine: Callable[[State, State], State]) -> State:
-        """Every member gets the reduction of all their states, which is taken in a fixed order."""
+        """A tree reduction of the members' states in shared memory.
+
+        Every member gets the result.
+        """
         if self.size == 1:
             return state
         own = [self._room(n, value.type) + thread() for n, value in enumerate(state)]

@@ -40,13 +40,15 @@ class Grid(NamedTuple):
 
 
 def largest_index(nest: WindowNest) -> int:
-    """Beside the arrays' offsets and the launch's sizes."""
+    """A bound on the indices of a window kernel, apart from array offsets and sizes."""
     products = [w.size * (w.outputs + 1) for w in nest.windows if w.adaptive]
     reaches = [w.before + w.size + w.extent + w.stride for w in nest.windows]
     return max(*products, *reaches, nest.volume, math.prod(nest.inputs))
 
 
 class ThreadSpace:
+    """A grid's geometry, as expressions inside a kernel."""
+
     def __init__(self, arguments: GpuArguments, grid: Grid) -> None:
         def axis(name: str, config: AxisConfig) -> WindowAxis:
             return WindowAxis(config, lambda field: arguments.size(f"{name}.{field}"))

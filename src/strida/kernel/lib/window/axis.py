@@ -59,7 +59,11 @@ class AxisConfig(NamedTuple):
 
 
 class Tap(NamedTuple):
-    """A tap in the padding gets one of the window's real elements, which saves a branch."""
+    """One position of a window along an axis.
+
+    A tap is *real* if it lies in the array. One in the padding is clamped to a real element of the
+    same window, so that it can be loaded without a branch.
+    """
 
     element: Expr
     is_real: Expr = TRUE
@@ -80,11 +84,14 @@ class Taps(NamedTuple):
 
 
 def nearest(element: Expr, low: Index, high: Index) -> Tap:
+    """The tap at this coordinate, clamped to the real elements from `low` to `high`."""
     real = clamp(element, low, high)
     return Tap(real, real == element)
 
 
 class WindowAxis:
+    """The windows along one axis. Each of its sizes is a constant or a run-time argument."""
+
     def __init__(self, config: AxisConfig, size_of: Callable[[str], Expr]) -> None:
         def field(name: str, fixed: int | None) -> Expr:
             return size_of(name) if fixed is None else constant(fixed)

@@ -116,6 +116,7 @@ def _skipping(
 
 
 def total_type(element_type: Type, terms: int) -> Type:
+    """The narrowest accumulator for a sum of this many elements."""
     if element_type.is_float:
         return FLOAT64 if terms > MOST_FLOAT32_TERMS else element_type.computed
     return narrowest(element_type.lowest * terms, element_type.highest * terms) or _widest(

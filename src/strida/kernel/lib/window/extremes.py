@@ -10,6 +10,8 @@ from strida.kernel.lib.window.reducer import Reducer, State
 
 @dataclass(frozen=True)
 class Extreme(Reducer):
+    """The maximum or the minimum."""
+
     largest: bool
     value: Type
 
@@ -38,7 +40,7 @@ def holds(elements: Expr, extreme: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class FirstExtreme(Extreme):
-    """The extreme, and the lowest index at which it is found."""
+    """The extreme and its argmax: the lowest index at which it is found."""
 
     index: Type
 

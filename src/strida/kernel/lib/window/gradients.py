@@ -26,24 +26,28 @@ class InputElements(NamedTuple):
 
 
 class Share(NamedTuple):
+    """What one window contributes to a vector of elements, and the lanes that receive it."""
+
     amount: Expr
     is_due: Expr = TRUE
 
 
 @dataclass(frozen=True)
 class Gradient(ABC):
+    """A rule for sharing dy. `reducer` recomputes what the rule must know of each window."""
+
     reducer: Reducer
     total: Type  # In which shares are added.
     nodata: Scalar | None
 
     def bound(self, arguments: Arguments) -> Self:
-        """With its parameters read, for use in one kernel."""
+        """A copy whose run-time parameters have been read, for use in one kernel."""
         reducer = self.reducer.bound(arguments)
         return replace(self, reducer=reducer, nodata=read(self.nodata, arguments))
 
     @property
     def fields(self) -> tuple[Type, ...]:
-        """The types of a note's parts."""
+        """The types of the saved state's parts."""
         return self.reducer.fields[0], self.total
 
     @property
@@ -53,11 +57,11 @@ class Gradient(ABC):
 
     @property
     def is_linear(self) -> bool:
-        """Whether each element's share is simply the note."""
+        """Whether each element's share is simply the saved state."""
         return False
 
     def saved_state(self, results: State, dy: Expr) -> State:
-        """From the reducer's results and the window's gradient, which has type `total`."""
+        """A window's saved state, from the reducer's results and its dy in the type `total`."""
         return results[0], dy
 
     @abstractmethod
@@ -72,6 +76,8 @@ class Gradient(ABC):
 
 @dataclass(frozen=True)
 class ToFirst(Gradient):
+    """Max or min with ties="first": the window's argmax gets dy."""
+
     @property
     def fields(self) -> tuple[Type, ...]:
         return self.reducer.fields[1], self.total
@@ -92,7 +98,7 @@ class ToFirst(Gradient):
 
 @dataclass(frozen=True)
 class ToSavedArgmax(Gradient):
-    """The forward pass left each winner's tag, so there is nothing to reduction."""
+    """Like `ToFirst`, but the forward pass saved a local argmax, so x is not read."""
 
     @property
     def fields(self) -> tuple[Type, ...]:
@@ -111,19 +117,23 @@ class ToSavedArgmax(Gradient):
 
 @dataclass(frozen=True)
 class ToAllTies(Gradient):
+    """Max or min with ties="all": every element that equals the extreme gets dy."""
+
     def share(self, saved: State, elements: InputElements) -> Share:
         return Share(saved[1], holds(elements.values.to(saved[0].type), saved[0]))
 
 
 @dataclass(frozen=True)
 class SplitAmongTies(ToAllTies):
+    """Max or min with ties="split": the elements that equal the extreme divide dy equally."""
+
     def saved_state(self, results: State, dy: Expr) -> State:
         return results[0], dy / maximum(results[1], 1).to(self.total)
 
 
 @dataclass(frozen=True)
 class Evenly(Gradient):
-    """For sums and means."""
+    """Sums and means: every element gets dy, or dy over the mean's divisor."""
 
     @property
     def fields(self) -> tuple[Type, ...]:
@@ -164,7 +174,7 @@ class OfNorm(Gradient):
 
 @dataclass(frozen=True)
 class OfSmallNorm(OfNorm):
-    """Divides once for each window, where dy / norm ** (p - 1) cannot overflow."""
+    """Like `OfNorm`, with one division per window. It needs dy / norm ** (p - 1) to be in range."""
 
     @property
     def fields(self) -> tuple[Type, ...]:

@@ -1,4 +1,4 @@
-"""Brings any rank, layout and strides into one form: six axes, from outermost to innermost."""
+"""The loop nest of a window kernel. Any rank, layout and strides become the same six axes."""
 
 import math
 from collections.abc import Sequence
@@ -36,6 +36,11 @@ class _NestAxis(NamedTuple):
 
 
 class WindowNest(NamedTuple):
+    """The windows along each of the six axes, and each array's strides along them.
+
+    `weights` says how much one step along an axis adds to an element's index in its plane.
+    """
+
     windows: Six[Windows]  # An axis that is not pooled has windows of one element.
     weights: Six[int]
     strides: tuple[Six[int], ...]
@@ -44,9 +49,10 @@ class WindowNest(NamedTuple):
     def of(
         cls, geometry: Geometry, arrays: Sequence[Strided], is_local: bool = False
     ) -> "WindowNest":
-        """The first array has the input's shape, and sets the order.
+        """The nest for these arrays. The first has the input's shape, and sets the axes' order.
 
-        With `tags`, indices only tell apart the elements of one window.
+        With `is_local`, indices are a local argmax, which only tells apart the elements of one
+        window.
         """
         shape = geometry.input_shape
         order = sorted(arrays[0].memory_order(), key=lambda axis: shape[axis] > 1)
@@ -130,7 +136,7 @@ def _are_contiguous(outer: _NestAxis, inner: _NestAxis, arrays: Sequence[int]) -
 
 
 def _make_one_window(outer: _NestAxis, inner: _NestAxis, input_shaped: Sequence[int]) -> bool:
-    """Global pooling of a 7x7 plane is better done on a row of 49."""
+    """Whether two globally pooled axes can merge. A 7x7 plane is better reduced as a row of 49."""
     return (
         AxisConfig.of(outer.windows).kind == AxisConfig.of(inner.windows).kind == "whole"
         and outer.weight == inner.weight * inner.windows.size

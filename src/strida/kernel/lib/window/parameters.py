@@ -1,7 +1,8 @@
 """`nodata` and `p` as run-time arguments, so that one kernel serves all their values.
 
-A planner puts a `Parameter` in the form and the number's bits among the launch's sizes. The
-generator then calls `read`. Only the few values that give quicker code are built into a kernel.
+A planner puts a `Parameter` in the kernel's configuration, and the number's bits among the launch's
+sizes. The generator then calls `read`. Only the few values that give quicker code are compiled into
+a kernel.
 """
 
 import math
@@ -43,7 +44,7 @@ class Parameter(NamedTuple):
         return bits.bits_as(self.type) if self.type.is_float else bits.to(self.type)
 
 
-# In a form it is a number or a `Parameter`, and after `read` a number or a `Expr`.
+# In a configuration it is a number or a `Parameter`, and after `read` a number or an `Expr`.
 Scalar: TypeAlias = Number | Parameter | Expr
 
 
@@ -58,7 +59,11 @@ class _Nan(float):
 
 
 def nodata_of(pooling: Pooling, dtype: DType) -> Number | Parameter | None:
-    """NaN has a comparison of its own, and a zero often needs no masking."""
+    """`nodata` for a kernel's configuration.
+
+    Two values are compiled in: NaN, which needs a different comparison, and zero, which often needs
+    no masking.
+    """
     nodata = pooling.nodata_in(dtype)
     if nodata is None:
         return None
@@ -73,7 +78,7 @@ def power_of(pooling: Pooling) -> float | Parameter:
 
 
 def parameter_sizes(pooling: Pooling, dtype: DType) -> dict[str, int]:
-    """What a launch needs for the parameters of pooling an array of this type."""
+    """The run-time sizes that carry `nodata` and `p`, for an array of this type."""
     sizes: dict[str, int] = {}
     for scalar, number in (
         (nodata_of(pooling, dtype), pooling.nodata_in(dtype)),
@@ -94,7 +99,7 @@ def operand(scalar: Scalar) -> Number | Expr:
 
 
 def like(scalar: Scalar, value: Expr) -> Number | Expr:
-    """As an operand beside `value`."""
+    """The scalar, in a type that can be combined with `value`."""
     return scalar.to(value.type) if isinstance(scalar, Expr) else operand(scalar)
 
 

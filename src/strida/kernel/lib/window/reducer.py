@@ -28,6 +28,8 @@ class Counts(NamedTuple):
 
 
 class Reducer(ABC):
+    """The arithmetic of a reduction over a window: identity, lift, combine and finish."""
+
     @property
     @abstractmethod
     def identity(self) -> State:
@@ -39,23 +41,30 @@ class Reducer(ABC):
         return False
 
     def bound(self, arguments: Arguments) -> Self:
-        """With its parameters read, for use in one kernel."""
+        """A copy whose run-time parameters have been read, for use in one kernel."""
         return self
 
     @abstractmethod
     def lift(self, elements: Expr, index: Expr) -> State:
-        """`index` is the elements' row-major position in their plane, or a part of it."""
+        """The state of single elements.
+
+        `index` is their row-major position in their plane, or a part of it that `moved` completes.
+        """
 
     def moved(self, state: State, further: Callable[[Type], Expr]) -> State:
-        """The state if its elements' indices were larger by `further(their type)`."""
+        """The state with `further(index type)` added to any indices in it."""
         return state
 
     @abstractmethod
     def combine(self, a: State, b: State, in_order: bool = False) -> State:
-        """`in_order` promises that a has real elements, and that b has no new ones before a's."""
+        """The state of a's and b's elements together.
+
+        `in_order` makes an argmax cheaper. It promises that a has real elements, and that any of
+        b's elements which are not in a come after all of a's.
+        """
 
     def finish(self, state: State, counts: Counts) -> State:
-        """The results, which whoever stores them converts to their arrays' types."""
+        """The window's results. The caller converts them to the output arrays' types."""
         return state
 
     @property
@@ -75,6 +84,8 @@ class Reducer(ABC):
 
 
 class StateVariable:
+    """A `Variable` for each field of a state."""
+
     def __init__(self, initial: State) -> None:
         self._variables = [Variable(value) for value in initial]
 
@@ -99,7 +110,7 @@ def is_present(elements: Expr, nodata: Scalar) -> Expr:
 
 @dataclass(frozen=True)
 class Magnitudes(Reducer):
-    """Reductions absolute values."""
+    """Applies another reducer to the elements' absolute values."""
 
     inner: Reducer
 

@@ -1,4 +1,4 @@
-"""Median and mode pooling one element at a time, for any device and any geometry."""
+"""Scalar loops over windows for median and mode pooling, for any device and any geometry."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +17,7 @@ Load = Callable[[Six[Expr]], Expr]
 
 
 def takes_part(value: Expr, nodata: Scalar | None) -> Expr:
+    """Whether a value counts in its windows, which it does unless it is `nodata`."""
     return TRUE if nodata is None else is_present(value, nodata)
 
 
@@ -38,9 +39,9 @@ def median_gradient(
     nodata: Scalar | None,
     total_type: Type,
 ) -> Expr:
-    """The sum of dy over the windows whose median this element is the first to hold.
+    """One element of dx: the sum of dy over the windows in which it is the first median.
 
-    The arrays are x, dy and y.
+    `arrays` loads x, dy and y.
     """
     x, dy, y = arrays
     total, value = Variable(constant(0, total_type)), x(element)

@@ -1,7 +1,7 @@
-"""The median and the mode of a few vectors, by networks of comparisons in registers.
+"""The median and the mode of a few vectors, by sorting networks in registers.
 
-Values that nothing reads are dropped when the kernel is compiled, which prunes the networks. Equal
-steps are built only once, so windows that have rows in common share their work.
+Dead code elimination prunes the comparisons that the result does not need. Equal statements are
+built only once, so windows that have rows in common share their work.
 """
 
 import functools
@@ -14,7 +14,7 @@ Line = list[Expr]
 
 
 def lower(a: Expr, b: Expr) -> Expr:
-    """NaN is looked for apart, which leaves this one instruction."""
+    """The minimum in one instruction, which may drop a NaN. Callers check for NaN separately."""
     return where(a < b, a, b) if a.type.is_float else minimum(a, b)
 
 
@@ -23,6 +23,7 @@ def higher(a: Expr, b: Expr) -> Expr:
 
 
 def in_order(a: Expr, b: Expr) -> Line:
+    """The compare-exchange step of a sorting network."""
     low = lower(a, b)
     # At 512 bits, Intel's processors have one port for a maximum, and two for a three-way XOR.
     has_spare_port = a.type.bytes == 64 and not a.type.is_float
@@ -42,7 +43,7 @@ def merged(a: Line, b: Line) -> Line:
 
 
 def sorted_rows(rows: Sequence[Line]) -> Line:
-    """All their values in one sorted line."""
+    """All the rows' values, merged into one sorted line."""
     if len(rows) == 1 and len(rows[0]) > 1:
         rows = [[value] for value in rows[0]]
     if len(rows) <= 1:
@@ -51,10 +52,15 @@ def sorted_rows(rows: Sequence[Line]) -> Line:
 
 
 def median(rows: Sequence[Line]) -> Expr:
-    """The last row is not merged with the others, so it should be the one that is not shared."""
+    """The lower median of all the rows' values.
+
+    The last row is not merged with the others, so it should be the one that the neighbouring window
+    does not share.
+    """
     a, b = sorted_rows(rows[:-1]), sorted_rows(rows[-1:])
     count = (len(a) + len(b) + 1) // 2
-    # Of all the ways to take `count` values from the two fronts, one has the lowest top.
+    # Take `count` values from the low ends of a and b, in every possible split. The median is the
+    # smallest of those selections' maxima.
     splits = range(max(count - len(a), 0), min(count, len(b)) + 1)
     tops = [functools.reduce(higher, a[: count - n][-1:] + b[:n][-1:]) for n in splits]
     return functools.reduce(lower, tops)
@@ -76,6 +82,7 @@ def balanced(elements: Line, are_present: Line) -> Line:
 
 
 def mode(elements: Line, are_present: Line) -> Expr:
+    """The most frequent of the present elements, or the smallest of several."""
     type = elements[0].type
     zero = constant(0, Type("int", type.bits, type.lanes))
     count = sum((where(is_present, zero + 1, 0) for is_present in are_present), zero)

@@ -24,7 +24,7 @@ class Sum(Reducer):
 
     @property
     def identity(self) -> State:
-        # Adding -0.0 changes nothing, whereas adding 0.0 iterations -0.0 into 0.0.
+        # Adding -0.0 changes nothing, whereas adding 0.0 turns -0.0 into 0.0.
         return (constant(-0.0 if self.total.is_float else 0, self.total),)
 
     def lift(self, elements: Expr, index: Expr) -> State:
@@ -50,7 +50,10 @@ class Mean(Sum):
 
 @dataclass(frozen=True)
 class IntegerMean(Mean):
-    """Rounds half to even, from a sum that `exact` holds with room to divide."""
+    """An exact mean of integers, rounded half to even.
+
+    It divides in the float type `exact`, which holds the sum with enough bits to spare.
+    """
 
     exact: Type
     volume: int | None  # The taps of a whole window, if that is known while compiling.
@@ -70,7 +73,7 @@ class IntegerMean(Mean):
         return self._rounded(self._as_float(total) / self._as_float(divisor))
 
     def _divide_by_constant(self, total: Expr, divisor: int) -> Expr:
-        """Vector division is slow, but these come down to multiplications and shifts."""
+        """Divide by multiplying and shifting where that is exact, since vector division is slow."""
         fits = self.result.highest * divisor + divisor // 2 <= self.total.highest
         is_cheap = self.total.bits == 16 or divisor.bit_count() == 1
         if self.total.kind == "uint" and fits and is_cheap:
@@ -81,7 +84,7 @@ class IntegerMean(Mean):
         return self._divide(total, constant(divisor))
 
     def _as_float(self, value: Expr) -> Expr:
-        """By way of a signed type, which every processor converts directly."""
+        """Convert through a signed type, since not every processor converts unsigned ones."""
         return value.to(INT32 if self.exact == FLOAT32 else INT64).to(self.exact)
 
     def _rounded(self, mean: Expr) -> Expr:
@@ -121,7 +124,10 @@ class WideIntegerMean(Mean):
 
 @dataclass(frozen=True)
 class Divisor(Reducer):
-    """Reads no elements, and gives what a mean would divide by. None stands for a plain sum."""
+    """Reads no elements, and gives only the divisor of a mean, for its gradient.
+
+    With `counts_padding=None` it stands for a plain sum, and gives nothing.
+    """
 
     counts_padding: bool | None
 
@@ -143,7 +149,7 @@ class Divisor(Reducer):
 
 @dataclass(frozen=True)
 class Norm(Reducer):
-    """For elements whose powers cannot leave the range of float64."""
+    """The p-norm, for elements whose powers cannot overflow or underflow float64."""
 
     p: Scalar
 
@@ -166,7 +172,7 @@ class Norm(Reducer):
 
 @dataclass(frozen=True)
 class ScaledNorm(Norm):
-    """Keeps the largest magnitude, and the sum of the powers of each magnitude over that one."""
+    """The p-norm, safe from overflow. Its state is a scale and a sum of (|x| / scale) ** p."""
 
     @property
     def identity(self) -> State:

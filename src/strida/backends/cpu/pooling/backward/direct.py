@@ -24,6 +24,8 @@ VECTORS_PER_BLOCK = 4
 
 @dataclass(frozen=True)
 class AcrossChannels(BackwardSchedule):
+    """Vectors run across the channels. With one lane, it serves any geometry."""
+
     blocks: ChannelBlocks
 
     def steps(self, nest: WindowNest) -> list[int]:
@@ -80,7 +82,7 @@ class _InBlocks(BackwardSchedule):
     def _saved_states(
         self, backward: BackwardPass, window: Six[Expr], spot: WindowSpot, further: list[int]
     ) -> State:
-        """For each lane, the note for its channel of the window that lies `further` on."""
+        """For each lane, the saved state of its channel in the window `further[lane]` along w."""
         assert isinstance(spot.skip, int)
         channels = self.layout.channels
         places = [n * channels + (spot.skip + lane) % channels for lane, n in enumerate(further)]

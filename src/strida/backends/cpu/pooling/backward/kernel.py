@@ -56,11 +56,11 @@ from strida.kernel.lib.window.reducer import State
 from strida.ops.computation import Computation, Fused, as_fused
 from strida.ops.pooling.attributes import Pooling, position_of_dy
 
-# x is read in both halves of the kernel, whose vectors may run in different ways.
+# x is read in both passes, which may vectorise along different axes.
 VIEWS = ("forward x", "dy", "backward x", "dx", "argmax")
 # Where windows overlap, tiles are at least this many windows long, so that little is done twice.
 WINDOWS_PER_TILE = 6
-# Small enough for the notes to stay in the nearest cache.
+# Small enough for the saved states to stay in the L1 cache.
 TILE_BYTES = 32 * 2**10
 CHOICES = (TILE_BYTES, TILE_BYTES // 2, TILE_BYTES * 4)
 
@@ -78,7 +78,10 @@ class Config(NamedTuple):
 
 
 class FusedOperands(NamedTuple):
-    """A fused expression. Each of its arrays is one number, or has the strides of dy or of dx."""
+    """A computation that is fused before dy or after dx, with its arrays.
+
+    Each array is a scalar, or has the strides of dy or of dx.
+    """
 
     computation: Computation
     buffers: tuple[int, ...]
@@ -97,11 +100,12 @@ class FusedOperands(NamedTuple):
 
 
 def _simplest(x: Strided) -> Strided:
-    """A number that is broadcast, as the number."""
+    """A broadcast scalar as an array without axes. Anything else is unchanged."""
     return Strided((), x.dtype, ()) if x.is_broadcast and not any(x.strides_in(0)) else x
 
 
 def _go_with(main: Strided, arrays: Iterable[Strided]) -> bool:
+    """Whether each array is a scalar or has the layout of `main`."""
     return all(
         not x.shape or (x.shape, x.strides_in(0)) == (main.shape, main.strides_in(0))
         for x in arrays
@@ -115,7 +119,7 @@ class _Operands(NamedTuple):
     dy: int
     dx: int
     early: dict[int, Strided]  # Those that dy is computed from, or dy itself.
-    late: dict[int, Strided]  # Those of the expression after dx, or dx itself.
+    late: dict[int, Strided]  # The arrays of the computation after dx, or dx itself.
 
     @classmethod
     def of(cls, arrays: Sequence[Strided], inputs: int, fused: Fused) -> "_Operands":
@@ -181,7 +185,7 @@ def _accesses(
     schedule: ForwardSchedule,
     backward_schedule: BackwardSchedule,
 ) -> list[Access]:
-    """One for each of VIEWS. The arrays are x, dy, dx and any tags."""
+    """One for each of VIEWS. The arrays are x, dy, dx and any local argmax."""
     forward, backward = schedule.steps(nest), backward_schedule.steps(nest)
     uses = ((0, forward), (1, forward), (0, backward), (2, backward), (3, forward))
     return [
@@ -213,7 +217,7 @@ def _grain(
 
     forward = schedule.grain(nest)
     grain = Six(*map(along, nest.windows, backward_schedule.grain(nest)))
-    # A schedule that takes a whole row at once needs the notes of a whole row.
+    # A schedule that takes a whole row at once needs the saved states of a whole row.
     w = nest.inputs.w if forward.w >= nest.outputs.w else grain.w
     return grain._replace(w=w, c=max(grain.c, forward.c))
 
@@ -225,7 +229,10 @@ def _scratch(
     backward_schedule: BackwardSchedule,
     tile: Six[int],
 ) -> tuple[int, dict[str, int]]:
-    """The notes come first. The two halves take iterations with what follows."""
+    """The bytes of scratch memory, and the sizes that describe it.
+
+    The saved states come first. The two passes run one after the other, so they share the rest.
+    """
     saved_states = Six(*map(_most_windows_over, workload.nest.windows, tile))
     length = math.prod(saved_states) + 2 * MARGIN
     forward_bytes, forward_sizes = schedule.scratch(workload, saved_states)
@@ -282,7 +289,10 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
 
 
 def _elements_of(space: IndexSpace, chunk: Expr) -> Box:
-    """The last tile along c may be narrower than a block of channels, and then starts earlier."""
+    """The chunk's tile of dx.
+
+    The last tile along c starts earlier if it would be narrower than a block of channels.
+    """
     box = Box.of_chunk(space.arguments, chunk, Six(*(axis.size for axis in space.axes)))
     if box.stop.c.known is not None:
         return box

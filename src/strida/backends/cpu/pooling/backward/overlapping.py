@@ -1,6 +1,6 @@
-"""Backward schedules for windows that overlap much, whose cost does not grow with their area.
+"""Backward schedules for windows that overlap much. Their cost does not grow with the window.
 
-Both end by pooling scratch memory into dx, for which they borrow a forward schedule.
+Both end by sum-pooling scratch memory into dx, for which they use a forward schedule.
 """
 
 import math
@@ -36,7 +36,8 @@ from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import State
 from strida.kernel.lib.window.sums import Sum
 
-# From this many windows over an element, one scalar update for each window beats gathering.
+# From this many windows over an element, one scalar update for each window is quicker than having
+# each element visit its windows.
 SCATTERED_OVERLAP = 16
 PREFIX = "pooled "
 
@@ -53,7 +54,7 @@ class _ByPooling(BackwardSchedule):
 
     @classmethod
     def _nest(cls, nest: WindowNest) -> WindowNest:
-        """Its first array stands for the scratch memory, whose rows are dense."""
+        """The nest of that sum pooling. Its first array is the scratch memory, with dense rows."""
         scratch = Six(0, 0, 0, 0, nest.inputs.c, 1)
         return WindowNest(
             Six(*map(cls._pooling, nest.windows)), nest.weights, (scratch, *nest.strides)
@@ -90,7 +91,7 @@ class _ByPooling(BackwardSchedule):
 
 @dataclass(frozen=True)
 class Mirrored(_ByPooling):
-    """At stride 1, adding up the notes over each element is itself sum pooling, of the notes."""
+    """For sums and means at stride 1, where dx is a sum pooling of the windows' saved states."""
 
     @classmethod
     def choose(cls, workload: Workload, gradient: Gradient) -> "Mirrored | None":
@@ -108,9 +109,9 @@ class Mirrored(_ByPooling):
 
 @dataclass(frozen=True)
 class Scattered(_ByPooling):
-    """Each window adds its gradient to its one winner, in a box of totals around the tile.
+    """Each window adds its dy to its argmax, in a box of totals that covers the tile and its halo.
 
-    The elements' indices are made to be their offsets in that box.
+    The elements' indices are defined to be their offsets in that box.
     """
 
     @classmethod
@@ -149,7 +150,11 @@ class Scattered(_ByPooling):
         self._pool(backward, box, totals, buffer.end)
 
     def _scatter(self, backward: BackwardPass, windows: Box, totals: ScratchView) -> None:
-        """Planes are inside, as neighbouring windows often share a winner and would wait for it."""
+        """Add each window's dy to the total at its argmax.
+
+        Planes and channels are the inner loops, because neighbouring windows often share an argmax,
+        and each update would wait for the one before.
+        """
         start, stop, zero = windows.start, windows.stop, constant(0)
         with loop(start.outer, stop.outer) as outer, loop(start.d, stop.d) as d:
             with loop(start.h, stop.h) as h, loop(start.w, stop.w) as w:

@@ -1,4 +1,4 @@
-"""What every backward schedule is given. Each input element gathers from the windows over it."""
+"""The interface of backward schedules, in which each element of dx sums its windows' shares."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from strida.kernel.lib.window.reducer import State
 
 
 class BackwardSchedule(ABC):
-    """An order in which elements gather. The methods mean what those of a `ForwardSchedule` do."""
+    """A loop order for the second pass. The methods mean what a `ForwardSchedule`'s do."""
 
     @abstractmethod
     def emit(self, backward: "BackwardPass", box: Box) -> None: ...
@@ -35,6 +35,8 @@ class BackwardSchedule(ABC):
 
 @dataclass
 class BackwardPass:
+    """What a backward schedule is given: the gradient's rule, the saved states, x and dx."""
+
     target: Target
     space: IndexSpace
     gradient: Gradient
@@ -54,7 +56,7 @@ class BackwardPass:
 
     @contextmanager
     def totals(self, spots: Sequence[WindowSpot]) -> Iterator[list["Total"]]:
-        """The gradients of these elements, which are stored at the end."""
+        """Accumulators for the gradients of these vectors, which are stored into dx on exit."""
         totals = [Total(self, spot) for spot in spots]
         yield totals
         for total in totals:

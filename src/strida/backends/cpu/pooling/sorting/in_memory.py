@@ -1,5 +1,7 @@
-"""Windows of any size. Each is copied into one lane of scratch memory, and the lanes are sorted
-side by side."""
+"""The sorting schedule for windows of any size.
+
+Each window is copied into one lane of scratch memory, and the lanes are sorted side by side.
+"""
 
 import math
 from dataclasses import dataclass
@@ -53,6 +55,8 @@ class InMemory:
 
 
 class _Batch:
+    """The windows that wait in scratch memory to be sorted, one in each lane."""
+
     def __init__(self, task: Sorting, lanes: int) -> None:
         self.task, self.lanes, self.volume = task, lanes, task.space.size("volume")
         self.elements = task.space.arguments.scratch.to(task.element_type)
@@ -89,7 +93,10 @@ class _Batch:
             Pointer(self.places[lane].to(ADDRESS), stored).store(result.to(stored))
 
     def _mode(self, line: Pointer, count: Expr) -> Expr:
-        """A run is longer than the best so far if it also holds the element that far back."""
+        """The mode of a sorted line.
+
+        The current run beats the longest so far if the element `longest` places back is in it too.
+        """
         best, longest = Variable(line.load()), Variable(1)
         with loop(1, count) as place:
             value = line[place * self.lanes]
@@ -101,8 +108,10 @@ class _Batch:
 
 @subroutine
 def _sort(address: Expr, count: Expr, *, type: Type) -> None:
-    """A bitonic sort in which every step puts the lower value first. So the elements that would
-    fill it up to a power of two can be left out."""
+    """Sort `count` vectors lane by lane, with a bitonic network.
+
+    Every step puts the lower value first, so `count` need not be padded to a power of two.
+    """
     elements, lanes = Pointer(address, type.vector(1)), type.lanes
 
     def exchange(first: Expr, second: Expr) -> None:

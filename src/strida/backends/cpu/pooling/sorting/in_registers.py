@@ -1,4 +1,7 @@
-"""Small windows, sorted by networks in registers. Vectors run along a row, or across channels."""
+"""The sorting schedule for small windows, which uses sorting networks in registers.
+
+Vectors run along a row, or across the channels.
+"""
 
 import functools
 import itertools
@@ -111,7 +114,11 @@ class InRegisters:
                 self._at_edge(task, box, row._replace(w=w))
 
     def _group(self, task: Sorting, box: Box, top: Six[Expr], stop: Expr) -> None:
-        """The sides and a short last group go in pairs, of which the last may redo a row."""
+        """One group of output rows.
+
+        Blocks at the image's sides, and a short last group, are done in pairs of rows. The last
+        pair may repeat a row.
+        """
         with self._each_block(box) as w:
             is_whole = top.h + self.group <= stop
             with when(is_whole & self._is_clear_of_sides(task, box, w), likely=True):
@@ -261,7 +268,7 @@ def _result(task: Sorting, rows: list[Row]) -> Expr:
 
 
 def _holds_nan(rows: list[Row]) -> Expr:
-    """Row by row, so that windows with a row in common share the search."""
+    """Whether a window has a NaN. Each row is searched alone, so that windows can share it."""
     return _any(_any(is_nan(elements) & is_present for elements, is_present in row) for row in rows)
 
 
@@ -270,9 +277,10 @@ def _any(conditions: Iterable[Expr]) -> Expr:
 
 
 def _mode(elements: list[Expr], are_present: list[Expr]) -> Expr:
-    """Labels form regions, so a whole vector of windows often has nothing to sort.
+    """The mode, which skips the sort if every window of the vector holds just one value.
 
-    A tap that is not real may hold anything, but if all are equal that does no harm.
+    That is common in label images. A tap that is not real may hold anything, but if all are equal
+    that does no harm.
     """
     result = Variable(elements[0])
     with when(any_lane(_any(each != elements[0] for each in elements))):

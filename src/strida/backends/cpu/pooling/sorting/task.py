@@ -1,4 +1,4 @@
-"""What both schedules are given."""
+"""What both sorting schedules are given: the arrays, the geometry and the operator."""
 
 from typing import NamedTuple
 

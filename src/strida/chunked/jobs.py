@@ -86,7 +86,7 @@ class Job(ABC):
         return inputs
 
     def reads(self, axis: int, span: Span) -> list[Span]:
-        """For each input that the job reads, the span along `axis` that this span of results needs."""
+        """The span of each input along `axis` that this span of the results needs."""
         return [elements_under(self.windows[axis], span)]
 
     @abstractmethod

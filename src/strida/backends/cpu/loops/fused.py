@@ -91,7 +91,7 @@ def _traits(vector_bits: int, computation: Computation) -> _Traits:
 
 
 class _LoopNest:
-    """The loops: kept (unreduced) axes outside, reduced axes within, and a vectorised inner axis."""
+    """The loops: kept axes outside, reduced axes within them, and a vectorised inner axis."""
 
     def __init__(
         self,

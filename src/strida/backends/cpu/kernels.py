@@ -11,6 +11,7 @@ from strida.backends.cpu.gemm import matmul
 from strida.backends.cpu.loops import fused, gather
 from strida.backends.cpu.pooling import forward, unpool
 from strida.backends.cpu.pooling.backward import kernel as backward
+from strida.backends.cpu.pooling.sorting import gradient as median_gradient
 from strida.backends.cpu.pooling.sorting import plans as sorting
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Kernel, Launch
@@ -44,7 +45,7 @@ KERNELS: dict[str, Kernel] = {
     "matmul": Kernel(matmul.plan, matmul.CHOICES),
     "max_unpool": Kernel(unpool.plan),
     "median_pool": Kernel(sorting.plan),
-    "median_pool_grad": Kernel(sorting.plan_gradient),
+    "median_pool_grad": Kernel(median_gradient.plan),
     "mode_pool": Kernel(sorting.plan),
     "scatter_add": Kernel(gather.plan_scatter),
 }

@@ -5,13 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from strida.core import shapes
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Strided
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.values import Expr, Index, as_expr, divide_up, maximum, minimum
-from strida.ops.indexing import Key, place_of_indices
 
 # Loop nests are padded to this many axes, with extents of 1 at run time, so that another batch size
 # or rank seldom needs a new kernel.
@@ -68,27 +66,6 @@ def matmul_axes(shape: tuple[int, ...], arrays: list[Strided]) -> tuple[list[Axi
         down,
         Axis(shape[-1], tuple(x.strides_in(len(shape))[-1] for x in [a, b, *others])),
     )
-
-
-def in_list_shape(
-    table: Strided, indices: Sequence[Strided], key: Key
-) -> tuple[Strided, list[Strided]]:
-    """The table and the indices of a gather, as arrays that broadcast to the list's shape.
-
-    The table has stride 0 along the axes that come from the indices, and the indices along the
-    rest.
-    """
-    whole = [axis for axis in range(len(table.shape)) if axis >= len(key) or not key[axis]]
-    common, place = shapes.broadcast(*(index.shape for index in indices)), place_of_indices(key)
-
-    def inserted(values: Shape, middle: Shape) -> Shape:
-        own = [values[axis] for axis in whole]
-        return (*own[:place], *middle, *own[place:])
-
-    strides = inserted(table.strides, (0,) * len(common))
-    after = len(whole) - place
-    laid = [Strided(i.shape + (1,) * after, i.dtype, i.strides + (0,) * after) for i in indices]
-    return Strided(inserted(table.shape, common), table.dtype, strides), laid
 
 
 def volume(axes: Sequence[Axis]) -> int:

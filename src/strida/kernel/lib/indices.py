@@ -3,10 +3,13 @@
 Both pair each element of a *list* with the element of a *table* that the indices pick.
 """
 
-from strida.core.spec import Strided
+from collections.abc import Sequence
+
+from strida.core import shapes
+from strida.core.spec import Shape, Strided
 from strida.kernel.lang.types import INT64, UINT64, Type
 from strida.kernel.lang.values import Expr, where
-from strida.ops.indexing import Key
+from strida.ops.indexing import Key, place_of_indices
 
 
 def table_sizes(table: Strided, key: Key) -> dict[str, int]:
@@ -28,3 +31,24 @@ def wrapped(index: Expr, extent: Expr) -> tuple[Expr, Expr]:
     if index.type.kind == "int":
         wide = where(wide < 0, wide + extent, wide)
     return wide, wide.to(UINT64) >= extent.to(UINT64)
+
+
+def in_list_shape(
+    table: Strided, indices: Sequence[Strided], key: Key
+) -> tuple[Strided, list[Strided]]:
+    """The table and the indices of a gather, as arrays that broadcast to the list's shape.
+
+    The table has stride 0 along the axes that come from the indices, and the indices along the
+    rest.
+    """
+    whole = [axis for axis in range(len(table.shape)) if axis >= len(key) or not key[axis]]
+    common, place = shapes.broadcast(*(index.shape for index in indices)), place_of_indices(key)
+
+    def inserted(values: Shape, middle: Shape) -> Shape:
+        own = [values[axis] for axis in whole]
+        return (*own[:place], *middle, *own[place:])
+
+    strides = inserted(table.strides, (0,) * len(common))
+    after = len(whole) - place
+    laid = [Strided(i.shape + (1,) * after, i.dtype, i.strides + (0,) * after) for i in indices]
+    return Strided(inserted(table.shape, common), table.dtype, strides), laid

@@ -21,12 +21,11 @@ from strida.kernel.lib.axes import (
     axes_of,
     describe,
     each_position,
-    in_list_shape,
     stride_names,
     take_piece,
     volume,
 )
-from strida.kernel.lib.indices import moved_type, table_sizes, wrapped
+from strida.kernel.lib.indices import in_list_shape, moved_type, table_sizes, wrapped
 from strida.ops.indexing import Key
 
 CHUNK_ELEMENTS = 2**14

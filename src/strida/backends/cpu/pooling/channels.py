@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction, Workload
+from strida.backends.cpu.pooling.scratch import StateBuffer
 from strida.backends.cpu.pooling.tiles import Box, power_of_two_from
-from strida.backends.cpu.pooling.views import StateBuffer, WindowSpot
+from strida.backends.cpu.pooling.views import WindowSpot
 from strida.core.rounding import round_up
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Variable

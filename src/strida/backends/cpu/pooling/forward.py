@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.pooling import schedules
+from strida.backends.cpu.pooling.index_space import IndexSpace
 from strida.backends.cpu.pooling.operands import Computed, ComputingSink, fits, input_step
-from strida.backends.cpu.pooling.reduction import ForwardSchedule, IndexSpace, WindowReduction
+from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction
 from strida.backends.cpu.pooling.tiles import LARGEST_TILE_BYTES, Box, Tiling
 from strida.backends.cpu.pooling.views import (
     Access,

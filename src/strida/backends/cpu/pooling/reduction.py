@@ -10,17 +10,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.pooling.index_space import IndexSpace
 from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import Source, WindowSpot
 from strida.core.rounding import ceil_div
-from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Pointer
-from strida.kernel.lang.types import INT32, Type
-from strida.kernel.lang.values import TRUE, Expr, constant
-from strida.kernel.lib.window.axis import AxisConfig, Taps, WindowAxis, nearest
+from strida.kernel.lang.values import TRUE, Expr
+from strida.kernel.lib.window.axis import Taps, nearest
 from strida.kernel.lib.window.nest import Six, WindowNest
-from strida.kernel.lib.window.reducer import Counts, Reducer, State, StateVariable
+from strida.kernel.lib.window.reducer import Reducer, State, StateVariable
 
 # Loops over taps are unrolled up to this many loads. More would only slow the compiler down.
 MOST_UNROLLED_LOADS = 40
@@ -61,49 +60,6 @@ class ForwardSchedule(ABC):
     def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
         """The bytes of scratch memory for a box of this size, and sizes that describe them."""
         return 0, {}
-
-
-class IndexSpace:
-    """A `WindowNest`'s geometry, as expressions inside a kernel."""
-
-    def __init__(self, arguments: Arguments, configs: Six[AxisConfig], prefix: str = "") -> None:
-        def axis(name: str, config: AxisConfig) -> WindowAxis:
-            return WindowAxis(config, lambda key: self.size(f"{name}.{key}"))
-
-        self.arguments, self.prefix = arguments, prefix
-        self.axes = Six(*map(axis, Six._fields, configs))
-        self.weights = Six(*(self.size(f"{name}.weight") for name in Six._fields))
-
-    def size(self, name: str) -> Expr:
-        return self.arguments.size(self.prefix + name)
-
-    def windows_over(self, elements: Box) -> Box:
-        ranges = (
-            axis.windows_over(*ends) for axis, *ends in zip(self.axes, *elements, strict=True)
-        )
-        return Box(*(Six(*ends) for ends in zip(*ranges, strict=True)))
-
-    def index(self, position: Six[Expr]) -> Expr:
-        """An element's row-major position in its plane."""
-        weights = self.weights
-        return position.d * weights.d + position.h * weights.h + position.w * weights.w
-
-    def lane_indices(self, pixels: Sequence[int], type: Type) -> Expr:
-        """For each lane, what lying `pixels[lane]` further along w adds to an index."""
-        return constant(pixels, type) * self.weights.w.to(type)
-
-    def counts(self, spot: WindowSpot) -> Counts:
-        """The taps of the windows whose results are at this spot."""
-        axes, position = self.axes, spot.position
-
-        def count(padding_too: bool) -> Expr:
-            rows = axes.d.count(position.d, padding_too) * axes.h.count(position.h, padding_too)
-            if spot.is_inside:
-                return rows * axes.w.window
-            columns = axes.w.count(position.w, padding_too, spot.pixels)
-            return columns * (rows.to(INT32) if columns.lanes > 1 else rows)
-
-        return Counts(lambda: count(False), lambda: count(True))
 
 
 @dataclass

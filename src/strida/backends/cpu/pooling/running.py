@@ -21,8 +21,9 @@ from strida.backends.cpu.pooling.reduction import (
     split_run,
 )
 from strida.backends.cpu.pooling.row_layout import PixelBlock, RowLayout
+from strida.backends.cpu.pooling.scratch import StateBuffer
 from strida.backends.cpu.pooling.tiles import Box
-from strida.backends.cpu.pooling.views import StateBuffer, WindowSpot
+from strida.backends.cpu.pooling.views import WindowSpot
 from strida.core.rounding import ceil_div, round_up
 from strida.core.window import Windows
 from strida.kernel.lang.control import loop, when

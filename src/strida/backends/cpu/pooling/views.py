@@ -1,14 +1,11 @@
-"""How window kernels reach memory: arrays by their coordinates, and rows of states in scratch."""
+"""How window kernels load and store vectors of their arrays, by coordinates in the nest."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from strida.backends.cpu.codegen import vectors
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.codegen.vectors import Extent, Lanes
-from strida.core.rounding import CACHE_LINE, round_up
+from strida.core.rounding import CACHE_LINE
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import otherwise, when
@@ -16,15 +13,12 @@ from strida.kernel.lang.memory import Pointer, fence
 from strida.kernel.lang.types import INT64, UINT8, Type
 from strida.kernel.lang.values import Expr, Index, constant
 from strida.kernel.lib.window.nest import Six
-from strida.kernel.lib.window.reducer import State
 
 # These two apply to the bytes that one launch reads and writes in all. Below the first, its arrays
 # are likely to be in a cache already. From the second, it pushes its own results out of the cache.
 SMALLEST_PREFETCHED_BYTES = 16 * 2**20
 SMALLEST_UNCACHED_BYTES = 44 * 2**20
 PREFETCH_DISTANCE = 4096
-# Lanes before and after a box in scratch memory: more than any block of vectors reaches past it.
-MARGIN = 2048
 
 
 class WindowSpot(NamedTuple):
@@ -100,7 +94,7 @@ class Access(NamedTuple):
         return {f"{self.name}.{key}": value for key, value in sizes.items()}
 
 
-def _pointer_at(origin: Pointer, position: Six[Expr], strides: Six[Expr]) -> Pointer:
+def pointer_at(origin: Pointer, position: Six[Expr], strides: Six[Expr]) -> Pointer:
     """The address of a position. Outer axes come first, so that their terms are hoisted."""
     for coordinate, stride in zip(position, strides, strict=True):
         origin += coordinate * stride
@@ -123,7 +117,7 @@ class ArrayView:
         self.extent = Extent(self.origin + size("low"), self.origin + size("high"))
 
     def pointer(self, spot: WindowSpot) -> Pointer:
-        return _pointer_at(self.origin, spot.position, self.strides) + spot.skip * self.step
+        return pointer_at(self.origin, spot.position, self.strides) + spot.skip * self.step
 
     def load(self, spot: WindowSpot) -> Expr:
         pointer = self.pointer(spot)
@@ -152,57 +146,3 @@ class ArrayView:
     def _prefetch(self, pointer: Pointer) -> None:
         if self.config.prefetches:
             (pointer.to(UINT8) + PREFETCH_DISTANCE).prefetch()
-
-
-@dataclass
-class ScratchView:
-    """A dense box with a margin at each end, so that whole vectors can always be loaded."""
-
-    target: Target
-    origin: Pointer
-    strides: Six[Expr]
-
-    @classmethod
-    def of(
-        cls, target: Target, memory: Pointer, strides: Six[Expr], corner: Six[Expr]
-    ) -> "ScratchView":
-        """The box that starts at the coordinates `corner`."""
-        strides = strides._replace(c=constant(1))
-        offset = sum(start * stride for start, stride in zip(corner, strides, strict=True))
-        return cls(target, memory + (MARGIN - offset), strides)
-
-    def load(self, spot: WindowSpot) -> Expr:
-        return self.pointer(spot).load(spot.lanes.width)
-
-    def store(self, spot: WindowSpot, value: Expr) -> None:
-        stored = value.spread(spot.lanes.width)
-        vectors.store(self.target, self.pointer(spot), constant(1), spot.lanes, stored)
-
-    def pointer(self, spot: WindowSpot) -> Pointer:
-        return _pointer_at(self.origin, spot.position, self.strides) + spot.skip
-
-
-def dense_strides(extents: Six[int]) -> Six[int]:
-    return Six(*(math.prod(extents[axis + 1 :]) for axis in range(len(extents))))
-
-
-class StateBuffer:
-    """Room in scratch memory for `length` lanes of each field of a state."""
-
-    def __init__(self, scratch: Pointer, fields: Sequence[Type], length: Expr) -> None:
-        self.fields = []
-        for field in fields:
-            self.fields.append(scratch.to(field))
-            scratch += (length * field.bytes + CACHE_LINE - 1) & -CACHE_LINE
-        self.end = scratch
-
-    @staticmethod
-    def bytes(fields: Sequence[Type], length: int) -> int:
-        return sum(round_up(length * field.bytes, CACHE_LINE) for field in fields)
-
-    def load(self, start: Index, offset: Index, lanes: int) -> State:
-        return tuple((field + start + offset).load(lanes) for field in self.fields)
-
-    def store(self, start: Index, offset: Index, state: State) -> None:
-        for field, value in zip(self.fields, state, strict=True):
-            (field + start + offset).store(value)

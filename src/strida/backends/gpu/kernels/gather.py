@@ -15,16 +15,8 @@ from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.control import finish, loop, when
 from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr, constant
-from strida.kernel.lib.axes import (
-    Axis,
-    Position,
-    axes_of,
-    describe,
-    in_list_shape,
-    stride_names,
-    volume,
-)
-from strida.kernel.lib.indices import moved_type, table_sizes, wrapped
+from strida.kernel.lib.axes import Axis, Position, axes_of, describe, stride_names, volume
+from strida.kernel.lib.indices import in_list_shape, moved_type, table_sizes, wrapped
 from strida.ops.indexing import Key
 
 

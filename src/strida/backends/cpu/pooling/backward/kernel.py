@@ -19,25 +19,18 @@ from strida.backends.cpu.pooling.backward.direct import AcrossChannels, AlongRow
 from strida.backends.cpu.pooling.backward.overlapping import Mirrored, Scattered
 from strida.backends.cpu.pooling.backward.schedule import BackwardPass, BackwardSchedule
 from strida.backends.cpu.pooling.channels import ChannelBlocks
+from strida.backends.cpu.pooling.index_space import IndexSpace
 from strida.backends.cpu.pooling.operands import Computed, ComputingSink
-from strida.backends.cpu.pooling.reduction import (
-    ForwardSchedule,
-    IndexSpace,
-    WindowReduction,
-    Workload,
-)
+from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction, Workload
+from strida.backends.cpu.pooling.scratch import MARGIN, ScratchView, StateBuffer, dense_strides
 from strida.backends.cpu.pooling.tiles import Box, Tiling
 from strida.backends.cpu.pooling.views import (
-    MARGIN,
     Access,
     ArrayView,
-    ScratchView,
     Sink,
     Source,
-    StateBuffer,
     ViewConfig,
     WindowSpot,
-    dense_strides,
 )
 from strida.core.rounding import ceil_div, round_up
 from strida.core.spec import Strided

@@ -11,20 +11,11 @@ from typing import Self
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.pooling import schedules
 from strida.backends.cpu.pooling.backward.schedule import BackwardPass, BackwardSchedule
-from strida.backends.cpu.pooling.reduction import (
-    ForwardSchedule,
-    IndexSpace,
-    WindowReduction,
-    Workload,
-)
+from strida.backends.cpu.pooling.index_space import IndexSpace
+from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction, Workload
+from strida.backends.cpu.pooling.scratch import MARGIN, ScratchView, StateBuffer, dense_strides
 from strida.backends.cpu.pooling.tiles import Box
-from strida.backends.cpu.pooling.views import (
-    MARGIN,
-    ScratchView,
-    StateBuffer,
-    WindowSpot,
-    dense_strides,
-)
+from strida.backends.cpu.pooling.views import WindowSpot
 from strida.core.window import Windows
 from strida.kernel.lang.control import loop, when
 from strida.kernel.lang.memory import Pointer

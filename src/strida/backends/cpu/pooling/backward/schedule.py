@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from strida.backends.cpu.codegen.target import Target
-from strida.backends.cpu.pooling.reduction import IndexSpace, Workload
+from strida.backends.cpu.pooling.index_space import IndexSpace
+from strida.backends.cpu.pooling.reduction import Workload
+from strida.backends.cpu.pooling.scratch import ScratchView
 from strida.backends.cpu.pooling.tiles import Box
-from strida.backends.cpu.pooling.views import ScratchView, Sink, Source, WindowSpot
+from strida.backends.cpu.pooling.views import Sink, Source, WindowSpot
 from strida.kernel.lang.memory import Pointer, Variable
 from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr, constant, where

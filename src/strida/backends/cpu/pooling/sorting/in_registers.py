@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.pooling.channels import ChannelBlocks
-from strida.backends.cpu.pooling.reduction import IndexSpace
+from strida.backends.cpu.pooling.index_space import IndexSpace
 from strida.backends.cpu.pooling.row_layout import PixelBlock, RowLayout
 from strida.backends.cpu.pooling.sorting.task import Sorting
 from strida.backends.cpu.pooling.tiles import Box

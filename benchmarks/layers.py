@@ -8,11 +8,13 @@ from benchmarks.options import Options
 from benchmarks.report import Report, with_threads
 from benchmarks.timing import best_times
 from strida.backends.cpu.codegen import target
+from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Variable
 from strida.kernel.lang.types import FLOAT32
 from strida.kernel.lang.values import multiply_add
+from strida.runtime.program import Program
 
 CHAINS, TURNS = 12, 10**5  # Enough independent sums to hide the latency of each.
 SMALLEST_SHARE = 0.01
@@ -38,8 +40,9 @@ def _multiply_and_add(own_target, _form, arguments, chunk):
 
 def peak_gflops(threads: int) -> float:
     lanes, chunks = target.current().vector_bits // 32, 4 * threads
-    program = sd.device("cpu").program([Launch(_multiply_and_add, (), {}, chunks)])
     memory = np.zeros(chunks * CHAINS * lanes, np.float32)
+    launch = Launch(_multiply_and_add, (), {}, chunks)
+    program = sd.device("cpu").load(Program.of_launches([launch], [Strided.of(memory)]))
     return 2 * memory.size * TURNS / best_times({"peak": lambda: program((memory,))})["peak"] / 1e9
 
 

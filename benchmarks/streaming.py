@@ -15,6 +15,7 @@ from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Variable
 from strida.kernel.lang.types import UINT32
 from strida.kernel.lang.values import constant
+from strida.runtime.program import Program
 
 LINE = 16  # elements in a cache line
 LINES_PER_CHUNK = 1024
@@ -68,6 +69,7 @@ def streamer(source: np.ndarray, result_bytes: int) -> Call:
     """`source` must be contiguous. Bytes short of a whole cache line are left out."""
     reads, writes = source.nbytes // (4 * LINE), max(result_bytes // (4 * LINE), 1)
     cpu = sd.device("cpu")
-    program = cpu.program([launch(reads, writes)])
-    allocate = cpu.allocator(Strided.dense(Spec((writes * LINE,), np.dtype("uint32")), (0,)))
+    result = Strided.dense(Spec((writes * LINE,), np.dtype("uint32")), (0,))
+    program = cpu.load(Program.of_launches([launch(reads, writes)], [Strided.of(source), result]))
+    allocate = cpu.allocator(result)
     return lambda: program((source, allocate()))

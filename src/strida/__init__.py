@@ -80,6 +80,7 @@ _LAYERS = (
     "export",
     "functions",
     "kernel",
+    "runtime",
     "transforms",
 )
 

@@ -10,7 +10,7 @@ import strida as sd
 from strida.compiler import file
 from strida.tensor.dispatch import emit
 from strida.transforms import trees
-from tests.compiler.test_executable import FIXED
+from tests.compiler.test_pipeline import FIXED
 from tests.support.graphs import assert_same, run_eagerly
 
 X = (np.arange(50, dtype=np.float32).reshape(1, 2, 5, 5) * 7 % 11) - 4

@@ -17,8 +17,7 @@ from benchmarks import models, trainers
 from strida.backends.cpu.codegen.printer import print_module
 from strida.backends.cpu.codegen.target import X86_PROCESSORS, Target
 from strida.backends.cpu.device import CpuDevice
-from strida.backends.cpu.kernels import KERNELS
-from strida.compiler.executable import CompiledFunction
+from strida.compiler.pipeline import CompiledFunction
 from strida.kernel.lang.calling import build_kernel
 from tests.support.graphs import traced
 
@@ -72,15 +71,11 @@ class DescribingDevice(CpuDevice):
     """Plans for any target, and compiles nothing."""
 
     def __init__(self, processor):
-        super().__init__()
-        self.target = Target("x86_64-unknown-linux-gnu", processor, X86_PROCESSORS[processor])
+        target = Target("x86_64-unknown-linux-gnu", processor, X86_PROCESSORS[processor])
+        super().__init__(fixed_target=target)
         self.kernels = {}
 
-    def plan(self, operator, inputs, outputs, attributes, choice=0):
-        plan, choices = KERNELS[operator]
-        return plan(self.target, inputs, outputs, attributes, *choices[:1])
-
-    def link(self, launches):
+    def load(self, program):
         return lambda arrays: None
 
     def describe(self, launch):
@@ -96,11 +91,12 @@ class DescribingDevice(CpuDevice):
 
 def listing(function, processor):
     device = DescribingDevice(processor)
-    executable = CompiledFunction(function, device, optimize=True, tune=False).for_dense_inputs()
-    yield f"{processor}, with an arena of {executable.arena_bytes} bytes"
-    for step in executable.steps:
-        for launch in step.launches:
-            yield f"  {step.problem.outputs[0].shape!s:22} {device.describe(launch)}"
+    compiled = CompiledFunction(function, device, optimize=True, tune=False)
+    program = compiled.for_dense_inputs().program
+    yield f"{processor}, with an arena of {program.arena_bytes} bytes"
+    for operation, launches in program.instructions:
+        for launch in launches:
+            yield f"  {operation.outputs[0].strided.shape!s:22} {device.describe(launch)}"
 
 
 @pytest.mark.slow

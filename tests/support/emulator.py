@@ -7,7 +7,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from strida.backends.cpu.codegen.compiler import object_code
 from strida.backends.cpu.codegen.target import Target
-from strida.kernel.lang.calling import NO_ARRAY, build_kernel
+from strida.kernel.lang.calling import build_kernel
 from tests.support.guarded import PAGE
 
 NEON = Target("aarch64-unknown-linux-gnu", "generic", ("neon",))
@@ -32,7 +32,6 @@ _start:
 arguments: .quad scratch, sizes, buffers
 sizes: .quad {sizes}
 buffers: .quad {buffers}
-constants: .byte {constants}
 .bss
 .balign 64
 scratch: .zero {scratch_bytes}
@@ -47,22 +46,18 @@ def run_as_neon(problem, folder):
     emulate(launch, problem.inputs + problem.outputs, folder)
 
 
-def emulate(launch, arrays, folder):
+def emulate(launch, arrays, folder, constants=()):
+    """The arrays must have their pages to themselves, since those are copied back."""
+    written, arrays = len(arrays), (*arrays, *constants)
     module, names = build_kernel("kernel", NEON, launch)
     (folder / "kernel.o").write_bytes(object_code(module, NEON))
     pages = list(enumerate(map(_pages, arrays)))
     for n, (start, length) in pages:
         (folder / f"region{n}").write_bytes(ctypes.string_at(start, length))
     starts = [f"region{n} + {arrays[n].ctypes.data - at}" for n, (at, _) in pages]
-    buffers, constants = [], []
-    for array, offset in launch.buffers or [(n, 0) for n in range(len(arrays))]:
-        if array != NO_ARRAY:
-            buffers.append(f"{starts[array]} + {offset}")
-        else:  # A single number, or nothing at all for a counter.
-            buffers.append(f"constants + {len(constants)}")
-            constants += ctypes.string_at(offset, 8) if offset else b""
+    places = launch.buffers or [(n, 0) for n in range(len(arrays))]
+    buffers = [f"{starts[array]} + {offset}" for array, offset in places]
     source = START.format(
-        constants=", ".join(map(str, [*constants, 0])),
         chunks=launch.chunks,
         scratch_bytes=launch.scratch_bytes + 1,
         sizes=", ".join(str(int(launch.sizes[name])) for name in names),
@@ -80,7 +75,7 @@ def emulate(launch, arrays, folder):
         ):
             subprocess.run(command, cwd=folder, check=True, stdout=memory)
         memory.seek(0)
-        for _, (start, length) in pages:
+        for _, (start, length) in pages[:written]:
             ctypes.memmove(start, memory.read(length), length)
 
 

@@ -14,6 +14,7 @@ from strida.backends.gpu.device import GpuDevice, aligned_span
 from strida.backends.gpu.drivers.opencl import OpenClDevice
 from strida.core.device import DeviceArray
 from strida.core.spec import Strided, spanned_bytes
+from strida.runtime.program import Program
 from tests.support.graphs import run_compiled, traced
 from tests.support.guarded import guarded_bytes
 
@@ -41,7 +42,7 @@ def run_on(gpu, problem):
     launches = gpu.plan(problem.operator, *problem.strided(), problem.attributes)
     workspace = np.empty(launches[0].workspace_bytes + 1, np.uint8)
     arrays = tuple(map(gpu.from_host, (*problem.inputs, *problem.outputs, workspace)))
-    assert gpu.link(launches)(arrays) is None
+    gpu.load(Program.of_launches(launches, [array.strided for array in arrays]))(arrays)
     for output, array in zip(problem.outputs, arrays[len(problem.inputs) :], strict=False):
         gpu.download(
             array.memory, array.offset + Strided.of(output).span()[0], spanned_bytes(output)

@@ -7,16 +7,14 @@ import numpy as np
 import strida as sd
 from strida.backends.cpu.device import CpuDevice
 from strida.backends.cpu.kernels import KERNELS
-from strida.backends.cpu.runtime import STATUS_BITS
-from strida.compiler.executable import CompiledFunction
+from strida.compiler.pipeline import CompiledFunction
 from strida.core import dtypes
-from strida.core.device import Failure
 from strida.core.spec import Spec
 from strida.transforms import trees
 from strida.transforms.recorder import Recorder
 from tests.support.emulator import NEON, emulate
 from tests.support.guarded import guarded
-from tests.support.problems import POOL, TOLERANCES, random_place
+from tests.support.problems import TOLERANCES, device_for, random_place
 
 
 def traced(f, *arrays):
@@ -83,7 +81,7 @@ class GuardedDevice(CpuDevice):
     """Results and arenas end at a protected page. NEON code runs under emulation in `folder`."""
 
     def __init__(self, target, folder=None, choice=0):
-        self.target, self.folder, self.choice = target, folder, choice
+        self._target, self.folder, self.choice = target, folder, choice
         self.launches = []
 
     def allocator(self, tensor):
@@ -99,15 +97,12 @@ class GuardedDevice(CpuDevice):
         chosen = [choices[self.choice % len(choices)]] if choices else []
         return plan(self.target, inputs, outputs, attributes, *chosen)
 
-    def link(self, launches):
-        self.launches += launches
+    def load(self, program):
+        self.launches += program.launches()
         if self.target == NEON:
-            return functools.partial(self._emulate, launches)
-        program = POOL.program(launches, self.target)
-        return lambda arrays: (
-            Failure(status >> STATUS_BITS) if (status := program(arrays)) else None
-        )
+            return functools.partial(self._emulate, program)
+        return device_for(self.target).load(program)
 
-    def _emulate(self, launches, arrays):
-        for launch in launches:
-            emulate(launch, arrays, self.folder)
+    def _emulate(self, program, arrays):
+        for launch in program.launches():
+            emulate(launch, arrays, self.folder, program.constants)

@@ -1,5 +1,6 @@
 """Running small kernels and fresh interpreters."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -8,9 +9,9 @@ import uuid
 
 import strida as sd
 from strida.backends.cpu.codegen import target
+from strida.backends.cpu.loader import compile_kernel
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.types import Type
-from tests.support.problems import POOL
 
 
 def _lesser(name):
@@ -38,7 +39,12 @@ def launch_of(body, arrays, chunks=1, scratch_bytes=0):
 def run(body, *arrays):
     """Run `body(*pointers)` once, and return its status."""
     launch = launch_of(lambda _arguments, _chunk, *pointers: body(*pointers), arrays)
-    return POOL.program([launch], target.host())(arrays)
+    kernel, word = compile_kernel(launch, target.host()), ctypes.c_int64
+    buffers = (word * len(arrays))(*(array.ctypes.data for array in arrays))
+    arguments = (word * 3)(0, 0, ctypes.addressof(buffers))
+    return ctypes.CFUNCTYPE(word, word, word, word)(kernel.address)(
+        ctypes.addressof(arguments), 0, 1
+    )
 
 
 def python(source, **environment):

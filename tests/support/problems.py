@@ -1,5 +1,6 @@
 """Random pooling problems, each made from one number, and their comparison with the reference."""
 
+import functools
 import math
 import random
 from dataclasses import dataclass
@@ -7,13 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 import strida as sd
+from strida.backends.cpu.device import CpuDevice
 from strida.backends.cpu.kernels import KERNELS
-from strida.backends.cpu.threads import ThreadPool
 from strida.core import dtypes
 from strida.core.pool_config import AdaptiveConfig
 from strida.core.spec import Spec, Strided
 from strida.ops.pooling.attributes import Pooling
 from strida.ops.pooling.unpool import Unpooling
+from strida.runtime.program import Program
 from tests.support.guarded import FILLER, guarded
 
 LAYOUTS = [
@@ -37,8 +39,15 @@ CHANNELS = [1, 2, 3, 3, 3, 4, 5, 8, 12, 16, 19, 64, 70]
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-12}
 MOST_REFERENCE_TAPS = 1_500_000
 
-POOL = ThreadPool()
-POOL.resize(3)
+
+@functools.cache
+def device_for(target):
+    """Its three threads share out the chunks, however many cores there are."""
+    return CpuDevice(threads=3, fixed_target=target)
+
+
+def run_launches(launches, arrays, device):
+    device.load(Program.of_launches(launches, list(map(Strided.of, arrays))))(tuple(arrays))
 
 
 @dataclass
@@ -60,7 +69,7 @@ class Problem:
         return KERNELS[self.operator].plan(target, *self.strided(), self.attributes)
 
     def run(self, target):
-        assert POOL.program(self.launches(target), target)((*self.inputs, *self.outputs)) == 0
+        run_launches(self.launches(target), self.inputs + self.outputs, device_for(target))
 
     def check(self):
         """Compare the outputs with the reference, and see that the gaps in them are untouched."""

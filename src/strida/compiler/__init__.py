@@ -1,5 +1,6 @@
-"""Graphs, from recorded nodes to a running program.
+"""The compiler, from a traced function to a program.
 
-`passes/` rewrites a function, `fusion.py` groups its nodes into kernels, `lowering.py` gives each
-value a place in memory and each node its launches, and `executable.py` runs them.
+`ir.py` defines functions. `passes/` rewrites one, `fusion/` groups its nodes into kernels, and
+`lowering/` gives each value a place in memory and each node its launches. `pipeline.py` runs these
+stages in order.
 """

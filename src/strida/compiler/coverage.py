@@ -2,7 +2,7 @@
 
 from strida.compiler.fusion.loops import ELEMENTWISE
 from strida.compiler.lowering.layout import VIEWS
-from strida.compiler.lowering.steps import ASSEMBLED
+from strida.compiler.lowering.nodes import ASSEMBLED
 from strida.compiler.passes.primitives import RULES
 from strida.core.device import Device
 

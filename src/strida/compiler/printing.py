@@ -1,4 +1,4 @@
-"""Functions as text, and as DOT for Graphviz."""
+"""Functions and programs as text, and functions as DOT for Graphviz."""
 
 import itertools
 import re
@@ -10,6 +10,7 @@ from strida.compiler.control import subgraphs
 from strida.compiler.ir import Function, Value
 from strida.core.text import printable
 from strida.ops.computation import Computation, Fused, LoopFusion
+from strida.runtime.program import Block, HostCall, KernelCall, Operand, Program, inner_blocks
 
 MOST_NAMED_TERMS = 8
 
@@ -53,6 +54,32 @@ def as_text(function: Function) -> str:
         call = f"{label(op, attributes)}({named(inputs)})"
         lines.append(f"  {named(outputs, True)} = {call}" + f" {attributes}" * bool(is_plain))
     return "\n".join([*lines, f"  outputs {named(function.outputs)}"])
+
+
+def program_as_text(program: Program) -> str:
+    names = [f"input{n}" for n in range(len(program.inputs))]
+    names += [f"result{n}" for n in range(len(program.results))]
+    names += ["arena"] * bool(program.arena_bytes)
+    names += [f"constant{n}" for n in range(len(program.constants))]
+    names += [f"cursor{n}" for n in range(program.cursors)]
+    lines = [f"arena of {program.arena_bytes} bytes", *_block_lines(program.instructions, names)]
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def _block_lines(block: Block, names: Sequence[str]) -> Iterator[str]:
+    def listed(operands: Sequence[Operand]) -> str:
+        return ", ".join(names[x.buffer] + f"+{x.offset}" * bool(x.offset) for x in operands)
+
+    for instruction in block:
+        op, attributes, inputs, outputs = instruction.operation
+        where = " on the host" if isinstance(instruction, HostCall) else ""
+        yield f"{listed(outputs)} = {label(op, attributes)}({listed(inputs)}){where}"
+        for launch in instruction.launches if isinstance(instruction, KernelCall) else ():
+            generator = launch.generator.__module__.removeprefix("strida.backends.")
+            yield f"  launch {generator}, chunks: {launch.chunks}"
+        for role, inner in inner_blocks(instruction).items():
+            yield f"  {role}:"
+            yield from (f"    {line}" for line in _block_lines(inner, names))
 
 
 def as_dot(function: Function, inputs: Sequence[str], outputs: Sequence[str]) -> str:

@@ -3,18 +3,30 @@
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from strida.compiler.executable import Executable
-from strida.compiler.lowering.steps import Problem
+from strida.compiler.lowering.emitter import Problem
 from strida.compiler.printing import label
+from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.spec import Strided
 from strida.kernel.lib import evaluation
-from strida.ops.computation import Fused
+from strida.ops.computation import Fused, LoopFusion
 from strida.ops.convolution import CONVOLUTIONS
 from strida.ops.pooling.attributes import Pooling
+from strida.runtime.executable import Executable
+from strida.runtime.program import (
+    Block,
+    Branch,
+    HostCall,
+    Instruction,
+    KernelCall,
+    Loop,
+    Operation,
+    inner_blocks,
+    walk,
+)
 
 PRODUCTS = ("attention", "linear", "matmul", *CONVOLUTIONS)
 FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 50, 0.2
@@ -58,43 +70,55 @@ def _row(step: StepProfile) -> tuple[str, ...]:
 
 def measure(executable: Executable, inputs: Sequence[Array]) -> Profile:
     """Each step's median over several whole runs, so that it meets the cache as it really would."""
-    segments = [executable.segment_for(step) for step in executable.steps]
-    arrays, deadline = executable.arrays_for(inputs), time.perf_counter() + SECONDS
+    program, device = executable.program, executable.device
+    steps = [device.load(program._replace(instructions=(each,))) for each in program.instructions]
+    arrays, deadline = executable.arguments_for(inputs), time.perf_counter() + SECONDS
     runs: list[list[float]] = []
     while len(runs) < FEWEST_RUNS or (len(runs) < MOST_RUNS and time.perf_counter() < deadline):
         runs.append([])
-        for segment in segments:
+        for step in steps:
             start = time.perf_counter()
-            segment(arrays)
-            executable.device.wait()
+            step(arrays)
+            device.wait()
             runs[-1].append((time.perf_counter() - start) * 1e3)
     times = [statistics.median(column) for column in zip(*runs, strict=True)]
     total = sum(times)
-    return Profile(
-        tuple(
-            _profile(step.problem, step.launches is None, ms, total)
-            for step, ms in zip(executable.steps, times, strict=True)
-        )
-    )
+    pairs = zip(program.instructions, times, strict=True)
+    return Profile(tuple(_profile(instruction, ms, total) for instruction, ms in pairs))
 
 
-def _profile(problem: Problem, is_host: bool, ms: float, total: float) -> StepProfile:
+def _problem(operation: Operation) -> Problem:
+    op, attributes, *operands = operation
+    inputs, outputs = (tuple(operand.strided for operand in each) for each in operands)
+    return Problem(op, inputs, outputs, attributes)
+
+
+def _profile(instruction: Instruction, ms: float, total: float) -> StepProfile:
+    problem = _problem(instruction.operation)
+    is_host = any(isinstance(each, HostCall) for each in walk((instruction,)))
     name, shape = label(problem.op, problem.attributes), problem.outputs[0].shape
     gflops = _operations(problem) / ms / 1e6 if problem.op in PRODUCTS else None
     return StepProfile(name, shape, ms, ms / total, _bytes(problem) / ms / 1e6, gflops, is_host)
 
 
-def estimate_ms(executable: Executable) -> float:
-    total, measured = 0.0, executable.tuner.measured_ms
-    for problem, _, launches in executable.steps:
-        rate = PRODUCT_OPERATIONS_PER_MS if problem.op in PRODUCTS else OPERATIONS_PER_MS
-        alone = max(_bytes(problem) / BYTES_PER_MS, _operations(problem) / rate)
-        if launches is None:
-            total += HOST_STEP_MS + HOST_SLOWDOWN * alone
-        else:
-            speed = executable.device.speed(launches[0].chunks)
-            total += measured.get(problem) or LAUNCH_MS + alone / speed
-    return total
+def estimate_ms(block: Block, device: Device, measured: Mapping[Problem, float]) -> float:
+    """It counts the longer branch of a conditional, and one iteration of a loop with a test."""
+    return sum(_estimate_ms(instruction, device, measured) for instruction in block)
+
+
+def _estimate_ms(step: Instruction, device: Device, measured: Mapping[Problem, float]) -> float:
+    inner = [estimate_ms(each, device, measured) for each in inner_blocks(step).values()]
+    if isinstance(step, Branch):
+        return max(inner)
+    if isinstance(step, Loop):
+        return sum(inner) * (step.bound if isinstance(step.bound, int) else 1)
+    problem = _problem(step.operation)
+    rate = PRODUCT_OPERATIONS_PER_MS if problem.op in PRODUCTS else OPERATIONS_PER_MS
+    on_one_core = max(_bytes(problem) / BYTES_PER_MS, _operations(problem) / rate)
+    if not isinstance(step, KernelCall):
+        return HOST_STEP_MS + HOST_SLOWDOWN * on_one_core
+    speed = device.speed(max((launch.chunks for launch in step.launches), default=1))
+    return measured.get(problem) or LAUNCH_MS + on_one_core / speed
 
 
 def _stored_bytes(strided: Strided) -> int:
@@ -111,7 +135,7 @@ def _bytes(problem: Problem) -> int:
 def _operations(problem: Problem) -> int:
     op, inputs, outputs, attributes = problem
     attributes = attributes.attributes if isinstance(attributes, Fused) else attributes
-    if op == "loop_fusion":
+    if isinstance(attributes, LoopFusion):
         return math.prod(attributes.shape) * evaluation.cost(attributes.computation)
     if op in CONVOLUTIONS:
         y, w = (outputs[0], inputs[1]) if op == "conv" else (inputs[1], outputs[0])

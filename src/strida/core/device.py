@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from strida.core.dtypes import Array, DType
 from strida.core.spec import Shape, Strided
 
-# Runs one operator on its inputs followed by its outputs.
-Prepared: TypeAlias = Callable[[tuple[Array, ...]], None]
+if TYPE_CHECKING:
+    from strida.kernel.lang.calling import Launch
+    from strida.runtime.program import Program
 
 
 class DeviceArray(NamedTuple):
@@ -30,10 +31,11 @@ class DeviceArray(NamedTuple):
         return Strided(self.shape, self.dtype, tuple([step // size for step in self.strides]))
 
 
-class Failure(NamedTuple):
-    """A kernel found its data at fault."""
-
-    launch: int
+# An array in a device's own form: NumPy's on the host, and a `DeviceArray` elsewhere. Which one
+# depends on the device in hand, so a type checker cannot know.
+AnyArray: TypeAlias = Any
+# Runs a program on a tuple with its inputs, its results and any arena.
+Run: TypeAlias = Callable[[tuple[AnyArray, ...]], None]
 
 
 class Device(Protocol):
@@ -61,16 +63,16 @@ class Device(Protocol):
     def speed(self, chunks: int) -> float:
         """Roughly how many CPU cores it is worth on a launch of this many chunks."""
 
-    def allocator(self, tensor: Strided) -> Callable[[], Any]:
+    def allocator(self, tensor: Strided) -> Callable[[], AnyArray]:
         """A function that returns a new, uninitialised array with these dense strides."""
 
-    def arena_allocator(self, nbytes: int) -> Callable[[], Any]:
+    def arena_allocator(self, nbytes: int) -> Callable[[], AnyArray]:
         """The same for at least this many bytes, which only one run of a program uses."""
 
-    def from_host(self, array: Array) -> Any:
+    def from_host(self, array: Array) -> AnyArray:
         """An array with the same strides, which nothing may write to."""
 
-    def to_host(self, array: Any) -> Array: ...
+    def to_host(self, array: AnyArray) -> Array: ...
 
     def wait(self) -> None:
         """Return when all that was started has finished."""
@@ -86,13 +88,13 @@ class Device(Protocol):
         operator: str,
         inputs: Sequence[Strided],
         outputs: Sequence[Strided],
-        attributes: Any,
+        attributes: object,
         choice: int = 0,
-    ) -> Any:
+    ) -> "list[Launch] | None":
         """The launches of one step, or None for a fused step that is better run in parts."""
 
-    def link(self, launches: Sequence[Any]) -> Callable[[tuple[Any, ...]], Failure | None]:
-        """One call that runs all the launches."""
+    def load(self, program: "Program") -> Run:
+        """Compile its kernels. The result raises an error if one of them refuses its data."""
 
 
 class Accelerator(Device, Protocol):

@@ -22,7 +22,7 @@ SUFFIX = ".kernel"
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Measuring the folder costs more than a small kernel, so only about one write in this many does.
 WRITES_PER_TRIM = 32
-SHARED_SOURCES = ("core", "kernel", "ops")
+SHARED_SOURCES = ("core", "kernel", "ops", "runtime")
 
 _IMPORTED_AT = time.time()
 

@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 
 from strida import ops
+from strida.backends.cpu.device import CpuDevice
 from strida.chunked import jobs, lazy
-from strida.core.device import Prepared
+from strida.compiler.single import compile_kernel
+from strida.core.device import Run
 from strida.core.dtypes import Array
 from strida.core.memo import memoized
 from strida.core.spec import Strided
 from strida.ops.pooling.attributes import Pooling
-from strida.tensor.devices import CPU
 from strida.tensor.memory import addressable, borrow
 from strida.tensor.tensor import as_array
 
 REMEMBERED_CALLS = 256
+_ONE_THREAD = CpuDevice(threads=1)
 
 
 def run_block(operator: str, blocks: Sequence[Array], pooling: Pooling) -> tuple[Array, ...]:
@@ -31,10 +33,10 @@ def run_block(operator: str, blocks: Sequence[Array], pooling: Pooling) -> tuple
 @memoized(REMEMBERED_CALLS)
 def _prepared(
     operator: str, inputs: tuple[Strided, ...], pooling: Pooling
-) -> tuple[Prepared, list[Strided]]:
+) -> tuple[Run, list[Strided]]:
     specs = ops.get(operator).infer([x.spec for x in inputs], pooling)
     outputs = [Strided.dense(spec, inputs[0].memory_order()) for spec in specs]
-    return CPU.prepare(operator, inputs, outputs, pooling, is_alone=True), outputs
+    return compile_kernel(_ONE_THREAD, operator, inputs, outputs, pooling), outputs
 
 
 def pool_lazily(operator: str, inputs: Sequence[Any], pooling: Pooling) -> Any:

@@ -11,8 +11,6 @@ allocation and a native call.
 """
 
 import functools
-import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,8 +18,9 @@ import numpy as np
 
 from strida import ops
 from strida.chunked.lazy import is_lazy
-from strida.core import dtypes, settings
-from strida.core.device import Prepared
+from strida.compiler.single import compile_kernel
+from strida.core import dtypes
+from strida.core.device import Run
 from strida.core.dtypes import Array
 from strida.core.errors import (
     ArgumentError,
@@ -56,7 +55,7 @@ REMEMBERED_CALLS = 1024
 class PreparedCall(NamedTuple):
     """What all the calls of an operator with one signature and one set of options share."""
 
-    run: Prepared
+    run: Run
     allocators: tuple[Callable[[], Array], ...]
     outputs: tuple[Strided, ...]
     inputs: tuple[Strided, ...]
@@ -216,29 +215,18 @@ _prepared = memoized(REMEMBERED_CALLS, typed=True)(_prepare)
 @memoized(REMEMBERED_CALLS)
 def _runner(
     name: str, inputs: tuple[Strided, ...], outputs: tuple[Strided, ...], attributes: Any
-) -> Prepared:
+) -> Run:
     if not any(tensor.spec.nbytes for tensor in inputs + outputs):
         return lambda arrays: None
     if CPU.has_kernel(name):
-        run = CPU.prepare(name, inputs, outputs, attributes)
-    else:
-        run = functools.partial(_host_step, name, attributes, len(inputs))
-    if settings.debug_level() >= settings.DEBUG_TIMINGS:
-        return functools.partial(_timed, name, run)
-    return run
+        return compile_kernel(CPU, name, inputs, outputs, attributes)
+    return functools.partial(_host_step, name, attributes, len(inputs))
 
 
 def _host_step(name: str, attributes: Any, inputs: int, arrays: tuple[Array, ...]) -> None:
     results = run_reference(name, arrays[:inputs], attributes)
     for output, result in zip(arrays[inputs:], results, strict=True):
         output[...] = result
-
-
-def _timed(name: str, run: Prepared, arrays: tuple[Array, ...]) -> None:
-    start = time.perf_counter()
-    run(arrays)
-    elapsed = (time.perf_counter() - start) * 1e3
-    print(f"strida: {name} {arrays[0].shape} ran in {elapsed:.3f} ms", file=sys.stderr)
 
 
 def _run_into(name: str, call: PreparedCall, arrays: tuple[Array, ...], out: Any) -> Any:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from strida import ops
-from strida.compiler.copying import copy_into
 from strida.compiler.coverage import compiles
-from strida.compiler.executable import CompiledFunction
 from strida.compiler.ir import Builder, Function, Value, constant
 from strida.compiler.lowering.layout import VIEWS
+from strida.compiler.pipeline import CompiledFunction
+from strida.compiler.single import copy_into
 from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
@@ -100,7 +100,7 @@ def run(
     compiled = _compiled(device, call)
     arrays = [on_device(x, device, sync) for x in operands]
     executable = compiled.for_inputs(arrays)
-    if executable.has_host_steps:
+    if executable.has_host_calls:
         raise _no_kernel(device, f" for {' and '.join(str(x.dtype) for x in inputs)}")
     return [from_device(device, result) for result in executable.run(arrays)]
 

@@ -2,7 +2,7 @@
 
 from typing import Any, cast
 
-from strida.compiler.copying import copy_into
+from strida.compiler.single import copy_into
 from strida.core.device import Accelerator, Device
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, TracingError

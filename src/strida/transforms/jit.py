@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from strida.compiler.executable import CompiledFunction
 from strida.compiler.ir import Function
+from strida.compiler.pipeline import CompiledFunction
 from strida.core import shapes
 from strida.core.cache import Cache
 from strida.core.device import Device

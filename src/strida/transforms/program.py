@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from strida.compiler import file, profile
-from strida.compiler.executable import CompiledFunction
 from strida.compiler.ir import Function, Value
 from strida.compiler.passes.dead_code import remove_dead_code
+from strida.compiler.pipeline import CompiledFunction
 from strida.compiler.printing import as_dot
 from strida.compiler.profile import Profile
 from strida.core import dtypes, shapes
@@ -123,12 +123,13 @@ class CompiledGraph:
     @property
     def arena_bytes(self) -> int:
         """The memory that one run needs beside its inputs and results."""
-        return self._dense.arena_bytes
+        return self._dense.program.arena_bytes
 
     @property
     def estimated_ms(self) -> float:
         """The time of one run: as measured while tuning, or else from a rough model."""
-        return profile.estimate_ms(self._dense)
+        measured = self._compiled.tuner.measured_ms
+        return profile.estimate_ms(self._dense.program.instructions, self.device, measured)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
         """The outputs by name, each in new memory on the program's device."""

@@ -2,12 +2,12 @@ import itertools
 import random
 
 from strida.compiler.lowering.arena import lay_out
-from strida.compiler.lowering.layout import ARENA, Buffer
+from strida.compiler.lowering.layout import Buffer, Kind
 from strida.core.rounding import CACHE_LINE
 
 
 def living(nbytes, first, last):
-    buffer = Buffer(ARENA, nbytes)
+    buffer = Buffer(Kind.ARENA, nbytes)
     buffer.first_step, buffer.last_step = first, last
     return buffer
 

@@ -57,7 +57,7 @@ def test_pure_values_are_made_once_and_outside_loops():
             finish(a * b + n)
         return a
 
-    (function,) = define("f", [INT64, INT64], body).functions.values()
+    (function,) = define("f", [INT64, INT64], body).procedures.values()
     assert [node.op for node in function.body] == ["mul", "loop", "return"]
     assert [node.op for node in function.body[1].bodies[0]] == ["add", "return"]
 

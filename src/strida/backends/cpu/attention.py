@@ -14,7 +14,6 @@ from strida.backends.cpu.gemm import microkernel
 from strida.backends.cpu.gemm.microkernel import IndirectRows, MicroTile
 from strida.backends.cpu.gemm.packing import Submatrix, dense_axis, pack_panel
 from strida.backends.cpu.loops.streams import DENSE, Spot, Stream, walk_of
-from strida.backends.cpu.runtime import MOST_KEPT_SCRATCH
 from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Arguments, Launch
@@ -35,6 +34,7 @@ from strida.kernel.lib.axes import (
 from strida.kernel.lib.evaluation import Evaluation
 from strida.kernel.lib.reductions import Reduction
 from strida.ops.computation import Computation
+from strida.runtime.thread_pool import MOST_KEPT_SCRATCH
 
 QUERIES = 24  # At a time. Every MR divides it.
 WANTED_CHUNKS, FEWEST_QUERIES = 8, 2 * QUERIES

@@ -5,22 +5,20 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
+from strida.backends.cpu import loader
 from strida.backends.cpu.buffers import BufferPool, trim_heap
 from strida.backends.cpu.codegen import compiler, target
+from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.kernels import KERNELS
-from strida.backends.cpu.runtime import OUT_OF_MEMORY, STATUS_BITS
-from strida.backends.cpu.threads import Linked, ThreadPool, openmp_pool
+from strida.backends.cpu.pools import ThreadPool, openmp_pool
 from strida.core import settings
-from strida.core.device import Failure, Prepared
+from strida.core.device import Run
 from strida.core.dtypes import Array, DType
-from strida.core.errors import ArgumentError, DeviceError
+from strida.core.errors import ArgumentError
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
-from strida.ops.failures import explain_failure
-
-_threads_of_call = ContextVar("threads_of_call", default=0)
+from strida.runtime.program import Program
 
 
 class CpuDevice:
@@ -28,56 +26,60 @@ class CpuDevice:
     is_host = True
     uploads = downloads = 0
 
-    def __init__(self) -> None:
-        self._buffers = BufferPool()
-        self._pool, self._without_workers = ThreadPool(), ThreadPool()
-        self._without_workers.resize(1)
-        self._threads: int | None = None
+    def __init__(self, threads: int | None = None, fixed_target: Target | None = None) -> None:
+        """By default, the settings give the threads and the target."""
+        self._buffers, self._pool = BufferPool(), ThreadPool()
+        self._threads, self._target = threads, fixed_target
+        self._threads_of_call = ContextVar("threads_of_call", default=0)
+
+    @property
+    def target(self) -> Target:
+        return self._target or target.current()
 
     def __repr__(self) -> str:
         return "device('cpu')"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy, or a pickle, stands for the process's own device of this name."""
         return sys.modules["strida"].device, (self.name,)
 
     @property
     def description(self) -> str:
-        current, threads = target.current(), self.get_num_threads()
+        current, threads = self.target, self.get_num_threads()
         plural = "s" if threads > 1 else ""
         return f"{current.processor}, {current.instruction_set}, {threads} thread{plural}"
 
     @property
     def identity(self) -> str:
-        return f"{target.current()} {compiler.generator_digest()}"
+        return f"{self.target} {compiler.generator_digest()}"
 
     def get_num_threads(self) -> int:
-        chosen = _threads_of_call.get() or self._threads
+        chosen = self._threads_of_call.get() or self._threads
         return chosen or settings.whole_number("STRIDA_NUM_THREADS", target.usable_cores(), least=1)
 
     @contextmanager
     def using_threads(self, threads: int) -> Iterator[None]:
         """There is one pool, so among calls that overlap in time, the latest sets its size."""
-        token = _threads_of_call.set(threads)
+        token = self._threads_of_call.set(threads)
         self._pool.resize(threads)
         try:
             yield
         finally:
-            _threads_of_call.reset(token)
+            self._threads_of_call.reset(token)
             self._pool.resize(self.get_num_threads())
 
     @contextmanager
     def using_openmp(self, library: str, threads: int) -> Iterator[None]:
         """Run on a library's threads. They spin after its own work, and would hold the cores."""
-        deputy = openmp_pool(library)
-        deputy.resize(threads)
-        self._pool.hand_over(deputy)
+        delegate = openmp_pool(library)
+        delegate.resize(threads)
+        self._pool.hand_over(delegate)
         try:
             yield
         finally:
             self._pool.hand_over(None)
 
-    def set_num_threads(self, threads: Any) -> None:
+    def set_num_threads(self, threads: object) -> None:
         if isinstance(threads, bool) or not isinstance(threads, numbers.Integral) or threads < 1:
             raise ArgumentError(f"the number of threads must be 1 or more, not {threads!r}")
         self._threads = int(threads)
@@ -119,36 +121,6 @@ class CpuDevice:
         compiler.unload_unused()
         trim_heap()
 
-    def prepare(
-        self,
-        operator: str,
-        inputs: Sequence[Strided],
-        outputs: Sequence[Strided],
-        attributes: Any,
-        is_alone: bool = False,
-    ) -> Prepared:
-        """Do all the work that does not depend on the data, compiling included.
-
-        With `is_alone`, it will run in the calling thread only.
-        """
-        launches = self.plan(operator, inputs, outputs, attributes)
-        program = (
-            self._without_workers.program(launches, target.current())
-            if is_alone
-            else self.program(launches)
-        )
-
-        def run(arrays: tuple[Array, ...]) -> None:
-            status = program(arrays)
-            # One operator overwrites nothing that it reads, so it can start again.
-            if status == OUT_OF_MEMORY and self.free_pooled_blocks():
-                status = program(arrays)
-            if status:
-                _failure(status)
-                explain_failure(operator, arrays[: len(inputs)], attributes)
-
-        return run
-
     def choices(self, operator: str) -> int:
         return len(KERNELS[operator].choices) or 1
 
@@ -157,23 +129,12 @@ class CpuDevice:
         operator: str,
         inputs: Sequence[Strided],
         outputs: Sequence[Strided],
-        attributes: Any,
+        attributes: object,
         choice: int = 0,
-    ) -> Any:
+    ) -> list[Launch] | None:
         plan, choices = KERNELS[operator]
-        return plan(target.current(), inputs, outputs, attributes, *choices[choice : choice + 1])
+        return plan(self.target, inputs, outputs, attributes, *choices[choice : choice + 1])
 
-    def link(self, launches: Sequence[Launch]) -> Callable[[tuple[Array, ...]], Failure | None]:
-        program = self.program(launches)
-        return lambda arrays: _failure(status) if (status := program(arrays)) else None
-
-    def program(self, launches: Sequence[Launch]) -> Linked:
+    def load(self, program: Program) -> Run:
         self._pool.resize(self.get_num_threads())
-        return self._pool.program(launches, target.current())
-
-
-def _failure(status: int) -> Failure:
-    """Raises an error itself, unless the data is at fault."""
-    if status == OUT_OF_MEMORY:
-        raise DeviceError("out of memory for the kernel's scratch space")
-    return Failure(status >> STATUS_BITS)
+        return loader.load(program, self, self.target, self._pool.address, self.free_pooled_blocks)

@@ -19,16 +19,18 @@ from strida.backends.gpu.codegen.calling import (
 )
 from strida.backends.gpu.codegen.dialects import Dialect
 from strida.backends.gpu.codegen.printer import print_kernel, table_length
+from strida.backends.gpu.interpreter import LoadedProgram
 from strida.backends.gpu.kernels.table import KERNELS
 from strida.core import settings
 from strida.core.cache import Cache
-from strida.core.device import DeviceArray, Failure
+from strida.core.device import DeviceArray, Run
 from strida.core.dtypes import FLOAT64, Array, DType
 from strida.core.errors import DeviceError
 from strida.core.progress import tracked
 from strida.core.spec import Strided, spanned_bytes
 from strida.kernel import cache
 from strida.kernel.lang.calling import Launch
+from strida.runtime.program import Program
 
 MOST_BLOCKS = 2**31 - 1  # CUDA's limit along x.
 REMEMBERED_NUMBERS = 256
@@ -160,14 +162,16 @@ class GpuDevice(ABC):
         operator: str,
         inputs: Sequence[Strided],
         outputs: Sequence[Strided],
-        attributes: Any,
+        attributes: object,
         choice: int = 0,
-    ) -> Any:
+    ) -> list[Launch] | None:
         plan, choices = KERNELS[operator]
         return plan(inputs, outputs, attributes, *choices[choice : choice + 1])
 
-    def link(self, launches: Sequence[Launch]) -> Callable[[tuple[Any, ...]], Failure | None]:
-        return _Linked(self, [_Call(self._kernel(launch), launch) for launch in tracked(launches)])
+    def load(self, program: Program) -> Run:
+        launches = tracked(program.launches())
+        kernels = {id(launch): BoundKernel(self._kernel(launch), launch) for launch in launches}
+        return LoadedProgram(program, self, kernels)
 
     def _kernel(self, launch: Launch) -> "_Kernel":
         if launch.chunks > MOST_BLOCKS:
@@ -218,7 +222,9 @@ class _Kernel:
         return _Variant(compiled, source.has_table_in_memory)
 
 
-class _Call:
+class BoundKernel:
+    """A kernel with one launch's sizes, and the places of its buffers among the program's."""
+
     def __init__(self, kernel: _Kernel, launch: Launch) -> None:
         self.kernel, self.blocks, built = kernel, launch.chunks, kernel.built
         sizes = np.zeros(table_length(len(built.size_names)), f"i{launch.index_type.bytes}")
@@ -232,6 +238,8 @@ class _Call:
         self.alignments = [(built.buffers.index(n), size) for n, size in built.alignments.items()]
 
     def start(self, arrays: Sequence[DeviceArray]) -> None:
+        if not self.blocks:
+            return
         memories = [arrays[n].memory for n, _ in self.bindings]
         offsets = [arrays[n].offset + more for n, more in self.bindings]
         is_aligned = not any(offsets[n] % size for n, size in self.alignments)
@@ -241,27 +249,3 @@ class _Call:
             device.start(compiled, self.blocks, [*memories, device.holding(table)], None)
         else:
             device.start(compiled, self.blocks, memories, table)
-
-
-class _Linked:
-    """It returns at once, unless a kernel has indices to check."""
-
-    def __init__(self, device: GpuDevice, calls: Sequence[_Call]) -> None:
-        self.device, self.calls = device, calls
-        self.may_fail = any(call.may_fail for call in calls)
-
-    def __call__(self, arrays: tuple[Any, ...]) -> Failure | None:
-        if not self._fails(self.calls, arrays):
-            return None
-        # Later launches have overwritten the evidence, so go again and stop at the fault.
-        culprits = (n for n, call in enumerate(self.calls) if self._fails([call], arrays))
-        return Failure(next(culprits, 0))
-
-    def _fails(self, calls: Sequence[_Call], arrays: tuple[Any, ...]) -> bool:
-        if self.may_fail:
-            status = self.device.holding(bytes(4))
-            arrays = (*arrays, DeviceArray(status, 0, (), np.dtype("int32"), ()))
-        for call in calls:
-            if call.blocks:
-                call.start(arrays)
-        return self.may_fail and self.device.is_set(status)

@@ -1,25 +1,34 @@
 """Where values lie in memory. A view costs nothing: it only changes an offset and strides."""
 
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from strida.compiler.ir import Value
 from strida.core import shapes
 from strida.core.spec import Shape, Strided
+from strida.runtime.program import Operand
 
-ARENA, INPUT, CONSTANT, RESULT, COUNTER = "arena", "input", "constant", "result", "counter"
+
+class Kind(enum.Enum):
+    INPUT = enum.auto()
+    RESULT = enum.auto()
+    ARENA = enum.auto()  # An intermediate value.
+    CONSTANT = enum.auto()
+    CURSOR = enum.auto()  # Memory that a loop points elsewhere in each iteration.
+    COUNTER = enum.auto()  # No memory: each element is its own offset from the first.
 
 
 class Buffer:
-    """A stretch of memory. Until a run's arrays are laid out, it has no address."""
+    """A stretch of memory. It has no address until the whole program is laid out."""
 
-    __slots__ = ("array", "first_step", "kind", "last_step", "nbytes", "start", "value")
+    __slots__ = ("first_step", "kind", "last_step", "nbytes", "number", "start", "value")
 
-    def __init__(self, kind: str, nbytes: int = 0, value: Value | None = None) -> None:
+    def __init__(self, kind: Kind, nbytes: int = 0, value: Value | None = None) -> None:
         self.kind, self.nbytes, self.value = kind, nbytes, value  # A constant has a value.
         self.first_step = self.last_step = -1
-        # Which of a run's arrays holds it, and from which byte.
-        self.array = self.start = 0
+        # Which of the program's buffers holds it, and from which byte.
+        self.number = self.start = 0
 
 
 class Place(NamedTuple):
@@ -27,9 +36,10 @@ class Place(NamedTuple):
     offset: int  # In elements.
     strided: Strided
 
-    @property
-    def binding(self) -> tuple[int, int]:
-        return self.buffer.array, self.buffer.start + self.offset * self.strided.dtype.itemsize
+    def operand(self) -> Operand:
+        """Only after the program is laid out."""
+        offset = self.buffer.start + self.offset * self.strided.dtype.itemsize
+        return Operand(self.buffer.number, offset, self.strided)
 
     def viewed(self, op: str, shape: Shape, options: tuple[Any, ...]) -> "Place | None":
         """None for a reshape that these strides do not allow."""

@@ -6,13 +6,22 @@ from strida.compiler.ir import Value, constant
 from strida.compiler.lowering.layout import Place
 from strida.core.device import Device
 from strida.core.rounding import CACHE_LINE
+from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
+from strida.runtime.program import Program
 
 
 def packed_constant(device: Device, launch: Launch, place: Place) -> Value:
-    assert device.is_host and launch.packs is not None and place.buffer.value is not None
-    memory = np.empty(launch.packs[1] + CACHE_LINE, np.uint8)
-    packed = memory[-memory.ctypes.data % CACHE_LINE :][: launch.packs[1]]
-    buffers = ((0, place.offset * place.strided.dtype.itemsize), (1, 0))
-    device.link([launch._replace(buffers=buffers)])((place.buffer.value.data, packed))
-    return constant(packed)
+    """The programs for all shapes share it."""
+    source = place.buffer.value
+    assert device.is_host and source is not None and source.data is not None and launch.packs
+    key = (launch.generator, launch.config, launch.chunks, *launch.sizes.values(), place.offset)
+    if key not in source.derived:
+        memory = np.empty(launch.packs[1] + CACHE_LINE, np.uint8)
+        packed = memory[-memory.ctypes.data % CACHE_LINE :][: launch.packs[1]]
+        launch = launch._replace(buffers=((0, place.offset * source.dtype.itemsize), (1, 0)))
+        arrays = source.data, packed
+        device.load(Program.of_launches([launch], list(map(Strided.of, arrays))))(arrays)
+        source.derived[key] = constant(packed)
+    found: Value = source.derived[key]
+    return found

@@ -6,17 +6,17 @@ import json
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from strida.compiler.lowering.steps import BYTE, Problem
+from strida.compiler.lowering.emitter import BYTE, Problem
 from strida.core import settings
-from strida.core.device import Device
+from strida.core.device import AnyArray, Device
 from strida.core.dtypes import FLOAT32, Array
 from strida.core.spec import Strided
 from strida.kernel import cache
 from strida.kernel.lang.calling import Launch
+from strida.runtime.program import Program
 
 ROUNDS = 7
 ROUND_SECONDS = 5e-4
@@ -70,19 +70,20 @@ class Tuner:
         winner = min(best, key=lambda choice: best[choice] / (MARGIN if choice else 1))
         return winner, best[winner]
 
-    def _trial(self, launches: Sequence[Launch], given: tuple[Any, ...]) -> Callable[[], Any]:
+    def _trial(self, launches: Sequence[Launch], given: tuple[AnyArray, ...]) -> Callable[[], None]:
         """Packing is left out, since it is mostly of constants."""
         arrays = list(given)
 
-        def room(nbytes: int) -> Any:
+        def room(nbytes: int) -> AnyArray:
             return self.device.from_host(_stand_in(Strided((nbytes // 4 + 1,), FLOAT32, (1,))))
 
         if launches[0].packs:
             (operand, nbytes), launches = launches[0].packs, launches[1:]
             arrays[operand] = room(nbytes)
-        return functools.partial(
-            self.device.link(launches), (*arrays, room(launches[0].workspace_bytes))
-        )
+        arrays.append(room(launches[0].workspace_bytes))
+        strided = [Strided.of(x) if self.device.is_host else x.strided for x in arrays]
+        run = self.device.load(Program.of_launches(launches, strided))
+        return functools.partial(run, tuple(arrays))
 
 
 def _stand_in(strided: Strided) -> Array:

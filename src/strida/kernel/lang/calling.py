@@ -18,7 +18,6 @@ from strida.kernel.lang.values import Expr, constant
 SCRATCH, SIZES, BUFFERS = range(3)
 ARGUMENT_COUNT = 3
 OUT_OF_RANGE = 1  # The status of a kernel whose data has a bad index.
-NO_ARRAY = -1  # With this for an array's number, the offset is the address.
 
 
 class Arguments:

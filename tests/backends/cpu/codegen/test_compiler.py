@@ -71,7 +71,9 @@ def test_a_zipped_package_compiles_and_caches(tmp_path):
 
 def test_code_that_is_upgraded_while_it_runs_shares_no_entries(tmp_path):
     shutil.copytree(Path(strida.__file__).parent, tmp_path / "strida")
-    upgrade = f"open({str(tmp_path / 'strida/kernel/values.py')!r}, 'a').write('# New')\n{POOL}"
+    upgrade = (
+        f"open({str(tmp_path / 'strida/kernel/lang/values.py')!r}, 'a').write('# New')\n{POOL}"
+    )
     counts = [compilations(tmp_path / "cache", s, PYTHONPATH=tmp_path) for s in (upgrade, POOL)]
     assert counts == [2, 2]
 
@@ -79,13 +81,14 @@ def test_code_that_is_upgraded_while_it_runs_shares_no_entries(tmp_path):
 def test_a_kernel_is_unloaded_with_the_last_plan_that_uses_it():
     python("""
         from strida.backends.cpu.codegen import compiler
-        from strida.backends.cpu.device import CpuDevice
+        from strida.compiler.single import compile_kernel
         from strida.core.spec import Strided
         from strida.ops.pooling.attributes import Pooling
 
         x, y = np.arange(6.0).reshape(1, 1, 6), np.empty((1, 1, 2))
         pooling = Pooling("sum", sd.PoolConfig(3))
-        run = CpuDevice().prepare("sum_pool", [Strided.of(x)], [Strided.of(y)], pooling)
+        places = [Strided.of(x)], [Strided.of(y)]
+        run = compile_kernel(sd.device("cpu"), "sum_pool", *places, pooling)
         sd.max_pool(x, 2)
         loaded = len(compiler._loaded)
         sd.clear_caches()

@@ -48,7 +48,7 @@ def uses_winograd(**options):
     program = graph.compile(**options)
     expected = in_torch(X, W, 1, [(1, 1)] * 2, 1, 1).astype("f4")
     assert_same([program.run({"x": X})["y"]], [expected], slack=4)
-    return program._dense.steps[-1].launches[-1].generator is winograd.generate
+    return program._dense.program.launches()[-1].generator is winograd.generate
 
 
 def test_winograd_has_two_switches(monkeypatch):

@@ -7,7 +7,8 @@ import pytest
 
 import strida as sd
 from strida.backends.gpu.codegen import nvrtc
-from strida.compiler.executable import CompiledFunction
+from strida.compiler.pipeline import CompiledFunction
+from strida.compiler.single import compile_kernel
 from strida.core import dtypes
 from strida.ops.elementwise import BINARY, UNARY
 from tests.support.gpus import CompilingCuda, merged
@@ -50,7 +51,7 @@ def test_random_pooling_spills_no_registers(architecture):
     device, first = CompilingCuda(architecture), int(architecture[-2:]) * 100
     for number in range(first, first + 24):
         problem = random_problem(number, backward=number % 2)
-        device.link(device.plan(problem.operator, *problem.strided(), problem.attributes))
+        compile_kernel(device, problem.operator, *problem.strided(), problem.attributes)
     assert_nothing_spills(device)
 
 

@@ -12,7 +12,6 @@ from strida.backends.cpu.loops import across, along, transposing
 from strida.backends.cpu.loops.body import Config
 from strida.backends.cpu.loops.streams import STRIDED, walk_of
 from strida.backends.cpu.pooling.views import SMALLEST_UNCACHED_BYTES
-from strida.backends.cpu.runtime import MOST_CHUNKS
 from strida.core.rounding import CACHE_LINE
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
@@ -22,6 +21,7 @@ from strida.kernel.lib.axes import Axis, Cut, axes_of, describe, loop_order, str
 from strida.kernel.lib.split_reductions import SplitReduction
 from strida.kernel.lib.stages import stages_of
 from strida.ops.computation import REDUCTIONS, Computation, LoopFusion
+from strida.runtime.thread_pool import MOST_CHUNKS
 
 
 class Choice(NamedTuple):

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from strida.backends.cpu.runtime import MOST_CHUNKS
 from strida.core.rounding import ceil_div, round_up
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.values import Expr, constant, minimum
 from strida.kernel.lib.window.nest import Six
+from strida.runtime.thread_pool import MOST_CHUNKS
 
 # A smaller launch is finished before another thread could be woken to help.
 SMALLEST_SHARED_BYTES = 96 * 2**10

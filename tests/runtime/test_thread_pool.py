@@ -5,18 +5,18 @@ import numpy as np
 import pytest
 
 import strida as sd
-from strida.backends.cpu import runtime
-from strida.backends.cpu.codegen import target
-from strida.backends.cpu.threads import ThreadPool
-from strida.kernel.lang.calling import NO_ARRAY
+from strida.backends.cpu.device import CpuDevice
+from strida.core.spec import Strided
 from strida.kernel.lang.control import finish, loop, when
 from strida.kernel.lang.types import INT64
+from strida.runtime.program import Program
 from tests.support.kernels import launch_of, python
+from tests.support.problems import run_launches
 
 
 @pytest.fixture(scope="module")
-def pool():
-    return ThreadPool()
+def cpu():
+    return CpuDevice()
 
 
 @pytest.fixture
@@ -31,18 +31,19 @@ def count_visits(_arguments, chunk, visits):
 
 
 @pytest.mark.parametrize("chunks", [0, 1, 2, 7, 1000])
-def test_each_chunk_runs_once_as_the_team_changes(pool, chunks):
+def test_each_chunk_runs_once_as_the_team_changes(cpu, chunks):
     visits = np.zeros(chunks + 1, np.int64)
-    program = pool.program([launch_of(count_visits, [visits], chunks)], target.host())
+    launch = launch_of(count_visits, [visits], chunks)
+    run = cpu.load(Program.of_launches([launch], [Strided.of(visits)]))
     for turn in range(600):
-        pool.resize([2, 9, 1, 4][turn % 4])
-        assert program((visits,)) == 0
+        cpu.set_num_threads([2, 9, 1, 4][turn % 4])
+        run((visits,))
         if turn % 50 == 0:
             time.sleep(0.002)  # Long enough for the workers to fall asleep.
     assert visits.tolist() == [600] * chunks + [0]
 
 
-def test_a_launch_sees_all_of_the_one_before(pool):
+def test_a_launch_sees_all_of_the_one_before(cpu):
     def number(_arguments, chunk, first, _second):
         first[chunk] = chunk
 
@@ -50,13 +51,13 @@ def test_a_launch_sees_all_of_the_one_before(pool):
         second[chunk] = first[999 - chunk]
 
     arrays = (np.zeros(1000, np.int64), np.zeros(1000, np.int64))
-    pool.resize(4)
+    cpu.set_num_threads(4)
     launches = [launch_of(number, arrays, 1000), launch_of(reverse, arrays, 1000)]
-    assert pool.program(launches, target.host())(arrays) == 0
+    run_launches(launches, arrays, cpu)
     assert arrays[1].tolist() == list(range(999, -1, -1))
 
 
-def test_scratch_is_aligned_and_private(pool):
+def test_scratch_is_aligned_and_private(cpu):
     def fill_and_check(arguments, chunk):
         scratch = arguments.scratch.to(INT64)
         with loop(0, 4096) as n:
@@ -67,21 +68,23 @@ def test_scratch_is_aligned_and_private(pool):
         ):
             finish(1)
 
-    pool.resize(4)
+    cpu.set_num_threads(4)
     launch = launch_of(fill_and_check, [], chunks=5000, scratch_bytes=4096 * 8)
-    assert pool.program([launch], target.host())(()) == 0
+    run_launches([launch], (), cpu)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_a_status_reaches_the_caller(pool, threads):
+def test_a_status_reaches_the_caller(cpu, threads):
     def fail_once(_arguments, chunk):
         with when(chunk == 77):
             finish(5)
 
-    pool.resize(threads)
-    assert pool.program([launch_of(fail_once, [], 100)], target.host())(()) == 5
-    greedy = launch_of(fail_once, [], 100, scratch_bytes=2**60)
-    assert pool.program([greedy], target.host())(()) == runtime.OUT_OF_MEMORY
+    cpu.set_num_threads(threads)
+    failing = Program.of_launches([launch_of(fail_once, [], 100)], [])
+    with pytest.raises(sd.StridaError, match="launch"):
+        cpu.load(failing)(())
+    with pytest.raises(sd.DeviceError, match="out of memory"):
+        run_launches([launch_of(fail_once, [], 100, scratch_bytes=2**60)], [], cpu)
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 300, 200), (300, 200, 3), (1, 60, 50, 64)])
@@ -154,24 +157,22 @@ def test_idle_workers_use_no_processor_time():
     assert float(done.stdout) < 0.02
 
 
-def test_launches_can_have_different_buffers(pool):
+def test_launches_can_have_different_buffers(cpu):
     arrays = (np.zeros(1, np.int64), np.zeros(1, np.int64))
     launch = launch_of(count_visits, arrays[:1])
     second = launch._replace(buffers=((1, 0),))
-    assert pool.program([launch, second, second], target.host())(arrays) == 0
+    run_launches([launch, second, second], arrays, cpu)
     assert [array[0] for array in arrays] == [1, 2]
 
 
-def test_a_buffer_may_lie_inside_an_array_or_at_an_address(pool):
+def test_a_buffer_may_lie_inside_one_of_very_many_arrays(cpu):
     counts = np.zeros(3, np.int64)
-    launch = launch_of(count_visits, [counts])
-    places = [(300, 8), (NO_ARRAY, counts[2:].ctypes.data)]
-    launches = [launch._replace(buffers=(place,)) for place in places]
-    assert pool.program(launches, target.host())((counts,) * 301) == 0
-    assert counts.tolist() == [0, 1, 1]
+    launch = launch_of(count_visits, [counts])._replace(buffers=((1000, 8),))
+    run_launches([launch], [counts[2:]] * 1000 + [counts], cpu)
+    assert counts.tolist() == [0, 1, 0]
 
 
-def test_a_generator_cannot_hide_state_from_the_cache(pool):
-    launch = launch_of(count_visits, [])._replace(generator=lambda *_: pool)
+def test_a_generator_cannot_hide_state_from_the_cache(cpu):
+    launch = launch_of(count_visits, [])._replace(generator=lambda *_: cpu)
     with pytest.raises(TypeError, match="is a closure"):
-        pool.program([launch], target.host())
+        run_launches([launch], [], cpu)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import strida as sd
-from strida.backends.cpu import threads
+from strida.backends.cpu import loader
 from strida.core.spec import UNKNOWN
 from strida.tensor.dispatch import emit
 from tests.support.effort import draws
@@ -153,10 +153,10 @@ def test_a_new_batch_size_or_length_compiles_no_kernel():
         return sd.mean(sd.max_pool(h, 2, layout="NLC"), axis=1)
 
     block(np.ones((2, 20, 64), np.float32))
-    before = len(threads._compiled)
+    before = len(loader._compiled)
     for batch, length in [(3, 20), (8, 33), (1, 50), (32, 128), (5, 7)]:
         block(np.ones((batch, length, 64), np.float32))
-    assert len(threads._compiled) == before
+    assert len(loader._compiled) == before
 
 
 def test_threads_share_one_program():
@@ -189,5 +189,11 @@ def test_ctrl_c_leaves_a_program_usable():
 
 def test_the_debug_setting_shows_each_pass():
     shown = python("sd.jit(lambda x: sd.mean(x * 2))(np.ones(3))", STRIDA_DEBUG=2).stderr
-    for part in ("after fold_constants", "after fusion", "multiply+sum+divide", "steps ran in"):
+    for part in (
+        "after fold_constants",
+        "after fusion",
+        "multiply+sum+divide",
+        "after lowering",
+        "ran in",
+    ):
         assert part in shown

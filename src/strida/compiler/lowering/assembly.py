@@ -1,0 +1,83 @@
+"""Makes a program of a fused function, or of one operator: lowers it, and lays out its memory."""
+
+import itertools
+from collections.abc import Sequence
+
+from strida.compiler.ir import Function, Value
+from strida.compiler.lowering import arena
+from strida.compiler.lowering.emitter import BYTE, Emitter, Planner, block_of
+from strida.compiler.lowering.layout import Buffer, Kind, Place
+from strida.compiler.lowering.nodes import lower_function
+from strida.core import limits
+from strida.core.device import AnyArray, Device
+from strida.core.spec import Spec, Strided
+from strida.runtime.program import Program
+
+
+def program_of_function(
+    function: Function, feeds: Sequence[Strided], device: Device, plan: Planner
+) -> Program:
+    """`feeds` has the strides of its inputs. Lowering chooses those of its results."""
+    emitter = Emitter(device, plan)
+    inputs = [emitter.whole(Buffer(Kind.INPUT), strided) for strided in feeds]
+    results = [_as_result(emitter, place) for place in lower_function(emitter, function, inputs)]
+    return _assembled(emitter, inputs, results)
+
+
+def program_of_kernel(
+    op: str,
+    feeds: Sequence[Strided],
+    outputs: Sequence[Strided],
+    attributes: object,
+    device: Device,
+) -> Program:
+    """For an operator that the device has a kernel for, with the caller's strides on both sides."""
+    emitter = Emitter(device, lambda problem: device.plan(*problem))
+    inputs = [emitter.whole(Buffer(Kind.INPUT), strided) for strided in feeds]
+    results = [emitter.whole(Buffer(Kind.RESULT), strided) for strided in outputs]
+    is_planned = emitter.kernel(op, inputs, results, attributes)
+    assert is_planned, "a device declines only fused nodes"
+    return _assembled(emitter, inputs, results)
+
+
+def _as_result(emitter: Emitter, place: Place) -> Place:
+    """Each result is an array of its own. Its last step writes it there, if that can be."""
+    if place.buffer.kind is not Kind.ARENA or not place.fills_buffer():
+        place = emitter.copied(place)
+    place.buffer.kind = Kind.RESULT
+    return place
+
+
+def _assembled(emitter: Emitter, inputs: Sequence[Place], results: Sequence[Place]) -> Program:
+    """The buffers are numbered in the order that `Program` gives."""
+    by_kind: dict[Kind, list[Buffer]] = {kind: [] for kind in Kind}
+    for buffer in emitter.buffers:
+        by_kind[buffer.kind].append(buffer)
+    numbers = itertools.count()
+    for place in (*inputs, *results):
+        place.buffer.number = next(numbers)
+    intermediates = [each for each in by_kind[Kind.ARENA] if each.nbytes and each.first_step >= 0]
+    arena_bytes, arena_number = arena.lay_out(intermediates), next(numbers) if intermediates else 0
+    limits.check_array(Spec((arena_bytes,), BYTE))
+    for buffer in intermediates:
+        buffer.number = arena_number
+    for buffer in (*by_kind[Kind.CONSTANT], *by_kind[Kind.CURSOR]):
+        buffer.number = next(numbers)
+    return Program(
+        tuple([place.strided for place in inputs]),
+        tuple([place.strided for place in results]),
+        block_of(emitter.steps),
+        arena_bytes,
+        tuple([_on_device(each.value, emitter.device) for each in by_kind[Kind.CONSTANT]]),
+        len(by_kind[Kind.CURSOR]),
+    )
+
+
+def _on_device(constant: Value | None, device: Device) -> AnyArray:
+    """The programs for all shapes share one copy."""
+    assert constant is not None and constant.data is not None
+    if device.is_host:
+        return constant.data
+    if device not in constant.derived:
+        constant.derived[device] = device.from_host(constant.data)
+    return constant.derived[device]

@@ -1,0 +1,195 @@
+"""Collects a program's steps and buffers, and notes how long each buffer is in use."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from strida.compiler.ir import Value, number
+from strida.compiler.lowering.layout import Buffer, Kind, Place
+from strida.compiler.lowering.packing import packed_constant
+from strida.core.device import Device
+from strida.core.spec import Spec, Strided
+from strida.kernel.lang.calling import Launch
+from strida.ops.computation import Computation, LoopFusion, Term
+from strida.runtime.program import Block, HostCall, Instruction, KernelCall, Operation
+
+BYTE = np.dtype("uint8")
+
+
+class Problem(NamedTuple):
+    """All that a step's launches depend on."""
+
+    op: str
+    inputs: tuple[Strided, ...]
+    outputs: tuple[Strided, ...]
+    attributes: object
+
+
+# It gives None for a fused node that is better run in its parts.
+Planner: TypeAlias = Callable[[Problem], Sequence[Launch] | None]
+# An instruction that waits for the memory to be laid out.
+Step: TypeAlias = Callable[[], Instruction]
+
+
+def block_of(steps: Iterable[Step]) -> Block:
+    return tuple([step() for step in steps])
+
+
+def operation_of(
+    op: str, attributes: object, inputs: Sequence[Place], outputs: Sequence[Place]
+) -> Operation:
+    read, written = (tuple([place.operand() for place in each]) for each in (inputs, outputs))
+    return Operation(op, attributes, read, written)
+
+
+class _OpenLoop(NamedTuple):
+    entry: int  # The time at which it starts.
+    before: list[Step]  # The steps around it, which it is about to join.
+
+
+class Emitter:
+    """Time counts the steps in the order in which they are emitted, with a loop's body once."""
+
+    def __init__(self, device: Device, plan: Planner) -> None:
+        self.device, self._plan = device, plan
+        self.steps: list[Step] = []
+        self.buffers: list[Buffer] = []
+        self._constants: dict[Value, Place] = {}
+        self._loops: list[_OpenLoop] = []
+        self._time = 0
+
+    # Memory
+
+    def whole(self, buffer: Buffer, strided: Strided) -> Place:
+        self.buffers.append(buffer)
+        return Place(buffer, 0, strided)
+
+    def new(self, spec: Spec, order: Sequence[int] | None = None) -> Place:
+        strided = Strided.dense(spec, tuple(order or range(spec.ndim)))
+        return self.whole(Buffer(Kind.ARENA, spec.nbytes), strided)
+
+    def constant(self, value: Value) -> Place:
+        if value not in self._constants:
+            assert value.data is not None
+            buffer = Buffer(Kind.CONSTANT, value=value)
+            self._constants[value] = self.whole(buffer, Strided.of(value.data))
+        return self._constants[value]
+
+    def use(self, places: Iterable[Place]) -> None:
+        """They are all in use at the next moment."""
+        for buffer, _, _ in places:
+            if buffer.first_step < 0:
+                buffer.first_step = self._time
+            buffer.last_step = self._time
+        self._time += 1
+
+    def is_reused(self, place: Place) -> bool:
+        """Whether it is a constant, or the same in all iterations of the loop around this step."""
+        buffer = place.buffer
+        if buffer.kind is Kind.CONSTANT or not self._loops:
+            return buffer.kind is Kind.CONSTANT
+        is_older = buffer.kind is Kind.ARENA and 0 <= buffer.first_step <= self._loops[-1].entry
+        return is_older or buffer.kind is Kind.INPUT
+
+    # Nesting
+
+    @contextmanager
+    def block(self) -> Iterator[list[Step]]:
+        """Collects the steps apart from those around them."""
+        outer, self.steps = self.steps, []
+        yield self.steps
+        self.steps = outer
+
+    @contextmanager
+    def loop(self, places: Sequence[Place]) -> Iterator[None]:
+        """These, and the older buffers that the loop reads, stay in use until it has ended."""
+        entry = self._time
+        self.use(places)
+        self._loops.append(_OpenLoop(entry, self.steps))
+        yield
+        self._loops.pop()
+        for buffer in self.buffers:
+            if 0 <= buffer.first_step <= entry <= buffer.last_step:
+                buffer.last_step = self._time
+        self.use(())
+
+    # Steps
+
+    def kernel(
+        self, op: str, inputs: Sequence[Place], outputs: Sequence[Place], attributes: object
+    ) -> bool:
+        """False if the device declines a fused node."""
+        read, written = (tuple([place.strided for place in each]) for each in (inputs, outputs))
+        launches, places = self._plan(Problem(op, read, written, attributes)), [*inputs, *outputs]
+        if launches is None:
+            return False
+        if launches and launches[0].packs:
+            operand = launches[0].packs[0]
+            places[operand], launches = self._packed(launches[0], places[operand]), launches[1:]
+        if launches and launches[0].workspace_bytes:
+            places.append(self.new(Spec((launches[0].workspace_bytes,), BYTE)))
+        self.use(places)
+        self.steps.append(_kernel_step(op, attributes, inputs, outputs, launches, places))
+        return True
+
+    def host_call(
+        self, op: str, inputs: Sequence[Place], outputs: Sequence[Place], attributes: object
+    ) -> None:
+        self.use([*inputs, *outputs])
+        self.steps.append(lambda: HostCall(operation_of(op, attributes, inputs, outputs)))
+
+    def _packed(self, launch: Launch, place: Place) -> Place:
+        """A constant is packed now, and what a loop never changes is packed ahead of the loop."""
+        assert launch.packs is not None
+        if place.buffer.value is not None:
+            return self.constant(packed_constant(self.device, launch, place))
+        packed, steps = self.new(Spec((launch.packs[1],), BYTE)), self.steps
+        if self.is_reused(place):
+            packed.buffer.first_step, steps = self._loops[-1]
+        self.use([place, packed])
+        steps.append(_kernel_step("pack", (), [place], [packed], [launch], [place, packed]))
+        return packed
+
+    def copy(self, source: Place, destination: Place) -> None:
+        shape, dtype = destination.strided.spec
+        if dtype.kind == "c":
+            self.host_call("copy", [source], [destination], ("C",))
+        elif 0 not in shape:
+            counters = (0,) if source.buffer.kind is Kind.COUNTER else ()
+            computation = Computation((dtype,), (Term("copy", (0,), dtype),), (1,), counters)
+            self.kernel("loop_fusion", [source], [destination], LoopFusion(computation, shape))
+
+    def copied(self, source: Place) -> Place:
+        copy = self.new(source.strided.spec, source.strided.memory_order())
+        self.copy(source, copy)
+        return copy
+
+    def zeros(self, spec: Spec, order: Sequence[int] | None = None) -> Place:
+        result = self.new(spec, order)
+        self.copy(self.constant(number(0, spec.dtype)), result)
+        return result
+
+
+def _kernel_step(
+    op: str,
+    attributes: object,
+    inputs: Sequence[Place],
+    outputs: Sequence[Place],
+    launches: Sequence[Launch],
+    places: Sequence[Place],
+) -> Step:
+    """The launches number their buffers among `places`, which are what the kernels really get."""
+
+    def instruction() -> KernelCall:
+        addresses = tuple([place.operand()[:2] for place in places])
+        bound = []
+        for launch in launches:
+            own = addresses
+            if launch.buffers is not None:
+                own = tuple([(own[n][0], own[n][1] + more) for n, more in launch.buffers])
+            bound.append(launch._replace(buffers=own))
+        return KernelCall(operation_of(op, attributes, inputs, outputs), tuple(bound))
+
+    return instruction

@@ -1,0 +1,81 @@
+"""The compiler's stages in order: passes, fusion, and for each layout of the inputs, lowering."""
+
+import sys
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from strida.compiler.control import Cond, Scan, While, subgraphs
+from strida.compiler.fusion.loops import fuse
+from strida.compiler.ir import Function, Node
+from strida.compiler.lowering.assembly import program_of_function
+from strida.compiler.lowering.tuning import Tuner
+from strida.compiler.passes import ALL, NEEDED, run_passes
+from strida.compiler.passes.captures import sink_constant_captures
+from strida.compiler.passes.direct import with_direct_convolutions
+from strida.compiler.printing import as_text, program_as_text
+from strida.core import limits, settings
+from strida.core.cache import Cache
+from strida.core.device import AnyArray, Device
+from strida.core.spec import Strided
+from strida.runtime.executable import Executable
+
+REMEMBERED_LAYOUTS = 8
+Layout: TypeAlias = tuple[tuple[int, ...], ...]  # The strides of each input, in bytes.
+
+
+class CompiledFunction:
+    """A function after its passes and fusion. It is lowered for each layout that it is run on."""
+
+    def __init__(
+        self, function: Function, device: Device, optimize: bool, tune: bool, winograd: bool = True
+    ) -> None:
+        self.device, self.optimize, self.winograd = device, optimize, winograd
+        self.tuner = Tuner(device, tune)
+        _show("as traced", function)
+        self.function = self._fused(function)
+        self._executables: Cache[Layout, Executable] = Cache(REMEMBERED_LAYOUTS)
+
+    def _fused(self, function: Function) -> Function:
+        for spec in {value.spec for node in function.nodes for value in node.outputs}:
+            limits.check_array(spec)
+        function = function if self.winograd else with_direct_convolutions(function)
+        function = fuse(run_passes(function, ALL if self.optimize else NEEDED), self.optimize)
+        _show("after fusion", function)
+        nodes = list(map(self._with_fused_subgraphs, function.nodes))
+        return Function(function.inputs, nodes, function.outputs)
+
+    def _with_fused_subgraphs(self, node: Node) -> Node:
+        if not isinstance(node.attributes, Cond | While | Scan):
+            return node
+        node = sink_constant_captures(node)
+        fused = {name: self._fused(each) for name, each in subgraphs(node.attributes).items()}
+        return node._replace(attributes=node.attributes._replace(**fused))
+
+    def run(self, arrays: Sequence[AnyArray]) -> tuple[AnyArray, ...]:
+        return self.for_inputs(arrays).run(arrays)
+
+    def for_inputs(self, arrays: Sequence[AnyArray]) -> Executable:
+        layout = tuple([array.strides for array in arrays])
+        return self._executables.get(layout) or self._for_layout(layout)
+
+    def for_dense_inputs(self) -> Executable:
+        dense = (Strided.dense(x.spec, tuple(range(len(x.shape)))) for x in self.function.inputs)
+        return self._for_layout(tuple(strided.byte_strides for strided in dense))
+
+    def _for_layout(self, layout: Layout) -> Executable:
+        return self._executables.get_or_make(layout, lambda: self._lowered(layout))
+
+    def _lowered(self, layout: Layout) -> Executable:
+        feeds = [
+            Strided(x.shape, x.dtype, tuple(step // x.dtype.itemsize for step in strides))
+            for x, strides in zip(self.function.inputs, layout, strict=True)
+        ]
+        program = program_of_function(self.function, feeds, self.device, self.tuner.plan)
+        if settings.debug_level() >= settings.DEBUG_GRAPHS:
+            print(f"strida: after lowering\n{program_as_text(program)}", file=sys.stderr)
+        return Executable(program, self.device)
+
+
+def _show(stage: str, function: Function) -> None:
+    if settings.debug_level() >= settings.DEBUG_GRAPHS:
+        print(f"strida: {stage}\n{as_text(function)}", file=sys.stderr)

@@ -1,0 +1,36 @@
+"""What native code needs from the process around it. An adapter fills in a table of these."""
+
+import enum
+
+from strida.kernel.lang.control import call_at
+from strida.kernel.lang.memory import Pointer, local_array
+from strida.kernel.lang.types import ADDRESS, INT32, INT64, Type
+from strida.kernel.lang.values import Expr, Index
+
+
+class Service(enum.IntEnum):
+    """Positions in the table. Each is the address of a C function, which any thread may call."""
+
+    ALLOCATE = 0  # void *(size_t)
+    FREE = 1  # void (void *)
+    START_THREAD = 2  # int (void (*)(void *), void *), which gives -1 if it fails
+    NEW_LOCK = 3  # void *(void). Any thread may release a lock, as with a semaphore.
+    ACQUIRE = 4  # int (void *, int waits)
+    RELEASE = 5  # void (void *)
+    YIELD = 6  # int (void)
+    READ_CLOCK = 7  # int (int clock, struct timespec *)
+    CLOCK = 8  # No function, but the number of a monotonic clock.
+
+
+def call(services: Pointer, service: Service, result: Type, *arguments: Index) -> Expr:
+    return call_at(services[service].to(ADDRESS), result, *arguments)
+
+
+def nanoseconds(services: Pointer) -> Expr:
+    time = local_array(INT64.vector(2))
+    call(services, Service.READ_CLOCK, INT32, services[Service.CLOCK].to(INT32), time.address)
+    return time[0] * 10**9 + time[1]
+
+
+def words_at(address: Expr) -> Pointer:
+    return Pointer(address.to(ADDRESS), INT64)

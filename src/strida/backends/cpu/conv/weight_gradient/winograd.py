@@ -133,6 +133,7 @@ class _WinogradWeightGradient:
             points = transforms.transformed_patch(patch, self.config.side)
             store_points(points, place + channel, self.size("patch plane"))
             self.cancellation.observe_patch(channel, points)
+        self.cancellation.finish_square()
 
     def _transform_gradients(self, square: Expr, row: Expr) -> None:
         config, addresses = self.config, self.squares.addresses(square, self.block.dy, DY)

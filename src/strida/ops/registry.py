@@ -35,7 +35,7 @@ class Operator:
     # reads(wanted, attributes) gives the very keys that the rule reads, where that can be fewer.
     # `saved["wanted"]` then says for each input whether its gradient is wanted.
     reads: Callable[[tuple[bool, ...], Any], set[str]] | None = None
-    # for_gradient(specs, attributes) may give attributes that add a result for the rule to read.
+    # for_gradient(specs, attributes) may give attributes that add results for the rule to read.
     for_gradient: Callable[[Sequence[Spec], Any], Any] | None = None
 
     def keys_read(self, wanted: tuple[bool, ...], attributes: Any) -> Container[str]:

@@ -59,6 +59,12 @@ def is_tracing() -> bool:
     return _CURRENT.get() is not None
 
 
+def innermost_nested_trace() -> Trace | None:
+    """The branch or loop body that is being traced."""
+    current = _CURRENT.get()
+    return current and current.innermost_nested
+
+
 class Symbolic(Tensor):
     """It has a shape and a type, but no data to read or to change."""
 

@@ -103,7 +103,7 @@ class Tape(Trace):
             saved = {key: value for key, value in known.items() if key in keys} | {"wanted": wanted}
             made = [(self.number_of(y), Spec(y.shape, y.dtype)) for y in shown]
             self.entries.append(Entry(operator, attributes, saved, specs, numbers, made))
-        return shown if attributes is asked else shown[:1]
+        return shown if attributes is asked else shown[: len(operator.infer(specs, asked))]
 
     def detach_from(self, visible: Iterable[Any]) -> None:
         """Copy the saved values that the caller could change through one of these tensors."""

@@ -1,0 +1,250 @@
+"""The gradient of a scan, which is another scan that runs from the last step to the first.
+
+The forward scan also stacks what each step was carried, and the results of its products. A backward
+step reads those and computes the rest again, which fuses and so costs less than loading it would.
+Dead code removal drops the stacks that the backward scan turns out not to read.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from strida.compiler.control import Scan
+from strida.compiler.ir import Builder, Function, Node, Value, number, rewritten
+from strida.compiler.passes.dead_code import remove_dead_code
+from strida.compiler.passes.views import simplify_views
+from strida.core.spec import Spec
+from strida.functions.creation import zeros
+from strida.functions.views import broadcast_to
+from strida.ops.definition import numbered
+from strida.ops.registry import Emit
+from strida.tensor.symbolic import tracing
+from strida.tensor.tensor import Tensor
+from strida.transforms.recorder import Recorder
+from strida.transforms.subgraphs import emit_all, emit_scan, replayed_values
+from strida.transforms.tape import Tape
+
+COSTLY = frozenset({"matmul", "conv"})
+# These are linear in their one input, so a sum over the steps can be taken before them.
+REARRANGING = frozenset({"reshape", "permute_dims", "embed"})
+DEEPEST_SEARCH = 12  # For products, among the nodes that make a capture's gradient.
+
+
+def with_saved_state(specs: Sequence[Spec], scan: Scan) -> Scan:
+    """The scan with further stacked results, which its gradient reads."""
+    body, _, carried, scanned = scan
+    varying = _depending_on(body.inputs[: carried + scanned], body.nodes)
+    costly = [node.outputs[0] for node in body.nodes if node.op in COSTLY]
+    state = [*body.inputs[:carried], *filter(varying.__contains__, costly)]
+    more = [value for value in state if value not in body.outputs[carried:]]
+    return scan._replace(body=Function(body.inputs, body.nodes, [*body.outputs, *more]))
+
+
+def _depending_on(sources: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+class _BackwardStep:
+    """One step's forward and backward passes, as the nodes of a recorder.
+
+    `active` has the positions of the inputs that depend on what is differentiated, and `used`
+    those of the results that get a gradient.
+    """
+
+    def __init__(self, body: Function, active: set[int], used: set[int]) -> None:
+        self.recorder, tape = Recorder(is_nested=True), Tape()
+        self.primals = [self.recorder.input(value.spec) for value in body.inputs]
+        self.seeds = {n: self.recorder.input(body.outputs[n].spec) for n in sorted(used)}
+        tracked = {n: tape.track(self.primals[n]) for n in sorted(active)}
+        with tracing(self.recorder):
+            with tracing(tape):
+                given = [tracked.get(n, x) for n, x in enumerate(self.primals)]
+                tensors = replayed_values(body, given)
+            numbers = [tape.number_of(tensors[value]) for value in body.outputs]
+            seeds: dict[int, Tensor] = {}
+            for n, dy in self.seeds.items():
+                if (key := numbers[n]) is not None:
+                    seeds[key] = seeds[key] + dy if key in seeds else dy
+            found = tape.backward(seeds, keep=False)
+        value_of = self.recorder.value_of
+        self.active_results = {n for n, key in enumerate(numbers) if key is not None}
+        self.results = [value_of(tape.primal_of(tensors[value])) for value in body.outputs]
+        self.gradients = {
+            n: value_of(found[x._number]) for n, x in tracked.items() if x._number in found
+        }
+
+
+def _backward_step(scan: Scan, active: set[int], used: set[int]) -> _BackwardStep:
+    """Both sets spread through the carry from one step to the next, so trace until they settle."""
+    carries = set(range(scan.carried))
+    while True:
+        step = _BackwardStep(scan.body, active, used)
+        more_active, more_used = step.active_results & carries, step.gradients.keys() & carries
+        if more_active <= active and more_used <= used:
+            return step
+        active, used = active | more_active, used | more_used
+
+
+class _Term(NamedTuple):
+    """A part of one step's gradient for a capture: a value, or the product of two matrices."""
+
+    factors: tuple[Value, ...]
+    then: tuple[Node, ...]  # What rearranges it, in order.
+
+    @property
+    def is_product(self) -> bool:
+        return len(self.factors) == 2
+
+
+def _terms(
+    value: Value, builder: Builder, varying: set[Value], then: tuple[Node, ...] = (), depth: int = 0
+) -> list[_Term]:
+    """A value as a sum of terms, split up only as far as that lays products bare."""
+    node, terms = builder.producers.get(value), []
+    if node is None or depth == DEEPEST_SEARCH:
+        pass
+    elif node.op == "matmul" and varying.issuperset(node.inputs) and _is_thin(*node.inputs):
+        terms = [_Term(node.inputs, then)]
+    elif node.op in REARRANGING and len(node.inputs) == 1:
+        terms = _terms(node.inputs[0], builder, varying, (node, *then), depth + 1)
+    elif node.op == "add" and all(x.spec == value.spec for x in node.inputs):
+        terms = [t for x in node.inputs for t in _terms(x, builder, varying, then, depth + 1)]
+    return terms if any(term.is_product for term in terms) else [_Term((value,), then)]
+
+
+def _is_thin(a: Value, b: Value) -> bool:
+    """A product over a long axis is efficient in the loop, and its factors are large to keep."""
+    return len(a.shape) == len(b.shape) == 2 and a.shape[1] <= max(a.shape[0], b.shape[1])
+
+
+class _BackwardScan:
+    """Collects the inputs and results of the backward scan, and then applies it."""
+
+    def __init__(self, step: _BackwardStep, length: int) -> None:
+        self.builder, self.length = step.recorder.builder, length
+        # Each maps an input of the body to the tensor that feeds it.
+        self.carried: dict[Value, Tensor] = {}
+        self.scanned: dict[Value, Tensor] = {}
+        self.captured: dict[Value, Tensor] = {}
+        self.next_carried: list[Value] = []
+        self.stacked: list[Value] = []
+        self.loaded: dict[Value, Value] = {}  # A forward value, and the input that replaces it.
+
+    def carry(self, value: Value, start: Tensor, following: Value) -> None:
+        self.carried[value] = start
+        self.next_carried.append(following)
+
+    def load(self, value: Value, stack: Tensor) -> None:
+        if value in self.builder.producers and value not in self.loaded:
+            self.loaded[value] = Value(value.spec)
+            self.scanned[self.loaded[value]] = stack
+
+    def stack(self, value: Value) -> Value:
+        if value not in self.stacked:
+            self.stacked.append(value)
+        return value
+
+    def sum_over_steps(self, term: _Term, like: Tensor) -> _Term:
+        """The same term, with factors that name results of the scan."""
+        if term.is_product:
+            a, b = term.factors
+            a = self.builder.add("permute_dims", a, options=((1, 0),))
+            return term._replace(factors=(self.stack(a), self.stack(b)))
+        (value,) = term.factors
+        total = Value(value.spec)
+        self.carry(total, _zeros(value.spec, like), self.builder.add("add", total, value))
+        return term._replace(factors=(total,))
+
+    def apply(self) -> tuple[dict[Value, Tensor], dict[Value, Tensor]]:
+        """The last carried values by their inputs, and the stacks, with the last step first."""
+
+        def loading(_: Builder, node: Node) -> list[Value] | None:
+            is_loaded = all(value in self.loaded for value in node.outputs)
+            return [self.loaded[value] for value in node.outputs] if is_loaded else None
+
+        feeds = self.carried | {v: x[::-1] for v, x in self.scanned.items()} | self.captured
+        body = Function(list(feeds), self.builder.nodes, [*self.next_carried, *self.stacked])
+        body = remove_dead_code(simplify_views(rewritten(body, loading)))
+        count = len(self.carried)
+        results = emit_scan(list(feeds.values()), Scan(body, self.length, count, len(self.scanned)))
+        return (
+            dict(zip(self.carried, results[:count], strict=True)),
+            dict(zip(self.stacked, results[count:], strict=True)),
+        )
+
+
+def _zeros(spec: Spec, like: Tensor) -> Tensor:
+    return broadcast_to(zeros((), dtype=spec.dtype, device=like._peer_device), spec.shape)
+
+
+def _total(term: _Term, ends: Mapping[Value, Tensor], stacks: Mapping[Value, Tensor]) -> Tensor:
+    if term.is_product:  # The steps lengthen the axis that is summed over.
+        a, b = (stacks[v].reshape(len(stacks[v]) * v.shape[0], v.shape[1]) for v in term.factors)
+        total = a.mT @ b
+    else:
+        total = ends[term.factors[0]]
+    for node in term.then:
+        (total,) = emit_all(node.op, [total], node.attributes)
+    return total
+
+
+def scan_gradient(
+    emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], scan: Scan
+) -> tuple[Tensor | None, ...]:
+    body, length, carried, scanned = scan
+    inputs = [saved[key] for key in numbered("x", specs)]
+    results, incoming = ([saved[k] for k in numbered(name, body.outputs)] for name in ("y", "dy"))
+    wanted, used = ({n for n, is_so in enumerate(saved[k]) if is_so} for k in ("wanted", "used"))
+    step = _backward_step(scan, wanted, used)
+    backward = _BackwardScan(step, length)
+    _feed(backward, step, scan, inputs, results, incoming)
+
+    builder, terms = backward.builder, {}
+    varying = _depending_on([*backward.carried, *backward.scanned], builder.nodes)
+    for n, value in step.gradients.items():
+        if n >= carried + scanned:
+            parts = _terms(value, builder, varying)
+            terms[n] = [backward.sum_over_steps(term, inputs[n]) for term in parts]
+        elif n >= carried:
+            backward.stack(value)
+    ends, stacks = backward.apply()
+
+    def gradient(n: int) -> Tensor:
+        if n < carried:
+            return ends[step.seeds[n]._value]
+        if n < carried + scanned:
+            return stacks[step.gradients[n]][::-1]
+        first, *others = (_total(term, ends, stacks) for term in terms[n])
+        return sum(others, first)
+
+    return tuple(
+        gradient(n) if n in wanted and n in step.gradients else None for n in range(len(specs))
+    )
+
+
+def _feed(
+    backward: _BackwardScan,
+    step: _BackwardStep,
+    scan: Scan,
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+    incoming: Sequence[Tensor],
+) -> None:
+    """Give the backward scan what the forward one read and stacked, and its results' gradients."""
+    body, _, carried, scanned = scan
+    for n, x in enumerate(step.primals):
+        if n < carried:
+            backward.scanned[x._value] = results[body.outputs.index(body.inputs[n], carried)]
+        else:
+            (backward.scanned if n < carried + scanned else backward.captured)[x._value] = inputs[n]
+    for value, stack in zip(step.results[carried:], results[carried:], strict=True):
+        backward.load(value, stack)
+    for n, dy in step.seeds.items():
+        if n >= carried:
+            backward.scanned[dy._value] = incoming[n]
+        else:
+            nothing = backward.builder.broadcast(number(0, dy.dtype), dy.shape)
+            backward.carry(dy._value, incoming[n], step.gradients.get(n, nothing))

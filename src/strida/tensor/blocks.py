@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from strida import ops
+from strida import compiler, ops
 from strida.backends.cpu.device import CpuDevice
 from strida.chunked import jobs, lazy
-from strida.compiler.single import compile_kernel
 from strida.core.device import Run
 from strida.core.dtypes import Array
 from strida.core.memo import memoized
@@ -36,7 +35,7 @@ def _prepared(
 ) -> tuple[Run, list[Strided]]:
     specs = ops.get(operator).infer([x.spec for x in inputs], pooling)
     outputs = [Strided.dense(spec, inputs[0].memory_order()) for spec in specs]
-    return compile_kernel(_ONE_THREAD, operator, inputs, outputs, pooling), outputs
+    return compiler.compile_kernel(_ONE_THREAD, operator, inputs, outputs, pooling), outputs
 
 
 def pool_lazily(operator: str, inputs: Sequence[Any], pooling: Pooling) -> Any:

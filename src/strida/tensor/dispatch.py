@@ -16,9 +16,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from strida import ops
+from strida import compiler, ops
 from strida.chunked.lazy import is_lazy
-from strida.compiler.single import compile_kernel
 from strida.core import dtypes
 from strida.core.device import Run
 from strida.core.dtypes import Array
@@ -219,7 +218,7 @@ def _runner(
     if not any(tensor.spec.nbytes for tensor in inputs + outputs):
         return lambda arrays: None
     if CPU.has_kernel(name):
-        return compile_kernel(CPU, name, inputs, outputs, attributes)
+        return compiler.compile_kernel(CPU, name, inputs, outputs, attributes)
     return functools.partial(_host_step, name, attributes, len(inputs))
 
 

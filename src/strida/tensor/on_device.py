@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from strida import ops
-from strida.compiler.coverage import compiles
+from strida import compiler, ops
 from strida.compiler.ir import Builder, Function, Value, constant
 from strida.compiler.lowering.layout import VIEWS
-from strida.compiler.pipeline import CompiledFunction
-from strida.compiler.single import copy_into
 from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
@@ -90,7 +87,7 @@ def viewed(operator: ops.Operator, x: Stored, options: tuple[Any, ...]) -> Tenso
 def run(
     op: str, inputs: Sequence[Tensor], attributes: Any, device: Device, sync: bool = True
 ) -> list[Tensor]:
-    if not compiles(op, device):
+    if not compiler.compiles(op, device):
         raise _no_kernel(device)
     # A known power is a few products, and has a kernel for integers too.
     is_known_power = op == "pow" and type(inputs[1]) is Tensor
@@ -127,11 +124,11 @@ class _Call:
 
 
 @memoized(REMEMBERED_PROGRAMS)
-def _compiled(device: Device, call: _Call) -> CompiledFunction:
+def _compiled(device: Device, call: _Call) -> "compiler.CompiledFunction":
     builder, inputs = Builder(), list(map(Value, call.specs))
     known = [] if call.exponent is None else [constant(call.exponent.copy())]
     results = builder.add_all(call.op, [*inputs, *known], call.attributes)
-    return CompiledFunction(
+    return compiler.CompiledFunction(
         Function(inputs, builder.nodes, results), device, optimize=True, tune=False
     )
 
@@ -139,7 +136,7 @@ def _compiled(device: Device, call: _Call) -> CompiledFunction:
 def dense_copy(x: Tensor, device: Device, order: tuple[int, ...]) -> Tensor:
     """On the same device, with its axes nested in this order."""
     result = device.allocator(Strided.dense(Spec(x.shape, x.dtype), order))()
-    copy_into(device, result, on_device(x, device))
+    compiler.copy_into(device, result, on_device(x, device))
     return from_device(device, result)
 
 
@@ -152,4 +149,4 @@ def overwrite(target: Stored, value: Tensor, sync: bool = True) -> None:
         value = dense_copy(value, device, value._strided.memory_order())
     source = on_device(value, device, sync)
     with target._writing(fills=not target._strided.is_broadcast, sync=sync) as destination:
-        copy_into(device, destination, source)
+        compiler.copy_into(device, destination, source)

@@ -2,7 +2,7 @@
 
 from typing import Any, cast
 
-from strida.compiler.single import copy_into
+from strida import compiler
 from strida.core.device import Accelerator, Device
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, TracingError
@@ -75,5 +75,5 @@ def on_gpu_filled(value: Array, shape: Shape, order: str, device: Device) -> Ten
     result = device.allocator(
         Strided.dense(Spec(shape, value.dtype), axes[::-1] if order == "F" else axes)
     )()
-    copy_into(device, result, device.from_host(value))
+    compiler.copy_into(device, result, device.from_host(value))
     return from_device(device, result)

@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from strida import compiler
 from strida.compiler.ir import Function
-from strida.compiler.pipeline import CompiledFunction
 from strida.core import shapes
 from strida.core.cache import Cache
 from strida.core.device import Device
@@ -40,7 +40,7 @@ STATIC, ARRAY, NUMBER = range(3)
 
 class _Specialisation(NamedTuple):
     function: Function
-    compiled: CompiledFunction
+    compiled: "compiler.CompiledFunction"
     structure: trees.Structure
     results: list[Any]  # The leaves, with `_COMPUTED` where the program gives one.
     integers: IntegerLog
@@ -178,7 +178,7 @@ class Jitted:
             with blame("jit"):
                 function = recorder.function([leaf for leaf in results if trees.is_array(leaf)])
         device = _device_with(recorder.homes_of_constants, device, arrays)
-        compiled = CompiledFunction(function, device, optimize=True, tune=self._tune)
+        compiled = compiler.CompiledFunction(function, device, optimize=True, tune=self._tune)
         marked = [_COMPUTED if trees.is_array(leaf) else leaf for leaf in results]
         return _Specialisation(function, compiled, result_structure, marked, integers, frozen)
 

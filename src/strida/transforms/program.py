@@ -3,12 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from strida.compiler import file, profile
+from strida import compiler
 from strida.compiler.ir import Function, Value
 from strida.compiler.passes.dead_code import remove_dead_code
-from strida.compiler.pipeline import CompiledFunction
-from strida.compiler.printing import as_dot
-from strida.compiler.profile import Profile
 from strida.core import dtypes, shapes
 from strida.core.device import Device
 from strida.core.dtypes import PYTHON_NUMBERS
@@ -66,14 +63,14 @@ class Graph:
         if not self._outputs:
             raise ArgumentError("compile: the graph has no outputs; name one with `output`")
         function = remove_dead_code(self._function())
-        compiled = CompiledFunction(
+        compiled = compiler.CompiledFunction(
             function, as_device(device), bool(optimize), bool(tune), bool(winograd)
         )
         return CompiledGraph(function, self._inputs, list(self._outputs), compiled)
 
     def to_dot(self) -> str:
         """The graph as it was written, in Graphviz's language."""
-        return as_dot(self._function(), self._inputs, list(self._outputs))
+        return compiler.printing.as_dot(self._function(), self._inputs, list(self._outputs))
 
     @composite
     def to_onnx(self) -> Any:
@@ -100,7 +97,7 @@ class CompiledGraph:
         function: Function,
         inputs: Sequence[str],
         outputs: Sequence[str],
-        compiled: CompiledFunction,
+        compiled: "compiler.CompiledFunction",
     ) -> None:
         self._function, self._compiled = function, compiled
         self._inputs = {name: x.spec for name, x in zip(inputs, function.inputs, strict=True)}
@@ -129,7 +126,7 @@ class CompiledGraph:
     def estimated_ms(self) -> float:
         """The time of one run: as measured while tuning, or else from a rough model."""
         measured = self._compiled.tuner.measured_ms
-        return profile.estimate_ms(self._dense.program.instructions, self.device, measured)
+        return compiler.profile.estimate_ms(self._dense.program.instructions, self.device, measured)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
         """The outputs by name, each in new memory on the program's device."""
@@ -138,23 +135,27 @@ class CompiledGraph:
             name: from_device(device, y) for name, y in zip(self._outputs, results, strict=True)
         }
 
-    def profile(self, feeds: Mapping[str, Any]) -> Profile:
+    def profile(self, feeds: Mapping[str, Any]) -> "compiler.profile.Profile":
         """Time each step. The result prints as a table."""
         arrays = self._arrays(feeds)
-        return profile.measure(self._compiled.for_inputs(arrays), arrays)
+        return compiler.profile.measure(self._compiled.for_inputs(arrays), arrays)
 
     @composite
     def save(self, path: Any) -> None:
         """Write the graph and its constants. An existing file is replaced whole or not at all."""
         names = list(self._inputs), list(self._outputs)
-        file.write(
+        compiler.file.write(
             path,
-            file.Saved(self._function, *names, self._compiled.optimize, self._compiled.winograd),
+            compiler.file.Saved(
+                self._function, *names, self._compiled.optimize, self._compiled.winograd
+            ),
         )
 
     def to_dot(self) -> str:
         """The graph after its passes, with one box for each fused kernel."""
-        return as_dot(self._compiled.function, list(self._inputs), list(self._outputs))
+        return compiler.printing.as_dot(
+            self._compiled.function, list(self._inputs), list(self._outputs)
+        )
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -198,9 +199,12 @@ def _feed(name: str, value: Any, spec: Spec, device: Device) -> Any:
 @composite
 def load(path: Any, *, device: Any = "cpu", tune: bool = False) -> CompiledGraph:
     """Read and compile a program that `Program.save` wrote. No code in the file is run."""
-    function, inputs, outputs, optimize, winograd = file.read(path)
+    function, inputs, outputs, optimize, winograd = compiler.file.read(path)
     chosen = as_device(device)
-    with file.refusing(path):
+    with compiler.file.refusing(path):
         return CompiledGraph(
-            function, inputs, outputs, CompiledFunction(function, chosen, optimize, tune, winograd)
+            function,
+            inputs,
+            outputs,
+            compiler.CompiledFunction(function, chosen, optimize, tune, winograd),
         )

@@ -1,24 +1,29 @@
-"""The CPU as a device."""
+"""The CPU as a device.
 
+`import strida` makes one, so all that generates or runs code is imported only when it is needed.
+"""
+
+import functools
 import numbers
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
-from strida.backends.cpu import loader
 from strida.backends.cpu.buffers import BufferPool, trim_heap
-from strida.backends.cpu.codegen import compiler, target
+from strida.backends.cpu.codegen import target
 from strida.backends.cpu.codegen.target import Target
-from strida.backends.cpu.kernels import KERNELS
-from strida.backends.cpu.pools import ThreadPool, openmp_pool
 from strida.core import settings
 from strida.core.device import Run
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ArgumentError
 from strida.core.spec import Strided
-from strida.kernel.lang.calling import Launch
 from strida.runtime.program import Program
+
+if TYPE_CHECKING:
+    from strida.backends.cpu.pools import ThreadPool
+    from strida.kernel.lang.calling import Kernel, Launch
 
 
 class CpuDevice:
@@ -28,9 +33,21 @@ class CpuDevice:
 
     def __init__(self, threads: int | None = None, fixed_target: Target | None = None) -> None:
         """By default, the settings give the threads and the target."""
-        self._buffers, self._pool = BufferPool(), ThreadPool()
+        self._buffers = BufferPool()
         self._threads, self._target = threads, fixed_target
         self._threads_of_call = ContextVar("threads_of_call", default=0)
+
+    @functools.cached_property
+    def _pool(self) -> "ThreadPool":
+        from strida.backends.cpu.pools import ThreadPool
+
+        return ThreadPool()
+
+    @functools.cached_property
+    def _kernels(self) -> "dict[str, Kernel]":
+        from strida.backends.cpu.kernels import KERNELS
+
+        return KERNELS
 
     @property
     def target(self) -> Target:
@@ -51,6 +68,8 @@ class CpuDevice:
 
     @property
     def identity(self) -> str:
+        from strida.backends.cpu.codegen import compiler
+
         return f"{self.target} {compiler.generator_digest()}"
 
     def get_num_threads(self) -> int:
@@ -71,6 +90,8 @@ class CpuDevice:
     @contextmanager
     def using_openmp(self, library: str, threads: int) -> Iterator[None]:
         """Run on a library's threads. They spin after its own work, and would hold the cores."""
+        from strida.backends.cpu.pools import openmp_pool
+
         delegate = openmp_pool(library)
         delegate.resize(threads)
         self._pool.hand_over(delegate)
@@ -101,7 +122,7 @@ class CpuDevice:
         """A call on the CPU returns only when it is done."""
 
     def has_kernel(self, operator: str) -> bool:
-        return operator in KERNELS
+        return operator in self._kernels
 
     def allocator(self, tensor: Strided) -> Callable[[], Array]:
         return self._buffers.allocator(tensor)
@@ -117,12 +138,14 @@ class CpuDevice:
         return self._buffers.blocks.clear()
 
     def clear_caches(self) -> None:
+        from strida.backends.cpu.codegen import compiler
+
         self._buffers.blocks.clear()
         compiler.unload_unused()
         trim_heap()
 
     def choices(self, operator: str) -> int:
-        return len(KERNELS[operator].choices) or 1
+        return len(self._kernels[operator].choices) or 1
 
     def plan(
         self,
@@ -131,10 +154,12 @@ class CpuDevice:
         outputs: Sequence[Strided],
         attributes: object,
         choice: int = 0,
-    ) -> list[Launch] | None:
-        plan, choices = KERNELS[operator]
+    ) -> "list[Launch] | None":
+        plan, choices = self._kernels[operator]
         return plan(self.target, inputs, outputs, attributes, *choices[choice : choice + 1])
 
     def load(self, program: Program) -> Run:
+        from strida.backends.cpu import loader
+
         self._pool.resize(self.get_num_threads())
         return loader.load(program, self, self.target, self._pool.address, self.free_pooled_blocks)

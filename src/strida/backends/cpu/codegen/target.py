@@ -2,10 +2,12 @@
 
 import functools
 import os
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from strida.core.errors import DeviceError
-from strida.kernel.lang.types import Type
+
+if TYPE_CHECKING:
+    from strida.kernel.lang.types import Type
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
@@ -48,7 +50,7 @@ class Target(NamedTuple):
         """Whether masks have registers of their own, and cost loads and stores nothing."""
         return self.vector_bits == 512
 
-    def masks_stores_of(self, element_type: Type) -> bool:
+    def masks_stores_of(self, element_type: "Type") -> bool:
         return self.has_masks or (self.vector_bits == 256 and element_type.bits >= 32)
 
     @property

@@ -17,8 +17,8 @@ from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Pointer, Variable
 from strida.kernel.lang.types import FLOAT32, INT32, INT64
-from strida.kernel.lib.reductions import Reduction
 from strida.kernel.lang.values import Expr, any_lane, constant, maximum, where
+from strida.kernel.lib.reductions import Reduction
 
 # Cancelling by 2^8 leaves an error of under 1e-4 of the tap. Ordinary data cancels by about 2^5.
 MOST_CANCELLED = 8 << FRACTION_BITS

@@ -9,7 +9,7 @@ from strida.compiler.fusion.loops import fuse
 from strida.compiler.ir import Function, Node
 from strida.compiler.lowering.assembly import program_of_function
 from strida.compiler.lowering.tuning import Tuner
-from strida.compiler.passes import ALL, NEEDED, run_passes
+from strida.compiler.passes import passes_for, run_passes
 from strida.compiler.passes.captures import sink_constant_captures
 from strida.compiler.passes.direct import with_direct_convolutions
 from strida.compiler.printing import as_text, program_as_text
@@ -39,7 +39,8 @@ class CompiledFunction:
         for spec in {value.spec for node in function.nodes for value in node.outputs}:
             limits.check_array(spec)
         function = function if self.winograd else with_direct_convolutions(function)
-        function = fuse(run_passes(function, ALL if self.optimize else NEEDED), self.optimize)
+        passes = passes_for(self.optimize, has_gemv=self.device.has_kernel("linear"))
+        function = fuse(run_passes(function, passes), self.optimize)
         _show("after fusion", function)
         nodes = list(map(self._with_fused_subgraphs, function.nodes))
         return Function(function.inputs, nodes, function.outputs)

@@ -129,13 +129,11 @@ class _AttentionHead:
             source = Submatrix(corner, axis, along, deep, columns - column, depth)
             pack_panel(self.target, source, panels + column * depth, width)
 
-    def _fill_indirection(self, start: Pointer, step: Expr, count: Expr) -> None:
-        with loop(0, count + 1) as row:  # The micro-kernel may read one more.
-            self.indirection[row] = (start + minimum(row, count - 1) * step).address.to(INT64)
-
     def _score(self, first: Expr, count: Expr) -> None:
         size, tile, step = self.size, self.config.key_tile, self.size(f"down stride {QUERY}")
-        self._fill_indirection(self._start_of(QUERY) + first * step, step, count)
+        microkernel.fill_indirection(
+            self.indirection, self._start_of(QUERY) + first * step, step, count
+        )
         with loop(0, size("keys"), tile.nr) as column, loop(0, count, tile.mr) as row:
             rows_of_a, panel = (
                 IndirectRows(self.indirection + row, 0, 1, 0, size("depth")),
@@ -187,7 +185,7 @@ class _AttentionHead:
 
     def _weigh_values(self, first: Expr, count: Expr) -> None:
         size, tile, lanes = self.size, self.config.value_tile, self.lanes
-        self._fill_indirection(self.scores, size("pitch"), count)
+        microkernel.fill_indirection(self.indirection, self.scores, size("pitch"), count)
         with loop(0, size("width"), tile.nr) as column, loop(0, count, tile.mr) as row:
             rows_of_a, panel = (
                 IndirectRows(self.indirection + row, 0, 1, 0, size("keys")),

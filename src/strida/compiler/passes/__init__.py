@@ -8,7 +8,11 @@ from strida.compiler.passes.constants import fold_constants
 from strida.compiler.passes.dead_code import remove_dead_code
 from strida.compiler.passes.duplicates import merge_duplicates
 from strida.compiler.passes.normal_cdf import find_normal_cdfs
-from strida.compiler.passes.primitives import expand_to_primitives, reduce_vector_products
+from strida.compiler.passes.primitives import (
+    expand_to_primitives,
+    reduce_vector_products,
+    use_gemv_for_constants,
+)
 from strida.compiler.passes.reduced_axes import keep_reduced_axes
 from strida.compiler.passes.subnormals import flush_subnormal_biases
 from strida.compiler.passes.transposed_products import swap_transposed_products
@@ -19,8 +23,8 @@ from strida.core import settings
 NEEDED = (expand_to_primitives, reduce_vector_products, remove_dead_code)
 ALL = (
     expand_to_primitives,
-    reduce_vector_products,
     fold_constants,
+    reduce_vector_products,
     find_normal_cdfs,
     keep_reduced_axes,
     swap_transposed_products,
@@ -36,6 +40,12 @@ ALL = (
 FOR_EXPORT = tuple(
     each for each in ALL if each not in (reduce_vector_products, flush_subnormal_biases)
 )
+
+
+def passes_for(optimize: bool, has_gemv: bool) -> list[Callable[[Function], Function]]:
+    vector_products = use_gemv_for_constants if has_gemv else reduce_vector_products
+    chosen = ALL if optimize else NEEDED
+    return [vector_products if each is reduce_vector_products else each for each in chosen]
 
 
 def run_passes(function: Function, passes: Iterable[Callable[[Function], Function]]) -> Function:

@@ -24,6 +24,7 @@ from strida.ops.views import permutation
 UINT8, INT32 = np.dtype("uint8"), np.dtype("int32")
 HIGHEST_MULTIPLIED_POWER = 8
 MOST_REPEATED_CHANNELS = 4
+FEWEST_GEMV_COLUMNS, MOST_GEMV_ROWS_PER_COLUMN = 8, 64
 
 
 def expand_to_primitives(function: Function) -> Function:
@@ -191,6 +192,31 @@ def _matmul(b: Builder, result: Spec, x: Value, y: Value) -> Value | None:
 def reduce_vector_products(function: Function) -> Function:
     """A product with a vector reads each element once, so it is a fold."""
     return rewritten(function, _vector_product)
+
+
+def use_gemv_for_constants(function: Function) -> Function:
+    """As `reduce_vector_products`, for a device whose GEMV is faster on a packed constant."""
+    return rewritten(function, _gemv)
+
+
+def _gemv(b: Builder, node: Node) -> list[Value] | None:
+    if node.op != "matmul":
+        return None
+    (x, y), (result,) = node.inputs, node.outputs
+    if len(x.shape) <= 4 and _is_worth_packing(y, y.shape):
+        return None
+    if y.shape[1:] == (1,) and _is_worth_packing(x, x.shape[::-1]):
+        row, weights = b.reshape(y, y.shape[::-1]), b.add("permute_dims", x, options=((1, 0),))
+        return [b.reshape(b.add("matmul", row, weights), result.shape)]
+    return _vector_product(b, node)
+
+
+def _is_worth_packing(matrix: Value, shape: Shape) -> bool:
+    """A GEMV's lanes and threads lie across the columns, so it needs enough of them."""
+    if matrix.data is None or len(shape) != 2 or dtypes.is_half(matrix.dtype):
+        return False
+    depth, columns = shape
+    return columns >= FEWEST_GEMV_COLUMNS and depth <= MOST_GEMV_ROWS_PER_COLUMN * columns
 
 
 def _vector_product(b: Builder, node: Node) -> list[Value] | None:

@@ -11,6 +11,7 @@ PRODUCTS = {
     "winograd": lambda x: sd.nn.conv(x, np.full((32, 32, 3, 3), 1 / 288, "f4")),
     "depthwise": lambda x: sd.nn.conv(x, np.full((32, 1, 2, 2), 0.25, "f4"), groups=32),
     "linear": lambda x: x @ np.full((16, 16), 2**-4, "f4"),
+    "gemv": lambda x: x[0, 0, :1] @ np.full((16, 16), 2**-4, "f4"),
     "matmul": lambda x: x @ (x / 16),
 }
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
-from strida.backends.cpu.conv import depthwise, direct
+from strida.backends.cpu.conv import depthwise, direct, packing
 from strida.backends.cpu.conv.layer import Layer
 from strida.backends.cpu.conv.winograd import forward as winograd
 from strida.backends.cpu.conv.workspace import Workspace
+from strida.backends.cpu.gemm import gemv
 from strida.core import settings
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
@@ -62,8 +63,11 @@ def plan_linear(
     attributes: Any,
     choice: Choice = CHOICES[0],
 ) -> list[Launch]:
-    """A product with one constant matrix is a convolution with one tap, and packs it only once."""
+    """A product with a constant matrix, which is packed once: a GEMV, or a 1x1 convolution."""
     (a, b, *others), rank = [*inputs, *outputs], len(inputs[0].shape)
+    weights = Strided((*b.shape[::-1], 1, 1, 1), b.dtype, (*b.strides[::-1], 0, 0, 0))
+    if launch := gemv.plan(target, [a, b, *others], as_fused(attributes).after):
+        return [packing.plan(weights, 1, launch.config.tile.nr), launch]
 
     def channels_second(x: Strided) -> Strided:
         if not x.shape:
@@ -75,7 +79,6 @@ def plan_linear(
             (strides[1], strides[4], 0, *strides[2:4]),
         )
 
-    weights = Strided((*b.shape[::-1], 1, 1, 1), b.dtype, (*b.strides[::-1], 0, 0, 0))
     arrays = [channels_second(a), weights, *map(channels_second, others)]
     windows = [ABSENT._replace(size=size, outputs=size) for size in arrays[0].shape[2:]]
     return _launches(Layer(target, arrays, windows, 1, as_fused(attributes).after), 0, choice)
@@ -101,7 +104,7 @@ def _launches(layer: Layer, side: int, choice: Choice) -> list[Launch]:
         workspace.pad_x()
     layer = workspace.layer
     if depthwise.applies(layer):
-        packing, main = depthwise.plan(layer)
+        pack, main = depthwise.plan(layer)
     else:
-        packing, main = winograd.plan(layer, side) if side else direct.plan(layer, choice.blocks)
-    return [packing, *workspace.launches(main)]
+        pack, main = winograd.plan(layer, side) if side else direct.plan(layer, choice.blocks)
+    return [pack, *workspace.launches(main)]

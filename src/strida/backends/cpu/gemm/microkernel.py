@@ -13,6 +13,7 @@ MR and NR come from the target's registers, and the types from `MicroTile.elemen
 is in `multiply_accumulate`, which is where a dot product of narrower operands belongs.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
@@ -20,7 +21,7 @@ from strida.core.rounding import CACHE_LINE, ceil_div
 from strida.kernel.lang.control import loop, otherwise, subroutine, when
 from strida.kernel.lang.memory import Pointer, Variable
 from strida.kernel.lang.types import ADDRESS, INT64, UINT8, Type
-from strida.kernel.lang.values import Expr, Index, as_expr, constant, multiply_add
+from strida.kernel.lang.values import Expr, Index, as_expr, constant, minimum, multiply_add
 
 # For each number of registers: NR in vectors, MR, and that tile's share of the peak speed.
 SHAPES = {
@@ -29,6 +30,7 @@ SHAPES = {
 }
 LARGEST_MR = 8
 UNROLL = 4
+FEWEST_ACCUMULATORS = 8  # Two multiply-adds start in each cycle, and each takes four.
 # How much of a panel the tiles share at a time, so that it stays in the L1 cache.
 SLICE_BYTES = 32 * 2**10
 
@@ -40,6 +42,9 @@ class MicroTile(NamedTuple):
     lanes: int
     vectors: int  # In one row.
     mr: int
+    # Consecutive steps along K go to this many sets of accumulators, which are added at the end.
+    # It changes the order of the sums, so it must be the same for all tiles of a launch.
+    splits: int = 1
 
     @classmethod
     def of(cls, target: Target, element: Type, columns: int) -> "MicroTile":
@@ -50,6 +55,11 @@ class MicroTile(NamedTuple):
             return ceil_div(columns, shape[0] * lanes) * shape[0] / shape[2]
 
         return cls(element, lanes, *min(SHAPES[target.registers], key=cost)[:2])
+
+    def with_rows(self, rows: int) -> "MicroTile":
+        """A lower tile, with enough accumulators to hide the latency of a multiply-add."""
+        splits = ceil_div(FEWEST_ACCUMULATORS, rows * self.vectors)
+        return self._replace(mr=rows, splits=min(1 << (splits - 1).bit_length(), UNROLL))
 
     @property
     def nr(self) -> int:
@@ -67,8 +77,39 @@ class IndirectRows(NamedTuple):
     offsets: Pointer | None = None  # Where each element of a run lies, if they are not dense.
 
 
+def fill_indirection(indirection: Pointer, first: Pointer, stride: Expr, rows: Expr) -> None:
+    """For the rows of a plain matrix. The last is listed twice, since heights are even."""
+    with loop(0, rows + 1) as row:
+        indirection[row] = (first + minimum(row, rows - 1) * stride).address.to(INT64)
+
+
 def multiply_accumulate(a: Expr, b: Expr, total: Expr) -> Expr:
     return multiply_add(a, b, total) if total.type.is_float else a * b + total
+
+
+def sum_in_pairs(values: list[Expr]) -> Expr:
+    """No addition waits for more than a few others."""
+    half = len(values) // 2
+    return sum_in_pairs(values[:half]) + sum_in_pairs(values[half:]) if half else values[0]
+
+
+def inline(
+    tile: MicroTile,
+    rows: Expr,
+    a: IndirectRows,
+    panel: Pointer,
+    c: Pointer,
+    accumulates: Expr,
+    stride: Index = 1,
+) -> None:
+    """Computes the first MR of `rows` rows, and stores them in `c` or adds them to it.
+
+    The code is emitted in place, which suits a short K and a B that needs no prefetching.
+    `stride` is the distance between the elements of a run.
+    """
+    for own, applies in _heights(tile, rows):
+        with when(applies):
+            _store(own, _accumulate(own, a, stride, panel, None, tile.splits), c, accumulates)
 
 
 def call(
@@ -80,25 +121,28 @@ def call(
     accumulates: Expr | bool,
     tile_number: Expr,
 ) -> None:
-    """Computes the first MR of `rows` rows, and stores them in `c` or adds them to it.
-
-    There is a variant for each even height, so an odd last row is followed by one more.
+    """As `inline`, but unrolled and in a subroutine, where it has all the registers to itself.
 
     Weights come from far away, so the tiles that share a panel each prefetch a part of what
     follows it. `tile_number` is this tile's place among them.
     """
     depth = as_expr(a.runs) * a.length
-    following = (panel + depth * tile.nr).to(UINT8)
-    ahead = following + tile_number * depth * CACHE_LINE
+    ahead = (panel + depth * tile.nr).to(UINT8) + tile_number * depth * CACHE_LINE
     offsets = a.offsets or a.indirection
     addresses = [pointer.address for pointer in (a.indirection, offsets, panel, c, ahead)]
     numbers = a.pitch, a.runs, a.skip, a.length, as_expr(accumulates).to(INT64)
-    for height in range(tile.mr, 0, -2):
-        with when((rows > height - 2) & ((rows <= height) | (height == tile.mr))):
-            own, unroll = tile._replace(mr=height), UNROLL if height == tile.mr else 1
+    for own, applies in _heights(tile, rows):
+        with when(applies):
+            unroll = UNROLL if own == tile else 1
             _microkernel(
                 *addresses, *numbers, tile=own, uses_offsets=bool(a.offsets), unroll=unroll
             )
+
+
+def _heights(tile: MicroTile, rows: Expr) -> Iterator[tuple[MicroTile, Expr]]:
+    """Each variant, and when it applies. Heights fall in twos, so one row too many may be done."""
+    for mr in range(tile.mr, 0, -2):
+        yield tile._replace(mr=mr), (rows > mr - 2) & ((rows <= mr) | (mr == tile.mr))
 
 
 @subroutine
@@ -118,37 +162,57 @@ def _microkernel(
     uses_offsets: bool,
     unroll: int,
 ) -> None:
-    """Each call sums from zero, which keeps the rounding error small when K is long."""
-    element, lanes, vectors, mr = tile
+    listed = Pointer(offsets, INT64) if uses_offsets else None
+    a = IndirectRows(Pointer(indirection, INT64), pitch, runs, skip, length, listed)
+    # A narrow tile has no load to spare for prefetching.
+    prefetched = Pointer(ahead, UINT8) if tile.vectors > 1 else None
+    sums = _accumulate(tile, a, 1, Pointer(panel, tile.element), prefetched, unroll)
+    _store(tile, sums, Pointer(c, tile.element), accumulates != 0)
+
+
+def _accumulate(
+    tile: MicroTile,
+    a: IndirectRows,
+    stride: Index,
+    panel: Pointer,
+    ahead: Pointer | None,
+    unroll: int,
+) -> list[list[Variable]]:
+    """The loop over K. It sums from zero, which keeps the rounding error of a long K small."""
+    element, lanes, vectors, mr, splits = tile
     zero = constant(0, element.vector(lanes))
-    accumulators = [[Variable(zero) for _ in range(vectors)] for _ in range(mr)]
-    with loop(0, runs) as run:
-        starts = Pointer(indirection, ADDRESS) + run * pitch
-        rows = [Pointer(starts[n], element) + skip for n in range(mr)]
-        weights = Pointer(panel, element) + run * length * tile.nr
+    accumulators = [[Variable(zero) for _ in range(mr * vectors)] for _ in range(splits)]
+    with loop(0, a.runs) as run:
+        starts = a.indirection.to(ADDRESS) + run * a.pitch
+        rows = [Pointer(starts[m], element) + a.skip for m in range(mr)]
+        weights = panel + run * a.length * tile.nr
 
-        def step(k: Expr) -> None:
+        def step(k: Expr, totals: list[Variable]) -> None:
             b = [(weights + k * tile.nr + n * lanes).load(lanes) for n in range(vectors)]
-            if vectors > 1:  # A narrow tile has no load to spare.
-                (Pointer(ahead, UINT8) + run * length * CACHE_LINE + k * CACHE_LINE).prefetch()
-            offset = Pointer(offsets, INT64)[k] if uses_offsets else k
-            for row, totals in zip(rows, accumulators, strict=True):
-                a = row[offset]
-                for vector, total in zip(b, totals, strict=True):
-                    total.set(multiply_accumulate(a, vector, total.get()))
+            if ahead:
+                (ahead + run * a.length * CACHE_LINE + k * CACHE_LINE).prefetch()
+            offset = a.offsets[k] if a.offsets else k * stride
+            for m, row in enumerate(rows):
+                factor = row[offset]
+                for n, vector in enumerate(b):
+                    total = totals[m * vectors + n]
+                    total.set(multiply_accumulate(factor, vector, total.get()))
 
-        whole = length - (length & (unroll - 1))
+        whole = a.length - (a.length & (unroll - 1))
         with loop(0, whole, unroll) as k:
             for n in range(unroll):
-                step(k + n)
+                step(k + n, accumulators[n % splits])
         if unroll > 1:
-            with loop(whole, length) as k:
-                step(k)
-    flat = [total for totals in accumulators for total in totals]
-    places = [(Pointer(c, element) + n * lanes, total) for n, total in enumerate(flat)]
-    with when(accumulates != 0):
-        for place, total in places:
-            place.store(place.load(lanes) + total.get())
+            with loop(whole, a.length) as k:
+                step(k, accumulators[0])
+    return accumulators
+
+
+def _store(tile: MicroTile, sums: list[list[Variable]], c: Pointer, accumulates: Expr) -> None:
+    places = [(c + n * tile.lanes, splits) for n, splits in enumerate(zip(*sums, strict=True))]
+    with when(accumulates):
+        for place, splits in places:
+            place.store(place.load(tile.lanes) + sum_in_pairs([each.get() for each in splits]))
     with otherwise():
-        for place, total in places:
-            place.store(total.get())
+        for place, splits in places:
+            place.store(sum_in_pairs([each.get() for each in splits]))

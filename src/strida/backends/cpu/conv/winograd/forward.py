@@ -128,9 +128,7 @@ class _WinogradConvolution:
 
     def emit(self) -> None:
         self.squares.clear_zeros(self.size("pitch"))
-        with loop(0, self.count + 1) as square:  # The micro-kernel may read one more.
-            row = self.patches + minimum(square, self.count - 1) * self.size("pitch")
-            self.indirection[square] = row.address.to(INT64)
+        microkernel.fill_indirection(self.indirection, self.patches, self.size("pitch"), self.count)
         with subnormals_as_zero(), loop(0, self.count) as square:
             self._transform_patch(square)
         with loop(self.first_panel, self.stop_panel) as panel:
@@ -183,7 +181,7 @@ class _WinogradConvolution:
             results = transforms.results_of(products, self.config.side)
             for n, value in enumerate(results):
                 (self.results + column + n * tile.nr).store(value)
-            total.set(total.get() + _sum_in_pairs(results))
+            total.set(total.get() + microkernel.sum_in_pairs(results))
         return any_lane(is_nan(total.get() * 0))
 
     def _sum_directly(self, square: Expr, panel: Expr) -> None:
@@ -211,9 +209,3 @@ class _WinogradConvolution:
             with loop(0, minimum(columns, side)) as w:
                 line = self.results + (h * side + w) * width
                 self.epilogue.store_row(line, row.moved("w", left + w), column, count, width)
-
-
-def _sum_in_pairs(values: list[Expr]) -> Expr:
-    """No addition waits for more than a few others."""
-    half = len(values) // 2
-    return _sum_in_pairs(values[:half]) + _sum_in_pairs(values[half:]) if half else values[0]

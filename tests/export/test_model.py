@@ -43,8 +43,8 @@ def check(f, *arrays, message=""):
 @pytest.mark.parametrize("name", sorted({case.name for case in CASES} - WITHOUT_COUNTERPART))
 def test_each_array_operator(name):
     for case in (case for case in CASES if case.name == name and case.inputs):
-        is_complex = name == "astype" and case.attributes[0].kind == "c"
-        if not (is_complex or (name == "cumulative_sum" and case.attributes[-1])):
+        is_complex = name == "astype" and case.attributes.dtype.kind == "c"
+        if not (is_complex or (name == "cumulative_sum" and case.attributes.include_initial)):
             inputs = [x.astype("f4") if x.dtype == "f8" else x for x in case.inputs]
             check(
                 lambda *xs, case=case: emit(name, xs, case.attributes), *inputs, message=str(case)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from strida import ops
 from strida.core.spec import Spec
+from strida.ops.attributes import NO_ATTRIBUTES, BasicIndex, DiagonalOffset
 from strida.ops.elementwise import BINARY, UNARY
 
 # The inputs that are conditions, indices, counts or tolerances, and so keep their type.
@@ -63,7 +65,7 @@ def case(name, inputs, *attributes, smooth=True, **domain):
     )
     for array in arrays:
         array.setflags(write=False)
-    return Case(name, arrays, attributes, smooth)
+    return Case(name, arrays, ops.get(name).record(*attributes), smooth)
 
 
 def invertible(shape):
@@ -179,10 +181,10 @@ def _views():
         for shape, *attributes in rows:
             yield case(name, [shape], *attributes)
     yield case("add_slices", [(3,), (2, 2), (0, 3)], (2, 3), ((1,), (ALL, slice(2)), (slice(0),)))
-    yield case("embed", [(3,)], (2, 3), "index", ((1,),))
-    yield case("embed", [()], (2, 3), "index", ((ALL, slice(1, None)),))
-    yield case("embed", [(2, 1)], (2, 2, 3), "diagonal", (1,))
-    yield case("embed", [(2,)], (2, 3), "main_diagonal", ())
+    yield case("embed", [(3,)], (2, 3), "index", BasicIndex((1,)))
+    yield case("embed", [()], (2, 3), "index", BasicIndex((ALL, slice(1, None))))
+    yield case("embed", [(2, 1)], (2, 2, 3), "diagonal", DiagonalOffset(1))
+    yield case("embed", [(2,)], (2, 3), "main_diagonal", NO_ATTRIBUTES)
 
 
 def _arranging():

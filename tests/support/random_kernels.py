@@ -6,6 +6,7 @@ import random
 import numpy as np
 
 import strida as sd
+from strida.ops.attributes import GatherKey, ScatterKey
 from strida.tensor.dispatch import emit
 from tests.support.graphs import (
     assert_compiles_right,
@@ -74,8 +75,8 @@ def check_random_gather(number, device):
         indices.append(np.asarray(picks, kind))
 
     def there_and_back(x, *indices):
-        picked = emit("gather", [x, *indices], (key,))
-        return picked, emit("scatter_add", [picked, *indices], (shape, key))
+        picked = emit("gather", [x, *indices], GatherKey(key))
+        return picked, emit("scatter_add", [picked, *indices], ScatterKey(shape, key))
 
     arrays = [scattered(rng, x) for x in (random_values(rng, shape, dtype), *indices)]
     assert_compiles_right(there_and_back, *arrays, message=str(number), device=device)

@@ -46,14 +46,6 @@ class Scan(NamedTuple):
     scanned: int
 
 
-# The record of each operator that holds subgraphs.
-CONTROL_FLOW: dict[str, type[Cond | While | Scan]] = {
-    "cond": Cond,
-    "while_loop": While,
-    "scan": Scan,
-}
-
-
 def subgraphs(attributes: object) -> dict[str, Function]:
     """The subgraphs in any node's attributes, by the names of their fields."""
     if not isinstance(attributes, Cond | While | Scan):

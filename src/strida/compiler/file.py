@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.compiler.control import CONTROL_FLOW
+from strida import ops
 from strida.compiler.ir import Builder, Function, Value, constant, stored_part
 from strida.core import dtypes, limits, shapes
 from strida.core.dtypes import Array
@@ -19,6 +19,7 @@ from strida.core.errors import MALFORMED, DeviceError, DTypeError, ModelError, S
 from strida.core.files import saving
 from strida.core.pool_config import AdaptiveConfig, PoolConfig
 from strida.core.spec import UNKNOWN, Spec
+from strida.ops.attributes import Attributes, IntoView, UserOptions
 from strida.ops.pooling.attributes import Pooling
 from strida.ops.pooling.unpool import Unpooling
 
@@ -102,6 +103,8 @@ class _Writer:
             names = getattr(value, "_fields", None) or vars(value)
             fields = {STORED_NAMES.get(name, name): getattr(value, name) for name in names}
             return {kind: {name: self._attribute(item) for name, item in fields.items()}}
+        if isinstance(value, UserOptions):
+            return self._attribute(value.pairs)
         if isinstance(value, tuple):
             return [self._attribute(item) for item in value]
         if isinstance(value, slice):
@@ -179,6 +182,20 @@ def _checked_header(path: Any, header: bytes, size: int) -> tuple[int, bytes]:
     return described, checksum
 
 
+def _as_record(op: str, stored: Any) -> Attributes:
+    """Pooling's records are stored by name, and the others as a list of their fields."""
+    record = ops.get(op).record
+    if record is UserOptions:
+        return UserOptions(stored)
+    attributes: Attributes = record(*stored) if type(stored) is tuple else stored
+    if type(attributes) is not record:
+        raise ValueError(f"{op} cannot have the attributes {stored}")
+    if isinstance(attributes, IntoView):
+        inner = _as_record(attributes.view, attributes.view_attributes)
+        return attributes._replace(view_attributes=inner)
+    return attributes
+
+
 class _Reader:
     """Every node goes through its shape rule again, so a file cannot state a wrong shape."""
 
@@ -209,10 +226,9 @@ class _Reader:
             return [values[n] if n >= 0 else self.constants[-1 - n] for n in numbers]
 
         for op, inputs, attributes in fields["nodes"]:
-            attributes = self._attribute(attributes)
-            if op in CONTROL_FLOW:  # Its record is stored as a list of the fields.
-                attributes = CONTROL_FLOW[op](*attributes)
-            results = builder.add_all(op, found(inputs), attributes)
+            results = builder.add_all(
+                op, found(inputs), _as_record(op, self._attribute(attributes))
+            )
             if any(UNKNOWN in value.shape for value in results):
                 raise ValueError(f"the shape of {op}'s result depends on its data")
             for value in results:

@@ -9,6 +9,7 @@ from strida import ops
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ModelError
 from strida.core.spec import Shape, Spec
+from strida.ops.attributes import NO_ATTRIBUTES, A, Attributes, ToShape, ToType, expect
 
 _NOTHING: dict[Any, Any] = {}
 
@@ -44,9 +45,13 @@ def stored_part(data: Array) -> Array:
 class Node(NamedTuple):
     op: str
     inputs: tuple[Value, ...]
-    attributes: Any
+    attributes: Attributes
     outputs: tuple[Value, ...]
     parts: tuple["Node", ...] = ()  # Of a fused node: what to run if a device cannot fuse it.
+
+    def attributes_as(self, record: type[A]) -> A:
+        """The attributes, typed as the record that the node's operator has."""
+        return expect(self.attributes, record)
 
 
 class Function:
@@ -72,23 +77,33 @@ class Builder:
         for output in node.outputs:
             self.producers[output] = node
 
-    def add_all(self, op: str, inputs: Sequence[Value], attributes: Any) -> tuple[Value, ...]:
+    def add_all(
+        self, op: str, inputs: Sequence[Value], attributes: Attributes
+    ) -> tuple[Value, ...]:
         specs = ops.get(op).infer([value.spec for value in inputs], attributes)
         node = Node(op, tuple(inputs), attributes, tuple(map(Value, specs)))
         self.keep(node)
         return node.outputs
 
-    def add(self, op: str, *inputs: Value, options: Any = ()) -> Value:
-        return self.add_all(op, inputs, options)[0]
+    def add(self, op: str, *inputs: Value, attributes: Attributes = NO_ATTRIBUTES) -> Value:
+        return self.add_all(op, inputs, attributes)[0]
 
     def cast(self, value: Value, dtype: DType) -> Value:
-        return value if value.dtype == dtype else self.add("astype", value, options=(dtype,))
+        return (
+            value if value.dtype == dtype else self.add("astype", value, attributes=ToType(dtype))
+        )
 
     def reshape(self, value: Value, shape: Shape) -> Value:
-        return value if value.shape == shape else self.add("reshape", value, options=(shape,))
+        return (
+            value if value.shape == shape else self.add("reshape", value, attributes=ToShape(shape))
+        )
 
     def broadcast(self, value: Value, shape: Shape) -> Value:
-        return value if value.shape == shape else self.add("broadcast_to", value, options=(shape,))
+        return (
+            value
+            if value.shape == shape
+            else self.add("broadcast_to", value, attributes=ToShape(shape))
+        )
 
 
 def number(value: Any, dtype: DType) -> Value:
@@ -120,7 +135,7 @@ def rewritten(function: Function, rule: Rule) -> Function:
 def verify(function: Function) -> None:
     """Every value is made before it is read, and has the spec that its operator gives it."""
     made = set(function.inputs)
-    for node in (*function.nodes, Node("", function.outputs, (), ())):
+    for node in (*function.nodes, Node("", function.outputs, NO_ATTRIBUTES, ())):
         if any(value.data is None and value not in made for value in node.inputs):
             raise ModelError(f"{node.op or 'an output'} reads a value that nothing has made")
         if node.op:

@@ -4,24 +4,26 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from strida.compiler.control import subgraphs
 from strida.compiler.ir import Function, Value
 from strida.core.text import printable
+from strida.ops.attributes import NO_ATTRIBUTES, Attributes
 from strida.ops.computation import Computation, Fused, LoopFusion
 from strida.runtime.program import Block, HostCall, KernelCall, Operand, Program, inner_blocks
 
 MOST_NAMED_TERMS = 8
 
 
-def label(op: str, attributes: Any) -> str:
+def label(op: str, attributes: Attributes) -> str:
     """The operators that a step computes."""
     op = "matmul" if op == "linear" else op
     if isinstance(attributes, LoopFusion):
         return _terms(attributes.computation)
     if isinstance(attributes, Fused):
-        before, after = (_terms(part) if part else "" for part in attributes[1:])
+        before, after = (
+            _terms(part) if part else "" for part in (attributes.before, attributes.after)
+        )
         return " > ".join(filter(None, [before, op, after]))
     return op
 
@@ -50,9 +52,11 @@ def as_text(function: Function) -> str:
 
     lines = [f"  inputs {named(function.inputs, True)}"]
     for op, inputs, attributes, outputs, _ in function.nodes:
-        is_plain = attributes and not isinstance(attributes, Computation | LoopFusion | Fused)
+        is_plain = attributes != NO_ATTRIBUTES and not isinstance(
+            attributes, Computation | LoopFusion | Fused
+        )
         call = f"{label(op, attributes)}({named(inputs)})"
-        lines.append(f"  {named(outputs, True)} = {call}" + f" {attributes}" * bool(is_plain))
+        lines.append(f"  {named(outputs, True)} = {call}" + f" {attributes}" * is_plain)
     return "\n".join([*lines, f"  outputs {named(function.outputs)}"])
 
 

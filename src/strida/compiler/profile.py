@@ -12,8 +12,8 @@ from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.spec import Strided
 from strida.kernel.lib import evaluation
+from strida.ops import traits
 from strida.ops.computation import Fused, LoopFusion
-from strida.ops.convolution import CONVOLUTIONS
 from strida.ops.pooling.attributes import Pooling
 from strida.runtime.executable import Executable
 from strida.runtime.program import (
@@ -28,7 +28,7 @@ from strida.runtime.program import (
     walk,
 )
 
-PRODUCTS = ("attention", "linear", "matmul", *CONVOLUTIONS)
+PRODUCTS = ("attention", "linear", *traits.PRODUCT)
 FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 50, 0.2
 # A rough core, for estimates of steps that were not timed.
 BYTES_PER_MS, OPERATIONS_PER_MS, PRODUCT_OPERATIONS_PER_MS = 25e6, 30e6, 80e6
@@ -137,7 +137,7 @@ def _operations(problem: Problem) -> int:
     attributes = attributes.attributes if isinstance(attributes, Fused) else attributes
     if isinstance(attributes, LoopFusion):
         return math.prod(attributes.shape) * evaluation.cost(attributes.computation)
-    if op in CONVOLUTIONS:
+    if op in traits.CONVOLUTION:
         y, w = (outputs[0], inputs[1]) if op == "conv" else (inputs[1], outputs[0])
         return 2 * y.spec.size * math.prod(w.shape[1:])
     if op == "attention":

@@ -6,6 +6,7 @@ from strida.compiler.lowering.assembly import program_of_kernel
 from strida.core.device import AnyArray, Device, Run
 from strida.core.memo import memoized
 from strida.core.spec import Strided
+from strida.ops.attributes import Attributes
 from strida.ops.computation import Computation, LoopFusion, Term
 from strida.runtime.executable import Executable
 
@@ -15,7 +16,7 @@ def compile_kernel(
     op: str,
     inputs: Sequence[Strided],
     outputs: Sequence[Strided],
-    attributes: object,
+    attributes: Attributes,
 ) -> Run:
     """A function of a tuple with the inputs and then the outputs, which it fills."""
     return Executable(program_of_kernel(op, inputs, outputs, attributes, device), device).run_into

@@ -7,6 +7,7 @@ from typing import Any
 from strida.compiler.ir import Node
 from strida.core import dtypes
 from strida.export.writer import Inexpressible, Writer
+from strida.ops.attributes import Cumulative, SortOrder, reduced_axes
 from strida.ops.convolution import Convolution
 
 SAME = {
@@ -123,10 +124,10 @@ def _where(w: Writer, node: Node, condition: str, a: str, b: str) -> str:
 
 
 def _running_sum(w: Writer, node: Node, x: str) -> str:
-    axis, _, includes_initial = node.attributes
-    if includes_initial:
+    attributes = node.attributes_as(Cumulative)
+    if attributes.include_initial:
         raise Inexpressible("with include_initial")
-    return _fold(w, node, w.cast(x, node.outputs[0].dtype), "CumSum", axis or 0)
+    return _fold(w, node, w.cast(x, node.outputs[0].dtype), "CumSum", attributes.axis or 0)
 
 
 def _fold(w: Writer, node: Node, x: str, op: str, axes: Any) -> str:
@@ -138,26 +139,26 @@ def _fold(w: Writer, node: Node, x: str, op: str, axes: Any) -> str:
 
 
 def _sort(w: Writer, node: Node, x: str) -> str:
-    axis, is_descending, *_ = node.attributes
+    order = node.attributes_as(SortOrder)
     if not node.outputs[0].spec.size:
         return w.cast(x, node.outputs[0].dtype)
-    count = w.constant([node.inputs[0].shape[axis]])
-    return w.add_all(2, "TopK", x, count, axis=axis, largest=int(is_descending))[
-        node.op == "argsort"
-    ]
+    count = w.constant([node.inputs[0].shape[order.axis]])
+    values, places = w.add_all(2, "TopK", x, count, axis=order.axis, largest=int(order.descending))
+    return places if node.op == "argsort" else values
 
 
 def _conv(w: Writer, node: Node, x: str, weights: str) -> str:
     if not dtypes.is_float(node.outputs[0].dtype):
         raise Inexpressible("of integers")
-    stride, padding, dilation, groups, _ = Convolution(*node.attributes)
-    pads = [pair[side] for side in (0, 1) for pair in padding]
-    return w.add("Conv", x, weights, strides=stride, pads=pads, dilations=dilation, group=groups)
+    conv = node.attributes_as(Convolution)
+    pads = [pair[side] for side in (0, 1) for pair in conv.padding]
+    steps = {"strides": conv.stride, "dilations": conv.dilation}
+    return w.add("Conv", x, weights, pads=pads, group=conv.groups, **steps)
 
 
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys([*SAME, *FOR_BOOLS, *FORMULAS], _elementwise),
-    **dict.fromkeys(FOLDS, lambda w, n, x: _fold(w, n, x, FOLDS[n.op], n.attributes[0])),
+    **dict.fromkeys(FOLDS, lambda w, n, x: _fold(w, n, x, FOLDS[n.op], reduced_axes(n.attributes))),
     **dict.fromkeys(["argsort", "sort"], _sort),
     **dict.fromkeys(["astype", "narrow"], lambda w, node, x: w.cast(x, node.outputs[0].dtype)),
     "conv": _conv,

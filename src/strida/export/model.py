@@ -5,6 +5,7 @@ from typing import Any
 
 from onnx import helper
 
+from strida.compiler.control import Cond, While
 from strida.compiler.ir import Function, Node, Value, stored_part
 from strida.compiler.passes import FOR_EXPORT, run_passes
 from strida.core import dtypes
@@ -71,7 +72,7 @@ class _Exporter(Writer):
 
     def _node(self, node: Node, inputs: list[str]) -> list[str]:
         if node.op == "cond":
-            then, otherwise = (self._branch(each, inputs[1:]) for each in node.attributes)
+            then, otherwise = (self._branch(each, inputs[1:]) for each in node.attributes_as(Cond))
             return self.add_all(
                 len(node.outputs), "If", inputs[0], then_branch=then, else_branch=otherwise
             )
@@ -96,7 +97,7 @@ class _Exporter(Writer):
         return self._subgraph(first_node, [], self.write(function, captured), specs)
 
     def _loop(self, node: Node, inputs: list[str]) -> list[str]:
-        (test, body), count = node.attributes, len(node.outputs)
+        (test, body), count = node.attributes_as(While), len(node.outputs)
         starts = self.reshape(self.write(test, inputs)[0], ())
         specs = [Spec((), dtypes.INT64), Spec((), dtypes.BOOL), *(y.spec for y in node.outputs)]
         names, first_node = [self.new_name() for _ in specs], len(self.nodes)

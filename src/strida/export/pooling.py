@@ -11,12 +11,12 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array, DType
 from strida.core.window import Geometry, Windows
 from strida.export.writer import Inexpressible, Writer
+from strida.ops import traits
 from strida.ops.pooling.attributes import Pooling
-from strida.ops.pooling.operators import FAMILY
 
 
 def _pool(w: Writer, node: Node, x: str) -> list[str]:
-    pooling: Pooling = node.attributes
+    pooling = node.attributes_as(Pooling)
     geometry, dtype = pooling.geometry(node.inputs[0].shape), node.inputs[0].dtype
     if pooling.nodata is not None or pooling.local_argmax:
         raise Inexpressible("with nodata" if pooling.nodata is not None else "for a gradient")
@@ -114,4 +114,4 @@ def _by_axis(
     return w.add("Pow", x, w.constant(1 / pooling.p, wide)) if reducer == "lp" else x
 
 
-RULES: dict[str, Callable[..., Any]] = dict.fromkeys(FAMILY, _pool)
+RULES: dict[str, Callable[..., Any]] = dict.fromkeys(traits.POOLING, _pool)

@@ -10,6 +10,7 @@ from strida.core import dtypes
 from strida.core.dtypes import PYTHON_NUMBERS, Array
 from strida.core.errors import NUMPY_ERRORS, DTypeError
 from strida.core.spec import Spec, Strided
+from strida.ops.attributes import NO_ATTRIBUTES
 from strida.ops.elementwise import ASTYPE, OPERATORS
 from strida.tensor.devices import CPU
 from strida.tensor.dispatch import emit
@@ -165,7 +166,7 @@ subtract = _binary("subtract")
 
 def erf(x: Any, /) -> Tensor:
     """The error function. Integers give float64."""
-    result: Tensor = emit("erf", (x,), ())
+    result: Tensor = emit("erf", (x,), NO_ATTRIBUTES)
     return result
 
 

@@ -7,6 +7,7 @@ from strida.core import dtypes, shapes
 from strida.functions.arithmetic import exp, log1p, where
 from strida.functions.types import cast, floating
 from strida.nn.compiling import compiled
+from strida.ops.attributes import NO_ATTRIBUTES
 from strida.tensor.dispatch import emit
 from strida.tensor.tensor import ArrayLike, Tensor, as_tensor
 from strida.transforms.gradients import stop_gradient
@@ -35,7 +36,7 @@ def relu(x: ArrayLike) -> Tensor:
 @compiled("x")
 def sigmoid(x: ArrayLike) -> Tensor:
     """1 / (1 + exp(-x))"""
-    return rounded_like(emit("sigmoid", [floating(x)], ()), x)
+    return rounded_like(emit("sigmoid", [floating(x)], NO_ATTRIBUTES), x)
 
 
 @compiled("x")
@@ -44,11 +45,11 @@ def gelu(x: ArrayLike, *, approximate: str = "none") -> Tensor:
     shapes.one_of(approximate, ("none", "tanh"), "approximate")
     wide = floating(x)
     if approximate == "none":
-        return rounded_like(wide * emit("normal_cdf", [wide], ()), x)
+        return rounded_like(wide * emit("normal_cdf", [wide], NO_ATTRIBUTES), x)
     # Far beyond the point where the sigmoid is flat, the cube overflows.
     near = constant_where(abs(wide) > 100, wide)
     inner = near * (1 + 0.044715 * near * near) * math.sqrt(8 / math.pi)
-    return rounded_like(wide * emit("sigmoid", [inner], ()), x)
+    return rounded_like(wide * emit("sigmoid", [inner], NO_ATTRIBUTES), x)
 
 
 def below_largest(x: Tensor, axis: Any) -> Tensor:

@@ -81,7 +81,7 @@ def conv(
     x, w = as_tensor(x), as_tensor(w)
     arrangement = _Arrangement(x.shape, layout)
     x = arrangement.forward(x)
-    y = emit("conv", [x, w], tuple(_options(x.shape, w.shape, stride, padding, dilation, groups)))
+    y = emit("conv", [x, w], _options(x.shape, w.shape, stride, padding, dilation, groups))
     return arrangement.back(_add_bias(y, bias, 1))
 
 

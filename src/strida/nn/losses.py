@@ -7,6 +7,7 @@ from strida.functions.creation import arange
 from strida.functions.types import cast, floating
 from strida.nn.activations import constant_where, log_softmax, rounded_like
 from strida.nn.compiling import compiled
+from strida.ops.attributes import UpperBound
 from strida.tensor.dispatch import emit
 from strida.tensor.tensor import ArrayLike, Tensor, as_tensor
 
@@ -50,7 +51,9 @@ def require_labels_for(logits: Tensor, labels: Tensor) -> None:
 
 def checked_labels(labels: Tensor, classes: int) -> Tensor:
     """The labels as int64. One that is out of range is refused, also by a compiled program."""
-    checked: Tensor = emit("check_labels", [cast(labels, dtypes.INT64).reshape(-1)], (classes,))
+    checked: Tensor = emit(
+        "check_labels", [cast(labels, dtypes.INT64).reshape(-1)], UpperBound(classes)
+    )
     return checked.reshape(labels.shape)
 
 

@@ -10,6 +10,7 @@ from strida.functions.creation import asarray
 from strida.functions.types import astype, floating
 from strida.nn.activations import rounded_like
 from strida.nn.seeds import Seed, SeedPart, seed_parts
+from strida.ops.attributes import ToType
 from strida.tensor.dispatch import emit
 from strida.tensor.eager import composite
 from strida.tensor.symbolic import plain
@@ -37,7 +38,7 @@ def _dropout(x: Tensor, seed: list[SeedPart], p: float) -> Tensor:
     for part in seed:
         key = _mix(astype(asarray(part), UINT64) + key + GOLDEN_RATIO)
     # Two rounds, or the masks of two seeds would be shifted copies of each other.
-    bits = emit("positions_like", [x], (UINT32,))
+    bits = emit("positions_like", [x], ToType(UINT32))
     bits = _mix(_mix(bits + astype(key, UINT32)) ^ astype(key >> 32, UINT32))
     is_kept = (bits >> 1) >= round(p * 2**31)
     return rounded_like(where(is_kept, floating(x) * (1 / (1 - p) if p < 1 else 0), 0), x)

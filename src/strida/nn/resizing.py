@@ -15,6 +15,7 @@ from strida.functions.arithmetic import clip, round
 from strida.functions.creation import asarray
 from strida.functions.types import cast
 from strida.nn.compiling import compiled
+from strida.ops.attributes import GatherKey
 from strida.tensor.dispatch import emit
 from strida.tensor.tensor import ArrayLike, Tensor, as_tensor
 
@@ -55,7 +56,7 @@ def take_indices(x: Tensor, indices: Mapping[int, Array]) -> Tensor:
         while axes and axes[0] == run[-1] + 1:
             run.append(axes.pop(0))
         key = tuple(axis in run for axis in range(run[-1] + 1))
-        x = emit("gather", [x, *np.ix_(*(indices[axis] for axis in run))], (key,))
+        x = emit("gather", [x, *np.ix_(*(indices[axis] for axis in run))], GatherKey(key))
     return x
 
 
@@ -80,7 +81,7 @@ def _weighted_sum(x: Tensor, axis: int, indices: Array, weights: Array) -> Tenso
         weights == 0, np.take_along_axis(indices, weights.argmax(1)[:, None], 1), indices
     )
     if indices.shape[1] > MOST_SEPARATE_TAPS:
-        every: Tensor = emit("gather", [x, indices], ((False,) * axis + (True,),))
+        every: Tensor = emit("gather", [x, indices], GatherKey((False,) * axis + (True,)))
         return (every * factors(weights)).sum(axis + 1)
     first, *others = (
         take_indices(x, {axis: c}) * factors(w) for c, w in zip(indices.T, weights.T, strict=True)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from strida.core.errors import ShapeError
 from strida.core.window import Windows
 from strida.functions.views import flip, permute_dims
+from strida.ops.attributes import BasicIndex, IntoView
 from strida.ops.convolution import Convolution, transposed_by_phase
 from strida.tensor.dispatch import emit
 from strida.tensor.tensor import Tensor
@@ -48,7 +49,7 @@ def _all_phases_at_once(x: Tensor, w: Tensor, axes: Sequence[Windows], groups: i
     strides, rank = [axis.stride for axis in axes], len(axes)
     phases = _weights_by_phase(w, strides, groups)
     full = tuple((size - 1, size - 1) for size in phases.shape[2:])
-    y = emit("conv", [x, phases], tuple(Convolution((1,) * rank, full, (1,) * rank, groups)))
+    y = emit("conv", [x, phases], Convolution((1,) * rank, full, (1,) * rank, groups))
 
     # With the channels last, as they lie in memory, the interleaving copies whole rows.
     batch, _, *coarse = y.shape
@@ -81,5 +82,6 @@ def _cropped(y: Tensor, bounds: Sequence[tuple[int, int]]) -> Tensor:
         return y
     starts = [max(-start, 0) for start, _ in bounds]
     key = [slice(start, start + size) for start, size in zip(starts, y.shape[2:], strict=True)]
-    result: Tensor = emit("embed", [y], (shape, "index", ((slice(None), slice(None), *key),)))
+    part = BasicIndex((slice(None), slice(None), *key))
+    result: Tensor = emit("embed", [y], IntoView(shape, "index", part))
     return result

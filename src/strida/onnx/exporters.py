@@ -58,7 +58,7 @@ class Owners:
         return first_call if first_call in self._node_names else node.name, position
 
 
-class Attributes:
+class ModuleAttributes:
     """Tells which initializers were the parameters of modules, and which their buffers."""
 
     def __init__(self, model: Any) -> None:

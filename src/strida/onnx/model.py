@@ -77,7 +77,7 @@ class Model:
     @functools.cached_property
     def params(self) -> dict[str, Tensor]:
         """The weights by name, copied at first use. `apply` sees changes only when given them."""
-        attributes = exporters.Attributes(reading.parse(self._description.skeleton))
+        attributes = exporters.ModuleAttributes(reading.parse(self._description.skeleton))
         roles, ties = Roles(self._graph, attributes), self._description.ties
         names: dict[str, str] = {}
         for name in roles.weights:  # Of tied weights, the first stands for all.

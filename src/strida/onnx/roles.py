@@ -50,7 +50,7 @@ class Use(NamedTuple):
 class Roles:
     """`weights` are trained. `fixed` are the other float arrays that enter a computation."""
 
-    def __init__(self, graph: OnnxGraph, attributes: exporters.Attributes) -> None:
+    def __init__(self, graph: OnnxGraph, attributes: exporters.ModuleAttributes) -> None:
         self._constants, self._attributes = graph.constants, attributes
         self._inputs = {x.name for x in graph.inputs} - graph.constants.keys()
         self._producers: dict[str, OnnxNode] = {}

@@ -12,6 +12,17 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ShapeError
 from strida.core.spec import UNKNOWN, Shape, Spec
+from strida.ops import traits
+from strida.ops.attributes import (
+    AlongAxis,
+    MemoryOrder,
+    Positions,
+    Repeats,
+    Shifts,
+    TileCounts,
+    ToType,
+    Triangle,
+)
 from strida.ops.definition import Operators, define, fitted
 from strida.ops.registry import Emit
 
@@ -54,9 +65,9 @@ def _infer_stack(*arguments: Any) -> Spec:
 
 
 def _stack_gradient(
-    emit: Emit, saved: Mapping[str, Any], parts: Sequence[Spec], attributes: Any
+    emit: Emit, saved: Mapping[str, Any], parts: Sequence[Spec], attributes: AlongAxis
 ) -> tuple[Any, ...]:
-    f, axis = Operators(emit), attributes[0] % (parts[0].ndim + 1)
+    f, axis = Operators(emit), attributes.axis % (parts[0].ndim + 1)
     return tuple(
         fitted(f, f.index(saved["dy"], key=shapes.along(axis, n)), part)
         if dtypes.is_float(part.dtype)
@@ -80,9 +91,9 @@ def _infer_concat(*arguments: Any) -> Spec:
 
 
 def _concat_gradient(
-    emit: Emit, saved: Mapping[str, Any], parts: Sequence[Spec], attributes: Any
+    emit: Emit, saved: Mapping[str, Any], parts: Sequence[Spec], attributes: AlongAxis
 ) -> tuple[Any, ...]:
-    f, axis = Operators(emit), attributes[0] % parts[0].ndim
+    f, axis = Operators(emit), attributes.axis % parts[0].ndim
     stops = accumulate(part.shape[axis] for part in parts)
     keys = [
         shapes.along(axis, slice(stop - part.shape[axis], stop))
@@ -188,26 +199,26 @@ def _positions(shape: Shape, dtype: DType) -> Array:
 
 # fmt: off
 define("positions", "Each element's own row-major position", _positions,
-       lambda to, dtype: Spec(shapes.as_shape(to), dtype), options=("to", "dtype"))
+       lambda to, dtype: Spec(shapes.as_shape(to), dtype), record=Positions)
 define("positions_like", "The positions of an array's elements",
        lambda x, dtype: _positions(x.shape, dtype),
-       lambda x, dtype: Spec(x.shape, dtype), options=("dtype",))
+       lambda x, dtype: Spec(x.shape, dtype), record=ToType)
 COPY = define("copy", "The same elements in new memory", _copy,
-              _infer_copy, lambda dy: dy, options=("order",))
+              _infer_copy, lambda dy: dy, record=MemoryOrder, traits=[traits.FUSIBLE])
 CONCAT = define("concat", "Arrays joined along an axis", _concat,
-                _infer_concat, gradient=_concat_gradient, options=("axis",))
+                _infer_concat, gradient=_concat_gradient, record=AlongAxis)
 STACK = define("stack", "Arrays joined along a new axis", _stack,
-               _infer_stack, gradient=_stack_gradient, options=("axis",))
+               _infer_stack, gradient=_stack_gradient, record=AlongAxis)
 TILE = define("tile", "The whole array several times along each axis", np.tile,
-              _infer_tile, _tile_derivative, options=("counts",))
+              _infer_tile, _tile_derivative, record=TileCounts)
 TRIL = define("tril", "Zeros above a diagonal", _triangle(np.less_equal),
-              _infer_triangle, lambda f, dy, k: f.tril(dy, k=k), options=("k",))
+              _infer_triangle, lambda f, dy, k: f.tril(dy, k=k), record=Triangle)
 TRIU = define("triu", "Zeros below a diagonal", _triangle(np.greater_equal),
-              _infer_triangle, lambda f, dy, k: f.triu(dy, k=k), options=("k",))
+              _infer_triangle, lambda f, dy, k: f.triu(dy, k=k), record=Triangle)
 REPEAT = define("repeat", "Each element several times in a row", np.ndarray.repeat,
-                _infer_repeat, _repeat_derivative, options=("repeats", "axis"))
+                _infer_repeat, _repeat_derivative, record=Repeats)
 REPEAT_EACH = define("repeat_each", "Each element as often as its own count says", _repeat_each,
-                     _infer_repeat_each, options=("axis",))
+                     _infer_repeat_each, record=AlongAxis)
 ROLL = define("roll", "Shifted along axes, wrapping around", _roll,
-              _infer_roll, _roll_derivative, options=("shifts", "axes"))
+              _infer_roll, _roll_derivative, record=Shifts)
 # fmt: on

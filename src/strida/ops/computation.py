@@ -1,11 +1,10 @@
 """The attributes of fused steps: several operators that one kernel computes."""
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from strida.core.dtypes import DType
 from strida.core.spec import Shape
-
-REDUCTIONS = ("sum", "prod", "max", "min")
+from strida.ops.attributes import A
 
 
 class Term(NamedTuple):
@@ -53,18 +52,18 @@ class LoopFusion(NamedTuple):
     axes: tuple[int, ...] = ()  # Those that its folds run over, and leave at extent 1.
 
 
-def as_fused(attributes: Any) -> "Fused":
+def as_fused(attributes: "A | Fused[A]") -> "Fused[A]":
     return attributes if isinstance(attributes, Fused) else Fused(attributes, None, None)
 
 
-class Fused(NamedTuple):
+class Fused(NamedTuple, Generic[A]):
     """Pooling or a product, with expressions applied as it loads and as it stores.
 
     The step's inputs are the operator's own, with those of `before` in the place of x (or of a
     gradient's dy), and then those of `after` but its first, which is the operator's result.
     """
 
-    attributes: Any
+    attributes: A
     before: Computation | None
     after: Computation | None
 

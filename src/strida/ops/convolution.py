@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,17 +14,18 @@ from strida.core.pool_config import sizes
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Spec
 from strida.core.window import Windows
+from strida.ops import traits
+from strida.ops.attributes import Attributes, IntoSlices, Permutation, ToShape
 from strida.ops.definition import define
 from strida.ops.registry import Emit
 
-WEIGHT_GRADIENT = "conv_weight_grad"  # It takes x and dy. Its options start with the window.
-CONVOLUTIONS = ("conv", WEIGHT_GRADIENT)
+WEIGHT_GRADIENT = "conv_weight_grad"  # It takes x and dy.
 MOST_SPATIAL_AXES = 3
 TYPES = (*dtypes.FLOATS, "int32", "int64")
 
 
 class Convolution(NamedTuple):
-    """The operator's options. Each of the first three has an entry for each spatial axis."""
+    """The attributes of conv. Each of the first three has an entry for each spatial axis."""
 
     stride: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
@@ -47,6 +48,21 @@ class Convolution(NamedTuple):
         return tuple(found)
 
 
+class WeightGradient(NamedTuple):
+    """The attributes of conv_weight_grad: the weights' spatial extents, and then those of conv."""
+
+    window: Shape
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+    groups: int = 1
+    is_direct: bool = False
+
+    @property
+    def convolution(self) -> Convolution:
+        return Convolution(self.stride, self.padding, self.dilation, self.groups, self.is_direct)
+
+
 def check_ranks(x: Shape, w: Shape) -> None:
     if not 1 <= len(x) - 2 <= MOST_SPATIAL_AXES or len(w) != len(x):
         raise ShapeError(
@@ -54,8 +70,7 @@ def check_ranks(x: Shape, w: Shape) -> None:
         )
 
 
-def _infer(x: Spec, w: Spec, *options: Any) -> Spec:
-    convolution = Convolution(*options)
+def _infer(x: Spec, w: Spec, convolution: Convolution) -> Spec:
     check_ranks(x.shape, w.shape)
     dtypes.require(x.dtype, TYPES, "x")
     if w.dtype != x.dtype:
@@ -74,12 +89,12 @@ def _infer(x: Spec, w: Spec, *options: Any) -> Spec:
     return Spec((x.shape[0], w.shape[0], *outputs), x.dtype)
 
 
-def _infer_weight_gradient(x: Spec, dy: Spec, window: Shape, *options: Any) -> Spec:
+def _infer_weight_gradient(x: Spec, dy: Spec, attributes: WeightGradient) -> Spec:
     check_ranks(x.shape, dy.shape)
     dtypes.require(x.dtype, dtypes.FLOATS, "x")
-    groups = max(Convolution(*options).groups, 1)
-    w = Spec((dy.shape[1], x.shape[1] // groups, *window), x.dtype)
-    if dy != (y := _infer(x, w, *options)):
+    groups = max(attributes.groups, 1)
+    w = Spec((dy.shape[1], x.shape[1] // groups, *attributes.window), x.dtype)
+    if dy != (y := _infer(x, w, attributes.convolution)):
         error = DTypeError if dy.shape == y.shape else ShapeError
         raise error(f"dy is {dy}, but the convolution gives {y}")
     return w
@@ -98,10 +113,10 @@ def _cells_by_tap(x: Array, w: Shape, convolution: Convolution) -> Iterator[tupl
         yield (..., *tap), padded[:, :, *key].reshape(len(x), convolution.groups, w[1], pixels)
 
 
-def _reference(x: Array, w: Array, *options: Any) -> Array:
+def _reference(x: Array, w: Array, convolution: Convolution) -> Array:
     """One product for each tap."""
-    result = _infer(Spec(x.shape, x.dtype), Spec(w.shape, w.dtype), *options)
-    convolution, wide = Convolution(*options), np.float64 if dtypes.is_float(x.dtype) else x.dtype
+    result = _infer(Spec(x.shape, x.dtype), Spec(w.shape, w.dtype), convolution)
+    wide = np.float64 if dtypes.is_float(x.dtype) else x.dtype
     groups = convolution.groups
     total = np.zeros((len(x), groups, len(w) // groups, math.prod(result.shape[2:])), wide)
     for tap, cells in _cells_by_tap(x.astype(wide), w.shape, convolution):
@@ -109,12 +124,9 @@ def _reference(x: Array, w: Array, *options: Any) -> Array:
     return total.reshape(result.shape).astype(x.dtype)
 
 
-def _weight_reference(x: Array, dy: Array, window: Shape, *options: Any) -> Array:
+def _weight_reference(x: Array, dy: Array, attributes: WeightGradient) -> Array:
     specs = Spec(x.shape, x.dtype), Spec(dy.shape, dy.dtype)
-    dw, convolution = (
-        np.zeros(*_infer_weight_gradient(*specs, window, *options)),
-        Convolution(*options),
-    )
+    dw, convolution = np.zeros(*_infer_weight_gradient(*specs, attributes)), attributes.convolution
     shape = (len(dy), convolution.groups, len(dw) // convolution.groups, math.prod(dy.shape[2:]))
     rows = dy.astype(np.float64).reshape(shape)
     for tap, cells in _cells_by_tap(x.astype(np.float64), dw.shape, convolution):
@@ -163,35 +175,41 @@ def transposed_by_phase(
     """The transpose of a convolution with these windows, as a plain one for each phase."""
     groups, (outputs, inputs, *window) = convolution.groups, w.shape
     shape = (dy.shape[0], groups * inputs, *(axis.size for axis in axes))
-    w = emit("reshape", [w], ((groups, outputs // groups, inputs, *window),))
-    w = emit("permute_dims", [w], ((0, 2, 1, *range(3, w.ndim)),))
-    w = emit("reshape", [w], ((groups * inputs, outputs // groups, *window),))
+    w = emit("reshape", [w], ToShape((groups, outputs // groups, inputs, *window)))
+    w = emit("permute_dims", [w], Permutation((0, 2, 1, *range(3, w.ndim))))
+    w = emit("reshape", [w], ToShape((groups * inputs, outputs // groups, *window)))
     parts, keys = [], []
     for phase in itertools.product(*map(_phases, axes)):
         cells, taps, used, padding, dilation = zip(*phase, strict=True)
         plain = convolution._replace(stride=(1,) * len(phase), padding=padding, dilation=dilation)
-        parts.append(emit("conv", [dy[:, :, *used], w[:, :, *taps]], tuple(plain)))
+        parts.append(emit("conv", [dy[:, :, *used], w[:, :, *taps]], plain))
         keys.append((slice(None), slice(None), *cells))
     if not parts:
-        return emit("broadcast_to", [dy[:0].sum()], (shape,))
-    return parts[0] if parts[0].shape == shape else emit("add_slices", parts, (shape, tuple(keys)))
+        return emit("broadcast_to", [dy[:0].sum()], ToShape(shape))
+    if parts[0].shape == shape:
+        return parts[0]
+    return emit("add_slices", parts, IntoSlices(shape, tuple(keys)))
 
 
 def _gradient(emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], options: Any) -> Any:
     (x, w), dy, wanted = specs, saved["dy"], saved.get("wanted", (True, True))
-    dw = emit(WEIGHT_GRADIENT, [saved["x"], dy], (w.shape[2:], *options)) if wanted[1] else None
+    dw = (
+        emit(WEIGHT_GRADIENT, [saved["x"], dy], WeightGradient(w.shape[2:], *options))
+        if wanted[1]
+        else None
+    )
     if not wanted[0]:
         return None, dw
-    return _input_gradient(emit, dy, saved["x2"], x.shape, Convolution(*options)), dw
+    return _input_gradient(emit, dy, saved["x2"], x.shape, options), dw
 
 
 def _curvature(emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], options: Any) -> Any:
     """dw is linear in both x and dy. So with its own gradient for weights, theirs are plain."""
     x, dy, weights = saved.get("x"), saved.get("x2"), saved["dy"]
-    wanted, convolution = saved.get("wanted", (True, True)), Convolution(*options[1:])
+    wanted, convolution = saved.get("wanted", (True, True)), options.convolution
     return (
         _input_gradient(emit, dy, weights, specs[0].shape, convolution) if wanted[0] else None,
-        emit("conv", [x, weights], tuple(convolution)) if wanted[1] else None,
+        emit("conv", [x, weights], convolution) if wanted[1] else None,
     )
 
 
@@ -199,11 +217,20 @@ def _other_operands(wanted: tuple[bool, ...], _: Any) -> set[str]:
     return set(itertools.compress(("x2", "x"), wanted))
 
 
+def _taking(record: Callable[..., Attributes], rule: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, other, *options: rule(x, other, record(*options))
+
+
 # fmt: off
-define("conv", "Convolution, without a bias", _reference, _infer,
+_TRAITS = [traits.PRODUCT, traits.CONVOLUTION]
+define("conv", "Convolution, without a bias", _taking(Convolution, _reference),
+       _taking(Convolution, _infer),
        gradient=_gradient, needs=("dy", "x"), reads=_other_operands,
-       options=Convolution._fields, in_numpy=False)
-define(WEIGHT_GRADIENT, "The gradient of conv by its weights", _weight_reference,
-       _infer_weight_gradient, gradient=_curvature, needs=("dy", "x"), reads=_other_operands,
-       options=("window", *Convolution._fields), in_numpy=False)
+       record=Convolution, in_numpy=False,
+       traits=[*_TRAITS, traits.TAKES_EPILOGUE, traits.WRITES_ANY_STRIDES,
+               traits.FLUSHES_SUBNORMALS])
+define(WEIGHT_GRADIENT, "The gradient of conv by its weights",
+       _taking(WeightGradient, _weight_reference), _taking(WeightGradient, _infer_weight_gradient),
+       gradient=_curvature, needs=("dy", "x"), reads=_other_operands,
+       record=WeightGradient, in_numpy=False, traits=_TRAITS)
 # fmt: on

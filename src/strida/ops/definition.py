@@ -3,7 +3,7 @@
 The function and the shape rule take the inputs and then the options. A derivative takes what it
 needs, by name:
 
-    f             the operators, as in `f.sum(dy, axis=0)`; an option left out is None
+    f             the operators, as in `f.sum(dy, axis=0)`
     x, x2, ...    the inputs, and `shape`, `shape2`, ... where their shapes are enough
     y, y2, ...    the results, and `dy`, `dy2`, ... for their gradients
     used          for each result, whether a gradient reached it; None if that is not known
@@ -23,7 +23,9 @@ from strida.core.dtypes import Array, DType
 from strida.core.errors import NUMPY_ERRORS, DTypeError, translated
 from strida.core.spec import Spec
 from strida.ops import registry
+from strida.ops.attributes import Attributes, NoAttributes
 from strida.ops.registry import ArrayOperator, Emit, GradientRule
+from strida.ops.traits import Trait
 
 Derivative: TypeAlias = Callable[..., Any] | None
 
@@ -37,30 +39,31 @@ def define(
     gradient: GradientRule | None = None,
     needs: Iterable[str] = ("dy",),
     reads: Callable[..., set[str]] | None = None,
-    options: tuple[str, ...] = (),
-    **traits: Any,
+    record: Callable[..., Attributes] = NoAttributes,
+    traits: Sequence[Trait] = (),
+    in_numpy: bool = True,
 ) -> ArrayOperator:
     """An operator with any number of inputs gives a whole `gradient` rule, and its `needs`."""
 
-    def shape_rule(specs: Sequence[Spec], attributes: Any) -> tuple[Spec, ...]:
+    def shape_rule(specs: Sequence[Spec], attributes: Attributes) -> tuple[Spec, ...]:
         try:
             results = infer(*specs, *attributes)
         except NUMPY_ERRORS as error:
             raise translated(error, received(specs)) from None
         return (results,) if isinstance(results, Spec) else tuple(results)
 
-    def reference(arrays: Sequence[Array], attributes: Any) -> tuple[Array, ...]:
+    def reference(arrays: Sequence[Array], attributes: Attributes) -> tuple[Array, ...]:
         results = function(*arrays, *attributes)
         return tuple(map(np.asarray, results if isinstance(results, tuple) else (results,)))
 
     if derivatives:
         reads = functools.partial(_keys_read, derivatives)
-        gradient = functools.partial(_gradient, derivatives, options)
+        gradient = functools.partial(_gradient, derivatives)
         read = {name.rstrip("23") for rule in derivatives if rule for name in _parameters(rule)}
         needs = read & {"dy", "x", "y"}
     operator = ArrayOperator(
         name, summary, shape_rule, reference, gradient, frozenset(needs if gradient else ()),
-        reads, function=function, options=options, **traits,
+        reads, function=function, record=record, traits=traits, in_numpy=in_numpy,
     )  # fmt: skip
     registry.add(operator)
     return operator
@@ -79,15 +82,13 @@ class Operators:
     """The `f` of a derivative."""
 
     def __init__(self, emit: Emit) -> None:
-        self._emit = emit
+        self.emit = emit
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         operator = registry.array_operator(name)
 
         def call(*inputs: Any, **options: Any) -> Any:
-            attributes = tuple(options.pop(option, None) for option in operator.options)
-            assert not options, f"{name} has no options {options}"
-            return self._emit(name, inputs, attributes)
+            return self.emit(name, inputs, operator.record(**options))
 
         return call
 
@@ -108,14 +109,13 @@ def _keys_read(derivatives: tuple[Derivative, ...], wanted: tuple[bool, ...], _:
 
 def _gradient(
     derivatives: Sequence[Derivative],
-    options: tuple[str, ...],
     emit: Emit,
     saved: Mapping[str, Any],
     specs: Sequence[Spec],
-    attributes: Any,
+    attributes: Attributes,
 ) -> tuple[Any, ...]:
     f = Operators(emit)
-    known = {"f": f, "used": None, **saved, **dict(zip(options, attributes, strict=True))}
+    known = {"f": f, "used": None, **saved, **attributes._asdict()}
     known |= numbered("shape", [spec.shape for spec in specs])
     gradients: list[Any] = [None] * len(specs)
     wanted = saved.get("wanted")

@@ -11,6 +11,8 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array, DType
 from strida.core.errors import DTypeError, ShapeError
 from strida.core.spec import Spec
+from strida.ops import traits
+from strida.ops.attributes import ToType
 from strida.ops.definition import Derivative, Operators, define, result_type
 from strida.ops.registry import ArrayOperator
 
@@ -228,9 +230,22 @@ TERNARY: dict[str, tuple[Any, ...]] = {
     ),
 }
 
+_COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
+FURTHER_TRAITS = {
+    **{name: [traits.COMPARISON] for name in _COMPARISONS},
+    **{name: [traits.NONEXPANSIVE] for name in ("add", "subtract", "maximum", "minimum")},
+    **{name: [traits.GATE] for name in ("normal_cdf", "sigmoid")},
+    "imag": [traits.VIEW],
+    "real": [traits.VIEW, traits.ALIAS],
+}
+
 
 def define_elementwise(
-    name: str, summary: str, function: Callable[..., Any], *derivatives: Derivative, **traits: Any
+    name: str,
+    summary: str,
+    function: Callable[..., Any],
+    *derivatives: Derivative,
+    in_numpy: bool = True,
 ) -> ArrayOperator:
     @functools.lru_cache(64)
     def infer(*specs: Spec) -> Spec:
@@ -243,15 +258,21 @@ def define_elementwise(
             shape = shapes.broadcast(*(spec.shape for spec in specs))
         return Spec(shape, result_type(function, specs))
 
-    return define(name, summary, function, infer, *derivatives, is_elementwise=True, **traits)
+    own = [traits.ELEMENTWISE, traits.FUSIBLE, *FURTHER_TRAITS.get(name, ())]
+    return define(name, summary, function, infer, *derivatives, traits=own, in_numpy=in_numpy)
 
 
 OPERATORS = {
-    name: define_elementwise(name, *row, is_view=name in ("real", "imag"))
-    for name, row in (UNARY | BINARY | TERNARY).items()
+    name: define_elementwise(name, *row) for name, row in (UNARY | BINARY | TERNARY).items()
 }
 ASTYPE = define(
-    "astype", "x in another type", _astype, _infer_astype, lambda dy: dy, options=("dtype",)
+    "astype",
+    "x in another type",
+    _astype,
+    _infer_astype,
+    lambda dy: dy,
+    record=ToType,
+    traits=[traits.FUSIBLE],
 )
 
 
@@ -293,9 +314,9 @@ OPERATORS["normal_cdf"] = define_elementwise(
     "normal_cdf", "The normal distribution's function", _normal_cdf,
     lambda f, dy, x: dy * f.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))
 NARROW = define("narrow", "An integer in a smaller type, which must hold it", _narrow,
-                _infer_astype, options=("dtype",))
+                _infer_astype, record=ToType)
 STOP_GRADIENT = define("stop_gradient", "x, as a constant to every gradient", np.ndarray.view,
-                       lambda x: x, is_view=True)
+                       lambda x: x, traits=[traits.VIEW, traits.ALIAS, traits.STOPS_GRADIENT])
 # fmt: on
 
 

@@ -8,6 +8,7 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
 from strida.core.spec import Spec
+from strida.ops.attributes import Fourier
 from strida.ops.definition import define, result_type
 from strida.ops.registry import ArrayOperator
 
@@ -31,7 +32,7 @@ def _transform(name: str, summary: str, takes_half: bool, gives_half: bool) -> A
         shape = shapes.with_extent(x.shape, axis, points // 2 + 1 if gives_half else points)
         return Spec(shape, result_type(function, [x], 2))
 
-    return define(name, summary, function, infer, options=("n", "axis", "norm"))
+    return define(name, summary, function, infer, record=Fourier)
 
 
 FFT = _transform("fft", "The Fourier transform", False, False)

@@ -12,15 +12,15 @@ import numpy as np
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import BoundsError, ShapeError
-from strida.core.spec import Shape, Spec
+from strida.core.spec import Spec
+from strida.ops import traits
+from strida.ops.attributes import GatherKey, IndexedAxes, ScatterKey
 from strida.ops.definition import Operators, define, fitted
 from strida.ops.registry import Emit
 from strida.ops.views import infer_broadcast
 
-Key = tuple[bool, ...]
 
-
-def _numpy_key(key: Key, indices: Any) -> tuple[Any, ...]:
+def _numpy_key(key: IndexedAxes, indices: Any) -> tuple[Any, ...]:
     for index in indices:  # NumPy would count these from the end.
         if index.dtype == np.uint64 and index.max(initial=0) >= 2**63:
             raise IndexError(f"index {index.max()} is out of bounds")
@@ -37,7 +37,7 @@ def _gather(x: Array, *rest: Any) -> Any:
     return x[_numpy_key(key, indices)]
 
 
-def place_of_indices(key: Key) -> int:
+def place_of_indices(key: IndexedAxes) -> int:
     """Where the axes of the indices start in the result."""
     indexed = [axis for axis, is_indexed in enumerate(key) if is_indexed]
     return indexed[0] if indexed[-1] - indexed[0] == len(indexed) - 1 else 0
@@ -79,28 +79,29 @@ def _saved_indices(saved: Any, count: int) -> list[Any]:
     return [saved[f"x{number}"] for number in range(2, count + 1)]
 
 
-def _gather_gradient(emit: Emit, saved: Any, specs: Any, attributes: tuple[Key]) -> tuple[Any, ...]:
+def _gather_gradient(emit: Emit, saved: Any, specs: Any, attributes: GatherKey) -> tuple[Any, ...]:
     if not dtypes.is_float(specs[0].dtype):
         return (None,) * len(specs)
     f, indices = Operators(emit), _saved_indices(saved, len(specs))
-    dx = f.scatter_add(saved["dy"], *indices, to=specs[0].shape, key=attributes[0])
+    dx = f.scatter_add(saved["dy"], *indices, to=specs[0].shape, key=attributes.key)
     return (fitted(f, dx, specs[0]), *[None] * len(indices))
 
 
 def _scatter_gradient(
-    emit: Emit, saved: Any, specs: Any, attributes: tuple[Shape, Key]
+    emit: Emit, saved: Any, specs: Any, attributes: ScatterKey
 ) -> tuple[Any, ...]:
     if not dtypes.is_float(specs[0].dtype):
         return (None,) * len(specs)
     f, indices = Operators(emit), _saved_indices(saved, len(specs))
-    gathered = f.gather(saved["dy"], *indices, key=attributes[1])
+    gathered = f.gather(saved["dy"], *indices, key=attributes.key)
     return (fitted(f, gathered, specs[0]), *[None] * len(indices))
 
 
 # fmt: off
 GATHER = define("gather", "The elements at arrays of indices", _gather, _infer_gather,
-                gradient=_gather_gradient, needs=("dy", "indices"), options=("key",))
+                gradient=_gather_gradient, needs=("dy", "indices"), record=GatherKey,
+                traits=[traits.INDEXING, traits.WRITES_ANY_STRIDES])
 define("scatter_add", "Zeros, with values added at arrays of indices", _scatter_add,
        _infer_scatter_add, gradient=_scatter_gradient, needs=("dy", "indices"),
-       options=("to", "key"))
+       record=ScatterKey, traits=[traits.INDEXING])
 # fmt: on

@@ -4,6 +4,7 @@ from strida.core import dtypes
 from strida.core.dtypes import Array
 from strida.core.errors import BoundsError, ShapeError
 from strida.core.spec import Spec
+from strida.ops.attributes import UpperBound
 from strida.ops.definition import define
 
 
@@ -31,13 +32,11 @@ def _infer(labels: Spec, classes: int) -> Spec:
     return labels
 
 
-define(
-    "check_labels", "Class labels, refused if out of range", _checked, _infer, options=("classes",)
-)
+define("check_labels", "Class labels, refused if out of range", _checked, _infer, record=UpperBound)
 define(
     "check_lengths",
     "Lengths of sequences, refused if negative or not under a bound",
     _checked_lengths,
     _infer,
-    options=("bound",),
+    record=UpperBound,
 )

@@ -9,6 +9,7 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
+from strida.ops.attributes import Attributes, CholeskyFactor, NoAttributes, QrMode, SvdShape
 from strida.ops.definition import Derivative, Operators, cast, define, result_type, result_types
 from strida.ops.registry import ArrayOperator
 
@@ -49,7 +50,7 @@ def _define(
     results: Callable[..., list[Shape]],
     *derivatives: Derivative,
     square: bool = True,
-    options: tuple[str, ...] = (),
+    record: Callable[..., Attributes] = NoAttributes,
 ) -> ArrayOperator:
     """`results(rows, columns, *options)` gives the shapes for one matrix."""
     function = _taking_halves(function)
@@ -60,7 +61,7 @@ def _define(
         types = result_types(function, (x.dtype,), *attributes)
         return [Spec(stack + core, dtype) for core, dtype in zip(cores, types, strict=True)]
 
-    return define(name, summary, function, infer, *derivatives, options=options)
+    return define(name, summary, function, infer, *derivatives, record=record)
 
 
 def _complex(x: Array) -> Array:
@@ -240,7 +241,7 @@ def _infer_pinv(x: Spec, rtol: Spec) -> Spec:
 # fmt: off
 CHOLESKY = _define("cholesky", "The triangular factor of a positive definite matrix",
                    lambda x, upper: np.linalg.cholesky(x, upper=upper),
-                   lambda n, _, upper: [(n, n)], _cholesky_derivative, options=("upper",))
+                   lambda n, _, upper: [(n, n)], _cholesky_derivative, record=CholeskyFactor)
 DET = _define("det", "The determinant", np.linalg.det, lambda n, _: [()], _det_derivative)
 SLOGDET = _define("slogdet", "The sign and the logarithm of the determinant", np.linalg.slogdet,
                   lambda n, _: [(), ()], lambda f, dy2, x: dy2[..., None, None] * f.inv(x).mT)
@@ -255,9 +256,9 @@ EIGH = _define("eigh", "Eigenvalues and eigenvectors of a Hermitian matrix", np.
 EIGVALSH = _define("eigvalsh", "Eigenvalues of a Hermitian matrix", np.linalg.eigvalsh,
                    lambda n, _: [(n,)], _eigvalsh_derivative)
 QR = _define("qr", "The QR factorisation", np.linalg.qr, _qr_shapes, _qr_derivative,
-             square=False, options=("mode",))
+             square=False, record=QrMode)
 SVD = _define("svd", "The singular value decomposition", np.linalg.svd, _svd_shapes,
-              _svd_derivative, square=False, options=("full_matrices",))
+              _svd_derivative, square=False, record=SvdShape)
 SVDVALS = _define("svdvals", "Singular values", np.linalg.svdvals,
                   lambda rows, columns: [(min(rows, columns),)], _svdvals_derivative, square=False)
 PINV = define("pinv", "The pseudo-inverse", _pinv, _infer_pinv, _pinv_derivative)

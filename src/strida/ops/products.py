@@ -9,6 +9,7 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
+from strida.ops import traits
 from strida.ops.definition import Operators, define
 
 
@@ -74,7 +75,9 @@ def _infer_vecdot(a: Spec, b: Spec) -> Spec:
 
 # fmt: off
 MATMUL = define("matmul", "The matrix product", _in_promoted_type(_matmul), _infer_matmul,
-                _matmul_by_left, _matmul_by_right)
+                _matmul_by_left, _matmul_by_right,
+                traits=[traits.PRODUCT, traits.TAKES_EPILOGUE, traits.WRITES_ANY_STRIDES,
+                        traits.FLUSHES_SUBNORMALS])
 VECDOT = define("vecdot", "The dot product along the last axis", _in_promoted_type(np.vecdot),
                 _infer_vecdot,
                 lambda dy, x2: dy[..., None] * x2, lambda dy, x: dy[..., None] * x)

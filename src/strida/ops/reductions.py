@@ -10,13 +10,11 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
+from strida.ops import traits
+from strida.ops.attributes import Cumulative, Reduce, TypedReduce, Variance
 from strida.ops.definition import Operators, cast, define, result_type
 from strida.ops.elementwise import squared_difference
 
-_FOLD = ("axis", "keepdims")
-_TYPED_FOLD = ("axis", "dtype", "keepdims")
-_SPREAD = ("axis", "correction", "keepdims")
-_RUNNING = ("axis", "dtype", "include_initial")
 # For fewer elements, setting up one of NumPy's folds takes longer than a search for the winner.
 FEW = 256
 
@@ -234,33 +232,33 @@ _infer_count = _infer_fold(dtypes.INT64, needs_elements=False)
 
 # fmt: off
 SUM = define("sum", "The sum along axes", _arithmetic(np.add.reduce),
-             _infer_arithmetic, _sum_derivative, options=_TYPED_FOLD)
-MEAN = define("mean", "The mean along axes", _mean, _infer_mean, _mean_derivative, options=_FOLD)
+             _infer_arithmetic, _sum_derivative, record=TypedReduce, traits=[traits.REDUCTION])
+MEAN = define("mean", "The mean along axes", _mean, _infer_mean, _mean_derivative, record=Reduce)
 VAR = define("var", "The variance along axes", _spread(lambda variance: variance),
-             _infer_spread, _var_derivative, options=_SPREAD)
+             _infer_spread, _var_derivative, record=Variance)
 STD = define("std", "The standard deviation along axes", _spread(np.sqrt),
-             _infer_spread, _std_derivative, options=_SPREAD)
+             _infer_spread, _std_derivative, record=Variance)
 PROD = define("prod", "The product along axes", _arithmetic(np.multiply.reduce),
-              _infer_arithmetic, _prod_derivative, options=_TYPED_FOLD)
+              _infer_arithmetic, _prod_derivative, record=TypedReduce, traits=[traits.REDUCTION])
 MAX = define("max", "The largest element along axes",
              _extreme(np.maximum.reduce, np.ndarray.argmax),
-             _infer_extreme, _extreme_derivative, options=_FOLD)
+             _infer_extreme, _extreme_derivative, record=Reduce, traits=[traits.REDUCTION])
 MIN = define("min", "The smallest element along axes",
              _extreme(np.minimum.reduce, np.ndarray.argmin),
-             _infer_extreme, _extreme_derivative, options=_FOLD)
+             _infer_extreme, _extreme_derivative, record=Reduce, traits=[traits.REDUCTION])
 ALL = define("all", "Whether every element is true", _truth(np.logical_and.reduce),
-             _infer_truth, options=_FOLD)
+             _infer_truth, record=Reduce)
 ANY = define("any", "Whether any element is true", _truth(np.logical_or.reduce),
-             _infer_truth, options=_FOLD)
+             _infer_truth, record=Reduce)
 ARGMAX = define("argmax", "Where the first largest element is", _position(np.ndarray.argmax),
-                _infer_position, options=_FOLD)
+                _infer_position, record=Reduce)
 ARGMIN = define("argmin", "Where the first smallest element is", _position(np.ndarray.argmin),
-                _infer_position, options=_FOLD)
+                _infer_position, record=Reduce)
 COUNT_NONZERO = define("count_nonzero", "How many elements are not zero", _count_nonzero,
-                       _infer_count, options=_FOLD)
+                       _infer_count, record=Reduce)
 CUMULATIVE_SUM = define("cumulative_sum", "Running sums", _running(np.add, np.cumulative_sum),
-                        _infer_running, _running_sum_derivative, options=_RUNNING)
+                        _infer_running, _running_sum_derivative, record=Cumulative)
 CUMULATIVE_PROD = define("cumulative_prod", "Running products",
                          _running(np.multiply, np.cumulative_prod),
-                         _infer_running, _running_prod_derivative, options=_RUNNING)
+                         _infer_running, _running_prod_derivative, record=Cumulative)
 # fmt: on

@@ -2,16 +2,18 @@
 
 import difflib
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError
 from strida.core.spec import Spec
+from strida.ops.attributes import Attributes, NoAttributes
+from strida.ops.traits import ELEMENTWISE, VIEW, Trait
 
 # emit(operator, inputs, attributes) applies an operator and returns its results. Gradient
 # rules are handed one, so they work on concrete and traced values alike.
-Emit: TypeAlias = Callable[[str, Sequence[Any], Any], Any]
+Emit: TypeAlias = Callable[[str, Sequence[Any], Attributes], Any]
 # rule(emit, saved, input specs, attributes) gives one gradient, or None, for each input.
 GradientRule: TypeAlias = Callable[[Emit, Mapping[str, Any], Sequence[Spec], Any], tuple[Any, ...]]
 
@@ -20,7 +22,7 @@ GradientRule: TypeAlias = Callable[[Emit, Mapping[str, Any], Sequence[Spec], Any
 class Operator:
     """An operator's meaning, apart from any device.
 
-    Each rule takes the inputs and one value with the operator's attributes.
+    Each rule takes the inputs and the operator's attributes, which are an instance of `record`.
     """
 
     name: str
@@ -37,6 +39,8 @@ class Operator:
     reads: Callable[[tuple[bool, ...], Any], set[str]] | None = None
     # for_gradient(specs, attributes) may give attributes that add results for the rule to read.
     for_gradient: Callable[[Sequence[Spec], Any], Any] | None = None
+    record: Callable[..., Attributes] = NoAttributes
+    traits: Sequence[Trait] = ()
 
     def keys_read(self, wanted: tuple[bool, ...], attributes: Any) -> Container[str]:
         if self.reads:
@@ -55,14 +59,18 @@ class _Declared:
 
 @dataclass(frozen=True, kw_only=True)
 class ArrayOperator(Operator):
-    """An operator that NumPy has. Its attributes are a tuple with a value for each option."""
+    """An operator that NumPy has. Its options are the fields of its record, in order."""
 
     # function(*arrays, *options) is what an eager call runs on the CPU.
     function: Callable[..., Any]
-    options: tuple[str, ...] = ()
-    is_elementwise: bool = False
-    is_view: bool = False
     in_numpy: bool = True  # If not, `function` is only a reference, and eager calls use a kernel.
+    # Two of its traits, which a tiny eager call has no time to look up.
+    is_elementwise: bool = field(init=False)
+    is_view: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        for name, trait in (("is_elementwise", ELEMENTWISE), ("is_view", VIEW)):
+            object.__setattr__(self, name, any(own is trait for own in self.traits))
 
 
 _OPERATORS: dict[str, Operator] = {}
@@ -72,6 +80,8 @@ def add(operator: Operator) -> None:
     if operator.name in _OPERATORS:
         raise ArgumentError(f"there is already an operator named {operator.name!r}")
     _OPERATORS[operator.name] = operator
+    for trait in operator.traits:
+        trait.add(operator.name)
 
 
 def get(name: str) -> Operator:

@@ -8,9 +8,9 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import INT64, Array
 from strida.core.errors import ShapeError
 from strida.core.spec import UNKNOWN, Spec
+from strida.ops.attributes import Membership, SearchSide, SortOrder
 from strida.ops.definition import Operators, define
 
-_ORDER = ("axis", "descending", "stable")
 _POSITIONS = Spec((UNKNOWN,), INT64)
 
 
@@ -79,16 +79,17 @@ def _places(x: Spec) -> Spec:
 
 
 # fmt: off
-SORT = define("sort", "Sorted along an axis", _sort, _infer_sort, _sort_derivative, options=_ORDER)
+SORT = define("sort", "Sorted along an axis", _sort, _infer_sort, _sort_derivative,
+              record=SortOrder)
 ARGSORT = define("argsort", "The positions that would sort an axis", _argsort,
-                 lambda *arguments: _places(_infer_sort(*arguments)), options=_ORDER)
+                 lambda *arguments: _places(_infer_sort(*arguments)), record=SortOrder)
 SEARCHSORTED = define("searchsorted", "Where values belong in a sorted array",
-                      np.ndarray.searchsorted, _infer_searchsorted, options=("side",))
+                      np.ndarray.searchsorted, _infer_searchsorted, record=SearchSide)
 NONZERO = define("nonzero", "The positions of the elements that are not zero",
                  np.ndarray.nonzero, _infer_nonzero)
 ISIN = define("isin", "Whether each element is in another array",
               lambda x, among, invert: np.isin(x, among, invert=invert),
-              lambda x, among, invert: Spec(x.shape, dtypes.BOOL), options=("invert",))
+              lambda x, among, invert: Spec(x.shape, dtypes.BOOL), record=Membership)
 UNIQUE_VALUES = define("unique_values", "The distinct elements",
                        lambda x: np.unique(x, equal_nan=False), _distinct)
 UNIQUE_COUNTS = define("unique_counts", "The distinct elements, and how often each occurs",

@@ -4,7 +4,7 @@ Gradients go back through `embed`, which writes into such a view of an array of 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,19 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
-from strida.ops import registry
+from strida.ops import registry, traits
+from strida.ops.attributes import (
+    NO_ATTRIBUTES,
+    AlongAxes,
+    Attributes,
+    BasicIndex,
+    DiagonalOffset,
+    IntoSlices,
+    IntoView,
+    NoAttributes,
+    Permutation,
+    ToShape,
+)
 from strida.ops.definition import Derivative, Operators, define, rearranges
 from strida.ops.registry import ArrayOperator, Emit
 
@@ -24,11 +36,14 @@ def _view(
     summary: str,
     function: Callable[..., Array],
     derivative: Derivative,
-    *options: str,
+    record: Callable[..., Attributes] = NoAttributes,
     infer: Callable[..., Spec] | None = None,
+    more: Sequence[traits.Trait] = (),
 ) -> ArrayOperator:
     infer = infer or rearranges(function)
-    return define(name, summary, function, infer, derivative, options=options, is_view=True)
+    return define(
+        name, summary, function, infer, derivative, record=record, traits=[traits.VIEW, *more]
+    )
 
 
 def _index(x: Array, key: tuple[Any, ...]) -> Array:
@@ -136,26 +151,25 @@ def _main_diagonal(x: Array) -> Array:
     return as_strided(x, (min(x.shape),), (sum(x.strides),))
 
 
-def _embed(values: Array, shape: Shape, view: str, view_options: tuple[Any, ...]) -> Array:
+def _embed(values: Array, shape: Shape, view: str, view_attributes: Attributes) -> Array:
     result = np.zeros(shape, values.dtype)
-    (part,) = registry.get(view).reference([result], view_options)
+    (part,) = registry.get(view).reference([result], view_attributes)
     if values.ndim > part.ndim:  # NumPy would drop leading axes of extent 1.
         raise ValueError("the shapes do not broadcast")
     part[...] = values
     return result
 
 
-def _infer_embed(values: Spec, to: Shape, view: str, view_options: tuple[Any, ...]) -> Spec:
+def _infer_embed(values: Spec, to: Shape, view: str, view_attributes: Attributes) -> Spec:
     result = Spec(shapes.as_shape(to), values.dtype)
     shapes.one_of(view, ("index", "diagonal", "main_diagonal"), "view")
-    (part,) = registry.get(view).infer([result], view_options)
+    (part,) = registry.get(view).infer([result], view_attributes)
     infer_broadcast(values, part.shape)
     return result
 
 
-def _embed_derivative(f: Operators, dy: Any, view: str, view_options: tuple[Any, ...]) -> Any:
-    operator = registry.array_operator(view)
-    return getattr(f, view)(dy, **dict(zip(operator.options, view_options, strict=True)))
+def _embed_derivative(f: Operators, dy: Any, view: str, view_attributes: Attributes) -> Any:
+    return f.emit(view, [dy], view_attributes)
 
 
 def _add_slices(*arguments: Any) -> Array:
@@ -171,13 +185,15 @@ def _infer_add_slices(*arguments: Any) -> Spec:
     result = Spec(shapes.as_shape(shape), parts[0].dtype)
     dtypes.require(result.dtype, dtypes.FLOATS, "each part")
     for part, key in zip(parts, keys, strict=True):
-        if (part,) != INDEX.infer([result], (key,)):
+        if (part,) != INDEX.infer([result], BasicIndex(key)):
             raise ShapeError(f"{part} is not what {key} selects of {result}")
     return result
 
 
-def _add_slices_gradient(emit: Emit, saved: Any, specs: Any, attributes: Any) -> tuple[Any, ...]:
-    return tuple(emit("index", [saved["dy"]], (key,)) for key in attributes[1])
+def _add_slices_gradient(
+    emit: Emit, saved: Any, specs: Any, attributes: IntoSlices
+) -> tuple[Any, ...]:
+    return tuple(emit("index", [saved["dy"]], BasicIndex(key)) for key in attributes.keys)
 
 
 def _reshape_back(f: Operators, dy: Any, shape: Shape) -> Any:
@@ -190,29 +206,31 @@ def _permute_back(f: Operators, dy: Any, axes: Any) -> Any:
 
 # fmt: off
 INDEX = _view("index", "The part that integers and slices select", _index,
-              lambda f, dy, shape, key: f.embed(dy, to=shape, view="index", view_options=(key,)),
-              "key")
+              lambda f, dy, shape, key:
+                  f.embed(dy, to=shape, view="index", view_attributes=BasicIndex(key)),
+              BasicIndex)
 RESHAPE = _view("reshape", "The same elements in another shape", _reshape,
-                _reshape_back, "to", infer=_infer_reshape)
+                _reshape_back, ToShape, infer=_infer_reshape, more=[traits.NONEXPANSIVE])
 SQUEEZE = _view("squeeze", "Without some axes of extent 1", _squeeze,
-                _reshape_back, "axis", infer=_infer_squeeze)
-EXPAND = _view("expand_dims", "With more axes of extent 1", _expand, _reshape_back, "axis")
+                _reshape_back, AlongAxes, infer=_infer_squeeze)
+EXPAND = _view("expand_dims", "With more axes of extent 1", _expand, _reshape_back, AlongAxes)
 PERMUTE = _view("permute_dims", "The axes in another order", np.ndarray.transpose,
-                _permute_back, "axes", infer=_infer_permute)
+                _permute_back, Permutation, infer=_infer_permute, more=[traits.NONEXPANSIVE])
 BROADCAST = _view("broadcast_to", "Repeated to fill a shape, without a copy", _broadcast,
-                  lambda dy: dy, "to", infer=infer_broadcast)
+                  lambda dy: dy, ToShape, infer=infer_broadcast, more=[traits.FUSIBLE])
 FLIP = _view("flip", "Reversed along axes", _flip,
-             lambda f, dy, axis: f.flip(dy, axis=axis), "axis")
+             lambda f, dy, axis: f.flip(dy, axis=axis), AlongAxes)
 DIAGONAL = _view("diagonal", "A diagonal of each matrix", _diagonal,
                  lambda f, dy, shape, offset:
-                     f.embed(dy, to=shape, view="diagonal", view_options=(offset,)),
-                 "offset")
+                     f.embed(dy, to=shape, view="diagonal",
+                             view_attributes=DiagonalOffset(offset)),
+                 DiagonalOffset)
 MAIN_DIAGONAL = _view("main_diagonal", "The elements x[i, i, ..., i]", _main_diagonal,
-                      lambda f, dy, shape:
-                          f.embed(dy, to=shape, view="main_diagonal", view_options=()),
+                      lambda f, dy, shape: f.embed(dy, to=shape, view="main_diagonal",
+                                                   view_attributes=NO_ATTRIBUTES),
                       infer=lambda x: Spec((min(x.shape, default=1),), x.dtype))
 define("embed", "Zeros, with values written into a view of them", _embed,
-       _infer_embed, _embed_derivative, options=("to", "view", "view_options"))
+       _infer_embed, _embed_derivative, record=IntoView)
 define("add_slices", "Zeros, with values added to slices of them", _add_slices,
-       _infer_add_slices, gradient=_add_slices_gradient, options=("to", "keys"))
+       _infer_add_slices, gradient=_add_slices_gradient, record=IntoSlices)
 # fmt: on

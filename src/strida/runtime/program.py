@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from strida.core.device import DeviceArray
 from strida.core.dtypes import Array
 from strida.core.spec import Strided
+from strida.ops.attributes import NO_ATTRIBUTES, Attributes
 
 if TYPE_CHECKING:
     from strida.kernel.lang.calling import Launch
@@ -27,7 +28,7 @@ class Operation(NamedTuple):
     """What an instruction computes, for profiles, for errors, and for the host to compute it."""
 
     op: str
-    attributes: object
+    attributes: Attributes
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
 
@@ -124,7 +125,11 @@ class Program(NamedTuple):
         """Bare launches on the caller's arrays, for packing, tuning and benchmarks."""
         whole = tuple((number, 0) for number in range(len(arrays)))
         bound = [each._replace(buffers=each.buffers or whole) for each in launches]
-        return cls((), tuple(arrays), (KernelCall(Operation("launch", (), (), ()), tuple(bound)),))
+        return cls(
+            (),
+            tuple(arrays),
+            (KernelCall(Operation("launch", NO_ATTRIBUTES, (), ()), tuple(bound)),),
+        )
 
 
 def inner_blocks(instruction: Instruction) -> dict[str, Block]:

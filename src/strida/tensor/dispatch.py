@@ -33,7 +33,8 @@ from strida.core.errors import (
 from strida.core.memo import memoized
 from strida.core.pool_config import PoolConfig
 from strida.core.spec import Strided
-from strida.ops.convolution import CONVOLUTIONS
+from strida.ops import traits
+from strida.ops.attributes import Attributes
 from strida.ops.failures import run_reference
 from strida.ops.registry import ArrayOperator
 from strida.tensor import on_device
@@ -62,14 +63,14 @@ class PreparedCall(NamedTuple):
     copies_inputs: bool  # Because kernels cannot address them as they are.
 
 
-def emit(name: str, inputs: Sequence[Any], attributes: Any) -> Any:
+def emit(name: str, inputs: Sequence[Any], attributes: Attributes) -> Any:
     """Apply any operator. The result is a tensor, or a tuple if the operator has several."""
     operator = ops.get(name)
     if any_symbolic(inputs):
         return record(operator, inputs, attributes)
     if isinstance(operator, ArrayOperator) and operator.in_numpy:
         return compute_all(operator, inputs, *attributes)
-    if name in CONVOLUTIONS:  # They take a workspace, as only a program has.
+    if name in traits.CONVOLUTION:  # They take a workspace, as only a program has.
         with blame(name):
             tensors = list(map(as_tensor, inputs))
             return on_device.run(name, tensors, attributes, on_device.common_device(tensors))[0]

@@ -21,6 +21,7 @@ from strida.core.errors import (
     translated,
 )
 from strida.core.spec import Spec
+from strida.ops.attributes import MemoryOrder
 from strida.ops.definition import received
 from strida.ops.registry import ArrayOperator
 from strida.tensor import on_device
@@ -69,7 +70,7 @@ def compute_all(operator: ArrayOperator, inputs: Sequence[Any], *options: Any) -
         cause = explained(error, operator, arrays, options) if len(arrays) == len(inputs) else error
         raise name_culprit(translated(cause), operator.name) from None
     if any_symbolic(inputs):
-        return record(operator, inputs, options)
+        return record(operator, inputs, operator.record(*options))
     return _compute_stored(operator, inputs, options)
 
 
@@ -77,20 +78,23 @@ def _compute_stored(
     operator: ArrayOperator, inputs: Sequence[Any], options: tuple[Any, ...]
 ) -> Any:
     with blame(operator.name):
-        options, x = plain(options), inputs[0]
-        if isinstance(x, Stored) and (view := on_device.viewed(operator, x, options)) is not None:
+        attributes, x = operator.record(*plain(options)), inputs[0]
+        if (
+            isinstance(x, Stored)
+            and (view := on_device.viewed(operator, x, attributes)) is not None
+        ):
             return view
         device = on_device.device_for(operator.name, inputs)
-        if not device.is_host and operator.name == "copy":
-            operator.infer([Spec(x.shape, x.dtype)], options)
+        if not device.is_host and isinstance(attributes, MemoryOrder):
+            operator.infer([Spec(x.shape, x.dtype)], attributes)
             return on_device.dense_copy(
-                x, device, tuple(range(x.ndim))[:: -1 if "F" in options else 1]
+                x, device, tuple(range(x.ndim))[:: -1 if attributes.order == "F" else 1]
             )
         if not device.is_host:
-            results = on_device.run(operator.name, as_tensors(operator, inputs), options, device)
+            results = on_device.run(operator.name, as_tensors(operator, inputs), attributes, device)
             return results[0] if len(results) == 1 else tuple(results)
     result = compute_all(
-        operator, [wrap(x._array) if isinstance(x, Stored) else x for x in inputs], *options
+        operator, [wrap(x._array) if isinstance(x, Stored) else x for x in inputs], *attributes
     )
     return fresh(result) if operator.name == "reshape" else result
 
@@ -117,7 +121,7 @@ def explained(
     if isinstance(error, OverflowError):
         return translated(error)
     try:
-        operator.infer(specs, options)
+        operator.infer(specs, operator.record(*options))
     except StridaError as reason:
         return reason
     if type(error) is ValueError and operator.is_elementwise:  # The shapes fit, so it is a value.

@@ -11,14 +11,13 @@ from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
 from strida.core.memo import memoized
 from strida.core.spec import Spec, Strided
+from strida.ops import traits
+from strida.ops.attributes import Attributes
 from strida.tensor.devices import CPU
 from strida.tensor.stored import Stored, View, from_device, stored
 from strida.tensor.tensor import Tensor
 
 REMEMBERED_PROGRAMS = 1024
-# Their further inputs are indices, which may come from the host as a key's integers do.
-INDEXING = ("gather", "scatter_add")
-ALIASES = ("real", "stop_gradient")
 
 
 def any_stored(values: Sequence[Any]) -> bool:
@@ -46,7 +45,7 @@ def _has_axes(x: Any) -> bool:
 
 
 def device_for(op: str, inputs: Sequence[Any]) -> Device:
-    if op in INDEXING:
+    if op in traits.INDEXING:  # Indices may come from the host, as a key's integers do.
         inputs = [
             inputs[0],
             *(x for x in inputs[1:] if isinstance(x, Stored) and x.device is not CPU),
@@ -64,17 +63,17 @@ def on_device(x: Tensor, device: Device, sync: bool = True) -> Any:
     return device.from_host(x._array)
 
 
-def viewed(operator: ops.Operator, x: Stored, options: tuple[Any, ...]) -> Tensor | None:
+def viewed(operator: ops.Operator, x: Stored, attributes: Attributes) -> Tensor | None:
     """None if the operator gives no view, or if it is a reshape that these strides do not allow."""
-    if operator.name in ALIASES:
+    if operator.name in traits.ALIAS:
         return stored(x._view, is_view=True)
     if operator.name not in VIEWS:
         return None
     storage, device, strided, offset, is_writable = x._view
-    (result,) = operator.infer([strided.spec], options)
+    (result,) = operator.infer([strided.spec], attributes)
     moved, strides = 0, cast(Any, Strided.dense(result, tuple(range(result.ndim))).strides)
     if result.size:
-        moved, strides = VIEWS[operator.name](strided, result.shape, *options)
+        moved, strides = VIEWS[operator.name](strided, result.shape, attributes)
     if strides is None:
         return None
     offset += moved * strided.dtype.itemsize
@@ -85,7 +84,7 @@ def viewed(operator: ops.Operator, x: Stored, options: tuple[Any, ...]) -> Tenso
 
 
 def run(
-    op: str, inputs: Sequence[Tensor], attributes: Any, device: Device, sync: bool = True
+    op: str, inputs: Sequence[Tensor], attributes: Attributes, device: Device, sync: bool = True
 ) -> list[Tensor]:
     if not compiler.compiles(op, device):
         raise _no_kernel(device)
@@ -110,7 +109,7 @@ class _Call:
     """Compared by its repr, since slices cannot be hashed, and since 1 equals True."""
 
     def __init__(
-        self, op: str, specs: tuple[Spec, ...], attributes: Any, exponent: Array | None
+        self, op: str, specs: tuple[Spec, ...], attributes: Attributes, exponent: Array | None
     ) -> None:
         self.op, self.specs, self.attributes, self.exponent = op, specs, attributes, exponent
         known = None if exponent is None else (exponent.dtype, exponent.tobytes())

@@ -8,18 +8,18 @@ import numpy as np
 from strida import ops
 from strida.compiler.ir import stored_part
 from strida.core.dtypes import PYTHON_NUMBERS, Array, DType
-from strida.ops import elementwise
+from strida.ops import elementwise, traits
+from strida.ops.attributes import ToType
 from strida.tensor.numbers import from_python
 from strida.tensor.symbolic import Symbolic, record
 from strida.tensor.tensor import Tensor, as_tensor, wrap
 
-COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
 PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
 
 
 def as_tensors(operator: ops.Operator, inputs: Sequence[Any]) -> list[Tensor]:
     """A Python number, or a traced one, gets the type that an eager call would give it."""
-    if operator.name not in elementwise.OPERATORS:
+    if operator.name not in traits.ELEMENTWISE:
         return list(map(as_tensor, inputs))
     values = [x if type(x) in PYTHON_NUMBERS else as_tensor(x) for x in inputs]
     given = tuple([_type_of(x) for x in values])
@@ -47,16 +47,16 @@ def _typed(number: Any, dtype: DType, op: str) -> Tensor:
         # Any integer may be compared with, even one that the array's type cannot hold.
         if (
             is_integer
-            and op in COMPARISONS
+            and op in traits.COMPARISON
             and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
         ):
             return wrap(np.array(np.inf if number > 0 else -np.inf))
         return wrap(from_python(number, dtype))
-    if is_integer and op in COMPARISONS:
+    if is_integer and op in traits.COMPARISON:
         dtype = number.dtype
     is_narrowed = is_integer and dtype != number.dtype
     typed: Tensor = record(
-        elementwise.NARROW if is_narrowed else elementwise.ASTYPE, [number], (dtype,)
+        elementwise.NARROW if is_narrowed else elementwise.ASTYPE, [number], ToType(dtype)
     )
     return typed
 

@@ -13,6 +13,8 @@ from strida import ops
 from strida.core.dtypes import Array, DType
 from strida.core.errors import StridaError, TracingError, name_culprit
 from strida.core.spec import Shape, Spec
+from strida.ops.attributes import Attributes
+from strida.ops.registry import ArrayOperator
 from strida.tensor.tensor import Tensor
 
 _LEVELS = itertools.count()
@@ -34,7 +36,7 @@ class Trace(ABC):
 
     @abstractmethod
     def apply(
-        self, operator: ops.Operator, inputs: Sequence[Any], attributes: Any
+        self, operator: ops.Operator, inputs: Sequence[Any], attributes: Attributes
     ) -> Sequence[Tensor]: ...
 
 
@@ -130,7 +132,7 @@ def any_symbolic(values: Sequence[Any]) -> bool:
     return False
 
 
-def record(operator: ops.Operator, inputs: Sequence[Any], attributes: Any) -> Any:
+def record(operator: ops.Operator, inputs: Sequence[Any], attributes: Attributes) -> Any:
     """Apply an operator to inputs of which at least one is symbolic."""
     current = _CURRENT.get()
     newest = current and current.innermost_nested
@@ -141,7 +143,9 @@ def record(operator: ops.Operator, inputs: Sequence[Any], attributes: Any) -> An
                 if newest is None or value._trace.level > newest.level:
                     newest = value._trace
         assert newest is not None
-        results = newest.apply(operator, inputs, plain(attributes))
+        if attributes and isinstance(operator, ArrayOperator):  # The others' are parsed.
+            attributes = operator.record(*map(plain, attributes))
+        results = newest.apply(operator, inputs, attributes)
     except StridaError as error:
         raise name_culprit(error, operator.name) from None
     return results[0] if len(results) == 1 else tuple(results)

@@ -283,10 +283,10 @@ def _cond_gradient(
 
 # fmt: off
 registry.add(ops.Operator("cond", "One of two subgraphs", control.infer_cond, _run_cond,
-                          _cond_gradient, frozenset({"dy", "x"})))
+                          _cond_gradient, frozenset({"dy", "x"}), record=Cond))
 registry.add(ops.Operator("while_loop", "A subgraph, for as long as another holds",
-                          control.infer_while, _run_loop))
+                          control.infer_while, _run_loop, record=While))
 registry.add(ops.Operator("scan", "A subgraph for each slice, in order", control.infer_scan,
                           _run_scan, scan_gradient, frozenset({"dy", "x", "y"}),
-                          for_gradient=with_saved_state))
+                          for_gradient=with_saved_state, record=Scan))
 # fmt: on

@@ -11,14 +11,13 @@ from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.core.spec import Spec
 from strida.functions.types import cast
 from strida.ops import registry
+from strida.ops.attributes import UserOptions
 from strida.ops.definition import numbered
 from strida.ops.registry import Emit, Operator
 from strida.tensor.dispatch import emit
 from strida.tensor.on_device import any_stored
 from strida.tensor.symbolic import any_symbolic, plain, record
 from strida.tensor.tensor import as_array, wrap
-
-Options = tuple[tuple[str, Any], ...]
 
 STEP_NAMES = ("linear", "loop_fusion", "pack")  # Programs have steps with these names.
 
@@ -53,12 +52,15 @@ def register(
         summary = summary or "A user's operator"
         backward = rules.gradient if gradient else None
         registry.add(
-            operator := Operator(name, summary, rules.infer, rules.reference, backward, needs)
+            operator := Operator(
+                name, summary, rules.infer, rules.reference, backward, needs, record=UserOptions
+            )
         )
 
     def apply(*inputs: Any, **options: Any) -> Any:
         with blame(name):
-            attributes = tuple((key, _checked(key, plain(options[key]))) for key in sorted(options))
+            pairs = [(key, _checked(key, plain(options[key]))) for key in sorted(options)]
+        attributes = UserOptions(tuple(pairs))
         if any_symbolic(inputs):
             return record(operator, inputs, attributes)
         if any_stored(inputs):
@@ -87,19 +89,19 @@ class _Rules:
     def __init__(self, name: str, infer: Any, reference: Any, gradient: Any) -> None:
         self.name, self._infer, self._reference, self._gradient = name, infer, reference, gradient
 
-    def infer(self, specs: Sequence[Spec], options: Options) -> tuple[Spec, ...]:
-        given = self._infer(*specs, **dict(options))
+    def infer(self, specs: Sequence[Spec], options: UserOptions) -> tuple[Spec, ...]:
+        given = self._infer(*specs, **dict(options.pairs))
         pairs = given if isinstance(given, list) else [given]
         if not pairs or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
             raise ArgumentError(f"infer must give (shape, dtype) or a list of them, not {given!r}")
         return tuple(Spec(shapes.as_shape(shape), dtypes.as_dtype(dtype)) for shape, dtype in pairs)
 
-    def reference(self, arrays: Sequence[Array], options: Options) -> tuple[Array, ...]:
+    def reference(self, arrays: Sequence[Array], options: UserOptions) -> tuple[Array, ...]:
         with blame(self.name):
             specs = self.infer([Spec(array.shape, array.dtype) for array in arrays], options)
             views = [np.broadcast_to(array, array.shape) for array in arrays]  # Read-only.
             results = self._listed(
-                self._reference(*views, **dict(options)), len(specs), "reference"
+                self._reference(*views, **dict(options.pairs)), len(specs), "reference"
             )
             return tuple(
                 _as_declared(as_array(result), spec, arrays)
@@ -107,7 +109,7 @@ class _Rules:
             )
 
     def gradient(
-        self, emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], options: Options
+        self, emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], options: UserOptions
     ) -> tuple[Any, ...]:
         results = self.infer(specs, options)
         dy, y, x = (
@@ -117,7 +119,7 @@ class _Rules:
         with blame(self.name):
             first = (dy[0], y[0]) if len(results) == 1 else (dy, y)
             given = self._listed(
-                self._gradient(*first, *x, **dict(options)), len(specs), "gradient"
+                self._gradient(*first, *x, **dict(options.pairs)), len(specs), "gradient"
             )
             return tuple(map(_as_gradient, given, specs))
 

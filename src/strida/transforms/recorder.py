@@ -14,6 +14,7 @@ from strida.core.dtypes import INT64, PYTHON_NUMBERS, Array
 from strida.core.errors import TracingError
 from strida.core.spec import UNKNOWN, Spec
 from strida.functions import methods
+from strida.ops.attributes import Attributes
 from strida.tensor.devices import CPU
 from strida.tensor.operands import as_tensors, snapshot
 from strida.tensor.stored import Stored
@@ -135,7 +136,7 @@ class Recorder(Trace):
         return (TracedNumber if is_weak else Traced)(self, self.inputs[-1])
 
     def apply(
-        self, operator: ops.Operator, inputs: Sequence[Any], attributes: Any
+        self, operator: ops.Operator, inputs: Sequence[Any], attributes: Attributes
     ) -> Sequence[Tensor]:
         for x in inputs:
             if type(x) is not Traced:

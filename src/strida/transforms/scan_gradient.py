@@ -15,6 +15,7 @@ from strida.compiler.passes.views import simplify_views
 from strida.core.spec import Spec
 from strida.functions.creation import zeros
 from strida.functions.views import broadcast_to
+from strida.ops.attributes import Permutation
 from strida.ops.definition import numbered
 from strida.ops.registry import Emit
 from strida.tensor.symbolic import tracing
@@ -151,7 +152,7 @@ class _BackwardScan:
         """The same term, with factors that name results of the scan."""
         if term.is_product:
             a, b = term.factors
-            a = self.builder.add("permute_dims", a, options=((1, 0),))
+            a = self.builder.add("permute_dims", a, attributes=Permutation((1, 0)))
             return term._replace(factors=(self.stack(a), self.stack(b)))
         (value,) = term.factors
         total = Value(value.spec)

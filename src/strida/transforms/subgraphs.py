@@ -9,6 +9,7 @@ from strida.core import dtypes
 from strida.core.errors import ArgumentError, blame
 from strida.core.spec import Spec
 from strida.functions.creation import empty
+from strida.ops.attributes import Attributes
 from strida.tensor.dispatch import emit
 from strida.tensor.symbolic import Symbolic, innermost_nested_trace, tracing
 from strida.tensor.tensor import ArrayLike, Tensor, as_tensor, wrap
@@ -114,7 +115,7 @@ def find_traced(leaves: Iterable[object]) -> Traced | None:
     return None
 
 
-def emit_all(op: str, inputs: Sequence[Tensor], attributes: object) -> tuple[Tensor, ...]:
+def emit_all(op: str, inputs: Sequence[Tensor], attributes: Attributes) -> tuple[Tensor, ...]:
     results = emit(op, inputs, attributes)
     return results if isinstance(results, tuple) else (results,)
 

@@ -18,6 +18,8 @@ from strida.core.spec import Spec
 from strida.functions.creation import zeros
 from strida.functions.types import astype
 from strida.functions.views import broadcast_to
+from strida.ops import traits
+from strida.ops.attributes import Attributes, BasicIndex, IntoSlices, IntoView, expect
 from strida.ops.definition import numbered
 from strida.tensor.dispatch import emit
 from strida.tensor.operands import as_tensors, snapshot
@@ -54,7 +56,7 @@ class Entry(NamedTuple):
     """It refers to values by number, so that only those in `saved` stay in memory."""
 
     operator: ops.Operator
-    attributes: Any
+    attributes: Attributes
     saved: dict[str, Any]
     specs: list[Spec]
     inputs: list[int | None]
@@ -78,7 +80,7 @@ class Tape(Trace):
         return x._primal if type(x) is Tracked and x._trace is self else x
 
     def apply(
-        self, operator: ops.Operator, inputs: Sequence[Any], attributes: Any
+        self, operator: ops.Operator, inputs: Sequence[Any], attributes: Attributes
     ) -> Sequence[Tensor]:
         inputs = as_tensors(operator, inputs)
         numbers, specs = list(map(self.number_of, inputs)), [Spec(x.shape, x.dtype) for x in inputs]
@@ -93,7 +95,7 @@ class Tape(Trace):
         }
         results = emit(operator.name, list(operands.values()), attributes)
         results = results if isinstance(results, tuple) else (results,)
-        if operator.name == "stop_gradient":
+        if operator.name in traits.STOPS_GRADIENT:
             return results
         if any(result.dtype.kind == "c" for result in results):
             raise TracingError("its result is complex, and gradients are for real numbers only")
@@ -151,11 +153,12 @@ class _Sums:
             return None
         if parts := self._slices.pop(number, None):
             entries, values = zip(*parts, strict=True)
-            shape, keys = entries[0].specs[0].shape, [entry.attributes[0] for entry in entries]
+            shape = entries[0].specs[0].shape
+            keys = tuple(expect(entry.attributes, BasicIndex).key for entry in entries)
             if len(parts) == 1:
-                self.add(number, emit("embed", values, (shape, "index", tuple(keys))))
+                self.add(number, emit("embed", values, IntoView(shape, "index", BasicIndex(*keys))))
             else:
-                self.add(number, emit("add_slices", values, (shape, tuple(keys))))
+                self.add(number, emit("add_slices", values, IntoSlices(shape, keys)))
         return self._whole.pop(number, None)
 
     def take_all(self) -> dict[int, Any]:

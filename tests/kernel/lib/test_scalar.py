@@ -8,6 +8,7 @@ import pytest
 import strida as sd
 from strida.core import dtypes
 from strida.core.spec import Spec
+from strida.ops.attributes import NO_ATTRIBUTES
 from strida.ops.elementwise import BINARY, OPERATORS, TERNARY
 from strida.tensor.dispatch import emit
 from tests.support.gpus import run_merged
@@ -37,7 +38,7 @@ def arity(name):
 
 def is_defined(name, *types):
     try:
-        sd.ops.get(name).infer([Spec((), dtype) for dtype in types], ())
+        sd.ops.get(name).infer([Spec((), dtype) for dtype in types], NO_ATTRIBUTES)
     except sd.DTypeError:
         return False
     return True
@@ -72,7 +73,7 @@ def compiled_and_eager(f, operands, device):
 
 def assert_agree(names, operands, device=None):
     def f(*xs):
-        return (emit(name, xs[: arity(name)], ()) for name in names)
+        return (emit(name, xs[: arity(name)], NO_ATTRIBUTES) for name in names)
 
     for name, pair in zip(names, compiled_and_eager(f, operands, device), strict=True):
         # OpenCL allows a driver's own functions this much.
@@ -139,5 +140,7 @@ def test_float32_sines_are_right_for_angles_of_any_size():
 
 def test_every_float_operator_has_a_kernel():
     names = [name for name in OPERATORS if is_defined(name, *[sd.float32] * arity(name))]
-    steps = step_names(lambda x: [emit(n, [x] * arity(n), ()) for n in names], np.ones(3, "f4"))
+    steps = step_names(
+        lambda x: [emit(n, [x] * arity(n), NO_ATTRIBUTES) for n in names], np.ones(3, "f4")
+    )
     assert not [step for step in steps if "host" in step]

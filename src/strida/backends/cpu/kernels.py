@@ -15,9 +15,8 @@ from strida.backends.cpu.pooling.sorting import gradient as median_gradient
 from strida.backends.cpu.pooling.sorting import plans as sorting
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Kernel, Launch
+from strida.ops import traits
 from strida.ops.computation import Computation, LoopFusion, Term
-from strida.ops.pooling.operators import FAMILY as POOLING
-from strida.ops.pooling.operators import GRADIENTS
 
 
 def _plan_erf(
@@ -31,8 +30,8 @@ def _plan_erf(
 
 
 KERNELS: dict[str, Kernel] = {
-    **dict.fromkeys(POOLING, Kernel(forward.plan, forward.CHOICES)),
-    **dict.fromkeys(GRADIENTS, Kernel(backward.plan, backward.CHOICES)),
+    **dict.fromkeys(traits.POOLING, Kernel(forward.plan, forward.CHOICES)),
+    **dict.fromkeys(traits.POOLING_GRADIENT, Kernel(backward.plan, backward.CHOICES)),
     "attention": Kernel(attention.plan),
     "check_labels": Kernel(labels.plan),
     "check_lengths": Kernel(labels.plan),

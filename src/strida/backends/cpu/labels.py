@@ -10,14 +10,15 @@ from strida.kernel.lang.control import finish, loop, when
 from strida.kernel.lang.types import INT64
 from strida.kernel.lang.values import Expr
 from strida.kernel.lib.axes import Cut, take_piece
+from strida.ops.attributes import UpperBound
 
 CHUNK_LENGTH = 2**15
 
 
 def plan(
-    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: UpperBound
 ) -> list[Launch]:
-    (labels,), (classes,) = inputs, attributes
+    (labels,), classes = inputs, attributes.bound
     cut = Cut.evenly(labels.shape[0], CHUNK_LENGTH)
     sizes = cut.sizes("labels") | {"stride": labels.strides[0], "classes": classes}
     return [Launch(generate, (), sizes, cut.pieces)]

@@ -1,27 +1,26 @@
 """Joins loops to an *anchor*: a node with a kernel that can compute as it loads and stores."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from strida.compiler.ir import Function, Node, Value
 from strida.kernel.lib import evaluation
-from strida.ops.computation import Fused
+from strida.ops import traits
+from strida.ops.computation import Fused, LoopFusion
 from strida.ops.pooling.attributes import position_of_dy
-from strida.ops.pooling.operators import FAMILY as POOLING
-from strida.ops.pooling.operators import GRADIENTS
 
 # Pooling loads a cell once for each row of windows over it, and unrolls its loads.
 MOST_COST_BEFORE_POOLING = 6
 MOST_COST_AFTER = 100
 
 
-def possible_epilogues(function: Function, elementwise: Container[str]) -> set[Value]:
+def possible_epilogues(function: Function) -> set[Value]:
     """The ends of chains of elementwise nodes that are the only readers of an anchor."""
     reads = Counter([value for node in function.nodes for value in set(node.inputs)])
     found: set[Value] = set()
     for node in function.nodes:
         y = node.outputs[0]
-        if node.op not in elementwise:
+        if node.op not in traits.FUSIBLE:
             found.update(node.outputs if _is_anchor(node) and len(node.outputs) == 1 else ())
         elif any(x in found and reads[x] == 1 and x.shape == y.shape for x in node.inputs):
             found.add(y)
@@ -29,23 +28,20 @@ def possible_epilogues(function: Function, elementwise: Container[str]) -> set[V
 
 
 def _is_map(node: Node, most_cost: int) -> bool:
-    if node.op != "loop_fusion" or node.attributes.axes or node.attributes.computation.counters:
+    loop = node.attributes
+    if not isinstance(loop, LoopFusion) or loop.axes or loop.computation.counters:
         return False
-    return evaluation.cost(node.attributes.computation) <= most_cost
-
-
-def _pools(node: Node) -> bool:
-    return node.op in POOLING or node.op in GRADIENTS
+    return evaluation.cost(loop.computation) <= most_cost
 
 
 def _computed_input(anchor: Node) -> int:
     """The position of the input that a loop may stand in for: x, or for a gradient dy."""
-    return position_of_dy(len(anchor.inputs)) if anchor.op in GRADIENTS else 0
+    return position_of_dy(len(anchor.inputs)) if anchor.op in traits.POOLING_GRADIENT else 0
 
 
 def _is_anchor(node: Node) -> bool:
-    is_kind = _pools(node) or (node.op in ("conv", "matmul") and node.outputs[0].dtype.kind != "c")
-    return is_kind and 0 not in node.outputs[0].shape
+    y = node.outputs[0]
+    return node.op in traits.TAKES_EPILOGUE and y.dtype.kind != "c" and 0 not in y.shape
 
 
 class _Joiner:
@@ -71,7 +67,7 @@ class _Joiner:
     def _take_loop_before(self, position: int, anchor: Node) -> Node | None:
         x = anchor.inputs[_computed_input(anchor)]
         is_only_reader = self.readers[x] == [position] and anchor.inputs.count(x) == 1
-        if not (_pools(anchor) and is_only_reader and x in self.producers):
+        if not (anchor.op in traits.TAKES_PROLOGUE and is_only_reader and x in self.producers):
             return None
         loop = self.slots[self.producers[x]]
         if not (loop and _is_map(loop, MOST_COST_BEFORE_POOLING)):
@@ -107,11 +103,12 @@ def _fused(before: Node | None, anchor: Node, after: Node | None, stores_result:
         inputs = inputs[:place] + before.inputs + inputs[place + 1 :]
     if after is not None:
         place = after.inputs.index(anchor.outputs[0])
-        following = after.attributes.computation.with_input_first(place)
+        following = after.attributes_as(LoopFusion).computation.with_input_first(place)
         inputs += after.inputs[:place] + after.inputs[place + 1 :]
         outputs = after.outputs
         if stores_result:
             following = following._replace(outputs=(0, *following.outputs))
             outputs = anchor.outputs + outputs
-    fused = Fused(anchor.attributes, before.attributes.computation if before else None, following)
+    leading = before.attributes_as(LoopFusion).computation if before else None
+    fused = Fused(anchor.attributes, leading, following)
     return Node(anchor.op, inputs, fused, outputs, tuple(n for n in (before, anchor, after) if n))

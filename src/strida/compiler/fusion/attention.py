@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from strida.compiler.ir import Node, Value
 from strida.core.dtypes import FLOAT32
-from strida.ops.computation import REDUCTIONS, Computation, Term
+from strida.ops import traits
+from strida.ops.computation import Computation, LoopFusion, Term
 
 SOFTMAX_TERMS = 6
 
@@ -47,7 +48,7 @@ def joined_attention(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
 
 def _before_softmax(loop: Node, first_input: int) -> Computation | None:
     """None unless the loop is a map and then `sd.nn`'s softmax along the last axis."""
-    whole, shape, axes = loop.attributes
+    whole, shape, axes = loop.attributes_as(LoopFusion)
     if axes != (len(shape) - 1,) or whole.counters or len(whole.terms) < SOFTMAX_TERMS:
         return None
     inputs = (loop.inputs[first_input], *loop.inputs[:first_input], *loop.inputs[first_input + 1 :])
@@ -62,7 +63,11 @@ def _before_softmax(loop: Node, first_input: int) -> Computation | None:
         Term("divide", (one, top + 3), FLOAT32, True),
         Term("multiply", (top + 2, top + 4), FLOAT32),
     )
-    if ending != expected or whole.outputs != (top + 5,) or any(t.op in REDUCTIONS for t in before):
+    if (
+        ending != expected
+        or whole.outputs != (top + 5,)
+        or any(t.op in traits.REDUCTION for t in before)
+    ):
         return None
     is_one = one < len(inputs) and not inputs[one].shape and inputs[one].data == 1
     return Computation(whole.inputs, before, (scores,)) if is_one else None

@@ -16,13 +16,13 @@ from strida.compiler.passes.dead_code import remove_dead_code
 from strida.core.dtypes import DType
 from strida.core.spec import Shape
 from strida.kernel.lib import scalar
-from strida.ops import elementwise
-from strida.ops.computation import REDUCTIONS, Computation, LoopFusion, Term
+from strida.ops import traits
+from strida.ops.attributes import reduced_axes
+from strida.ops.computation import Computation, LoopFusion, Term
 
 MOST_FUSED_NODES = 48
 # A fold's result is used in the same loop only if what it covers stays in the cache meanwhile.
 LONGEST_REVISITED_ROW = 2**15
-ELEMENTWISE = frozenset([*elementwise.OPERATORS, "astype", "broadcast_to", "copy"])
 
 
 def fuse(function: Function, optimize: bool) -> Function:
@@ -38,7 +38,7 @@ def fuse(function: Function, optimize: bool) -> Function:
 
 def without_revisits(loop: Node) -> list[Node]:
     """A loop as several, none of which goes over a row again after folding it."""
-    counters = {loop.inputs[n] for n in loop.attributes.computation.counters}
+    counters = {loop.inputs[n] for n in loop.attributes_as(LoopFusion).computation.counters}
     groups = _grouped(
         Function(loop.inputs, loop.parts, loop.outputs), MOST_FUSED_NODES, longest_row=0
     )
@@ -49,7 +49,7 @@ def without_revisits(loop: Node) -> list[Node]:
 def _has_rule(op: str, types: tuple[DType, ...], result: DType) -> bool:
     if result.kind == "c" or any(dtype.kind == "c" for dtype in types):
         return False
-    return op in REDUCTIONS or (op in ELEMENTWISE and scalar.has_rule(op, types))
+    return op in traits.REDUCTION or (op in traits.FUSIBLE and scalar.has_rule(op, types))
 
 
 def _is_fusible(node: Node) -> bool:
@@ -87,7 +87,7 @@ class _Group:
             if result.shape == self.shape:
                 self.spread.clear()  # All the nodes so far come after the fold.
             self.shape, self.folded_shape = fold.inputs[0].shape, result.shape
-            self.axes = fold.attributes[0]
+            self.axes = reduced_axes(fold.attributes)
         self.nodes.append(node)
         if is_output:
             self.outputs.append(result)
@@ -138,7 +138,7 @@ def _with_own_deviations(function: Function) -> Function:
 
     nodes = []
     for node in function.nodes:
-        if node.op in ELEMENTWISE and not shared.keys().isdisjoint(node.inputs):
+        if node.op in traits.FUSIBLE and not shared.keys().isdisjoint(node.inputs):
             nodes += _after_own_copies(node, shared)
         else:
             nodes.append(node)
@@ -159,9 +159,9 @@ def _after_own_copies(node: Node, shared: dict[Value, Node]) -> list[Node]:
 def _folds_behind(nodes: Iterable[Node]) -> dict[Value, Node]:
     folds: dict[Value, Node] = {}
     for node in nodes:
-        if node.op in REDUCTIONS:
+        if node.op in traits.REDUCTION:
             folds[node.outputs[0]] = node
-        elif node.op in ELEMENTWISE:
+        elif node.op in traits.FUSIBLE:
             for value in node.inputs:
                 if value in folds and value.shape == node.outputs[0].shape:
                     folds[node.outputs[0]] = folds[value]
@@ -171,7 +171,7 @@ def _folds_behind(nodes: Iterable[Node]) -> dict[Value, Node]:
 def _grouped(function: Function, most_nodes: int, longest_row: int) -> list[_Group | Node]:
     folds, end = _folds_behind(function.nodes), len(function.nodes)
     placed: dict[int, _Group | Node] = {}
-    epilogues = possible_epilogues(function, ELEMENTWISE)
+    epilogues = possible_epilogues(function)
     readers: dict[Value, set[int]] = defaultdict(set, {value: {end} for value in function.outputs})
     for position in reversed(range(end)):
         node = function.nodes[position]

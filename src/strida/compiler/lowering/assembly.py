@@ -11,6 +11,7 @@ from strida.compiler.lowering.nodes import lower_function
 from strida.core import limits
 from strida.core.device import AnyArray, Device
 from strida.core.spec import Spec, Strided
+from strida.ops.attributes import Attributes
 from strida.runtime.program import Program
 
 
@@ -28,7 +29,7 @@ def program_of_kernel(
     op: str,
     feeds: Sequence[Strided],
     outputs: Sequence[Strided],
-    attributes: object,
+    attributes: Attributes,
     device: Device,
 ) -> Program:
     """For an operator that the device has a kernel for, with the caller's strides on both sides."""

@@ -12,6 +12,7 @@ from strida.compiler.ir import Function, Node
 from strida.compiler.lowering.emitter import Emitter, Step, block_of, operation_of
 from strida.compiler.lowering.layout import Buffer, Kind, Place
 from strida.core.spec import Strided
+from strida.ops.attributes import NO_ATTRIBUTES
 from strida.runtime.program import Branch, Carry, Loop, Operation, Slicing, Test
 
 # It takes the places of a function's inputs and of its outputs. See `nodes.lower_function`.
@@ -145,7 +146,7 @@ class _ControlLowering:
 
     def _operation(self, results: Sequence[Place]) -> Operation:
         """Without its subgraphs, which the instruction has in lowered form."""
-        return operation_of(self.node.op, (), self.inputs, results)
+        return operation_of(self.node.op, NO_ATTRIBUTES, self.inputs, results)
 
 
 def _memory_of(carried: Sequence[_Carried], sliced: Sequence[_Sliced]) -> list[Place]:

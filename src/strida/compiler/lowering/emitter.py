@@ -12,6 +12,7 @@ from strida.compiler.lowering.packing import packed_constant
 from strida.core.device import Device
 from strida.core.spec import Spec, Strided
 from strida.kernel.lang.calling import Launch
+from strida.ops.attributes import NO_ATTRIBUTES, Attributes, MemoryOrder
 from strida.ops.computation import Computation, LoopFusion, Term
 from strida.runtime.program import Block, HostCall, Instruction, KernelCall, Operation
 
@@ -24,7 +25,7 @@ class Problem(NamedTuple):
     op: str
     inputs: tuple[Strided, ...]
     outputs: tuple[Strided, ...]
-    attributes: object
+    attributes: Attributes
 
 
 # It gives None for a fused node that is better run in its parts.
@@ -38,7 +39,7 @@ def block_of(steps: Iterable[Step]) -> Block:
 
 
 def operation_of(
-    op: str, attributes: object, inputs: Sequence[Place], outputs: Sequence[Place]
+    op: str, attributes: Attributes, inputs: Sequence[Place], outputs: Sequence[Place]
 ) -> Operation:
     read, written = (tuple([place.operand() for place in each]) for each in (inputs, outputs))
     return Operation(op, attributes, read, written)
@@ -118,7 +119,7 @@ class Emitter:
     # Steps
 
     def kernel(
-        self, op: str, inputs: Sequence[Place], outputs: Sequence[Place], attributes: object
+        self, op: str, inputs: Sequence[Place], outputs: Sequence[Place], attributes: Attributes
     ) -> bool:
         """False if the device declines a fused node."""
         read, written = (tuple([place.strided for place in each]) for each in (inputs, outputs))
@@ -135,7 +136,7 @@ class Emitter:
         return True
 
     def host_call(
-        self, op: str, inputs: Sequence[Place], outputs: Sequence[Place], attributes: object
+        self, op: str, inputs: Sequence[Place], outputs: Sequence[Place], attributes: Attributes
     ) -> None:
         self.use([*inputs, *outputs])
         self.steps.append(lambda: HostCall(operation_of(op, attributes, inputs, outputs)))
@@ -149,13 +150,15 @@ class Emitter:
         if self.is_reused(place):
             packed.buffer.first_step, steps = self._loops[-1]
         self.use([place, packed])
-        steps.append(_kernel_step("pack", (), [place], [packed], [launch], [place, packed]))
+        steps.append(
+            _kernel_step("pack", NO_ATTRIBUTES, [place], [packed], [launch], [place, packed])
+        )
         return packed
 
     def copy(self, source: Place, destination: Place) -> None:
         shape, dtype = destination.strided.spec
         if dtype.kind == "c":
-            self.host_call("copy", [source], [destination], ("C",))
+            self.host_call("copy", [source], [destination], MemoryOrder("C"))
         elif 0 not in shape:
             counters = (0,) if source.buffer.kind is Kind.COUNTER else ()
             computation = Computation((dtype,), (Term("copy", (0,), dtype),), (1,), counters)
@@ -174,7 +177,7 @@ class Emitter:
 
 def _kernel_step(
     op: str,
-    attributes: object,
+    attributes: Attributes,
     inputs: Sequence[Place],
     outputs: Sequence[Place],
     launches: Sequence[Launch],

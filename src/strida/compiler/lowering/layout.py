@@ -2,11 +2,12 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.compiler.ir import Value
 from strida.core import shapes
 from strida.core.spec import Shape, Strided
+from strida.ops.attributes import AlongAxes, Attributes, BasicIndex, DiagonalOffset, Permutation
 from strida.runtime.program import Operand
 
 
@@ -41,9 +42,9 @@ class Place(NamedTuple):
         offset = self.buffer.start + self.offset * self.strided.dtype.itemsize
         return Operand(self.buffer.number, offset, self.strided)
 
-    def viewed(self, op: str, shape: Shape, options: tuple[Any, ...]) -> "Place | None":
+    def viewed(self, op: str, shape: Shape, attributes: Attributes) -> "Place | None":
         """None for a reshape that these strides do not allow."""
-        offset, strides = VIEWS[op](self.strided, shape, *options)
+        offset, strides = VIEWS[op](self.strided, shape, attributes)
         if strides is None:
             return None
         return Place(self.buffer, self.offset + offset, Strided(shape, self.strided.dtype, strides))
@@ -58,7 +59,7 @@ class Place(NamedTuple):
 Moved = tuple[int, tuple[int, ...] | None]
 
 
-def _reshape(x: Strided, shape: Shape, *_: Any) -> Moved:
+def _reshape(x: Strided, shape: Shape, _: Attributes) -> Moved:
     """Each new axis must lie within one run of old axes that follow on from each other."""
     runs: list[tuple[int, int]] = []
     for size, stride in zip(x.shape, x.strides, strict=True):
@@ -98,18 +99,18 @@ def order_after_reshape(x: Strided, shape: Shape) -> list[int]:
     return [axis for _, group in sorted(groups, key=lambda pair: -pair[0]) for axis in group]
 
 
-def _broadcast(x: Strided, shape: Shape, *_: Any) -> Moved:
+def _broadcast(x: Strided, shape: Shape, _: Attributes) -> Moved:
     return 0, x.strides_in(len(shape))
 
 
-def _permute(x: Strided, shape: Shape, axes: Any) -> Moved:
-    order = reversed(range(len(shape))) if axes is None else axes
+def _permute(x: Strided, shape: Shape, attributes: Permutation) -> Moved:
+    order = reversed(range(len(shape))) if attributes.axes is None else attributes.axes
     return 0, tuple([x.strides[axis] for axis in order])
 
 
-def _index(x: Strided, shape: Shape, key: tuple[Any, ...]) -> Moved:
+def _index(x: Strided, shape: Shape, attributes: BasicIndex) -> Moved:
     offset, strides, axis = 0, [], 0
-    for entry in key:
+    for entry in attributes.key:
         if entry is None:
             strides.append(0)
             continue
@@ -121,14 +122,14 @@ def _index(x: Strided, shape: Shape, key: tuple[Any, ...]) -> Moved:
     return offset, (*strides, *x.strides[axis:])
 
 
-def _flip(x: Strided, shape: Shape, axis: Any) -> Moved:
-    axes = shapes.as_axes(axis, len(shape))
-    return _index(
-        x, shape, tuple(slice(None, None, -1 if n in axes else 1) for n in range(len(shape)))
-    )
+def _flip(x: Strided, shape: Shape, attributes: AlongAxes) -> Moved:
+    axes = shapes.as_axes(attributes.axis, len(shape))
+    key = tuple(slice(None, None, -1 if n in axes else 1) for n in range(len(shape)))
+    return _index(x, shape, BasicIndex(key))
 
 
-def _diagonal(x: Strided, shape: Shape, offset: int) -> Moved:
+def _diagonal(x: Strided, shape: Shape, attributes: DiagonalOffset) -> Moved:
+    offset = attributes.offset
     *stack, down, across = x.strides
     return offset * across if offset > 0 else -offset * down, (*stack, down + across)
 
@@ -139,6 +140,6 @@ VIEWS: dict[str, Callable[..., Moved]] = {
     "diagonal": _diagonal,
     "flip": _flip,
     "index": _index,
-    "main_diagonal": lambda x, shape: (0, (sum(x.strides),)),
+    "main_diagonal": lambda x, shape, _: (0, (sum(x.strides),)),
     "permute_dims": _permute,
 }

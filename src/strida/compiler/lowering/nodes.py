@@ -11,8 +11,15 @@ from strida.compiler.lowering.emitter import Emitter
 from strida.compiler.lowering.layout import VIEWS, Kind, Place, order_after_reshape
 from strida.core import shapes
 from strida.core.dtypes import is_half
+from strida.ops import traits
+from strida.ops.attributes import (
+    AlongAxis,
+    BasicIndex,
+    IntoSlices,
+    IntoView,
+    ToShape,
+)
 from strida.ops.computation import Computation, LoopFusion, Term
-from strida.ops.pooling.operators import FAMILY as POOLING
 
 SHORTEST_PART_IN_PLACE = 16
 
@@ -80,14 +87,16 @@ class _Lowering:
         if view := source.viewed(node.op, shape, node.attributes):
             return view
         result = self.emitter.new(node.outputs[0].spec, order_after_reshape(source.strided, shape))
-        destination = result.viewed("reshape", source.strided.shape, ())
+        destination = result.viewed("reshape", source.strided.shape, ToShape(source.strided.shape))
         assert destination is not None
         self.emitter.copy(source, destination)
         return result
 
     def _compute(self, node: Node) -> None:
         inputs = list(map(self.place if node.op == "loop_fusion" else self._in_memory, node.inputs))
-        if node.op == "loop_fusion" and orders.revisits_scattered_rows(node.attributes, inputs):
+        if node.op == "loop_fusion" and orders.revisits_scattered_rows(
+            node.attributes_as(LoopFusion), inputs
+        ):
             for part in without_revisits(node):
                 self.lower(part)
             return
@@ -136,12 +145,12 @@ class _Lowering:
                 self._home(whole, order) if is_filled else self.emitter.zeros(whole.spec, order)
             )
         if node.op == "concat":
-            (axis,) = node.attributes
+            axis = node.attributes_as(AlongAxis).axis
             start = sum(part.shape[axis] for part in node.inputs[:position])
             key = shapes.along(axis, slice(start, start + shape[axis]))
         else:
-            key = node.attributes[1][position]
-        part = self.places[whole].viewed("index", shape, (key,))
+            key = node.attributes_as(IntoSlices).keys[position]
+        part = self.places[whole].viewed("index", shape, BasicIndex(key))
         assert part is not None
         return part
 
@@ -154,14 +163,14 @@ class _Lowering:
         return self.places[node.outputs[0]]
 
     def _embed(self, node: Node) -> Place:
-        (values,), (_, view, options) = node.inputs, node.attributes
+        (values,), into = node.inputs, node.attributes_as(IntoView)
         source, spec = self.place(values), node.outputs[0].spec
         result = self.emitter.zeros(
             spec, source.strided.memory_order() if len(values.shape) == spec.ndim else None
         )
         if 0 not in values.shape:
-            shape = ops.get(view).infer([spec], options)[0].shape
-            part = result.viewed(view, shape, options)
+            shape = ops.get(into.view).infer([spec], into.view_attributes)[0].shape
+            part = result.viewed(into.view, shape, into.view_attributes)
             assert part is not None
             self.emitter.copy(source, part)
         return result
@@ -172,8 +181,10 @@ class _Lowering:
         result = self.emitter.zeros(node.outputs[0].spec)
         dtype = result.strided.dtype
         computation = Computation((dtype, dtype), (Term("add", (0, 1), dtype),), (2,))
-        for value, key in zip(node.inputs, node.attributes[1], strict=True):
-            if 0 not in value.shape and (part := result.viewed("index", value.shape, (key,))):
+        for value, key in zip(node.inputs, node.attributes_as(IntoSlices).keys, strict=True):
+            if 0 not in value.shape and (
+                part := result.viewed("index", value.shape, BasicIndex(key))
+            ):
                 inputs, loop = [part, self._in_memory(value)], LoopFusion(computation, value.shape)
                 self.emitter.kernel("loop_fusion", inputs, [part], loop)
         return result
@@ -202,7 +213,7 @@ def _wholes_by_part(function: Function) -> dict[Value, Node]:
     found: dict[Value, Node] = {}
     for node in reversed(function.nodes):
         if node.op == "concat" and node.outputs[0].dtype.kind != "c":
-            (axis,) = node.attributes
+            axis = node.attributes_as(AlongAxis).axis
             found.update((x, node) for x in node.inputs if x.shape[axis] >= SHORTEST_PART_IN_PLACE)
         elif node.op == "add_slices" and _interleaves(node):
             found.update(dict.fromkeys(node.inputs, node))
@@ -211,17 +222,20 @@ def _wholes_by_part(function: Function) -> dict[Value, Node]:
 
 def _interleaves(add_slices: Node) -> bool:
     """Whether its slices are different phases of the same steps, and so cannot overlap."""
-    keys = add_slices.attributes[1]
-    if not all(type(s) is slice and min(s.start or 0, s.step or 0) >= 0 for k in keys for s in k):
+    keys = add_slices.attributes_as(IntoSlices).keys
+    forward = [
+        [s for s in key if type(s) is slice and min(s.start or 0, s.step or 0) >= 0] for key in keys
+    ]
+    if sum(map(len, forward)) != sum(map(len, keys)):
         return False
-    steps = {tuple([s.step or 1 for s in key]) for key in keys}
-    phases = {tuple([(s.start or 0) % (s.step or 1) for s in key]) for key in keys}
+    steps = {tuple([s.step or 1 for s in key]) for key in forward}
+    phases = {tuple([(s.start or 0) % (s.step or 1) for s in key]) for key in forward}
     return len(steps) == 1 and len(phases) == len(keys)
 
 
 def _writes_anywhere(node: Node) -> bool:
     """Whether its results may have gaps."""
-    return node.op in ("conv", "loop_fusion", "matmul", "gather") or node.op in POOLING
+    return node.op == "loop_fusion" or node.op in traits.WRITES_ANY_STRIDES
 
 
 def _is_complex(node: Node) -> bool:

@@ -7,8 +7,8 @@ from strida.compiler.ir import Node
 from strida.compiler.lowering.layout import Kind, Place
 from strida.core.spec import Strided
 from strida.kernel.lib.stages import stages_of
+from strida.ops import traits
 from strida.ops.computation import LoopFusion
-from strida.ops.convolution import WEIGHT_GRADIENT
 
 WIDEST_ROW_STEP = 4  # In elements.
 
@@ -36,7 +36,7 @@ def order_of_results(node: Node, inputs: Sequence[Place]) -> Sequence[int] | Non
     if node.op == "conv":
         return (0, *range(2, ndim), 1)
     if (
-        node.op in ("matmul", WEIGHT_GRADIENT)
+        node.op in traits.PRODUCT
         or ndim < 2
         or (node.op == "gather" and ndim != len(node.inputs[0].shape))
     ):

@@ -6,6 +6,7 @@ from strida import ops
 from strida.compiler.ir import Builder, Function, Node, Value, constant, rewritten, stored_part
 from strida.core.cache import Cache
 from strida.core.errors import blame
+from strida.ops import traits
 from strida.ops.failures import run_reference
 from strida.ops.registry import ArrayOperator
 
@@ -41,11 +42,11 @@ def _folded(node: Node) -> list[Value] | None:
     operator = ops.get(node.op)
     if not arrays or not isinstance(operator, ArrayOperator) or not operator.in_numpy:
         return None
-    if operator.is_elementwise or node.op == "astype":
+    if node.op in traits.ELEMENTWISE or node.op == "astype":
         arrays = list(map(stored_part, arrays))
         size = np.broadcast(*arrays).size
     else:
-        size = 0 if operator.is_view else sum(value.spec.size for value in node.outputs)
+        size = 0 if node.op in traits.VIEW else sum(value.spec.size for value in node.outputs)
     if size > max(SMALL, MOST_GROWTH * sum(stored_part(array).size for array in arrays)):
         return None
     with blame(node.op):

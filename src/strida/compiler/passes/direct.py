@@ -1,13 +1,13 @@
 """Keeps convolutions from Winograd's method, which rounds more than a direct sum."""
 
 from strida.compiler.ir import Function
-from strida.ops.convolution import CONVOLUTIONS
+from strida.ops.convolution import Convolution, WeightGradient
 
 
 def with_direct_convolutions(function: Function) -> Function:
     nodes = [
-        node._replace(attributes=(*node.attributes[:-1], True))  # The last is `is_direct`.
-        if node.op in CONVOLUTIONS
+        node._replace(attributes=node.attributes._replace(is_direct=True))
+        if isinstance(node.attributes, (Convolution, WeightGradient))
         else node
         for node in function.nodes
     ]

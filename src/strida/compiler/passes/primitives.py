@@ -14,9 +14,25 @@ from strida.compiler.ir import Builder, Function, Node, Value, number, rewritten
 from strida.core import dtypes, shapes
 from strida.core.dtypes import BOOL, INT64
 from strida.core.spec import Shape, Spec
-from strida.ops import elementwise
+from strida.ops import elementwise, traits
 from strida.ops.arranging import tiling
-from strida.ops.convolution import WEIGHT_GRADIENT, Convolution
+from strida.ops.attributes import (
+    AlongAxis,
+    Attributes,
+    Axes,
+    BasicIndex,
+    Permutation,
+    Positions,
+    Reduce,
+    Repeats,
+    ScatterKey,
+    Shifts,
+    TileCounts,
+    Triangle,
+    TypedReduce,
+    Variance,
+)
+from strida.ops.convolution import WEIGHT_GRADIENT, Convolution, WeightGradient
 from strida.ops.products import as_matrices
 from strida.ops.reductions import folded_axes, freedom
 from strida.ops.views import permutation
@@ -35,14 +51,14 @@ def _expand(b: Builder, node: Node) -> list[Value] | None:
     for value in (*node.inputs, *node.outputs):
         if value.dtype.kind == "c":  # No kernel takes these, so NumPy gets the node as it is.
             return None
-    if node.op in elementwise.OPERATORS:
+    if node.op in traits.ELEMENTWISE:
         return _elementwise(b, node)
     if node.op not in RULES:
         return None
     result = node.outputs[0].spec
     if not result.size:
         return [_filled(b, 0, result)]
-    made = RULES[node.op](b, result, *node.inputs, *node.attributes)
+    made = RULES[node.op](b, result, node.attributes, *node.inputs)
     return None if made is None else [b.reshape(b.cast(made, result.dtype), result.shape)]
 
 
@@ -91,61 +107,67 @@ def _power(b: Builder, x: Value, p: float) -> Value | None:
 # Folds
 
 
-def _axes(x: Value, axis: Any) -> tuple[int, ...]:
+def _axes(x: Value, axis: Axes) -> tuple[int, ...]:
     return tuple(sorted(folded_axes(axis, len(x.shape))))
 
 
-def _count(x: Value, axis: Any) -> int:
+def _count(x: Value, axis: Axes) -> int:
     return math.prod([x.shape[n] for n in _axes(x, axis)])
 
 
-def _fold(b: Builder, op: str, x: Value, axis: Any, identity: int = 0) -> Value:
+def _fold(b: Builder, op: str, x: Value, axis: Axes, identity: int = 0) -> Value:
     axes = _axes(x, axis)
     count = math.prod([x.shape[n] for n in axes])
     if count == 0:
         return _filled(b, identity, Spec(shapes.reduced_shape(x.shape, axes, True), x.dtype))
-    options = (axes, x.dtype, True) if op in ("sum", "prod") else (axes, True)
-    return x if count == 1 else b.add(op, x, options=options)
+    attributes = TypedReduce(axes, x.dtype, True) if op in ("sum", "prod") else Reduce(axes, True)
+    return x if count == 1 else b.add(op, x, attributes=attributes)
 
 
 def _arithmetic(op: str) -> Callable[..., Value]:
-    def rule(b: Builder, result: Spec, x: Value, axis: Any, *_: Any) -> Value:
+    def rule(b: Builder, result: Spec, attributes: TypedReduce, x: Value) -> Value:
+        axis = attributes.axis
         if result.dtype == BOOL:
-            return _truth("max" if op == "sum" else "min")(b, result, x, axis)
+            return _truth("max" if op == "sum" else "min")(b, result, Reduce(axis), x)
         return _fold(b, op, _widened(b, b.cast(x, result.dtype)), axis, int(op == "prod"))
 
     return rule
 
 
 def _extreme(op: str) -> Callable[..., Value]:
-    def rule(b: Builder, result: Spec, x: Value, axis: Any, *_: Any) -> Value:
+    def rule(b: Builder, result: Spec, attributes: Reduce, x: Value) -> Value:
+        axis = attributes.axis
         return _fold(b, op, b.cast(x, UINT8) if x.dtype == BOOL else x, axis)
 
     return rule
 
 
 def _truth(op: str) -> Callable[..., Value]:
-    def rule(b: Builder, result: Spec, x: Value, axis: Any, *_: Any) -> Value:
+    def rule(b: Builder, result: Spec, attributes: Reduce, x: Value) -> Value:
+        axis = attributes.axis
         return _fold(b, op, b.cast(b.cast(x, BOOL), UINT8), axis, int(op == "min"))
 
     return rule
 
 
-def _count_nonzero(b: Builder, result: Spec, x: Value, axis: Any, *_: Any) -> Value:
+def _count_nonzero(b: Builder, result: Spec, attributes: Reduce, x: Value) -> Value:
+    axis = attributes.axis
     return _fold(b, "sum", b.cast(b.cast(x, BOOL), _index_type(_count(x, axis))), axis)
 
 
-def _average(b: Builder, x: Value, axis: Any, divisor: float) -> Value:
+def _average(b: Builder, x: Value, axis: Axes, divisor: float) -> Value:
     return b.add("divide", _fold(b, "sum", x, axis), number(divisor, x.dtype))
 
 
-def _mean(b: Builder, result: Spec, x: Value, axis: Any, *_: Any) -> Value:
+def _mean(b: Builder, result: Spec, attributes: Reduce, x: Value) -> Value:
+    axis = attributes.axis
     return _average(b, b.cast(x, dtypes.accumulator(result.dtype)), axis, _count(x, axis))
 
 
-def _var(b: Builder, result: Spec, x: Value, axis: Any, correction: float, *_: Any) -> Value:
+def _var(b: Builder, result: Spec, attributes: Variance, x: Value) -> Value:
+    axis, correction = attributes.axis, attributes.correction
     x = b.cast(x, dtypes.accumulator(result.dtype))
-    deviations = b.add("subtract", x, _mean(b, result, x, axis))
+    deviations = b.add("subtract", x, _mean(b, result, Reduce(axis), x))
     squares = b.add("multiply", deviations, deviations)
     return _average(b, squares, axis, freedom(_count(x, axis), correction))
 
@@ -157,12 +179,13 @@ def _index_type(count: int) -> dtypes.DType:
 def _position(op: str) -> Callable[..., Value]:
     """The lowest position that holds the extreme, or a NaN."""
 
-    def rule(b: Builder, result: Spec, x: Value, axis: Any, *_: Any) -> Value:
+    def rule(b: Builder, result: Spec, attributes: Reduce, x: Value) -> Value:
+        axis = attributes.axis
         axes, count = _axes(x, axis), _count(x, axis)
         x = b.cast(x, UINT8) if x.dtype == BOOL else x
         wins = b.add("logical_or", b.add("equal", x, _fold(b, op, x, axis)), b.add("isnan", x))
         spanned = tuple(size if n in axes else 1 for n, size in enumerate(x.shape))
-        places = b.add("positions", options=(spanned, _index_type(count)))
+        places = b.add("positions", attributes=Positions(spanned, _index_type(count)))
         return _fold(b, "min", b.add("where", wins, places, number(count, places.dtype)), axis)
 
     return rule
@@ -175,13 +198,13 @@ def _dot(b: Builder, x: Value, y: Value, axis: int) -> Value:
     return _fold(b, "sum", b.add("multiply", _widened(b, x), _widened(b, y)), axis)
 
 
-def _vecdot(b: Builder, result: Spec, x: Value, y: Value) -> Value | None:
+def _vecdot(b: Builder, result: Spec, _: Attributes, x: Value, y: Value) -> Value | None:
     if result.dtype == BOOL:
         return None
     return _dot(b, b.cast(x, result.dtype), b.cast(y, result.dtype), -1)
 
 
-def _matmul(b: Builder, result: Spec, x: Value, y: Value) -> Value | None:
+def _matmul(b: Builder, result: Spec, _: Attributes, x: Value, y: Value) -> Value | None:
     left, right = as_matrices(x.shape, y.shape)
     if not left[-1]:
         return _filled(b, 0, result)
@@ -233,9 +256,11 @@ def _vector_product(b: Builder, node: Node) -> list[Value] | None:
     return [b.reshape(b.cast(total, result.dtype), result.shape)]
 
 
-def _depthwise(b: Builder, x: Value, w: Shape, options: Any) -> tuple[Value, Convolution]:
+def _depthwise(
+    b: Builder, x: Value, w: Shape, convolution: Convolution
+) -> tuple[Value, Convolution]:
     """Repeat each channel if it has only a few results, which would leave most lanes empty."""
-    convolution, (batch, channels, *sizes) = Convolution(*options), x.shape
+    batch, channels, *sizes = x.shape
     repeats = w[0] // channels
     if not (convolution.groups == channels > 1 and 1 < repeats <= MOST_REPEATED_CHANNELS):
         return x, convolution
@@ -244,60 +269,65 @@ def _depthwise(b: Builder, x: Value, w: Shape, options: Any) -> tuple[Value, Con
     return b.reshape(spread, (batch, w[0], *sizes)), convolution._replace(groups=w[0])
 
 
-def _conv(b: Builder, result: Spec, x: Value, w: Value, *options: Any) -> Value:
+def _conv(b: Builder, result: Spec, attributes: Convolution, x: Value, w: Value) -> Value:
     if not x.spec.size:
         return _filled(b, 0, result)
-    x, convolution = _depthwise(b, x, w.shape, options)
-    return b.add("conv", _widened(b, x), _widened(b, w), options=tuple(convolution))
+    x, convolution = _depthwise(b, x, w.shape, attributes)
+    return b.add("conv", _widened(b, x), _widened(b, w), attributes=convolution)
 
 
-def _conv_weight_grad(b: Builder, result: Spec, x: Value, dy: Value, *options: Any) -> Value:
+def _conv_weight_grad(
+    b: Builder, result: Spec, attributes: WeightGradient, x: Value, dy: Value
+) -> Value:
     if not x.spec.size:
         return _filled(b, 0, result)
-    window, (x, convolution) = options[0], _depthwise(b, x, result.shape, options[1:])
-    return b.add(WEIGHT_GRADIENT, _widened(b, x), _widened(b, dy), options=(window, *convolution))
+    x, convolution = _depthwise(b, x, result.shape, attributes.convolution)
+    attributes = attributes._replace(groups=convolution.groups)
+    return b.add(WEIGHT_GRADIENT, _widened(b, x), _widened(b, dy), attributes=attributes)
 
 
 # Arrangements
 
 
-def _concat(b: Builder, result: Spec, *arguments: Any) -> Value:
-    *parts, axis = arguments
-    parts = [b.cast(part, result.dtype) for part in parts]
-    return b.add("concat", *parts, options=(axis % result.ndim,))
+def _concat(b: Builder, result: Spec, attributes: AlongAxis, *parts: Value) -> Value:
+    typed = [b.cast(part, result.dtype) for part in parts]
+    return b.add("concat", *typed, attributes=AlongAxis(attributes.axis % result.ndim))
 
 
-def _stack(b: Builder, result: Spec, *arguments: Any) -> Value:
-    *parts, axis = arguments
-    shape = shapes.with_extent(result.shape, axis % result.ndim, 1)
-    return _concat(b, result, *(b.reshape(part, shape) for part in parts), axis)
+def _stack(b: Builder, result: Spec, attributes: AlongAxis, *parts: Value) -> Value:
+    shape = shapes.with_extent(result.shape, attributes.axis % result.ndim, 1)
+    return _concat(b, result, attributes, *(b.reshape(part, shape) for part in parts))
 
 
-def _tile(b: Builder, result: Spec, x: Value, counts: tuple[int, ...]) -> Value:
-    pairs = tiling(x.shape, counts)
+def _tile(b: Builder, result: Spec, attributes: TileCounts, x: Value) -> Value:
+    pairs = tiling(x.shape, attributes.counts)
     return b.broadcast(b.reshape(x, tuple(s if n % 2 else 1 for n, s in enumerate(pairs))), pairs)
 
 
-def _repeat(b: Builder, result: Spec, x: Value, repeats: int, axis: int) -> Value:
-    after = axis % result.ndim + 1
+def _repeat(b: Builder, result: Spec, attributes: Repeats, x: Value) -> Value:
+    after = attributes.axis % result.ndim + 1
     before, rest = x.shape[:after], x.shape[after:]
-    return b.broadcast(b.reshape(x, (*before, 1, *rest)), (*before, repeats, *rest))
+    return b.broadcast(b.reshape(x, (*before, 1, *rest)), (*before, attributes.repeats, *rest))
 
 
-def _roll(b: Builder, result: Spec, x: Value, shifts: Any, axes: Any) -> Value:
-    for shift, axis in zip(shifts, (axis % result.ndim for axis in axes), strict=True):
+def _roll(b: Builder, result: Spec, attributes: Shifts, x: Value) -> Value:
+    axes = [axis % result.ndim for axis in attributes.axes]
+    for shift, axis in zip(attributes.shifts, axes, strict=True):
         cut = -shift % x.shape[axis]
         keys = [shapes.along(axis, part) for part in (slice(cut, None), slice(cut))]
-        x = b.add("concat", *(b.add("index", x, options=(key,)) for key in keys), options=(axis,))
+        parts = [b.add("index", x, attributes=BasicIndex(key)) for key in keys]
+        x = b.add("concat", *parts, attributes=AlongAxis(axis))
     return x
 
 
 def _triangle(keeps: str) -> Callable[..., Value]:
-    def rule(b: Builder, result: Spec, x: Value, k: int) -> Value:
+    def rule(b: Builder, result: Spec, attributes: Triangle, x: Value) -> Value:
         rows, columns = x.shape[-2:]
         dtype = _index_type(rows + columns)
-        row, column = (b.add("positions", options=(s, dtype)) for s in ((rows, 1), (columns,)))
-        diagonal = number(max(-rows, min(k, columns)), dtype)
+        row, column = (
+            b.add("positions", attributes=Positions(s, dtype)) for s in ((rows, 1), (columns,))
+        )
+        diagonal = number(max(-rows, min(attributes.k, columns)), dtype)
         # Both sides have the whole shape, so that they join the loop that uses them.
         offset = b.add("subtract", b.broadcast(column, x.shape), row)
         return b.add("where", b.add(keeps, offset, diagonal), x, number(0, x.dtype))
@@ -305,18 +335,21 @@ def _triangle(keeps: str) -> Callable[..., Value]:
     return rule
 
 
-def _index(b: Builder, result: Spec, x: Value, key: tuple[Any, ...]) -> Value | None:
-    keeps_order = all(not isinstance(entry, slice) or (entry.step or 1) > 0 for entry in key)
+def _index(b: Builder, result: Spec, attributes: BasicIndex, x: Value) -> Value | None:
+    keeps_order = all(
+        not isinstance(entry, slice) or (entry.step or 1) > 0 for entry in attributes.key
+    )
     return x if keeps_order and result.size == x.spec.size else None
 
 
-def _scatter_add(b: Builder, result: Spec, values: Value, *rest: Any) -> Value:
-    *indices, shape, key = rest
+def _scatter_add(
+    b: Builder, result: Spec, attributes: ScatterKey, values: Value, *indices: Value
+) -> Value:
     values = b.cast(values, INT64) if values.dtype == BOOL else _widened(b, values)
-    return b.add("scatter_add", values, *indices, options=(shape, key))
+    return b.add("scatter_add", values, *indices, attributes=attributes)
 
 
-def _unchanged(b: Builder, result: Spec, x: Value, *_: Any) -> Value:
+def _unchanged(b: Builder, result: Spec, _: Attributes, x: Value) -> Value:
     """Every rule's value is then given the result's shape and type."""
     return x
 
@@ -336,10 +369,10 @@ RULES: dict[str, Callable[..., Value | None]] = {
     "max": _extreme("max"),
     "mean": _mean,
     "min": _extreme("min"),
-    "permute_dims": lambda b, result, x, axes: b.add(
-        "permute_dims", x, options=(permutation(axes, result.ndim),)
+    "permute_dims": lambda b, result, attributes, x: b.add(
+        "permute_dims", x, attributes=Permutation(permutation(attributes.axes, result.ndim))
     ),
-    "positions_like": lambda b, result, x, dtype: b.add("positions", options=tuple(result)),
+    "positions_like": lambda b, result, _, x: b.add("positions", attributes=Positions(*result)),
     "prod": _arithmetic("prod"),
     "repeat": _repeat,
     "roll": _roll,

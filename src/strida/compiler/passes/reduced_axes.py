@@ -1,8 +1,7 @@
 """Drops a fold's axes only after the arithmetic on its result, which can then join its loop."""
 
 from strida.compiler.ir import Builder, Function, Node, Value, rewritten
-from strida.ops import elementwise
-from strida.ops.computation import REDUCTIONS
+from strida.ops import traits
 
 
 def keep_reduced_axes(function: Function) -> Function:
@@ -11,12 +10,12 @@ def keep_reduced_axes(function: Function) -> Function:
     def delay(builder: Builder, node: Node) -> list[Value] | None:
         result = node.outputs[0]
         if (
-            node.op not in REDUCTIONS
-            and node.op not in elementwise.OPERATORS
+            node.op not in traits.REDUCTION
+            and node.op not in traits.ELEMENTWISE
             and node.op != "astype"
         ):
             return None
-        if node.op in REDUCTIONS or any(
+        if node.op in traits.REDUCTION or any(
             x in folded and x.shape == result.shape for x in node.inputs
         ):
             folded.add(result)
@@ -32,7 +31,7 @@ def keep_reduced_axes(function: Function) -> Function:
             else x
             for x in node.inputs
         ]
-        folded.add(made := builder.add(node.op, *inputs, options=node.attributes))
+        folded.add(made := builder.add(node.op, *inputs, attributes=node.attributes))
         return [builder.reshape(made, result.shape)]
 
     return rewritten(function, delay)

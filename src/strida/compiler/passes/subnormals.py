@@ -11,13 +11,9 @@ import numpy as np
 
 from strida.compiler.ir import Builder, Function, Node, Value, constant, rewritten
 from strida.core.dtypes import FLOAT32
+from strida.ops import traits
 
 SMALLEST_NORMAL = np.finfo(FLOAT32).smallest_normal
-PRODUCTS = ("conv", "matmul")
-# Their results lie between 0 and 1, and are the same for every operand that is close to zero.
-GATES = ("normal_cdf", "sigmoid")
-# They never make a change in an operand larger.
-PASSING = ("add", "subtract", "maximum", "minimum", "reshape", "permute_dims")
 
 
 def flush_subnormal_biases(function: Function) -> Function:
@@ -55,14 +51,14 @@ def _seen_only_by_products(function: Function) -> set[Value]:
         node = producers.get(value)
         if node and node.op == "add" and node.inputs[0] is node.inputs[1]:
             node = producers.get(node.inputs[0])
-        return node is not None and node.op in GATES
+        return node is not None and node.op in traits.GATE
 
     for node in reversed(function.nodes):
         for position, value in enumerate(node.inputs):
-            if node.op in PASSING or (
+            if node.op in traits.NONEXPANSIVE or (
                 node.op == "multiply" and is_small(node.inputs[1 - position])
             ):
                 is_seen[value] |= is_seen[node.outputs[0]]
-            elif node.op not in PRODUCTS + GATES:
+            elif node.op not in traits.FLUSHES_SUBNORMALS and node.op not in traits.GATE:
                 is_seen[value] = True
     return {value for value in producers if not is_seen[value]}

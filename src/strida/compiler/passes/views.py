@@ -1,6 +1,7 @@
 """Joins chains of views, and drops those that change nothing. Fusion cannot see through a view."""
 
 from strida.compiler.ir import Builder, Function, Node, Value, rewritten
+from strida.ops.attributes import Permutation
 from strida.ops.views import permutation
 
 
@@ -18,10 +19,10 @@ def _simplify(builder: Builder, node: Node) -> list[Value] | None:
     if node.op != "permute_dims":
         make = builder.reshape if node.op == "reshape" else builder.broadcast
         return [make(source, result.shape)] if is_chain or x.shape == result.shape else None
-    axes = permutation(node.attributes[0], len(x.shape))
+    axes = permutation(node.attributes_as(Permutation).axes, len(x.shape))
     if before and is_chain:
-        earlier = permutation(before.attributes[0], len(x.shape))
+        earlier = permutation(before.attributes_as(Permutation).axes, len(x.shape))
         axes = tuple(earlier[axis] for axis in axes)
     if axes == tuple(range(len(axes))):
         return [source]
-    return [builder.add("permute_dims", source, options=(axes,))] if is_chain else None
+    return [builder.add("permute_dims", source, attributes=Permutation(axes))] if is_chain else None

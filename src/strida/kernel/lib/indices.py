@@ -9,10 +9,11 @@ from strida.core import shapes
 from strida.core.spec import Shape, Strided
 from strida.kernel.lang.types import INT64, UINT64, Type
 from strida.kernel.lang.values import Expr, where
-from strida.ops.indexing import Key, place_of_indices
+from strida.ops.attributes import IndexedAxes
+from strida.ops.indexing import place_of_indices
 
 
-def table_sizes(table: Strided, key: Key) -> dict[str, int]:
+def table_sizes(table: Strided, key: IndexedAxes) -> dict[str, int]:
     """The extent and the stride of each axis that is indexed."""
     sizes: dict[str, int] = {}
     for n, axis in enumerate(axis for axis, is_indexed in enumerate(key) if is_indexed):
@@ -34,7 +35,7 @@ def wrapped(index: Expr, extent: Expr) -> tuple[Expr, Expr]:
 
 
 def in_list_shape(
-    table: Strided, indices: Sequence[Strided], key: Key
+    table: Strided, indices: Sequence[Strided], key: IndexedAxes
 ) -> tuple[Strided, list[Strided]]:
     """The table and the indices of a gather, as arrays that broadcast to the list's shape.
 

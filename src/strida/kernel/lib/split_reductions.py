@@ -13,7 +13,8 @@ from strida.core.rounding import CACHE_LINE, round_up
 from strida.core.spec import Spec, Strided
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lib.axes import loop_order
-from strida.ops.computation import REDUCTIONS, Computation, LoopFusion
+from strida.ops import traits
+from strida.ops.computation import Computation, LoopFusion
 
 WIDEST_ELEMENT = 8
 
@@ -71,7 +72,7 @@ class _Halves(NamedTuple):
 def _halves(whole: Computation) -> _Halves:
     count = len(whole.inputs)
     terms = {n: term for n, term in enumerate(whole.terms, count) if term.is_reduced}
-    reductions = [n for n, term in terms.items() if term.op in REDUCTIONS]
+    reductions = [n for n, term in terms.items() if term.op in traits.REDUCTION]
     early = [place for place, n in enumerate(whole.outputs) if n not in terms]
     late = [place for place, n in enumerate(whole.outputs) if n in terms]
     first = whole._replace(outputs=(*(whole.outputs[place] for place in early), *reductions))

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from strida.kernel.lang.types import Type
 from strida.kernel.lib import scalar
 from strida.kernel.lib.reductions import Reduction
-from strida.ops.computation import REDUCTIONS, Computation
+from strida.ops import traits
+from strida.ops.computation import Computation
 
 # A value that takes more instructions than this is cached for later stages, not recomputed.
 CHEAP = 8
@@ -29,8 +30,8 @@ def stages_of(computation: Computation) -> tuple[Stage, ...]:
     terms = dict(enumerate(computation.terms, count))
     ready = [0] * count  # The first stage that can use each value.
     for term in computation.terms:
-        ready.append(max(ready[n] for n in term.operands) + (term.op in REDUCTIONS))
-    reductions = [n for n, term in terms.items() if term.op in REDUCTIONS]
+        ready.append(max(ready[n] for n in term.operands) + (term.op in traits.REDUCTION))
+    reductions = [n for n, term in terms.items() if term.op in traits.REDUCTION]
     unreduced = {place: n for place, n in enumerate(computation.outputs) if not terms[n].is_reduced}
     total = max(
         [ready[n] for n in reductions] + [ready[n] + 1 for n in unreduced.values()], default=1

@@ -15,6 +15,7 @@ from strida.functions.types import cast
 from strida.nn.resizing import take_indices
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, ints, number, tensor
+from strida.ops.attributes import UpperBound
 from strida.tensor.dispatch import emit
 from strida.tensor.tensor import Tensor
 
@@ -165,7 +166,7 @@ def checked_lengths(lengths: Tensor, batch: int, steps: int) -> Tensor:
     """The sequences' lengths as int64. A compiled program too refuses one that is out of range."""
     if lengths.shape != (batch,):
         raise ShapeError(f"there are {batch} sequences, but lengths of shape {lengths.shape}")
-    checked: Tensor = emit("check_lengths", [cast(lengths, dtypes.INT64)], (steps + 1,))
+    checked: Tensor = emit("check_lengths", [cast(lengths, dtypes.INT64)], UpperBound(steps + 1))
     return checked
 
 

@@ -10,6 +10,7 @@ from strida.core import shapes
 from strida.core.errors import BoundsError, ShapeError
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, concrete_if_known, known, number, on_host, tensor
+from strida.ops.attributes import GatherKey, ScatterKey
 from strida.tensor.dispatch import emit
 from strida.tensor.symbolic import Symbolic, any_symbolic
 from strida.tensor.tensor import Tensor
@@ -31,7 +32,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def _gathered(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
-    result: Tensor = emit("gather", [x, *coordinates], ((True,) * len(coordinates),))
+    result: Tensor = emit("gather", [x, *coordinates], GatherKey((True,) * len(coordinates)))
     return result
 
 
@@ -59,7 +60,12 @@ def _scattered(x: Tensor, coordinates: Sequence[Tensor], updates: Tensor, reduct
     shapes.one_of(reduction, ("none", *REDUCTIONS), "reduction")
     if reduction == "add" and any_symbolic([x, updates, *coordinates]):
         return sd.add(
-            x, emit("scatter_add", [updates, *coordinates], (x.shape, (True,) * len(coordinates)))
+            x,
+            emit(
+                "scatter_add",
+                [updates, *coordinates],
+                ScatterKey(x.shape, (True,) * len(coordinates)),
+            ),
         )
     key = tuple(map(on_host, coordinates))
     if (
@@ -139,5 +145,5 @@ def columns_to_image(
         )
     values = x.reshape(*lead, *shapes.broadcast(*(each.shape for each in coordinates)))
     key = (False, False, *[True] * rank)
-    whole: Tensor = emit("scatter_add", [values, *coordinates], ((*lead, *padded), key))
+    whole: Tensor = emit("scatter_add", [values, *coordinates], ScatterKey((*lead, *padded), key))
     return whole[(..., *(slice(pads[n], pads[n] + size) for n, size in enumerate(sizes)))]

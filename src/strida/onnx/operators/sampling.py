@@ -13,6 +13,7 @@ from strida.functions.types import cast, floating
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along
 from strida.onnx.operators.windows import pad_pairs
+from strida.ops.attributes import GatherKey
 from strida.tensor.dispatch import emit
 from strida.tensor.tensor import Tensor
 
@@ -65,7 +66,7 @@ def weighted_taps(x: Tensor, batch_indices: Tensor, taps: Sequence[Sequence[Tap]
             cast(sd.where(inside, c, 0), dtypes.INT64)
             for inside, c in zip(are_inside, positions, strict=True)
         ]
-        values = emit("gather", [x, batch_indices, *indices], ((True,) * (x.ndim - 1),))
+        values = emit("gather", [x, batch_indices, *indices], GatherKey((True,) * (x.ndim - 1)))
         weight = functools.reduce(sd.multiply, [w for _, w in corner], sd.ones_like(positions[0]))
         is_inside = functools.reduce(sd.logical_and, are_inside)
         terms.append(sd.where(is_inside[..., None], values, 0) * weight[..., None])

@@ -18,6 +18,7 @@ from strida.core.errors import ArgumentError, ShapeError
 from strida.core.rounding import ceil_div
 from strida.core.spec import Spec
 from strida.core.window import Geometry
+from strida.ops import traits
 from strida.ops.pooling import reference as pooling_reference
 from strida.ops.pooling import second_derivatives
 from strida.ops.pooling.attributes import TIE_RULES, Pooling, position_of_dy
@@ -139,12 +140,15 @@ FAMILY = {
     "adaptive_avg_pool": ("The mean of each bin", {"dy"}),
 }
 
-GRADIENTS = frozenset(f"{name}_grad" for name in FAMILY)
+_FUSING = (traits.TAKES_PROLOGUE, traits.TAKES_EPILOGUE)
 
 
-def _register(name: str, summary: str, needs: set[str]) -> None:
+def _register(name: str, summary: str, needs: set[str], sorts: bool = False) -> None:
     """Without `needs`, it has no gradient."""
-    forward = Operator(name, summary, partial(_infer, name), pooling_reference.forward)
+    own = () if sorts else (traits.POOLING, traits.WRITES_ANY_STRIDES, *_FUSING)
+    forward = Operator(
+        name, summary, partial(_infer, name), pooling_reference.forward, record=Pooling, traits=own
+    )
     if not needs:
         add(forward)
         return
@@ -166,6 +170,8 @@ def _register(name: str, summary: str, needs: set[str]) -> None:
             pooling_reference.backward,
             partial(second_derivatives.gradient, name),
             frozenset({"dy", "x"}),
+            record=Pooling,
+            traits=() if sorts else (traits.POOLING_GRADIENT, *_FUSING),
         )
     )
 
@@ -174,5 +180,5 @@ for _name, (_summary, _needs) in FAMILY.items():
     _register(_name, _summary, _needs)
 # A median or a mode needs the whole window at once, so it cannot use the reduction schedules. These
 # have kernels of their own, and nothing fuses with them.
-_register("median_pool", "The middle element of each window", {"dy", "x", "y"})
-_register("mode_pool", "The most frequent element of each window", set())
+_register("median_pool", "The middle element of each window", {"dy", "x", "y"}, sorts=True)
+_register("mode_pool", "The most frequent element of each window", set(), sorts=True)

@@ -101,7 +101,7 @@ def _gradient_reference(inputs: Sequence[Array], unpooling: Unpooling) -> tuple[
 _NEEDS = frozenset({"dy", "indices"})
 # fmt: off
 add(Operator("max_unpool", "Each value at its index, and zero elsewhere",
-             _infer, _reference, _gradient, _NEEDS))
+             _infer, _reference, _gradient, _NEEDS, record=Unpooling))
 add(Operator("max_unpool_grad", "The gradient of max_unpool",
-             _infer_gradient, _gradient_reference, _second_gradient, _NEEDS))
+             _infer_gradient, _gradient_reference, _second_gradient, _NEEDS, record=Unpooling))
 # fmt: on

@@ -14,7 +14,7 @@ from strida.core import settings
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lib.window.nest import ABSENT
-from strida.ops.computation import as_fused
+from strida.ops.computation import Fused, as_fused
 from strida.ops.convolution import Convolution
 
 # The cost model, in cycles of one core. A network's weights seldom stay in a near cache.
@@ -42,11 +42,10 @@ def plan(
     target: Target,
     inputs: Sequence[Strided],
     outputs: Sequence[Strided],
-    attributes: Any,
+    attributes: Convolution | Fused[Convolution],
     choice: Choice = CHOICES[0],
 ) -> list[Launch]:
-    options, _, after = as_fused(attributes)
-    convolution = Convolution(*options)
+    convolution, _, after = as_fused(attributes)
     layer = Layer.of(target, [*inputs, *outputs], convolution, after)
     side = choice.winograd_side
     if convolution.is_direct or not (winograd.applies(layer) and settings.allows_winograd()):

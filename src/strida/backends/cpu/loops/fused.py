@@ -20,7 +20,8 @@ from strida.kernel.lib import evaluation
 from strida.kernel.lib.axes import Axis, Cut, axes_of, describe, loop_order, stride_names, volume
 from strida.kernel.lib.split_reductions import SplitReduction
 from strida.kernel.lib.stages import stages_of
-from strida.ops.computation import REDUCTIONS, Computation, LoopFusion
+from strida.ops import traits
+from strida.ops.computation import Computation, LoopFusion
 from strida.runtime.thread_pool import MOST_CHUNKS
 
 
@@ -81,7 +82,7 @@ def _traits(vector_bits: int, computation: Computation) -> _Traits:
     # accumulators. Terms that are computed once per row, such as the root of its variance, do not
     # hide that latency, and so are not counted.
     swept_terms = tuple(
-        term for term in computation.terms if term.op in REDUCTIONS or not term.is_reduced
+        term for term in computation.terms if term.op in traits.REDUCTION or not term.is_reduced
     )
     swept_cost = evaluation.cost(computation._replace(terms=swept_terms))
     unroll = 4 if swept_cost <= 4 else 2 if swept_cost <= 16 else 1

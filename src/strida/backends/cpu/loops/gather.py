@@ -4,7 +4,7 @@ Both pair each element of a *list* with the element of a *table* that the indice
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.codegen.vectors import Lanes
@@ -26,7 +26,7 @@ from strida.kernel.lib.axes import (
     volume,
 )
 from strida.kernel.lib.indices import in_list_shape, moved_type, table_sizes, wrapped
-from strida.ops.indexing import Key
+from strida.ops.attributes import GatherKey, IndexedAxes, ScatterKey
 
 CHUNK_ELEMENTS = 2**14
 
@@ -42,24 +42,29 @@ class Config(NamedTuple):
 
 
 def plan(
-    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: GatherKey
 ) -> list[Launch]:
-    (table, *indices), (listed,), key = inputs, outputs, attributes[-1]
+    (table, *indices), (listed,), key = inputs, outputs, attributes.key
     spread, laid = in_list_shape(table, indices, key)
     return [_launch(target, [spread, *laid, listed], listed, table, key, adds=False)]
 
 
 def plan_scatter(
-    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: ScatterKey
 ) -> list[Launch]:
     """Plan `scatter_add`, which adds to what the result holds. One chunk keeps the order fixed."""
-    (values, *indices), (table,), key = inputs, outputs, attributes[-1]
+    (values, *indices), (table,), key = inputs, outputs, attributes.key
     spread, laid = in_list_shape(table, indices, key)
     return [_launch(target, [values, *laid, spread], spread, table, key, adds=True)]
 
 
 def _launch(
-    target: Target, arrays: list[Strided], listed: Strided, table: Strided, key: Key, adds: bool
+    target: Target,
+    arrays: list[Strided],
+    listed: Strided,
+    table: Strided,
+    key: IndexedAxes,
+    adds: bool,
 ) -> Launch:
     outer = axes_of(
         listed.shape, arrays, range(len(listed.shape)) if adds else listed.memory_order()

@@ -53,7 +53,7 @@ def plan(
     target: Target,
     inputs: Sequence[Strided],
     outputs: Sequence[Strided],
-    attributes: Pooling | Fused,
+    attributes: Pooling | Fused[Pooling],
     choice: Choice = CHOICES[0],
 ) -> list[Launch] | None:
     """The launch, or None if the fused arrays do not suit the schedule of the pooling alone."""

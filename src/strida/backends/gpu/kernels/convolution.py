@@ -15,7 +15,7 @@ from strida.kernel.lang.values import Expr, constant, multiply_add
 from strida.kernel.lib.axes import Position, stride_names
 from strida.kernel.lib.evaluation import Evaluation
 from strida.kernel.lib.window.axis import AxisConfig, WindowAxis
-from strida.ops.computation import Computation, as_fused
+from strida.ops.computation import Computation, Fused, as_fused
 from strida.ops.convolution import Convolution
 
 
@@ -28,10 +28,13 @@ class Config(NamedTuple):
     order: tuple[int, ...]  # Of the result's axes in memory.
 
 
-def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any) -> list[Launch]:
+def plan(
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    attributes: Convolution | Fused[Convolution],
+) -> list[Launch]:
     (x, w, *_), y, arrays = inputs, outputs[0], [*inputs, *outputs]
-    options, _, after = as_fused(attributes)
-    convolution = Convolution(*options)
+    convolution, _, after = as_fused(attributes)
     sizes = {
         "threads": y.spec.size,
         "inputs": w.shape[1],

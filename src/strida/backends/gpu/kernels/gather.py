@@ -17,7 +17,7 @@ from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr, constant
 from strida.kernel.lib.axes import Axis, Position, axes_of, describe, stride_names, volume
 from strida.kernel.lib.indices import in_list_shape, moved_type, table_sizes, wrapped
-from strida.ops.indexing import Key
+from strida.ops.attributes import GatherKey, IndexedAxes, ScatterKey
 
 
 class Config(NamedTuple):
@@ -29,21 +29,23 @@ class Config(NamedTuple):
     adds: bool
 
 
-def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any) -> list[Launch]:
-    (table, *indices), (listed,), key = inputs, outputs, attributes[-1]
+def plan(
+    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: GatherKey
+) -> list[Launch]:
+    (table, *indices), (listed,), key = inputs, outputs, attributes.key
     spread, laid = in_list_shape(table, indices, key)
     return [_launch([spread, *laid, listed], table, key, adds=False)]
 
 
 def plan_scatter(
-    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
+    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: ScatterKey
 ) -> list[Launch]:
-    (values, *indices), (table,), key = inputs, outputs, attributes[-1]
+    (values, *indices), (table,), key = inputs, outputs, attributes.key
     spread, laid = in_list_shape(table, indices, key)
     return [_launch([values, *laid, spread], table, key, adds=True)]
 
 
-def _launch(arrays: list[Strided], table: Strided, key: Key, adds: bool) -> Launch:
+def _launch(arrays: list[Strided], table: Strided, key: IndexedAxes, adds: bool) -> Launch:
     shape, count = arrays[-1].shape, len(arrays)
     axes = axes_of(shape, arrays, range(len(shape)) if adds else arrays[-1].memory_order())
     serial = [axis for axis in axes if not axis.strides[-1]]

@@ -10,10 +10,13 @@ from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.control import when
 from strida.kernel.lang.types import INT64
 from strida.kernel.lang.values import Expr
+from strida.ops.attributes import UpperBound
 
 
-def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any) -> list[Launch]:
-    (labels,), (classes,) = inputs, attributes
+def plan(
+    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: UpperBound
+) -> list[Launch]:
+    (labels,), classes = inputs, attributes.bound
     sizes = {"threads": labels.shape[0], "stride": labels.strides[0], "classes": classes}
     return [launch_of(generate, (), sizes, labels.shape[0], inputs)]
 

@@ -59,7 +59,7 @@ class Config(NamedTuple):
 
 
 def plan(
-    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Pooling | Fused
+    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Pooling | Fused[Pooling]
 ) -> list[Launch]:
     pooling, before, after = fused = as_fused(attributes)
     x, dtype = inputs[0], fused.loaded_dtype(inputs[0].dtype)

@@ -41,7 +41,7 @@ class Config(NamedTuple):
 
 
 def plan(
-    inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling | Fused
+    inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling | Fused[Pooling]
 ) -> list[Launch] | None:
     if isinstance(pooling, Fused):
         return None

@@ -13,12 +13,11 @@ from strida.backends.gpu.kernels import (
     weight_gradient,
 )
 from strida.kernel.lang.calling import Kernel
-from strida.ops.pooling.operators import FAMILY as POOLING
-from strida.ops.pooling.operators import GRADIENTS
+from strida.ops import traits
 
 KERNELS: dict[str, Kernel] = {
-    **dict.fromkeys(POOLING, Kernel(pooling.plan)),
-    **dict.fromkeys(GRADIENTS, Kernel(pooling_gradient.plan)),
+    **dict.fromkeys(traits.POOLING, Kernel(pooling.plan)),
+    **dict.fromkeys(traits.POOLING_GRADIENT, Kernel(pooling_gradient.plan)),
     "check_labels": Kernel(labels.plan),
     "check_lengths": Kernel(labels.plan),
     "conv": Kernel(convolution.plan),

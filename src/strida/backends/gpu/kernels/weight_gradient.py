@@ -13,7 +13,7 @@ from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import TRUE, Expr, minimum, where
 from strida.kernel.lib.axes import Position, stride_names
 from strida.kernel.lib.reductions import Reduction
-from strida.ops.convolution import Convolution
+from strida.ops.convolution import WeightGradient
 
 X, DY, DW = range(3)
 
@@ -24,9 +24,11 @@ class Config(NamedTuple):
     team: TeamConfig
 
 
-def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any) -> list[Launch]:
+def plan(
+    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: WeightGradient
+) -> list[Launch]:
     x, dy, dw = arrays = [*inputs, *outputs]
-    convolution, pixels = Convolution(*attributes[1:]), dy.spec.size // dy.shape[1]
+    convolution, pixels = attributes.convolution, dy.spec.size // dy.shape[1]
     sizes = {"weights": dw.spec.size, "pixels": pixels, "channels": dw.shape[0]}
     sizes |= {"inputs": dw.shape[1], "outputs": dw.shape[0] // convolution.groups}
     for axis, strides in enumerate(zip(*[array.strides for array in arrays], strict=True)):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.conv.depthwise import applies as is_depthwise
@@ -15,7 +14,7 @@ from strida.backends.cpu.conv.workspace import Workspace
 from strida.core import settings
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
-from strida.ops.convolution import Convolution
+from strida.ops.convolution import WeightGradient
 
 CHOICES = (None, 0, *SIDES)  # Winograd's side: 0 for none, and None to leave it to the cost model.
 # In the time of one multiply-add: transforming a value, and turning a total back into taps.
@@ -26,11 +25,11 @@ def plan(
     target: Target,
     inputs: Sequence[Strided],
     outputs: Sequence[Strided],
-    attributes: Any,
+    attributes: WeightGradient,
     side: int | None = None,
 ) -> list[Launch]:
     """dw is dense, and in row-major order."""
-    (x, dy), (dw,), convolution = inputs, outputs, Convolution(*attributes[1:])
+    (x, dy), (dw,), convolution = inputs, outputs, attributes.convolution
     layer = Layer.of(target, [x, dw, dy], convolution, None)
     if convolution.is_direct or not (suits_winograd(layer) and settings.allows_winograd()):
         side = 0

@@ -115,7 +115,7 @@ class _Operands(NamedTuple):
     late: dict[int, Strided]  # The arrays of the computation after dx, or dx itself.
 
     @classmethod
-    def of(cls, arrays: Sequence[Strided], inputs: int, fused: Fused) -> "_Operands":
+    def of(cls, arrays: Sequence[Strided], inputs: int, fused: Fused[Pooling]) -> "_Operands":
         own = inputs - (len(fused.after.inputs) - 1 if fused.after else 0)
         first = position_of_dy(own - fused.loaded_count + 1)
         early = {n: _simplest(arrays[n]) for n in range(first, first + fused.loaded_count)}
@@ -128,7 +128,7 @@ def plan(
     target: Target,
     inputs: Sequence[Strided],
     outputs: Sequence[Strided],
-    attributes: Pooling | Fused,
+    attributes: Pooling | Fused[Pooling],
     tile_bytes: int = TILE_BYTES,
 ) -> list[Launch] | None:
     pooling, before, after = fused = as_fused(attributes)

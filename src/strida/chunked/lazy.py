@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -17,16 +17,22 @@ from strida.core.masks import refuse_masked
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Spec
 
+if TYPE_CHECKING:
+    import dask.array as da
+
+# A task's name in a Dask graph: its layer, and then its coordinates.
+TaskKey = tuple[str | int, ...]
+
 # For a smaller chunk, sending all of it is quicker than a task that cuts out the halo.
 SMALLEST_CHUNK_WITH_HALOS = 4 * 2**20
 
 
-def is_lazy(value: Any) -> bool:
+def is_lazy(value: object) -> bool:
     """Whether it is a Dask array. Other collections, such as xarray's, have no `numblocks`."""
     return hasattr(type(value), "__dask_graph__") and hasattr(type(value), "numblocks")
 
 
-def spec_of(x: Any) -> Spec:
+def spec_of(x: "da.Array") -> Spec:
     refuse_masked(x)
     if any(map(math.isnan, x.shape)):
         raise ShapeError(
@@ -35,7 +41,7 @@ def spec_of(x: Any) -> Spec:
     return Spec(tuple(map(int, x.shape)), x.dtype.newbyteorder("="))
 
 
-def run_lazily(job: Job, inputs: Sequence[Any], lead: Any) -> list[Any]:
+def run_lazily(job: Job, inputs: Sequence[object], lead: "da.Array") -> list["da.Array"]:
     """The job's results as Dask arrays.
 
     Their chunks follow those of `lead`, a Dask array in the shape of x or of dy.
@@ -60,13 +66,15 @@ def run_lazily(job: Job, inputs: Sequence[Any], lead: Any) -> list[Any]:
     return [together.map_blocks(operator.itemgetter(n), meta=meta) for n, meta in enumerate(metas)]
 
 
-def _block(job: Job, spans: Sequence[Box], *blocks: Array, block_id: Any = None) -> Any:
+def _block(
+    job: Job, spans: Sequence[Box], *blocks: Array, block_id: Shape = ()
+) -> Array | tuple[Array, ...]:
     refuse_masked(blocks)  # A Dask array need not know that its chunks are masked.
     results = job.compute(tuple(each[n] for each, n in zip(spans, block_id, strict=True)), *blocks)
     return results[0] if len(results) == 1 else results
 
 
-def _result_spans(job: Job, axis: int, lead: Any) -> tuple[Span, ...]:
+def _result_spans(job: Job, axis: int, lead: "da.Array") -> tuple[Span, ...]:
     """The results' chunks along an axis.
 
     A window belongs to the chunk in which it would start if there were no padding.
@@ -104,7 +112,7 @@ def _parts(span: Span, edges: list[int]) -> list[_Part]:
     return parts
 
 
-def _regrouped(x: Any, spans: Sequence[Sequence[Span]]) -> Any:
+def _regrouped(x: "da.Array", spans: Sequence[Sequence[Span]]) -> "da.Array":
     """An array whose blocks are these spans of x, which may overlap or leave gaps."""
     import dask.array as da
     from dask.base import tokenize
@@ -117,7 +125,7 @@ def _regrouped(x: Any, spans: Sequence[Sequence[Span]]) -> Any:
     name = f"overlap-{tokenize(x, spans)}"
     parts = [[_parts(span, own) for span in wanted] for wanted, own in pairs]
     cuts_halos = math.prod(x.chunksize) * x.dtype.itemsize >= SMALLEST_CHUNK_WITH_HALOS
-    tasks: dict[Any, Any] = {}
+    tasks: dict[TaskKey, tuple[object, ...]] = {}
     for place in itertools.product(*map(range, map(len, spans))):
         axes = [along[n] for along, n in zip(parts, place, strict=True)]
         keys = list(itertools.product([x.name], *([part.chunk for part in axis] for axis in axes)))
@@ -129,8 +137,12 @@ def _regrouped(x: Any, spans: Sequence[Sequence[Span]]) -> Any:
 
 
 def _add_halos(
-    tasks: dict[Any, Any], name: str, place: Shape, chunks: list[Any], axes: list[list[_Part]]
-) -> list[Any]:
+    tasks: dict[TaskKey, tuple[object, ...]],
+    name: str,
+    place: Shape,
+    chunks: list[TaskKey],
+    axes: list[list[_Part]],
+) -> list[TaskKey]:
     """Add tasks that cut each halo out on the worker that has its chunk, so only it is sent.
 
     Returns the keys of the block's parts.

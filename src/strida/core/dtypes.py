@@ -61,12 +61,12 @@ def inexact(dtype: DType) -> DType:
     return FLOAT64 if dtype.kind in "biu" else dtype
 
 
-def promoted(*types_and_numbers: Any) -> DType:
+def promoted(*types_and_numbers: DType | complex) -> DType:
     """As `np.result_type`, but bfloat16 follows the rules that its arithmetic does."""
     types = [value for value in types_and_numbers if isinstance(value, np.dtype)]
     if all(dtype.kind != "V" for dtype in types):
         return np.result_type(*types_and_numbers)
-    total: Any = np.zeros(1, bfloat16())
+    total: Array = np.zeros(1, bfloat16())
     for value in types_and_numbers:
         total = total + (np.zeros(1, value) if isinstance(value, np.dtype) else type(value)())
     result: DType = total.dtype
@@ -98,7 +98,7 @@ def as_dtype(value: Any) -> DType:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def optional_dtype(value: Any, function: str) -> DType | None:
+def optional_dtype(value: object, function: str) -> DType | None:
     if value is None:
         return None
     with blame(function):

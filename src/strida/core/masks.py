@@ -1,5 +1,6 @@
 """Refuses masked arrays, since a conversion to a plain array would drop the mask without a word."""
 
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -25,7 +26,7 @@ def refuse_masked(value: Any) -> None:
         )
 
 
-def _refuse_masked_items(items: Any) -> None:
+def _refuse_masked_items(items: Sequence[Any]) -> None:
     """Search a nested list one level at a time, so that plain numbers cost no call each."""
     for _ in range(MOST_AXES):
         kinds = set(map(type, items))

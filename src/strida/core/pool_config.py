@@ -2,9 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeGuard, TypeVar, cast
 
 import numpy as np
 
@@ -88,7 +88,9 @@ class PoolConfig:
                 )
         return Geometry(shape, axes, tuple(windows))
 
-    def _spelled_out(self, spatial: Shape, windows: Shape) -> tuple[Any, Any, Any]:
+    def _spelled_out(
+        self, spatial: Shape, windows: Shape
+    ) -> tuple[Shape, tuple[tuple[int, int], ...], Shape]:
         """The stride, the (before, after) padding and the dilation of each axis."""
         rank, given = len(spatial), cast(Any, self)
         strides = per_axis(given.stride, rank, "stride")
@@ -124,7 +126,7 @@ class AdaptiveConfig:
     layout: str | None = None
 
     @classmethod
-    def of(cls, output_size: Any, layout: str | None) -> "AdaptiveConfig":
+    def of(cls, output_size: object, layout: str | None) -> "AdaptiveConfig":
         if not _is_sequence(output_size):
             return cls(as_size(output_size, "output_size"), layout)
         return cls(
@@ -133,7 +135,7 @@ class AdaptiveConfig:
 
     def _geometry(self, shape: Shape) -> Geometry:
         axes = pooled_axes(shape, self.layout)
-        given: Any = self.output_size
+        given: int | tuple[int | None, ...] | None = self.output_size
         wanted = per_axis(given, len(axes), "output_size")
         windows = []
         for axis, outputs in zip(axes, wanted, strict=True):
@@ -160,11 +162,11 @@ def _infer_axis(size: int, outputs: int, window: int) -> tuple[int, tuple[int, i
     return stride, (total - total // 2, total // 2)
 
 
-def _is_sequence(value: object) -> bool:
+def _is_sequence(value: object) -> TypeGuard[Iterable[object]]:
     return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def as_size(value: Any, name: str, least: int = 1) -> int:
+def as_size(value: object, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise ShapeError(f"{name} must be made of integers, but got {value!r}")
     if not least <= value <= LARGEST_SIZE:
@@ -172,14 +174,14 @@ def as_size(value: Any, name: str, least: int = 1) -> int:
     return operator.index(value)
 
 
-def sizes(value: Any, name: str, least: int = 1) -> int | tuple[int, ...]:
+def sizes(value: object, name: str, least: int = 1) -> int | tuple[int, ...]:
     """An int, or a tuple with one for each axis."""
     if _is_sequence(value):
         return tuple(as_size(entry, name, least) for entry in value)
     return as_size(value, name, least)
 
 
-def as_shape(value: Any) -> Shape:
+def as_shape(value: object) -> Shape:
     shape = sizes(value, "a shape", least=0)
     return shape if isinstance(shape, tuple) else (shape,)
 
@@ -198,7 +200,7 @@ def per_axis(value: T | tuple[T, ...], rank: int, name: str) -> tuple[T, ...]:
     return value
 
 
-def _padding(value: Any) -> Padding:
+def _padding(value: object) -> Padding:
     if isinstance(value, str):
         if value not in PADDING_NAMES:
             raise ShapeError(f"padding {value!r} is not one of {', '.join(PADDING_NAMES)}")

@@ -3,10 +3,12 @@
 import operator
 from collections.abc import Iterable
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 from strida.core.errors import ArgumentError, BoundsError, DTypeError, ShapeError, StridaError
 from strida.core.spec import Shape
+
+T = TypeVar("T")
 
 
 def as_int(value: Any, role: str) -> int:
@@ -26,21 +28,21 @@ def as_ints(value: Any, role: str) -> tuple[int, ...]:
     return (as_int(value, role),)
 
 
-def as_shape(value: Any) -> Shape:
+def as_shape(value: object) -> Shape:
     shape = as_ints(value, "each extent of a shape")
     if shape and min(shape) < 0:
         raise ShapeError(f"shape {shape} has a negative extent")
     return shape
 
 
-def as_axis(value: Any, ndim: int) -> int:
+def as_axis(value: object, ndim: int) -> int:
     axis = value if type(value) is int else as_int(value, "axis")
     if not -ndim <= axis < ndim:
         raise BoundsError(f"axis {axis} is out of range for an array with {ndim} axes")
     return axis % ndim
 
 
-def as_axes(value: Any, ndim: int) -> tuple[int, ...]:
+def as_axes(value: object, ndim: int) -> tuple[int, ...]:
     """Distinct axes that are not negative, in the order given. None stands for all of them."""
     if value is None:
         return tuple(range(ndim))
@@ -60,7 +62,7 @@ def inverse_order(axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
-def moved_order(ndim: int, source: Any, destination: Any) -> tuple[int, ...]:
+def moved_order(ndim: int, source: object, destination: object) -> tuple[int, ...]:
     """The permutation that moves some axes, and keeps the rest in order."""
     sources, destinations = as_axes(source, ndim), as_axes(destination, ndim)
     if len(sources) != len(destinations):
@@ -81,7 +83,7 @@ def with_extent(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def along(axis: int, index: Any) -> tuple[Any, ...]:
+def along(axis: int, index: T) -> tuple[slice | T, ...]:
     """The key that applies `index` to one axis, which must not be negative."""
     return (slice(None),) * axis + (index,)
 
@@ -99,6 +101,6 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(reversed(result))
 
 
-def one_of(value: Any, choices: tuple[Any, ...], role: str) -> None:
+def one_of(value: object, choices: tuple[object, ...], role: str) -> None:
     if value not in choices:
         raise ArgumentError(f"{role} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -66,14 +66,14 @@ def _read_once(table: Pointer, position: int) -> Expr:
 
 # generator(target, config, arguments, chunk) builds the code for one chunk. The kernel
 # configuration holds all that is fixed while compiling, and its repr identifies the kernel.
-Generator: TypeAlias = Callable[[Any, Any, Arguments, Expr], None]
+Generator: TypeAlias = Callable[[Any, Any, Any, Expr], None]
 
 
 class Launch(NamedTuple):
     """A kernel with all that it needs but the buffers."""
 
     generator: Generator
-    config: Any
+    config: object
     sizes: dict[str, int]
     chunks: int
     scratch_bytes: int = 0
@@ -97,10 +97,10 @@ class Kernel(NamedTuple):
     # it takes the target first.
     plan: Callable[..., list[Launch] | None]
     # What tuning may pass as a further argument. The first is the default.
-    choices: Sequence[Any] = ()
+    choices: Sequence[object] = ()
 
 
-def build_kernel(name: str, target: Any, launch: Launch) -> tuple[Module, list[str]]:
+def build_kernel(name: str, target: object, launch: Launch) -> tuple[Module, list[str]]:
     """The kernel, and the names of the sizes in the order of its table."""
     names: list[str] = []
 

@@ -1,26 +1,34 @@
 """Procedures, loops and conditions."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from strida.kernel.lang.tree import OUT_OF_SCOPE, Module, Procedure, Statement, builder, building
-from strida.kernel.lang.types import ADDRESS, VOID, Type
+from strida.kernel.lang.types import ADDRESS, INT64, VOID, Type
 from strida.kernel.lang.values import Expr, Index, as_expr
 
 
 def define(
-    name: str, parameters: Sequence[Type], body: Callable[..., Expr | None], **traits: Any
+    name: str,
+    parameters: Sequence[Type],
+    body: Callable[..., Expr | None],
+    index_type: Type = INT64,
+    is_for_gpu: bool = False,
 ) -> Module:
-    """Build a procedure by calling `body` with its parameters. `traits` are the module's."""
-    module = Module(**traits)
+    """Build a procedure by calling `body` with its parameters."""
+    module = Module(index_type=index_type, is_for_gpu=is_for_gpu)
     _add_procedure(module, name, name, parameters, body)
     return module
 
 
 def _add_procedure(
-    module: Module, key: Any, name: str, types: Sequence[Type], body: Callable[..., Expr | None]
+    module: Module,
+    key: Hashable,
+    name: str,
+    types: Sequence[Type],
+    body: Callable[..., Expr | None],
 ) -> Procedure:
     parameters = tuple(Expr("parameter", type) for type in types)
     procedure = module.procedures[key] = Procedure(name, parameters)
@@ -31,7 +39,9 @@ def _add_procedure(
     return procedure
 
 
-def _procedure_for(body: Callable[..., Any], types: Sequence[Type], **fixed: Any) -> Procedure:
+def _procedure_for(
+    body: Callable[..., Expr | None], types: Sequence[Type], **fixed: Hashable
+) -> Procedure:
     module = builder().module
     key = (body, tuple(types), tuple(fixed.items()))
     name = f"{body.__name__.strip('_')}_{len(module.procedures)}"
@@ -46,7 +56,7 @@ def subroutine(body: Callable[..., Expr | None]) -> Callable[..., Expr]:
     """
 
     @functools.wraps(body)
-    def call(*arguments: Index, **fixed: Any) -> Any:
+    def call(*arguments: Index, **fixed: Hashable) -> Any:
         values = tuple(map(as_expr, arguments))
         if builder().module.is_for_gpu:
             return body(*values, **fixed)

@@ -7,7 +7,7 @@ means that a condition does not guard a pure statement: a divisor must never be 
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ class Procedure:
 class Module:
     """The unit of compilation: an entry procedure, followed by its subroutines."""
 
-    procedures: dict[Any, Procedure] = field(default_factory=dict)
+    procedures: dict[Hashable, Procedure] = field(default_factory=dict)
     # The type of loop counters, and of Python integers that have no other operand to follow.
     index_type: Type = INT64
     # On a GPU, subroutines are inlined, and the maths library is quick and takes vectors.
@@ -61,7 +61,7 @@ class _OpenBody:
 
     statements: list[Statement]
     repeats: bool
-    known: dict[Any, Any] = field(default_factory=dict)
+    known: dict[Hashable, Any] = field(default_factory=dict)
 
 
 N = TypeVar("N", bound=Statement)
@@ -125,7 +125,7 @@ def _deepest(operands: tuple[Statement, ...]) -> int:
     return depth
 
 
-def _identity(statement: Statement) -> Any:
+def _identity(statement: Statement) -> Hashable:
     # repr tells 0.0 from -0.0, and finds a NaN equal to itself.
     return (statement.type, repr(statement.detail)) if statement.op == "constant" else id(statement)
 

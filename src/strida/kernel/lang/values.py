@@ -18,7 +18,7 @@ Operand: TypeAlias = "Expr | Number"
 Index: TypeAlias = "Expr | int"
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_CONSTANT_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {"min": min, "max": max} | {
+_CONSTANT_OPERATORS: dict[str, Callable[[int, int], int]] = {"min": min, "max": max} | {
     name: getattr(operator, name)
     for name in ("add", "sub", "mul", "floordiv", "mod", "and_", "or_", *COMPARISONS)
 }
@@ -111,7 +111,7 @@ class Expr(Statement):
         return pure("spread", self.type.vector(lanes), self)
 
 
-def pure(op: str, type: Type, *operands: Expr, detail: Any = None) -> Expr:
+def pure(op: str, type: Type, *operands: Expr, detail: object = None) -> Expr:
     """An operation without side effects, which the builder may deduplicate and hoist."""
     return builder().add_pure(Expr(op, type, operands, detail))
 

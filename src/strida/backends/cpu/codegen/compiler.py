@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 import llvmlite
 
@@ -20,6 +20,9 @@ from strida.backends.cpu.codegen.target import Target, host, llvm
 from strida.core import settings
 from strida.kernel import cache
 from strida.kernel.lang.tree import Module
+
+if TYPE_CHECKING:
+    from llvmlite import binding
 
 # build(symbol) gives the code, and the names of the sizes that it takes.
 Build: TypeAlias = Callable[[str], tuple[Module, list[str]]]
@@ -38,7 +41,8 @@ class LoadedCode:
 
 class _Loading(NamedTuple):
     code: weakref.ref[LoadedCode]
-    engine: Any  # LLVM frees code only with its engine, so each kernel has one.
+    # LLVM frees code only with its engine, so each kernel has one.
+    engine: "binding.ExecutionEngine"
 
 
 def immortal(value: T) -> T:
@@ -83,7 +87,9 @@ def _unload_unused() -> None:
         _loaded.pop(key).engine.close()
 
 
-def _load(identity: str, target: Target, build: Build) -> tuple[LoadedCode, Any]:
+def _load(
+    identity: str, target: Target, build: Build
+) -> tuple[LoadedCode, "binding.ExecutionEngine"]:
     key = hashlib.sha256(f"{identity} {target} {generator_digest()}".encode()).hexdigest()
     symbol = f"strida_{key}"
     entry = None if settings.debug_level() >= settings.DEBUG_SOURCE else cache.read(key)
@@ -114,7 +120,7 @@ def object_code(module: Module, target: Target) -> bytes:
         return bytes(machine.emit_object(parsed))
 
 
-def _tidy(module: Any, machine: Any) -> None:
+def _tidy(module: "binding.ModuleRef", machine: "binding.TargetMachine") -> None:
     """Run a few cheap LLVM passes. Generators vectorise, unroll and hoist for themselves."""
     passes = llvm().create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -124,14 +130,14 @@ def _tidy(module: Any, machine: Any) -> None:
 
 
 @functools.cache
-def _llvm_target(triple: str) -> Any:
+def _llvm_target(triple: str) -> "binding.Target":
     llvm().initialize_all_targets()
     llvm().initialize_all_asmprinters()
     return llvm().Target.from_triple(triple)
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target) -> "binding.TargetMachine":
     features = [f"+{name}" for name in target.features]
     if target.is_x86:
         # A virtual machine may hide features that its processor's name implies.
@@ -141,7 +147,7 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _new_engine() -> Any:
+def _new_engine() -> "binding.ExecutionEngine":
     """An engine that only links finished object code, so its machine needs no features."""
     machine = _llvm_target(host().triple).create_target_machine(jit=True)
     # llvmlite's memory manager keeps code and constants close, as the small code model needs.

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 from strida.core.errors import DeviceError
 
@@ -67,10 +68,11 @@ class Target(NamedTuple):
         return not self.is_x86 or "f16c" in self.features
 
 
-def llvm() -> Any:
+def llvm() -> ModuleType:
     from llvmlite import binding  # Slow to import, so it waits for the first kernel.
 
-    return binding
+    module: ModuleType = binding
+    return module
 
 
 @functools.cache

@@ -4,18 +4,20 @@ A *chunk* is a block of threads. The table has each buffer's offset in bytes, si
 buffer has no address to add it to, and then the sizes.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
 from strida.backends.gpu.codegen.dialects import KERNEL_NAME, THREADS
 from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
-from strida.kernel.lang.calling import Arguments, Generator, Launch
+from strida.kernel.lang.calling import Arguments, Launch
 from strida.kernel.lang.control import define
 from strida.kernel.lang.memory import Pointer
 from strida.kernel.lang.tree import Module, Statement, builder, index_type
 from strida.kernel.lang.types import ADDRESS, INT32, INT64, UINT32, UINT64, Type
 from strida.kernel.lang.values import Expr
+
+C = TypeVar("C")
 
 WIDEST_ACCESS = 16  # In bytes.
 STATUS = -1  # As a buffer's position: a word that a kernel sets if its data is at fault.
@@ -83,8 +85,8 @@ def build_kernel(launch: Launch) -> BuiltKernel:
 
 
 def launch_of(
-    generator: Generator,
-    config: Any,
+    generator: Callable[[None, C, GpuArguments, Expr], None],
+    config: C,
     sizes: dict[str, int],
     threads: int,
     arrays: Iterable[Strided],

@@ -4,6 +4,7 @@ CuPy's own `RawKernel` always flushes subnormal floats to zero, which would chan
 """
 
 import hashlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
@@ -47,7 +48,11 @@ def version() -> tuple[int, ...]:
     return tuple(nvrtc.nvrtcVersion()[1:])
 
 
-def _fetched(program: Any, get_size: Any, get_content: Any) -> bytes:
+def _fetched(
+    program: object,
+    get_size: Callable[..., tuple[object, ...]],
+    get_content: Callable[..., tuple[object, ...]],
+) -> bytes:
     content = bytearray(_checked(get_size(program)))
     _checked(get_content(program, content))
     return bytes(content)

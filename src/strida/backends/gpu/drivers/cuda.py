@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import cupy
 import numpy as np
@@ -53,7 +52,7 @@ class CudaDevice(GpuDevice):
         except DRIVER_ERRORS as error:
             raise DeviceError(f"the driver of {self.name} failed: {error}") from None
 
-    def _allocate(self, nbytes: int) -> Any:
+    def _allocate(self, nbytes: int) -> "cupy.ndarray | None":
         self._has_allocated = True
         try:
             with self.current():
@@ -67,29 +66,35 @@ class CudaDevice(GpuDevice):
             with self.current():
                 cupy.get_default_memory_pool().free_all_blocks()
 
-    def _write(self, memory: Any, offset: int, data: Array) -> None:
+    def _write(self, memory: cupy.ndarray, offset: int, data: Array) -> None:
         with self.current():
             memory[offset : offset + data.size].set(data)
             # From pinned memory the copy would still be under way, and the caller may change it.
             cupy.cuda.get_current_stream().synchronize()
 
-    def holding(self, content: bytes) -> Any:
+    def holding(self, content: bytes) -> cupy.ndarray:
         memory = self.allocate(len(content))
         with self.current():
             memory.set(np.frombuffer(content, np.uint8))  # The driver stages pageable memory.
         return memory
 
-    def _read(self, memory: Any, offset: int, data: Array) -> None:
+    def _read(self, memory: cupy.ndarray, offset: int, data: Array) -> None:
         with self.current():
             memory[offset : offset + data.size].get(out=data)
 
-    def compile(self, source: str) -> Any:
+    def compile(self, source: str) -> "cupy.cuda.Function":
         with self.current():
             module = cupy.cuda.Module()
             module.load(nvrtc.cubin_for(source, self.architecture))
             return module.get_function(KERNEL_NAME)
 
-    def start(self, kernel: Any, blocks: int, memories: Sequence[Any], table: bytes | None) -> None:
+    def start(
+        self,
+        kernel: "cupy.cuda.Function",
+        blocks: int,
+        memories: Sequence[cupy.ndarray],
+        table: bytes | None,
+    ) -> None:
         # CuPy passes a NumPy array of one element by value.
         arguments = (*memories, np.frombuffer(table, f"V{len(table)}")) if table else memories
         with self.current():
@@ -99,13 +104,13 @@ class CudaDevice(GpuDevice):
         with self.current():
             cupy.cuda.get_current_stream().synchronize()
 
-    def lend(self, array: DeviceArray) -> Any:
+    def lend(self, array: DeviceArray) -> cupy.ndarray:
         """A CuPy array over the same memory. Its DLPack export makes the consumer wait for us."""
         with self.current():
             pointer = array.memory.data + array.offset
             return cupy.ndarray(array.shape, array.dtype, memptr=pointer, strides=array.strides)
 
-    def borrow(self, producer: Any) -> tuple[DeviceArray, int]:
+    def borrow(self, producer: object) -> tuple[DeviceArray, int]:
         """CuPy hands the producer the current stream, which then waits for the producer's work."""
         with self.current():
             array = cupy.from_dlpack(producer)
@@ -114,5 +119,5 @@ class CudaDevice(GpuDevice):
             memory = cupy.ndarray((high - low,), np.uint8, memptr=array.data + low)
         return DeviceArray.of(memory, -low, strided), high - low
 
-    def address_of(self, memory: Any) -> int:
+    def address_of(self, memory: cupy.ndarray) -> int:
         return int(memory.data.ptr)

@@ -4,7 +4,6 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import pyopencl as cl
 from pyopencl import tools
@@ -39,19 +38,19 @@ def find() -> list[GpuDevice]:
 class OpenClDevice(GpuDevice):
     dialect = OPENCL
 
-    def __init__(self, name: str, hardware: Any) -> None:
+    def __init__(self, name: str, hardware: cl.Device) -> None:
         gib = hardware.global_mem_size / 2**30
         description = f"{hardware.name.strip()}, {hardware.platform.name.strip()}, {gib:.0f} GiB"
         super().__init__(name, description, "cl_khr_fp64" in hardware.extensions.split())
         self.hardware = hardware
-        self._queue: Any = None
+        self._queue: cl.CommandQueue | None = None
         self._large_blocks = BlockPool(self._new_large_block)
         self._user = self._large_blocks.new_user()
         # A kernel's arguments are set in one call and used in the next.
         self._launching = threading.Lock()
 
     @property
-    def queue(self) -> Any:
+    def queue(self) -> cl.CommandQueue:
         """The command queue. It is made on first use, so that listing devices takes no context."""
         if self._queue is None:
             with self._launching, self._reporting():
@@ -69,7 +68,7 @@ class OpenClDevice(GpuDevice):
         except cl.Error as error:
             raise DeviceError(f"the driver of {self.name} failed: {error}") from None
 
-    def _allocate(self, nbytes: int) -> Any:
+    def _allocate(self, nbytes: int) -> "cl.MemoryObjectHolder | None":
         if self.queue and nbytes > self.hardware.max_mem_alloc_size:
             return None
         memory = self._pooled(nbytes)
@@ -78,7 +77,7 @@ class OpenClDevice(GpuDevice):
             memory = self._pooled(nbytes)
         return memory
 
-    def _pooled(self, nbytes: int) -> Any:
+    def _pooled(self, nbytes: int) -> "cl.MemoryObjectHolder | None":
         try:
             if nbytes < SMALLEST_LARGE_BLOCK:
                 return self._small_blocks.allocate(nbytes)
@@ -86,7 +85,7 @@ class OpenClDevice(GpuDevice):
         except (cl.Error, MemoryError):
             return None
 
-    def _new_large_block(self, size: int) -> Any:
+    def _new_large_block(self, size: int) -> cl.Buffer:
         # A request that fits may have been rounded up past the limit.
         size = min(size, self.hardware.max_mem_alloc_size)
         memory = _Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)
@@ -105,19 +104,19 @@ class OpenClDevice(GpuDevice):
         if self._queue is not None:
             self._free_pooled_blocks()
 
-    def _write(self, memory: Any, offset: int, data: Array) -> None:
+    def _write(self, memory: cl.MemoryObjectHolder, offset: int, data: Array) -> None:
         with self._reporting():
             cl.enqueue_copy(self.queue, memory, data, dst_offset=offset, is_blocking=True)
 
-    def holding(self, content: bytes) -> Any:
+    def holding(self, content: bytes) -> cl.Buffer:
         with self._reporting():
             return cl.Buffer(self.queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=content)
 
-    def _read(self, memory: Any, offset: int, data: Array) -> None:
+    def _read(self, memory: cl.MemoryObjectHolder, offset: int, data: Array) -> None:
         with self._reporting():
             cl.enqueue_copy(self.queue, data, memory, src_offset=offset, is_blocking=True)
 
-    def compile(self, source: str) -> Any:
+    def compile(self, source: str) -> cl.Kernel:
         is_exact = (
             self.hardware.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         )
@@ -128,7 +127,13 @@ class OpenClDevice(GpuDevice):
         ):
             return cl.Kernel(cl.Program(self.queue.context, source).build(options), KERNEL_NAME)
 
-    def start(self, kernel: Any, blocks: int, memories: Sequence[Any], table: bytes | None) -> None:
+    def start(
+        self,
+        kernel: cl.Kernel,
+        blocks: int,
+        memories: Sequence[cl.MemoryObjectHolder],
+        table: bytes | None,
+    ) -> None:
         queue = self.queue
         with self._launching, self._reporting():
             for position, argument in enumerate([*memories, table] if table else memories):

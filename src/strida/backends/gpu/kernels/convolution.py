@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from strida.backends.gpu.codegen.calling import launch_of
+from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import REPEATED, Accessor, AccessorConfig, own_index
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
@@ -58,7 +58,7 @@ def plan(
     return [launch_of(generate, config, sizes, y.spec.size, arrays, largest)]
 
 
-def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+def generate(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
     x, w, *others = (
         Accessor(arguments, n, AccessorConfig(element_type, 1, REPEATED))
         for n, element_type in enumerate(config.element_types)
@@ -82,7 +82,7 @@ def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
 
 
 def _sum_of_products(
-    config: Config, arguments: Any, x: Accessor, w: Accessor, at: dict[int, Expr]
+    config: Config, arguments: GpuArguments, x: Accessor, w: Accessor, at: dict[int, Expr]
 ) -> Expr:
     total = Variable(constant(0, config.element_types[0]))
     element, tap = (Position(arguments).moved("axis 0", at[axis]) for axis in (0, 1))

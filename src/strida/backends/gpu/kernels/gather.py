@@ -70,7 +70,7 @@ def _launch(arrays: list[Strided], table: Strided, key: IndexedAxes, adds: bool)
     return launch_of(generate, config, sizes, volume(parallel), [*arrays, table])
 
 
-def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+def generate(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
     source, *indices, result = (
         Accessor(arguments, n, each) for n, each in enumerate(config.accessors)
     )

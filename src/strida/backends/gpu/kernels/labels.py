@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from strida.backends.gpu.codegen.calling import launch_of
+from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import own_index
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
@@ -21,7 +21,7 @@ def plan(
     return [launch_of(generate, (), sizes, labels.shape[0], inputs)]
 
 
-def generate(target: Any, config: Any, arguments: Any, block: Expr) -> None:
+def generate(target: None, config: tuple[()], arguments: GpuArguments, block: Expr) -> None:
     n = own_index(arguments, block)
     label = arguments.buffer(0, INT64)[n * arguments.size("stride")]
     with when((label < 0) | (label >= arguments.size("classes").to(INT64))):

@@ -5,7 +5,7 @@ result.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import Accessor, AccessorConfig, lanes_for, own_index
@@ -120,13 +120,13 @@ class _ThreadBody:
             self.outputs[place].store(position, value)
 
 
-def generate_map(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+def generate_map(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
     body = _ThreadBody(config, arguments)
     position = Position(arguments).unravelled("kept", config.kept_axes, own_index(arguments, block))
     body.store(range(len(body.outputs)), position, body.at(position, {}))
 
 
-def generate_reduction(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+def generate_reduction(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
     _ReductionKernel(config, arguments, block).emit()
 
 

@@ -81,7 +81,7 @@ def plan(
     ]
 
 
-def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+def generate(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
     _GemmTile(config, arguments, block).emit()
 
 

@@ -6,7 +6,7 @@ of one row, whose elements it loads as one vector. A large window gets a whole t
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import (
@@ -108,7 +108,7 @@ def _lanes(nest: WindowNest, dtype: DType) -> tuple[int, int]:
     return (elements, elements // w.stride) if elements % w.stride == 0 else (1, 1)
 
 
-def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+def generate(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
     _ForwardKernel(config, arguments).emit(block)
 
 

@@ -6,7 +6,7 @@ depends on x, a forward launch writes it first, as a one-byte local argmax if po
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -102,7 +102,7 @@ def _backward_launch(arrays: Sequence[Strided], pooling: Pooling, gradient: Grad
     return launch_of(generate, config, sizes, sizes["threads"], arrays, largest, parameters)
 
 
-def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+def generate(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
     _BackwardKernel(config, arguments).emit(block)
 
 

@@ -5,9 +5,9 @@ A thread has no room to sort, so it counts for each element how many others are 
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from strida.backends.gpu.codegen.calling import launch_of
+from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import Accessor, AccessorConfig, own_index
 from strida.backends.gpu.kernels.windows import Grid, ThreadSpace, largest_index
 from strida.core.dtypes import Number
@@ -44,7 +44,7 @@ def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling
     return [launch_of(generate, config, sizes, sizes["threads"], arrays, largest, parameters)]
 
 
-def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+def generate(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
     space, nodata = ThreadSpace(arguments, config.grid), read(config.nodata, arguments)
 
     def loader(accessor: Accessor) -> Load:

@@ -6,7 +6,7 @@ finds for each of its elements the last position that names it, and one moves th
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -74,7 +74,7 @@ def _launches(arrays: list[Strided], unpooling: Unpooling, is_backward: bool) ->
     config = Config(
         Type("uint", small.dtype.itemsize * 8), Type.of(indices.dtype), ranks, is_backward
     )
-    steps = [(_clear, large), (_claim, small), (_move, small)]
+    steps = ((_clear, large), (_claim, small), (_move, small))
     return [
         launch_of(step, config, sizes | {"threads": x.spec.size}, x.spec.size, arrays)._replace(
             workspace_bytes=winners.spec.nbytes + 1
@@ -83,7 +83,7 @@ def _launches(arrays: list[Strided], unpooling: Unpooling, is_backward: bool) ->
     ]
 
 
-def _clear(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+def _clear(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
     plane, element = arguments.divided(own_index(arguments, block), "elements")
     position = Position(arguments).unravelled("plane", config.ranks[0], plane)
     position = position.unravelled("element", config.ranks[2], element)
@@ -108,13 +108,13 @@ def _located(config: Config, arguments: GpuArguments, block: Expr) -> tuple[Posi
     )
 
 
-def _claim(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+def _claim(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
     position, own, has_element = _located(config, arguments, block)
     with when(has_element):
         (arguments.buffer(WINNERS, INT32) + position.offset(WINNERS)).atomic_max(own)
 
 
-def _move(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+def _move(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
     position, own, has_element = _located(config, arguments, block)
     small, large = (arguments.buffer(n, config.value) + position.offset(n) for n in (SMALL, LARGE))
     with when(has_element), when(arguments.buffer(WINNERS, INT32)[position.offset(WINNERS)] == own):

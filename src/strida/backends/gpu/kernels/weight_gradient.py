@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from strida.backends.gpu.codegen.calling import launch_of
+from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.teams import Team, TeamConfig
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
@@ -44,7 +44,7 @@ def plan(
     return [launch_of(generate, config, sizes, dw.spec.size * team.size, arrays, largest)]
 
 
-def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
+def generate(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
     team, reduction, size = (
         Team(config.team, block),
         Reduction("sum", config.element_type),
@@ -71,11 +71,11 @@ def generate(target: Any, config: Config, arguments: Any, block: Expr) -> None:
         arguments.buffer(DW, config.element_type)[_offset(arguments, DW, weight)] = result
 
 
-def _offset(arguments: Any, array: int, at: dict[int, Expr]) -> Expr:
+def _offset(arguments: GpuArguments, array: int, at: dict[int, Expr]) -> Expr:
     return Position(arguments, tuple((f"axis {n}", value) for n, value in at.items())).offset(array)
 
 
-def _product(config: Config, arguments: Any, weight: dict[int, Expr], pixel: Expr) -> Expr:
+def _product(config: Config, arguments: GpuArguments, weight: dict[int, Expr], pixel: Expr) -> Expr:
     size, group = arguments.size, arguments.divided(weight[0], "outputs")[0]
     output, element, is_real = {1: weight[0]}, {1: group * size("inputs") + weight[1]}, TRUE
     for axis in reversed(range(2, config.rank)):

@@ -30,7 +30,7 @@ def test_output_shape(config, shape, expected):
     ("padding", "expected"),
     [("valid", (0, 0)), ("same", (1, 2)), ("same_upper", (1, 2)), ("same_lower", (2, 1))],
 )
-def test_where_named_padding_puts_the_odd_cell(padding, expected):
+def test_where_named_padding_puts_the_odd_element(padding, expected):
     (windows,) = geometry_of(sd.PoolConfig(4, stride=1, padding=padding), (1, 1, 6)).windows
     assert (windows.before, windows.after) == expected
 

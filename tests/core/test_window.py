@@ -13,7 +13,7 @@ def test_a_geometry_is_refused_exactly_when_a_window_has_no_real_tap(size):
         extent = (window - 1) * dilation + 1
         starts = range(-before, size + after - extent + 1, stride)
         taps = [range(start, start + extent, dilation) for start in starts]
-        if taps and all(set(cells) & set(range(size)) for cells in taps):
+        if taps and all(set(elements) & set(range(size)) for elements in taps):
             windows = sliding(size, window, stride, dilation, (before, after), False)
             assert [windows.taps(i) for i in range(windows.outputs)] == taps
             assert windows.clipped == (taps[0][0] < 0 or taps[-1][-1] >= size)
@@ -36,4 +36,4 @@ def test_bins_cover_the_axis_and_keep_within_their_bound():
         windows = bins(size, outputs)
         taps = [windows.taps(i) for i in range(outputs)]
         assert set().union(*taps) == set(range(size))
-        assert all(1 <= len(cells) <= windows.window for cells in taps)
+        assert all(1 <= len(elements) <= windows.window for elements in taps)

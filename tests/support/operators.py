@@ -88,12 +88,12 @@ DOMAINS = {
     "acosh": {"low": 1.2, "signed": False},
 }
 # (shape, axis, keepdims)
-FOLDS = [
+REDUCTION_CASES = [
     ((2, 3), None, False), ((2, 3), None, True), ((2, 3), 0, None), ((2, 3, 2), -2, True),
     ((2, 3, 2), (0, 2), False), ((2, 3, 2), (-1, 1), True), ((2, 3), (), False),
     ((2, 1), 1, False), ((0, 3), 1, False), ((), None, False), ((), (), True), ((), -1, False),
 ]  # fmt: skip
-EMPTY_FOLDS = [((0, 3), 0, False), ((2, 0), None, True)]
+EMPTY_REDUCTION_CASES = [((0, 3), 0, False), ((2, 0), None, True)]
 LINES = [((4,), 0), ((2, 3), 0), ((2, 3, 2), -2), ((2, 1), -1), ((0, 3), 0), ((0, 3), 1)]
 SQUARES = [(3, 3), (2, 2, 2), (1, 1), (0, 2, 2), (0, 0)]
 MATRICES = [(3, 3), (4, 2), (2, 4), (2, 3, 2), (2, 2, 3), (1, 3), (0, 3, 2), (0, 2), (2, 0)]
@@ -134,7 +134,7 @@ def _elementwise():
 
 
 def _reductions():
-    for shape, axis, keepdims in FOLDS + EMPTY_FOLDS:
+    for shape, axis, keepdims in REDUCTION_CASES + EMPTY_REDUCTION_CASES:
         for name in ["sum", "prod"]:
             yield case(name, [shape], axis, None, keepdims)
         for name in ["mean", "all", "any", "count_nonzero"]:
@@ -144,7 +144,7 @@ def _reductions():
         yield case(name, [(2, 3, 4)], (0, -1), 1, True)
         yield case(name, [(3, 4)], 0, 0.5, False)
     for name in ["max", "min", "argmax", "argmin"]:
-        for shape, axis, keepdims in FOLDS:
+        for shape, axis, keepdims in REDUCTION_CASES:
             yield case(name, [shape], axis, keepdims)
         yield case(name, [TIED], 1, False, smooth=False)
     for name in ["cumulative_sum", "cumulative_prod"]:

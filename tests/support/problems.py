@@ -105,7 +105,7 @@ def random_problem(number, backward):
     x = random_values(rng, shape, dtype)
     adaptive = isinstance(pooling.config, AdaptiveConfig)
     if not adaptive and rng.random() < 0.25:
-        pooling = pooling._replace(nodata=_with_missing_cells(rng, x))
+        pooling = pooling._replace(nodata=_with_missing_elements(rng, x))
     operator = f"{'adaptive_' * adaptive}{pooling.reducer}_pool"
     if not backward:
         pooling = pooling._replace(return_indices=pooling.selects and rng.random() < 0.4)
@@ -132,7 +132,7 @@ def random_sorting(number, most_taps=400):
     if rng.random() < 0.2:
         x[...] = np.sort(x, axis=None).reshape(shape)  # In regions, as labels are.
     if rng.random() < 0.3:
-        pooling = pooling._replace(nodata=_with_missing_cells(rng, x))
+        pooling = pooling._replace(nodata=_with_missing_elements(rng, x))
     problem = placed(rng, f"{reducer}_pool", pooling, [x])
     if number % 9:
         return problem
@@ -276,7 +276,7 @@ def random_values(rng, shape, dtype):
     return values
 
 
-def _with_missing_cells(rng, x):
+def _with_missing_elements(rng, x):
     nodata = math.nan if dtypes.is_float(x.dtype) and rng.random() < 0.5 else rng.choice([0, 1])
     generator = np.random.default_rng(rng.getrandbits(32))
     x[generator.random(x.shape) < rng.choice([0.1, 0.9])] = nodata

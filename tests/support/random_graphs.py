@@ -11,7 +11,7 @@ def _axes(rng, x):
     return tuple(rng.sample(range(x.ndim), rng.randint(0, x.ndim)))
 
 
-def _fold(rng, x, y):
+def _reduction(rng, x, y):
     names = ["sum", "max", "min"] + ["mean", "var"] * (x.dtype.kind == "f")
     result = getattr(sd, rng.choice(names))(x, axis=_axes(rng, x), keepdims=rng.random() < 0.7)
     return sd.astype(result, x.dtype)
@@ -36,7 +36,7 @@ def _constant(rng, x):
 
 STEPS = [
     *[lambda rng, x, y: x + y, lambda rng, x, y: x - y, lambda rng, x, y: sd.maximum(x, y)] * 2,
-    *[_fold] * 5,
+    *[_reduction] * 5,
     *[_slice, _pool] * 2,
     lambda rng, x, y: sd.clip(x * y, -50, 50),
     lambda rng, x, y: sd.where(x > 0.37, y, -x),
@@ -44,7 +44,7 @@ STEPS = [
     lambda rng, x, y: x + _constant(rng, x),
     lambda rng, x, y: sd.tanh(x) if x.dtype.kind == "f" else x // 3,
     lambda rng, x, y: sd.exp(-sd.square(x)) if x.dtype.kind == "f" else x % 5,
-    lambda rng, x, y: x - _fold(rng, x, y),
+    lambda rng, x, y: x - _reduction(rng, x, y),
     lambda rng, x, y: sd.permute_dims(x, rng.sample(range(x.ndim), x.ndim)),
     lambda rng, x, y: sd.reshape(x, rng.choice([(-1,), (*x.shape[-1:], -1), (1, *x.shape)])),
     lambda rng, x, y: sd.broadcast_to(x, y.shape),

@@ -61,7 +61,7 @@ def inexact(dtype: DType) -> DType:
     return FLOAT64 if dtype.kind in "biu" else dtype
 
 
-def promoted(*types_and_numbers: DType | complex) -> DType:
+def promoted(*types_and_numbers: Any) -> DType:
     """As `np.result_type`, but bfloat16 follows the rules that its arithmetic does."""
     types = [value for value in types_and_numbers if isinstance(value, np.dtype)]
     if all(dtype.kind != "V" for dtype in types):

@@ -39,8 +39,8 @@ def numbers_served_by(schedule, target, count):
 @pytest.mark.parametrize("schedule", FORWARD + BACKWARD)
 def test_pooling_agrees_with_the_reference(target, schedule, as_if_large):
     numbers = numbers_served_by(schedule, target, len(draws(PER_SCHEDULE.get(schedule, 16))))
-    for turn, number in enumerate(numbers):
-        if turn == len(numbers) // 2:
+    for iteration, number in enumerate(numbers):
+        if iteration == len(numbers) // 2:
             as_if_large()
         problem = random_problem(number, backward=schedule in BACKWARD)
         problem.run(target)

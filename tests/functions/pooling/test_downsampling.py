@@ -9,11 +9,11 @@ from numpy.testing import assert_array_equal
 import strida as sd
 
 PLAIN = {
-    "mean": lambda cells: round(Fraction(sum(cells), len(cells))),
+    "mean": lambda elements: round(Fraction(sum(elements), len(elements))),
     "max": max,
     "min": min,
-    "median": lambda cells: sorted(cells)[(len(cells) - 1) // 2],
-    "mode": lambda cells: collections.Counter(sorted(cells)).most_common(1)[0][0],
+    "median": lambda elements: sorted(elements)[(len(elements) - 1) // 2],
+    "mode": lambda elements: collections.Counter(sorted(elements)).most_common(1)[0][0],
 }
 
 
@@ -24,8 +24,8 @@ def by_loops(x, factors, method, nodata, edge):
     result = np.empty(shape, x.dtype)
     for place in np.ndindex(*shape):
         block = x[tuple(slice(n * f, (n + 1) * f) for n, f in zip(place, factors, strict=True))]
-        cells = [cell for cell in block.ravel().tolist() if cell != nodata]
-        result[place] = PLAIN[method](cells) if cells else nodata
+        elements = [element for element in block.ravel().tolist() if element != nodata]
+        result[place] = PLAIN[method](elements) if elements else nodata
     return result
 
 

@@ -64,7 +64,7 @@ def test_same_padding_never_crops(array):
     assert_maxima(array(range(1, 9)), 2, [2, 6], [1, 5], stride=4, padding="same_upper")
 
 
-def test_a_window_one_cell_too_long_does_not_fit(array):
+def test_a_window_one_element_too_long_does_not_fit(array):
     with pytest.raises(sd.ShapeError, match="no window fits"):
         sd.max_pool(array([3, 5]), 3, stride=2)
 
@@ -111,7 +111,7 @@ def test_a_tie_goes_to_the_first_in_row_major_order(array):
     assert_holds(sd.max_pool_grad(array([[0, 7], [7, 7]]), array([[6]]), 2), [[0, 6], [0, 0]])
 
 
-def test_a_cell_that_wins_four_windows_gets_all_four_gradients(array):
+def test_an_element_that_wins_four_windows_gets_all_four_gradients(array):
     x, dy = array([[1, 2, 3], [4, 90, 5], [6, 7, 8]]), array([[1, 2], [4, 8]])
     assert_holds(sd.max_pool_grad(x, dy, 2, stride=1), [[0, 0, 0], [0, 15, 0], [0, 0, 0]])
 

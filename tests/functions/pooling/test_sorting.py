@@ -51,7 +51,7 @@ def test_the_rules(row, options, median, mode, device):
             assert_array_equal(call(x, 4, layout="L", **options), expected)
 
 
-def test_the_first_cell_with_the_median_gets_the_gradient(device):
+def test_the_first_element_with_the_median_gets_the_gradient(device):
     x, dy = (sd.asarray(np.float32(row), device=device) for row in ([5, 2, 2, 9, 7], [1, 10, 100]))
     options, expected = {"stride": 1, "layout": "L"}, [0, 11, 0, 0, 100]
     gradient = sd.grad(lambda x: sd.sum(sd.median_pool(x, 3, **options) * dy))

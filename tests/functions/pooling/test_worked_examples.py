@@ -100,7 +100,7 @@ def test_padded_means_of_a_ramp():
 
 
 @pytest.mark.parametrize("size", [161, 162])
-def test_the_gradient_keeps_cells_that_no_window_reaches(size):
+def test_the_gradient_keeps_elements_that_no_window_reaches(size):
     dx = np.asarray(sd.avg_pool_grad((1, 1, size), np.full((1, 1, 80), 3.0), 3, stride=2))
     assert dx.shape == (1, 1, size)
     assert_allclose(dx[0, 0, 158:], [2, 1, 1, 0][: size - 158])

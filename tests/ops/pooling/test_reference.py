@@ -57,16 +57,16 @@ def random_geometry(rng, adaptive):
 
 
 def walk(x, axes, nodata):
-    """For each result: its position, its usable cells by position, and its count of padding."""
+    """For each result: its position, its usable elements by position, and its count of padding."""
     for position in np.ndindex(*x.shape[:2], *map(len, axes)):
         taps = itertools.product(*(axis[i] for axis, i in zip(axes, position[2:], strict=True)))
-        cells, padding = {}, 0
+        elements, padding = {}, 0
         for tap in taps:
             if not all(0 <= i < size for i, size in zip(tap, x.shape[2:], strict=True)):
                 padding += 1
             elif not same(value := x[position[:2] + tap].item(), nodata):
-                cells[position[:2] + tap] = value
-        yield position, cells, padding
+                elements[position[:2] + tap] = value
+        yield position, elements, padding
 
 
 def same(a, b):
@@ -85,27 +85,29 @@ def reduce(values, padding, pooling):
     return {"max": max, "min": min, "sum": sum}[pooling.reducer](values)
 
 
-def derivatives(cells, y, padding, pooling):
+def derivatives(elements, y, padding, pooling):
     if pooling.reducer in ("max", "min"):
-        winners = [cell for cell, value in cells.items() if same(value, y)]
+        winners = [element for element, value in elements.items() if same(value, y)]
         winners = winners[:1] if pooling.ties == "first" else winners
         return dict.fromkeys(winners, 1 / len(winners) if pooling.ties == "split" else 1)
     if pooling.reducer == "lp":
         power = pooling.p - 1
-        return {cell: math.copysign((abs(v) / y) ** power, v) for cell, v in cells.items() if v}
-    count = len(cells) + padding * pooling.count_include_pad
-    return dict.fromkeys(cells, 1 / count if pooling.reducer == "avg" else 1)
+        return {
+            element: math.copysign((abs(v) / y) ** power, v) for element, v in elements.items() if v
+        }
+    count = len(elements) + padding * pooling.count_include_pad
+    return dict.fromkeys(elements, 1 / count if pooling.reducer == "avg" else 1)
 
 
 def by_loops(x, dy, axes, pooling):
     y, indices = np.full(dy.shape, pooling.nodata, object), np.full(dy.shape, -1)
     dx = np.zeros(x.shape)
-    for position, cells, padding in walk(x, axes, pooling.nodata):
-        if cells:
-            y[position] = reduce(list(cells.values()), padding, pooling)
-            slopes = derivatives(cells, y[position], padding, pooling)
-            for cell, slope in slopes.items():
-                dx[cell] += slope * dy[position]
+    for position, elements, padding in walk(x, axes, pooling.nodata):
+        if elements:
+            y[position] = reduce(list(elements.values()), padding, pooling)
+            slopes = derivatives(elements, y[position], padding, pooling)
+            for element, slope in slopes.items():
+                dx[element] += slope * dy[position]
             if pooling.return_indices:
                 indices[position] = np.ravel_multi_index(min(slopes)[2:], x.shape[2:])
     return y, indices, dx

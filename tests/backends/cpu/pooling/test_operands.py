@@ -1,4 +1,4 @@
-"""Pooling with expressions fused into it, and gradients from tags, on guarded memory."""
+"""Pooling with computations fused into it, and gradients from a local argmax, on guarded memory."""
 
 import random
 
@@ -51,13 +51,13 @@ def test_fused_pooling_agrees_with_the_steps_alone(target):
 
         device.choice += 1
         assert_compiles_right(f, x, scale, shift, message=repr(problem), device=device)
-    forms = [launch.config for launch in device.launches if hasattr(launch.config, "before")]
-    assert sum(bool(config.before and config.after) for config in forms) > 15
+    configs = [launch.config for launch in device.launches if hasattr(launch.config, "before")]
+    assert sum(bool(config.before and config.after) for config in configs) > 15
 
 
 @each_target
 @pytest.mark.slow
-def test_gradients_from_tags_agree_with_the_reference(target):
+def test_gradients_from_a_local_argmax_agree_with_the_reference(target):
     device, count = GuardedDevice(target), 0
     for _, problem in float_problems(target, True):
         (x, dy), name = problem.inputs, problem.operator.removesuffix("_grad")
@@ -95,7 +95,7 @@ def test_fused_gradients_agree_with_the_steps_alone(target):
         scale = beside(rng, dy.shape, (), dy.dtype)
         dense = [np.copy(array, "K") for array in (x, dy.astype(x.dtype), scale.astype(x.dtype))]
         assert_compiles_right(f, *dense, message=repr(problem), device=device)
-    forms = [
+    configs = [
         launch.config for launch in device.launches if hasattr(launch.config, "backward_schedule")
     ]
-    assert sum(bool(config.before and config.after) for config in forms) > 10
+    assert sum(bool(config.before and config.after) for config in configs) > 10

@@ -12,7 +12,7 @@ from strida.ops.pooling.attributes import Pooling
 
 @pytest.fixture(scope="module")
 def huge():
-    """More than 2**31 cells, all zero but two. Untouched pages take no memory."""
+    """More than 2**31 elements, all zero but two. Untouched pages take no memory."""
     x = np.zeros((2**15 + 8, 2**16), np.uint8)
     x[5, 9], x[-3, -6] = 100, 200
     return x

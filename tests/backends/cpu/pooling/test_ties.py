@@ -1,4 +1,4 @@
-"""Each schedule folds the axes in its own order, and must still find the row-major first."""
+"""Each schedule reduces the axes in its own order, and must still find the row-major first."""
 
 import itertools
 

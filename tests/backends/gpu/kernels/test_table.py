@@ -64,7 +64,7 @@ def test_pooling_of_whole_vectors(gpu):
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2)])
-def test_fused_pooling_and_tags(gpu, order):
+def test_fused_pooling_and_a_local_argmax(gpu, order):
     def f(x, scale):
         return sd.vjp(lambda x: sd.tanh(sd.max_pool(x * scale, 3, stride=2, padding=1) + scale), x)
 

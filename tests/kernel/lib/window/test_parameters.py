@@ -13,7 +13,7 @@ from strida.ops.pooling.attributes import Pooling
 X, Y = (Strided.of(np.empty((1, 2, side, side), np.float32)) for side in (8, 4))
 
 
-def forms(operator, pooling):
+def configs(operator, pooling):
     """Of the CPU's launches, and of a GPU's."""
     inputs = {"median_pool_grad": [X, Y, Y]}.get(operator, [X, Y] if "grad" in operator else [X])
     problem = inputs, [X if "grad" in operator else Y], pooling
@@ -28,9 +28,9 @@ def test_values_share_kernels(reducer, suffix):
     operator, config = f"{reducer}_pool{suffix}", sd.PoolConfig(2)
     values = [(1.25, 2.5), (-9999.0, 0.7), (1e30, 5.125)]
     assert (
-        len({forms(operator, Pooling(reducer, config, nodata, p=p)) for nodata, p in values}) == 1
+        len({configs(operator, Pooling(reducer, config, nodata, p=p)) for nodata, p in values}) == 1
     )
-    assert len({forms(operator, Pooling(reducer, config, float("nan"))) for _ in range(2)}) == 1
+    assert len({configs(operator, Pooling(reducer, config, float("nan"))) for _ in range(2)}) == 1
 
 
 @pytest.mark.parametrize(

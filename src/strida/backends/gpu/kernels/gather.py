@@ -6,7 +6,7 @@ threads as each index picks elements, and is slow where that is few.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import Accessor, AccessorConfig, lanes_for, own_index

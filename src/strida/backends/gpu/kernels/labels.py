@@ -1,7 +1,6 @@
 """The kernel of `check_labels` and `check_lengths`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import own_index

@@ -1,7 +1,7 @@
 """The gradient of convolution by its weights, with a team of threads for each weight."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.teams import Team, TeamConfig

@@ -3,12 +3,10 @@
 import operator
 from collections.abc import Iterable
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 from strida.core.errors import ArgumentError, BoundsError, DTypeError, ShapeError, StridaError
 from strida.core.spec import Shape
-
-T = TypeVar("T")
 
 
 def as_int(value: Any, role: str) -> int:
@@ -83,7 +81,7 @@ def with_extent(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def along(axis: int, index: T) -> tuple[slice | T, ...]:
+def along(axis: int, index: object) -> tuple[Any, ...]:
     """The key that applies `index` to one axis, which must not be negative."""
     return (slice(None),) * axis + (index,)
 

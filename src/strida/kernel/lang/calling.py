@@ -73,7 +73,7 @@ class Launch(NamedTuple):
     """A kernel with all that it needs but the buffers."""
 
     generator: Generator
-    config: object
+    config: Any
     sizes: dict[str, int]
     chunks: int
     scratch_bytes: int = 0

@@ -1,7 +1,5 @@
 """The layout of a file, where the command line gives none or names a picture's."""
 
-from typing import Any
-
 from strida.cli import pictures
 from strida.cli.files import Picture
 from strida.core.errors import ShapeError
@@ -12,7 +10,7 @@ DEFAULTS = {3: "NCL", 4: "NCHW", 5: "NCDHW"}
 CHANNELS_LAST = {3: "HWC", 4: "NHWC", 5: "NDHWC"}
 
 
-def chosen(source: Store, given: str | None, window: Any) -> str | None:
+def chosen(source: Store, given: str | None, window: object) -> str | None:
     axes = source.axes
     # Either name suits any picture, so that one command serves grey and colour files alike.
     if axes in pictures.LAYOUTS and given in pictures.LAYOUTS:
@@ -38,7 +36,7 @@ def _refuse_colours(shape: Shape, otherwise: str | None) -> None:
         )
 
 
-def _of_stack(shape: Shape, axes: str, window: Any) -> str:
+def _of_stack(shape: Shape, axes: str, window: object) -> str:
     """The window's number of entries says whether the planes are pooled together."""
     if axes.count(UNKNOWN_AXIS) > 1:
         raise ShapeError(f"the file does not name the axes of its shape {shape}; give --layout")

@@ -79,7 +79,7 @@ class _Runnable:
         return self.model.profile(given, device=self.device)
 
 
-def _flattened(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+def _flattened(name: str, value: object) -> Iterator[tuple[str, Array]]:
     if isinstance(value, list):
         yield from ((f"{name}[{n}]", np.asarray(item)) for n, item in enumerate(value))
     elif value is not None:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -39,7 +39,8 @@ class Op(StrEnum):
     ADAPTIVE_AVG = "adaptive-avg"
 
 
-def _option(text: str, metavar: str, parser: Callable[[str], Any] = values.sizes) -> Any:
+def _option(text: str, metavar: str, parser: Callable[[str], object] = values.sizes) -> object:
+    """An option with its own parser. Typer takes no unions, so its parameter is an `object`."""
     return typer.Option(help=text, metavar=metavar, parser=parser)
 
 
@@ -47,25 +48,32 @@ def pool(
     source: Annotated[Path, typer.Argument(metavar="IN", help=KINDS)],
     output: Annotated[Path, typer.Option("--output", "-o", help=KINDS)],
     op: Annotated[Op, typer.Option(help="What to take of each window.")] = Op.MAX,
-    window: Annotated[Any, _option("Cells in a window: 3, or 3,2 for each axis.", "N")] = None,
-    stride: Annotated[Any, _option("The step between windows. Default: the window.", "N")] = None,
-    padding: Annotated[
-        Any, _option("1; 1,0; before:after as in 0:1,0:1; same; same_lower.", "N", values.padding)
+    window: Annotated[
+        object, _option("Elements in a window: 3, or 3,2 for each axis.", "N")
     ] = None,
-    dilation: Annotated[Any, _option("The step between a window's cells.", "N")] = None,
+    stride: Annotated[
+        object, _option("The step between windows. Default: the window.", "N")
+    ] = None,
+    padding: Annotated[
+        object,
+        _option("1; 1,0; before:after as in 0:1,0:1; same; same_lower.", "N", values.padding),
+    ] = None,
+    dilation: Annotated[object, _option("The step between a window's elements.", "N")] = None,
     ceil_mode: Annotated[
         bool, typer.Option("--ceil-mode", help="Keep a last window that overhangs the end.")
     ] = False,
-    output_size: Annotated[Any, _option("Adaptive: the number of bins on each axis.", "N")] = None,
+    output_size: Annotated[
+        object, _option("Adaptive: the number of bins on each axis.", "N")
+    ] = None,
     layout: Annotated[
         str | None,
         typer.Option(help="The axes, such as HWC. Default: the file's own, or N, C first."),
     ] = None,
     nodata: Annotated[
-        Any, _option("Leave out cells of this value, or nan.", "V", values.number)
+        float | None, _option("Leave out elements of this value, or nan.", "V", values.number)
     ] = None,
     ties: Annotated[
-        str | None, typer.Option(help="Which equal cells get the gradient: first, all or split.")
+        str | None, typer.Option(help="Which equal elements get the gradient: first, all or split.")
     ] = None,
     count_include_pad: Annotated[
         bool, typer.Option("--count-include-pad", help="avg: count padding in the divisor.")
@@ -136,7 +144,10 @@ def _stream(transfer: Transfer, scheduler: str | None) -> list[int]:
 
 
 def _in_memory(
-    function: Callable[..., Any], sources: list[Store], sinks: list[Store], device: Device
+    function: Callable[..., sd.Tensor | tuple[sd.Tensor, ...]],
+    sources: list[Store],
+    sinks: list[Store],
+    device: Device,
 ) -> list[int]:
     returned = function(*(sd.asarray(x.read(x.whole), device=device) for x in sources))
     results = returned if isinstance(returned, tuple) else [returned]
@@ -146,11 +157,11 @@ def _in_memory(
     ]
 
 
-def _given(**options: Any) -> dict[str, Any]:
+def _given(**options: object) -> dict[str, object]:
     return {name: v for name, v in options.items() if v is not None and v is not False}
 
 
-def _check_options(op: Op, function: Callable[..., Any], options: dict[str, Any]) -> None:
+def _check_options(op: Op, function: Callable[..., object], options: dict[str, object]) -> None:
     """The function's signature says which options it takes, so the two cannot drift apart."""
     accepted = inspect.signature(function).parameters
     needed = "window" if "window" in accepted else "output_size"

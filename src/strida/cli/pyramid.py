@@ -1,7 +1,7 @@
 """`strida pyramid`: add levels to an OME-Zarr image."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -17,7 +17,7 @@ def pyramid(
     image: Annotated[Path, typer.Argument(metavar="IMAGE.zarr", help="OME-Zarr 0.4 or 0.5.")],
     levels: Annotated[int, typer.Option(metavar="N", help="How many levels to add.")],
     factors: Annotated[
-        Any,
+        dict[str, int] | None,
         typer.Option(
             help="As in z=1,y=2,x=2. Default: 2 on each spatial axis.",
             metavar="AXIS=N,...",
@@ -25,9 +25,9 @@ def pyramid(
         ),
     ] = None,
     nodata: Annotated[
-        Any,
+        float | None,
         typer.Option(
-            help="Leave out cells of this value, or nan.", metavar="V", parser=values.number
+            help="Leave out elements of this value, or nan.", metavar="V", parser=values.number
         ),
     ] = None,
     resume: Annotated[

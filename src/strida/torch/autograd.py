@@ -1,10 +1,10 @@
 """Pooling as a PyTorch function, on PyTorch's memory and threads."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd.function import FunctionCtx
 
 from strida.core import dtypes
 from strida.core.dtypes import Array
@@ -13,13 +13,14 @@ from strida.ops.pooling.attributes import Pooling
 from strida.ops.pooling.operators import with_local_argmax
 from strida.tensor.devices import CPU
 from strida.tensor.dispatch import emit
+from strida.tensor.tensor import ArrayLike
 
 CLASSES = (torch.Tensor, torch.nn.Parameter)
 TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def is_plain(x: Any) -> bool:
-    """Whether it is numbers in the CPU's memory, with no tracer or transform watching."""
+def is_plain(x: torch.Tensor) -> bool:
+    """Whether it is a dense float tensor on the CPU, outside any PyTorch tracer or transform."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) not in CLASSES:
         return False
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
@@ -28,14 +29,14 @@ def is_plain(x: Any) -> bool:
     return bool(x.is_cpu and x.dtype in TYPES and is_dense and not x.is_neg())
 
 
-def _as_array(x: Any) -> Array:
+def _as_array(x: torch.Tensor) -> Array:
     """By DLPack, since `numpy()` would forbid resizing x ever after."""
     if x.dtype == torch.bfloat16:  # Which NumPy does not take.
         return np.from_dlpack(x.detach().view(torch.int16)).view(dtypes.bfloat16())
     return np.from_dlpack(x.detach())
 
 
-def _as_torch(x: Any) -> Any:
+def _as_torch(x: ArrayLike) -> torch.Tensor:
     array = np.asarray(x)
     if array.dtype.kind == "V":
         # Detached, since autograd forbids writing into a view that a function returns.
@@ -43,7 +44,7 @@ def _as_torch(x: Any) -> Any:
     return torch.from_numpy(array)
 
 
-def run(name: str, inputs: list[Any], pooling: Pooling) -> list[Any]:
+def run(name: str, inputs: list[torch.Tensor], pooling: Pooling) -> list[torch.Tensor]:
     with CPU.using_openmp(torch._C.__file__, torch.get_num_threads()):
         results = emit(name, list(map(_as_array, inputs)), pooling)
     return list(map(_as_torch, results if isinstance(results, tuple) else [results]))
@@ -51,7 +52,13 @@ def run(name: str, inputs: list[Any], pooling: Pooling) -> list[Any]:
 
 class Pool(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, x: Any, name: str, pooling: Pooling, original: Callable[..., Any]) -> Any:
+    def forward(
+        ctx: FunctionCtx,
+        x: torch.Tensor,
+        name: str,
+        pooling: Pooling,
+        original: Callable[[torch.Tensor], torch.Tensor],
+    ) -> torch.Tensor:
         pooling = with_local_argmax([Spec(tuple(x.shape), dtypes.FLOAT32)], pooling)
         y, *argmax = run(name, [x], pooling)
         ctx.save_for_backward(*([x, *argmax] if pooling.selects else []))
@@ -61,7 +68,7 @@ class Pool(torch.autograd.Function):  # type: ignore[misc]
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
+    def backward(ctx: FunctionCtx, dy: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         # An average's gradient needs only the shape of x, and its order in memory.
         saved = ctx.saved_tensors or [torch.empty_strided(*ctx.shape_and_strides, dtype=dy.dtype)]
         is_tracked = torch.is_grad_enabled()  # For a gradient of this gradient.

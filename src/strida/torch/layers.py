@@ -1,8 +1,8 @@
-"""Subclasses of PyTorch's pooling layers, and the swap."""
+"""Subclasses of PyTorch's pooling layers that call strida, and `accelerate` to install them."""
 
 import copy
 import functools
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
@@ -12,10 +12,12 @@ from strida.core.pool_config import AdaptiveConfig, PoolConfig
 from strida.ops.pooling.attributes import Pooling
 from strida.torch.autograd import Pool, is_plain, run
 
+T = TypeVar("T")
+Module = TypeVar("Module", bound=nn.Module)
 POOLED_AXES = {1: "L", 2: "HW", 3: "DHW"}
 
 
-def _in_order_of_result(x: Any, operator: str, rank: int) -> Any:
+def _in_order_of_result(x: torch.Tensor, operator: str, rank: int) -> torch.Tensor:
     """strida's results follow x. PyTorch's are contiguous, unless it has a channels-last kernel."""
     if x.ndim == rank + 2 and (rank == 2 or (rank == 3 and operator == "max_pool")):
         order = torch.channels_last if rank == 2 else torch.channels_last_3d
@@ -24,26 +26,26 @@ def _in_order_of_result(x: Any, operator: str, rank: int) -> Any:
     return x.contiguous()
 
 
-def _per_axis(option: Any, rank: int) -> tuple[Any, ...]:
+def _per_axis(option: T | tuple[T, ...] | list[T], rank: int) -> tuple[T, ...]:
     values = tuple(option) if isinstance(option, tuple | list) else (option,)
     return values * rank if len(values) == 1 else values
 
 
 @functools.lru_cache(1024)
 def _sliding(
-    reducer: str, layout: str, window: Any, counts_padding: bool, **options: Any
+    reducer: str, layout: str, window: tuple[int, ...], counts_padding: bool, **options: Any
 ) -> Pooling:
     config = PoolConfig(window, layout=layout, **options)
     return Pooling(reducer, config, count_include_pad=counts_padding)
 
 
 class _Accelerated:
-    """A layer's options are read at each call, since PyTorch lets them change."""
+    """The mixin of the subclasses. It reads the options at each call, since they may change."""
 
-    def forward(self: Any, input: Any) -> Any:
+    def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
         original = super().forward  # type: ignore[misc]
         operator, rank = OPERATORS[self._original()]
-        if not (is_plain(input) and _matches(self) and input.ndim - rank in (1, 2)):
+        if not (is_plain(input) and _is_supported(self) and input.ndim - rank in (1, 2)):
             return original(input)
         if rank == 3 and torch.is_autocast_enabled("cpu"):  # Which would widen the type first.
             return original(input)
@@ -58,7 +60,7 @@ class _Accelerated:
                 raise
         return original(input)  # It has its own error for this shape, or its own answer.
 
-    def _original(self) -> Any:
+    def _original(self) -> type[nn.Module]:
         return next(kind for kind in type(self).__mro__ if kind in OPERATORS)
 
     def _pooling(self: Any, operator: str, rank: int, shape: tuple[int, ...]) -> Pooling:
@@ -79,7 +81,7 @@ class _Accelerated:
             ceil_mode=bool(self.ceil_mode),
         )
 
-    def __prepare_scriptable__(self) -> Any:
+    def __prepare_scriptable__(self) -> Self:
         """TorchScript cannot call strida, so it gets PyTorch's layer."""
         plain = copy.copy(self)
         plain.__class__ = self._original()
@@ -103,16 +105,16 @@ SUBCLASSES = {
 globals().update({kind.__name__: kind for kind in SUBCLASSES.values()})  # For pickle to find.
 
 
-def _matches(layer: Any) -> bool:
+def _is_supported(layer: nn.Module) -> bool:
     options = vars(layer)
     return not options.get("return_indices") and options.get("divisor_override") is None
 
 
-def accelerate(module: Any) -> Any:
+def accelerate(module: Module) -> Module:
     """Have strida compute the module's pooling layers. It is changed in place, and returned."""
     if not isinstance(module, nn.Module):
         raise DTypeError(f"accelerate: it takes a torch.nn.Module, not a {type(module).__name__}")
     for layer in module.modules():
-        if type(layer) in SUBCLASSES and _matches(layer):
+        if type(layer) in SUBCLASSES and _is_supported(layer):
             layer.__class__ = SUBCLASSES[type(layer)]  # Which keeps its hooks and its place.
     return module

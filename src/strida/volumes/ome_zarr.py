@@ -18,7 +18,7 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     with replacing(path) as file:
         file.write(json.dumps(content, indent=2).encode())
 
@@ -94,7 +94,7 @@ class Image(Group):
         last = self.datasets[-1]
         given = {each["type"]: each[each["type"]] for each in last["coordinateTransformations"]}
         scale, shift = given["scale"], given.get("translation", [0] * len(factors))
-        # A coordinate is a cell's centre, and the first new cell's lies amid the cells it covers.
+        # A coordinate is a voxel's centre, and a new voxel's lies amid those that it covers.
         shift = [t + s * (f - 1) / 2 for t, s, f in zip(shift, scale, factors, strict=True)]
         scale = [float(s * f) for s, f in zip(scale, factors, strict=True)]
         path, found = re.subn(r"\d+", lambda number: str(int(number[0]) + 1), last["path"], count=1)
@@ -119,7 +119,7 @@ def create_like(path: Path, source: ZarrArray, shape: Shape) -> ZarrArray:
     path.mkdir(parents=True, exist_ok=True)
     for name in (DOCUMENT, ".zarray", ".zattrs"):
         if (source.path / name).is_file():
-            changes: Mapping[str, Any] = {} if name == ".zattrs" else {"shape": shape}
+            changes: Mapping[str, Shape] = {} if name == ".zattrs" else {"shape": shape}
             content = json.dumps(read_json(source.path / name) | changes, indent=2).encode()
             if not (path / name).exists() or (path / name).read_bytes() != content:
                 (path / name).write_bytes(content)

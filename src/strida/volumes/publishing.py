@@ -1,6 +1,6 @@
 """Moves a pyramid's finished levels from their draft into the image, and lists them there.
 
-That takes several steps. The draft's plan first records them, so that the next run can undo them.
+That takes several steps. The draft's manifest records them first, so the next run can undo them.
 """
 
 import itertools
@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.core.files import FileError
 from strida.volumes.folders import locked, sync, sync_tree
@@ -17,8 +17,8 @@ from strida.volumes.ome_zarr import Group, Image, read_json, write_json
 from strida.volumes.stores import DRAFT_LOST, from_extra
 from strida.volumes.zarr_arrays import DOCUMENT, tally_of
 
-DRAFT, PLAN, LEVELS = ".strida-pyramid", "plan.json", "levels"
-MOVING = "moving"  # The plan's entry for the levels that are being published.
+DRAFT, MANIFEST, LEVELS = ".strida-pyramid", "plan.json", "levels"
+MOVING = "moving"  # The manifest's entry for the levels that are being published.
 
 
 class Built(NamedTuple):
@@ -27,9 +27,9 @@ class Built(NamedTuple):
     tally: int
 
 
-def publish(root: Path, levels: Sequence[Built], documents: dict[str, Any]) -> None:
+def publish(root: Path, levels: Sequence[Built], documents: dict[str, object]) -> None:
     """`documents` has the new content of each metadata file, with the image's first."""
-    if not (root / DRAFT / PLAN).exists():
+    if not (root / DRAFT / MANIFEST).exists():
         raise FileError(DRAFT_LOST)
     sync_tree(root / DRAFT / LEVELS)  # Or a power cut could leave listed levels with no data.
     _record_moving(root, levels)
@@ -41,7 +41,7 @@ def publish(root: Path, levels: Sequence[Built], documents: dict[str, Any]) -> N
             if tally_of(root / level.path) != level.tally:
                 raise FileError(DRAFT_LOST)
     except Exception:
-        for path in moved:  # The plan may be gone, and then nothing else would clear them.
+        for path in moved:  # The manifest may be gone, and then nothing else would clear them.
             shutil.rmtree(path)
         raise
     for name, document in reversed(documents.items()):
@@ -51,9 +51,9 @@ def publish(root: Path, levels: Sequence[Built], documents: dict[str, Any]) -> N
 
 
 def _record_moving(root: Path, levels: Sequence[Built]) -> None:
-    plan = root / DRAFT / PLAN
-    write_json(plan, read_json(plan) | {MOVING: levels})
-    sync(plan.parent)
+    manifest = root / DRAFT / MANIFEST
+    write_json(manifest, read_json(manifest) | {MOVING: levels})
+    sync(manifest.parent)
 
 
 def _move_in(root: Path, path: str) -> None:
@@ -70,8 +70,12 @@ def withdraw(root: Path) -> None:
 
     Each step can be done again, should this be stopped too.
     """
-    plan, drafts = root / DRAFT / PLAN, root / DRAFT / LEVELS
-    levels = [Built(*level) for level in read_json(plan).get(MOVING, ())] if plan.exists() else []
+    manifest, drafts = root / DRAFT / MANIFEST, root / DRAFT / LEVELS
+    levels = (
+        [Built(*level) for level in read_json(manifest).get(MOVING, ())]
+        if manifest.exists()
+        else []
+    )
     if not levels:
         return
     moved = [x for x in levels if (root / x.path).exists() and not (drafts / x.path).exists()]
@@ -106,8 +110,8 @@ def _consolidate(root: Path, images: Iterable[str]) -> None:
     groups = {group for image in images for group in _groups_from(root.resolve() / image)}
     for group in filter(_is_consolidated, sorted(groups, reverse=True)):
         # Runs on two images of a plate take turns at its summary.
-        turn = locked(group, waits=True) if group in root.resolve().parents else nullcontext()
-        with turn, warnings.catch_warnings(action="ignore"):  # That Zarr 3 does not specify it.
+        lock = locked(group, waits=True) if group in root.resolve().parents else nullcontext()
+        with lock, warnings.catch_warnings(action="ignore"):  # That Zarr 3 does not specify it.
             zarr.consolidate_metadata(zarr.storage.LocalStore(group))
 
 
@@ -126,7 +130,7 @@ def _is_consolidated(path: Path) -> bool:
 
 
 def discard(draft: Path) -> None:
-    """Its plan goes first, so that a half-deleted draft is never trusted."""
+    """Its manifest goes first, so that a half-deleted draft is never trusted."""
     if draft.exists():
-        (draft / PLAN).unlink(missing_ok=True)
+        (draft / MANIFEST).unlink(missing_ok=True)
         shutil.rmtree(draft)

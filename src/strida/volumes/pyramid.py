@@ -1,6 +1,6 @@
 """Adds levels to an OME-Zarr image and its labels.
 
-They are built in a *draft* folder inside the image, beside a plan and a mark for each finished
+They are built in a *draft* folder inside the image, beside a manifest and a mark for each finished
 task. Only when all are complete do they move into place, and the metadata changes last.
 
 A mark counts only while its level's source is unchanged and its task's chunks are as it left them.
@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.core import dtypes
 from strida.core.dtypes import Number
@@ -24,7 +24,7 @@ from strida.functions.pooling.downsampling import Downsampling
 from strida.volumes import ome_zarr, publishing
 from strida.volumes.folders import locked
 from strida.volumes.ome_zarr import Image, read_json, write_json
-from strida.volumes.publishing import DRAFT, LEVELS, PLAN, Built
+from strida.volumes.publishing import DRAFT, LEVELS, MANIFEST, Built
 from strida.volumes.streaming import Progress, Transfer, run_tasks
 from strida.volumes.zarr_arrays import ZarrArray
 
@@ -49,9 +49,11 @@ class Request(NamedTuple):
     nodata: Number | None = None
 
 
-class Plan(NamedTuple):
+class Manifest(NamedTuple):
+    """What a run adds to the image."""
+
     levels: list[Level]
-    documents: dict[str, Any]  # The new content of each metadata file.
+    documents: dict[str, object]  # The new content of each metadata file.
 
     def summary(self) -> str:
         """All that two runs must share for one to go on from the other."""
@@ -70,50 +72,50 @@ def add_levels(
         for labels in {each.path.resolve() for each in Image(root).label_images()}:
             locks.enter_context(locked(labels))  # A run may be given one as its image.
         publishing.withdraw(root)
-        image, was_stopped = Image(root), (root / DRAFT / PLAN).exists()
+        image, was_stopped = Image(root), (root / DRAFT / MANIFEST).exists()
         if resumes and not was_stopped and len(image.datasets) > request.levels:
             publishing.discard(root / DRAFT)
             return []
-        plan = _planned(image, request)
-        arrays = _watched_sources(root, plan)
-        _prepare_draft(root / DRAFT, plan, resumes and was_stopped)
+        manifest = _manifest_for(image, request)
+        arrays = _watched_sources(root, manifest)
+        _prepare_draft(root / DRAFT, manifest, resumes and was_stopped)
         built = []
-        for number, level in enumerate(plan.levels):
+        for number, level in enumerate(manifest.levels):
             marks = root / DRAFT / f"tasks {number}"
             sink, tally = _build(level, arrays[level.source], marks, executor, progress)
             arrays[level.path] = sink
             built.append(Built(level.image, level.path, tally))
         for array in arrays.values():
             array.check_unchanged()
-        if _planned(Image(root), request).summary() != plan.summary():
+        if _manifest_for(Image(root), request).summary() != manifest.summary():
             raise FileError("its metadata changed during the run")
-        publishing.publish(root, built, plan.documents)
-    return plan.levels
+        publishing.publish(root, built, manifest.documents)
+    return manifest.levels
 
 
-def _watched_sources(root: Path, plan: Plan) -> dict[str, ZarrArray]:
+def _watched_sources(root: Path, manifest: Manifest) -> dict[str, ZarrArray]:
     """The existing levels that the new ones are made from."""
-    arrays, new = {}, {level.path for level in plan.levels}
-    for name in (level.source for level in plan.levels if level.source not in new):
+    arrays, new = {}, {level.path for level in manifest.levels}
+    for name in (level.source for level in manifest.levels if level.source not in new):
         with file_errors("read", root / name):
             arrays[name] = ZarrArray(root / name)
             arrays[name].watch()
     return arrays
 
 
-def _prepare_draft(draft: Path, plan: Plan, resumes: bool) -> None:
+def _prepare_draft(draft: Path, manifest: Manifest, resumes: bool) -> None:
     if not resumes:
         publishing.discard(draft)
         draft.mkdir()
-        write_json(draft / PLAN, {"summary": plan.summary()})
-    elif read_json(draft / PLAN).get("summary") != plan.summary():
+        write_json(draft / MANIFEST, {"summary": manifest.summary()})
+    elif read_json(draft / MANIFEST).get("summary") != manifest.summary():
         raise FileError(
             "the stopped run had other options, or the image's metadata has changed since; "
             "repeat the options, or leave out --resume to start again"
         )
 
 
-def _planned(image: Image, request: Request) -> Plan:
+def _manifest_for(image: Image, request: Request) -> Manifest:
     if not 1 <= request.levels <= MOST_LEVELS:
         raise ArgumentError(f"--levels must be from 1 to {MOST_LEVELS}, not {request.levels}")
     factors = request.factors or dict.fromkeys(image.spatial_names, DEFAULT_FACTOR)
@@ -130,7 +132,7 @@ def _planned(image: Image, request: Request) -> Plan:
             each, each.path.relative_to(image.path), total - len(each.datasets), factors, how
         )
         documents[str(each.file.relative_to(image.path))] = each.document
-    return Plan(levels, documents)
+    return Manifest(levels, documents)
 
 
 def _levels_of(
@@ -139,7 +141,7 @@ def _levels_of(
     spec, source = image.level(-1).spec, image.datasets[-1]["path"]
     how = how._replace(reducer="mode") if spec.dtype == dtypes.BOOL else how
     for _ in range(count):
-        # An axis of one cell cannot shrink, so its scale must not grow.
+        # An axis of one voxel cannot shrink, so its scale must not grow.
         own = tuple(
             factors.get(name, 1) if size > 1 else 1
             for name, size in zip(image.names, spec.shape, strict=True)

@@ -10,7 +10,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from types import ModuleType
+from typing import Literal
 
 import numpy as np
 
@@ -28,7 +29,8 @@ CALL_BYTES = 16 * 2**10  # A system call takes about as long as copying so many.
 MOST_SIEVED_BYTES = 2**20  # Of one read that takes in the gaps between a box's rows.
 
 
-def from_extra(module: str) -> Any:
+def from_extra(module: str) -> ModuleType:
+    """Import a module of the `dask` extra, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -128,7 +130,7 @@ class Store(ABC):
     def _write(self, box: Box, block: Array) -> int:
         raise FileError("it is only for reading")
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: x for name, x in vars(self).items() if name not in ("opened", "_per_thread")}
 
 

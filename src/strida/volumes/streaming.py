@@ -63,10 +63,10 @@ class Transfer(NamedTuple):
             min(ceil_div(p, g) * g, size)
             for p, g, size in zip(piece, grain, job.shape, strict=True)
         )
-        cells = min(
+        elements = min(
             UNIT_BYTES // job.results[0].dtype.itemsize, math.prod(job.shape) // FEWEST_UNITS
         )
-        unit = _grown(unit, job.shape, sinks[0].order, math.prod, cells)
+        unit = _grown(unit, job.shape, sinks[0].order, math.prod, elements)
         tasks = min(math.prod(map(ceil_div, job.shape, unit)), MOST_TASKS)
         return cls(job, sources, sinks, piece, unit, tasks)
 
@@ -121,10 +121,12 @@ def _smallest_piece(job: Job, source: Store) -> Shape:
     chunks_across = min(max(int(room ** (1 / max(len(overlapping), 1))), 1), WINDOWS_PER_PIECE)
     piece = []
     for axis, (windows, size) in enumerate(zip(job.windows, job.shape, strict=True)):
-        cells = math.lcm(source.chunks[axis], windows.stride)
+        elements = math.lcm(source.chunks[axis], windows.stride)
         if axis in overlapping:
-            cells = max(source.chunks[axis] * chunks_across, windows.extent * WINDOWS_PER_PIECE)
-        piece.append(size if axis in job.whole_axes else min(ceil_div(cells, job.step(axis)), size))
+            elements = max(source.chunks[axis] * chunks_across, windows.extent * WINDOWS_PER_PIECE)
+        piece.append(
+            size if axis in job.whole_axes else min(ceil_div(elements, job.step(axis)), size)
+        )
     return tuple(piece)
 
 

@@ -39,17 +39,17 @@ def needs_pillow(path: Path) -> bool:
         if file.pages.is_multipage or file.series[0].size != page.size:
             return False
         check_planes(file, file.series[0])
-        is_turned = page.tags.valueof(ORIENTATION, 1) != 1
+        is_rotated = page.tags.valueof(ORIENTATION, 1) != 1
         if page.bitspersample > 8:  # Pillow has few deeper types, and swaps the bytes of some.
-            return is_turned and page.dtype == np.uint16 and page.samplesperpixel == 1
+            return is_rotated and page.dtype == np.uint16 and page.samplesperpixel == 1
         return (
-            is_turned
+            is_rotated
             or page.bitspersample < 8
             or tifffile.PHOTOMETRIC(page.photometric).name in INDIRECT
         )
 
 
-def _main_series(file: Any) -> Any:
+def _main_series(file: tifffile.TiffFile) -> tifffile.TiffPageSeries:
     """Thumbnails, masks and the levels of a pyramid are left out."""
     every = [
         each for each in file.series if not (each.keyframe.is_reduced or each.keyframe.is_mask)
@@ -62,7 +62,9 @@ def _main_series(file: Any) -> Any:
 
 
 class _Decoded(Store):
-    def __init__(self, path: Path, series: Any, options: dict[str, bool]) -> None:
+    def __init__(
+        self, path: Path, series: tifffile.TiffPageSeries, options: dict[str, bool]
+    ) -> None:
         super().__init__(path, series.shape, series.dtype)
         page, self.options = series.keyframe, options
         height, width = (
@@ -76,7 +78,7 @@ class _Decoded(Store):
     @functools.cached_property
     def opened(self) -> Any:
         file = tifffile.TiffFile(self.path, **self.options)  # type: ignore[arg-type]
-        store = _main_series(file).aszarr(level=0)
+        store: Any = _main_series(file).aszarr(level=0)
         # Zarr 3.5 asks for part of a chunk, which tifffile refuses. Zarr takes a whole one as well.
         get_whole = store.get
         store.get = lambda key, prototype, byte_range=None: get_whole(key, prototype)
@@ -133,10 +135,11 @@ def open_tiff(path: Path, as_picture: bool) -> Store:
     return store
 
 
-def _other_files(file: tifffile.TiffFile, series: Any) -> set[Path]:
+def _other_files(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> set[Path]:
     """An OME-TIFF may keep planes in the files beside it."""
     pages = series if series.dataoffset is None else [series.keyframe]
-    return {Path(page.parent.filehandle.path) for page in pages if page.parent is not file}
+    files = {page.parent for page in pages if page is not None}
+    return {Path(other.filehandle.path) for other in files if other is not file}
 
 
 def create_tiff(path: Path, spec: Spec, layout: str) -> RawFile:

@@ -9,7 +9,7 @@ import math
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import tifffile
@@ -20,7 +20,7 @@ COMPRESSION, SUB_IFDS, FIBICS_XML = 259, 330, 51023
 STRIPS, TILES = (273, 279), (324, 325)  # The tags with their offsets and their lengths.
 FOLLOWED = (COMPRESSION, SUB_IFDS, *STRIPS, *TILES)
 ITEM_BYTES = {
-    int(kind): struct.calcsize(f"<{form}") for kind, form in tifffile.TIFF.DATA_FORMATS.items()
+    int(kind): struct.calcsize(f"<{code}") for kind, code in tifffile.TIFF.DATA_FORMATS.items()
 }
 
 
@@ -40,8 +40,8 @@ class _Directories:
         magic = self._read(0, 4, "its header")
         self.codes: set[int] = set()  # Of the tags that were met.
         self.order = "<" if magic.startswith(b"II") else ">"
-        forms = ("Q", "HHQQ", "Q") if b"+" in magic else ("H", "HHII", "I")
-        self.format = _Format(*(struct.Struct(self.order + form) for form in forms))
+        codes = ("Q", "HHQQ", "Q") if b"+" in magic else ("H", "HHII", "I")
+        self.format = _Format(*(struct.Struct(self.order + code) for code in codes))
 
     def _require(self, end: int, part: str) -> None:
         if end > self.size:
@@ -54,8 +54,8 @@ class _Directories:
         self.file.seek(offset)
         return self.file.read(count)
 
-    def _number(self, form: struct.Struct, offset: int, part: str) -> int:
-        return int(form.unpack(self._read(offset, form.size, part))[0])
+    def _number(self, field: struct.Struct, offset: int, part: str) -> int:
+        return int(field.unpack(self._read(offset, field.size, part))[0])
 
     def check(self) -> None:
         # The header is twice as long as an offset, and ends with the first.
@@ -114,7 +114,7 @@ def check_extents(path: Path) -> None:
         _Directories(file).check()
 
 
-def check_planes(file: tifffile.TiffFile, series: Any) -> None:
+def check_planes(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> None:
     """Every plane that the file's metadata lists must be there."""
     if file.is_imagej and series.kind == "generic":  # tifffile's way out when they are not.
         metadata = file.imagej_metadata or {}

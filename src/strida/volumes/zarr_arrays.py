@@ -28,14 +28,14 @@ from strida.volumes.stores import DRAFT_LOST, Order, Store, from_extra
 
 DOCUMENT = "zarr.json"  # Zarr 3 has one for each node. Zarr 2 has .zarray, .zgroup and .zattrs.
 NAMES = {"N": "t", "C": "c", "D": "z", "H": "y", "W": "x", "L": "l"}
-NAMES_KEY = "_ARRAY_DIMENSIONS"  # Zarr 2 has no place for them, so xarray made this one.
+NAMES_KEY = "_ARRAY_DIMENSIONS"  # Zarr 2 has no index for them, so xarray made this one.
 SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")  # In the order of Blosc's numbers for them.
 
 
 class _Encoding(NamedTuple):
     dtype: DType
     order: Order
-    compressor: Any  # One of numcodecs', or None.
+    compressor: zarr_chunks.Codec | None
 
 
 def _plain_encoding(metadata: Any) -> _Encoding | None:
@@ -124,8 +124,8 @@ class ZarrArray(Store):
             for (a, b), size in zip(box, self.shards, strict=True)
         ]
         for parts in itertools.product(*axes):
-            place, chunk, common = zip(*parts, strict=True)
-            yield self.opened.metadata.encode_chunk_key(place), chunk, common
+            index, chunk, common = zip(*parts, strict=True)
+            yield self.opened.metadata.encode_chunk_key(index), chunk, common
 
     def _read(self, box: Box) -> Array:
         if self._encoding is None:
@@ -133,13 +133,13 @@ class ZarrArray(Store):
         block = np.empty(shape_of(box), self.dtype, self.order)
         for key, chunk, common in self._files_in(box):
             with decoding(f"its chunk {key}"):
-                cells = _decoded(f"{self.path}/{key}", self._encoding, chunk)
-            if cells is None:
+                data = _decoded(f"{self.path}/{key}", self._encoding, chunk)
+            if data is None:
                 check_stamps(self.stamps)  # The whole folder may be away, if only for a moment.
-                cells = np.full(self.chunks, self._fill or 0, self.dtype, self.order)
+                data = np.full(self.chunks, self._fill or 0, self.dtype, self.order)
             if chunk == box:
-                return cells
-            block[key_of(common, box)] = cells[key_of(common, chunk)]
+                return data
+            block[key_of(common, box)] = data[key_of(common, chunk)]
         return block
 
     def _read_through_zarr(self, box: Box) -> Array:
@@ -162,16 +162,16 @@ class ZarrArray(Store):
         dtype, order, compressor = self._encoding
         tally = 0
         for key, chunk, common in self._files_in(box):
-            cells = np.full(self.chunks, self._fill or 0, dtype, order)
-            flat = cells.reshape(-1, order=order)
+            data = np.full(self.chunks, self._fill or 0, dtype, order)
+            flat = data.reshape(-1, order=order)
             bits = flat.view(f"u{dtype.itemsize}")
             blank = bits[0]
-            cells[key_of(common, chunk)] = block[key_of(common, box)]
+            data[key_of(common, chunk)] = block[key_of(common, box)]
             file = self.path / key
             # As in zarr, a chunk that holds only the fill value has no file.
             if self._fill is None or bits[0] != blank or (bits != blank).any():
                 file.parent.mkdir(parents=True, exist_ok=True)
-                content = compressor.encode(cells) if compressor else flat.tobytes()
+                content = compressor.encode(data) if compressor else flat.tobytes()
                 tally += digest(key, file.write_bytes(content))
             else:
                 file.unlink(missing_ok=True)  # An earlier run may have left one.
@@ -187,9 +187,9 @@ class ZarrArray(Store):
             try:
                 tally += digest(key, (self.path / key).stat().st_size)
             except FileNotFoundError:
-                cells = block[key_of(common, box)]
-                blank = np.full_like(cells, self._fill or 0)
-                if not np.array_equal(cells, blank, equal_nan=True):
+                data = block[key_of(common, box)]
+                blank = np.full_like(data, self._fill or 0)
+                if not np.array_equal(data, blank, equal_nan=True):
                     raise FileError(DRAFT_LOST) from None
         return tally
 
@@ -212,13 +212,13 @@ def _decoded(file: str, encoding: _Encoding, chunk: Box) -> Array | None:
         return None
     flat = np.frombuffer(zarr_chunks.decompress(content, encoding.compressor), np.uint8)
     if flat.nbytes != (needed := math.prod(shape) * encoding.dtype.itemsize):
-        raise ValueError(f"it holds {flat.nbytes} bytes in place of {needed}")
+        raise ValueError(f"it holds {flat.nbytes} bytes in index of {needed}")
     return flat.view(encoding.dtype).reshape(shape, order=encoding.order)
 
 
 def create_zarr(path: Path, spec: Spec, like: Store | None, layout: str) -> ZarrArray:
     """From a Zarr array it takes the format, the chunks, the compression and the names."""
-    options: dict[str, Any] = {}
+    options: dict[str, object] = {}
     names = [NAMES[letter] for letter in layout]
     if isinstance(like, ZarrArray):
         source, names = like.opened, like.names or names
@@ -239,7 +239,7 @@ def create_zarr(path: Path, spec: Spec, like: Store | None, layout: str) -> Zarr
     return ZarrArray(path)
 
 
-def axes_named(names: Any) -> str | None:
+def axes_named(names: Iterable[object] | None) -> str | None:
     """From names such as z, y and x, if they are all known."""
     letters = {name: letter for letter, name in NAMES.items()}
     axes = [letters.get(str(name).lower()) for name in names or [None]]

@@ -11,10 +11,11 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from strida.core.dtypes import Array
 from strida.core.files import FileError
 from strida.core.spec import Shape
 from strida.volumes.stamps import Stamp
@@ -42,6 +43,15 @@ def stored_entries(folder: Path | str, prefix: str = "") -> Iterator[tuple[str, 
                     raise FileError(f"its chunk {key} is listed, but cannot be found") from None
                 if entry.is_dir():
                     yield from stored_entries(entry.path, f"{key}/")
+
+
+class Codec(Protocol):
+    """A compressor of numcodecs."""
+
+    codec_id: str
+
+    def encode(self, buffer: Array, /) -> bytes: ...
+    def decode(self, buffer: bytes, /) -> bytes | Array: ...
 
 
 class ShardIndex(NamedTuple):
@@ -72,21 +82,21 @@ def framing_of(metadata: Mapping[str, Any]) -> Framing:
     return _framing_of_codecs(metadata["codecs"], math.prod(file_shape(metadata)))
 
 
-def _framing_of_codecs(codecs: Sequence[Mapping[str, Any]], cells: int) -> Framing:
+def _framing_of_codecs(codecs: Sequence[Mapping[str, Any]], elements: int) -> Framing:
     name = codecs[-1]["name"]
     if name != "sharding_indexed":
         return Framing(name)
     options = codecs[-1]["configuration"]
-    inner_cells = math.prod(options["chunk_shape"])
+    inner_elements = math.prod(options["chunk_shape"])
     serializer, *checksums = options["index_codecs"]
-    entries = cells // inner_cells
+    entries = elements // inner_elements
     index = ShardIndex(
         entries,
         entries * INDEX_ENTRY_BYTES + len(checksums) * CHECKSUM_BYTES,
         ">u8" if serializer.get("configuration", {}).get("endian") == "big" else "<u8",
         options["index_location"] == "start",
     )
-    return Framing(name, (index, _framing_of_codecs(options["codecs"], inner_cells)))
+    return Framing(name, (index, _framing_of_codecs(options["codecs"], inner_elements)))
 
 
 def check_file(path: str, framing: Framing) -> None:
@@ -132,8 +142,8 @@ def _check_shard(read: Reader, start: int, size: int, index: ShardIndex, inner: 
         _check_frame(read, start + offset, length, inner)
 
 
-def decompress(content: bytes, compressor: Any) -> Any:
-    """The buffer that one of numcodecs' codecs, or None, makes of a chunk's whole file."""
+def decompress(content: bytes, compressor: Codec | None) -> bytes | Array:
+    """The decoded content of a chunk's whole file."""
     name = compressor.codec_id if compressor else None
     _check_frame(lambda count, at: content[at : at + count], 0, len(content), Framing(name))
     if name in ZLIB_WINDOW_BITS:

@@ -68,8 +68,7 @@ class _Optimiser(ABC):
                 _check_range("lr", lr)
                 lr = float(lr)
             # The rate is an input, so optimisers that differ only in that share a compiled program.
-            result: tuple[Params, State] = _update(replace(self, lr=0), params, grads, state, lr)
-        return result
+            return _update(replace(self, lr=0), params, grads, state, lr)
 
 
 def _initial_state(name: str, w: ArrayLike | None) -> Tensor | None:
@@ -78,7 +77,7 @@ def _initial_state(name: str, w: ArrayLike | None) -> Tensor | None:
     return zeros((), dtype=dtypes.INT64) if name == UPDATES else zeros_like(floating(w))
 
 
-@jit(static_argnames="optimiser")  # type: ignore[untyped-decorator]
+@jit(static_argnames="optimiser")
 def _update(
     optimiser: _Optimiser, params: Params, grads: object, state: State, lr: Tensor | Array | float
 ) -> tuple[Params, State]:

@@ -32,7 +32,7 @@ def _mix(bits: Tensor) -> Tensor:
     return bits ^ (bits >> MIXERS[bits.dtype][0][0])
 
 
-@jit(static_argnames="p")  # type: ignore[untyped-decorator]
+@jit(static_argnames="p")
 def _dropout(x: Tensor, seed: list[SeedPart], p: float) -> Tensor:
     key: Tensor | int = 0
     for part in seed:
@@ -53,5 +53,5 @@ def dropout(x: ArrayLike, p: float, *, seed: Seed, training: bool = True) -> Ten
     p = plain(p)
     if not isinstance(p, numbers.Real) or not 0 <= float(p) <= 1:
         raise ArgumentError(f"p must be a number from 0 to 1, but got {p!r}")
-    result: Tensor = _dropout(as_tensor(x), seed_parts(seed), p) if training and p else as_tensor(x)
-    return result
+    x = as_tensor(x)
+    return _dropout(x, seed_parts(seed), float(p)) if training and p else x

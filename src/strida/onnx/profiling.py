@@ -21,7 +21,7 @@ class Profiler(RunHooks):
     def __init__(self) -> None:
         self.steps: list[StepProfile] = []
 
-    def segment(self, segment: Jitted, *arguments: Any) -> Any:
+    def segment(self, segment: Jitted[..., Any], *arguments: Any) -> Any:
         program = segment.program(*arguments)
         feeds = dict(zip(program.inputs, _tensors(arguments), strict=True))
         self.steps += program.profile(feeds).steps

@@ -68,7 +68,7 @@ class Stop(NamedTuple):
 class RunHooks:
     """Is told of the parts of a run, and carries them out. This one does no more."""
 
-    def segment(self, segment: Jitted, *arguments: Any) -> Any:
+    def segment(self, segment: Jitted[..., Any], *arguments: Any) -> Any:
         return segment(*arguments)
 
     def host_step(self, node: OnnxNode, run: Callable[[], Values]) -> Values:

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -37,6 +37,9 @@ MOST_SPECIALISATIONS, FEWEST_SPECIALISATIONS, MOST_REMEMBERED_NODES = 256, 8, 25
 WEAK = (int, float, complex)
 STATIC, ARRAY, NUMBER = range(3)
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 
 class _Specialisation(NamedTuple):
     function: Function
@@ -56,12 +59,12 @@ def _cost(entry: _Specialisation) -> float:
     return min(max(cost, 1), MOST_SPECIALISATIONS / FEWEST_SPECIALISATIONS)
 
 
-class Jitted:
+class Jitted(Generic[P, R]):
     """What `jit` returns. It is called as the function is."""
 
-    __wrapped__: Callable[..., Any]
+    __wrapped__: Callable[..., R]
 
-    def __init__(self, f: Callable[..., Any], static_argnames: Any, tune: bool) -> None:
+    def __init__(self, f: Callable[P, R], static_argnames: str | Iterable[str], tune: bool) -> None:
         functools.update_wrapper(self, f, updated=())
         self._tune = tune
         self._static_names = (
@@ -76,7 +79,7 @@ class Jitted:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
+    def __call__(self, *arguments: P.args, **options: P.kwargs) -> R:
         leaves, structure, fixed = self._flatten(arguments, options)
         if is_tracing() or any_symbolic(leaves):
             # It becomes part of the outer trace, and still gets tensors that it cannot write to.
@@ -93,18 +96,19 @@ class Jitted:
         tensor = wrap if device is CPU else functools.partial(from_device, device)
         results = map(tensor, entry.compiled.run(arrays))
         if entry.structure is None and entry.results[0] is _COMPUTED:
-            return next(results)
+            return next(results)  # type: ignore[return-value]
         filled = [next(results) if leaf is _COMPUTED else leaf for leaf in entry.results]
-        return trees.unflatten(entry.structure, filled)
+        result: R = trees.unflatten(entry.structure, filled)
+        return result
 
-    def program(self, *arguments: Any, **options: Any) -> CompiledGraph:
+    def program(self, *arguments: P.args, **options: P.kwargs) -> CompiledGraph:
         """The program for these arguments, to profile or to save.
 
         Its inputs are named after the parameters, as in `params['w']`, and its outputs `result`.
         """
         leaves, structure, fixed = self._flatten(arguments, options)
         entry, _ = self._specialised(leaves, structure, fixed)
-        names = [*_positional_names(self.__wrapped__, len(arguments)), *options]
+        names = [*_positional_names(self.__wrapped__, len(arguments)), *map(str, options)]
         parts = [trees.flatten(value)[1] for value in (*arguments, *options.values())]
         paths = [path for pair in zip(parts, names, strict=True) for path in trees.paths(*pair)]
         inputs = [paths[n] for n, leaf in enumerate(leaves) if _role(leaf, n in fixed) != STATIC]
@@ -264,19 +268,27 @@ def _positions(f: Callable[..., Any], names: set[str]) -> set[int]:
     return {n for n, name in enumerate(_positional_names(f, len(parameters))) if name in names}
 
 
+@overload
 def jit(
-    f: Callable[..., Any] | None = None,
+    f: Callable[P, R], *, static_argnames: str | Sequence[str] = (), tune: bool = False
+) -> Jitted[P, R]: ...
+@overload
+def jit(
+    *, static_argnames: str | Sequence[str] = (), tune: bool = False
+) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(
+    f: Callable[P, R] | None = None,
     *,
     static_argnames: str | Sequence[str] = (),
     tune: bool = False,
-) -> Any:
+) -> Jitted[P, R] | Callable[[Callable[P, R]], Jitted[P, R]]:
     """f, compiled once for each combination of shapes, types and static arguments.
 
     Arrays, ints and floats are run-time inputs. All else is static, as is whatever
     `static_argnames` names. Arrays that f reaches in other ways are read once, for all shapes.
     """
     if f is None:
-        return functools.partial(jit, static_argnames=static_argnames, tune=tune)
+        return lambda f: jit(f, static_argnames=static_argnames, tune=tune)
     if not callable(f):
         raise DTypeError(f"jit: it takes a function, not a {type(f).__name__}")
     if not isinstance(static_argnames, Iterable):

@@ -65,7 +65,7 @@ def _lstm_step(
     return cell.activate(0, o) * cell.activate(2, c, clips=False), c
 
 
-@sd.jit(static_argnames="cell")  # type: ignore[untyped-decorator]
+@sd.jit(static_argnames="cell")
 def _steps(
     cell: Cell, xs: Tensor, are_live: Any, state: State, weights: Any
 ) -> tuple[Tensor, State]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,11 +22,25 @@ from strida.tensor.tensor import ArrayLike, Tensor, as_tensor
 MODES = ("nearest", "linear", "cubic")
 # With more taps than this, one gather of them all is better than a gather for each.
 MOST_SEPARATE_TAPS = 4
+CUBIC_A = -0.75  # The cubic kernel's parameter in PyTorch and ONNX.
+
+T = TypeVar("T", Array, Tensor)
+
+
+def cubic_near(distance: T, a: float) -> T:
+    """Keys' cubic convolution kernel, at distances up to 1."""
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+
+
+def cubic_far(distance: T, a: float) -> T:
+    """The same kernel at distances from 1 to 2."""
+    weight: T = a * (((distance - 5) * distance + 8) * distance - 4)
+    return weight
 
 
 class Filter(NamedTuple):
     mode: str  # linear or cubic.
-    cubic_a: float = -0.75
+    cubic_a: float = CUBIC_A
     stretch: float = 1.0  # Above 1 to smooth away what a smaller grid cannot hold.
     excludes_outside: bool = False  # Or else the edge is repeated.
 
@@ -38,8 +52,7 @@ class Filter(NamedTuple):
         if self.mode == "linear":
             weights = np.maximum(1 - t, 0)
         else:
-            near, far = ((a + 2) * t - (a + 3)) * t * t + 1, a * (((t - 5) * t + 8) * t - 4)
-            weights = np.where(t <= 1, near, np.where(t < 2, far, 0))
+            weights = np.where(t <= 1, cubic_near(t, a), np.where(t < 2, cubic_far(t, a), 0))
         if self.excludes_outside:
             weights = weights * ((indices >= 0) & (indices < size))
         totals = weights.sum(1, keepdims=True)

@@ -10,6 +10,7 @@ import numpy as np
 import strida as sd
 from strida.core import dtypes, shapes
 from strida.functions.types import cast, floating
+from strida.nn.resizing import CUBIC_A, cubic_far, cubic_near
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along
 from strida.onnx.operators.windows import pad_pairs
@@ -17,7 +18,6 @@ from strida.ops.attributes import GatherKey
 from strida.tensor.dispatch import emit
 from strida.tensor.tensor import Tensor
 
-CUBIC_A = -0.75
 # One term of an interpolation along an axis: an index, held as a float, and its weight.
 Tap = tuple[Tensor, Tensor | float]
 
@@ -31,18 +31,11 @@ def _taps(coordinate: Tensor, mode: str) -> list[Tap]:
     t = sd.where(sd.isfinite(coordinate), coordinate - index, 0)
     if mode == "linear":
         return [(index, 1 - t), (index + 1, t)]
-
-    def near(d: Tensor) -> Tensor:
-        return ((CUBIC_A + 2) * d - (CUBIC_A + 3)) * d * d + 1
-
-    def far(d: Tensor) -> Tensor:
-        return CUBIC_A * (((d - 5) * d + 8) * d - 4)
-
     return [
-        (index - 1, far(t + 1)),
-        (index, near(t)),
-        (index + 1, near(1 - t)),
-        (index + 2, far(2 - t)),
+        (index - 1, cubic_far(t + 1, CUBIC_A)),
+        (index, cubic_near(t, CUBIC_A)),
+        (index + 1, cubic_near(1 - t, CUBIC_A)),
+        (index + 2, cubic_far(2 - t, CUBIC_A)),
     ]
 
 

@@ -18,7 +18,8 @@ from strida.core import dtypes as _dtypes
 from strida.core.errors import *
 from strida.core.pool_config import PoolConfig as PoolConfig
 from strida.functions import info as _info
-from strida.functions import methods as _methods  # noqa: F401  (It completes Tensor.)
+from strida.functions import protocols as _protocols  # noqa: F401  (Tensor's methods call it.)
+from strida.functions import sequences as _sequences  # noqa: F401  (They call this too.)
 from strida.functions.arithmetic import *
 from strida.functions.arranging import *
 from strida.functions.creation import *

@@ -194,9 +194,9 @@ def _like_input(result: Tensor, x: Tensor) -> Tensor:
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """The p-norm along axes. `ord` may also be inf, -inf, or 0 to count what is not zero."""
     if type(x) is Tensor and axis is None and ord == 2 and not keepdims:
-        array = x._array
+        array = x._host
         # A dot product is quick to start, but loses accuracy on long vectors.
-        if array.size < LONGEST_DOT_PRODUCT and array.dtype.char in "fd":
+        if array is not None and array.size < LONGEST_DOT_PRODUCT and array.dtype.char in "fd":
             return wrap(np.array(math.sqrt(np.vdot(array, array)), array.dtype))
     return _vector_norm(x, axis, keepdims, ord)
 

@@ -6,12 +6,17 @@ from numpy.testing import assert_array_equal
 from scipy import special
 
 import strida as sd
-from strida.functions import arithmetic, methods
+from strida.functions import arithmetic
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 A = np.int32([[1, 2], [7, 4]])
 B = np.int32([[3, 2], [1, 5]])
+ARITHMETIC = [
+    "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor",
+    "lshift", "rshift",
+]  # fmt: skip
+OPERATORS = [*ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge"]
 
 
 @pytest.mark.parametrize("name", sorted(set(arithmetic.__all__) - {"clip", "erf", "where"}))
@@ -24,13 +29,21 @@ def test_each_function_is_numpys_of_that_name(name):
         assert_array_equal(np.asarray(function(*given)), expected, strict=True)
 
 
-@pytest.mark.parametrize("name", [*methods.ARITHMETIC, *methods.COMPARISONS])
+@pytest.mark.parametrize("name", OPERATORS)
 def test_operators_work_from_either_side(name):
     function = getattr(operator, f"__{name}__")
     for a, b in [(sd.asarray(A), B), (A, sd.asarray(B)), (A.tolist(), sd.asarray(B))]:
         result = function(a, b)
         assert type(result) is sd.Tensor
         assert_array_equal(np.asarray(result), function(A, B))
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_each_augmented_assignment_writes_its_own_result(name):
+    update, x = getattr(operator, f"__i{name}__"), A.astype(float if name == "truediv" else int)
+    expected = update(x.copy(), B)
+    update(sd.asarray(x), sd.asarray(B))
+    assert_array_equal(x, expected)
 
 
 @pytest.mark.parametrize(

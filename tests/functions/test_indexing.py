@@ -1,9 +1,11 @@
+from operator import getitem
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import strida as sd
-from strida.functions.indexing import getitem, index
+from strida.functions.indexing import index
 from tests.support.keys import random_key
 
 GRID = np.arange(12).reshape(3, 4)

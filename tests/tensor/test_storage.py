@@ -1,5 +1,8 @@
 """Reads, writes, views and aliases over three devices, beside a model of what must be moved."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -151,6 +154,76 @@ def test_a_result_in_any_memory_order_is_private(gpu, side):
         assert sd.max(y.on(gpu)).item() == 1
     part.on(gpu)[...] = 3
     assert (gpu.uploads, y.resident, y[1, 2, 1, 1].item()) == (before + 1, {gpu}, 3)
+
+
+EARLY_VIEWS = {
+    "slice": lambda x: x[1:][:, ::2],
+    "transpose": lambda x: x.T,
+    "matrix transpose": lambda x: x.mT,
+    "reshape": lambda x: x.reshape(-1),
+    "reshape without a copy": lambda x: sd.reshape(x, (-1,), copy=False),
+    "axes in a list": lambda x: sd.flip(x, axis=[0, 1]),
+    "real": lambda x: x.real,
+    "broadcast": lambda x: sd.broadcast_to(x, (2, *x.shape)),
+    "diagonal": sd.linalg.diagonal,
+    "unstack": lambda x: sd.unstack(x)[1],
+    "subtensor": lambda x: x.subtensors((0,))[1],
+    "constructor": sd.Tensor,
+    "changed in place": lambda x: x[...].transpose_().reshape_(6, 2, 2),
+}
+
+
+@pytest.mark.parametrize("name", EARLY_VIEWS)
+def test_an_early_view_follows_its_storage_and_leaves_it_private(gpu, name):
+    x = sd.roll(sd.zeros(SHAPE, dtype=sd.int32), 1)  # Its array is a view of one that is gone.
+    view = EARLY_VIEWS[name](x)
+    x.on(gpu)[...] = 7
+    assert view.resident == {gpu}
+    assert set(np.array(view).flat) == {7}
+    assert (type(x), type(view), type(x.on(gpu))) == (sd.Tensor,) * 3
+
+
+def test_views_are_remembered_only_while_they_live(gpu):
+    x, kept = sd.zeros((1000, 1), dtype=sd.int32), []
+    for n, row in enumerate(x):
+        kept += [row] * (n % 100 == 0)
+    assert len(x._aliases) <= 64
+    x.on(gpu)[...] = 7
+    assert all(row.resident == {gpu} for row in kept)
+    assert [row.item() for row in kept] == [7] * 10
+
+
+def test_a_tensor_with_views_needs_no_cycle_collector():
+    gc.disable()
+    try:
+        x = sd.zeros(4)
+        view, memory = x[1:], weakref.ref(np.asarray(x).base)
+        del x, view
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def test_a_tensor_that_moved_to_new_memory_leaves_its_views_behind(gpu):
+    x = sd.zeros(SHAPE, dtype=sd.int32)
+    old = x[1]
+    new = x.tile_((1, 1))[1]
+    old.on(gpu)[...] = 3
+    x.on(gpu)[...] = 7
+    assert (old.resident, new.resident) == ({gpu}, {gpu})
+    assert (old.tolist(), new.tolist()) == ([3] * 6, [7] * 6)
+
+
+def test_an_early_export_shares_the_storage_until_it_is_gone(gpu):
+    x = sd.zeros(SHAPE, dtype=sd.int32)
+    view = x[1]
+    export = np.asarray(view)[::2]
+    x.on(gpu)[...] = 7
+    assert export.tolist() == [7] * 3
+    export[:] = 1
+    del export
+    assert sd.sum(view.on(gpu)).item() == 24
+    assert x.resident == {sd.device("cpu"), gpu}
 
 
 def test_a_large_export_is_assumed_to_have_been_written(gpu):

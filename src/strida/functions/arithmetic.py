@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
 from strida.core import dtypes
 from strida.core.dtypes import PYTHON_NUMBERS, Array
@@ -66,10 +67,10 @@ def _unary(name: str) -> Unary:
     function = operator.function
 
     def call(x: Any, /) -> Any:
-        if type(x) is Tensor:
-            a = x._array
+        if type(x) is Tensor and (a := x._host) is not None:
             try:
-                return wrap(np.asarray(function(a) if a.size < LARGE else _pooled(function, a)))
+                result = function(a) if a.size < LARGE else _pooled(function, a)
+                return wrap(result if type(result) is ndarray else np.asarray(result))
             except NUMPY_ERRORS:
                 pass
         return compute_all(operator, (x,))
@@ -83,11 +84,12 @@ def _binary(name: str) -> Binary:
     function = operator.function
 
     def call(x1: Any, x2: Any, /) -> Any:
-        if type(x1) is Tensor and (type(x2) is Tensor or type(x2) in PYTHON_NUMBERS):
-            a, b = x1._array, x2._array if type(x2) is Tensor else x2
+        a = x1._host if type(x1) is Tensor else None
+        b = x2._host if type(x2) is Tensor else x2 if type(x2) in PYTHON_NUMBERS else None
+        if a is not None and b is not None:
             try:
                 result = function(a, b) if a.size < LARGE else _pooled(function, a, b)
-                return wrap(np.asarray(result))
+                return wrap(result if type(result) is ndarray else np.asarray(result))
             except NUMPY_ERRORS:
                 pass
         return compute_all(operator, (x1, x2))
@@ -197,8 +199,9 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     """x, in its own type, kept between the bounds that are given. NaN propagates."""
-    if type(x) is Tensor and type(min) is type(max) is float and x._array.dtype.kind == "f":
-        return wrap(np.asarray(x._array.clip(min, max)))
+    host = x._host if type(x) is Tensor else None
+    if host is not None and type(min) is type(max) is float and host.dtype.kind == "f":
+        return wrap(np.asarray(host.clip(min, max)))
     return _clip(x, min, max)
 
 

@@ -17,6 +17,7 @@ from strida.core.errors import (
     translated,
 )
 from strida.core.masks import refuse_masked
+from strida.functions.placing import moved, on_gpu_filled
 from strida.functions.types import cast
 from strida.ops.arranging import COPY, STACK
 from strida.ops.elementwise import ASTYPE
@@ -25,7 +26,6 @@ from strida.tensor import dlpack
 from strida.tensor.devices import as_device
 from strida.tensor.eager import composite, compute, compute_all
 from strida.tensor.numbers import from_python
-from strida.tensor.placing import moved, on_gpu_filled
 from strida.tensor.stored import borrowed_from_gpu
 from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import Tensor, as_array, as_tensor, wrap

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from strida.core import shapes
-from strida.core.errors import NUMPY_ERRORS, ArgumentError, BoundsError, ShapeError
+from strida.core.errors import ArgumentError, BoundsError, ShapeError
 from strida.core.masks import refuse_masked
 from strida.core.spec import Shape
 from strida.functions.views import moveaxis
@@ -14,7 +14,6 @@ from strida.ops.indexing import GATHER, place_of_indices
 from strida.ops.searching import NONZERO
 from strida.ops.views import INDEX
 from strida.tensor.eager import composite, compute, compute_all
-from strida.tensor.memory import is_view_of
 from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import Tensor, as_tensor, read, wrap
 
@@ -22,18 +21,6 @@ __all__ = ["take", "take_along_axis"]
 
 WHOLE = slice(None)
 PLAIN_ENTRIES = frozenset({slice, type(None), type(...), np.ndarray, *np.ScalarType})
-
-
-def getitem(x: Tensor, key: Any) -> Tensor:
-    """Slices, None and `...` give a view. Arrays, masks and single elements give a copy."""
-    if type(x) is Tensor:
-        array = x._array
-        try:
-            result = np.asarray(array[numpy_key(key)])
-            return wrap(result, is_view_of(result, array))
-        except NUMPY_ERRORS:
-            pass
-    return index(x, key)
 
 
 def numpy_key(key: Any) -> Any:
@@ -44,13 +31,13 @@ def numpy_key(key: Any) -> Any:
             if type(entry) not in PLAIN_ENTRIES:
                 return tuple(map(numpy_key, key))
         return key
-    if type(key) is not Tensor:
+    if type(key) is not Tensor or (host := key._host) is None:
         refuse_masked(key)
         # An array that has yet to be computed or read may turn out to be masked.
         is_lazy = hasattr(key, "__array__") and not hasattr(key, "__array_interface__")
         return read(key) if is_lazy and not hasattr(key, "__dlpack__") else key
     # A single integer, as argmax gives, selects a view.
-    return key._array if key._array.ndim else key._array[()]
+    return host if host.ndim else host[()]
 
 
 @composite
@@ -154,7 +141,7 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Tensor:
     if axis is None and x.ndim != 1:
         raise ArgumentError(f"shape {x.shape} is not a vector, so it needs `axis`")
     axis = 0 if axis is None else shapes.as_axis(axis, x.ndim)
-    indices = indices if type(indices) is Tensor else parsed(indices)
+    indices = indices if type(indices) is Tensor and indices._host is not None else parsed(indices)
     result: Tensor = compute_all(GATHER, (x, indices), (False,) * axis + (True,))
     return result
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from strida.core import shapes
 from strida.core.errors import NUMPY_ERRORS, BoundsError, ShapeError
@@ -17,13 +18,14 @@ __all__ = ["matmul", "tensordot", "vecdot"]
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """The matrix product. Leading axes broadcast, and a vector is a row or a column as needed."""
-    if type(x1) is type(x2) is Tensor:
+    if type(x1) is type(x2) is Tensor and x1._host is not None and x2._host is not None:
         try:
-            return wrap(np.asarray(MATMUL.function(x1._array, x2._array)))
+            result = MATMUL.function(x1._host, x2._host)
+            return wrap(result if type(result) is ndarray else np.asarray(result))
         except NUMPY_ERRORS:
             pass
-    result: Tensor = compute_all(MATMUL, (x1, x2))
-    return result
+    product: Tensor = compute_all(MATMUL, (x1, x2))
+    return product
 
 
 @composite

@@ -1,12 +1,14 @@
 """How NumPy, pickle and libraries built on the Array API standard see a tensor."""
 
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from strida.core import dtypes, shapes
+from strida.core.dtypes import Array
 from strida.core.errors import NUMPY_ERRORS, ArgumentError, name_culprit, translated
 from strida.core.masks import refuse_masked
 from strida.functions.creation import asarray
@@ -15,7 +17,6 @@ from strida.ops.elementwise import OPERATORS
 from strida.ops.products import MATMUL
 from strida.tensor.eager import compute_all
 from strida.tensor.on_device import any_stored
-from strida.tensor.stored import Stored
 from strida.tensor.symbolic import any_symbolic
 from strida.tensor.tensor import Tensor, wrap
 
@@ -29,7 +30,7 @@ TORCH_IN_PLACE = frozenset([
 NUMPY_WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 
 
-def array_namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
+def array_namespace(api_version: str | None) -> ModuleType:
     if api_version is not None:
         shapes.one_of(api_version, VERSIONS, "api_version")
     return sys.modules["strida"]
@@ -45,14 +46,16 @@ def _unwrapped(value: Any) -> Any:
     return value
 
 
-def _wrapped(result: Any, out: Any) -> Any:
+def _wrapped(result: Any, out: object) -> object:
     if out is not None:
         return out
     is_plain = type(result) is np.ndarray or isinstance(result, np.generic)
     return wrap(np.asarray(result)) if is_plain and dtypes.is_supported(result.dtype) else result
 
 
-def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+def array_ufunc(
+    ufunc: np.ufunc, method: str, inputs: Sequence[object], options: Mapping[str, Any]
+) -> object:
     """`np.exp(x)` and `ndarray + x` give tensors."""
     if (
         (any_symbolic(inputs) or any_stored(inputs))
@@ -76,7 +79,9 @@ def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options
     return _wrapped(results, options.get("out", [None])[0])
 
 
-def array_function(x: Tensor, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+def array_function(
+    function: Callable[..., object], arguments: Sequence[object], options: Mapping[str, object]
+) -> object:
     """NumPy's other functions see a tensor's memory as an ndarray, and give what they give."""
     target = arguments[0] if arguments and function in NUMPY_WRITERS else options.get("out")
     if isinstance(target, Tensor):
@@ -87,8 +92,8 @@ def array_function(x: Tensor, function: Any, types: Any, arguments: Any, options
 
 
 def torch_function(
-    cls: type, function: Any, types: Any, arguments: Any = (), options: Any = None
-) -> Any:
+    function: Callable[..., object], arguments: Sequence[object], options: Mapping[str, object]
+) -> object:
     """Lets `t += x` write into PyTorch's tensor t. Python would otherwise bind t to `t + x`."""
     torch, name = sys.modules["torch"], function.__name__
     if name in TORCH_IN_PLACE and not isinstance(arguments[0], Tensor):
@@ -97,12 +102,12 @@ def torch_function(
         # A copy has no negative strides, and does not overlap the target.
         arguments = [torch.from_dlpack(x.copy()) if isinstance(x, Tensor) else x for x in arguments]
     with torch._C.DisableTorchFunctionSubclass():
-        return function(*arguments, **(options or {}))
+        return function(*arguments, **options)
 
 
-def reduce_for_pickle(x: Tensor) -> tuple[Any, ...]:
+def reduce_for_pickle(x: Tensor) -> tuple[Callable[..., Tensor], tuple[Array]]:
     """A pickle names only `strida.asarray` and a NumPy array, so any later version can load it."""
-    return asarray, (x.__array__(copy=True if isinstance(x, Stored) else None),)
+    return asarray, (x.__array__(copy=None if x._view is None else True),)
 
 
 asarray.__module__ = "strida"  # Which is where pickle then looks for it.

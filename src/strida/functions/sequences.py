@@ -106,5 +106,4 @@ class Subtensors(Sequence[Tensor]):
 
 @composite
 def subtensors(x: Tensor, axes: Any) -> Subtensors:
-    """The views that span `axes`: with (1,), the rows of a matrix."""
     return Subtensors(x, shapes.as_axes(axes, x.ndim))

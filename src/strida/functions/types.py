@@ -7,10 +7,10 @@ import numpy as np
 from strida.core import dtypes, shapes
 from strida.core.dtypes import PYTHON_NUMBERS, DType
 from strida.core.errors import ArgumentError, DTypeError
+from strida.functions.placing import moved
 from strida.ops.elementwise import ASTYPE
 from strida.tensor.devices import as_device
 from strida.tensor.eager import composite, compute
-from strida.tensor.placing import moved
 from strida.tensor.tensor import Tensor, as_tensor
 
 __all__ = ["astype", "can_cast", "finfo", "iinfo", "isdtype", "result_type"]

@@ -11,7 +11,7 @@ from strida.ops.arranging import COPY
 from strida.tensor.eager import composite, compute
 from strida.tensor.memory import is_view_of
 from strida.tensor.symbolic import Symbolic
-from strida.tensor.tensor import Tensor, as_tensor, wrap
+from strida.tensor.tensor import Tensor, as_tensor, wrap, wrap_view
 
 __all__ = [
     "broadcast_along", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "expand_dims",
@@ -25,10 +25,10 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
 
     One extent may be -1. With `copy=True` it is never a view, and with `copy=False` it must be.
     """
-    if type(x) is Tensor and copy is None:
+    if type(x) is Tensor and (host := x._host) is not None and copy is None:
         try:
-            result = views.RESHAPE.function(x._array, shape)
-            return wrap(result, is_view_of(result, x._array))
+            result = views.RESHAPE.function(host, shape)
+            return wrap_view(result, x) if is_view_of(result, host) else wrap(result)
         except NUMPY_ERRORS:
             pass
     return _reshape(x, shape, copy)
@@ -39,7 +39,7 @@ def _reshape(x: Any, shape: Any, copy: bool | None) -> Tensor:
     x = compute(COPY, x, "C") if copy else as_tensor(x)
     result = compute(views.RESHAPE, x, shape)
     if not isinstance(result, Symbolic):
-        is_view = is_view_of(result._array, x._array) if type(x) is Tensor else result.is_view
+        is_view = result.is_view if x._host is None else is_view_of(result._array, x._host)
         result._is_view = is_view and not copy
         if copy is False and not result.is_view:
             raise ArgumentError(
@@ -56,13 +56,13 @@ def permute_dims(x: Any, /, axes: Sequence[int]) -> Tensor:
 
 def transpose(x: Tensor) -> Tensor:
     """All the axes in reverse order."""
-    return compute(views.PERMUTE, x, None)
+    return compute(views.PERMUTE, x, None) if x._host is None else wrap_view(x._host.T, x)
 
 
 def matrix_transpose(x: Any, /) -> Tensor:
     """The last two axes swapped."""
-    if type(x) is Tensor and x._array.ndim > 1:
-        return wrap(x._array.mT, True)
+    if type(x) is Tensor and (host := x._host) is not None and host.ndim > 1:
+        return wrap_view(host.mT, x)
     return _matrix_transpose(x)
 
 

@@ -1,7 +1,6 @@
 """All that changes an array. Each function checks first, so a refusal leaves it as it was."""
 
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -24,14 +23,24 @@ from strida.functions.arranging import tile
 from strida.functions.creation import asarray
 from strida.functions.indexing import index, numpy_key, parsed
 from strida.functions.types import astype
-from strida.functions.views import permute_dims, reshape, transpose
-from strida.ops.registry import ArrayOperator
+from strida.functions.views import permute_dims, reshape
+from strida.ops.registry import ArrayOperator, array_operator
 from strida.tensor import memory
 from strida.tensor.eager import composite, compute_all
 from strida.tensor.numbers import exactly_from_python
 from strida.tensor.on_device import common_device, overwrite
-from strida.tensor.stored import Stored
-from strida.tensor.tensor import Tensor, as_array, as_tensor, wrap, writable
+from strida.tensor.stored import view_of
+from strida.tensor.symbolic import Symbolic, refuse_write
+from strida.tensor.tensor import (
+    ArrayLike,
+    Ints,
+    Tensor,
+    as_array,
+    as_tensor,
+    is_stored,
+    wrap,
+    writable,
+)
 
 __all__ = ["swap"]
 
@@ -44,10 +53,10 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
 
 
 def _store(x: Tensor, key: Any, value: Any) -> None:
-    if type(x) is Stored:
+    if x._view is not None:
         _store_in_storage(x, key, value)
         return
-    if type(value) is Stored:
+    if type(value) is Tensor and value._view is not None:
         common_device([x, value])
     target, key = writable(x), numpy_key(key)
     values = _storable(value, target.dtype)
@@ -68,7 +77,7 @@ def _store(x: Tensor, key: Any, value: Any) -> None:
             raise translated(error) from None
 
 
-def _store_in_storage(x: Stored, key: Any, value: Any) -> None:
+def _store_in_storage(x: Tensor, key: Any, value: Any) -> None:
     is_written = type(value) in PYTHON_NUMBERS or isinstance(value, list | tuple | np.generic)
     values = as_tensor(exactly_from_python(_python(value), x.dtype) if is_written else value)
     _require_room(values.dtype, x.dtype)
@@ -76,14 +85,13 @@ def _store_in_storage(x: Stored, key: Any, value: Any) -> None:
     entries = [parsed(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     if not any(isinstance(entry, Tensor) for entry in entries):
         has_ellipsis = any(entry is ... for entry in entries)
-        target = cast(Stored, index(x, tuple(entries if has_ellipsis else [*entries, ...])))
-        overwrite(target, _fitted(values, target.shape))
+        target = index(x, tuple(entries if has_ellipsis else [*entries, ...]))
+        overwrite(view_of(target), _fitted(values, target.shape))
     elif x.device.is_host:
-        values, key = (
-            values.copy(),
-            tuple(e.copy() if isinstance(e, Stored) else e for e in entries),
-        )
-        with x._writing(fills=False) as array:
+        values = values.copy()
+        key = tuple(entry.copy() if is_stored(entry) else entry for entry in entries)
+        with view_of(x).writing(fills=False) as array:
+            assert isinstance(array, np.ndarray)
             _store(wrap(array), key, values)
     elif len(entries) == 1 and entries[0].dtype.kind == "b" and values.size == 1:
         mask = entries[0]
@@ -91,7 +99,7 @@ def _store_in_storage(x: Stored, key: Any, value: Any) -> None:
             raise BoundsError(f"a mask of shape {mask.shape} does not fit shape {x.shape}")
         mask = asarray(mask, device=x.device) if mask.device.is_host else mask
         mask = reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
-        overwrite(x, where(mask, astype(reshape(values, ()), x.dtype), x))
+        overwrite(view_of(x), where(mask, astype(reshape(values, ()), x.dtype), x))
     else:
         raise DeviceError(
             f"{x.device.name} has no kernel to write at arrays of indices; "
@@ -130,8 +138,8 @@ def _safe_from_the_write(values: Array, selected: Any, target: Array) -> Array:
 
 def _storable(value: Any, dtype: DType) -> Any:
     """The value, if storing it loses no fraction and no imaginary part."""
-    if type(value) is Tensor:
-        array = value._array
+    if type(value) is Tensor and value._host is not None:
+        array = value._host
     elif type(value) in (float, int) and dtype.kind == "f":
         return value
     elif type(value) in PYTHON_NUMBERS or isinstance(value, list | tuple | np.generic):
@@ -144,10 +152,6 @@ def _storable(value: Any, dtype: DType) -> Any:
 
 @composite
 def assign(x: Tensor, value: Any, reshape: bool = False) -> Tensor:
-    """Overwrite every element with a value that broadcasts, and return x.
-
-    With `reshape`, any array of equal size will do; its elements are taken in row-major order.
-    """
     if reshape and type(value) not in PYTHON_NUMBERS and not isinstance(value, np.generic):
         is_list = isinstance(value, list | tuple)
         values = (
@@ -163,7 +167,7 @@ def assign(x: Tensor, value: Any, reshape: bool = False) -> Tensor:
 @composite
 def swap(a: Any, b: Any) -> None:
     """Exchange the contents of two arrays of one size and type, in row-major order."""
-    first, second = (x if isinstance(x, Stored) else wrap(writable(x)) for x in (a, b))
+    first, second = (x if is_stored(x) else wrap(writable(x)) for x in (a, b))
     if first.size != second.size:
         raise ShapeError(f"shapes {first.shape} and {second.shape} differ in size")
     if first.dtype != second.dtype:
@@ -196,40 +200,58 @@ def _outlines(*tensors: Tensor) -> list[Array]:
 
 
 def _address(x: Tensor) -> int:
-    if not isinstance(x, Stored):
+    if x._view is None:
         return x._array.ctypes.data
-    if not x._view.is_writable:
-        raise ArgumentError("cannot write into a read-only array; copy it first")
+    x._view.require_writable()
     return x._view.storage.address() + x._view.offset
 
 
-def in_place(operator: ArrayOperator, symbol: str) -> Callable[[Tensor, Any], Tensor]:
-    """The method for `x += y` and its like."""
-    # A power of integers can fail half-way, and a product reads each element many times.
-    # NumPy would let any value into bfloat16, whose kind is "V".
-    direct_kinds = (
-        "" if not operator.is_elementwise else "fc" if operator.name == "pow" else "biufc"
-    )
-    function = operator.function
+def _update(name: str, direct_kinds: str = "biufc") -> tuple[ArrayOperator, str]:
+    """An operator, and the kinds of target that NumPy may write its result to directly.
 
-    def method(x: Tensor, other: Any) -> Tensor:
-        if type(x) is Tensor and type(other) is not Stored and x._array.dtype.kind in direct_kinds:
-            try:
-                value = other._array if type(other) is Tensor else _weak(other)
-                function(x._array, value, x._array)
-                return x
-            except NUMPY_ERRORS:
-                pass
+    NumPy would let any value into bfloat16, whose kind is "V".
+    """
+    return array_operator(name), direct_kinds
+
+
+_UPDATES = {
+    "+=": _update("add"),
+    "-=": _update("subtract"),
+    "*=": _update("multiply"),
+    "/=": _update("divide"),
+    "//=": _update("floor_divide"),
+    "%=": _update("remainder"),
+    "**=": _update("pow", "fc"),  # A power of integers can fail half-way.
+    "@=": _update("matmul", ""),  # A product reads each element many times.
+    "&=": _update("bitwise_and"),
+    "|=": _update("bitwise_or"),
+    "^=": _update("bitwise_xor"),
+    "<<=": _update("bitwise_left_shift"),
+    ">>=": _update("bitwise_right_shift"),
+}
+
+
+def update(x: Tensor, symbol: str, other: ArrayLike) -> Tensor:
+    """`x += other` and its like."""
+    operator, direct_kinds = _UPDATES[symbol]
+    if (host := x._host) is not None and host.dtype.kind in direct_kinds:
         try:
-            _overwrite(x, compute_all(operator, (x, other)))
-        except StridaError as error:
-            raise rename_culprit(error, symbol) from None
-        return x
+            value = other._host if isinstance(other, Tensor) else _weak(other)
+            if value is not None:
+                operator.function(host, value, host)
+                return x
+        except NUMPY_ERRORS:
+            pass
+    if isinstance(x, Symbolic):
+        refuse_write()
+    try:
+        _overwrite(x, compute_all(operator, (x, other)))
+    except StridaError as error:
+        raise rename_culprit(error, symbol) from None
+    return x
 
-    return method
 
-
-def _weak(value: Any) -> Any:
+def _weak(value: object) -> object:
     return value if type(value) in PYTHON_NUMBERS else as_array(value)
 
 
@@ -243,35 +265,16 @@ def _overwrite(target: Tensor, result: Tensor) -> None:
     _store(target, ..., result)
 
 
-def _become(x: Tensor, result: Tensor) -> Tensor:
-    """Earlier views of x keep the memory that they had."""
-    x._is_view = x.is_view and result.is_view
-    if isinstance(result, Stored):
-        Stored.become(x, result._view)
-    else:
-        x.__class__ = Tensor
-        x._array = result._array
-    return x
+@composite
+def permute_(x: Tensor, axes: Any) -> Tensor:
+    return x._become(permute_dims(x, axes))
 
 
 @composite
-def permute_(x: Tensor, axes: Any, *more: int) -> Tensor:
-    """Put x's own axes in another order. No element moves."""
-    return _become(x, permute_dims(x, (axes, *more) if more else axes))
-
-
-def transpose_(x: Tensor) -> Tensor:
-    """Reverse x's own axes. No element moves."""
-    return _become(x, transpose(x))
+def reshape_(x: Tensor, shape: Any) -> Tensor:
+    return x._become(reshape(x, shape))
 
 
 @composite
-def reshape_(x: Tensor, shape: Any, *more: int) -> Tensor:
-    """Give x itself another shape. It moves to new memory only if its strides demand that."""
-    return _become(x, reshape(x, (shape, *more) if more else shape))
-
-
-@composite
-def tile_(x: Tensor, reps: Any) -> Tensor:
-    """Replace x by its tiling, in new memory."""
-    return _become(x, tile(x, reps))
+def tile_(x: Tensor, reps: Ints) -> Tensor:
+    return x._become(tile(x, reps))

@@ -28,7 +28,7 @@ from strida.onnx.runner import NO_HOOKS, RunHooks, Runner, Values
 from strida.tensor.devices import CPU, as_device
 from strida.tensor.on_device import common_device
 from strida.tensor.symbolic import Symbolic
-from strida.tensor.tensor import Tensor, as_tensor
+from strida.tensor.tensor import Tensor, as_tensor, is_plain
 from strida.transforms import trees
 
 REMEMBERED_RUNNERS = 8
@@ -203,7 +203,7 @@ def _device_of(values: Values) -> Device:
 
 
 def _own(result: Any) -> Any:
-    return result.copy() if type(result) is Tensor and not result._array.flags.writeable else result
+    return result.copy() if is_plain(result) and not result._array.flags.writeable else result
 
 
 def load(

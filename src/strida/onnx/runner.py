@@ -25,7 +25,7 @@ from strida.onnx.reading import expansion
 from strida.tensor.devices import CPU
 from strida.tensor.operands import snapshot
 from strida.tensor.symbolic import Symbolic, any_symbolic, is_tracing
-from strida.tensor.tensor import Tensor, as_tensor, wrap
+from strida.tensor.tensor import Tensor, as_tensor, is_plain, wrap
 from strida.transforms import trees
 from strida.transforms.jit import Jitted
 from strida.transforms.recorder import Traced, lifted
@@ -173,11 +173,7 @@ class Runner:
 
     def _input(self, name: str, values: Values) -> Any:
         x = self._read(name, values)
-        if (
-            name in values
-            or type(data := precision.unmarked(x)) is not Tensor
-            or data.size <= SMALL
-        ):
+        if name in values or not is_plain(data := precision.unmarked(x)) or data.size <= SMALL:
             return x
         others = map(precision.unmarked, values.values())
         data = lifted(data, next((each for each in others if type(each) is Traced), None))

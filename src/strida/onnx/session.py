@@ -15,7 +15,7 @@ from strida.onnx.feeds import checked_feeds
 from strida.onnx.model import load
 from strida.onnx.options import CPU_PROVIDER, CUDA_PROVIDER, SessionOptions, device_of, ignored
 from strida.tensor.devices import CPU, as_device
-from strida.tensor.tensor import Tensor
+from strida.tensor.tensor import Tensor, is_plain
 from strida.transforms import trees
 from strida.transforms.jit import jit
 
@@ -67,7 +67,7 @@ class InferenceSession:
         with CPU.using_threads(self.__threads) if self.__threads > 0 else contextlib.nullcontext():
             results = self.__model._run(values, output_names, self.__device)
         leaves, structure = trees.flatten(results)
-        taken = [x._array for x in trees.flatten(values)[0] if type(x) is Tensor]
+        taken = [x._array for x in trees.flatten(values)[0] if is_plain(x)]
         arrays = [None if y is None else _as_numpy(y, taken) for y in leaves]
         return list(trees.unflatten(structure, arrays))
 
@@ -109,7 +109,7 @@ def _as_numpy(y: Tensor, taken: list[Array]) -> Array:
     """Dense, writable, and apart from the arrays in `taken`, which it joins."""
     if y.size >= SMALLEST_REARRANGED and not y._strided.is_row_major:
         y = _flattened(y).reshape(y.shape)
-    array = np.asarray(y if type(y) is Tensor else y.to_device(CPU))
+    array = np.asarray(y if is_plain(y) else y.to_device(CPU))
     is_own = array.flags.writeable and not any(np.may_share_memory(array, x) for x in taken)
     taken.append(array if is_own and array.flags.c_contiguous else array.copy())
     return taken[-1]

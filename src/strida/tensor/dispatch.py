@@ -42,9 +42,8 @@ from strida.tensor.blocks import pool_lazily
 from strida.tensor.devices import CPU
 from strida.tensor.eager import compute_all
 from strida.tensor.memory import addressable, addressable_strided, is_addressable, overlap
-from strida.tensor.stored import Stored
 from strida.tensor.symbolic import Symbolic, any_symbolic, record
-from strida.tensor.tensor import Tensor, as_tensor, read, wrap, writable
+from strida.tensor.tensor import Tensor, as_tensor, is_stored, read, wrap, writable
 
 # Checks a public function's options and returns the operator's attributes.
 Parser: TypeAlias = Callable[..., Any]
@@ -95,11 +94,11 @@ def apply(
         for value in inputs:
             if type(value) is np.ndarray:
                 array = value
-            elif type(value) is Tensor:
-                array = value._array
+            elif type(value) is Tensor and value._host is not None:
+                array = value._host
             elif any_symbolic(inputs):
                 return _apply_traced(name, inputs, parse, options, out)
-            elif type(value) is Stored:
+            elif is_stored(value):
                 return _apply_stored(name, inputs, parse(*options), out, sync)
             elif is_lazy(value) and out is None and _has_fixed_window(pooling := parse(*options)):
                 return pool_lazily(name, inputs, pooling)
@@ -156,8 +155,8 @@ def _apply_stored(name: str, inputs: Sequence[Any], attributes: Any, out: Any, s
     for value, result in zip(given, results, strict=False):
         _check_spec(as_tensor(value), result)
     for n, (value, result) in enumerate(zip(given, results, strict=False)):
-        if isinstance(value, Stored):
-            on_device.overwrite(value, result, sync)
+        if isinstance(value, Tensor) and value._view is not None:
+            on_device.overwrite(value._view, result, sync)
         else:
             writable(value, "out")[...] = result._array
         results[n] = as_tensor(value)

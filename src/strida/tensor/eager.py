@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
+from numpy import asarray  # A look-up in `np` takes as long as this call.
 
 from strida.core.dtypes import PYTHON_NUMBERS, Array
 from strida.core.errors import (
@@ -27,9 +27,8 @@ from strida.ops.registry import ArrayOperator
 from strida.tensor import on_device
 from strida.tensor.devices import CPU
 from strida.tensor.operands import as_tensors
-from strida.tensor.stored import Stored
 from strida.tensor.symbolic import Symbolic, any_symbolic, plain, record
-from strida.tensor.tensor import Tensor, as_array, wrap
+from strida.tensor.tensor import Tensor, as_array, is_stored, wrap, wrap_view
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,13 +36,13 @@ R = TypeVar("R")
 
 def compute(operator: ArrayOperator, x: Any, *options: Any) -> Tensor:
     """Apply an operator with one input and one result."""
-    if type(x) is Tensor:
+    if type(x) is Tensor and (host := x._host) is not None:
         try:
-            result = operator.function(x._array, *options)
+            result = asarray(operator.function(host, *options))
         except NUMPY_ERRORS:
             pass
         else:
-            return wrap(np.asarray(result), operator.is_view)
+            return wrap_view(result, x) if operator.is_view else wrap(result)
     tensor: Tensor = compute_all(operator, (x,), *options)
     return tensor
 
@@ -53,14 +52,14 @@ def compute_all(operator: ArrayOperator, inputs: Sequence[Any], *options: Any) -
     arrays: list[Any] = []
     try:
         for x in inputs:
-            if type(x) is Tensor:
-                arrays.append(x._array)
-            elif isinstance(x, (Symbolic, Stored)):
+            if not isinstance(x, Tensor):
+                arrays.append(_operand(operator, x, inputs))
+            elif x._host is None:  # It is symbolic or stored.
                 break
             else:
-                arrays.append(_operand(operator, x, inputs))
+                arrays.append(x._host)
         else:
-            return _wrapped(operator.function(*arrays, *options), operator)
+            return _wrapped(operator.function(*arrays, *options), operator, inputs)
     except NUMPY_ERRORS as error:
         if isinstance(error, MemoryError) and CPU.free_pooled_blocks():
             return compute_all(operator, inputs, *options)
@@ -79,10 +78,7 @@ def _compute_stored(
 ) -> Any:
     with blame(operator.name):
         attributes, x = operator.record(*plain(options)), inputs[0]
-        if (
-            isinstance(x, Stored)
-            and (view := on_device.viewed(operator, x, attributes)) is not None
-        ):
+        if is_stored(x) and (view := on_device.viewed(operator, x._view, attributes)) is not None:
             return view
         device = on_device.device_for(operator.name, inputs)
         if not device.is_host and isinstance(attributes, MemoryOrder):
@@ -94,15 +90,17 @@ def _compute_stored(
             results = on_device.run(operator.name, as_tensors(operator, inputs), attributes, device)
             return results[0] if len(results) == 1 else tuple(results)
     result = compute_all(
-        operator, [wrap(x._array) if isinstance(x, Stored) else x for x in inputs], *attributes
+        operator, [wrap(x._array) if is_stored(x) else x for x in inputs], *attributes
     )
     return fresh(result) if operator.name == "reshape" else result
 
 
-def _wrapped(result: Any, operator: ArrayOperator) -> Any:
+def _wrapped(result: Any, operator: ArrayOperator, inputs: Sequence[object]) -> Any:
     if isinstance(result, tuple):
-        return tuple([wrap(np.asarray(part)) for part in result])
-    return wrap(np.asarray(result), operator.is_view)
+        return tuple([wrap(asarray(part)) for part in result])
+    if operator.is_view and isinstance(inputs[0], Tensor):
+        return wrap_view(asarray(result), inputs[0])
+    return wrap(asarray(result), operator.is_view)
 
 
 def _operand(operator: ArrayOperator, value: Any, inputs: Sequence[Any]) -> Any:
@@ -117,7 +115,7 @@ def _operand(operator: ArrayOperator, value: Any, inputs: Sequence[Any]) -> Any:
 def explained(
     error: Exception, operator: ArrayOperator, arrays: Sequence[Array], options: tuple[Any, ...]
 ) -> StridaError:
-    specs = [Spec(array.shape, array.dtype) for array in map(np.asarray, arrays)]
+    specs = [Spec(array.shape, array.dtype) for array in map(asarray, arrays)]
     if isinstance(error, OverflowError):
         return translated(error)
     try:

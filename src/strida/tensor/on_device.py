@@ -14,20 +14,28 @@ from strida.core.spec import Spec, Strided
 from strida.ops import traits
 from strida.ops.attributes import Attributes
 from strida.tensor.devices import CPU
-from strida.tensor.stored import Stored, View, from_device, stored
-from strida.tensor.tensor import Tensor
+from strida.tensor.stored import from_device, stored
+from strida.tensor.tensor import Tensor, is_plain
+from strida.tensor.view import View
 
 REMEMBERED_PROGRAMS = 1024
 
 
 def any_stored(values: Sequence[Any]) -> bool:
-    return Stored in map(type, values)
+    for value in values:  # noqa: SIM110  (A generator would slow every tiny call.)
+        if isinstance(value, Tensor) and value._view is not None:
+            return True
+    return False
 
 
 def common_device(values: Sequence[Any]) -> Device:
     """A single number on the host goes along with any device."""
-    placed = ((x.device if isinstance(x, Stored) else CPU, x) for x in values)
+    placed = ((_device_of(x), x) for x in values)
     return only_device({device for device, x in placed if device is not CPU or _has_axes(x)})
+
+
+def _device_of(x: object) -> Device:
+    return x._view.device if isinstance(x, Tensor) and x._view is not None else CPU
 
 
 def only_device(found: set[Device]) -> Device:
@@ -46,16 +54,13 @@ def _has_axes(x: Any) -> bool:
 
 def device_for(op: str, inputs: Sequence[Any]) -> Device:
     if op in traits.INDEXING:  # Indices may come from the host, as a key's integers do.
-        inputs = [
-            inputs[0],
-            *(x for x in inputs[1:] if isinstance(x, Stored) and x.device is not CPU),
-        ]
+        inputs = [inputs[0], *(x for x in inputs[1:] if _device_of(x) is not CPU)]
     return common_device(inputs)
 
 
 def on_device(x: Tensor, device: Device, sync: bool = True) -> Any:
     """x as an array of the device's own kind, to read."""
-    if isinstance(x, Stored):
+    if x._view is not None:
         storage, _, strided, offset, _ = x._view
         return storage.read(device, strided, offset, sync)
     if not sync and x.ndim and device is not CPU:
@@ -63,13 +68,13 @@ def on_device(x: Tensor, device: Device, sync: bool = True) -> Any:
     return device.from_host(x._array)
 
 
-def viewed(operator: ops.Operator, x: Stored, attributes: Attributes) -> Tensor | None:
+def viewed(operator: ops.Operator, view: View, attributes: Attributes) -> Tensor | None:
     """None if the operator gives no view, or if it is a reshape that these strides do not allow."""
     if operator.name in traits.ALIAS:
-        return stored(x._view, is_view=True)
+        return stored(view, is_view=True)
     if operator.name not in VIEWS:
         return None
-    storage, device, strided, offset, is_writable = x._view
+    storage, device, strided, offset, is_writable = view
     (result,) = operator.infer([strided.spec], attributes)
     moved, strides = 0, cast(Any, Strided.dense(result, tuple(range(result.ndim))).strides)
     if result.size:
@@ -89,7 +94,7 @@ def run(
     if not compiler.compiles(op, device):
         raise _no_kernel(device)
     # A known power is a few products, and has a kernel for integers too.
-    is_known_power = op == "pow" and type(inputs[1]) is Tensor
+    is_known_power = op == "pow" and is_plain(inputs[1])
     exponent = inputs[1]._array if is_known_power else None
     operands = inputs[:1] if is_known_power else inputs
     call = _Call(op, tuple([Spec(x.shape, x.dtype) for x in operands]), attributes, exponent)
@@ -139,13 +144,13 @@ def dense_copy(x: Tensor, device: Device, order: tuple[int, ...]) -> Tensor:
     return from_device(device, result)
 
 
-def overwrite(target: Stored, value: Tensor, sync: bool = True) -> None:
+def overwrite(target: View, value: Tensor, sync: bool = True) -> None:
     """The value must broadcast to the target. It may overlap it."""
     device = target.device
-    if isinstance(value, Stored) and value._view == target._view and target._view.is_writable:
+    if value._view == target and target.is_writable:
         return  # As at the end of `x[i] += 1`.
-    if isinstance(value, Stored) and value._view.storage.may_alias(target._view.storage):
+    if value._view is not None and value._view.storage.may_alias(target.storage):
         value = dense_copy(value, device, value._strided.memory_order())
     source = on_device(value, device, sync)
-    with target._writing(fills=not target._strided.is_broadcast, sync=sync) as destination:
+    with target.writing(fills=not target.strided.is_broadcast, sync=sync) as destination:
         compiler.copy_into(device, destination, source)

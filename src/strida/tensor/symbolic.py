@@ -67,10 +67,18 @@ def innermost_nested_trace() -> Trace | None:
     return current and current.innermost_nested
 
 
+def refuse_write(*arguments: object, **options: object) -> NoReturn:
+    raise TracingError(
+        "cannot write into a traced value; make a new one, as in `x = x + y` or "
+        "`x = sd.where(mask, y, x)`"
+    )
+
+
 class Symbolic(Tensor):
     """It has a shape and a type, but no data to read or to change."""
 
     __slots__ = ("_spec", "_trace")
+    _host = _view = None
     _spec: Spec
     _trace: Trace
     is_weak = False  # Whether it stands for a Python number.
@@ -101,7 +109,7 @@ class Symbolic(Tensor):
         return False
 
     @property
-    def _array(self) -> Array:  # type: ignore[override]
+    def _array(self) -> Array:
         raise TracingError(f"a traced value ({self._spec}) has no data to read. {self._advice}")
 
     def __repr__(self) -> str:
@@ -113,16 +121,7 @@ class Symbolic(Tensor):
             "sd.cond or sd.while_loop, or name the argument that it comes from in static_argnames"
         )
 
-    def _refuse_write(self, *_: Any, **__: Any) -> NoReturn:
-        raise TracingError(
-            "cannot write into a traced value; make a new one, as in `x = x + y` or "
-            "`x = sd.where(mask, y, x)`"
-        )
-
-    __setitem__ = assign = permute_ = reshape_ = tile_ = transpose_ = _refuse_write
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _refuse_write
-    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _refuse_write
-    __ilshift__ = __irshift__ = _refuse_write
+    __setitem__ = assign = permute_ = reshape_ = tile_ = transpose_ = refuse_write
 
 
 def any_symbolic(values: Sequence[Any]) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from strida.compiler.ir import stored_part
 from strida.core import dtypes
 from strida.core.dtypes import Array
-from strida.tensor.placing import moved
+from strida.functions.placing import moved
 from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import Tensor, read, wrap
 from strida.transforms.recorder import Constants, are_identical, shared_constant

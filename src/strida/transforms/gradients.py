@@ -12,7 +12,7 @@ from strida.functions.types import astype, cast
 from strida.ops.elementwise import STOP_GRADIENT
 from strida.tensor.eager import compute
 from strida.tensor.symbolic import Symbolic, tracing
-from strida.tensor.tensor import Tensor, as_tensor
+from strida.tensor.tensor import Tensor, as_tensor, is_plain
 from strida.transforms import trees
 from strida.transforms.recorder import Recorder, Traced
 from strida.transforms.tape import Tape, Tracked
@@ -79,7 +79,7 @@ def _seed(y: Tensor, dy: Any) -> Tensor:
 
 def _is_number(seed: Tensor, y: Tensor) -> bool:
     """Whether a plain number stands for the gradient of a scalar on a GPU."""
-    return type(seed) is Tensor and not seed.ndim and not y.device.is_host
+    return is_plain(seed) and not seed.ndim and not y.device.is_host
 
 
 def _gradient(x: Tracked | None, found: dict[int, Tensor], taken: set[int]) -> Tensor | None:

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from strida.functions.methods import COMPARISONS
-
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
-_ALWAYS_EXACT = frozenset(f"__{name}__" for name in COMPARISONS)
+_ALWAYS_EXACT = frozenset(["__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"])
 
 
 class Origin(NamedTuple):

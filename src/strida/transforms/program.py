@@ -15,8 +15,8 @@ from strida.tensor.devices import CPU, as_device
 from strida.tensor.eager import composite
 from strida.tensor.numbers import exactly_from_python
 from strida.tensor.on_device import on_device
-from strida.tensor.stored import Stored, from_device
-from strida.tensor.tensor import Tensor, as_array
+from strida.tensor.stored import from_device
+from strida.tensor.tensor import Tensor, as_array, is_stored
 from strida.transforms.recorder import Recorder, Traced
 
 __all__ = ["Graph", "load"]
@@ -181,12 +181,12 @@ def _feed(name: str, value: Any, spec: Spec, device: Device) -> Any:
         with blame(f"input {name!r}"):
             array: Any = exactly_from_python(value, spec.dtype)
     else:
-        array = value if isinstance(value, Stored) else as_array(value)
+        array = value if is_stored(value) else as_array(value)
     if array.shape != spec.shape:
         raise ShapeError(f"input {name!r} has shape {array.shape}, but must have {spec.shape}")
     if array.dtype != spec.dtype:
         raise DTypeError(f"input {name!r} is {array.dtype}, but must be {spec.dtype}; use astype")
-    if not isinstance(array, Stored):
+    if not isinstance(array, Tensor):
         return device.from_host(array)
     if array.device not in (device, CPU):
         raise DeviceError(

@@ -13,11 +13,9 @@ from strida.core.device import Device
 from strida.core.dtypes import INT64, PYTHON_NUMBERS, Array
 from strida.core.errors import TracingError
 from strida.core.spec import UNKNOWN, Spec
-from strida.functions import methods
 from strida.ops.attributes import Attributes
 from strida.tensor.devices import CPU
 from strida.tensor.operands import as_tensors, snapshot
-from strida.tensor.stored import Stored
 from strida.tensor.symbolic import Symbolic, Trace, check_open
 from strida.tensor.tensor import Tensor, as_tensor
 from strida.transforms.integers import Origin
@@ -48,6 +46,26 @@ class Traced(Symbolic):
         return CPU  # A graph's constants come from the host.
 
 
+def _staying_weak(
+    method: Callable[..., Tensor], counts_bools: bool = True
+) -> Callable[..., Tensor]:
+    """An operator of `Tensor`, whose result is a traced number if all its operands are numbers."""
+
+    def call(x: "TracedNumber", *others: object) -> Tensor:
+        if not all(type(y) in PYTHON_NUMBERS or type(y) is TracedNumber for y in others):
+            return method(x, *others)
+        is_counted = counts_bools and x.dtype.kind == "b"  # True + True is 2.
+        result = as_number(method(as_number(x.astype(INT64)) if is_counted else x, *others))
+        if x.origin and type(result) is TracedNumber and result.dtype.kind in "bi":
+            origins = [y.origin if type(y) is TracedNumber else y for y in (x, *others)]
+            operands = [each for each in origins if isinstance(each, Origin | int)]
+            if len(operands) == len(origins):
+                result.origin = x.origin.log.result(method.__name__, operands)
+        return result
+
+    return call
+
+
 class TracedNumber(Traced):
     """An int or float argument. As in Python, arithmetic among such numbers gives another."""
 
@@ -59,11 +77,46 @@ class TracedNumber(Traced):
         self.origin: Origin | None = None  # Of an int that comes from jit's arguments alone.
 
     @property
-    def _array(self) -> Array:  # type: ignore[override]
+    def _array(self) -> Array:
         raise TracingError(
             "this number is a run-time input, so it cannot be a shape, an axis, a window or any "
             "other Python value; name its argument in static_argnames"
         )
+
+    __abs__ = _staying_weak(Tensor.__abs__)
+    __neg__ = _staying_weak(Tensor.__neg__)
+    __pos__ = _staying_weak(Tensor.__pos__)
+    __eq__ = _staying_weak(Tensor.__eq__)  # type: ignore[assignment]
+    __ne__ = _staying_weak(Tensor.__ne__)  # type: ignore[assignment]
+    __lt__ = _staying_weak(Tensor.__lt__)
+    __le__ = _staying_weak(Tensor.__le__)
+    __gt__ = _staying_weak(Tensor.__gt__)
+    __ge__ = _staying_weak(Tensor.__ge__)
+    # As with any Python number, `n += 1` makes a new one.
+    __add__ = __iadd__ = _staying_weak(Tensor.__add__)
+    __radd__ = _staying_weak(Tensor.__radd__)
+    __sub__ = __isub__ = _staying_weak(Tensor.__sub__)
+    __rsub__ = _staying_weak(Tensor.__rsub__)
+    __mul__ = __imul__ = _staying_weak(Tensor.__mul__)
+    __rmul__ = _staying_weak(Tensor.__rmul__)
+    __truediv__ = __itruediv__ = _staying_weak(Tensor.__truediv__)
+    __rtruediv__ = _staying_weak(Tensor.__rtruediv__)
+    __floordiv__ = __ifloordiv__ = _staying_weak(Tensor.__floordiv__)
+    __rfloordiv__ = _staying_weak(Tensor.__rfloordiv__)
+    __mod__ = __imod__ = _staying_weak(Tensor.__mod__)
+    __rmod__ = _staying_weak(Tensor.__rmod__)
+    __pow__ = __ipow__ = _staying_weak(Tensor.__pow__)
+    __rpow__ = _staying_weak(Tensor.__rpow__)
+    __and__ = __iand__ = _staying_weak(Tensor.__and__, counts_bools=False)
+    __rand__ = _staying_weak(Tensor.__rand__, counts_bools=False)
+    __or__ = __ior__ = _staying_weak(Tensor.__or__, counts_bools=False)
+    __ror__ = _staying_weak(Tensor.__ror__, counts_bools=False)
+    __xor__ = __ixor__ = _staying_weak(Tensor.__xor__, counts_bools=False)
+    __rxor__ = _staying_weak(Tensor.__rxor__, counts_bools=False)
+    __lshift__ = __ilshift__ = _staying_weak(Tensor.__lshift__)
+    __rlshift__ = _staying_weak(Tensor.__rlshift__)
+    __rshift__ = __irshift__ = _staying_weak(Tensor.__rshift__)
+    __rrshift__ = _staying_weak(Tensor.__rrshift__)
 
 
 def lifted(x: Tensor, beside: Any) -> Tensor:
@@ -79,40 +132,6 @@ def lifted(x: Tensor, beside: Any) -> Tensor:
 
 def as_number(x: Tensor) -> Tensor:
     return TracedNumber(x._trace, x._value) if type(x) is Traced else x  # type: ignore[arg-type]
-
-
-def _staying_weak(name: str, counts_bools: bool) -> Callable[..., Any]:
-    method = getattr(Tensor, name)
-
-    def call(x: TracedNumber, *others: Any) -> Any:
-        if not all(
-            type(other) in PYTHON_NUMBERS or type(other) is TracedNumber for other in others
-        ):
-            return method(x, *others)
-        is_counted = counts_bools and x.dtype.kind == "b"  # True + True is 2.
-        result = as_number(method(as_number(x.astype(INT64)) if is_counted else x, *others))
-        if x.origin and type(result) is TracedNumber and result.dtype.kind in "bi":
-            operands: list[Any] = [y.origin if type(y) is TracedNumber else y for y in (x, *others)]
-            if all(isinstance(operand, Origin | int) for operand in operands):
-                result.origin = x.origin.log.result(name, operands)
-        return result
-
-    return call
-
-
-def _define_number_methods() -> None:
-    for name in ("abs", "neg", "pos", *methods.COMPARISONS):
-        setattr(TracedNumber, f"__{name}__", _staying_weak(f"__{name}__", counts_bools=True))
-    for name in methods.ARITHMETIC:
-        forward, reflected = (
-            _staying_weak(f"__{side}{name}__", counts_bools=name not in ("and", "or", "xor"))
-            for side in ("", "r")
-        )
-        for side, method in (("", forward), ("i", forward), ("r", reflected)):
-            setattr(TracedNumber, f"__{side}{name}__", method)
-
-
-_define_number_methods()
 
 
 class Recorder(Trace):
@@ -155,7 +174,7 @@ class Recorder(Trace):
         if isinstance(x, Traced) and x._trace is self:
             return x._value
         if not isinstance(x, Symbolic):
-            if isinstance(x, Stored) and x.device is not CPU:
+            if isinstance(x, Tensor) and x.device is not CPU:
                 self.homes_of_constants.add(x.device)
             return shared_constant(as_tensor(x)._array, self._constants)
         check_open(x)

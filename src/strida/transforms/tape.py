@@ -23,11 +23,8 @@ from strida.ops.attributes import Attributes, BasicIndex, IntoSlices, IntoView, 
 from strida.ops.definition import numbered
 from strida.tensor.dispatch import emit
 from strida.tensor.operands import as_tensors, snapshot
-from strida.tensor.stored import Stored
 from strida.tensor.symbolic import Symbolic, Trace
 from strida.tensor.tensor import Tensor, wrap
-
-CONCRETE = (Tensor, Stored)
 
 
 class Tracked(Symbolic):
@@ -109,11 +106,11 @@ class Tape(Trace):
 
     def detach_from(self, visible: Iterable[Any]) -> None:
         """Copy the saved values that the caller could change through one of these tensors."""
-        owners = {id(_owner(x)) for x in visible if type(x) in CONCRETE}
+        owners = {id(_owner(x)) for x in visible if type(x) is Tensor}
         copies: dict[int, tuple[Tensor, Tensor]] = {}
         for entry in self.entries:
             for key, x in entry.saved.items():
-                if type(x) in CONCRETE and id(_owner(x)) in owners:
+                if type(x) is Tensor and id(_owner(x)) in owners:
                     if id(x) not in copies:
                         copies[id(x)] = x, _kept(x)
                     entry.saved[key] = copies[id(x)][1]
@@ -171,7 +168,7 @@ def _kept(x: Tensor) -> Tensor:
 
 
 def _owner(x: Tensor) -> Any:
-    if isinstance(x, Stored):
+    if x._view is not None:
         return x._view.storage
     base = x._array.base
     return base if isinstance(base, np.ndarray) else x._array

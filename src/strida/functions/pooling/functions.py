@@ -11,8 +11,7 @@ from strida.core.dtypes import Number
 from strida.core.pool_config import Padding, PoolConfig, Sizes
 from strida.functions.pooling.options import adaptive, sliding, unpooling, with_input_shape
 from strida.tensor.dispatch import Parser, apply
-from strida.tensor.stored import Stored
-from strida.tensor.tensor import Tensor
+from strida.tensor.tensor import Tensor, is_stored
 
 __all__ = [
     "adaptive_avg_pool", "adaptive_avg_pool_grad", "adaptive_max_pool", "adaptive_max_pool_grad",
@@ -291,7 +290,7 @@ def adaptive_avg_pool_grad(
 def _apply_with_shape(
     name: str, x: Any, dy: Any, parse: Parser, options: tuple[Any, ...], out: Any, sync: bool
 ) -> Tensor:
-    if isinstance(x, Stored) and not parse(*options).gradient_reads_x:
+    if is_stored(x) and not parse(*options).gradient_reads_x:
         x = x.shape  # Its values are not needed, so they should not be transferred.
     if isinstance(x, tuple | list) and all(isinstance(n, numbers.Integral) for n in x):
         return apply(name, (dy,), with_input_shape, (x, parse, *options), out, sync)

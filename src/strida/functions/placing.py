@@ -9,8 +9,8 @@ from strida.core.errors import ArgumentError, TracingError
 from strida.core.spec import Shape, Spec, Strided
 from strida.tensor.devices import CPU, as_device
 from strida.tensor.eager import composite
-from strida.tensor.on_device import dense_copy
-from strida.tensor.stored import Stored, from_device, stored, uploaded, view_of
+from strida.tensor.on_device import dense_copy, on_device
+from strida.tensor.stored import from_device, stored, uploaded, view_of
 from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import Tensor, wrap
 
@@ -26,33 +26,30 @@ def _checked(x: Tensor, device: Any) -> Device:
 
 @composite
 def on(x: Tensor, device: Any, /) -> Tensor:
-    """A view of the same storage, whose operators run on that device. Nothing is copied yet."""
     found = _checked(x, device)
     return x if found is x.device else stored(view_of(x)._replace(device=found), is_view=True)
 
 
 @composite
 def sync(x: Tensor, device: Any, /) -> Tensor:
-    """Copy x's storage to a device now, if it is stale there, and return x."""
     found = _checked(x, device)
-    if isinstance(x, Stored) or found is not x.device:
+    if x._view is not None or found is not x.device:
         view_of(x).storage.sync(found)
     return x
 
 
 @composite
 def to_device(x: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
-    """An independent copy on another device, or x itself if it has private memory there already."""
     if stream is not None:
         raise ArgumentError(f"strida uses one stream, so stream must be None, not {stream!r}")
-    if isinstance(x, Stored) and x.is_view:  # It may be what `on` made of another device's tensor.
+    if x._view is not None and x.is_view:  # It may be what `on` made of another device's tensor.
         return _copied(x, _checked(x, device))
     return moved(x, device)
 
 
 def moved(x: Tensor, device: Any) -> Tensor:
     found = _checked(x, device)
-    is_shared = isinstance(x, Stored) and x._view.storage.home() is not None
+    is_shared = x._view is not None and x._view.storage.home() is not None
     return x if found is x.device and (found is CPU or not is_shared) else _copied(x, found)
 
 
@@ -64,9 +61,8 @@ def _copied(x: Tensor, found: Device) -> Tensor:
         return uploaded(x if CPU in x.resident else _copied(x, CPU), found)
     # Only the part that x covers, and without leaving a second copy in its storage.
     source = x if x.device in x.resident else on(x, next(iter(x.resident)))
-    return wrap(
-        source.device.to_host(cast(Stored, dense_copy(source, source.device, order))._on_device())
-    )
+    dense = dense_copy(source, source.device, order)
+    return wrap(source.device.to_host(on_device(dense, source.device)))
 
 
 def on_gpu_filled(value: Array, shape: Shape, order: str, device: Device) -> Tensor:

@@ -15,7 +15,9 @@ def test_sorting_agrees_with_the_reference(target, as_if_large):
         if number == 50:
             as_if_large()
         problem = random_sorting(number + 1000 * TARGETS.index(target))
-        schedules[type(problem.launches(target)[0].config.schedule).__name__] += 1
+        is_gradient = problem.operator.endswith("_grad")
+        config = problem.launches(target)[0].config
+        schedules["gradient" if is_gradient else type(config.schedule).__name__] += 1
         problem.run(target)
         problem.check()
     assert min(schedules["InRegisters"], schedules["InMemory"]) >= schedules.total() / 5

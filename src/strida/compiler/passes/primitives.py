@@ -229,7 +229,10 @@ def _gemv(b: Builder, node: Node) -> list[Value] | None:
     if len(x.shape) <= 4 and _is_worth_packing(y, y.shape):
         return None
     if y.shape[1:] == (1,) and _is_worth_packing(x, x.shape[::-1]):
-        row, weights = b.reshape(y, y.shape[::-1]), b.add("permute_dims", x, options=((1, 0),))
+        row, weights = (
+            b.reshape(y, y.shape[::-1]),
+            b.add("permute_dims", x, attributes=Permutation((1, 0))),
+        )
         return [b.reshape(b.add("matmul", row, weights), result.shape)]
     return _vector_product(b, node)
 

@@ -139,6 +139,11 @@ def _reductions():
             yield case(name, [shape], axis, None, keepdims)
         for name in ["mean", "all", "any", "count_nonzero"]:
             yield case(name, [shape], axis, keepdims)
+    for name in ["softmax", "log_softmax"]:
+        yield case(name, [(2, 3)], -1, False)
+        yield case(name, [(2, 3, 4)], (2, 0), True)
+        yield case(name, [(3, 2)], None, False)
+        yield case(name, [()], (), True)
     for name in ["var", "std"]:
         yield case(name, [(2, 3)], None, 0.0, False)
         yield case(name, [(2, 3, 4)], (0, -1), 1, True)

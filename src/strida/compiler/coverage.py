@@ -7,7 +7,9 @@ from strida.core.device import Device
 from strida.ops import traits
 
 # What is rewritten into loops, copies and products, or into nothing at all.
-_LOWERED = frozenset([*traits.FUSIBLE, *RULES, *VIEWS, *ASSEMBLED, "positions"])
+_LOWERED = frozenset(
+    [*traits.FUSIBLE, *RULES, *VIEWS, *ASSEMBLED, *traits.SOFTMAX, "attention", "positions"]
+)
 
 
 def compiles(operator: str, device: Device) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from strida.compiler.control import Cond, Scan, While, subgraphs
-from strida.compiler.fusion.loops import fuse
+from strida.compiler.fusion import fuse
 from strida.compiler.ir import Function, Node
 from strida.compiler.lowering.assembly import program_of_function
 from strida.compiler.lowering.tuning import Tuner

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from strida.compiler.control import subgraphs
 from strida.compiler.ir import Function, Value
 from strida.core.text import printable
+from strida.ops.attention import Attention
 from strida.ops.attributes import NO_ATTRIBUTES, Attributes
 from strida.ops.computation import Computation, Fused, LoopFusion
 from strida.runtime.program import Block, HostCall, KernelCall, Operand, Program, inner_blocks
@@ -53,7 +54,7 @@ def as_text(function: Function) -> str:
     lines = [f"  inputs {named(function.inputs, True)}"]
     for op, inputs, attributes, outputs, _ in function.nodes:
         is_plain = attributes != NO_ATTRIBUTES and not isinstance(
-            attributes, Computation | LoopFusion | Fused
+            attributes, Attention | LoopFusion | Fused
         )
         call = f"{label(op, attributes)}({named(inputs)})"
         lines.append(f"  {named(outputs, True)} = {call}" + f" {attributes}" * is_plain)

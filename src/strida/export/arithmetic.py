@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from strida.compiler.ir import Node
-from strida.core import dtypes
+from strida.core import dtypes, shapes
 from strida.export.writer import Inexpressible, Writer
-from strida.ops.attributes import Cumulative, SortOrder, reduced_axes
+from strida.ops.attributes import Cumulative, SoftmaxAxes, SortOrder, reduced_axes
 from strida.ops.convolution import Convolution
+from strida.ops.reductions import folded_axes
 
 SAME = {
     "abs": "Abs", "acos": "Acos", "acosh": "Acosh", "add": "Add", "asin": "Asin", "asinh": "Asinh",
@@ -147,6 +148,29 @@ def _sort(w: Writer, node: Node, x: str) -> str:
     return places if node.op == "argsort" else values
 
 
+def _softmax(w: Writer, node: Node, x: str) -> list[str]:
+    """ONNX's runs along one axis, so several are first moved to the end and joined."""
+    shape, op = node.inputs[0].shape, "Softmax" if node.op == "softmax" else "LogSoftmax"
+    axes = folded_axes(node.attributes_as(SoftmaxAxes).axis, len(shape))
+    if node.inputs[0].dtype != node.outputs[0].dtype:
+        x = w.cast(x, node.outputs[0].dtype)
+    if len(axes) == 1:
+        y = w.add(op, x, axis=axes[0])
+    else:
+        order = shapes.other_axes(axes, len(shape)) + axes
+        moved = tuple(shape[axis] for axis in order)
+        rows = (*moved[: len(shape) - len(axes)], math.prod(shape[axis] for axis in axes))
+        y = w.add(op, w.reshape(w.permute(x, order), rows), axis=-1)
+        y = w.permute(w.reshape(y, moved), shapes.inverse_order(order))
+    if len(node.outputs) == 1:
+        return [y]
+    # ONNX does not say what ReduceMax makes of NaN, so the elements are compared first.
+    is_lowest = w.add("Equal", x, w.constant(-math.inf, node.outputs[0].dtype))
+    counts = w.cast(is_lowest, dtypes.INT64)
+    is_masked = w.add("ReduceMin", counts, w.constant(axes), noop_with_empty_axes=1)
+    return [y, w.cast(is_masked, dtypes.BOOL)]
+
+
 def _conv(w: Writer, node: Node, x: str, weights: str) -> str:
     if not dtypes.is_float(node.outputs[0].dtype):
         raise Inexpressible("of integers")
@@ -161,6 +185,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(FOLDS, lambda w, n, x: _fold(w, n, x, FOLDS[n.op], reduced_axes(n.attributes))),
     **dict.fromkeys(["argsort", "sort"], _sort),
     **dict.fromkeys(["astype", "narrow"], lambda w, node, x: w.cast(x, node.outputs[0].dtype)),
+    **dict.fromkeys(["log_softmax", "softmax"], _softmax),
     "conv": _conv,
     "cumulative_sum": _running_sum,
     "where": _where,

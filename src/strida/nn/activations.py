@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from strida.core import dtypes, shapes
-from strida.functions.arithmetic import exp, log1p, where
+from strida.functions.arithmetic import where
 from strida.functions.types import cast, floating
 from strida.nn.compiling import compiled
-from strida.ops.attributes import NO_ATTRIBUTES
+from strida.ops.attributes import NO_ATTRIBUTES, Axes, SoftmaxAxes
+from strida.ops.reductions import folded_axes
 from strida.tensor.dispatch import emit
 from strida.tensor.tensor import ArrayLike, Tensor, as_tensor
 from strida.transforms.gradients import stop_gradient
@@ -52,32 +53,18 @@ def gelu(x: ArrayLike, *, approximate: str = "none") -> Tensor:
     return rounded_like(wide * emit("sigmoid", [inner], NO_ATTRIBUTES), x)
 
 
-def below_largest(x: Tensor, axis: Any) -> Tensor:
-    """x minus the largest of its row.
-
-    A row of minus infinities gives NaN, which a caller can replace, and has no gradient.
-    """
-    wide = floating(x)
-    if not x.size:
-        return wide
-    largest = stop_gradient(wide).max(axis, keepdims=True)
-    return constant_where(largest == -math.inf, wide - largest)
+@compiled("x")
+def softmax(x: Any, axis: Axes = -1) -> Tensor:
+    """exp(x), divided by its sum along the axes."""
+    return _along_rows("softmax", x, axis)
 
 
 @compiled("x")
-def softmax(x: Any, axis: Any = -1) -> Tensor:
-    powers = exp(below_largest(x, axis))
-    return rounded_like(powers * (1 / powers.sum(axis, keepdims=True)), x)
+def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
+    """The logarithm of the softmax, which stays finite where that underflows."""
+    return _along_rows("log_softmax", x, axis)
 
 
-@compiled("x")
-def log_softmax(x: Any, axis: Any = -1) -> Tensor:
-    shifted = below_largest(x, axis)
-    return rounded_like(shifted - log_of_powers(shifted, axis), x)
-
-
-def log_of_powers(shifted: Tensor, axis: Any) -> Tensor:
-    """log(sum(exp(shifted))) where the largest is zero. Adding its 1 would swallow tiny terms."""
-    ones = cast(shifted == 0, shifted.dtype)
-    rest = (exp(shifted) - ones).sum(axis, keepdims=True)
-    return log1p(rest + (ones.sum(axis, keepdims=True) - 1))
+def _along_rows(operator: str, x: Tensor, axis: Axes) -> Tensor:
+    # Widened outside the operator, so that its gradient reads a result that is not yet rounded.
+    return rounded_like(emit(operator, [floating(x)], SoftmaxAxes(folded_axes(axis, x.ndim))), x)

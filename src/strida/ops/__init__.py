@@ -6,6 +6,7 @@ from typing import Any
 # Importing a family registers it.
 from strida.ops import (  # noqa: F401
     arranging,
+    attention,
     convolution,
     elementwise,
     fourier,
@@ -15,6 +16,7 @@ from strida.ops import (  # noqa: F401
     products,
     reductions,
     searching,
+    softmax,
     views,
 )
 from strida.ops.pooling import operators as pooling  # noqa: F401

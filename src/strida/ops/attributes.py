@@ -165,6 +165,11 @@ class Cumulative(NamedTuple):
     include_initial: bool = False
 
 
+class SoftmaxAxes(NamedTuple):
+    axis: Axes
+    return_masked: bool = False  # A second result: whether each row holds only minus infinity.
+
+
 def reduced_axes(attributes: Attributes) -> tuple[int, ...]:
     """The axes of a sum, product, maximum or minimum, once the passes have spelled them out."""
     assert isinstance(attributes, (Reduce, TypedReduce)) and isinstance(attributes.axis, tuple)

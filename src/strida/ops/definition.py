@@ -39,6 +39,7 @@ def define(
     gradient: GradientRule | None = None,
     needs: Iterable[str] = ("dy",),
     reads: Callable[..., set[str]] | None = None,
+    for_gradient: Callable[[Sequence[Spec], Any], Attributes] | None = None,
     record: Callable[..., Attributes] = NoAttributes,
     traits: Sequence[Trait] = (),
     in_numpy: bool = True,
@@ -63,7 +64,7 @@ def define(
         needs = read & {"dy", "x", "y"}
     operator = ArrayOperator(
         name, summary, shape_rule, reference, gradient, frozenset(needs if gradient else ()),
-        reads, function=function, record=record, traits=traits, in_numpy=in_numpy,
+        reads, for_gradient, function=function, record=record, traits=traits, in_numpy=in_numpy,
     )  # fmt: skip
     registry.add(operator)
     return operator

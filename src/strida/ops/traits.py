@@ -15,6 +15,8 @@ ELEMENTWISE = Trait()
 COMPARISON = Trait()
 # A primitive reduction, which a fused loop can compute. Passes rewrite the others into these.
 REDUCTION = Trait()
+# Softmax and its logarithm, which fusion expands into reductions and elementwise steps.
+SOFTMAX = Trait()
 # Sums of products of its two inputs: matmul, convolution and its weight gradient.
 PRODUCT = Trait()
 CONVOLUTION = Trait()

@@ -20,7 +20,7 @@ from strida.kernel.lang.calling import Arguments, Launch
 from strida.kernel.lang.control import loop, otherwise, when
 from strida.kernel.lang.memory import Pointer, Variable, local_array, subnormals_as_zero
 from strida.kernel.lang.types import FLOAT32, INT32, INT64, Type
-from strida.kernel.lang.values import Expr, constant, minimum, where
+from strida.kernel.lang.values import Expr, constant, is_nan, minimum, where
 from strida.kernel.lib import maths
 from strida.kernel.lib.axes import (
     Cut,
@@ -33,6 +33,7 @@ from strida.kernel.lib.axes import (
 )
 from strida.kernel.lib.evaluation import Evaluation
 from strida.kernel.lib.reductions import Reduction
+from strida.ops.attention import Attention
 from strida.ops.computation import Computation
 from strida.runtime.thread_pool import MOST_KEPT_SCRATCH
 
@@ -43,6 +44,7 @@ QUERY, KEY, VALUE = range(3)  # Then come the further inputs of f, and the resul
 
 class Config(NamedTuple):
     scoring: Computation
+    zeroes_nan_rows: bool
     walks: tuple[str, ...]  # Of its further inputs.
     key_tile: MicroTile
     value_tile: MicroTile
@@ -51,7 +53,7 @@ class Config(NamedTuple):
 
 
 def plan(
-    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], scoring: Computation
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attention: Attention
 ) -> list[Launch] | None:
     (q, k, v, *others), (y,), arrays = inputs, outputs, [*inputs, *outputs]
     (depth, keys), (*stack, queries, width) = k.shape[-2:], y.shape
@@ -73,7 +75,8 @@ def plan(
         strides = [x.strides_in(len(y.shape))[axis] for x in arrays]
         sizes.update(zip(stride_names(name, len(arrays)), strides, strict=True))
     config = Config(
-        scoring,
+        attention.scoring,
+        attention.zeroes_nan_rows,
         tuple(walk_of(len(x.shape), x.strides_in(len(y.shape))[-1]) for x in others),
         *tiles,
         (dense_axis(k.strides[-1], k.strides[-2]), dense_axis(v.strides[-1], v.strides[-2])),
@@ -111,9 +114,11 @@ class _AttentionHead:
             self._score(first, count)
             with subnormals_as_zero():  # The softmax is an operand of the second product.
                 with loop(0, count) as row:
-                    self.reciprocals[row] = 1 / self._exponentiate(
-                        self.scores + row * size("pitch")
-                    )
+                    line = self.scores + row * size("pitch")
+                    total = self._exponentiate(line)
+                    if self.config.zeroes_nan_rows:
+                        total = self._zero_if_nan(line, total)
+                    self.reciprocals[row] = 1 / total
                 self._weigh_values(first, count)
 
     def _start_of(self, operand: int) -> Pointer:
@@ -182,6 +187,12 @@ class _AttentionHead:
             (line + n).store(power := maths.exp_of_negative((line + n).load(lanes) - top))
             total.set(total.get() + power)
         return Reduction("sum", FLOAT32).across_lanes(total.get())
+
+    def _zero_if_nan(self, line: Pointer, total: Expr) -> Expr:
+        """Returns what to divide by. The zeros still weigh the values, whose NaNs must show."""
+        with when(is_nan(total)), loop(0, self.size("keys"), self.lanes) as n:
+            (line + n).store(constant(0, FLOAT32.vector(self.lanes)))
+        return where(is_nan(total), 1, total)
 
     def _weigh_values(self, first: Expr, count: Expr) -> None:
         size, tile, lanes = self.size, self.config.value_tile, self.lanes

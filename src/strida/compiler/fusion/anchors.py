@@ -1,4 +1,7 @@
-"""Joins loops to an *anchor*: a node with a kernel that can compute as it loads and stores."""
+"""Fuses elementwise loops into an *anchor*: pooling, its gradient, a convolution or a matmul.
+
+A prologue is computed as the anchor loads its input, and an epilogue as it stores its result.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -9,9 +12,9 @@ from strida.ops import traits
 from strida.ops.computation import Fused, LoopFusion
 from strida.ops.pooling.attributes import position_of_dy
 
-# Pooling loads a cell once for each row of windows over it, and unrolls its loads.
-MOST_COST_BEFORE_POOLING = 6
-MOST_COST_AFTER = 100
+# Pooling loads an element once for each row of windows over it, and unrolls its loads.
+MOST_PROLOGUE_COST = 6
+MOST_EPILOGUE_COST = 100
 
 
 def possible_epilogues(function: Function) -> set[Value]:
@@ -47,7 +50,7 @@ def _is_anchor(node: Node) -> bool:
 class _Joiner:
     """A loop that an anchor takes leaves its slot empty. The fused node runs in the later slot."""
 
-    def __init__(self, nodes: list[Node], outputs: Sequence[Value]) -> None:
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
         self.slots: list[Node | None] = [*nodes, None]  # The last stands for the function's end.
         self.producers = {value: n for n, node in enumerate(nodes) for value in node.outputs}
         self.readers: dict[Value, list[int]] = defaultdict(list)
@@ -56,7 +59,7 @@ class _Joiner:
                 self.readers[value].append(position)
 
     def join(self, position: int, anchor: Node) -> None:
-        before, after = self._take_loop_before(position, anchor), self._take_loop_after(anchor)
+        before, after = self._take_prologue(position, anchor), self._take_epilogue(anchor)
         if before or after:
             readers = self.readers[anchor.outputs[0]]
             self.slots[position] = None
@@ -64,36 +67,37 @@ class _Joiner:
                 before, anchor, after, len(readers) > 1
             )
 
-    def _take_loop_before(self, position: int, anchor: Node) -> Node | None:
+    def _take_prologue(self, position: int, anchor: Node) -> Node | None:
         x = anchor.inputs[_computed_input(anchor)]
         is_only_reader = self.readers[x] == [position] and anchor.inputs.count(x) == 1
         if not (anchor.op in traits.TAKES_PROLOGUE and is_only_reader and x in self.producers):
             return None
         loop = self.slots[self.producers[x]]
-        if not (loop and _is_map(loop, MOST_COST_BEFORE_POOLING)):
+        if not (loop and _is_map(loop, MOST_PROLOGUE_COST)):
             return None
         if len(loop.outputs) > 1 or loop.inputs[0].shape != x.shape:
             return None
         self.slots[self.producers[x]] = None
         return loop
 
-    def _take_loop_after(self, anchor: Node) -> Node | None:
+    def _take_epilogue(self, anchor: Node) -> Node | None:
         if len(anchor.outputs) > 1:
             return None
         (y,) = anchor.outputs
         loop = self.slots[self.readers[y][0]]
-        if not (loop and _is_map(loop, MOST_COST_AFTER) and loop.outputs[0].shape == y.shape):
+        if not (loop and _is_map(loop, MOST_EPILOGUE_COST) and loop.outputs[0].shape == y.shape):
             return None
         self.slots[self.readers[y][0]] = None
         return loop
 
 
-def joined_to_anchors(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
-    joiner = _Joiner(nodes, outputs)
-    for position, node in enumerate(nodes):
+def fuse_prologues_and_epilogues(function: Function) -> Function:
+    joiner = _Joiner(function.nodes, function.outputs)
+    for position, node in enumerate(function.nodes):
         if _is_anchor(node):
             joiner.join(position, node)
-    return [node for node in joiner.slots if node is not None]
+    nodes = [node for node in joiner.slots if node is not None]
+    return Function(function.inputs, nodes, function.outputs)
 
 
 def _fused(before: Node | None, anchor: Node, after: Node | None, stores_result: bool) -> Node:

@@ -14,6 +14,7 @@ from strida.compiler.passes.primitives import (
     use_gemv_for_constants,
 )
 from strida.compiler.passes.reduced_axes import keep_reduced_axes
+from strida.compiler.passes.softmax import find_softmax
 from strida.compiler.passes.subnormals import flush_subnormal_biases
 from strida.compiler.passes.transposed_products import swap_transposed_products
 from strida.compiler.passes.views import simplify_views
@@ -31,6 +32,7 @@ ALL = (
     simplify_views,
     merge_duplicates,
     remove_dead_code,
+    find_softmax,
     flush_subnormal_biases,
 )
 

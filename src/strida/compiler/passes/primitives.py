@@ -115,7 +115,7 @@ def _count(x: Value, axis: Axes) -> int:
     return math.prod([x.shape[n] for n in _axes(x, axis)])
 
 
-def _fold(b: Builder, op: str, x: Value, axis: Axes, identity: int = 0) -> Value:
+def _fold(b: Builder, op: str, x: Value, axis: Axes, identity: float = 0) -> Value:
     axes = _axes(x, axis)
     count = math.prod([x.shape[n] for n in axes])
     if count == 0:

@@ -12,7 +12,7 @@ from strida.core.errors import ShapeError
 from strida.core.onnx_types import CODES, dtype_of
 from strida.functions.arithmetic import root
 from strida.functions.types import cast, floating
-from strida.nn.activations import below_largest
+from strida.nn.activations import constant_where
 from strida.nn.statistics import inverse_rms, moments, p_norm
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, concrete_if_known, on_host
@@ -42,7 +42,9 @@ def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     ):
         return nn.softmax(x, axes)
     # ONNX's definition rounds the powers and their sum to the half type.
-    powers = sd.exp(cast(below_largest(x, axes), x.dtype))
+    wide = floating(x)
+    largest = sd.stop_gradient(wide).max(axes, keepdims=True)
+    powers = sd.exp(cast(constant_where(largest == -math.inf, wide - largest), x.dtype))
     return powers / powers.sum(axes, keepdims=True)
 
 

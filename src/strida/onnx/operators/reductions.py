@@ -8,7 +8,6 @@ import numpy as np
 import strida as sd
 from strida.core import dtypes, shapes
 from strida.functions.types import cast, floating
-from strida.nn.activations import log_of_powers
 from strida.nn.statistics import p_norm
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import filled, ints, number
@@ -31,10 +30,17 @@ def _extreme(x: Tensor, axes: Axes, is_max: bool) -> Tensor:
     return filled(limits[not is_max], shapes.reduced_shape(x.shape, axes, True), x.dtype)
 
 
+def _log_of_powers(shifted: Tensor, axes: Axes) -> Tensor:
+    """log(sum(exp(shifted))) where the largest is zero. Adding its 1 would swallow tiny terms."""
+    ones = cast(shifted == 0, shifted.dtype)
+    rest = (sd.exp(shifted) - ones).sum(axes, keepdims=True)
+    return sd.log1p(rest + (ones.sum(axes, keepdims=True) - 1))
+
+
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
     largest = sd.stop_gradient(_extreme(x := floating(x), axes, is_max=True))
     is_finite = sd.isfinite(largest)
-    logs = log_of_powers(sd.where(is_finite, x - largest, 0), axes)
+    logs = _log_of_powers(sd.where(is_finite, x - largest, 0), axes)
     return sd.where(is_finite, logs + largest, largest)
 
 

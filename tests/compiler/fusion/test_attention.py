@@ -1,0 +1,121 @@
+"""Attention is found however it is spelled. The kernel's own tests are with the CPU back end."""
+
+import numpy as np
+import pytest
+
+import strida as sd
+from strida import ops
+from strida.compiler.fusion import fuse
+from strida.compiler.passes import ALL, run_passes
+from strida.nn import softmax
+from tests.support.graphs import assert_same, run_compiled, run_eagerly, traced
+from tests.support.onnx_models import model_of, normal
+
+QKV = [normal(2, 3, 6, 6, seed=seed) for seed in range(3)]
+MASK = np.where(normal(2, 1, 6, 6) > -0.5, 0, -np.inf).astype("f4")
+MASK[0, 0, 2] = -np.inf
+ARRAYS = [*QKV, MASK]
+
+
+def fused(f):
+    return fuse(run_passes(traced(f, *ARRAYS), ALL), optimize=True).nodes
+
+
+def powers(x):
+    return sd.exp(x - x.max(-1, keepdims=True))
+
+
+def joined(x):
+    return x.reshape(6, 6, 6)
+
+
+def without_nan(weights):
+    return sd.where(sd.isnan(weights), 0, weights)
+
+
+def in_onnx(body):
+    text = f"g (float[] q, float[] k, float[] v, float[] m) => (float[] y) {{ {body} }}"
+
+    def f(*arrays):
+        model = sd.onnx.load(model_of(text, 24, zero=np.float32(0)))
+        return model.apply({}, dict(zip("qkvm", arrays, strict=True)))[0]
+
+    return f
+
+
+SPELLINGS = {
+    "plain": lambda q, k, v, m: softmax(q @ k) @ v,
+    "scaled and masked": lambda q, k, v, m: softmax(m + (q @ k.mT) / 3) @ v,
+    "capped": lambda q, k, v, m: softmax(sd.where(m < 0, -1e9, sd.tanh(s := q @ k) * s)) @ v,
+    "triangle": lambda q, k, v, m: softmax(sd.tril(q @ k)) @ v,
+    "through float64": lambda q, k, v, m: softmax(((q @ k).astype("f8") / 3).astype("f4") + m) @ v,
+    "two products": lambda q, k, v, m: softmax(q @ k + q @ v) @ v,
+    "shared keys": lambda q, k, v, m: softmax(q @ k[:, :1] + m) @ v[0, 0],
+    "written out": lambda q, k, v, m: (e := powers(q @ k + m)) / e.sum(-1)[..., None] @ v,
+    "no maximum": lambda q, k, v, m: (e := sd.exp(q @ k)) / e.sum(-1)[..., None] @ v,
+    "divided last": lambda q, k, v, m: (e := powers(q @ k + m)) @ v / e.sum(-1)[..., None],
+    "without NaN": lambda q, k, v, m: without_nan(softmax(q @ k + m)) @ v,
+    "heads joined": lambda q, k, v, m: (
+        softmax(joined((joined(q) @ joined(k)).reshape(q.shape) + m)) @ joined(v)
+    ),
+    "heads joined later": lambda q, k, v, m: joined(softmax(joined(q @ k[0]) * 2)) @ joined(v),
+    "one matrix": lambda q, k, v, m: softmax((q[0, 0] @ k[0, 0])[None] + m[1]) @ v[0, :1],
+    "PyTorch's export": in_onnx(
+        """p = MatMul(q, k) s = Add(p, m) w = Softmax(s) n = IsNaN(w) u = Where(n, zero, w)
+        y = MatMul(u, v)"""
+    ),
+    "ONNX's operator": in_onnx("y = Attention<is_causal = 1, softcap = 5.0>(q, k, v, m)"),
+    "FlexAttention": in_onnx("y = ai.onnx.preview.FlexAttention(q, k, v)"),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_each_spelling_is_found(name, device):
+    f = SPELLINGS[name]
+    assert [node.op for node in fused(f)].count("attention") == 1
+    assert_same(run_compiled(f, *ARRAYS, device=device), run_eagerly(f, *ARRAYS), scale=4)
+
+
+NEAR_MISSES = {
+    "weights on the right": lambda q, k, v, m: v @ softmax(q @ k),
+    "weights twice": lambda q, k, v, m: (w := softmax(q @ k)) @ w,
+    "scores as values": lambda q, k, v, m: softmax(s := q @ k) @ s,
+    "two axes": lambda q, k, v, m: softmax(q @ k, (1, 3)) @ v,
+    "scores transposed": lambda q, k, v, m: softmax((q @ k).mT) @ v,
+    "rows reshaped": lambda q, k, v, m: softmax((q @ k).reshape(2, 3, 4, 9)).reshape(q.shape) @ v,
+    "scores broadcast": lambda q, k, v, m: softmax(q[0] @ k[0] + m) @ v,
+    "NaN becomes one": lambda q, k, v, m: sd.where(sd.isnan(w := softmax(q @ k + m)), 1, w) @ v,
+    "NaN of another": lambda q, k, v, m: sd.where(sd.isnan(m - m), 0, softmax(q @ k)) @ v,
+    "masks of two stacks": lambda q, k, v, m: (
+        softmax((q @ k + m).reshape(3, 2, 6, 6) + q[0, :, None]) @ v.reshape(3, 2, 6, 6)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_is_left_alone(name):
+    f = NEAR_MISSES[name]
+    assert "attention" not in [node.op for node in fused(f)]
+    assert_same(run_compiled(f, *ARRAYS), run_eagerly(f, *ARRAYS), scale=4)
+
+
+def test_one_attention_may_give_the_scores_of_the_next():
+    def f(q, k, v, m):
+        return softmax(softmax(q @ k) @ v) @ v
+
+    assert_same(run_compiled(f, *ARRAYS), run_eagerly(f, *ARRAYS), scale=4)
+
+
+@pytest.mark.parametrize("name", ["written out", "through float64", "without NaN"])
+def test_the_kernel_the_parts_and_the_reference_agree_on_what_is_not_finite(name):
+    f, (q, k, v, m) = SPELLINGS[name], [x.copy() for x in ARRAYS]
+    q[1, 1, 1, 1], m[1, 0, 4, 0], v[0, 1, 3, 3] = np.nan, np.inf, np.nan
+    expected = run_eagerly(f, q, k, v, m)
+    assert_same(run_compiled(f, q, k, v, m), expected, scale=4)
+    declined = np.ascontiguousarray(q.mT).mT  # The kernel needs dense queries.
+    assert_same(run_compiled(f, declined, k, v, m), expected, scale=4)
+
+    (node,) = fused(f)
+    given = [q, k, v, *(m if x.data is None else x.data for x in node.inputs[3:])]
+    with np.errstate(invalid="ignore"):
+        assert_same(ops.get("attention").reference(given, node.attributes), expected, scale=4)

@@ -140,9 +140,9 @@ def _reductions():
         for name in ["mean", "all", "any", "count_nonzero"]:
             yield case(name, [shape], axis, keepdims)
     for name in ["softmax", "log_softmax"]:
-        yield case(name, [(2, 3)], -1, False)
+        yield case(name, [(2, 3)], -1, True)
         yield case(name, [(2, 3, 4)], (2, 0), True)
-        yield case(name, [(3, 2)], None, False)
+        yield case(name, [(3, 2)], None, False, smooth=False)  # The rule reads the second result.
         yield case(name, [()], (), True)
     for name in ["var", "std"]:
         yield case(name, [(2, 3)], None, 0.0, False)

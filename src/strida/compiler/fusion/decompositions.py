@@ -9,7 +9,7 @@ import math
 from strida.compiler.ir import Builder, Function, Node, Value, number, rewritten
 from strida.compiler.passes.dead_code import remove_dead_code
 from strida.compiler.passes.patterns import ending_in
-from strida.compiler.passes.primitives import _fold as reduce
+from strida.compiler.passes.primitives.reductions import reduce
 from strida.core import dtypes
 from strida.ops import traits
 from strida.ops.attention import Attention, attributes_of

@@ -1,0 +1,54 @@
+"""Turns a matmul with a vector into a reduction, or leaves it for a GEMV kernel."""
+
+from strida.compiler.ir import Builder, Function, Node, Value, rewritten
+from strida.compiler.passes.primitives.reductions import dot
+from strida.core import dtypes
+from strida.core.spec import Shape
+from strida.ops.attributes import Permutation
+
+FEWEST_GEMV_COLUMNS, MOST_GEMV_ROWS_PER_COLUMN = 8, 64
+
+
+def reduce_vector_products(function: Function) -> Function:
+    """A product with a vector reads each element once, so it is a reduction."""
+    return rewritten(function, _vector_product)
+
+
+def use_gemv_for_constants(function: Function) -> Function:
+    """As `reduce_vector_products`, for a device whose GEMV is faster on a packed constant."""
+    return rewritten(function, _gemv)
+
+
+def _gemv(b: Builder, node: Node) -> list[Value] | None:
+    if node.op != "matmul":
+        return None
+    (x, y), (result,) = node.inputs, node.outputs
+    if len(x.shape) <= 4 and _is_worth_packing(y, y.shape):
+        return None
+    if y.shape[1:] == (1,) and _is_worth_packing(x, x.shape[::-1]):
+        row = b.reshape(y, y.shape[::-1])
+        weights = b.add("permute_dims", x, attributes=Permutation((1, 0)))
+        return [b.reshape(b.add("matmul", row, weights), result.shape)]
+    return _vector_product(b, node)
+
+
+def _is_worth_packing(matrix: Value, shape: Shape) -> bool:
+    """A GEMV's lanes and threads lie across the columns, so it needs enough of them."""
+    if matrix.data is None or len(shape) != 2 or dtypes.is_half(matrix.dtype):
+        return False
+    depth, columns = shape
+    return columns >= FEWEST_GEMV_COLUMNS and depth <= MOST_GEMV_ROWS_PER_COLUMN * columns
+
+
+def _vector_product(b: Builder, node: Node) -> list[Value] | None:
+    if node.op != "matmul" or node.outputs[0].dtype.kind == "c":
+        return None
+    (x, y), (result,) = node.inputs, node.outputs
+    left, right = x.shape, y.shape
+    if right[-1] == 1:
+        total = dot(b, x, b.reshape(y, (*right[:-2], 1, right[-2])), -1)
+    elif left[-2] == 1 and (len(right) > 2 or x.spec.size == left[-1]):
+        total = dot(b, b.reshape(x, (*left[:-2], left[-1], 1)), y, -2)
+    else:
+        return None
+    return [b.reshape(b.cast(total, result.dtype), result.shape)]

@@ -96,8 +96,15 @@ def shared():
 
 def test_only_ones_and_zeros_are_split_and_each_can_be_frozen():
     model = sd.onnx.load(shared())
-    assert set(model.params) == {"ones#1", "ones#2", "zeros#1", "zeros#2", "zeros#3", "w"}
-    changed = {"ones#1": normal(6)}
+    assert set(model.params) == {
+        "ones#1of2",
+        "ones#2of2",
+        "zeros#1of3",
+        "zeros#2of3",
+        "zeros#3of3",
+        "w",
+    }
+    changed = {"ones#1of2": normal(6)}
     assert_gives(model, changed, model.apply(model.params | changed, {"x": X})[0])
 
 
@@ -115,7 +122,7 @@ def test_the_notes_of_the_newer_exporter_tell_clones_from_ties():
     arguments = ["%p_first", "%p_second", "%p_first", "%p_g", "%p_g", "None", "%b_table"]
     for node, argument in zip(source.graph.node, arguments, strict=True):
         node.metadata_props.add(key="pkg.torch.onnx.fx_node", value=f"(args = (%x, {argument}))")
-    assert set(sd.onnx.load(source).params) == {"val_0#1", "val_0#2", "g#1"}
+    assert set(sd.onnx.load(source).params) == {"val_0#1of2", "val_0#2of2", "g#1of2"}
 
 
 def test_a_checkpoint_with_the_names_in_the_file_resumes(tmp_path):
@@ -137,10 +144,17 @@ def test_a_checkpoint_with_the_names_in_the_file_resumes(tmp_path):
     for _ in range(2):
         run = sd.load_checkpoint(path, like=like)
         assert_gives(model, run["params"], expected)
-        np.testing.assert_array_equal(run["state"]["mean"]["ones#2"], state["mean"]["ones"])
+        np.testing.assert_array_equal(run["state"]["mean"]["ones#2of2"], state["mean"]["ones"])
         optimiser.update(run["params"], run["params"], run["state"])
         sd.save_checkpoint(path, run)
 
-    sd.save_checkpoint(path, saved | {"stranger": X})
-    with pytest.raises(sd.ModelError, match=r"fit: it also has tree\['stranger'\]$"):
-        sd.load_checkpoint(path, like=model.params)
+
+def test_copies_that_are_frozen_or_cut_off_get_the_stored_weight(tmp_path):
+    saved = {"ones": normal(6), "zeros": normal(6, seed=1), "w": normal(6, 6) / 3}
+    sd.save_checkpoint(path := tmp_path / "run", saved)
+    for model in (sd.onnx.load(shared()), sd.onnx.load(shared(), outputs=["c"])):
+        like = {name: w for name, w in model.params.items() if "#2" not in name}
+        loaded = sd.load_checkpoint(path, like)
+        assert_gives(model, loaded, model.apply(saved, {"x": X})[0])
+    with pytest.raises(sd.ArgumentError, match="no weight named 'ones#3of2'"):
+        model.apply({"ones#3of2": normal(6)}, {"x": X})

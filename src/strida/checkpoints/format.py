@@ -84,7 +84,7 @@ def load_checkpoint(path: str | os.PathLike[str], like: object = None) -> object
     """The tree, with tensors for its arrays. Any other safetensors file gives a flat dict.
 
     With `like`, the file must have that tree's keys, shapes and types, and the result takes its
-    containers, order and devices.
+    containers, order and devices. A dict of weights keeps any further ones that the file has.
     """
     with blame(str(path)):
         tree = _read(Path(path))

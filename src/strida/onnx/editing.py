@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from strida.core import weight_names
 from strida.core.dtypes import Array
 from strida.core.errors import ModelError
 from strida.nn.initialisers import kaiming_uniform
-from strida.onnx import sharing, skeleton
+from strida.onnx import skeleton
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 LINEAR = (*CONVOLUTIONS, "Gemm", "MatMul")
@@ -57,7 +58,7 @@ class Editor:
     def _set_input(self, node: Any, position: int, value: Array) -> None:
         """It keeps its name, unless another node shares it, or did so in the file."""
         name = node.input[position]
-        source = sharing.source_of(name)
+        source = weight_names.source_of(name)
         if (
             source
             or name not in self.constants

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from strida.checkpoints.fitting import accept_other_keys
 from strida.compiler.profile import Profile
+from strida.core import weight_names
 from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ModelError, ShapeError, blame
 from strida.core.files import saving
 from strida.core.pool_config import as_size
 from strida.functions.creation import asarray
-from strida.onnx import batches, exporters, reading, sharing, skeleton
+from strida.onnx import batches, exporters, reading, skeleton
 from strida.onnx.description import Description, ModelMetadata, NodeArg, refuse
 from strida.onnx.editing import Editor
 from strida.onnx.feeds import checked_feeds
@@ -82,17 +82,14 @@ class Model:
         names: dict[str, str] = {}
         for name in roles.weights:  # Of tied weights, the first stands for all.
             names.setdefault(ties.get(name, name), name)
-        params = {name: asarray(self._graph.constants[name], copy=True) for name in names.values()}
-        others = roles.fixed.union(roles.weights, *self._copies.values()).difference(params)
-        accept_other_keys(params.values(), self._copies, others)
-        return params
+        return {name: asarray(self._graph.constants[name], copy=True) for name in names.values()}
 
     @functools.cached_property
     def _copies(self) -> dict[str, list[str]]:
         """For each initializer that was split, the constants that took its place."""
         copies = defaultdict(list)
         for name in self._graph.constants:
-            if (source := sharing.source_of(name)) and source not in self._graph.names:
+            if (source := weight_names.source_of(name)) and source not in self._graph.names:
                 copies[source].append(name)
         return dict(copies)
 
@@ -157,11 +154,20 @@ class Model:
             raise DTypeError(
                 f"params must be a dict of weights, or {{}} for none, not {params!r:.40}"
             )
-        given = {name: w for name, w in params.items() if name not in self._copies}
+        given = {
+            name: w
+            for name, w in params.items()
+            if name not in self._copies and not self._is_removed_copy(name)
+        }
         for source in params.keys() & self._copies.keys():
             given |= dict.fromkeys(self._copies[source], params[source])
         weights = {name: self._checked_weight(name, w) for name, w in given.items()}
         return self._tied_to(weights) | weights
+
+    def _is_removed_copy(self, name: str) -> bool:
+        """Whether it is a copy that went with the part of the graph that was cut or replaced."""
+        copies = self._copies.get(weight_names.source_of(str(name)) or "")
+        return bool(copies and name not in copies and name in weight_names.all_copies(copies[0]))
 
     def _tied_to(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The constants that are one weight with any of these, with its value."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strida.core import dtypes
+from strida.core import dtypes, weight_names
 from strida.core.dtypes import Array
 from strida.core.onnx_types import dtype_of
 from strida.onnx import exporters, sharing
@@ -170,7 +170,7 @@ def _is_before(limits: dict[str, int], use: Use) -> bool:
 
 
 def _written_name(name: str) -> str:
-    return sharing.source_of(name) or name
+    return weight_names.source_of(name) or name
 
 
 def _is_mask(array: Array) -> bool:

@@ -5,24 +5,16 @@ nodes. Its torch.export exporter has all their nodes read one initializer. Eithe
 zeros of fresh layers would train as one.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from strida.core import dtypes
+from strida.core import dtypes, weight_names
 from strida.core.dtypes import Array
 from strida.onnx import exporters, skeleton
 
-COPY_NAME = re.compile(r"(.+)#\d+")
-
 # A node, and the position of one of its inputs.
 Read = tuple[Any, int]
-
-
-def source_of(name: str) -> str | None:
-    """The initializer that `split_merged` made this one from."""
-    return match[1] if (match := COPY_NAME.fullmatch(name)) else None
 
 
 def split_merged(graph: Any, array_of: Callable[[Any], Array]) -> dict[str, str]:
@@ -51,7 +43,7 @@ def split_merged(graph: Any, array_of: Callable[[Any], Array]) -> dict[str, str]
         direct = [(node, n) for node, n in reads[name] if node.op_type != "Identity"]
         if name in fresh or all(exporters.parameter_read(*read) for read in direct):
             groups = _by_owner(direct, owners)
-            copies = [f"{name}#{n + 1}" for n in range(len(groups))]
+            copies = weight_names.copy_names(name, len(groups))
             if len(groups) > 1 and taken.isdisjoint(copies):
                 for copy, group in zip(copies, groups, strict=True):
                     sources[copy] = name

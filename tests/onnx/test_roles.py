@@ -28,8 +28,11 @@ MASK = np.triu(np.full((3, 3), -np.inf, "f4"), 1)
         ("h = MatMul(x, column) y = LayerNormalization(h, c)", ONE, True),
         ("h = MatMul(x, w) y = Mul(h, c)", VECTOR, True),
         ("h = Add(x, c) y = MatMul(h, w)", VECTOR, True),
-        ("h = Sub(x, c) y = MatMul(h, w)", VECTOR, False),
-        ("s = Sub(x, column) h = Div(s, c) y = MatMul(h, w)", VECTOR, False),
+        ("h = Sub(x, c) y = MatMul(h, w)", VECTOR, True),
+        ("s = Sub(x, column) h = Div(s, c) y = MatMul(h, w)", VECTOR, True),
+        ("h = MatMul(x, w) y = Max(h, c)", VECTOR, True),
+        ("h = MatMul(x, w) y = Max(h, c)", ONE, False),
+        ("h = MatMul(x, w) y = PRelu(h, c)", ONE[0], False),
         ("y = Sub(x, c)", VECTOR, True),
         ("h = MatMul(x, w) s = Add(h, c) y = Softmax(s)", MASK, False),
         ("h = MatMul(x, w) s = Add(h, c) y = Softmax(s)", normal(3, 3, seed=1), True),
@@ -41,6 +44,47 @@ def test_a_constant_is_a_weight_by_its_role(body, c, is_weight):
     text = f"g (float[3,3] x) => (float[] y) {{ {body} }}"
     params = sd.onnx.load(model_of(text, c=c, w=normal(3, 3), column=normal(3, 1))).params
     assert ("c" in params) == is_weight and ("w" in params) == (" w)" in body)
+
+
+def test_the_statistics_of_an_input_are_listed_as_constants_and_can_be_trained():
+    body = "s = Sub(x, pixel_mean) h = Div(s, STD) m = MatMul(h, w) y = Sub(m, mean)"
+    arrays = {"pixel_mean": VECTOR, "STD": VECTOR, "w": normal(3, 3), "mean": VECTOR}
+    model = sd.onnx.load(model_of(f"g (float[3] x) => (float[3] y) {{ {body} }}", **arrays))
+    assert list(model.params) == ["w", "mean"] and list(model.constants) == ["pixel_mean", "STD"]
+    grads = sd.grad(lambda p: model.apply(p, {"x": VECTOR})[0].sum())(model.constants)
+    np.testing.assert_allclose(grads["pixel_mean"], -arrays["w"].sum(1) / VECTOR, rtol=1e-5)
+
+
+class Unusual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.centre, self.width, self.tau = (nn.Parameter(torch.rand(6) + 1) for _ in range(3))
+        self.logit_scale, self.gate = (nn.Parameter(torch.tensor(1.5)) for _ in range(2))
+        self.register_buffer("eps", torch.tensor(1e-3))
+
+    def forward(self, x):
+        x = torch.maximum((x - self.centre) / self.width + 2, self.tau) * self.gate + self.eps
+        return torch.tanh(self.logit_scale * x @ x.T / 50) + self.gate
+
+
+def test_parameters_in_unusual_places_get_pytorchs_gradients():
+    torch.manual_seed(0)
+    network, x = Unusual(), normal(4, 6)
+    model = sd.onnx.load(from_pytorch(network, x))
+    grads = sd.grad(lambda p: model.apply(p, {"x": x})[0].sum())(model.params)
+    network(torch.tensor(x)).sum().backward()
+    assert grads.keys() == dict(network.named_parameters()).keys()
+    for name, w in network.named_parameters():
+        np.testing.assert_allclose(grads[name], w.grad, atol=1e-5)
+
+
+def test_scalars_that_the_newer_exporter_merged_are_told_apart():
+    text = "g (float[3] x) => (float[3] y) { a = Mul(x, t) b = Mul(a, t) y = Add(b, t) }"
+    source = model_of(text, t=np.float32(2))
+    for node, argument in zip(source.graph.node, ["%p_t", "%p_u", "2.0"], strict=True):
+        node.metadata_props.add(key="pkg.torch.onnx.fx_node", value=f"(args = (%x, {argument}))")
+    model = sd.onnx.load(source)
+    assert (list(model.params), list(model.constants)) == (["t#1of3", "t#2of3"], ["t#3of3"])
 
 
 class Formulas(nn.Module):

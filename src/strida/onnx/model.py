@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from strida.compiler.profile import Profile
-from strida.core import weight_names
+from strida.core import dtypes, weight_names
 from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ModelError, ShapeError, blame
@@ -77,12 +77,27 @@ class Model:
     @functools.cached_property
     def params(self) -> dict[str, Tensor]:
         """The weights by name, copied at first use. `apply` sees changes only when given them."""
+        return {name: asarray(self._graph.constants[name], copy=True) for name in self._trained}
+
+    @property
+    def constants(self) -> dict[str, Tensor]:
+        """Copies of the float arrays that `params` leaves out. Add one to it to have it trained."""
+        ties = self._description.ties
+        trained = {ties.get(name, name) for name in self._trained}
+        return {
+            name: asarray(array, copy=True)
+            for name, array in self._graph.constants.items()
+            if dtypes.is_float(array.dtype) and ties.get(name, name) not in trained
+        }
+
+    @functools.cached_property
+    def _trained(self) -> list[str]:
+        """The names in `params`. Of tied weights, the first stands for all."""
         attributes = exporters.ModuleAttributes(reading.parse(self._description.skeleton))
-        roles, ties = Roles(self._graph, attributes), self._description.ties
         names: dict[str, str] = {}
-        for name in roles.weights:  # Of tied weights, the first stands for all.
-            names.setdefault(ties.get(name, name), name)
-        return {name: asarray(self._graph.constants[name], copy=True) for name in names.values()}
+        for name in Roles(self._graph, attributes).weights:
+            names.setdefault(self._description.ties.get(name, name), name)
+        return list(names.values())
 
     @functools.cached_property
     def _copies(self) -> dict[str, list[str]]:

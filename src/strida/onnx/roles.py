@@ -1,5 +1,10 @@
-"""Tells a model's weights from its formulas' constants, by how its nodes use them."""
+"""Tells a model's weights from its formulas' constants.
 
+Every float array that is computed with is a weight, unless something shows that it is not. Single
+numbers are the other way round, since exporters write most constants that way.
+"""
+
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,11 +23,11 @@ FIRST_SETTING = {
     "OneHot": 0, "Pad": 1, "Pow": 1, "QLinearConv": 0, "QLinearMatMul": 0, "QuantizeLinear": 1,
     "Range": 0, "Resize": 1, "Upsample": 1, "GRU": 4, "LSTM": 4, "RNN": 4,
 }  # fmt: skip
-# The inputs from this position on are thresholds, tables, windows or class weights.
+# With the inputs that are only compared or measured, and fixed tables, windows and class weights.
 FIRST_FIXED = FIRST_SETTING | {
-    "CastLike": 1, "Equal": 0, "Greater": 0, "GreaterOrEqual": 0, "GridSample": 1, "Less": 0,
-    "LessOrEqual": 0, "Max": 0, "Min": 0, "NegativeLogLikelihoodLoss": 1, "RotaryEmbedding": 1,
-    "STFT": 1, "Shape": 0, "Size": 0, "SoftmaxCrossEntropyLoss": 1,
+    "CastLike": 1, "Equal": 0, "Greater": 0, "GreaterOrEqual": 0, "Less": 0, "LessOrEqual": 0,
+    "NegativeLogLikelihoodLoss": 1, "RotaryEmbedding": 1, "STFT": 1, "Shape": 0, "Size": 0,
+    "SoftmaxCrossEntropyLoss": 1,
 }  # fmt: skip
 # These pass on the numbers of their first input.
 REARRANGING = frozenset([
@@ -38,6 +43,9 @@ LAYERS = LINEAR | NORMS | {
     "DeformConv", "GRU", "Gather", "LSTM", "PRelu", "RNN", "com.microsoft.FusedConv",
     "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul",
 }  # fmt: skip
+STATISTIC_NAME = re.compile(r"(?<![a-z])(mean|avg|std|stddev|deviation|var|variance)s?(?![a-z])")
+EPSILON_NAME = re.compile(r"(?<![a-z])eps(ilon)?$")
+STEPS_TO_SOFTMAX = 3  # From attention's scale: the product, a mask and the softmax.
 HIGHEST_MASK = -1e4  # A mask hides a score by adding this, or less.
 MOST_STEPS = 16  # How far a value is followed back through nodes that rearrange it.
 
@@ -48,7 +56,7 @@ class Use(NamedTuple):
 
 
 class Roles:
-    """`weights` are trained. `fixed` are the other float arrays that enter a computation."""
+    """`weights` names the constants of a graph that are to be trained."""
 
     def __init__(self, graph: OnnxGraph, attributes: exporters.ModuleAttributes) -> None:
         self._constants, self._attributes = graph.constants, attributes
@@ -59,33 +67,33 @@ class Roles:
             self._producers |= dict.fromkeys(node.outputs, node)
             for position, name in enumerate(node.inputs):
                 self._readers[name].append(Use(node, position))
-        operands = [name for name in graph.constants if self._is_operand(name)]
-        possible = [name for name in operands if self._has_role_of_weight(name)]
-        likely = [name for name in possible if not self._looks_fixed(name)]
+        possible = list(filter(self._can_be_trained, graph.constants))
+        likely = [name for name in possible if not self._is_marked_constant(name)]
         self.weights = likely or possible  # A frozen network, say, has nothing but literals.
-        self.fixed = frozenset(operands).difference(self.weights)
 
-    def _is_operand(self, name: str) -> bool:
-        """An array without axes is left out, as exporters write most constants that way."""
+    def _can_be_trained(self, name: str) -> bool:
         array = self._constants[name]
-        is_computed_with = any(_is_before(FIRST_SETTING, use) for use in self._readers[name])
-        return array.ndim > 0 and dtypes.is_float(array.dtype) and is_computed_with
-
-    def _has_role_of_weight(self, name: str) -> bool:
-        array, written = self._constants[name], _written_name(name)
-        uses = [use for use in self._uses(name) if _is_before(FIRST_FIXED, use)]
-        if not uses or _is_mask(array):
+        if not dtypes.is_float(array.dtype) or _is_mask(array):
             return False
-        if array.size > 1 or self._attributes.is_parameter(written):
-            return True
-        if any(use.node.op in LAYERS or self._is_bias(use) for use in uses):
-            return True
-        is_named = written.endswith(("weight", "bias")) or self._attributes.may_be_parameter(
-            written
-        )
-        return is_named and not any(self._scales_attention(use.node) for use in uses)
+        if not any(_is_before(FIRST_SETTING, use) for use in self._readers[name]):
+            return False
+        uses = [use for use in self._uses(name) if _is_before(FIRST_FIXED, use)]
+        return bool(uses) and (array.size > 1 or self._is_trained_number(name, uses))
 
-    def _looks_fixed(self, name: str) -> bool:
+    def _is_trained_number(self, name: str, uses: list[Use]) -> bool:
+        """Whether a single number is named as a parameter, or is a layer's weight or bias."""
+        written, has_axes = _written_name(name), self._constants[name].ndim > 0
+        if self._attributes.is_parameter(written):
+            return written == name or not self._attributes.is_without_parameters(name)
+        if has_axes and any(use.node.op in LAYERS or self._is_bias(use) for use in uses):
+            return True
+        if EPSILON_NAME.search(written) or any(self._scales_attention(use.node) for use in uses):
+            return False
+        is_named_as_weight = has_axes and written.endswith(("weight", "bias"))
+        return is_named_as_weight or self._attributes.may_be_parameter(written)
+
+    def _is_marked_constant(self, name: str) -> bool:
+        """Whether its name, or the exporter's notes, show that it was not trained."""
         array, written, uses = self._constants[name], _written_name(name), list(self._uses(name))
         if written == name and self._attributes.is_parameter(name):
             return False
@@ -94,7 +102,8 @@ class Roles:
         is_unnamed = exporters.is_generated(written) or self._attributes.is_without_parameters(name)
         if is_unnamed and all(use.node.op in NORMS for use in uses):
             return sharing.is_ones_or_zeros(array)  # ONNX makes a norm without weights take some.
-        return array.size == max(array.shape) and all(map(self._standardises_input, uses))
+        is_statistic = STATISTIC_NAME.search(written.lower()) is not None
+        return is_statistic and all(map(self._standardises_input, uses))
 
     def _uses(self, name: str) -> Iterator[Use]:
         """The nodes that compute with a value, after any that only rearrange it."""
@@ -135,15 +144,18 @@ class Roles:
         return weights.ndim < 2 or weights.shape[axis] == 1
 
     def _scales_attention(self, node: OnnxNode) -> bool:
-        """Whether it scales a product of two activations, or one of them."""
-        before = [self._producers.get(self._origin(name)) for name in node.inputs]
-        after = [use.node for name in node.outputs for use in self._uses(name)]
-        if any(each.op == "Softmax" for each in after):
-            after += filter(None, before)
-        return node.op in ("Div", "Mul") and any(
+        """Whether it scales a product of two activations, or one of them, ahead of a softmax."""
+        if node.op not in ("Div", "Mul"):
+            return False
+        path, latest = [], [node]
+        for _ in range(STEPS_TO_SOFTMAX):
+            latest = [use.node for each in latest for y in each.outputs for use in self._uses(y)]
+            path += latest
+        before = filter(None, (self._producers.get(self._origin(name)) for name in node.inputs))
+        return any(each.op == "Softmax" for each in path) and any(
             each.op in ("Einsum", "MatMul")
             and self._constants.keys().isdisjoint(map(self._origin, each.inputs))
-            for each in after
+            for each in (*before, *path)
         )
 
     def _standardises_input(self, use: Use) -> bool:

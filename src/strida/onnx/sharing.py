@@ -29,7 +29,8 @@ def split_merged(graph: Any, array_of: Callable[[Any], Array]) -> dict[str, str]
     shared = {
         tensor.name: array
         for tensor in graph.initializer
-        if len(reads[tensor.name]) > 1 and tensor.name not in kept and tensor.dims
+        if len(reads[tensor.name]) > 1 and tensor.name not in kept
+        if tensor.dims or _is_scalar_parameter(tensor.name, reads[tensor.name])
         if dtypes.is_float((array := array_of(tensor)).dtype)
     }
     fresh = {name for name, array in shared.items() if is_ones_or_zeros(array)}
@@ -41,7 +42,8 @@ def split_merged(graph: Any, array_of: Callable[[Any], Array]) -> dict[str, str]
     taken.update(name for node in graph.node for name in node.output)
     for name in shared:
         direct = [(node, n) for node, n in reads[name] if node.op_type != "Identity"]
-        if name in fresh or all(exporters.parameter_read(*read) for read in direct):
+        is_noted = all(exporters.parameter_read(*read) for read in direct)
+        if name in fresh or is_noted or not shared[name].ndim:
             groups = _by_owner(direct, owners)
             copies = weight_names.copy_names(name, len(groups))
             if len(groups) > 1 and taken.isdisjoint(copies):
@@ -58,16 +60,18 @@ def untie(model: Any, constants: Mapping[str, Array]) -> tuple[dict[str, Array],
     Returns those constants, and the source of each that is the same weight in truth.
     """
     graph, fed = model.graph, {x.name for x in model.graph.input}
+    is_pytorch = exporters.is_pytorch(model)
     identities = [
         node
         for node in graph.node
         if node.op_type == "Identity" and len(node.input) == len(node.output) == 1
         if node.input[0] not in fed and (source := constants.get(node.input[0])) is not None
-        if source.ndim and dtypes.is_float(source.dtype)
+        if dtypes.is_float(source.dtype)
+        if source.ndim or (is_pytorch and not exporters.is_generated(node.input[0]))
     ]
     sources = {node.output[0]: node.input[0] for node in identities}
     untied = {name: constants[source] for name, source in sources.items()}
-    if untied and exporters.is_pytorch(model):
+    if untied and is_pytorch:
         tied = _tied_in_pytorch(graph, sources, untied)
     else:
         tied = [name for name, array in untied.items() if not is_ones_or_zeros(array)]
@@ -110,6 +114,11 @@ def _by_owner(reads: Iterable[Read], owners: exporters.Owners) -> list[list[Read
     for number, read in enumerate(reads):
         groups[owners.of(*read) or number].append(read)
     return list(groups.values())
+
+
+def _is_scalar_parameter(name: str, reads: Iterable[Read]) -> bool:
+    is_noted = any(exporters.parameter_read(*read) for read in reads)
+    return is_noted and not exporters.is_generated(name)
 
 
 def _has_subgraphs(node: Any) -> bool:

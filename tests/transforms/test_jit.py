@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import strida as sd
-from strida.backends.cpu import threads
+from strida.backends.cpu import loader
 from strida.transforms.jit import MOST_SPECIALISATIONS
 from tests.support.graphs import assert_same
 
@@ -29,9 +29,9 @@ def counted(f, **options):
 def test_a_changed_number_traces_and_compiles_nothing():
     f, traces = counted(lambda x, n: x * (n + 1))
     f(X, 0.5)
-    kernels = len(threads._compiled)
+    kernels = len(loader._compiled)
     assert_same([f(X, 2.0), f(X, -0.25)], [X * 3, X * 0.75])
-    assert (len(traces), len(threads._compiled)) == (1, kernels)
+    assert (len(traces), len(loader._compiled)) == (1, kernels)
 
 
 def test_shapes_types_and_static_values_each_get_a_plan():

@@ -1,4 +1,4 @@
-"""Makes every plan of a jitted function see the same values in the arrays that it captures.
+"""Makes every trace of a jitted function see the same values in the arrays that it captures.
 
 A captured array is copied at the first trace. If it has changed by a later one, a copy of the
 function is traced, which reaches the first value. That covers what the function works out from the
@@ -9,7 +9,7 @@ import zlib
 from array import ArrayType
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,11 +20,14 @@ from strida.functions.placing import moved
 from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import Tensor, read, wrap
 from strida.transforms.recorder import Constants, are_identical, shared_constant
-from strida.transforms.scope import Path, Scope, refusal
+from strida.transforms.scope import Path, Scope
+from strida.transforms.substitution import refusal, substituted
 
 # A function may reach far more than it reads. Beyond this, only checksums are kept.
 MOST_COPIED_BYTES = 256 * 2**20
 BLOCK = 2**16  # How many elements go into a checksum at a time.
+
+T = TypeVar("T")
 
 
 class Captures:
@@ -32,30 +35,34 @@ class Captures:
 
     def __init__(self, constants: Constants) -> None:
         self._constants = constants
-        self._readings: dict[Path, _Reading] = {}
+        self._first_values: dict[Path, _FirstValue] = {}
 
     @contextmanager
-    def as_first_read(self, root: Any, f: Any) -> Iterator[Any]:
+    def as_first_read(self, root: T, f: object) -> Iterator[T]:
         """Around a trace of f. It gives the root, or a copy that reaches the first values."""
-        scope, readings = Scope(root, f), self._readings
+        scope, known = Scope(root, f), self._first_values
         changed = {
-            path: readings[path].stand_in(path)
+            path: known[path].stand_in(path)
             for path, x in _watched(scope)
-            if path in readings and not readings[path].matches(x)
+            if path in known and not known[path].matches(x)
         }
-        yield scope.with_replaced(changed) if changed else root
+        yield substituted(root, scope, changed) if changed else root
         # What changed during the trace is the function's own doing, as in a table that it fills.
-        room = MOST_COPIED_BYTES - sum(each.copied_bytes for each in list(readings.values()))
-        for path, x in _watched(Scope(root, f)):
-            if path not in changed and not (path in readings and readings[path].matches(x)):
-                readings[path] = _Reading(x, self._constants, room)
-                room -= readings[path].copied_bytes
+        self._remember({path: x for path, x in _watched(Scope(root, f)) if path not in changed})
+
+    def _remember(self, arrays: dict[Path, object]) -> None:
+        known = self._first_values
+        room = MOST_COPIED_BYTES - sum(each.copied_bytes for each in list(known.values()))
+        for path, x in arrays.items():
+            if not (path in known and known[path].matches(x)):
+                known[path] = _FirstValue(x, self._constants, room)
+                room -= known[path].copied_bytes
 
 
-class _Reading:
-    """What an array held when it was first met. The plans' constants share the copy."""
+class _FirstValue:
+    """A copy or a checksum of what an array first held. The graphs' constants share the copy."""
 
-    def __init__(self, x: Any, constants: Constants, room: int) -> None:
+    def __init__(self, x: object, constants: Constants, room: int) -> None:
         array, self._device = _elements(x), x.device if isinstance(x, Tensor) else None
         is_plain = isinstance(x, Tensor) or type(x) in (np.ndarray, np.memmap)
         is_copied = is_plain and array.nbytes <= room
@@ -63,7 +70,7 @@ class _Reading:
         self._copy = shared_constant(array, constants) if is_copied else None
         self._checksum = None if is_copied else _checksum(array)
 
-    def matches(self, x: Any) -> bool:
+    def matches(self, x: object) -> bool:
         if self._copy is None:
             return _checksum(_elements(x)) == self._checksum
         return are_identical(self._copy.data, _elements(x))
@@ -75,7 +82,7 @@ class _Reading:
         return array if self._device is None else moved(wrap(array), self._device)
 
 
-def _watched(scope: Scope) -> Iterator[tuple[Path, Any]]:
+def _watched(scope: Scope) -> Iterator[tuple[Path, object]]:
     return ((path, x) for path, x in scope.arrays.items() if _is_in_memory(x))
 
 
@@ -88,7 +95,7 @@ def _is_in_memory(x: Any) -> bool:
     return isinstance(x, Tensor | ArrayType | bytearray) and not isinstance(x, Symbolic)
 
 
-def _elements(x: Any) -> Array:
+def _elements(x: object) -> Array:
     if isinstance(x, np.ndarray):
         return np.asarray(x)
     return read(x.detach() if hasattr(x, "detach") else x)

@@ -36,7 +36,7 @@ def fingerprint(value: object, freezes: bool = False) -> Hashable:
         ) from None
 
 
-class ExactTuple(tuple[Any, ...]):
+class ExactTuple(tuple[Hashable, ...]):
     """A tuple that is compared by the fingerprint of its items and its attributes."""
 
     @functools.cached_property
@@ -69,7 +69,7 @@ class _Identity:
 
 
 class _Walk:
-    """Visits all that a value holds, at any depth."""
+    """Builds the key of one value from all that it holds, at any depth."""
 
     def __init__(self, root: object) -> None:
         self._root = root
@@ -77,7 +77,7 @@ class _Walk:
         self._visited: dict[int, tuple[int, object]] = {}
 
     def key(self, value: Any, freezes: bool) -> Hashable:
-        kind: Any = type(value)
+        kind: type = type(value)
         if kind in EXACT:
             return kind, value
         if kind in objects.ATOMS:
@@ -107,13 +107,13 @@ class _Walk:
 
 @functools.lru_cache(1024)
 def _is_own_record(kind: type) -> bool:
-    """Such as a PoolConfig or an optimiser. They are frequent arguments, and hold no cycles."""
+    """Whether it is one of strida's dataclasses, which are frequent and hold no cycles."""
     is_record = dataclasses.is_dataclass(kind) and not _is_known_by_identity(kind)
     return is_record and objects.package_of(kind) == "strida"
 
 
-def _own_key(value: Any) -> Hashable:
-    """What tells it from other objects with the same parts."""
+def _own_key(value: object) -> Hashable:
+    """What tells an object from others with the same parts. None if nothing does."""
     if isinstance(value, numbers.Number):
         return repr(value)
     if isinstance(value, tuple | list | dict | set | frozenset | slice | SimpleNamespace):
@@ -124,31 +124,32 @@ def _own_key(value: Any) -> Hashable:
         hash(value)
     except TypeError:
         return _Identity(value)
-    return value  # type: ignore[no-any-return]
+    return value
 
 
-def _is_known_by_identity(kind: Any) -> bool:
-    return kind.__hash__ is object.__hash__
+def _is_known_by_identity(kind: type) -> bool:
+    hash_method: object = kind.__hash__
+    return hash_method is object.__hash__
 
 
-def _parts(value: Any) -> Iterable[object]:
+def _parts(value: object) -> Iterable[object]:
+    """What a traced function could read from it."""
     package = objects.package_of(value)
     if isinstance(value, type | ModuleType):
         return () if objects.is_library(package) else _variables(value)
     if package in objects.PLUMBING or isinstance(value, Enum):
         return ()
     found = objects.attributes(value)
-    if package == "strida" and not isinstance(value, tuple):
-        # What strida's objects keep private is caches, or else never changes.
-        is_value = not _is_known_by_identity(type(value))
-        return (
-            () if is_value else [x for n, x in found.items() if n[0] != "_" or n == "__wrapped__"]
-        )
-    return type(value), tuple(found), *found.values(), *_contents(value)
+    if package != "strida" or isinstance(value, tuple):
+        return type(value), tuple(found), *found.values(), *_contents(value)
+    if not _is_known_by_identity(type(value)):
+        return ()  # Its own equality covers it.
+    # What strida's objects keep private is caches, or else never changes.
+    return [x for name, x in found.items() if not name.startswith("_") or name == "__wrapped__"]
 
 
 def _variables(namespace: type | ModuleType) -> list[object]:
-    """Of a class or a module, without the functions, classes and modules that it defines."""
+    """The variables of a class or a module, without its functions, classes and modules."""
     variables = [
         (name, x)
         for name, x in list(vars(namespace).items())
@@ -158,7 +159,7 @@ def _variables(namespace: type | ModuleType) -> list[object]:
     return [*variables, *getattr(namespace, "__bases__", ())]
 
 
-def _contents(value: Any) -> Iterable[object]:
+def _contents(value: object) -> Iterable[object]:
     if isinstance(value, dict | MappingProxyType):
         return value.items()
     if isinstance(value, tuple | list | deque | set | frozenset | MappingView):

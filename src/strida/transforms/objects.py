@@ -13,7 +13,6 @@ from types import (
     ModuleType,
     NoneType,
 )
-from typing import Any
 
 BUFFERS = (memoryview, bytearray, ArrayType)
 ATOMS = frozenset({bool, int, float, complex, str, bytes, range, NoneType, EllipsisType})
@@ -61,8 +60,8 @@ def is_library(package: str) -> bool:
     return package != "__main__" and ("site-packages" in file or "dist-packages" in file)
 
 
-def attributes(value: object) -> dict[str, Any]:
-    """Those in its `__dict__` and its slots."""
+def attributes(value: object) -> dict[str, object]:
+    """The attributes in its `__dict__` and its slots, by name."""
     kind: type = type(value)
     found = dict(vars(value)) if kind.__dictoffset__ else {}
     for name in _slot_names(kind):
@@ -80,7 +79,7 @@ def _slot_names(kind: type) -> list[str]:
     return names
 
 
-def closure(f: FunctionType) -> dict[str, Any]:
+def closure(f: FunctionType) -> dict[str, object]:
     """The variables that it reads from the functions around it."""
     found = {}
     for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):

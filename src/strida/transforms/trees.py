@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -55,7 +55,7 @@ def _collect(tree: Any, leaves: list[Any]) -> Structure:
     return type(tree), keys, tuple(structures)
 
 
-def _field_names(instance: Any, fields: dict[str, Any]) -> tuple[str, ...]:
+def _field_names(instance: Any, fields: dict[str, Any]) -> tuple[Hashable, ...]:
     extras = {
         name: value
         for name, value in objects.attributes(instance).items()

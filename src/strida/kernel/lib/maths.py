@@ -175,13 +175,34 @@ def erf(x: Expr) -> Expr:
     return copysign(where(size < 1, near, 1 - multiply_add(scale, q, scale)), x)
 
 
+def _nearest_power_of_two(x: Expr, factor: float) -> tuple[Expr, Expr]:
+    """n and 2**n, where n is x * factor rounded to a whole number."""
+    fmt = format_of(x)
+    rounder = fmt.rounder + fmt.exponent_bias
+    shifted = multiply_add(x, factor, rounder)
+    bits = shifted.bits_as(fmt.integer) << fmt.mantissa_bits
+    return shifted - rounder, bits.bits_as(x.type)
+
+
+def _pade_parts(r: Expr) -> tuple[Expr, Expr]:
+    """even and odd, with exp(r) = (even + odd) / (even - odd), for |r| up to ln 2 / 2.
+
+    This Padé approximant takes half the steps of a series, for a caller that divides anyway.
+    """
+    order, square = format_of(r).exp_terms // 2 - 1, r * r
+    terms = [math.comb(order, k) / math.perm(2 * order, k) for k in range(order + 1)]
+    return polynomial(square, terms[::2]), polynomial(square, terms[1::2]) * r
+
+
 def sigmoid(x: Expr) -> Expr:
     """1 / (1 + exp(-x)). What would be subnormal is zero."""
     fmt = format_of(x)
     limit = math.floor((fmt.exponent_bias - 1) * LN2)
-    q, exponent = _exp_parts(_at_most(where(x > fmt.saturation, -fmt.saturation, -x), limit))
-    scale = _power_of_two(exponent, x)
-    return where(x < -limit, 0, 1 / multiply_add(scale, q, scale + 1))
+    bounded = _at_most(where(x < -limit, -limit, x), fmt.saturation)
+    (whole, scale), (high, low) = _nearest_power_of_two(bounded, -1 / LN2), fmt.ln2
+    even, odd = _pade_parts(multiply_add(whole, low, multiply_add(whole, high, bounded)))
+    numerator = even + odd
+    return where(x < -limit, 0, numerator / multiply_add(scale, even - odd, numerator))
 
 
 def normal_cdf(x: Expr) -> Expr:

@@ -16,10 +16,15 @@ from strida.kernel.lang.values import Expr, constant, minimum
 from strida.kernel.lib import scalar
 from strida.kernel.lib.axes import Position, each_position, take_piece
 from strida.kernel.lib.stages import Stage, reduction_of, stages_of
+from strida.ops.computation import Computation
 
 # How many values go into one lane of one accumulator, before that is added to the total.
 RUN = 16
 CACHED_BYTES = 8  # The room for each element of a cached value.
+# Several elementary functions are more instructions than the processor can look past, so it would
+# wait on one vector's chain of results. Such a map takes this many vectors at a time.
+INTERLEAVED_VECTORS = 4
+ELEMENTARY_COSTS = range(20, 100)  # A call to the C library costs more, and gains nothing.
 
 
 def scratch_bytes(config: Config, lines: int, length: int) -> tuple[int, dict[str, int]]:
@@ -32,6 +37,11 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
     _Along(LoopBody(target, config, arguments), chunk).emit()
     if config.bypasses_cache:
         fence()
+
+
+def _has_long_chains(computation: Computation) -> bool:
+    costs = [scalar.COSTS.get(term.op, 1) for term in computation.terms]
+    return sum(cost in ELEMENTARY_COSTS for cost in costs) > 1 and max(costs) in ELEMENTARY_COSTS
 
 
 class _Along:
@@ -95,7 +105,13 @@ class _Along:
         known = body.loaded(position, known, (n for n in stage.inputs if body.inputs[n].is_fixed))
         visit = functools.partial(self._visit, stage, position, line, known)
         if not stage.reductions:
-            self._sweep(self.first, self.stop, 1, lambda _, column, mask: visit(column, mask))
+            first = self.first
+            if _has_long_chains(body.computation) and not self.config.bypasses_cache:
+                wide = INTERLEAVED_VECTORS * lanes
+                first = self.stop - (self.stop - self.first) % wide
+                with loop(self.first, first, wide) as column:
+                    visit(column, Lanes(wide))
+            self._sweep(first, self.stop, 1, lambda _, column, mask: visit(column, mask))
             return
         reductions = [reduction_of(body.computation, number) for number in stage.reductions]
         with loop(self.first, self.stop, RUN * unroll * lanes) as start:

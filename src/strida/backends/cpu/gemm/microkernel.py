@@ -65,6 +65,12 @@ class MicroTile(NamedTuple):
     def nr(self) -> int:
         return self.vectors * self.lanes
 
+    @property
+    def prefetched_bytes(self) -> int:
+        """For each step along K: about a quarter of a panel's row, as prefetches cost time."""
+        quarter = self.nr * self.element.bytes // 4
+        return CACHE_LINE if quarter > CACHE_LINE // 2 else max(quarter, CACHE_LINE // UNROLL)
+
 
 class IndirectRows(NamedTuple):
     """The rows of A. Along K, each consists of `runs` runs, such as one for each tap."""
@@ -127,7 +133,7 @@ def call(
     follows it. `tile_number` is this tile's place among them.
     """
     depth = as_expr(a.runs) * a.length
-    ahead = (panel + depth * tile.nr).to(UINT8) + tile_number * depth * CACHE_LINE
+    ahead = (panel + depth * tile.nr).to(UINT8) + tile_number * depth * tile.prefetched_bytes
     offsets = a.offsets or a.indirection
     addresses = [pointer.address for pointer in (a.indirection, offsets, panel, c, ahead)]
     numbers = a.pitch, a.runs, a.skip, a.length, as_expr(accumulates).to(INT64)
@@ -180,7 +186,7 @@ def _accumulate(
 ) -> list[list[Variable]]:
     """The loop over K. It sums from zero, which keeps the rounding error of a long K small."""
     element, lanes, vectors, mr, splits = tile
-    zero = constant(0, element.vector(lanes))
+    zero, share = constant(0, element.vector(lanes)), tile.prefetched_bytes
     accumulators = [[Variable(zero) for _ in range(mr * vectors)] for _ in range(splits)]
     with loop(0, a.runs) as run:
         starts = a.indirection.to(ADDRESS) + run * a.pitch
@@ -189,8 +195,6 @@ def _accumulate(
 
         def step(k: Expr, totals: list[Variable]) -> None:
             b = [(weights + k * tile.nr + n * lanes).load(lanes) for n in range(vectors)]
-            if ahead:
-                (ahead + run * a.length * CACHE_LINE + k * CACHE_LINE).prefetch()
             offset = a.offsets[k] if a.offsets else k * stride
             for m, row in enumerate(rows):
                 factor = row[offset]
@@ -201,6 +205,8 @@ def _accumulate(
         whole = a.length - (a.length & (unroll - 1))
         with loop(0, whole, unroll) as k:
             for n in range(unroll):
+                if ahead and (n + 1) * share % CACHE_LINE == 0:
+                    (ahead + run * a.length * share + (k + n) * share).prefetch()
                 step(k + n, accumulators[n % splits])
         if unroll > 1:
             with loop(whole, a.length) as k:

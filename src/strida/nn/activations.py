@@ -1,7 +1,6 @@
 """Activations. The half types are computed in float32, and rounded once."""
 
 import math
-from typing import Any
 
 from strida.core import dtypes, shapes
 from strida.functions.arithmetic import where
@@ -54,15 +53,15 @@ def gelu(x: ArrayLike, *, approximate: str = "none") -> Tensor:
 
 
 @compiled("x")
-def softmax(x: Any, axis: Axes = -1) -> Tensor:
+def softmax(x: ArrayLike, axis: Axes = -1) -> Tensor:
     """exp(x), divided by its sum along the axes."""
-    return _along_rows("softmax", x, axis)
+    return _along_rows("softmax", as_tensor(x), axis)
 
 
 @compiled("x")
-def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
+def log_softmax(x: ArrayLike, axis: Axes = -1) -> Tensor:
     """The logarithm of the softmax, which stays finite where that underflows."""
-    return _along_rows("log_softmax", x, axis)
+    return _along_rows("log_softmax", as_tensor(x), axis)
 
 
 def _along_rows(operator: str, x: Tensor, axis: Axes) -> Tensor:

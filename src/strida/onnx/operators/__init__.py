@@ -26,6 +26,7 @@ from strida.onnx.operators import (  # noqa: F401
     selection,
     sequences,
     signals,
+    softmax,
 )
 from strida.onnx.operators.control import OnnxSubgraph
 from strida.onnx.operators.randomness import RANDOM, is_random, seeded_generator

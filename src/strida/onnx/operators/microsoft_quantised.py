@@ -6,8 +6,9 @@ from typing import Any
 import strida as sd
 from strida import nn
 from strida.functions.types import cast
-from strida.onnx.operators import activations, normalisation, pooling, quantised, recurrent
+from strida.onnx.operators import activations, pooling, quantised, recurrent
 from strida.onnx.operators.quantised import dequantise, quantise
+from strida.onnx.operators.softmax import softmax
 from strida.onnx.operators.table import operator
 from strida.tensor.tensor import Tensor
 
@@ -61,7 +62,7 @@ _define_binary("Mul", sd.multiply)
 
 
 @operator("com.microsoft.QLinearSoftmax")
-def softmax(
+def quantised_softmax(
     x: Tensor,
     x_scale: Tensor,
     x_zero: Tensor | None,
@@ -74,7 +75,7 @@ def softmax(
     """Here `opset` is an attribute: that of the Softmax which it stands for."""
     return _quantise_like(
         x,
-        normalisation.softmax(dequantise(x, x_scale, x_zero), axis=axis, opset=opset),
+        softmax(dequantise(x, x_scale, x_zero), axis=axis, opset=opset),
         scale,
         zero,
     )

@@ -1,4 +1,4 @@
-"""Softmax and the normalisation layers."""
+"""Normalisation layers."""
 
 import math
 from collections.abc import Sequence
@@ -7,58 +7,19 @@ import numpy as np
 
 import strida as sd
 from strida import nn
-from strida.core import dtypes, shapes
+from strida.core import shapes
 from strida.core.errors import ShapeError
 from strida.core.onnx_types import CODES, dtype_of
 from strida.functions.arithmetic import root
 from strida.functions.types import cast, floating
-from strida.nn.activations import constant_where
 from strida.nn.statistics import inverse_rms, moments, p_norm
+from strida.onnx.operators.softmax import axes_from
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, concrete_if_known, on_host
 from strida.tensor.symbolic import any_symbolic
 from strida.tensor.tensor import Tensor
 
 LARGEST_FOLDED_MEAN = 32  # In standard deviations. It cancels at most five bits.
-LONGEST_HALF_SUM = 2048  # float16 counts no further in steps of one.
-
-
-def _from_axis(x: Tensor, axis: int) -> tuple[int, ...]:
-    return tuple(range(shapes.as_axis(axis, x.ndim), x.ndim))
-
-
-def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> tuple[int, ...]:
-    """Before opset 13, it spans every axis from the given one on."""
-    if opset >= 13:
-        return (shapes.as_axis(-1 if axis is None else axis, x.ndim),)
-    return _from_axis(x, min(1, x.ndim - 1) if axis is None else axis)
-
-
-@operator("Softmax")
-def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    axes = _softmax_axes(x, axis, opset)
-    if not (
-        dtypes.is_half(x.dtype) and 0 < math.prod([x.shape[n] for n in axes]) <= LONGEST_HALF_SUM
-    ):
-        return nn.softmax(x, axes)
-    # ONNX's definition rounds the powers and their sum to the half type.
-    wide = floating(x)
-    largest = sd.stop_gradient(wide).max(axes, keepdims=True)
-    powers = sd.exp(cast(constant_where(largest == -math.inf, wide - largest), x.dtype))
-    return powers / powers.sum(axes, keepdims=True)
-
-
-@operator("LogSoftmax")
-def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    return nn.log_softmax(x, _softmax_axes(x, axis, opset))
-
-
-@operator("Hardmax")
-def hardmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    axes = _softmax_axes(x, axis, opset)
-    spanned = [size if n in axes else 1 for n, size in enumerate(x.shape)]
-    places = sd.arange(math.prod(spanned)).reshape(*spanned)
-    return cast(places == sd.argmax(x, axes, keepdims=True), x.dtype)
 
 
 @operator("BatchNormalization")
@@ -115,7 +76,7 @@ def _is_small(mean: Tensor, var: Tensor, epsilon: float) -> bool:
 @operator("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     weight, shift = along(scale, 1, x.ndim), along(bias, 1, x.ndim)
-    return nn.layer_norm(x, weight, shift, axis=_from_axis(x, 2), eps=epsilon)
+    return nn.layer_norm(x, weight, shift, axis=axes_from(x, 2), eps=epsilon)
 
 
 @operator("LayerNormalization")
@@ -129,10 +90,10 @@ def layer_norm(
     stash_type: int = CODES["float"],
     outputs: int,
 ) -> tuple[Tensor, ...]:
-    y = nn.layer_norm(x, scale, bias, axis=_from_axis(x, axis), eps=epsilon)
+    y = nn.layer_norm(x, scale, bias, axis=axes_from(x, axis), eps=epsilon)
     if outputs == 1:
         return (y,)
-    statistics, stashed = moments(floating(x), _from_axis(x, axis)), dtype_of(stash_type)
+    statistics, stashed = moments(floating(x), axes_from(x, axis)), dtype_of(stash_type)
     return y, cast(statistics.mean, stashed), cast(statistics.inverse_std(epsilon), stashed)
 
 
@@ -168,7 +129,7 @@ def rms_norm(
     stash_type: int = CODES["float"],
 ) -> Tensor:
     wide = floating(x)
-    return cast(wide * inverse_rms(wide, _from_axis(x, axis), epsilon) * scale, scale.dtype)
+    return cast(wide * inverse_rms(wide, axes_from(x, axis), epsilon) * scale, scale.dtype)
 
 
 @operator("MeanVarianceNormalization")

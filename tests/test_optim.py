@@ -4,7 +4,7 @@ import torch
 
 import strida as sd
 from benchmarks import trainers
-from strida.backends.cpu import threads
+from strida.backends.cpu import loader
 from strida.runtime.executable import Executable
 from strida.transforms import trees
 from tests.support.graphs import assert_same, step_names
@@ -165,10 +165,10 @@ def test_a_step_is_one_program_and_new_seeds_and_rates_compile_nothing(monkeypat
     run, state = compiled(*untrained(), X, 0, 0.1), sd.optim.SGD(0.1).init(w)
     sd.optim.SGD(0.1).update(w, w, state)
     sd.nn.dropout(X, 0.5, seed=0)
-    (plan,) = compiled._specialisations.values()
-    assert not plan.compiled.for_dense_inputs().has_host_calls
+    (entry,) = compiled._specialisations.values()
+    assert not entry.compiled.for_dense_inputs().has_host_calls
     monkeypatch.setattr(Executable, "__init__", None)
-    monkeypatch.setattr(threads, "compile_kernel", None)
+    monkeypatch.setattr(loader, "compile_kernel", None)
     for n in range(1, 4):
         run = compiled(*run, X, n, 0.1 / n)
         sd.optim.SGD(n).update(w, w, state)

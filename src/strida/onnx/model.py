@@ -22,9 +22,10 @@ from strida.onnx import batches, exporters, reading, skeleton
 from strida.onnx.description import Description, ModelMetadata, NodeArg, refuse
 from strida.onnx.editing import Editor
 from strida.onnx.feeds import checked_feeds
+from strida.onnx.importer import Values
 from strida.onnx.profiling import Profiler
 from strida.onnx.roles import Roles
-from strida.onnx.runner import NO_HOOKS, RunHooks, Runner, Values
+from strida.onnx.runner import NO_HOOKS, RunHooks, Runner
 from strida.tensor.devices import CPU, as_device
 from strida.tensor.on_device import common_device
 from strida.tensor.symbolic import Symbolic

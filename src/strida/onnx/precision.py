@@ -5,19 +5,16 @@ them, and are rounded only where the model can tell: at the outputs of a graph o
 before the operators that `_needs_declared_types` names. A cast to a half type rounds by itself.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 from strida.core import dtypes
 from strida.core.dtypes import FLOAT32, DType
 from strida.functions.types import cast
 from strida.onnx.description import TYPE_ATTRIBUTES, OnnxNode
 from strida.onnx.operators.elementwise import BINARY
-from strida.onnx.operators.values import tensor
+from strida.onnx.operators.values import OnnxValue, tensor
 from strida.tensor.tensor import Tensor
-
-# From a node's inputs to its results by name.
-Evaluate: TypeAlias = Callable[[list[Any]], dict[str, Any]]
 
 # A float result has the type of the node's first float input, unless an attribute sets it or it is
 # listed here: for each output, the input whose type it has, or None if it is float32 anyway.
@@ -48,29 +45,37 @@ class Widened(NamedTuple):
     dtype: DType
 
 
-def unmarked(x: Any) -> Any:
-    return x.tensor if type(x) is Widened else x
+# A value as it passes between nodes.
+MarkedValue: TypeAlias = OnnxValue | Widened
+# From a node's inputs to its results by name.
+Evaluate: TypeAlias = Callable[[list[OnnxValue]], Mapping[str, OnnxValue]]
 
 
-def widened(x: Any) -> Any:
+def unmarked(x: MarkedValue) -> OnnxValue:
+    return x.tensor if isinstance(x, Widened) else x
+
+
+def widened(x: MarkedValue) -> MarkedValue:
     return _marked(cast(x, FLOAT32), x.dtype) if _is_half_tensor(x) else x
 
 
-def rounded(x: Any) -> Any:
+def rounded(x: MarkedValue) -> OnnxValue:
     """x in its declared type."""
-    return cast(x.tensor, x.dtype) if type(x) is Widened else x
+    return cast(x.tensor, x.dtype) if isinstance(x, Widened) else x
 
 
-def has_halves(inputs: Sequence[Any]) -> bool:
+def has_halves(inputs: Sequence[MarkedValue]) -> bool:
     return any(type(x) is Widened or _is_half_tensor(x) for x in inputs)
 
 
-def in_float32(node: OnnxNode, inputs: list[Any], evaluate: Evaluate) -> dict[str, Any]:
+def in_float32(
+    node: OnnxNode, inputs: Sequence[MarkedValue], evaluate: Evaluate
+) -> Mapping[str, MarkedValue]:
     """The results of a node that has inputs of a half type."""
     if _needs_declared_types(node, inputs):
         return evaluate(list(map(rounded, inputs)))
     if node.op in ("Cast", "CastLike"):
-        return _converted(node, inputs, evaluate)
+        return _converted(inputs, evaluate)
     results = evaluate([unmarked(widened(x)) for x in inputs])
     if any(node.attributes.get(name) for name in TYPE_ATTRIBUTES):
         return results
@@ -81,34 +86,40 @@ def in_float32(node: OnnxNode, inputs: list[Any], evaluate: Evaluate) -> dict[st
     }
 
 
-def _is_half_tensor(x: Any) -> bool:
+def _is_half_tensor(x: MarkedValue) -> TypeGuard[Tensor]:
     return isinstance(x, Tensor) and dtypes.is_half(x.dtype)
 
 
-def _marked(y: Tensor, dtype: DType) -> Any:
-    is_wider = y.dtype == FLOAT32 and dtypes.is_half(dtype)
-    return Widened(y, dtype) if is_wider else y
+def _declared_types(values: Sequence[MarkedValue]) -> list[DType]:
+    """Of the tensors among them."""
+    return [x.dtype for x in values if isinstance(x, Tensor | Widened)]
 
 
-def _needs_declared_types(node: OnnxNode, inputs: list[Any]) -> bool:
+def _marked(y: OnnxValue, dtype: DType) -> MarkedValue:
+    if isinstance(y, Tensor) and y.dtype == FLOAT32 and dtypes.is_half(dtype):
+        return Widened(y, dtype)
+    return y
+
+
+def _needs_declared_types(node: OnnxNode, inputs: Sequence[MarkedValue]) -> bool:
     if node.op in BINARY:  # They refuse operands of two types.
-        return len({x.dtype for x in inputs}) > 1
+        return len(set(_declared_types(inputs))) > 1
     if node.op == "Gather":  # It only moves values, so a table needs no float32 copy.
         return type(inputs[0]) is not Widened
     return node.op in ROUNDING or bool(node.subgraphs)
 
 
-def _converted(node: OnnxNode, inputs: list[Any], evaluate: Evaluate) -> dict[str, Any]:
+def _converted(inputs: Sequence[MarkedValue], evaluate: Evaluate) -> dict[str, MarkedValue]:
     """As in ONNX Runtime, a cast to the type that a value is declared to have does nothing."""
     x, *others = inputs
-    results = evaluate([unmarked(x), *(tensor(0, like.dtype) for like in others)])
-    return {name: x if y.dtype == x.dtype else y for name, y in results.items()}
+    results = evaluate([unmarked(x), *(tensor(0, dtype) for dtype in _declared_types(others))])
+    return {n: x if _declared_types([y]) == _declared_types([x]) else y for n, y in results.items()}
 
 
-def _result_type(node: OnnxNode, position: int, inputs: list[Any]) -> DType:
+def _result_type(node: OnnxNode, position: int, inputs: Sequence[MarkedValue]) -> DType:
     sources, given = TYPE_SOURCES.get(node.op, ()), inputs
     if position < len(sources):
         if (source := sources[position]) is None:
             return FLOAT32
-        given = inputs[source : source + 1] + inputs  # That input may be left out.
-    return next(filter(dtypes.is_float, (x.dtype for x in given if x is not None)))
+        given = [*inputs[source : source + 1], *inputs]  # That input may be left out.
+    return next(filter(dtypes.is_float, _declared_types(given)))

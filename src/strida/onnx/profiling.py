@@ -3,17 +3,16 @@
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any
 
 from strida.compiler.profile import Profile, StepProfile
 from strida.onnx.description import OnnxNode
-from strida.onnx.runner import RunHooks, Values
+from strida.onnx.importer import Values
+from strida.onnx.runner import RunHooks, Segment, SegmentEnd
 from strida.tensor.tensor import Tensor
 from strida.transforms import trees
-from strida.transforms.jit import Jitted
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def _tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in trees.flatten(tree)[0] if isinstance(leaf, Tensor)]
 
 
@@ -21,11 +20,11 @@ class Profiler(RunHooks):
     def __init__(self) -> None:
         self.steps: list[StepProfile] = []
 
-    def segment(self, segment: Jitted[..., Any], *arguments: Any) -> Any:
-        program = segment.program(*arguments)
-        feeds = dict(zip(program.inputs, _tensors(arguments), strict=True))
+    def segment(self, segment: Segment, start: int, given: Values) -> tuple[Values, SegmentEnd]:
+        program = segment.program(start, given)
+        feeds = dict(zip(program.inputs, _tensors(given), strict=True))
         self.steps += program.profile(feeds).steps
-        return segment(*arguments)
+        return super().segment(segment, start, given)
 
     def host_step(self, node: OnnxNode, run: Callable[[], Values]) -> Values:
         run()  # It may compile.

@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from strida import ops
 from strida.compiler import control
 from strida.compiler.control import Cond, Scan, While
-from strida.compiler.ir import Function
-from strida.core import limits, shapes
+from strida.compiler.ir import Builder, Function, Value
+from strida.compiler.pipeline import CompiledFunction
+from strida.core import shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.core.spec import Spec
@@ -18,8 +17,10 @@ from strida.functions.arranging import stack
 from strida.functions.creation import asarray
 from strida.functions.types import cast
 from strida.ops import registry
+from strida.ops.attributes import Attributes
 from strida.ops.definition import numbered
 from strida.ops.registry import Emit
+from strida.tensor.devices import CPU
 from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import ArrayLike, Tensor
 from strida.transforms import trees
@@ -230,34 +231,12 @@ def _scan_in_graph(
     return start.rebuilt(results[:count], types), ys
 
 
-# A program hands the references its subgraphs already compiled.
-
-
-def _run_cond(inputs: Sequence[Array], branches: Any) -> tuple[Array, ...]:
-    return tuple(branches[0 if branches[0].is_true(inputs[0]) else 1].run(inputs[1:]))
-
-
-def _run_loop(inputs: Sequence[Array], functions: Any) -> tuple[Array, ...]:
-    (test, body), values = functions, list(inputs)
-    count, turns = len(body.function.outputs), iter(range(limits.most_iterations()))
-    while test.is_true(test.run(values)[0]):
-        if next(turns, None) is None:
-            raise limits.too_many_iterations()
-        values[:count] = body.run(values)
-    return tuple(values[:count])
-
-
-def _run_scan(inputs: Sequence[Array], attributes: Any) -> tuple[Array, ...]:
-    body, length, carried, scanned = attributes
-    device, carry, captured = body.device, inputs[:carried], inputs[carried + scanned :]
-    xs = [device.to_host(x) for x in inputs[carried : carried + scanned]]
-    ys = [np.empty((length, *y.shape), y.dtype) for y in body.function.outputs[carried:]]
-    for t in range(length):
-        results = body.run([*carry, *(device.from_host(x[t, ...]) for x in xs), *captured])
-        carry = results[:carried]
-        for stacked, y in zip(ys, results[carried:], strict=True):
-            stacked[t] = device.to_host(y)
-    return *carry, *map(device.from_host, ys)
+def _run_compiled(op: str, inputs: Sequence[Array], attributes: Attributes) -> tuple[Array, ...]:
+    """What stands in for a NumPy reference: the one node, as a program."""
+    values, builder = [Value(Spec(x.shape, x.dtype)) for x in inputs], Builder()
+    results = builder.add_all(op, values, attributes)
+    function = Function(values, builder.nodes, results)
+    return CompiledFunction(function, CPU, optimize=True, tune=False).run(inputs)
 
 
 def _cond_gradient(
@@ -282,11 +261,14 @@ def _cond_gradient(
 
 
 # fmt: off
-registry.add(ops.Operator("cond", "One of two subgraphs", control.infer_cond, _run_cond,
+registry.add(ops.Operator("cond", "One of two subgraphs", control.infer_cond,
+                          functools.partial(_run_compiled, "cond"),
                           _cond_gradient, frozenset({"dy", "x"}), record=Cond))
 registry.add(ops.Operator("while_loop", "A subgraph, for as long as another holds",
-                          control.infer_while, _run_loop, record=While))
+                          control.infer_while, functools.partial(_run_compiled, "while_loop"),
+                          record=While))
 registry.add(ops.Operator("scan", "A subgraph for each slice, in order", control.infer_scan,
-                          _run_scan, scan_gradient, frozenset({"dy", "x", "y"}),
+                          functools.partial(_run_compiled, "scan"),
+                          scan_gradient, frozenset({"dy", "x", "y"}),
                           for_gradient=with_saved_state, record=Scan))
 # fmt: on

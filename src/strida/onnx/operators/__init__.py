@@ -28,8 +28,8 @@ from strida.onnx.operators import (  # noqa: F401
     signals,
     softmax,
 )
-from strida.onnx.operators.control import OnnxSubgraph
 from strida.onnx.operators.randomness import RANDOM, is_random, seeded_generator
+from strida.onnx.operators.subgraphs import OnnxSubgraph
 from strida.onnx.operators.table import TABLE
 
 __all__ = ["RANDOM", "TABLE", "OnnxSubgraph", "is_random", "seeded_generator"]

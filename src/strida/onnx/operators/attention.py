@@ -9,7 +9,7 @@ from strida.core.errors import ModelError, ShapeError
 from strida.core.onnx_types import CODES, dtype_of
 from strida.functions.types import cast, floating
 from strida.onnx.operators.arranging import checked_lengths, pad
-from strida.onnx.operators.control import OnnxSubgraph
+from strida.onnx.operators.subgraphs import OnnxSubgraph, tensors_only
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, tensor
 from strida.tensor.symbolic import Symbolic
@@ -101,10 +101,10 @@ def flex_attention(
     if score_mod is None:
         weights = nn.softmax(scores)
     else:
-        (scores,) = score_mod.run(scores)
+        (scores,) = tensors_only(score_mod.run(scores))
         is_closed = sd.all(scores == -math.inf, axis=-1, keepdims=True)
         weights = sd.where(is_closed, 0, nn.softmax(scores))
-    (weights,) = [weights] if prob_mod is None else prob_mod.run(weights)
+    (weights,) = [weights] if prob_mod is None else tensors_only(prob_mod.run(weights))
     y = cast(weights, v.dtype).reshape(products.shape) @ v
     return cast(y, dtype).reshape(batch, heads, queries, v.shape[-1])
 

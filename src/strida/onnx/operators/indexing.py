@@ -9,7 +9,14 @@ import strida as sd
 from strida.core import shapes
 from strida.core.errors import BoundsError, ShapeError
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import along, concrete_if_known, known, number, on_host, tensor
+from strida.onnx.operators.values import (
+    along,
+    concrete_if_known,
+    number,
+    on_host,
+    specialised,
+    tensor,
+)
 from strida.ops.attributes import GatherKey, ScatterKey
 from strida.tensor.dispatch import emit
 from strida.tensor.symbolic import Symbolic, any_symbolic
@@ -131,7 +138,7 @@ def columns_to_image(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    sizes, window = known(image).tolist(), known(block).tolist()
+    sizes, window = specialised(image).tolist(), specialised(block).tolist()
     rank, lead = len(sizes), (len(x), x.shape[1] // math.prod(window))
     pads, ones = pads or (0,) * 2 * rank, (1,) * rank
     padded = [size + pads[n] + pads[rank + n] for n, size in enumerate(sizes)]

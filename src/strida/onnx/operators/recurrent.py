@@ -1,31 +1,42 @@
-"""RNN, GRU and LSTM. The input's share of every step is one product, made beforehand."""
+"""RNN, GRU and LSTM, each direction as one scan.
 
-import itertools
+The input's share of every step, with the biases, is one product before the scan. A step is then one
+product with the recurrent weights, and one fused loop over the gates. The gates are sliced from the
+product before any arithmetic, since fusion cannot see through a slice.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, TypedDict, Unpack
 
 import strida as sd
 from strida import nn
 from strida.core import shapes
+from strida.core.errors import ShapeError
 from strida.functions.types import cast
 from strida.onnx.operators.activations import NAMED
 from strida.onnx.operators.arranging import checked_lengths
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import MOST_UNROLLED_TURNS, filled, unroll
+from strida.onnx.operators.values import filled
 from strida.tensor.tensor import Tensor
 
-State = tuple[Tensor, ...]
+State: TypeAlias = tuple[Tensor, ...]
+# From the state and the input's share to the next state, whose first part is the step's output.
+Step: TypeAlias = Callable[[State, Tensor], State]
+# An activation's name and parameters.
+Activation: TypeAlias = tuple[str, tuple[float, ...]]
 
-LONG_BLOCK = 32  # Steps in one call.
 
+class Direction(NamedTuple):
+    """The weights and activations of one direction. Gates follow each other along the rows."""
 
-class Cell(NamedTuple):
-    """All of one direction that is not an array."""
-
-    step: Callable[..., State]
-    activations: tuple[tuple[str, tuple[float, ...]], ...]
+    w: Tensor
+    r: Tensor
+    input_bias: Tensor
+    state_bias: Tensor
+    peepholes: Tensor | None
+    activations: Sequence[Activation]
     clip: float | None
-    variant: int  # GRU's linear_before_reset, or LSTM's input_forget.
 
     def activate(self, position: int, x: Tensor, clips: bool = True) -> Tensor:
         name, parameters = self.activations[position]
@@ -33,70 +44,92 @@ class Cell(NamedTuple):
         return NAMED[name][0](x, *parameters)
 
 
-def _gates(x: Tensor, count: int) -> tuple[Tensor, ...]:
-    return sd.unstack(x.reshape(*x.shape[:-1], count, x.shape[-1] // count), axis=-2)
+# It gives the bias of the input's product, and the step.
+Cell: TypeAlias = Callable[[Direction], tuple[Tensor, Step]]
 
 
-def _rnn_step(cell: Cell, x: Tensor, state: State, r: Tensor, bias: Tensor, _: Any) -> State:
-    return (cell.activate(0, x + nn.linear(state[0], r, bias)),)
+def _gates(x: Tensor, count: int) -> list[Tensor]:
+    size, rest = divmod(x.shape[-1], count)
+    if rest:
+        raise ShapeError(f"its weights have {x.shape[-1]} rows or biases for {count} equal parts")
+    return [x[..., n * size : (n + 1) * size] for n in range(count)]
 
 
-def _gru_step(cell: Cell, x: Tensor, state: State, r: Tensor, bias: Tensor, _: Any) -> State:
-    (h,), cut = state, 2 * r.shape[1]
-    update, reset = _gates(cell.activate(0, x[:, :cut] + nn.linear(h, r[:cut], bias[:cut])), 2)
-    if cell.variant:
-        carried = reset * nn.linear(h, r[cut:], bias[cut:])
-    else:
-        carried = nn.linear(reset * h, r[cut:], bias[cut:])
-    return ((1 - update) * cell.activate(1, x[:, cut:] + carried) + update * h,)
+def _rnn_cell(way: Direction) -> tuple[Tensor, Step]:
+    def step(state: State, x: Tensor) -> State:
+        return (way.activate(0, x + nn.linear(state[0], way.r)),)
+
+    return way.input_bias + way.state_bias, step
 
 
-def _lstm_step(
-    cell: Cell, x: Tensor, state: State, r: Tensor, bias: Tensor, peepholes: Any
-) -> State:
-    h, c = state
-    i, o, f, candidate = _gates(x + nn.linear(h, r, bias), 4)
-    if peepholes is not None:
-        peep_i, peep_o, peep_f = _gates(peepholes, 3)
-        i, f = i + peep_i * c, f + peep_f * c
-    i = cell.activate(0, i)
-    c = (1 - i if cell.variant else cell.activate(0, f)) * c + i * cell.activate(1, candidate)
-    o = o if peepholes is None else o + peep_o * c
-    return cell.activate(0, o) * cell.activate(2, c, clips=False), c
+def _gru_cell(way: Direction) -> tuple[Tensor, Step]:
+    """The reset gate scales the state before its product, so a step has two products."""
+    cut = 2 * way.r.shape[1]
+    for_gates, for_candidate = way.r[:cut], way.r[cut:]
+
+    def step(state: State, x: Tensor) -> State:
+        (h,) = state
+        update, reset = _gates(x[:, :cut] + nn.linear(h, for_gates), 2)
+        carried = nn.linear(way.activate(0, reset) * h, for_candidate)
+        return (_blended(way.activate(0, update), way.activate(1, x[:, cut:] + carried), h),)
+
+    return way.input_bias + way.state_bias, step
 
 
-@sd.jit(static_argnames="cell")
-def _steps(
-    cell: Cell, xs: Tensor, are_live: Any, state: State, weights: Any
-) -> tuple[Tensor, State]:
-    ys = []
-    for t, x in enumerate(xs):
-        new = cell.step(cell, x, state, *weights)
-        ys.append(new[0] if are_live is None else sd.where(are_live[t], new[0], 0))
-        if are_live is not None:
-            new = tuple(sd.where(are_live[t], *pair) for pair in zip(new, state, strict=True))
-        state = new
-    return sd.stack(ys), state
+def _gru_cell_with_late_reset(way: Direction) -> tuple[Tensor, Step]:
+    """The reset gate scales the state's product and its bias: ONNX's `linear_before_reset`."""
+    *early_biases, late_bias = _gates(way.state_bias, 3)
+
+    def step(state: State, x: Tensor) -> State:
+        (h,) = state
+        x_update, x_reset, x_candidate = _gates(x, 3)
+        h_update, h_reset, h_candidate = _gates(nn.linear(h, way.r), 3)
+        carried = way.activate(0, x_reset + h_reset) * (h_candidate + late_bias)
+        candidate = way.activate(1, x_candidate + carried)
+        return (_blended(way.activate(0, x_update + h_update), candidate, h),)
+
+    return way.input_bias + sd.concat([*early_biases, sd.zeros_like(late_bias)]), step
 
 
-def _one_way(
-    cell: Cell, xs: Tensor, are_live: Any, state: State, weights: Any
-) -> tuple[Tensor, State]:
-    """A few steps at a time, so that a few plans serve a sequence of any length."""
-    parts = [filled(0, (0, *state[0].shape), xs.dtype)]
-    whole = len(xs) - len(xs) % LONG_BLOCK
-    starts = [*range(0, whole, LONG_BLOCK), *range(whole, len(xs), MOST_UNROLLED_TURNS), len(xs)]
-    for block in itertools.starmap(slice, itertools.pairwise(starts)):
-        ys, state = _steps(
-            cell, xs[block], None if are_live is None else are_live[block], state, weights
-        )
-        parts.append(ys)
-    return sd.concat(parts), state
+def _blended(update: Tensor, candidate: Tensor, h: Tensor) -> Tensor:
+    return (1 - update) * candidate + update * h
+
+
+def _lstm_cell(way: Direction, couples_gates: bool) -> tuple[Tensor, Step]:
+    peepholes = None if way.peepholes is None else _gates(way.peepholes, 3)
+
+    def step(state: State, x: Tensor) -> State:
+        h, c = state
+        i, o, f, candidate = _gates(x + nn.linear(h, way.r), 4)
+        if peepholes:
+            i, f = i + peepholes[0] * c, f + peepholes[2] * c
+        i = way.activate(0, i)
+        c = (1 - i if couples_gates else way.activate(0, f)) * c + i * way.activate(1, candidate)
+        o = o + peepholes[1] * c if peepholes else o
+        return way.activate(0, o) * way.activate(2, c, clips=False), c
+
+    return way.input_bias + way.state_bias, step
+
+
+def _scan(
+    step: Step, state: State, xs: Tensor, are_live: Tensor | None, reverse: bool
+) -> tuple[State, Tensor]:
+    """Where a step is not live, the state stays and the output is zero."""
+
+    def masked(state: State, inputs: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
+        x, is_live = inputs
+        new = step(state, x)
+        if is_live is None:
+            return new, new[0]
+        kept = tuple(sd.where(is_live, *pair) for pair in zip(new, state, strict=True))
+        return kept, sd.where(is_live, new[0], 0)
+
+    return sd.scan(masked, state, (xs, are_live), reverse=reverse)
 
 
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
-) -> list[tuple[str, tuple[float, ...]]]:
+) -> list[Activation]:
     """Each takes the next alpha and beta, if it has a use for them."""
     found, sources = [], (iter(alphas), iter(betas))
     for name in map(str.lower, names):
@@ -105,52 +138,79 @@ def _activations(
     return found
 
 
+class Attributes(TypedDict, total=False):
+    """What the three layers have in common: the keyword parameters of `_layer`."""
+
+    activation_alpha: Sequence[float]
+    activation_beta: Sequence[float]
+    activations: Sequence[str]
+    clip: float | None
+    direction: str
+    hidden_size: int
+    layout: int
+
+
+class _Operands(NamedTuple):
+    x: Tensor
+    w: Tensor
+    r: Tensor
+    biases: Tensor | None
+    lengths: Tensor | None
+    starts: Sequence[Tensor | None]
+    peepholes: Tensor | None = None
+
+
 def _layer(
-    usual: Cell,
-    arrays: Sequence[Any],
-    starts: Sequence[Any],
+    cell: Cell,
+    usual: Sequence[Activation],
+    operands: _Operands,
     *,
-    activation_alpha: Any = (),
-    activation_beta: Any = (),
-    activations: Any = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
     clip: float | None = None,
     direction: str = "forward",
     hidden_size: int = 0,
     layout: int = 0,
 ) -> tuple[Tensor, ...]:
     shapes.one_of(direction, ("forward", "reverse", "bidirectional"), "direction")
-    x, w, r, biases, lengths, peepholes = arrays
-    x, count = sd.moveaxis(x, layout, 0), len(usual.activations)
-    unroll(len(x))
+    _, w, r, biases, _, _, peepholes = operands
+    x, starts, are_live = _sequences(operands, layout)
     given = _activations(activations, activation_alpha, activation_beta)
     biases = filled(0, (len(w), 2 * w.shape[1]), x.dtype) if biases is None else biases
-    zeros = filled(0, (len(w), x.shape[1], r.shape[2]), x.dtype)
-    starts = [
-        zeros if each is None or not len(x) else sd.moveaxis(each, layout, 0) for each in starts
-    ]
-    are_live = None
-    if lengths is not None:
-        lengths = checked_lengths(lengths, x.shape[1], len(x))[:, None]
-        are_live = sd.arange(len(x))[:, None, None] < lengths
-        # A padded step is computed and dropped, but a NaN in it would still reach the gradients.
-        x = sd.where(are_live, x, 0)
-        # As in onnxruntime, a sequence without steps ends in zeros.
-        starts = [sd.where(lengths > 0, each, 0) for each in starts]
     results = []
-    for way in range(1 + (direction == "bidirectional")):
-        own = tuple(given[way * count : (way + 1) * count]) or usual.activations
-        order = slice(None, None, -1 if way or direction == "reverse" else 1)
-        input_bias, state_bias = _gates(biases[way], 2)
-        ys, state = _one_way(
-            usual._replace(activations=own, clip=clip),
-            nn.linear(x, w[way], input_bias)[order],
-            None if are_live is None else are_live[order],
-            tuple(each[way] for each in starts),
-            (r[way], state_bias, None if peepholes is None else peepholes[way]),
+    for n in range(1 + (direction == "bidirectional")):
+        own = given[n * len(usual) : (n + 1) * len(usual)] or usual
+        input_bias, state_bias = _gates(biases[n], 2)
+        own_peepholes = None if peepholes is None else peepholes[n]
+        bias, step = cell(Direction(w[n], r[n], input_bias, state_bias, own_peepholes, own, clip))
+        state, ys = _scan(
+            step,
+            tuple(each[n] for each in starts),
+            nn.linear(x, w[n], bias),
+            are_live,
+            reverse=n == 1 or direction == "reverse",
         )
-        results.append((ys[order], *state))
+        results.append((ys, *state))
     y, *ends = (cast(sd.stack(column, axis=-3), x.dtype) for column in zip(*results, strict=True))
     return sd.moveaxis(y, 2, 0) if layout else y, *(sd.moveaxis(end, 0, layout) for end in ends)
+
+
+def _sequences(operands: _Operands, layout: int) -> tuple[Tensor, list[Tensor], Tensor | None]:
+    """x with the steps first, the first states, and which steps lie within each sequence."""
+    x = sd.moveaxis(operands.x, layout, 0)
+    zeros = filled(0, (len(operands.w), x.shape[1], operands.r.shape[2]), x.dtype)
+    starts = [
+        zeros if each is None or not len(x) else sd.moveaxis(each, layout, 0)
+        for each in operands.starts
+    ]
+    if operands.lengths is None:
+        return x, starts, None
+    lengths = checked_lengths(operands.lengths, x.shape[1], len(x))[:, None]
+    are_live = sd.arange(len(x))[:, None, None] < lengths
+    # A padded step is computed and dropped, but a NaN in it would still reach the gradients.
+    # As in onnxruntime, a sequence without steps ends in zeros.
+    return sd.where(are_live, x, 0), [sd.where(lengths > 0, each, 0) for each in starts], are_live
 
 
 SIGMOID, TANH = ("sigmoid", ()), ("tanh", ())
@@ -161,12 +221,12 @@ def rnn(
     x: Tensor,
     w: Tensor,
     r: Tensor,
-    b: Any = None,
-    lengths: Any = None,
-    h: Any = None,
-    **attributes: Any,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    **attributes: Unpack[Attributes],
 ) -> tuple[Tensor, ...]:
-    return _layer(Cell(_rnn_step, (TANH,), None, 0), (x, w, r, b, lengths, None), [h], **attributes)
+    return _layer(_rnn_cell, [TANH], _Operands(x, w, r, b, lengths, [h]), **attributes)
 
 
 @operator("GRU", attributes_of=_layer)
@@ -174,15 +234,15 @@ def gru(
     x: Tensor,
     w: Tensor,
     r: Tensor,
-    b: Any = None,
-    lengths: Any = None,
-    h: Any = None,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
     *,
     linear_before_reset: int = 0,
-    **attributes: Any,
+    **attributes: Unpack[Attributes],
 ) -> tuple[Tensor, ...]:
-    cell = Cell(_gru_step, (SIGMOID, TANH), None, linear_before_reset)
-    return _layer(cell, (x, w, r, b, lengths, None), [h], **attributes)
+    cell = _gru_cell_with_late_reset if linear_before_reset else _gru_cell
+    return _layer(cell, [SIGMOID, TANH], _Operands(x, w, r, b, lengths, [h]), **attributes)
 
 
 @operator("LSTM", attributes_of=_layer)
@@ -190,14 +250,15 @@ def lstm(
     x: Tensor,
     w: Tensor,
     r: Tensor,
-    b: Any = None,
-    lengths: Any = None,
-    h: Any = None,
-    c: Any = None,
-    peepholes: Any = None,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    c: Tensor | None = None,
+    peepholes: Tensor | None = None,
     *,
     input_forget: int = 0,
-    **attributes: Any,
+    **attributes: Unpack[Attributes],
 ) -> tuple[Tensor, ...]:
-    cell = Cell(_lstm_step, (SIGMOID, TANH, TANH), None, input_forget)
-    return _layer(cell, (x, w, r, b, lengths, peepholes), [h, c], **attributes)
+    cell = functools.partial(_lstm_cell, couples_gates=bool(input_forget))
+    operands = _Operands(x, w, r, b, lengths, [h, c], peepholes)
+    return _layer(cell, [SIGMOID, TANH, TANH], operands, **attributes)

@@ -13,7 +13,7 @@ from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, ModelError, ShapeError
 from strida.nn.resizing import MODES, Filter, interpolate, take_indices
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import along, ints, known, tensor
+from strida.onnx.operators.values import along, ints, specialised, tensor
 from strida.tensor.tensor import Tensor
 
 HALF = Fraction(1, 2)
@@ -94,7 +94,7 @@ def _axes(
     if sizes is None or not sizes.size:
         if scales is None:
             raise ModelError("it needs either scales or sizes")
-        factors = known(scales).astype(np.float32)
+        factors = specialised(scales).astype(np.float32)
         ratios = list(map(_as_fraction, factors.tolist()))
         lengths = (factors * np.array(old, np.float32)).tolist()
         return list(map(_Axis, old, map(math.floor, lengths), ratios))
@@ -134,7 +134,7 @@ def resize(
     if transform == CROP:
         if roi is None or roi.size != 2 * len(found):
             raise ModelError(f"{CROP} needs a roi with a start and an end for each resized axis")
-        regions = known(roi).reshape(2, -1).T.tolist()
+        regions = specialised(roi).reshape(2, -1).T.tolist()
     if transform != CROP and all(each.old == each.new for each in found):
         return x  # As in onnxruntime, even if the scales are not quite 1.
     coordinates, filters = {}, {}

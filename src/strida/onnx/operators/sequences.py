@@ -1,18 +1,16 @@
 """Sequences, which are lists of tensors, and optionals, which are a value or None."""
 
-from typing import Any
-
 import strida as sd
 from strida.core.errors import ArgumentError, BoundsError
 from strida.onnx.operators.arranging import parts_of
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import ints, number, tensor
+from strida.onnx.operators.values import OnnxValue, ints, number, tensor
 from strida.tensor.tensor import Tensor
 
 Items = list[Tensor]
 
 
-def _position(items: Items, position: Any, room: int = 0) -> int:
+def _position(items: Items, position: Tensor | None, room: int = 0) -> int:
     """By default, the last."""
     place: int = len(items) + room - 1 if position is None else number(position)
     if not -len(items) <= place < len(items) + room:
@@ -36,13 +34,13 @@ def item_at(items: Items, position: Tensor) -> Tensor:
 
 
 @operator("SequenceInsert")
-def insert(items: Items, item: Tensor, position: Any = None) -> Items:
+def insert(items: Items, item: Tensor, position: Tensor | None = None) -> Items:
     place = _position(items, position, room=1)
     return [*items[:place], item, *items[place:]]
 
 
 @operator("SequenceErase")
-def erase(items: Items, position: Any = None) -> Items:
+def erase(items: Items, position: Tensor | None = None) -> Items:
     place = _position(items, position)
     return items[:place] + items[place + 1 :]
 
@@ -53,7 +51,7 @@ def join(items: Items, *, axis: int, new_axis: int = 0) -> Tensor:
 
 
 @operator("SplitToSequence")
-def split(x: Tensor, split: Any = None, *, axis: int = 0, keepdims: int = 1) -> Items:
+def split(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1) -> Items:
     if split is None and not keepdims:
         return list(sd.unstack(x, axis=axis))
     if split is not None and split.ndim:
@@ -63,17 +61,17 @@ def split(x: Tensor, split: Any = None, *, axis: int = 0, keepdims: int = 1) -> 
 
 
 @operator("Optional")
-def optional(value: Any = None, *, type: Any = None) -> Any:
+def optional(value: OnnxValue = None, *, type: object = None) -> OnnxValue:
     return value
 
 
 @operator("OptionalHasElement")
-def has_element(value: Any = None) -> Tensor:
+def has_element(value: OnnxValue = None) -> Tensor:
     return tensor(value is not None)
 
 
 @operator("OptionalGetElement")
-def element(value: Any) -> Any:
+def element(value: OnnxValue) -> OnnxValue:
     if value is None:
         raise ArgumentError("the optional is empty")
     return value

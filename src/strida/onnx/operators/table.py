@@ -9,16 +9,20 @@ results are a tuple.
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 from strida.core.errors import ModelError
 from strida.onnx.description import OnnxNode
+from strida.onnx.operators.subgraphs import OnnxSubgraph
+from strida.onnx.operators.values import OnnxValue
 
-F = TypeVar("F", bound=Callable[..., Any])
+# It gives a node's one result, or a tuple of them.
+Implementation: TypeAlias = Callable[..., OnnxValue | tuple[OnnxValue, ...]]
+F = TypeVar("F", bound=Implementation)
 
 
 class OnnxOperator:
-    def __init__(self, function: Callable[..., Any], attributes_of: Any) -> None:
+    def __init__(self, function: Implementation, attributes_of: Implementation | None) -> None:
         self.function, self._attributes_of = function, attributes_of
 
     @cached_property
@@ -46,10 +50,10 @@ class OnnxOperator:
         return []
 
     def evaluate(
-        self, node: OnnxNode, inputs: Sequence[Any], bodies: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        results = self.function(*inputs, **{**self._context(node), **node.attributes, **bodies})
-        results = results if type(results) is tuple else (results,)
+        self, node: OnnxNode, inputs: Sequence[OnnxValue], subgraphs: Mapping[str, OnnxSubgraph]
+    ) -> dict[str, OnnxValue]:
+        made = self.function(*inputs, **{**self._context(node), **node.attributes, **subgraphs})
+        results = made if isinstance(made, tuple) else (made,)
         if any(node.outputs[len(results) :]):
             raise ModelError(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
         return {name: y for name, y in zip(node.outputs, results, strict=False) if name}
@@ -58,7 +62,7 @@ class OnnxOperator:
 TABLE: dict[str, OnnxOperator] = {}
 
 
-def operator(*names: str, attributes_of: Any = None) -> Callable[[F], F]:
+def operator(*names: str, attributes_of: Implementation | None = None) -> Callable[[F], F]:
     """A function with `**attributes` names another, whose keyword parameters those are."""
 
     def add(function: F) -> F:

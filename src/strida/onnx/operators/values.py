@@ -1,7 +1,8 @@
 """How operators get at values that they must know, and make small ones."""
 
+from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -9,13 +10,14 @@ from strida.core.dtypes import Array, DType
 from strida.core.errors import TracingError
 from strida.functions.views import broadcast_to
 from strida.tensor.symbolic import Symbolic
-from strida.tensor.tensor import Tensor, wrap
+from strida.tensor.tensor import ArrayLike, Tensor, wrap
 from strida.transforms.recorder import Traced
 
-# Whether the trace is a runner's, which can end at any node. A user's `jit` or `grad` cannot.
+# A list is a sequence, and None is an empty optional or an input that is left out.
+OnnxValue: TypeAlias = Tensor | list[Tensor] | None
+
+# Whether the trace is a runner's, which can break at any node. A user's `jit` or `grad` cannot.
 IN_SEGMENT = ContextVar("in_segment", default=False)
-# A longer loop is cheaper to run turn by turn than to plan for each length.
-MOST_UNROLLED_TURNS = 8
 ADVICE = "so it has no gradient and cannot be traced; run this model outside jit and grad"
 
 
@@ -24,20 +26,28 @@ class GraphBreak(TracingError):
 
 
 class NeedsSpecialisation(GraphBreak):
+    """The node could be traced if this value were a constant."""
+
     def __init__(self, value: Tensor) -> None:
         super().__init__(f"it needs the numbers in one of its inputs, {ADVICE}")
         self.value = value
 
 
-def _data_of(x: Any) -> Array | None:
+def _data_of(x: ArrayLike) -> Array | None:
     if isinstance(x, Symbolic):
         return x._value.data if isinstance(x, Traced) else None
     return x._array if isinstance(x, Tensor) else np.asarray(x)
 
 
-def known(x: Any) -> Array:
-    """An attribute, or an input that seldom changes: code is planned for each of its values."""
+def is_known(x: Tensor) -> bool:
+    """Whether its numbers can be read without a graph break."""
+    return not isinstance(x, Symbolic) or _data_of(x) is not None
+
+
+def specialised(x: ArrayLike) -> Array:
+    """An attribute, or an input that seldom changes: the model is traced for each of its values."""
     if (data := _data_of(x)) is None:
+        assert isinstance(x, Tensor)
         raise NeedsSpecialisation(x)
     return data
 
@@ -46,32 +56,26 @@ def concrete_if_known(x: Tensor) -> Tensor:
     return x if (data := _data_of(x)) is None else wrap(data)
 
 
-def ints(x: Any) -> list[int]:
-    return [int(n) for n in known(x).reshape(-1).tolist()]
+def ints(x: ArrayLike) -> list[int]:
+    return [int(n) for n in specialised(x).reshape(-1).tolist()]
 
 
-def number(x: Any) -> Any:
-    return known(x).item()
+def number(x: ArrayLike) -> Any:
+    return specialised(x).item()
 
 
 def on_host(x: Tensor) -> Array:
-    """The data, for an operator that runs alone."""
+    """The data, for an operator that runs as a host step."""
     if (data := _data_of(x)) is None:
         raise GraphBreak(f"it needs the data of its input, {ADVICE}")
     return data
 
 
-def unroll(turns: int) -> None:
-    """Lets a loop of this many turns go on, or has it run alone."""
-    if turns > MOST_UNROLLED_TURNS and IN_SEGMENT.get():
-        raise GraphBreak("the loop is too long to unroll")
-
-
-def tensor(value: Any, dtype: Any = None) -> Tensor:
+def tensor(value: object, dtype: DType | type | str | None = None) -> Tensor:
     return wrap(np.asarray(value, dtype))
 
 
-def filled(value: Any, shape: Any, dtype: DType) -> Tensor:
+def filled(value: object, shape: Iterable[int], dtype: DType) -> Tensor:
     return broadcast_to(tensor(value, dtype), tuple(shape))
 
 

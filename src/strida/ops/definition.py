@@ -7,6 +7,8 @@ needs, by name:
     x, x2, ...    the inputs, and `shape`, `shape2`, ... where their shapes are enough
     y, y2, ...    the results, and `dy`, `dy2`, ... for their gradients
     used          for each result, whether a gradient reached it; None if that is not known
+    slices        for each of several results, the keys of the slices through which alone a
+                  gradient reached it, or else None; None if that is not known
     axis, ...     the options
 
 It may return a broadcast shape or a wider type, which is summed and cast to fit the input.
@@ -28,6 +30,7 @@ from strida.ops.registry import ArrayOperator, Emit, GradientRule
 from strida.ops.traits import Trait
 
 Derivative: TypeAlias = Callable[..., Any] | None
+SlicesRead: TypeAlias = list[list[tuple[object, ...]] | None]
 
 
 def define(
@@ -116,7 +119,7 @@ def _gradient(
     attributes: Attributes,
 ) -> tuple[Any, ...]:
     f = Operators(emit)
-    known = {"f": f, "used": None, **saved, **attributes._asdict()}
+    known = {"f": f, "used": None, "slices": None, **saved, **attributes._asdict()}
     known |= numbered("shape", [spec.shape for spec in specs])
     gradients: list[Any] = [None] * len(specs)
     wanted = saved.get("wanted")

@@ -10,8 +10,19 @@ from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
 from strida.ops.attributes import Attributes, CholeskyFactor, NoAttributes, QrMode, SvdShape
-from strida.ops.definition import Derivative, Operators, cast, define, result_type, result_types
+from strida.ops.definition import (
+    Derivative,
+    Operators,
+    SlicesRead,
+    cast,
+    define,
+    result_type,
+    result_types,
+)
 from strida.ops.registry import ArrayOperator
+
+# NumPy factorises in float64 whatever the type. A value is off by this much of the largest.
+LAPACK_ERROR = 32 * float(np.finfo(np.float64).eps)
 
 
 def _matrices(x: Spec, square: bool) -> tuple[Shape, int, int]:
@@ -146,25 +157,47 @@ def _has_gradient(f: Operators, columns: Any) -> Any:
     return f.any(columns != 0, axis=-2, keepdims=True)
 
 
-def _is_unresolved(f: Operators, gaps: Any, values: Any, is_read: Any) -> Any:
-    """Whether dividing by a gap between values would give a wrong gradient.
+def _may_hide_gradient(shape: Shape, slices: SlicesRead | None, own: int, values: int) -> Array:
+    """The elements of result `own` whose gradient may be zero although the loss depends on them.
 
-    Rounding parts equal values slightly, and the quotient's relative error is about eps / gap.
-    That does no harm to vectors that nothing reads. At an exact tie a zero gradient does not show
-    that, since a function of the values that is zero there may have multiplied the vectors.
+    At repeated values, a function of the values that is zero there may have multiplied the vectors.
+    That cannot be if the loss does not read the values, or reads only slices of other vectors.
     """
-    largest = f.max(abs(values), axis=-1, keepdims=True)[..., None]
-    return (gaps == 0) | (is_read & (abs(gaps) <= _eps(values) ** (2 / 3) * largest))
+    if slices is None or slices[values] == []:
+        return np.full(shape, slices is None)
+    keys = slices[own]
+    is_read = np.full(shape, keys is None)
+    for key in keys or ():
+        is_read[(*key, ...)] = True  # type: ignore[index]
+    return is_read
 
 
-def _eigh_derivative(f: Operators, dy: Any, dy2: Any, y: Any, y2: Any, used: Any) -> Any:
+def _turning(f: Operators, values: Any, overlaps: Any, is_read: Any, may_hide: Any) -> Any:
+    """The gradient of how each pair of vectors turns, and the pairs for which it is undetermined.
+
+    It is a difference of two overlaps, divided by the gap between the values. A gap that rounding
+    could have made is a tie if it is also small beside its own values, or if the overlaps cancel.
+    """
+    across, eps = values[..., None, :], _eps(values)
+    gaps, difference = across - across.mT, overlaps - overlaps.mT
+    largest, tolerance = f.max(abs(across), axis=-1, keepdims=True), eps ** (2 / 3)
+    is_near = abs(gaps) <= max(8 * eps, 1000 * LAPACK_ERROR) * largest
+    is_tie = abs(gaps) <= tolerance * abs(across) + LAPACK_ERROR * largest
+    cancels = abs(difference) < tolerance * abs(overlaps + overlaps.mT)
+    is_undetermined = (is_read & is_near & (is_tie | cancels)) | (may_hide & (gaps == 0))
+    is_pair = ~np.eye(values.shape[-1], dtype=bool)
+    return difference * _reciprocal(f, gaps), is_undetermined & is_pair
+
+
+def _eigh_derivative(
+    f: Operators, dy: Any, dy2: Any, y: Any, y2: Any, used: Any, slices: SlicesRead | None
+) -> Any:
     through_values = y2 * dy[..., None, :]
     if not y.size or (used and not used[1]):
         return _symmetric(through_values @ y2.mT)
-    gaps = y[..., None, :] - y[..., None]
-    turning = y2 @ (_reciprocal(f, gaps) * (y2.mT @ dy2))
-    repeats = _is_unresolved(f, gaps, y, _has_gradient(f, dy2)) & ~np.eye(y.shape[-1], dtype=bool)
-    return _nan_where(f, repeats, _symmetric((through_values + turning) @ y2.mT))
+    may_hide = _may_hide_gradient(y2.shape, slices, 1, 0).any(-2, keepdims=True)
+    turning, repeats = _turning(f, y, y2.mT @ dy2, _has_gradient(f, dy2), may_hide)
+    return _nan_where(f, repeats, _symmetric((through_values + y2 @ turning * 0.5) @ y2.mT))
 
 
 def _eigvalsh_derivative(f: Operators, dy: Any, x: Any) -> Any:
@@ -178,46 +211,79 @@ def _svdvals_derivative(f: Operators, dy: Any, x: Any) -> Any:
 
 
 def _svd_derivative(
-    f: Operators, dy: Any, dy2: Any, dy3: Any, y: Any, y2: Any, y3: Any, used: Any
+    f: Operators,
+    dy: Any,
+    dy2: Any,
+    dy3: Any,
+    y: Any,
+    y2: Any,
+    y3: Any,
+    used: Any,
+    slices: SlicesRead | None,
 ) -> Any:
+    if not y2.size or (used and not (used[0] or used[2])):
+        rank = y2.shape[-1]
+        return (y[..., :rank] * dy2[..., None, :]) @ y3[..., :rank, :]
+    left = y, dy, _may_hide_gradient(y.shape, slices, 0, 1)
+    right = y3.mT, dy3.mT, _may_hide_gradient(y3.shape, slices, 2, 1).mT
     if y.shape[-2] >= y3.shape[-1]:
-        return _tall_svd_derivative(f, (y, y2, y3.mT), (dy, dy2, dy3.mT), used)
-    return _tall_svd_derivative(f, (y3.mT, y2, y), (dy3.mT, dy2, dy), used and used[::-1]).mT
+        return _tall_svd_derivative(f, left, y2, dy2, right)
+    return _tall_svd_derivative(f, right, y2, dy2, left).mT
 
 
-def _tall_svd_derivative(f: Operators, factors: Any, gradients: Any, used: Any) -> Any:
-    """For U, the values and V. The columns that `full_matrices` adds to U are arbitrary."""
-    (u, values, v), (du, dvalues, dv), rank = factors, gradients, factors[1].shape[-1]
-    u, du, du_added = u[..., :rank], du[..., :rank], du[..., rank:]
-    result = u * dvalues[..., None, :]
-    if not values.size or (used and not (used[0] or used[2])):
-        return result @ v.mT
-    across = values[..., None, :]
-    gaps, sums = across - across.mT, across + across.mT
-    left, right = u.mT @ du, v.mT @ dv
-    both, opposed = left + right, left - right
-    inner = (both - both.mT) * _reciprocal(f, gaps) + (opposed - opposed.mT) * _reciprocal(f, sums)
-    result = result + u @ inner * 0.5
-    is_read = _has_gradient(f, du) | _has_gradient(f, dv)
-    repeats = _is_unresolved(f, gaps, values, is_read) & ~np.eye(rank, dtype=bool)
-    if u.shape[-2] > rank and (not used or used[0]):
+def _first_columns(f: Operators, basis: Any, gradient: Any, rank: int) -> tuple[Any, Any]:
+    """An orthogonal matrix and its gradient, without the columns that were added to complete it.
+
+    One added column is the normal of the others, and turns with them. Several are arbitrary.
+    """
+    first, added, of_added = basis[..., :rank], basis[..., rank:], gradient[..., rank:]
+    if added.shape[-1] == 1:
+        return first, gradient[..., :rank] - added @ (of_added.mT @ first)
+    return first, _nan_where(f, of_added != 0, gradient[..., :rank])
+
+
+def _tall_svd_derivative(f: Operators, longer: Any, values: Any, dvalues: Any, shorter: Any) -> Any:
+    """U and V each come with their gradient, and with where it may be hidden."""
+    (whole_u, whole_du, u_may_hide), (v, dv, v_may_hide) = longer, shorter
+    rank, across = values.shape[-1], values[..., None, :]
+    u, du = _first_columns(f, whole_u, whole_du, rank)
+    u_may_hide, v_may_hide = (
+        x[..., :rank].any(-2, keepdims=True) for x in (u_may_hide, v_may_hide)
+    )
+    left, right = u.mT @ whole_du[..., :rank], v.mT @ dv
+    is_read = _has_gradient(f, whole_du[..., :rank]) | _has_gradient(f, dv)
+    turning, repeats = _turning(f, values, left + right, is_read, u_may_hide | v_may_hide)
+    opposed = left - right
+    inner = turning + (opposed - opposed.mT) * _reciprocal(f, across + across.mT)
+    result = u * dvalues[..., None, :] + u @ inner * 0.5
+    if u.shape[-2] > rank:
         # U can also turn out of its own span, where the singular values are all zero.
         result = result + (du - u @ left) * _reciprocal(f, across)
-        repeats = repeats | _is_unresolved(f, across, values, _has_gradient(f, du))
-        result = _nan_where(f, du_added != 0, result)
+        is_zero = across <= LAPACK_ERROR * across[..., :1]
+        reads_added = f.any(whole_du[..., rank:] != 0, axis=(-2, -1), keepdims=True)
+        repeats = (
+            repeats
+            | (is_zero & (_has_gradient(f, du) | reads_added))
+            | (u_may_hide & (across == 0))
+        )
     return _nan_where(f, repeats, result @ v.mT)
 
 
 def _qr_derivative(f: Operators, dy: Any, dy2: Any, x: Any, y: Any, y2: Any) -> Any:
-    """The columns that mode="complete" adds are arbitrary, so a gradient through them is NaN."""
     rank = min(x.shape[-2:])
-    q, dq, r, dr = y[..., :rank], dy[..., :rank], y2[..., :rank, :], dy2[..., :rank, :]
+    (q, dq), r, dr = _first_columns(f, y, dy, rank), y2[..., :rank, :rank], dy2[..., :rank, :]
     # A wide matrix is a square one with further columns, which Q merely turns.
     dq = dq + x[..., rank:] @ dr[..., rank:].mT
-    inner = r[..., :rank] @ dr[..., :rank].mT - dq.mT @ q
-    mirrored = f.where(np.tri(rank, dtype=bool), inner, inner.mT)
-    square = f.solve(r[..., :rank], (dq + q @ mirrored).mT).mT
-    return _nan_where(f, dy[..., rank:] != 0, f.concat(square, q @ dr[..., rank:], axis=-1))
+    inner = r @ dr[..., :rank].mT - dq.mT @ q
+    lower = np.tri(rank, dtype=bool)
+    mirrored = f.where(lower, inner, inner.mT)
+    # From the first column that depends on earlier ones, the factors are arbitrary.
+    rounding = LAPACK_ERROR * f.sum(abs(r), axis=-2, keepdims=True)
+    is_zero = (abs(r) <= rounding) & np.eye(rank, dtype=bool)
+    is_read = _has_gradient(f, dq) | _has_gradient(f, dr[..., :rank])
+    is_undetermined = f.any(is_zero, axis=-1, keepdims=True) & is_read & lower.T
+    square = f.solve(f.where(is_zero, 1, r), (dq + q @ mirrored).mT).mT
+    return _nan_where(f, is_undetermined, f.concat(square, q @ dr[..., rank:], axis=-1))
 
 
 def _pinv_derivative(dy: Any, x: Any, y: Any) -> Any:

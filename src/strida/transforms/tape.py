@@ -20,7 +20,7 @@ from strida.functions.types import astype
 from strida.functions.views import broadcast_to
 from strida.ops import traits
 from strida.ops.attributes import Attributes, BasicIndex, IntoSlices, IntoView, expect
-from strida.ops.definition import numbered
+from strida.ops.definition import SlicesRead, numbered
 from strida.tensor.dispatch import emit
 from strida.tensor.operands import as_tensors, snapshot
 from strida.tensor.symbolic import Symbolic, Trace
@@ -120,13 +120,15 @@ class Tape(Trace):
         entries, sums = list(self.entries) if keep else self.entries, _Sums(gradients)
         while entries:
             entry = entries.pop()
+            slices = sums.slices_read(entry) if len(entry.results) > 1 else None
             incoming = [sums.take(number) for number, _ in entry.results]
             if all(dy is None for dy in incoming):
                 continue
             if entry.operator.name == "index":
                 sums.add_slice(entry, incoming[0])
                 continue
-            for number, dx in zip(entry.inputs, _input_gradients(entry, incoming), strict=True):
+            outgoing = _input_gradients(entry, incoming, slices)
+            for number, dx in zip(entry.inputs, outgoing, strict=True):
                 if number is not None and dx is not None:
                     sums.add(number, dx)
         return sums.take_all()
@@ -144,6 +146,13 @@ class _Sums:
 
     def add_slice(self, entry: Entry, dy: Any) -> None:
         self._slices[entry.inputs[0]].append((entry, dy))
+
+    def slices_read(self, entry: Entry) -> SlicesRead:
+        def keys(number: int | None) -> list[tuple[object, ...]]:
+            reads = self._slices.get(number, ())
+            return [expect(read.attributes, BasicIndex).key for read, _ in reads]
+
+        return [None if number in self._whole else keys(number) for number, _ in entry.results]
 
     def take(self, number: int | None) -> Tensor | None:
         if number is None:
@@ -174,7 +183,9 @@ def _owner(x: Tensor) -> Any:
     return base if isinstance(base, np.ndarray) else x._array
 
 
-def _input_gradients(entry: Entry, given: Sequence[Tensor | None]) -> Sequence[Any]:
+def _input_gradients(
+    entry: Entry, given: Sequence[Tensor | None], slices: SlicesRead | None
+) -> Sequence[Any]:
     operator = entry.operator
     if operator.gradient is None:
         raise TracingError(
@@ -184,7 +195,8 @@ def _input_gradients(entry: Entry, given: Sequence[Tensor | None]) -> Sequence[A
     device = next(dy._peer_device for dy in given if dy is not None)
     pairs = zip(given, entry.results, strict=True)
     incoming = [_zeros(spec, device) if dy is None else dy for dy, (_, spec) in pairs]
-    known = entry.saved | numbered("dy", incoming) | {"used": [dy is not None for dy in given]}
+    used = [dy is not None for dy in given]
+    known = entry.saved | numbered("dy", incoming) | {"used": used, "slices": slices}
     return operator.gradient(emit, known, entry.specs, entry.attributes)
 
 

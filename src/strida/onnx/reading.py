@@ -161,7 +161,7 @@ class _Reader:
         graph = OnnxGraph(inputs, outputs, [], constants)
         for node in proto.node:
             self._add(node, scope, graph)
-        graph.nodes = rewritten(_in_order(graph))
+        graph.nodes = rewritten(_in_order(graph), graph.constants)
         return graph
 
     def _has_type(self, code: int) -> bool:

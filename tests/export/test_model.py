@@ -86,6 +86,11 @@ PROGRAMS = {
     "gradient": sd.grad(lambda x: sd.sum(sd.nn.layer_norm(x[:, [2, 0, 2], 1:]) ** 3)),
     "branch": lambda x: sd.cond(sd.sum(x) > 0, lambda: x + 1, lambda: x * X),
     "loop": lambda x: sd.while_loop(lambda s: sd.max(s) < 50, lambda s: s * 2 + abs(x), x),
+    "scan": lambda x: sd.scan(lambda s, row: (s * row + x[0], s.sum()), x[1], x, reverse=True),
+    "counted scan": lambda x: sd.scan(lambda s, _: (s + 1, x * s), 0, length=3),
+    "scan's gradient": sd.grad(
+        lambda x: sd.scan(lambda s, r: (sd.sin(s * r), s), x[0], x)[0].sum()
+    ),
 }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx import helper
 
-from strida.compiler.control import Cond, While
+from strida.compiler.control import Cond, Scan, While
 from strida.compiler.ir import Function, Node, Value, stored_part
 from strida.compiler.passes import FOR_EXPORT, run_passes
 from strida.core import dtypes
@@ -78,6 +78,8 @@ class _Exporter(Writer):
             )
         if node.op == "while_loop":
             return self._loop(node, inputs)
+        if node.op == "scan":
+            return self._scan(node, inputs)
         if node.op not in RULES:
             raise Inexpressible
         results = RULES[node.op](self, node, *inputs)
@@ -107,3 +109,17 @@ class _Exporter(Writer):
             first_node, list(map(declared, names, specs)), [goes_on, *state], specs[1:]
         )
         return self.add_all(count, "Loop", "", starts, *inputs[:count], body=graph)
+
+    def _scan(self, node: Node, inputs: list[str]) -> list[str]:
+        body, length, carried, scanned = node.attributes_as(Scan)
+        count = carried + scanned
+        given, specs = inputs[:count], [x.spec for x in body.inputs[:count]]
+        if not scanned:  # ONNX takes the length from a scanned input.
+            given.append(self.expand(self.constant(0), (length,)))
+            specs.append(Spec((), dtypes.INT64))
+        names, first_node = [self.new_name() for _ in specs], len(self.nodes)
+        results = self.write(body, [*names[:count], *inputs[count:]])
+        graph = self._subgraph(
+            first_node, list(map(declared, names, specs)), results, [y.spec for y in body.outputs]
+        )
+        return self.add_all(len(results), "Scan", *given, body=graph, num_scan_inputs=scanned or 1)

@@ -25,9 +25,9 @@ def softmax(x):
         (lambda x: sd.maximum(x @ x + 1, 0), ["matmul > add+maximum"]),
         (lambda x: sd.flip(x).mT[:, 1:] + 1, ["add"]),
         (lambda x: [y := x + 1, y * y], ["add+multiply"]),
-        # Pooling loads a cell several times, so a costly function is stored first.
+        # Pooling loads an element several times, so a costly function is stored first.
         (lambda x: sd.max_pool(sd.tanh(x), 3), ["tanh", "max_pool"]),
-        # What is computed for each channel is not computed again for each cell.
+        # What is computed for each channel is not computed again for each element.
         (lambda x: x * sd.exp(x[:, :, :1, :1]), ["exp", "multiply"]),
     ],
 )

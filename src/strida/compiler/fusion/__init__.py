@@ -1,4 +1,13 @@
-"""Groups nodes that one kernel can compute. A fused node keeps its parts as a fallback."""
+"""Groups nodes that one kernel can compute. A fused node keeps its parts as a fallback.
+
+The fusions, in the order in which they run:
+
+    attention.py        matmul, elementwise steps, softmax and matmul become `attention`
+    decompositions.py   each softmax that is left becomes primitives
+    deviations.py       x minus its mean is repeated for each loop that reads it
+    loops.py            elementwise nodes and reductions become `loop_fusion`
+    anchors.py          cheap loops become prologues and epilogues of pooling and products
+"""
 
 from strida.compiler.fusion.anchors import fuse_prologues_and_epilogues
 from strida.compiler.fusion.attention import fuse_attention

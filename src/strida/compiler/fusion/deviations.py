@@ -3,44 +3,38 @@
 Batch norm reads the deviations in several loops, which must each go over an array anyway.
 """
 
-from strida.compiler.fusion.fusible import (
-    LONGEST_REVISITED_ROW,
-    can_revisit,
-    reductions_behind,
-)
+from strida.compiler.fusion.fusible import can_revisit, reductions_behind
 from strida.compiler.ir import Function, Node, Value
 from strida.compiler.passes.dead_code import remove_dead_code
 from strida.ops import traits
 
 
 def recompute_deviations(function: Function) -> Function:
-    """Each reader of x minus its mean subtracts for itself, if several loops must read x anyway.
-
-    It also repeats a scaling of those deviations by a factor of the mean's shape.
-    """
-    reductions = reductions_behind(function.nodes)
-    shared: dict[Value, Node] = {}
-    for node in function.nodes:
-        if node.op == "subtract" and (reduction := reductions.get(node.inputs[1])):
-            x, mean = node.inputs
-            if reduction.inputs[0] is x and not can_revisit(
-                x.shape, mean.shape, LONGEST_REVISITED_ROW
-            ):
-                shared[node.outputs[0]] = node
-        elif node.op == "multiply" and (source := shared.get(node.inputs[0])):
-            factor = node.inputs[1]
-            if source.op == "subtract" and factor.shape == source.inputs[1].shape:
-                shared[node.outputs[0]] = node
-
+    if not (shared := _deviations(function)):
+        return function
     nodes = []
     for node in function.nodes:
         if node.op in traits.FUSIBLE and not shared.keys().isdisjoint(node.inputs):
             nodes += _after_own_copies(node, shared)
         else:
             nodes.append(node)
-    return (
-        remove_dead_code(Function(function.inputs, nodes, function.outputs)) if shared else function
-    )
+    return remove_dead_code(Function(function.inputs, nodes, function.outputs))
+
+
+def _deviations(function: Function) -> dict[Value, Node]:
+    """Each x minus a reduction of x that needs a loop of its own, and scalings of those."""
+    reductions = reductions_behind(function.nodes)
+    found: dict[Value, Node] = {}
+    for node in function.nodes:
+        if node.op == "subtract" and (reduction := reductions.get(node.inputs[1])):
+            x, mean = node.inputs
+            if reduction.inputs[0] is x and not can_revisit(x.shape, mean.shape):
+                found[node.outputs[0]] = node
+        elif node.op == "multiply" and (source := found.get(node.inputs[0])):
+            factor = node.inputs[1]
+            if source.op == "subtract" and factor.shape == source.inputs[1].shape:
+                found[node.outputs[0]] = node
+    return found
 
 
 def _after_own_copies(node: Node, shared: dict[Value, Node]) -> list[Node]:

@@ -28,7 +28,7 @@ def is_fusible(node: Node) -> bool:
     return _has_rule(node.op, types, result.dtype) and 0 not in result.shape
 
 
-def can_revisit(shape: Shape, reduced: Shape, longest_row: int) -> bool:
+def can_revisit(shape: Shape, reduced: Shape, longest_row: int = LONGEST_REVISITED_ROW) -> bool:
     """Whether the reduced axes are the last ones, and span a row that is short enough."""
     first = next(axis for axis, size in enumerate(shape) if size != reduced[axis])
     return math.prod(reduced[first:]) == 1 and math.prod(shape[first:]) <= longest_row

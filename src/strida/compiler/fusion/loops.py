@@ -59,10 +59,8 @@ class _Group:
         is_spread = result in self.spread
         if reduction is None:
             return result.shape == self.reduced_shape and not is_spread
-        if reduction.inputs[0].shape != self.shape or self.reduced_shape not in (
-            None,
-            result.shape,
-        ):
+        has_same_axes = self.reduced_shape in (None, result.shape)
+        if reduction.inputs[0].shape != self.shape or not has_same_axes:
             return False
         return not is_spread or can_revisit(self.shape, result.shape, longest_row)
 
@@ -100,24 +98,33 @@ class _Group:
 
 
 def _grouped(function: Function, most_nodes: int, longest_row: int) -> list[_Group | Node]:
-    reductions, end = reductions_behind(function.nodes), len(function.nodes)
-    placed: dict[int, _Group | Node] = {}
-    epilogues = possible_epilogues(function)
+    """The loops, and the nodes that are in none, in the order in which they run."""
+    reductions, epilogues = reductions_behind(function.nodes), possible_epilogues(function)
+    end = len(function.nodes)
+    placed: dict[int, _Group | Node] = {}  # By the position at which each runs.
     readers: dict[Value, set[int]] = defaultdict(set, {value: {end} for value in function.outputs})
+
+    def group_for(node: Node, position: int) -> _Group | None:
+        result = node.outputs[0]
+        is_view, is_shared = node.op == "broadcast_to", len(readers[result]) > 1
+        earliest = placed.get(min(readers[result]))
+        # A broadcast is free as a view, so it joins a loop only if it need not be stored.
+        if (
+            not isinstance(earliest, _Group)
+            or len(earliest.nodes) >= most_nodes
+            or (is_view and is_shared)
+            or not earliest.fits(node, reductions.get(result), longest_row)
+        ):
+            return None if is_view else _Group(position, result.shape)
+        # Stored for later anyway, it is better written by its anchor than copied by a reduction.
+        if earliest.axes and result in epilogues and is_shared:
+            return _Group(position, result.shape)
+        return earliest
+
     for position in reversed(range(end)):
         node = function.nodes[position]
         result = node.outputs[0]
-        group = _group_for(
-            node,
-            position,
-            readers[result],
-            placed,
-            reductions.get(result),
-            (most_nodes, longest_row),
-        )
-        # Stored for later anyway, it is better written by its anchor than copied by a reduction.
-        if group and group.axes and result in epilogues and len(readers[result]) > 1:
-            group = _Group(position, result.shape)
+        group = group_for(node, position) if is_fusible(node) else None
         if group is not None:
             position = group.position
             group.add(node, reductions.get(result), is_output=readers[result] != {position})
@@ -125,24 +132,3 @@ def _grouped(function: Function, most_nodes: int, longest_row: int) -> list[_Gro
         for value in node.inputs:
             readers[value].add(position)
     return [placed[position] for position in sorted(placed)]
-
-
-def _group_for(
-    node: Node,
-    position: int,
-    readers: set[int],
-    placed: dict[int, _Group | Node],
-    reduction: Node | None,
-    limits: tuple[int, int],
-) -> _Group | None:
-    most_nodes, longest_row = limits
-    if not is_fusible(node):
-        return None
-    # A broadcast is free as a view, so it joins a loop only if it need not be stored.
-    is_view, earliest = node.op == "broadcast_to", placed.get(min(readers))
-    has_room = isinstance(earliest, _Group) and len(earliest.nodes) < most_nodes
-    if has_room and not (is_view and len(readers) > 1):
-        assert isinstance(earliest, _Group)
-        if earliest.fits(node, reduction, longest_row):
-            return earliest
-    return None if is_view else _Group(position, node.outputs[0].shape)

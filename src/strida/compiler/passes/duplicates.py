@@ -1,12 +1,12 @@
 """Computes each distinct node once."""
 
-from typing import Any
+from collections.abc import Hashable
 
 from strida.compiler.ir import Builder, Function, Node, Value, rewritten
 
 
 def merge_duplicates(function: Function) -> Function:
-    seen: dict[Any, tuple[Value, ...]] = {}
+    seen: dict[Hashable, tuple[Value, ...]] = {}
 
     def merge(builder: Builder, node: Node) -> tuple[Value, ...] | None:
         # A repr, because slices cannot be hashed, and because 1 equals 1.0 and 0.0 equals -0.0.
@@ -17,5 +17,5 @@ def merge_duplicates(function: Function) -> Function:
     return rewritten(function, merge)
 
 
-def _identity(value: Value) -> Any:
+def _identity(value: Value) -> Hashable:
     return value if value.data is None or value.shape else (value.dtype, value.data.tobytes())

@@ -1,11 +1,15 @@
-"""Drops a fold's axes only after the arithmetic on its result, which can then join its loop."""
+"""Drops a reduction's axes only after the arithmetic on its result.
+
+The reshape in `sqrt(reshape(sum(x)))` would keep the root out of the sum's loop, so this becomes
+`reshape(sqrt(sum(x)))`.
+"""
 
 from strida.compiler.ir import Builder, Function, Node, Value, rewritten
 from strida.ops import traits
 
 
 def keep_reduced_axes(function: Function) -> Function:
-    folded: set[Value] = set()
+    reduced: set[Value] = set()  # Results of reductions, and of arithmetic in their shapes.
 
     def delay(builder: Builder, node: Node) -> list[Value] | None:
         result = node.outputs[0]
@@ -16,11 +20,11 @@ def keep_reduced_axes(function: Function) -> Function:
         ):
             return None
         if node.op in traits.REDUCTION or any(
-            x in folded and x.shape == result.shape for x in node.inputs
+            x in reduced and x.shape == result.shape for x in node.inputs
         ):
-            folded.add(result)
+            reduced.add(result)
             return None
-        sources = {x: y for x in node.inputs if (y := _before_reshape(builder, x)) in folded}
+        sources = {x: y for x in node.inputs if (y := _before_reshape(builder, x)) in reduced}
         is_plain = all(x.shape == result.shape or not x.shape for x in node.inputs)
         shape = next((y.shape for x, y in sources.items() if x.shape == result.shape), None)
         if shape is None or not is_plain:
@@ -31,7 +35,7 @@ def keep_reduced_axes(function: Function) -> Function:
             else x
             for x in node.inputs
         ]
-        folded.add(made := builder.add(node.op, *inputs, attributes=node.attributes))
+        reduced.add(made := builder.add(node.op, *inputs, attributes=node.attributes))
         return [builder.reshape(made, result.shape)]
 
     return rewritten(function, delay)

@@ -1,7 +1,10 @@
 """Attention is found however it is spelled. The kernel's own tests are with the CPU back end."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+from scipy import special
 
 import strida as sd
 from strida import ops
@@ -119,3 +122,13 @@ def test_the_kernel_the_parts_and_the_reference_agree_on_what_is_not_finite(name
     given = [q, k, v, *(m if x.data is None else x.data for x in node.inputs[3:])]
     with np.errstate(invalid="ignore"):
         assert_same(ops.get("attention").reference(given, node.attributes), expected, scale=4)
+
+
+def test_a_program_of_version_1_reaches_the_kernel():
+    """The first release saved it, with each softmax as six primitives."""
+    program = sd.load(Path(__file__).parents[1] / "files" / "attention_1.strida")
+    q, k, v = arrays = [normal(2, 6, 4, seed=seed) for seed in range(3)]
+    feeds = dict(zip("qkv", arrays, strict=True))
+    assert "attention" in [step.name for step in program.profile(feeds).steps]
+    expected = [special.softmax(q @ k.mT * 0.5, -1) @ v, special.softmax(q, 1)]
+    assert_same(program.run(feeds).values(), expected, scale=4)

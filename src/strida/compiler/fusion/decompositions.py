@@ -8,6 +8,7 @@ import math
 
 from strida.compiler.ir import Builder, Function, Node, Value, number, rewritten
 from strida.compiler.passes.dead_code import remove_dead_code
+from strida.compiler.passes.duplicates import merge_duplicates
 from strida.compiler.passes.patterns import ending_in
 from strida.compiler.passes.primitives.reductions import reduce
 from strida.core import dtypes
@@ -18,10 +19,13 @@ from strida.ops.attributes import Axes, SoftmaxAxes
 
 def expand_softmax(function: Function) -> Function:
     """Expands `log_softmax` too."""
-    if not any(node.op in traits.SOFTMAX for node in function.nodes):
+    operands = [node.inputs[0] for node in function.nodes if node.op in traits.SOFTMAX]
+    if not operands:
         return function
-    # One of two results may be unused.
-    return remove_dead_code(rewritten(function, _Expansion().expand))
+    function = rewritten(function, _Expansion().expand)
+    if len(set(operands)) < len(operands):  # As in an entropy. They can share their exponentials.
+        function = merge_duplicates(function)
+    return remove_dead_code(function)  # One of two results may be unused.
 
 
 class _Expansion:

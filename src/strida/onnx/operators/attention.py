@@ -137,10 +137,7 @@ def attended(scores: Tensor, bias: Tensor | None, v: Tensor) -> tuple[Tensor, Te
 
 def _closed_rows(bias: Tensor) -> Tensor | None:
     """The rows that hold only minus infinity, or None if it is known that there are none."""
-    *stack, keys = bias.shape
-    # In the scores' own shape, this reduction would join the softmax and keep it from the products.
-    rows = bias.reshape(math.prod(stack), keys)
-    is_closed = sd.all(rows == -math.inf, axis=1).reshape(*stack, 1)
+    is_closed = sd.all(bias == -math.inf, axis=-1, keepdims=True)
     return is_closed if isinstance(is_closed, Symbolic) or sd.any(is_closed) else None
 
 

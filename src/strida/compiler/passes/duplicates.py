@@ -6,7 +6,7 @@ from strida.compiler.ir import Builder, Function, Node, Value, rewritten
 
 
 def merge_duplicates(function: Function) -> Function:
-    seen: dict[Hashable, tuple[Value, ...]] = {}
+    seen: dict[tuple[object, ...], tuple[Value, ...]] = {}
 
     def merge(builder: Builder, node: Node) -> tuple[Value, ...] | None:
         # A repr, because slices cannot be hashed, and because 1 equals 1.0 and 0.0 equals -0.0.

@@ -1,6 +1,6 @@
 """Moving tensors between devices."""
 
-from typing import Any, cast
+from typing import cast
 
 from strida import compiler
 from strida.core.device import Accelerator, Device
@@ -15,7 +15,7 @@ from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import Tensor, wrap
 
 
-def _checked(x: Tensor, device: Any) -> Device:
+def _checked(x: Tensor, device: Device | str | None) -> Device:
     found = as_device(device)
     if isinstance(x, Symbolic) and found is not x.device:
         raise TracingError(f"a traced value cannot move to {found.name}; move it before the call")
@@ -25,13 +25,13 @@ def _checked(x: Tensor, device: Any) -> Device:
 
 
 @composite
-def on(x: Tensor, device: Any, /) -> Tensor:
+def on(x: Tensor, device: Device | str | None, /) -> Tensor:
     found = _checked(x, device)
     return x if found is x.device else stored(view_of(x)._replace(device=found), is_view=True)
 
 
 @composite
-def sync(x: Tensor, device: Any, /) -> Tensor:
+def sync(x: Tensor, device: Device | str | None, /) -> Tensor:
     found = _checked(x, device)
     if x._view is not None or found is not x.device:
         view_of(x).storage.sync(found)
@@ -39,7 +39,7 @@ def sync(x: Tensor, device: Any, /) -> Tensor:
 
 
 @composite
-def to_device(x: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
+def to_device(x: Tensor, device: Device | str | None, /, *, stream: object = None) -> Tensor:
     if stream is not None:
         raise ArgumentError(f"strida uses one stream, so stream must be None, not {stream!r}")
     if x._view is not None and x.is_view:  # It may be what `on` made of another device's tensor.
@@ -47,7 +47,7 @@ def to_device(x: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
     return moved(x, device)
 
 
-def moved(x: Tensor, device: Any) -> Tensor:
+def moved(x: Tensor, device: Device | str | None) -> Tensor:
     found = _checked(x, device)
     is_shared = x._view is not None and x._view.storage.home() is not None
     return x if found is x.device and (found is CPU or not is_shared) else _copied(x, found)

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import overload
 
 import numpy as np
 
 from strida.core import shapes
+from strida.core.dtypes import Array, DTypeLike
 from strida.core.errors import BoundsError, blame
 from strida.core.spec import Shape
 from strida.functions.indexing import parsed
 from strida.functions.views import permute_dims, reshape
 from strida.ops.views import INDEX
 from strida.tensor.eager import composite, compute
-from strida.tensor.tensor import Tensor, as_array
+from strida.tensor.tensor import ArrayLike, Ints, Tensor, as_array
 
 
 def _position(index: int, shape: Shape) -> tuple[int, ...]:
@@ -40,23 +41,23 @@ class Flat:
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, key: Any) -> Tensor:
+    def __getitem__(self, key: object) -> Tensor:
         selected = self._x[self._unravelled(key)]
         return selected.copy() if selected.is_view else selected
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: ArrayLike) -> None:
         self._x[self._unravelled(key)] = value
 
-    def __eq__(self, other: Any) -> Any:
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
         return self[:] == other
 
-    def __ne__(self, other: Any) -> Any:
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
         return self[:] != other
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(as_array(self._x).ravel(), dtype)
 
-    def _unravelled(self, key: Any) -> Any:
+    def _unravelled(self, key: object) -> object:
         shape, size = self._x.shape, self._x.size
         with blame("flat"):
             if isinstance(key, tuple) or key is None:
@@ -71,7 +72,7 @@ class Flat:
         return np.unravel_index(_flat_positions(entry, size), shape)
 
 
-def _flat_positions(entry: Any, size: int) -> Any:
+def _flat_positions(entry: object, size: int) -> Array:
     # Indexing a line that takes no memory checks the key against the size.
     Tensor(np.broadcast_to(False, size))[entry]
     array = as_array(entry)
@@ -91,13 +92,17 @@ class Subtensors(Sequence[Tensor]):
     def __len__(self) -> int:
         return math.prod(self._grid)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Tensor: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Tensor]: ...
+    def __getitem__(self, index: int | slice) -> Tensor | list[Tensor]:
         if isinstance(index, slice):
             return [self[n] for n in range(len(self))[index]]
         with blame("subtensors"):
             return compute(INDEX, self._x, _position(shapes.as_int(index, "index"), self._grid))
 
-    def __setitem__(self, index: int, value: Any) -> None:
+    def __setitem__(self, index: int, value: ArrayLike) -> None:
         self[shapes.as_int(index, "index")].assign(value)
 
     def __repr__(self) -> str:
@@ -105,5 +110,5 @@ class Subtensors(Sequence[Tensor]):
 
 
 @composite
-def subtensors(x: Tensor, axes: Any) -> Subtensors:
+def subtensors(x: Tensor, axes: Ints) -> Subtensors:
     return Subtensors(x, shapes.as_axes(axes, x.ndim))

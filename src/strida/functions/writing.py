@@ -45,14 +45,14 @@ from strida.tensor.tensor import (
 __all__ = ["swap"]
 
 
-def setitem(x: Tensor, key: Any, value: Any) -> None:
+def setitem(x: Tensor, key: object, value: object) -> None:
     try:
         _store(x, key, value)
     except StridaError as error:
         raise rename_culprit(error, "assignment") from None
 
 
-def _store(x: Tensor, key: Any, value: Any) -> None:
+def _store(x: Tensor, key: object, value: object) -> None:
     if x._view is not None:
         _store_in_storage(x, key, value)
         return
@@ -77,7 +77,7 @@ def _store(x: Tensor, key: Any, value: Any) -> None:
             raise translated(error) from None
 
 
-def _store_in_storage(x: Tensor, key: Any, value: Any) -> None:
+def _store_in_storage(x: Tensor, key: object, value: object) -> None:
     is_written = type(value) in PYTHON_NUMBERS or isinstance(value, list | tuple | np.generic)
     values = as_tensor(exactly_from_python(_python(value), x.dtype) if is_written else value)
     _require_room(values.dtype, x.dtype)
@@ -117,7 +117,7 @@ def _fitted(values: Tensor, shape: Shape) -> Tensor:
     return values
 
 
-def _python(value: Any) -> Any:
+def _python(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -126,7 +126,7 @@ def _require_room(given: DType, dtype: DType) -> None:
         raise DTypeError(f"{dtype} cannot hold {given} values; convert them with astype")
 
 
-def _safe_from_the_write(values: Array, selected: Any, target: Array) -> Array:
+def _safe_from_the_write(values: Array, selected: object, target: Array) -> Array:
     """NumPy copes with a plain shift, and skips writing a view onto itself, as `x[i] += 1` does."""
     is_shift = (
         type(selected) is np.ndarray
@@ -136,11 +136,11 @@ def _safe_from_the_write(values: Array, selected: Any, target: Array) -> Array:
     return values if is_shift else values.copy()
 
 
-def _storable(value: Any, dtype: DType) -> Any:
+def _storable(value: object, dtype: DType) -> Array | float:
     """The value, if storing it loses no fraction and no imaginary part."""
     if type(value) is Tensor and value._host is not None:
         array = value._host
-    elif type(value) in (float, int) and dtype.kind == "f":
+    elif (type(value) is float or type(value) is int) and dtype.kind == "f":
         return value
     elif type(value) in PYTHON_NUMBERS or isinstance(value, list | tuple | np.generic):
         return exactly_from_python(_python(value), dtype)
@@ -151,7 +151,7 @@ def _storable(value: Any, dtype: DType) -> Any:
 
 
 @composite
-def assign(x: Tensor, value: Any, reshape: bool = False) -> Tensor:
+def assign(x: Tensor, value: ArrayLike, reshape: bool = False) -> Tensor:
     if reshape and type(value) not in PYTHON_NUMBERS and not isinstance(value, np.generic):
         is_list = isinstance(value, list | tuple)
         values = (
@@ -165,9 +165,9 @@ def assign(x: Tensor, value: Any, reshape: bool = False) -> Tensor:
 
 
 @composite
-def swap(a: Any, b: Any) -> None:
+def swap(a: ArrayLike, b: ArrayLike) -> None:
     """Exchange the contents of two arrays of one size and type, in row-major order."""
-    first, second = (x if is_stored(x) else wrap(writable(x)) for x in (a, b))
+    first, second = (as_tensor(x) if is_stored(x) else wrap(writable(x)) for x in (a, b))
     if first.size != second.size:
         raise ShapeError(f"shapes {first.shape} and {second.shape} differ in size")
     if first.dtype != second.dtype:

@@ -1,7 +1,6 @@
 """Pooling for jobs that run many blocks side by side, each in one thread."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -38,7 +37,7 @@ def _prepared(
     return compiler.compile_kernel(_ONE_THREAD, operator, inputs, outputs, pooling), outputs
 
 
-def pool_lazily(operator: str, inputs: Sequence[Any], pooling: Pooling) -> Any:
+def pool_lazily(operator: str, inputs: Sequence[object], pooling: Pooling) -> object:
     """For inputs of which some are Dask arrays."""
     arrays = [x if lazy.is_lazy(x) else as_array(x) for x in inputs]
     job = jobs.pooling_job(run_block, operator, list(map(lazy.spec_of, arrays)), pooling)

@@ -2,7 +2,7 @@
 
 import importlib
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.backends.cpu.device import CpuDevice
 from strida.core import cache, memo
@@ -47,13 +47,12 @@ def devices() -> list[Device]:
     return [CPU, *(found for backend in BACKENDS for found in search(backend).found)]
 
 
-def device(name: Any) -> Device:
+def device(name: Device | str) -> Device:
     """The device named "cpu", "cuda:N" or "opencl:N". "cuda" and "opencl" are number 0."""
     if name is CPU or (isinstance(name, str) and name == "cpu"):
         return CPU
-    if hasattr(name, "is_host"):
-        given: Device = name
-        return given
+    if not isinstance(name, str) and hasattr(name, "is_host"):
+        return name
     backend, colon, _ = name.partition(":") if isinstance(name, str) else ("", "", "")
     found, obstacle = search(backend) if backend in BACKENDS else Search([])
     for each in found:
@@ -65,7 +64,7 @@ def device(name: Any) -> Device:
     raise DeviceError(f"no device is named {name!r}; this process has: {known}")
 
 
-def as_device(value: Any) -> Device:
+def as_device(value: Device | str | None) -> Device:
     """A device, its name, or None for the CPU."""
     return CPU if value is None else device(value)
 

@@ -2,7 +2,7 @@
 
 1. In a trace, if any input is symbolic: `symbolic.record`.
 2. In NumPy, if NumPy has the operator and the inputs are on the host: `eager.compute_all`.
-3. As a program of one node, otherwise: `apply` on the host, and `on_device.run` on a GPU.
+3. As a program of one node: `apply` for a single kernel on the host, or else `on_device.run`.
 
 A public function that knows its operator's kind calls `compute_all` or `apply` itself, and each of
 them passes on the inputs that belong to another way. All that depends only on shapes, strides,
@@ -43,7 +43,16 @@ from strida.tensor.devices import CPU
 from strida.tensor.eager import compute_all
 from strida.tensor.memory import addressable, addressable_strided, is_addressable, overlap
 from strida.tensor.symbolic import Symbolic, any_symbolic, record
-from strida.tensor.tensor import Tensor, as_tensor, is_stored, read, wrap, writable
+from strida.tensor.tensor import (
+    Results,
+    Tensor,
+    as_results,
+    as_tensor,
+    is_stored,
+    read,
+    wrap,
+    writable,
+)
 
 # Checks a public function's options and returns the operator's attributes.
 Parser: TypeAlias = Callable[..., Any]
@@ -58,11 +67,11 @@ class PreparedCall(NamedTuple):
     allocators: tuple[Callable[[], Array], ...]
     outputs: tuple[Strided, ...]
     inputs: tuple[Strided, ...]
-    attributes: Any
+    attributes: Attributes
     copies_inputs: bool  # Because kernels cannot address them as they are.
 
 
-def emit(name: str, inputs: Sequence[Any], attributes: Attributes) -> Any:
+def emit(name: str, inputs: Sequence[object], attributes: Attributes) -> Any:
     """Apply any operator. The result is a tensor, or a tuple if the operator has several."""
     operator = ops.get(name)
     if any_symbolic(inputs):
@@ -78,10 +87,10 @@ def emit(name: str, inputs: Sequence[Any], attributes: Attributes) -> Any:
 
 def apply(
     name: str,
-    inputs: Sequence[Any],
+    inputs: Sequence[object],
     parse: Parser,
-    options: tuple[Any, ...],
-    out: Any = None,
+    options: tuple[object, ...],
+    out: object = None,
     sync: bool = True,
 ) -> Any:
     """Run an operator as a program of one node, with the attributes `parse(*options)`.
@@ -128,19 +137,22 @@ def apply(
 
 
 def _apply_traced(
-    name: str, inputs: Sequence[Any], parse: Parser, options: tuple[Any, ...], out: Any
-) -> Any:
+    name: str, inputs: Sequence[object], parse: Parser, options: tuple[object, ...], out: object
+) -> Results:
     _refuse_traced(options)
     if out is not None:
         raise TracingError("a traced result cannot be written into `out`; use what is returned")
-    return record(ops.get(name), inputs, parse(*options))
+    results: Results = record(ops.get(name), inputs, parse(*options))
+    return results
 
 
-def _has_fixed_window(attributes: Any) -> bool:
+def _has_fixed_window(attributes: Attributes) -> bool:
     return isinstance(getattr(attributes, "config", None), PoolConfig)
 
 
-def _apply_stored(name: str, inputs: Sequence[Any], attributes: Any, out: Any, sync: bool) -> Any:
+def _apply_stored(
+    name: str, inputs: Sequence[object], attributes: Attributes, out: object, sync: bool
+) -> Results:
     """Results are made apart, and then copied into `out`."""
     tensors, given = list(map(as_tensor, inputs)), _given(out)
     device = on_device.common_device([*tensors, *given])
@@ -160,26 +172,26 @@ def _apply_stored(name: str, inputs: Sequence[Any], attributes: Any, out: Any, s
         else:
             writable(value, "out")[...] = result._array
         results[n] = as_tensor(value)
-    return results[0] if len(results) == 1 else tuple(results)
+    return as_results(results)
 
 
-def _given(out: Any) -> tuple[Any, ...]:
+def _given(out: object) -> tuple[object, ...]:
     return out if isinstance(out, tuple) else () if out is None else (out,)
 
 
-def _check_count(given: Sequence[Any], results: Sequence[Any]) -> None:
+def _check_count(given: Sequence[object], results: Sequence[object]) -> None:
     if len(given) > len(results):
         raise ArgumentError(f"out has {len(given)} arrays for {len(results)} results")
 
 
-def _check_spec(out: Any, result: Any) -> None:
+def _check_spec(out: Tensor | Array, result: Tensor | Strided) -> None:
     if out.shape != result.shape:
         raise ShapeError(f"out has shape {out.shape}, but the result has {result.shape}")
     if out.dtype != result.dtype:
         raise DTypeError(f"out has type {out.dtype}, but the result has {result.dtype}")
 
 
-def _refuse_traced(option: Any) -> None:
+def _refuse_traced(option: object) -> None:
     if isinstance(option, Symbolic):
         read(option)  # Which says what to do.
     elif isinstance(option, tuple | list):
@@ -187,7 +199,7 @@ def _refuse_traced(option: Any) -> None:
             _refuse_traced(item)
 
 
-def _unchanged(attributes: Any) -> Any:
+def _unchanged(attributes: Attributes) -> Attributes:
     return attributes
 
 
@@ -213,7 +225,7 @@ _prepared = memoized(REMEMBERED_CALLS, typed=True)(_prepare)
 
 @memoized(REMEMBERED_CALLS)
 def _runner(
-    name: str, inputs: tuple[Strided, ...], outputs: tuple[Strided, ...], attributes: Any
+    name: str, inputs: tuple[Strided, ...], outputs: tuple[Strided, ...], attributes: Attributes
 ) -> Run:
     if not any(tensor.spec.nbytes for tensor in inputs + outputs):
         return lambda arrays: None
@@ -222,13 +234,13 @@ def _runner(
     return functools.partial(_host_step, name, attributes, len(inputs))
 
 
-def _host_step(name: str, attributes: Any, inputs: int, arrays: tuple[Array, ...]) -> None:
+def _host_step(name: str, attributes: Attributes, inputs: int, arrays: tuple[Array, ...]) -> None:
     results = run_reference(name, arrays[:inputs], attributes)
     for output, result in zip(arrays[inputs:], results, strict=True):
         output[...] = result
 
 
-def _run_into(name: str, call: PreparedCall, arrays: tuple[Array, ...], out: Any) -> Any:
+def _run_into(name: str, call: PreparedCall, arrays: tuple[Array, ...], out: object) -> Results:
     """Write the first results into `out`, which is None, one array or a tuple of them."""
     _check_count(given := _given(out), call.outputs)
     results: tuple[Array, ...] = ()
@@ -241,10 +253,10 @@ def _run_into(name: str, call: PreparedCall, arrays: tuple[Array, ...], out: Any
     for position, value in enumerate(given):
         if isinstance(value, Tensor):
             tensors[position] = value
-    return tensors[0] if len(tensors) == 1 else tuple(tensors)
+    return as_results(tensors)
 
 
-def _checked_out(value: Any, expected: Strided, others: tuple[Array, ...]) -> Array:
+def _checked_out(value: object, expected: Strided, others: tuple[Array, ...]) -> Array:
     array = writable(value, "out")
     _check_spec(array, expected)
     if not is_addressable(array.dtype, array.strides):

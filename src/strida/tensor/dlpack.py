@@ -6,7 +6,7 @@ type code in the capsule is changed on the way.
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,18 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+T = TypeVar("T")
+
+
+class Producer(Protocol):
+    """An array that offers its memory through DLPack."""
+
+    @property
+    def __dlpack__(self) -> Callable[..., object]: ...
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
 def _type_code(capsule: object) -> ctypes.c_uint8:
     name = _capsule_name(capsule)
     return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + CODE_OFFSETS[name])
@@ -46,34 +58,34 @@ def _is_read_only(capsule: object) -> bool:
 class Relabelled:
     """Stands between a producer and a consumer, and passes bfloat16 off as uint16."""
 
-    def __init__(self, producer: Any) -> None:
+    def __init__(self, producer: Producer) -> None:
         # PyTorch can hold a negation or a conjugation as a flag, which DLPack has no place for.
         for resolve in ("resolve_neg", "resolve_conj"):
             producer = getattr(producer, resolve)() if hasattr(producer, resolve) else producer
         self.producer = producer
         self.was_bfloat = self.was_read_only = False
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> object:
         capsule = self.producer.__dlpack__(**options)
         code, self.was_read_only = _type_code(capsule), _is_read_only(capsule)
         if code.value == BFLOAT_CODE:
             code.value, self.was_bfloat = UNSIGNED_CODE, True
         return capsule
 
-    def __dlpack_device__(self) -> Any:
+    def __dlpack_device__(self) -> tuple[int, int]:
         return self.producer.__dlpack_device__()
 
     def real_type(self, dtype: DType) -> DType:
         return dtypes.bfloat16() if self.was_bfloat else dtype
 
 
-def borrow(producer: Any) -> Array:
+def borrow(producer: Producer) -> Array:
     source = Relabelled(producer)
     array: Array = imported(np.from_dlpack, source)
     return array.view(source.real_type(array.dtype)) if source.was_bfloat else array
 
 
-def imported(consume: Callable[[Any], Any], source: Relabelled) -> Any:
+def imported(consume: Callable[..., T], source: Relabelled) -> T:
     try:
         return consume(source)
     except (BufferError, RuntimeError, ValueError) as error:
@@ -90,7 +102,7 @@ def has_pending_flag(producer: Any) -> bool:
     return hasattr(producer, "is_conj") and bool(producer.is_conj() or producer.is_neg())
 
 
-def _device_type(producer: Any) -> int | None:
+def _device_type(producer: Producer) -> int | None:
     try:
         return int(producer.__dlpack_device__()[0])
     except ValueError:  # A device that DLPack has no name for.
@@ -107,13 +119,13 @@ def refuse_negative_strides(strides: tuple[int, ...], consumer: str) -> None:
         raise ExchangeError("PyTorch cannot take negative strides; pass x.copy()")
 
 
-def export(array: Array, options: dict[str, Any], consumer: str) -> object:
+def export(array: Array, options: dict[str, object], consumer: str) -> object:
     refuse_negative_strides(array.strides, consumer)
     is_bfloat = array.dtype.kind == "V"
     return capsule_of(array.view(np.uint16) if is_bfloat else array, options, is_bfloat)
 
 
-def capsule_of(array: Any, options: dict[str, Any], is_bfloat: bool) -> object:
+def capsule_of(array: Producer, options: dict[str, object], is_bfloat: bool) -> object:
     try:
         capsule = array.__dlpack__(**options)
     except (BufferError, RuntimeError, ValueError) as error:

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from numpy import asarray  # A look-up in `np` takes as long as this call.
 
-from strida.core.dtypes import PYTHON_NUMBERS, Array
+from strida.core.dtypes import PYTHON_NUMBERS
 from strida.core.errors import (
     NUMPY_ERRORS,
     ArgumentError,
@@ -28,13 +28,13 @@ from strida.tensor import on_device
 from strida.tensor.devices import CPU
 from strida.tensor.operands import as_tensors
 from strida.tensor.symbolic import Symbolic, any_symbolic, plain, record
-from strida.tensor.tensor import Tensor, as_array, is_stored, wrap, wrap_view
+from strida.tensor.tensor import Results, Tensor, as_array, as_results, is_stored, wrap, wrap_view
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def compute(operator: ArrayOperator, x: Any, *options: Any) -> Tensor:
+def compute(operator: ArrayOperator, x: object, *options: object) -> Tensor:
     """Apply an operator with one input and one result."""
     if type(x) is Tensor and (host := x._host) is not None:
         try:
@@ -47,9 +47,9 @@ def compute(operator: ArrayOperator, x: Any, *options: Any) -> Tensor:
     return tensor
 
 
-def compute_all(operator: ArrayOperator, inputs: Sequence[Any], *options: Any) -> Any:
+def compute_all(operator: ArrayOperator, inputs: Sequence[object], *options: object) -> Any:
     """Apply any operator. The result is a tensor, or a tuple if the operator has several."""
-    arrays: list[Any] = []
+    arrays: list[object] = []
     try:
         for x in inputs:
             if not isinstance(x, Tensor):
@@ -74,28 +74,35 @@ def compute_all(operator: ArrayOperator, inputs: Sequence[Any], *options: Any) -
 
 
 def _compute_stored(
-    operator: ArrayOperator, inputs: Sequence[Any], options: tuple[Any, ...]
-) -> Any:
+    operator: ArrayOperator, inputs: Sequence[object], options: tuple[object, ...]
+) -> Results:
+    """A view needs no data. Otherwise it is a program on a GPU, and NumPy's work on the host."""
     with blame(operator.name):
         attributes, x = operator.record(*plain(options)), inputs[0]
-        if is_stored(x) and (view := on_device.viewed(operator, x._view, attributes)) is not None:
-            return view
+        view = x._view if isinstance(x, Tensor) else None
+        if (
+            view is not None
+            and (viewed := on_device.viewed(operator, view, attributes)) is not None
+        ):
+            return viewed
         device = on_device.device_for(operator.name, inputs)
-        if not device.is_host and isinstance(attributes, MemoryOrder):
-            operator.infer([Spec(x.shape, x.dtype)], attributes)
-            return on_device.dense_copy(
-                x, device, tuple(range(x.ndim))[:: -1 if attributes.order == "F" else 1]
-            )
         if not device.is_host:
-            results = on_device.run(operator.name, as_tensors(operator, inputs), attributes, device)
-            return results[0] if len(results) == 1 else tuple(results)
-    result = compute_all(
-        operator, [wrap(x._array) if is_stored(x) else x for x in inputs], *attributes
-    )
-    return fresh(result) if operator.name == "reshape" else result
+            tensors = as_tensors(operator, inputs)
+            if isinstance(attributes, MemoryOrder):
+                return _dense_copy(operator, tensors[0], attributes)
+            return as_results(on_device.run(operator.name, tensors, attributes, device))
+    on_host = [wrap(as_array(x)) if is_stored(x) else x for x in inputs]
+    results: Results = compute_all(operator, on_host, *attributes)
+    return fresh(results) if isinstance(results, Tensor) and operator.name == "reshape" else results
 
 
-def _wrapped(result: Any, operator: ArrayOperator, inputs: Sequence[object]) -> Any:
+def _dense_copy(operator: ArrayOperator, x: Tensor, attributes: MemoryOrder) -> Tensor:
+    operator.infer([Spec(x.shape, x.dtype)], attributes)
+    axes = tuple(range(x.ndim))
+    return on_device.dense_copy(x, x.device, axes[::-1] if attributes.order == "F" else axes)
+
+
+def _wrapped(result: object, operator: ArrayOperator, inputs: Sequence[object]) -> Results:
     if isinstance(result, tuple):
         return tuple([wrap(asarray(part)) for part in result])
     if operator.is_view and isinstance(inputs[0], Tensor):
@@ -103,7 +110,7 @@ def _wrapped(result: Any, operator: ArrayOperator, inputs: Sequence[object]) -> 
     return wrap(asarray(result), operator.is_view)
 
 
-def _operand(operator: ArrayOperator, value: Any, inputs: Sequence[Any]) -> Any:
+def _operand(operator: ArrayOperator, value: object, inputs: Sequence[object]) -> object:
     """A Python number stays weakly typed if there is an array whose type it can take."""
     if type(value) in PYTHON_NUMBERS and operator.is_elementwise:
         for other in inputs:
@@ -113,7 +120,7 @@ def _operand(operator: ArrayOperator, value: Any, inputs: Sequence[Any]) -> Any:
 
 
 def explained(
-    error: Exception, operator: ArrayOperator, arrays: Sequence[Array], options: tuple[Any, ...]
+    error: Exception, operator: ArrayOperator, arrays: Sequence[object], options: tuple[object, ...]
 ) -> StridaError:
     specs = [Spec(array.shape, array.dtype) for array in map(asarray, arrays)]
     if isinstance(error, OverflowError):

@@ -1,7 +1,5 @@
 """Python's numbers, and lists of them, as arrays."""
 
-from typing import Any
-
 import numpy as np
 
 from strida.core import dtypes
@@ -12,7 +10,7 @@ from strida.tensor import memory
 from strida.tensor.tensor import as_array
 
 
-def from_python(numbers: Any, dtype: DType | None) -> Array:
+def from_python(numbers: object, dtype: DType | None) -> Array:
     """Unlike a cast, this refuses an integer that does not fit."""
     if dtype is None and type(numbers) is int and not -(2**63) <= numbers < 2**64:
         raise DTypeError(f"{numbers} is too large for any integer type")
@@ -31,7 +29,7 @@ def from_python(numbers: Any, dtype: DType | None) -> Array:
     return array
 
 
-def exactly_from_python(numbers: Any, dtype: DType) -> Array:
+def exactly_from_python(numbers: object, dtype: DType) -> Array:
     """Written numbers have no type of their own, so 2.0 may go into an integer, but 2.5 not."""
     if type(numbers) is int and dtype.kind != "b":
         return from_python(numbers, dtype)

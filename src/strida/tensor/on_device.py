@@ -1,12 +1,11 @@
 """Eager calls on stored tensors. On a GPU, each operator is a program of one node."""
 
 from collections.abc import Sequence
-from typing import Any, cast
 
 from strida import compiler, ops
 from strida.compiler.ir import Builder, Function, Value, constant
 from strida.compiler.lowering.layout import VIEWS
-from strida.core.device import Device
+from strida.core.device import AnyArray, Device
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
 from strida.core.memo import memoized
@@ -21,14 +20,14 @@ from strida.tensor.view import View
 REMEMBERED_PROGRAMS = 1024
 
 
-def any_stored(values: Sequence[Any]) -> bool:
+def any_stored(values: Sequence[object]) -> bool:
     for value in values:  # noqa: SIM110  (A generator would slow every tiny call.)
         if isinstance(value, Tensor) and value._view is not None:
             return True
     return False
 
 
-def common_device(values: Sequence[Any]) -> Device:
+def common_device(values: Sequence[object]) -> Device:
     """A single number on the host goes along with any device."""
     placed = ((_device_of(x), x) for x in values)
     return only_device({device for device, x in placed if device is not CPU or _has_axes(x)})
@@ -48,17 +47,17 @@ def only_device(found: set[Device]) -> Device:
     return next(iter(found), CPU)
 
 
-def _has_axes(x: Any) -> bool:
+def _has_axes(x: object) -> bool:
     return isinstance(x, list | tuple) or bool(getattr(x, "ndim", 0))
 
 
-def device_for(op: str, inputs: Sequence[Any]) -> Device:
+def device_for(op: str, inputs: Sequence[object]) -> Device:
     if op in traits.INDEXING:  # Indices may come from the host, as a key's integers do.
         inputs = [inputs[0], *(x for x in inputs[1:] if _device_of(x) is not CPU)]
     return common_device(inputs)
 
 
-def on_device(x: Tensor, device: Device, sync: bool = True) -> Any:
+def on_device(x: Tensor, device: Device, sync: bool = True) -> AnyArray:
     """x as an array of the device's own kind, to read."""
     if x._view is not None:
         storage, _, strided, offset, _ = x._view
@@ -76,7 +75,8 @@ def viewed(operator: ops.Operator, view: View, attributes: Attributes) -> Tensor
         return None
     storage, device, strided, offset, is_writable = view
     (result,) = operator.infer([strided.spec], attributes)
-    moved, strides = 0, cast(Any, Strided.dense(result, tuple(range(result.ndim))).strides)
+    strides: tuple[int, ...] | None
+    moved, strides = 0, Strided.dense(result, tuple(range(result.ndim))).strides
     if result.size:
         moved, strides = VIEWS[operator.name](strided, result.shape, attributes)
     if strides is None:
@@ -123,8 +123,8 @@ class _Call:
     def __hash__(self) -> int:
         return hash(self.key)
 
-    def __eq__(self, other: Any) -> bool:
-        return bool(self.key == other.key)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Call) and self.key == other.key
 
 
 @memoized(REMEMBERED_PROGRAMS)

@@ -17,11 +17,11 @@ from strida.tensor.tensor import Tensor, as_tensor, wrap
 PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
 
 
-def as_tensors(operator: ops.Operator, inputs: Sequence[Any]) -> list[Tensor]:
+def as_tensors(operator: ops.Operator, inputs: Sequence[object]) -> list[Tensor]:
     """A Python number, or a traced one, gets the type that an eager call would give it."""
     if operator.name not in traits.ELEMENTWISE:
         return list(map(as_tensor, inputs))
-    values = [x if type(x) in PYTHON_NUMBERS else as_tensor(x) for x in inputs]
+    values: list[Any] = [x if type(x) in PYTHON_NUMBERS else as_tensor(x) for x in inputs]
     given = tuple([_type_of(x) for x in values])
     if all(isinstance(kind, np.dtype) for kind in given):
         return values
@@ -35,8 +35,8 @@ def as_tensors(operator: ops.Operator, inputs: Sequence[Any]) -> list[Tensor]:
     ]
 
 
-def _type_of(x: Any) -> Any:
-    if type(x) in PYTHON_NUMBERS:
+def _type_of(x: Tensor | complex) -> DType | type:
+    if not isinstance(x, Tensor):
         return type(x)
     return PYTHON_TYPES[x.dtype.kind] if isinstance(x, Symbolic) and x.is_weak else x.dtype
 
@@ -44,7 +44,7 @@ def _type_of(x: Any) -> Any:
 def _typed(number: Any, dtype: DType, op: str) -> Tensor:
     is_integer = dtype.kind in "iu"
     if not isinstance(number, Symbolic):
-        # Any integer may be compared with, even one that the array's type cannot hold.
+        # A comparison takes every integer, even one that the array's type cannot hold.
         if (
             is_integer
             and op in traits.COMPARISON

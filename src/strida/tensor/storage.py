@@ -14,11 +14,12 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from strida.core.device import Accelerator, Device, DeviceArray, Exchanging
+from strida.core.device import Accelerator, AnyArray, Device, DeviceArray, Exchanging
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError, ExchangeError
 from strida.core.spec import Strided
 from strida.tensor.devices import CPU
+from strida.tensor.dlpack import Producer
 
 # Up to this size, comparing with a spare copy costs less than an upload that may be needless.
 MOST_COMPARED_BYTES = 4 * 2**20
@@ -27,16 +28,18 @@ MOST_COMPARED_BYTES = 4 * 2**20
 class Storage:
     """On the host its memory is a dense NumPy array, which is the base of every export."""
 
-    def __init__(self, device: Device, memory: Any, nbytes: int, is_borrowed: bool = False) -> None:
+    def __init__(
+        self, device: Device, memory: object, nbytes: int, is_borrowed: bool = False
+    ) -> None:
         self.nbytes = nbytes
-        self._memories = {device: memory}
+        self._memories: dict[Device, Any] = {device: memory}
         self._own_bytes: Array | None = None
         self._current = {device}
         self._lender = device if is_borrowed else None
         # Whether NumPy may have been given the host's memory to write to, and what it held then.
         self._was_exported = False
         self._before_export: Array | None = None
-        self._exports: WeakValueDictionary[tuple[Device, int], Any] | None = None
+        self._exports: WeakValueDictionary[tuple[Device, int], object] | None = None
         self._lock = threading.RLock()
 
     def host_references(self) -> int:
@@ -76,10 +79,10 @@ class Storage:
         return self._own_bytes
 
     def _exported_bytes(self) -> Array:
-        memory: Array = self._memory(CPU).ravel("K").view(np.uint8)
+        memory: Array = cast(Array, self._memory(CPU)).ravel("K").view(np.uint8)
         return memory
 
-    def _memory(self, device: Device) -> Any:
+    def _memory(self, device: Device) -> object:
         if device not in self._memories:
             is_host, gpu = device is CPU, cast(Accelerator, device)
             self._memories[device] = (
@@ -100,7 +103,7 @@ class Storage:
             cast(Accelerator, device).upload(memory, 0, self._bytes())
         self._current.add(device)
 
-    def _array(self, device: Device, strided: Strided, offset: int) -> Any:
+    def _array(self, device: Device, strided: Strided, offset: int) -> Array | DeviceArray:
         if device is CPU:
             return strided.over(self._bytes(), offset)
         return DeviceArray.of(self._memory(device), offset, strided)
@@ -132,7 +135,7 @@ class Storage:
             if self._settle() is None:
                 self._refresh(device)
 
-    def read(self, device: Device, strided: Strided, offset: int, sync: bool = True) -> Any:
+    def read(self, device: Device, strided: Strided, offset: int, sync: bool = True) -> AnyArray:
         """An array of the device's own kind, with current data."""
         with self._lock:
             home = self._settle()
@@ -149,15 +152,14 @@ class Storage:
                 return self._array(CPU, strided, offset)
             # Only the part that is needed, and for this call alone. It gets an axis, because a
             # device shares the memory of single numbers.
-            part = device.from_host(
-                self._array(CPU, strided.with_rank(len(strided.shape) + 1), offset)
-            )
+            with_axis = strided.with_rank(len(strided.shape) + 1)
+            part = device.from_host(with_axis.over(self._bytes(), offset))
             return DeviceArray.of(part.memory, part.offset, strided)
 
     @contextmanager
     def writing(
         self, device: Device, strided: Strided, offset: int, fills: bool, sync: bool = True
-    ) -> Iterator[Any]:
+    ) -> Iterator[Array | DeviceArray]:
         """An array to change. `fills` promises that every one of its elements will be written."""
         with self._lock:
             home = self._settle()
@@ -172,10 +174,12 @@ class Storage:
             else:
                 self._write_back(array, device, home, offset)
 
-    def _write_back(self, array: Any, device: Device, home: Device, offset: int) -> None:
-        low, high = (Strided.of(array) if device is CPU else array.strided).span()
+    def _write_back(
+        self, array: Array | DeviceArray, device: Device, home: Device, offset: int
+    ) -> None:
+        low, high = (array.strided if isinstance(array, DeviceArray) else Strided.of(array)).span()
         changed = self._bytes()[offset + low : offset + high]
-        if device is not CPU:
+        if isinstance(array, DeviceArray):
             cast(Accelerator, device).download(array.memory, array.offset + low, changed)
         if home is not CPU:
             cast(Accelerator, home).upload(self._memories[home], offset + low, changed)
@@ -193,7 +197,7 @@ class Storage:
                 self._before_export = self._bytes().copy() if is_small else None
             return strided.over(self._exported_bytes(), offset)
 
-    def export_on(self, device: Exchanging, strided: Strided, offset: int) -> Any:
+    def export_on(self, device: Exchanging, strided: Strided, offset: int) -> Producer:
         """An object with `__dlpack__`. The storage is shared for as long as that lives."""
         with self._lock:
             if (home := self._settle()) not in (None, device):
@@ -201,7 +205,7 @@ class Storage:
                     f"this memory is already shared with another library on {home.name}; "
                     "export x.copy()"
                 )
-            exported = device.lend(self.read(device, strided, offset))
+            exported: Producer = device.lend(self.read(device, strided, offset))
             self._exports = WeakValueDictionary() if self._exports is None else self._exports
             self._exports[device, id(exported)], self._current = exported, {device}
             return exported

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -26,9 +26,9 @@ def stored(view: View, is_view: bool = False) -> Tensor:
     return tensor
 
 
-def from_device(device: Device, array: Any) -> Tensor:
+def from_device(device: Device, array: Array | DeviceArray) -> Tensor:
     """A tensor over a new, dense array of the device's own kind."""
-    if device is CPU:
+    if not isinstance(array, DeviceArray):
         return wrap(array)
     strided = array.strided
     return stored(View(Storage(device, array.memory, strided.spec.nbytes), device, strided, 0))
@@ -44,7 +44,7 @@ def uploaded(x: Tensor, device: Device) -> Tensor:
     return from_device(device, result)
 
 
-def borrowed_from_gpu(producer: Any) -> Tensor:
+def borrowed_from_gpu(producer: dlpack.Producer) -> Tensor:
     gpu = cast(Exchanging, device(f"cuda:{producer.__dlpack_device__()[1]}"))
     source = dlpack.Relabelled(producer)
     array, nbytes = dlpack.imported(gpu.borrow, source)

@@ -36,7 +36,7 @@ class Trace(ABC):
 
     @abstractmethod
     def apply(
-        self, operator: ops.Operator, inputs: Sequence[Any], attributes: Attributes
+        self, operator: ops.Operator, inputs: Sequence[object], attributes: Attributes
     ) -> Sequence[Tensor]: ...
 
 
@@ -124,14 +124,14 @@ class Symbolic(Tensor):
     __setitem__ = assign = permute_ = reshape_ = tile_ = transpose_ = refuse_write
 
 
-def any_symbolic(values: Sequence[Any]) -> bool:
+def any_symbolic(values: Sequence[object]) -> bool:
     for value in values:  # noqa: SIM110  (A generator would slow every tiny call.)
         if isinstance(value, Symbolic):
             return True
     return False
 
 
-def record(operator: ops.Operator, inputs: Sequence[Any], attributes: Attributes) -> Any:
+def record(operator: ops.Operator, inputs: Sequence[object], attributes: Attributes) -> Any:
     """Apply an operator to inputs of which at least one is symbolic."""
     current = _CURRENT.get()
     newest = current and current.innermost_nested

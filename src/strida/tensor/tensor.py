@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -48,6 +48,8 @@ class HasArray(Protocol):
 ArrayLike: TypeAlias = HasArray | complex | Sequence["ArrayLike"]
 # One axis or extent, or several.
 Ints: TypeAlias = int | Sequence[int]
+# What an operator gives: a tensor, or a tuple if it has several results.
+Results: TypeAlias = "Tensor | tuple[Tensor, ...]"
 
 
 class Tensor:
@@ -421,10 +423,10 @@ class Tensor:
     def __pos__(self) -> Tensor:
         return fn.arithmetic.positive(self)
 
-    def __eq__(self, other: ArrayLike, /) -> Tensor:  # type: ignore[override]
+    def __eq__(self, other: object, /) -> Tensor:  # type: ignore[override]
         return fn.arithmetic.equal(self, other) if _takes(other) else NotImplemented
 
-    def __ne__(self, other: ArrayLike, /) -> Tensor:  # type: ignore[override]
+    def __ne__(self, other: object, /) -> Tensor:  # type: ignore[override]
         return fn.arithmetic.not_equal(self, other) if _takes(other) else NotImplemented
 
     def __lt__(self, other: ArrayLike, /) -> Tensor:
@@ -638,8 +640,8 @@ _PRUNED_LENGTHS = frozenset(2**n for n in range(6, 64))
 _new, _ref = object.__new__, weakref.ref
 
 
-def _takes(other: object) -> bool:
-    """Whether it is an operand. Anything else gets its own chance, and `x == None` is False."""
+def _takes(other: object) -> TypeGuard[ArrayLike]:
+    """Whether it is an operand. Other types get their own chance, and `x == None` is False."""
     if type(other) in _USUAL_OPERANDS:
         return True
     is_data = isinstance(other, (list, tuple, int, float, np.generic, memoryview))
@@ -718,6 +720,10 @@ def as_array(value: object) -> Array:
 
 def as_tensor(value: object) -> Tensor:
     return value if isinstance(value, Tensor) else wrap(as_array(value).view())
+
+
+def as_results(tensors: Sequence[Tensor]) -> Results:
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
 
 def writable(value: object, role: str = "the target") -> Array:

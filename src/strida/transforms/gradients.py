@@ -12,7 +12,7 @@ from strida.functions.types import astype, cast
 from strida.ops.elementwise import STOP_GRADIENT
 from strida.tensor.eager import compute
 from strida.tensor.symbolic import Symbolic, tracing
-from strida.tensor.tensor import Tensor, as_tensor, is_plain
+from strida.tensor.tensor import ArrayLike, Ints, Tensor, as_tensor, is_plain
 from strida.transforms import trees
 from strida.transforms.recorder import Recorder, Traced
 from strida.transforms.tape import Tape, Tracked
@@ -20,7 +20,7 @@ from strida.transforms.tape import Tape, Tracked
 __all__ = ["grad", "stop_gradient", "value_and_grad", "vjp"]
 
 
-def stop_gradient(x: Any, /) -> Tensor:
+def stop_gradient(x: ArrayLike, /) -> Tensor:
     """x, as a constant to every gradient."""
     return compute(STOP_GRADIENT, x)
 
@@ -28,24 +28,27 @@ def stop_gradient(x: Any, /) -> Tensor:
 class _Forward:
     """One call of a function on a tape."""
 
-    def __init__(self, name: str, f: Callable[..., Any], primals: Any, has_aux: bool) -> None:
+    def __init__(
+        self, name: str, f: Callable[..., object], primals: tuple[object, ...], has_aux: bool
+    ) -> None:
         self.name, self.tape = name, Tape()
         leaves, self.structure = trees.flatten(primals)
         with blame(name):
             self.inputs = [x if x is None else self.tape.track(_primal(x)) for x in leaves]
         with tracing(self.tape):
             result = f(*trees.unflatten(self.structure, self.inputs))
-        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        pair = result if has_aux else (result, None)
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise ArgumentError(f"{name}: with has_aux=True the function must return (value, aux)")
-        self.outputs, self.output_structure = trees.flatten(result[0] if has_aux else result)
-        self.value = self._untracked(result[0] if has_aux else result)
-        self.aux = self._untracked(result[1]) if has_aux else None
+        self.outputs, self.output_structure = trees.flatten(pair[0])
+        self.value = self._untracked(pair[0])
+        self.aux = self._untracked(pair[1]) if has_aux else None
 
-    def _untracked(self, tree: Any) -> Any:
+    def _untracked(self, tree: object) -> object:
         leaves, structure = trees.flatten(tree)
         return trees.unflatten(structure, map(self.tape.primal_of, leaves))
 
-    def backward(self, cotangents: Sequence[Any], keep: bool) -> Any:
+    def backward(self, cotangents: Sequence[object], keep: bool) -> tuple[object, ...]:
         seeds: dict[int, Tensor] = {}
         for y, dy in zip(self.outputs, cotangents, strict=True):
             if (number := self.tape.number_of(y)) is not None and dy is not None:
@@ -54,17 +57,18 @@ class _Forward:
                 seeds[number] = seeds[number] + seed if number in seeds else seed
         taken = set(map(id, seeds.values()))
         found = self.tape.backward(dict(seeds), keep)
-        return trees.unflatten(self.structure, (_gradient(x, found, taken) for x in self.inputs))
+        gradients = (_gradient(x, found, taken) for x in self.inputs)
+        return tuple(trees.unflatten(self.structure, gradients))
 
 
-def _primal(x: Any) -> Tensor:
+def _primal(x: object) -> Tensor:
     tensor = as_tensor(x)
     if not dtypes.is_float(tensor.dtype):
         raise DTypeError(f"only floats have gradients, but an argument holds {tensor.dtype}")
     return astype(tensor, tensor.dtype) if isinstance(x, Symbolic) and x.is_weak else tensor
 
 
-def _seed(y: Tensor, dy: Any) -> Tensor:
+def _seed(y: Tensor, dy: object) -> Tensor:
     seed = cast(dy, y.dtype)
     if seed.shape != y.shape:
         raise ShapeError(f"a result has shape {y.shape}, but its gradient has {seed.shape}")
@@ -94,7 +98,7 @@ def _gradient(x: Tracked | None, found: dict[int, Tensor], taken: set[int]) -> T
     return dx
 
 
-def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+def vjp(f: Callable[..., object], *primals: object, has_aux: bool = False) -> tuple[Any, ...]:
     """`f(*primals)`, and a function from its gradient to a tuple with each argument's gradient.
 
     With `has_aux`, f returns a pair, and its second part comes back as a third result.
@@ -103,7 +107,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     visible = [x._primal for x in forward.inputs if x is not None]
     forward.tape.detach_from([*visible, *trees.flatten((forward.value, forward.aux))[0]])
 
-    def pullback(dy: Any) -> Any:
+    def pullback(dy: object) -> object:
         with blame("vjp"):
             cotangents = trees.leaves_like(forward.output_structure, dy, "the gradient")
         return forward.backward(cotangents, keep=True)
@@ -111,14 +115,16 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     return (forward.value, pullback, forward.aux) if has_aux else (forward.value, pullback)
 
 
-def _differentiated(name: str, f: Callable[..., Any], argnums: Any, has_aux: bool) -> Any:
+def _differentiated(
+    name: str, f: Callable[..., object], argnums: Ints, has_aux: bool
+) -> Callable[..., object]:
     with blame(name):
         chosen = shapes.as_ints(argnums, "argnums")
         if not callable(f):
             raise DTypeError(f"it takes a function, not a {type(f).__name__}")
 
     @functools.wraps(f)
-    def call(*arguments: Any, **options: Any) -> Any:
+    def call(*arguments: object, **options: object) -> object:
         count = len(arguments)
         positions = [n % count for n in chosen if -count <= n < count]
         if len(set(positions)) != len(chosen):
@@ -126,7 +132,7 @@ def _differentiated(name: str, f: Callable[..., Any], argnums: Any, has_aux: boo
                 f"{name}: argnums={argnums} must name distinct positional arguments, of {count}"
             )
 
-        def of_chosen(*primals: Any) -> Any:
+        def of_chosen(*primals: object) -> object:
             given = dict(enumerate(arguments)) | dict(zip(positions, primals, strict=True))
             return f(*given.values(), **options)
 
@@ -141,7 +147,7 @@ def _differentiated(name: str, f: Callable[..., Any], argnums: Any, has_aux: boo
     return call
 
 
-def _scalar(name: str, value: Any) -> Tensor:
+def _scalar(name: str, value: object) -> Tensor:
     if value is None or isinstance(value, tuple | list | dict):
         raise ArgumentError(
             f"{name}: the function must return one number, not a {type(value).__name__}; "
@@ -158,18 +164,18 @@ def _scalar(name: str, value: Any) -> Tensor:
     return tensor
 
 
-def grad(f: Callable[..., Any], argnums: Any = 0, *, has_aux: bool = False) -> Callable[..., Any]:
+def grad(
+    f: Callable[..., object], argnums: Ints = 0, *, has_aux: bool = False
+) -> Callable[..., Any]:
     """The gradient of a scalar function, by one argument or a tuple of them.
 
     With `has_aux`, f returns (value, aux), and the new function (gradient, aux).
     """
-    differentiated: Callable[..., Any] = _differentiated("grad", f, argnums, has_aux)
-    return differentiated
+    return _differentiated("grad", f, argnums, has_aux)
 
 
 def value_and_grad(
-    f: Callable[..., Any], argnums: Any = 0, *, has_aux: bool = False
+    f: Callable[..., object], argnums: Ints = 0, *, has_aux: bool = False
 ) -> Callable[..., Any]:
     """As `grad`, but the new function returns (what f returns, gradient)."""
-    differentiated: Callable[..., Any] = _differentiated("value_and_grad", f, argnums, has_aux)
-    return differentiated
+    return _differentiated("value_and_grad", f, argnums, has_aux)

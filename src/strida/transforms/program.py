@@ -1,14 +1,15 @@
 """Graphs with named inputs and outputs, and the programs that they compile to."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from os import PathLike
+from typing import TYPE_CHECKING
 
 from strida import compiler
 from strida.compiler.ir import Function, Value
 from strida.compiler.passes.dead_code import remove_dead_code
 from strida.core import dtypes, shapes
-from strida.core.device import Device
-from strida.core.dtypes import PYTHON_NUMBERS
+from strida.core.device import AnyArray, Device
+from strida.core.dtypes import PYTHON_NUMBERS, Array, DTypeLike
 from strida.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, blame
 from strida.core.spec import Spec
 from strida.tensor.devices import CPU, as_device
@@ -16,8 +17,11 @@ from strida.tensor.eager import composite
 from strida.tensor.numbers import exactly_from_python
 from strida.tensor.on_device import on_device
 from strida.tensor.stored import from_device
-from strida.tensor.tensor import Tensor, as_array, is_stored
+from strida.tensor.tensor import ArrayLike, Ints, Tensor, as_array
 from strida.transforms.recorder import Recorder, Traced
+
+if TYPE_CHECKING:
+    import onnx
 
 __all__ = ["Graph", "load"]
 
@@ -31,7 +35,7 @@ class Graph:
         self._outputs: dict[str, Value] = {}
 
     @composite
-    def input(self, name: str, shape: Any, dtype: Any = dtypes.FLOAT32) -> Tensor:
+    def input(self, name: str, shape: Ints, dtype: DTypeLike = dtypes.FLOAT32) -> Tensor:
         _check_new(name, self._inputs, "input")
         spec = Spec(shapes.as_shape(shape), dtypes.as_dtype(dtype))
         if spec.nbytes >= 2**63:
@@ -41,12 +45,12 @@ class Graph:
         return traced
 
     @composite
-    def constant(self, value: Any) -> Tensor:
+    def constant(self, value: ArrayLike) -> Tensor:
         """A copy of an array, as a traced value. Arrays beside traced values need no such step."""
         return Traced(self._recorder, self._recorder.value_of(value))
 
     @composite
-    def output(self, name: str, value: Any) -> None:
+    def output(self, name: str, value: ArrayLike) -> None:
         _check_new(name, list(self._outputs), "output")
         if isinstance(value, tuple):
             raise ArgumentError(f"{name!r} is a tuple; make each of its arrays an output")
@@ -57,7 +61,11 @@ class Graph:
         return Function(recorder.inputs, recorder.builder.nodes, list(self._outputs.values()))
 
     def compile(
-        self, device: Any = "cpu", tune: bool = False, optimize: bool = True, winograd: bool = True
+        self,
+        device: Device | str = "cpu",
+        tune: bool = False,
+        optimize: bool = True,
+        winograd: bool = True,
     ) -> "CompiledGraph":
         """With `tune`, each step's variants are timed. The program is a snapshot of the graph."""
         if not self._outputs:
@@ -73,16 +81,18 @@ class Graph:
         return compiler.printing.as_dot(self._function(), self._inputs, list(self._outputs))
 
     @composite
-    def to_onnx(self) -> Any:
+    def to_onnx(self) -> "onnx.ModelProto":
         """The graph as an `onnx.ModelProto`, which `onnx.save` writes to a file."""
         from strida.export.model import as_onnx  # It imports onnx, which is slow.
 
         if not self._outputs:
             raise ArgumentError("the graph has no outputs; name one with `output`")
-        return as_onnx(remove_dead_code(self._function()), self._inputs, list(self._outputs))
+        function = remove_dead_code(self._function())
+        model: onnx.ModelProto = as_onnx(function, self._inputs, list(self._outputs))
+        return model
 
 
-def _check_new(name: Any, taken: Sequence[str], role: str) -> None:
+def _check_new(name: object, taken: Sequence[str], role: str) -> None:
     if not isinstance(name, str):
         raise DTypeError(f"the name must be a string, not {name!r}")
     if name in taken:
@@ -128,20 +138,20 @@ class CompiledGraph:
         measured = self._compiled.tuner.measured_ms
         return compiler.profile.estimate_ms(self._dense.program.instructions, self.device, measured)
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
+    def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, Tensor]:
         """The outputs by name, each in new memory on the program's device."""
         device, results = self.device, self._compiled.run(self._arrays(feeds))
         return {
             name: from_device(device, y) for name, y in zip(self._outputs, results, strict=True)
         }
 
-    def profile(self, feeds: Mapping[str, Any]) -> "compiler.profile.Profile":
+    def profile(self, feeds: Mapping[str, ArrayLike]) -> "compiler.profile.Profile":
         """Time each step. The result prints as a table."""
         arrays = self._arrays(feeds)
         return compiler.profile.measure(self._compiled.for_inputs(arrays), arrays)
 
     @composite
-    def save(self, path: Any) -> None:
+    def save(self, path: str | PathLike[str]) -> None:
         """Write the graph and its constants. An existing file is replaced whole or not at all."""
         names = list(self._inputs), list(self._outputs)
         compiler.file.write(
@@ -164,7 +174,7 @@ class CompiledGraph:
         )
         return f"<Program ({inputs}) -> ({outputs})>"
 
-    def _arrays(self, feeds: Mapping[str, Any]) -> list[Any]:
+    def _arrays(self, feeds: Mapping[str, ArrayLike]) -> list[AnyArray]:
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise DTypeError(f"the feeds must be a dict with the keys {list(self._inputs)}")
         if feeds.keys() != self._inputs.keys():
@@ -176,12 +186,12 @@ class CompiledGraph:
         return [_feed(name, feeds[name], spec, self.device) for name, spec in self._inputs.items()]
 
 
-def _feed(name: str, value: Any, spec: Spec, device: Device) -> Any:
+def _feed(name: str, value: ArrayLike, spec: Spec, device: Device) -> AnyArray:
     if type(value) in PYTHON_NUMBERS or type(value) in (list, tuple):
         with blame(f"input {name!r}"):
-            array: Any = exactly_from_python(value, spec.dtype)
+            array: Array | Tensor = exactly_from_python(value, spec.dtype)
     else:
-        array = value if is_stored(value) else as_array(value)
+        array = value if isinstance(value, Tensor) and value._view is not None else as_array(value)
     if array.shape != spec.shape:
         raise ShapeError(f"input {name!r} has shape {array.shape}, but must have {spec.shape}")
     if array.dtype != spec.dtype:
@@ -197,7 +207,9 @@ def _feed(name: str, value: Any, spec: Spec, device: Device) -> Any:
 
 
 @composite
-def load(path: Any, *, device: Any = "cpu", tune: bool = False) -> CompiledGraph:
+def load(
+    path: str | PathLike[str], *, device: Device | str = "cpu", tune: bool = False
+) -> CompiledGraph:
     """Read and compile a program that `Program.save` wrote. No code in the file is run."""
     function, inputs, outputs, optimize, winograd = compiler.file.read(path)
     chosen = as_device(device)

@@ -1,7 +1,7 @@
 """The trace that builds a graph."""
 
-from collections.abc import Callable, MutableMapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from strida.tensor.symbolic import Symbolic, Trace, check_open
 from strida.tensor.tensor import Tensor, as_tensor
 from strida.transforms.integers import Origin
 
-Constants: TypeAlias = MutableMapping[Any, Value]
+Constants: TypeAlias = MutableMapping[Hashable, Value]
 
 # A larger array is known by its address, and is then compared with its copy.
 MOST_BYTES_KNOWN_BY_CONTENT = 2**14
@@ -119,7 +119,7 @@ class TracedNumber(Traced):
     __rrshift__ = _staying_weak(Tensor.__rrshift__)
 
 
-def lifted(x: Tensor, beside: Any) -> Tensor:
+def lifted(x: Tensor, beside: object) -> Tensor:
     """A concrete tensor as a constant of the graph that `beside` belongs to, if there is one.
 
     What is computed from it is then worked out once for all shapes, not again in each trace.
@@ -155,7 +155,7 @@ class Recorder(Trace):
         return (TracedNumber if is_weak else Traced)(self, self.inputs[-1])
 
     def apply(
-        self, operator: ops.Operator, inputs: Sequence[Any], attributes: Attributes
+        self, operator: ops.Operator, inputs: Sequence[object], attributes: Attributes
     ) -> Sequence[Tensor]:
         for x in inputs:
             if type(x) is not Traced:
@@ -170,7 +170,7 @@ class Recorder(Trace):
             )
         return [Traced(self, value) for value in results]
 
-    def value_of(self, x: Any) -> Value:
+    def value_of(self, x: object) -> Value:
         if isinstance(x, Traced) and x._trace is self:
             return x._value
         if not isinstance(x, Symbolic):
@@ -185,7 +185,7 @@ class Recorder(Trace):
             )
         return self.captured.setdefault(id(x), (x, Value(x._spec)))[1]
 
-    def function(self, outputs: Sequence[Any]) -> Function:
+    def function(self, outputs: Sequence[object]) -> Function:
         values = [self.value_of(x) for x in outputs]
         return remove_dead_code(Function(self.inputs, self.builder.nodes, values))
 
@@ -193,7 +193,7 @@ class Recorder(Trace):
 def shared_constant(array: Array, constants: Constants) -> Value:
     """An array is copied once, unless it has changed since."""
     if array.nbytes <= MOST_BYTES_KNOWN_BY_CONTENT:
-        key: Any = (array.shape, array.dtype, array.strides, array.tobytes())
+        key: tuple[Hashable, ...] = (array.shape, array.dtype, array.strides, array.tobytes())
     else:
         key = (array.shape, array.dtype, array.strides, array.ctypes.data)
         if frozen := frozen_constant(array, key):
@@ -205,6 +205,8 @@ def shared_constant(array: Array, constants: Constants) -> Value:
     return known
 
 
-def are_identical(a: Any, b: Array) -> bool:
+def are_identical(a: Array | None, b: Array) -> bool:
+    if a is None or a.dtype != b.dtype:
+        return False
     bits = f"V{a.itemsize}" if a.itemsize > 8 else f"u{a.itemsize}"
-    return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
+    return np.array_equal(a.view(bits), b.view(bits))

@@ -16,7 +16,7 @@ from strida.transforms.fingerprints import ExactTuple
 from strida.transforms.objects import is_array as is_array
 
 # None for a leaf, or else (type, the keys or None, the children's structures).
-Structure: TypeAlias = Any
+Structure: TypeAlias = "tuple[type, tuple[Hashable, ...] | None, tuple[Structure, ...]] | None"
 
 _USUAL_LEAVES = objects.ATOMS | {Tensor, np.ndarray}
 _STRINGS = frozenset({str})
@@ -28,13 +28,13 @@ class _Fields(ExactTuple):
     extras: object  # An instance that has only those.
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    leaves: list[Any] = []
+def flatten(tree: object) -> tuple[list[Any], Structure]:
+    leaves: list[object] = []
     return leaves, _collect(tree, leaves)
 
 
-def _collect(tree: Any, leaves: list[Any]) -> Structure:
-    children: Iterable[Any]
+def _collect(tree: object, leaves: list[object]) -> Structure:
+    children: Iterable[object]
     if isinstance(tree, (tuple, list)):
         keys, children = None, tree
     elif isinstance(tree, dict):
@@ -55,7 +55,7 @@ def _collect(tree: Any, leaves: list[Any]) -> Structure:
     return type(tree), keys, tuple(structures)
 
 
-def _field_names(instance: Any, fields: dict[str, Any]) -> tuple[Hashable, ...]:
+def _field_names(instance: object, fields: dict[str, object]) -> tuple[Hashable, ...]:
     extras = {
         name: value
         for name, value in objects.attributes(instance).items()
@@ -69,45 +69,45 @@ def _field_names(instance: Any, fields: dict[str, Any]) -> tuple[Hashable, ...]:
     return keys
 
 
-def _filled(kind: type, attributes: Iterable[tuple[str, Any]]) -> Any:
-    instance: Any = object.__new__(kind)
+def _filled(kind: type, attributes: Iterable[tuple[Hashable, object]]) -> object:
+    instance: object = object.__new__(kind)
     for name, value in attributes:
-        object.__setattr__(instance, name, value)
+        object.__setattr__(instance, str(name), value)
     return instance
 
 
-def _fields(instance: Any) -> dict[str, Any]:
+def _fields(instance: Any) -> dict[str, object]:
     return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
 
 
-def _fields_with_arrays(instance: Any) -> dict[str, Any] | None:
+def _fields_with_arrays(instance: object) -> dict[str, object] | None:
     """A dataclass of options alone, such as a PoolConfig, stays whole."""
     fields = {} if isinstance(instance, type) else _fields(instance)
     return fields if any(map(is_array, flatten(fields)[0])) else None
 
 
-def hides_arrays(leaf: Any) -> bool:
+def hides_arrays(leaf: object) -> bool:
     """Whether it is some other object, with arrays among its attributes."""
     if is_array(leaf) or isinstance(leaf, type | ModuleType):
         return False
     return any(map(is_array, flatten(getattr(leaf, "__dict__", None))[0]))
 
 
-def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+def unflatten(structure: Structure, leaves: Iterable[object]) -> Any:
     return _build(structure, iter(leaves))
 
 
-def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+def _build(structure: Structure, leaves: Iterator[object]) -> object:
     if structure is None:
         return next(leaves)
     kind, keys, children = structure
     items = [_build(child, leaves) for child in children]
+    if keys is None:
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
     if hasattr(kind, "__dataclass_fields__"):
         extras = objects.attributes(keys.extras) if type(keys) is _Fields else {}
         return _filled(kind, [*zip(keys, items, strict=True), *extras.items()])
-    if keys is not None:
-        return (OrderedDict if kind is OrderedDict else dict)(zip(keys, items, strict=True))
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    return (OrderedDict if kind is OrderedDict else dict)(zip(keys, items, strict=True))
 
 
 def leaves_like(structure: Structure, tree: Any, role: str) -> list[Any]:
@@ -130,7 +130,7 @@ def leaves_like(structure: Structure, tree: Any, role: str) -> list[Any]:
     ]
 
 
-def _kind(tree: Any) -> str:
+def _kind(tree: object) -> str:
     if isinstance(tree, dict):
         return f"one with {list(tree)}"
     return f"one of {len(tree)}" if isinstance(tree, tuple | list) else f"a {type(tree).__name__}"

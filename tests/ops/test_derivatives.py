@@ -1,5 +1,6 @@
 """Each array operator's gradient rule against finite differences, and its conventions at kinks."""
 
+import inspect
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import strida as sd
 from strida.core import dtypes
-from strida.ops.definition import numbered
 from strida.ops.registry import ArrayOperator
-from strida.tensor.dispatch import emit
+from tests.support.derivatives import backward_pass
 from tests.support.operators import CASES, F32, F64, case, values
 
 # A rule must not warn where the operator itself does not.
@@ -33,20 +33,7 @@ def weights(results):
 
 
 def gradients(example, dys):
-    """The rule is given only what it declares that it reads."""
-    operator, inputs = sd.ops.get(example.name), numbered("x", example.inputs)
-    available = {
-        "x": inputs,
-        "y": numbered("y", forward(example)),
-        "dy": numbered("dy", dys),
-        "indices": {key: x for key, x in inputs.items() if key != "x"},
-    }
-    saved = {
-        key: sd.asarray(array)
-        for need in operator.grad_needs
-        for key, array in available[need].items()
-    }
-    results = operator.gradient(emit, saved, example.specs, example.attributes)
+    results = backward_pass(example.name, example.inputs, example.attributes, dys)
     for spec, result in zip(example.specs, results, strict=True):
         if result is not None:
             assert dtypes.is_float(spec.dtype)
@@ -193,3 +180,10 @@ def test_every_rule_is_covered():
     operators = map(sd.ops.get, sd.ops.names())
     with_rules = {op.name for op in operators if isinstance(op, ArrayOperator) and op.gradient}
     assert with_rules == {example.name for example in SMOOTH if example.inputs[0].size}
+
+
+@pytest.mark.parametrize("name", sorted({example.name for example in SMOOTH}))
+def test_a_rule_names_its_parameters_as_it_declares_them(name):
+    """Values are passed by position, so this catches two that were swapped."""
+    for derivative in sd.ops.get(name).gradient:
+        assert list(inspect.signature(derivative.rule).parameters) == ["f", "dy", *derivative.reads]

@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose
 
 import strida as sd
 from strida.core.pool_config import AdaptiveConfig
-from strida.core.spec import Spec
 from strida.ops.pooling.attributes import Pooling
 from strida.ops.pooling.unpool import Unpooling
 from strida.tensor.dispatch import emit
+from tests.support.derivatives import backward_pass
 
 STEP = 1e-6
 OVERLAPPING = sd.PoolConfig((3, 2), stride=(2, 1), padding=(1, (0, 1)), ceil_mode=True)
@@ -39,11 +39,11 @@ def distinct_values(shape):
     return magnitudes * rng.choice([-1, 1], shape)
 
 
-def assert_rule_matches_differences(name, inputs, attributes, also_reads=()):
+def assert_rule_matches_differences(name, inputs, attributes):
     def forward(x):
         return np.asarray(emit(name, [x, *inputs[1:]], attributes))
 
-    x, operator = inputs[0], sd.ops.get(name)
+    x = inputs[0]
     y = forward(x)
     dy = np.random.default_rng(1).normal(size=y.shape)
     expected = np.zeros(x.shape)
@@ -52,12 +52,7 @@ def assert_rule_matches_differences(name, inputs, attributes, also_reads=()):
         step[position] = STEP
         expected[position] = np.nansum((forward(x + step) - forward(x - step)) * dy) / (2 * STEP)
 
-    # The rule is given only what it declares that it reads.
-    available = {"x": x, "y": y, "dy": dy, "indices": inputs[-1]}
-    keys = {"indices": "x2"}
-    saved = {keys.get(key, key): available[key] for key in [*operator.grad_needs, *also_reads]}
-    specs = [Spec(array.shape, array.dtype) for array in inputs]
-    dx, *others = operator.gradient(emit, saved, specs, attributes)
+    dx, *others = backward_pass(name, inputs, attributes, [dy])
     assert_allclose(dx, expected, atol=1e-6)
     assert others == [None] * (len(inputs) - 1)
 
@@ -72,7 +67,7 @@ def test_pooling_with_nodata(reducer):
     x = distinct_values((1, 2, 4, 5))
     x[..., :2, :2] = np.nan
     pooling = Pooling(reducer, OVERLAPPING, nodata=np.nan)
-    assert_rule_matches_differences(f"{reducer}_pool", [x], pooling, also_reads=["x"])
+    assert_rule_matches_differences(f"{reducer}_pool", [x], pooling)
 
 
 def test_unpooling_with_repeated_and_skipped_indices():

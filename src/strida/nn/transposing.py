@@ -12,8 +12,9 @@ from strida.core.window import Windows
 from strida.functions.views import flip, permute_dims
 from strida.ops.attributes import BasicIndex, IntoView
 from strida.ops.convolution import Convolution, transposed_by_phase
+from strida.ops.emitting import Operators
 from strida.tensor.dispatch import emit
-from strida.tensor.tensor import Tensor
+from strida.tensor.tensor import Tensor, as_tensor
 from strida.transforms.recorder import lifted
 
 
@@ -28,8 +29,7 @@ def transposed(x: Tensor, w: Tensor, options: Convolution) -> Tensor:
         return _all_phases_at_once(x, w, axes, options.groups)
     # Filling up the shorter phases with taps of zero would carry a NaN to results that it never
     # reaches.
-    result: Tensor = transposed_by_phase(emit, x, w, axes, options)
-    return result
+    return as_tensor(transposed_by_phase(Operators(emit), x, w, axes, options))
 
 
 def _windows(x: Tensor, w: Tensor, options: Convolution) -> list[Windows]:

@@ -2,9 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Literal
 
 import numpy as np
 
@@ -23,8 +23,9 @@ from strida.ops.attributes import (
     ToType,
     Triangle,
 )
-from strida.ops.definition import Operators, define, fitted
-from strida.ops.registry import Emit
+from strida.ops.definition import define
+from strida.ops.derivatives import ALL_INPUTS, UNCHANGED, Derivative, Gradients
+from strida.ops.emitting import Operators, TensorLike
 
 
 def _infer_copy(x: Spec, order: str) -> Spec:
@@ -32,14 +33,13 @@ def _infer_copy(x: Spec, order: str) -> Spec:
     return x
 
 
-def _copy(x: Array, order: Any) -> Array:
+def _copy(x: Array, order: Literal["C", "F"]) -> Array:
     if order != "C" and order != "F":
         raise ValueError("not an order")
     return x.copy(order)
 
 
-def _concat(*arguments: Any) -> Array:
-    parts, axis = arguments[:-1], arguments[-1]
+def _concat(parts: Sequence[Array], axis: int) -> Array:
     try:
         return np.concatenate(parts, axis)
     except np.exceptions.DTypePromotionError:
@@ -47,14 +47,12 @@ def _concat(*arguments: Any) -> Array:
         return np.concatenate([part.astype(dtype) for part in parts], axis)
 
 
-def _stack(*arguments: Any) -> Array:
-    parts, axis = arguments[:-1], arguments[-1]
+def _stack(parts: Sequence[Array], axis: int) -> Array:
     key = shapes.along(shapes.as_axis(axis, parts[0].ndim + 1), None)
-    return _concat(*[part[key] for part in parts], axis)
+    return _concat([part[key] for part in parts], axis)
 
 
-def _infer_stack(*arguments: Any) -> Spec:
-    *parts, axis = arguments
+def _infer_stack(parts: Sequence[Spec], axis: int) -> Spec:
     shape = parts[0].shape
     axis = shapes.as_axis(axis, len(shape) + 1)
     for part in parts:
@@ -64,20 +62,11 @@ def _infer_stack(*arguments: Any) -> Spec:
     return Spec((*shape[:axis], len(parts), *shape[axis:]), dtype)
 
 
-def _stack_gradient(
-    emit: Emit, saved: Mapping[str, Any], parts: Sequence[Spec], attributes: AlongAxis
-) -> tuple[Any, ...]:
-    f, axis = Operators(emit), attributes.axis % (parts[0].ndim + 1)
-    return tuple(
-        fitted(f, f.index(saved["dy"], key=shapes.along(axis, n)), part)
-        if dtypes.is_float(part.dtype)
-        else None
-        for n, part in enumerate(parts)
-    )
+def _stack_gradient(f: Operators, dy: TensorLike, axis: int) -> Gradients:
+    return [f.index(dy, key=shapes.along(axis % dy.ndim, n)) for n in range(dy.shape[axis])]
 
 
-def _infer_concat(*arguments: Any) -> Spec:
-    *parts, axis = arguments
+def _infer_concat(parts: Sequence[Spec], axis: int) -> Spec:
     first = parts[0]
     axis = shapes.as_axis(axis, first.ndim)
     rest = shapes.with_extent(first.shape, axis, 0)
@@ -90,19 +79,11 @@ def _infer_concat(*arguments: Any) -> Spec:
     return Spec(shape, dtypes.promoted(*{part.dtype for part in parts}))
 
 
-def _concat_gradient(
-    emit: Emit, saved: Mapping[str, Any], parts: Sequence[Spec], attributes: AlongAxis
-) -> tuple[Any, ...]:
-    f, axis = Operators(emit), attributes.axis % parts[0].ndim
-    stops = accumulate(part.shape[axis] for part in parts)
-    keys = [
-        shapes.along(axis, slice(stop - part.shape[axis], stop))
-        for part, stop in zip(parts, stops, strict=True)
+def _concat_gradient(f: Operators, dy: TensorLike, specs: Sequence[Spec], axis: int) -> Gradients:
+    bounds = accumulate((part.shape[axis] for part in specs), initial=0)
+    return [
+        f.index(dy, key=shapes.along(axis % dy.ndim, slice(*pair))) for pair in pairwise(bounds)
     ]
-    return tuple(
-        fitted(f, f.index(saved["dy"], key=key), part) if dtypes.is_float(part.dtype) else None
-        for part, key in zip(parts, keys, strict=True)
-    )
 
 
 def _with_an_axis(x: Spec) -> Spec:
@@ -118,7 +99,9 @@ def _infer_repeat(x: Spec, repeats: int, axis: int) -> Spec:
     return Spec(shapes.with_extent(x.shape, axis, x.shape[axis] * repeats), x.dtype)
 
 
-def _repeat_derivative(f: Operators, dy: Any, shape: Shape, repeats: int, axis: int) -> Any:
+def _repeat_derivative(
+    f: Operators, dy: TensorLike, shape: Shape, repeats: int, axis: int
+) -> TensorLike:
     shape = shape or (1,)
     after = axis % len(shape) + 1
     return f.sum(f.reshape(dy, to=(*shape[:after], repeats, *shape[after:])), axis=after)
@@ -149,7 +132,9 @@ def _infer_tile(x: Spec, counts: tuple[int, ...]) -> Spec:
     return Spec(tuple(map(operator.mul, pairs[::2], pairs[1::2])), x.dtype)
 
 
-def _tile_derivative(f: Operators, dy: Any, shape: Shape, counts: tuple[int, ...]) -> Any:
+def _tile_derivative(
+    f: Operators, dy: TensorLike, shape: Shape, counts: tuple[int, ...]
+) -> TensorLike:
     pairs = tiling(shape, shapes.as_shape(counts))
     return f.reshape(f.sum(f.reshape(dy, to=pairs), axis=tuple(range(0, len(pairs), 2))), to=shape)
 
@@ -189,7 +174,9 @@ def _infer_roll(x: Spec, shifts: tuple[int, ...], axes: tuple[int, ...]) -> Spec
     return x
 
 
-def _roll_derivative(f: Operators, dy: Any, shifts: tuple[int, ...], axes: Any) -> Any:
+def _roll_derivative(
+    f: Operators, dy: TensorLike, shifts: tuple[int, ...], axes: tuple[int, ...]
+) -> TensorLike:
     return f.roll(dy, shifts=tuple(-shift for shift in shifts), axes=axes)
 
 
@@ -201,24 +188,26 @@ def _positions(shape: Shape, dtype: DType) -> Array:
 define("positions", "Each element's own row-major position", _positions,
        lambda to, dtype: Spec(shapes.as_shape(to), dtype), record=Positions)
 define("positions_like", "The positions of an array's elements",
-       lambda x, dtype: _positions(x.shape, dtype),
-       lambda x, dtype: Spec(x.shape, dtype), record=ToType)
-COPY = define("copy", "The same elements in new memory", _copy,
-              _infer_copy, lambda dy: dy, record=MemoryOrder, traits=[traits.FUSIBLE])
-CONCAT = define("concat", "Arrays joined along an axis", _concat,
-                _infer_concat, gradient=_concat_gradient, record=AlongAxis)
-STACK = define("stack", "Arrays joined along a new axis", _stack,
-               _infer_stack, gradient=_stack_gradient, record=AlongAxis)
-TILE = define("tile", "The whole array several times along each axis", np.tile,
-              _infer_tile, _tile_derivative, record=TileCounts)
-TRIL = define("tril", "Zeros above a diagonal", _triangle(np.less_equal),
-              _infer_triangle, lambda f, dy, k: f.tril(dy, k=k), record=Triangle)
-TRIU = define("triu", "Zeros below a diagonal", _triangle(np.greater_equal),
-              _infer_triangle, lambda f, dy, k: f.triu(dy, k=k), record=Triangle)
-REPEAT = define("repeat", "Each element several times in a row", np.ndarray.repeat,
-                _infer_repeat, _repeat_derivative, record=Repeats)
+       lambda x, dtype: _positions(x.shape, dtype), lambda x, dtype: Spec(x.shape, dtype),
+       record=ToType)
+COPY = define("copy", "The same elements in new memory", _copy, _infer_copy, UNCHANGED,
+              record=MemoryOrder, traits=[traits.FUSIBLE])
+CONCAT = define("concat", "Arrays joined along an axis", _concat, _infer_concat,
+                Derivative("specs axis", _concat_gradient, of=ALL_INPUTS), is_variadic=True,
+                record=AlongAxis)
+STACK = define("stack", "Arrays joined along a new axis", _stack, _infer_stack,
+               Derivative("axis", _stack_gradient, of=ALL_INPUTS), is_variadic=True,
+               record=AlongAxis)
+TILE = define("tile", "The whole array several times along each axis", np.tile, _infer_tile,
+              Derivative("shape counts", _tile_derivative), record=TileCounts)
+TRIL = define("tril", "Zeros above a diagonal", _triangle(np.less_equal), _infer_triangle,
+              Derivative("k", lambda f, dy, k: f.tril(dy, k=k)), record=Triangle)
+TRIU = define("triu", "Zeros below a diagonal", _triangle(np.greater_equal), _infer_triangle,
+              Derivative("k", lambda f, dy, k: f.triu(dy, k=k)), record=Triangle)
+REPEAT = define("repeat", "Each element several times in a row", np.ndarray.repeat, _infer_repeat,
+                Derivative("shape repeats axis", _repeat_derivative), record=Repeats)
 REPEAT_EACH = define("repeat_each", "Each element as often as its own count says", _repeat_each,
                      _infer_repeat_each, record=AlongAxis)
-ROLL = define("roll", "Shifted along axes, wrapping around", _roll,
-              _infer_roll, _roll_derivative, record=Shifts)
+ROLL = define("roll", "Shifted along axes, wrapping around", _roll, _infer_roll,
+              Derivative("shifts axes", _roll_derivative), record=Shifts)
 # fmt: on

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,11 +17,14 @@ from strida.core.window import Windows
 from strida.ops import traits
 from strida.ops.attributes import Attributes, IntoSlices, Permutation, ToShape
 from strida.ops.definition import define
-from strida.ops.registry import Emit
+from strida.ops.derivatives import Derivative
+from strida.ops.emitting import Operators, TensorLike
 
 WEIGHT_GRADIENT = "conv_weight_grad"  # It takes x and dy.
 MOST_SPATIAL_AXES = 3
 TYPES = (*dtypes.FLOATS, "int32", "int64")
+
+R = TypeVar("R")
 
 
 class Convolution(NamedTuple):
@@ -165,72 +168,67 @@ def _phases(axis: Windows) -> Iterator[_Phase]:
             )
 
 
-def _input_gradient(emit: Emit, dy: Any, w: Any, shape: Shape, convolution: Convolution) -> Any:
-    return transposed_by_phase(emit, dy, w, convolution.windows(shape, w.shape), convolution)
-
-
 def transposed_by_phase(
-    emit: Emit, dy: Any, w: Any, axes: Sequence[Windows], convolution: Convolution
-) -> Any:
+    f: Operators, dy: TensorLike, w: TensorLike, axes: Sequence[Windows], convolution: Convolution
+) -> TensorLike:
     """The transpose of a convolution with these windows, as a plain one for each phase."""
     groups, (outputs, inputs, *window) = convolution.groups, w.shape
     shape = (dy.shape[0], groups * inputs, *(axis.size for axis in axes))
-    w = emit("reshape", [w], ToShape((groups, outputs // groups, inputs, *window)))
-    w = emit("permute_dims", [w], Permutation((0, 2, 1, *range(3, w.ndim))))
-    w = emit("reshape", [w], ToShape((groups * inputs, outputs // groups, *window)))
+    w = f.apply("reshape", [w], ToShape((groups, outputs // groups, inputs, *window)))
+    w = f.apply("permute_dims", [w], Permutation((0, 2, 1, *range(3, w.ndim))))
+    w = f.apply("reshape", [w], ToShape((groups * inputs, outputs // groups, *window)))
     parts, keys = [], []
     for phase in itertools.product(*map(_phases, axes)):
         cells, taps, used, padding, dilation = zip(*phase, strict=True)
         plain = convolution._replace(stride=(1,) * len(phase), padding=padding, dilation=dilation)
-        parts.append(emit("conv", [dy[:, :, *used], w[:, :, *taps]], plain))
+        parts.append(f.apply("conv", [dy[:, :, *used], w[:, :, *taps]], plain))
         keys.append((slice(None), slice(None), *cells))
     if not parts:
-        return emit("broadcast_to", [dy[:0].sum()], ToShape(shape))
+        return f.apply("broadcast_to", [f.sum(dy[:0], axis=None)], ToShape(shape))
     if parts[0].shape == shape:
         return parts[0]
-    return emit("add_slices", parts, IntoSlices(shape, tuple(keys)))
+    return f.apply("add_slices", parts, IntoSlices(shape, tuple(keys)))
 
 
-def _gradient(emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], options: Any) -> Any:
-    (x, w), dy, wanted = specs, saved["dy"], saved.get("wanted", (True, True))
-    dw = (
-        emit(WEIGHT_GRADIENT, [saved["x"], dy], WeightGradient(w.shape[2:], *options))
-        if wanted[1]
-        else None
-    )
-    if not wanted[0]:
-        return None, dw
-    return _input_gradient(emit, dy, saved["x2"], x.shape, options), dw
+def _by_input(
+    f: Operators, dy: TensorLike, x2: TensorLike, shape: Shape, attributes: Convolution
+) -> TensorLike:
+    return transposed_by_phase(f, dy, x2, attributes.windows(shape, x2.shape), attributes)
 
 
-def _curvature(emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], options: Any) -> Any:
-    """dw is linear in both x and dy. So with its own gradient for weights, theirs are plain."""
-    x, dy, weights = saved.get("x"), saved.get("x2"), saved["dy"]
-    wanted, convolution = saved.get("wanted", (True, True)), options.convolution
-    return (
-        _input_gradient(emit, dy, weights, specs[0].shape, convolution) if wanted[0] else None,
-        emit("conv", [x, weights], convolution) if wanted[1] else None,
-    )
+def _by_weights(
+    f: Operators, dy: TensorLike, x: TensorLike, shape2: Shape, attributes: Convolution
+) -> TensorLike:
+    return f.apply(WEIGHT_GRADIENT, [x, dy], WeightGradient(shape2[2:], *attributes))
 
 
-def _other_operands(wanted: tuple[bool, ...], _: Any) -> set[str]:
-    return set(itertools.compress(("x2", "x"), wanted))
+# dw is linear in x and in dy. So with its own gradient as the weights, theirs are plain.
+_SECOND_DERIVATIVES = (
+    Derivative(
+        "x2 shape convolution",
+        lambda f, dy, x2, shape, convolution: _by_input(f, x2, dy, shape, convolution),
+    ),
+    Derivative(
+        "x convolution", lambda f, dy, x, convolution: f.apply("conv", [x, dy], convolution)
+    ),
+)
 
 
-def _taking(record: Callable[..., Attributes], rule: Callable[..., Any]) -> Callable[..., Any]:
+def _taking(record: Callable[..., Attributes], rule: Callable[..., R]) -> Callable[..., R]:
+    """For a rule that takes its record whole."""
     return lambda x, other, *options: rule(x, other, record(*options))
 
 
 # fmt: off
 _TRAITS = [traits.PRODUCT, traits.CONVOLUTION]
-define("conv", "Convolution, without a bias", _taking(Convolution, _reference),
-       _taking(Convolution, _infer),
-       gradient=_gradient, needs=("dy", "x"), reads=_other_operands,
+define("conv", "Convolution, without a bias",
+       _taking(Convolution, _reference), _taking(Convolution, _infer),
+       Derivative("x shape2 attributes", _by_weights, of=1),
+       Derivative("x2 shape attributes", _by_input, of=0),
        record=Convolution, in_numpy=False,
        traits=[*_TRAITS, traits.TAKES_EPILOGUE, traits.WRITES_ANY_STRIDES,
                traits.FLUSHES_SUBNORMALS])
 define(WEIGHT_GRADIENT, "The gradient of conv by its weights",
        _taking(WeightGradient, _weight_reference), _taking(WeightGradient, _infer_weight_gradient),
-       gradient=_curvature, needs=("dy", "x"), reads=_other_operands,
-       record=WeightGradient, in_numpy=False, traits=_TRAITS)
+       *_SECOND_DERIVATIVES, record=WeightGradient, in_numpy=False, traits=_TRAITS)
 # fmt: on

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from strida.core.errors import DTypeError, ShapeError
 from strida.core.spec import Spec
 from strida.ops import traits
 from strida.ops.attributes import ToType
-from strida.ops.definition import Derivative, Operators, define, result_type
+from strida.ops.definition import define, result_type
+from strida.ops.derivatives import UNCHANGED, Derivative
+from strida.ops.emitting import Operators, TensorLike
 from strida.ops.registry import ArrayOperator
 
 LN2 = math.log(2)
@@ -65,95 +67,100 @@ def _infer_astype(x: Spec, dtype: DType) -> Spec:
     return Spec(x.shape, dtype)
 
 
-def _share(f: Operators, dy: Any, wins: Any, ties: Any) -> Any:
+def _share(f: Operators, dy: TensorLike, wins: TensorLike, ties: TensorLike) -> TensorLike:
     return f.where(wins, dy, f.where(ties, dy * 0.5, 0))
 
 
-def _pow_by_base(f: Operators, dy: Any, x: Any, x2: Any) -> Any:
+def _pow_by_base(f: Operators, dy: TensorLike, x: TensorLike, x2: TensorLike) -> TensorLike:
     # The exponent 0 would give 0 * inf at x = 0.
     return dy * x2 * x ** f.where(x2 == 0, 1, f.astype(x2, dtype=dy.dtype) - 1)
 
 
-def _pow_by_exponent(f: Operators, dy: Any, x: Any, y: Any) -> Any:
+def _pow_by_exponent(f: Operators, dy: TensorLike, x: TensorLike, y: TensorLike) -> TensorLike:
     # A negative base gives NaN without a warning, since x ** 2 comes here too.
     base = f.where(x < 0, math.nan, f.astype(x, dtype=y.dtype))
     return dy * y * f.log(f.where(x == 0, 1, base))
 
 
-def _ratio(f: Operators, top: Any, bottom: Any) -> Any:
+def _ratio(f: Operators, top: TensorLike, bottom: TensorLike) -> TensorLike:
     """Zero over zero is taken as zero."""
     return top / f.where(bottom == 0, 1, bottom)
 
 
-def _over_squared_length(f: Operators, top: Any, other: Any) -> Any:
+def _over_squared_length(f: Operators, top: TensorLike, other: TensorLike) -> TensorLike:
     """The squares themselves could leave the range of the type."""
     length = f.hypot(top, other)
     return _ratio(f, _ratio(f, top, length), length)
 
 
-def _share_of_exp(f: Operators, own: Any, other: Any) -> Any:
+def _share_of_exp(f: Operators, own: TensorLike, other: TensorLike) -> TensorLike:
     """exp(own) / (exp(own) + exp(other)), where equal infinities tie as other values do."""
     ties = f.isinf(own) & (own == other)
     return f.exp(-f.logaddexp(f.where(ties, 0, other) - f.where(ties, 0, own), 0))
 
 
-def _acosh_derivative(f: Operators, dy: Any, x: Any) -> Any:
+def _acosh_derivative(f: Operators, dy: TensorLike, x: TensorLike) -> TensorLike:
     return dy / (f.sqrt(x - 1) * f.sqrt(x + 1))  # x * x would overflow.
 
 
-def _flat(f: Operators, dy: Any) -> Any:
-    return f.where(False, dy, 0)
+D = Derivative
+_FLAT = D("", lambda f, dy: f.where(False, dy, 0))
 
+# A summary, NumPy's function, and the derivative for each input.
+Row: TypeAlias = tuple[str, Callable[..., Any], *tuple[Derivative, ...]]
 
-# name: (summary, NumPy's function, the derivative for each input)
-UNARY: dict[str, tuple[Any, ...]] = {
-    "abs": ("The magnitude", np.abs, lambda f, dy, x: dy * f.sign(x)),
-    "acos": ("The inverse cosine", np.acos, lambda f, dy, x: -dy / f.sqrt((1 - x) * (1 + x))),
-    "acosh": ("The inverse of cosh", np.acosh, _acosh_derivative),
-    "asin": ("The inverse sine", np.asin, lambda f, dy, x: dy / f.sqrt((1 - x) * (1 + x))),
-    "asinh": ("The inverse of sinh", np.asinh, lambda f, dy, x: dy / f.hypot(x, 1)),
-    "atan": ("The inverse tangent", np.atan, lambda dy, x: dy / (1 + x * x)),
-    "atanh": ("The inverse of tanh", np.atanh, lambda dy, x: dy / ((1 - x) * (1 + x))),
+UNARY: dict[str, Row] = {
+    "abs": ("The magnitude", np.abs, D("x", lambda f, dy, x: dy * f.sign(x))),
+    "acos": (
+        "The inverse cosine",
+        np.acos,
+        D("x", lambda f, dy, x: -dy / f.sqrt((1 - x) * (1 + x))),
+    ),
+    "acosh": ("The inverse of cosh", np.acosh, D("x", _acosh_derivative)),
+    "asin": ("The inverse sine", np.asin, D("x", lambda f, dy, x: dy / f.sqrt((1 - x) * (1 + x)))),
+    "asinh": ("The inverse of sinh", np.asinh, D("x", lambda f, dy, x: dy / f.hypot(x, 1))),
+    "atan": ("The inverse tangent", np.atan, D("x", lambda f, dy, x: dy / (1 + x * x))),
+    "atanh": ("The inverse of tanh", np.atanh, D("x", lambda f, dy, x: dy / ((1 - x) * (1 + x)))),
     "bitwise_invert": ("Each bit flipped", np.invert),
-    "ceil": ("Rounded up", np.ceil, _flat),
-    "conj": ("The complex conjugate", _conj, lambda dy: dy),
-    "cos": ("The cosine", np.cos, lambda f, dy, x: -dy * f.sin(x)),
-    "cosh": ("The hyperbolic cosine", np.cosh, lambda f, dy, x: dy * f.sinh(x)),
-    "exp": ("e to the power of x", np.exp, lambda dy, y: dy * y),
-    "expm1": ("exp(x) - 1, accurate near zero", np.expm1, lambda f, dy, x: dy * f.exp(x)),
-    "floor": ("Rounded down", np.floor, _flat),
-    "imag": ("The imaginary part", np.imag, _flat),
+    "ceil": ("Rounded up", np.ceil, _FLAT),
+    "conj": ("The complex conjugate", _conj, UNCHANGED),
+    "cos": ("The cosine", np.cos, D("x", lambda f, dy, x: -dy * f.sin(x))),
+    "cosh": ("The hyperbolic cosine", np.cosh, D("x", lambda f, dy, x: dy * f.sinh(x))),
+    "exp": ("e to the power of x", np.exp, D("y", lambda f, dy, y: dy * y)),
+    "expm1": ("exp(x) - 1, accurate near zero", np.expm1, D("x", lambda f, dy, x: dy * f.exp(x))),
+    "floor": ("Rounded down", np.floor, _FLAT),
+    "imag": ("The imaginary part", np.imag, _FLAT),
     "isfinite": ("Whether x is neither infinite nor NaN", np.isfinite),
     "isinf": ("Whether x is infinite", np.isinf),
     "isnan": ("Whether x is NaN", np.isnan),
-    "log": ("The natural logarithm", np.log, lambda dy, x: dy / x),
-    "log10": ("The logarithm to base 10", np.log10, lambda dy, x: dy / (x * LN10)),
-    "log1p": ("log(1 + x), accurate near zero", np.log1p, lambda dy, x: dy / (1 + x)),
-    "log2": ("The logarithm to base 2", np.log2, lambda dy, x: dy / (x * LN2)),
+    "log": ("The natural logarithm", np.log, D("x", lambda f, dy, x: dy / x)),
+    "log10": ("The logarithm to base 10", np.log10, D("x", lambda f, dy, x: dy / (x * LN10))),
+    "log1p": ("log(1 + x), accurate near zero", np.log1p, D("x", lambda f, dy, x: dy / (1 + x))),
+    "log2": ("The logarithm to base 2", np.log2, D("x", lambda f, dy, x: dy / (x * LN2))),
     "logical_not": ("Whether x is false", np.logical_not),
-    "negative": ("-x", np.negative, lambda dy: -dy),
-    "positive": ("+x", np.positive, lambda dy: dy),
-    "real": ("The real part", _real, lambda dy: dy),
-    "reciprocal": ("1 / x", np.reciprocal, lambda dy, y: -dy * y * y),
-    "round": ("Rounded to the nearest whole number, halves to even", _round, _flat),
-    "sign": ("-1, 0 or 1", np.sign, _flat),
+    "negative": ("-x", np.negative, D("", lambda f, dy: -dy)),
+    "positive": ("+x", np.positive, UNCHANGED),
+    "real": ("The real part", _real, UNCHANGED),
+    "reciprocal": ("1 / x", np.reciprocal, D("y", lambda f, dy, y: -dy * y * y)),
+    "round": ("Rounded to the nearest whole number, halves to even", _round, _FLAT),
+    "sign": ("-1, 0 or 1", np.sign, _FLAT),
     "signbit": ("Whether the sign bit is set", np.signbit),
-    "sin": ("The sine", np.sin, lambda f, dy, x: dy * f.cos(x)),
-    "sinh": ("The hyperbolic sine", np.sinh, lambda f, dy, x: dy * f.cosh(x)),
-    "sqrt": ("The square root", np.sqrt, lambda dy, y: dy * 0.5 / y),
-    "square": ("x * x", np.square, lambda dy, x: dy * 2 * x),
-    "tan": ("The tangent", np.tan, lambda dy, y: dy * (1 + y * y)),
-    "tanh": ("The hyperbolic tangent", np.tanh, lambda dy, y: dy * (1 - y * y)),
-    "trunc": ("Rounded toward zero", np.trunc, _flat),
+    "sin": ("The sine", np.sin, D("x", lambda f, dy, x: dy * f.cos(x))),
+    "sinh": ("The hyperbolic sine", np.sinh, D("x", lambda f, dy, x: dy * f.cosh(x))),
+    "sqrt": ("The square root", np.sqrt, D("y", lambda f, dy, y: dy * 0.5 / y)),
+    "square": ("x * x", np.square, D("x", lambda f, dy, x: dy * 2 * x)),
+    "tan": ("The tangent", np.tan, D("y", lambda f, dy, y: dy * (1 + y * y))),
+    "tanh": ("The hyperbolic tangent", np.tanh, D("y", lambda f, dy, y: dy * (1 - y * y))),
+    "trunc": ("Rounded toward zero", np.trunc, _FLAT),
 }
 
-BINARY: dict[str, tuple[Any, ...]] = {
-    "add": ("x1 + x2", np.add, lambda dy: dy, lambda dy: dy),
+BINARY: dict[str, Row] = {
+    "add": ("x1 + x2", np.add, UNCHANGED, UNCHANGED),
     "atan2": (
         "The angle of the point (x2, x1)",
         np.atan2,
-        lambda f, dy, x, x2: dy * _over_squared_length(f, x2, x),
-        lambda f, dy, x, x2: -dy * _over_squared_length(f, x, x2),
+        D("x x2", lambda f, dy, x, x2: dy * _over_squared_length(f, x2, x)),
+        D("x x2", lambda f, dy, x, x2: -dy * _over_squared_length(f, x, x2)),
     ),
     "bitwise_and": ("x1 & x2", np.bitwise_and),
     "bitwise_left_shift": ("x1 << x2", np.left_shift),
@@ -163,26 +170,31 @@ BINARY: dict[str, tuple[Any, ...]] = {
     "copysign": (
         "x1 with the sign of x2",
         np.copysign,
-        lambda f, dy, x, y: dy * f.sign(x) * f.sign(y),
+        D("x y", lambda f, dy, x, y: dy * f.sign(x) * f.sign(y)),
     ),
-    "divide": ("x1 / x2", np.divide, lambda dy, x2: dy / x2, lambda dy, x2, y: -dy * y / x2),
+    "divide": (
+        "x1 / x2",
+        np.divide,
+        D("x2", lambda f, dy, x2: dy / x2),
+        D("x2 y", lambda f, dy, x2, y: -dy * y / x2),
+    ),
     "equal": ("x1 == x2", np.equal),
-    "floor_divide": ("x1 // x2", np.floor_divide, _flat, _flat),
+    "floor_divide": ("x1 // x2", np.floor_divide, _FLAT, _FLAT),
     "greater": ("x1 > x2", np.greater),
     "greater_equal": ("x1 >= x2", np.greater_equal),
     "hypot": (
         "The length of the vector (x1, x2)",
         np.hypot,
-        lambda f, dy, x, y: dy * _ratio(f, x, y),
-        lambda f, dy, x2, y: dy * _ratio(f, x2, y),
+        D("x y", lambda f, dy, x, y: dy * _ratio(f, x, y)),
+        D("x2 y", lambda f, dy, x2, y: dy * _ratio(f, x2, y)),
     ),
     "less": ("x1 < x2", np.less),
     "less_equal": ("x1 <= x2", np.less_equal),
     "logaddexp": (
         "log(exp(x1) + exp(x2)), without overflow",
         np.logaddexp,
-        lambda f, dy, x, x2: dy * _share_of_exp(f, x, x2),
-        lambda f, dy, x, x2: dy * _share_of_exp(f, x2, x),
+        D("x x2", lambda f, dy, x, x2: dy * _share_of_exp(f, x, x2)),
+        D("x x2", lambda f, dy, x, x2: dy * _share_of_exp(f, x2, x)),
     ),
     "logical_and": ("Whether both are true", np.logical_and),
     "logical_or": ("Whether either is true", np.logical_or),
@@ -190,43 +202,55 @@ BINARY: dict[str, tuple[Any, ...]] = {
     "maximum": (
         "The larger, or NaN if either is",
         np.maximum,
-        lambda f, dy, x, x2: _share(f, dy, x > x2, x == x2),
-        lambda f, dy, x, x2: _share(f, dy, x2 > x, x == x2),
+        D("x x2", lambda f, dy, x, x2: _share(f, dy, x > x2, x == x2)),
+        D("x x2", lambda f, dy, x, x2: _share(f, dy, x2 > x, x == x2)),
     ),
     "minimum": (
         "The smaller, or NaN if either is",
         np.minimum,
-        lambda f, dy, x, x2: _share(f, dy, x < x2, x == x2),
-        lambda f, dy, x, x2: _share(f, dy, x2 < x, x == x2),
+        D("x x2", lambda f, dy, x, x2: _share(f, dy, x < x2, x == x2)),
+        D("x x2", lambda f, dy, x, x2: _share(f, dy, x2 < x, x == x2)),
     ),
-    "multiply": ("x1 * x2", np.multiply, lambda dy, x2: dy * x2, lambda dy, x: dy * x),
-    "nextafter": ("The neighbour of x1 toward x2", np.nextafter, lambda dy: dy),
+    "multiply": (
+        "x1 * x2",
+        np.multiply,
+        D("x2", lambda f, dy, x2: dy * x2),
+        D("x", lambda f, dy, x: dy * x),
+    ),
+    "nextafter": ("The neighbour of x1 toward x2", np.nextafter, UNCHANGED),
     "not_equal": ("x1 != x2", np.not_equal),
-    "pow": ("x1 ** x2", np.pow, _pow_by_base, _pow_by_exponent),
-    "remainder": ("x1 % x2", np.remainder, lambda dy: dy, lambda dy, x, x2: -dy * (x // x2)),
+    "pow": ("x1 ** x2", np.pow, D("x x2", _pow_by_base), D("x y", _pow_by_exponent)),
+    "remainder": (
+        "x1 % x2",
+        np.remainder,
+        UNCHANGED,
+        D("x x2", lambda f, dy, x, x2: -dy * (x // x2)),
+    ),
     "squared_difference": (
         "The squared magnitude of x1 - x2",
         squared_difference,
-        lambda dy, x, x2: dy * 2 * (x - x2),
-        lambda dy, x, x2: dy * 2 * (x2 - x),
+        D("x x2", lambda f, dy, x, x2: dy * 2 * (x - x2)),
+        D("x x2", lambda f, dy, x, x2: dy * 2 * (x2 - x)),
     ),
-    "subtract": ("x1 - x2", np.subtract, lambda dy: dy, lambda dy: -dy),
+    "subtract": ("x1 - x2", np.subtract, UNCHANGED, D("", lambda f, dy: -dy)),
 }
 
-TERNARY: dict[str, tuple[Any, ...]] = {
+TERNARY: dict[str, Row] = {
     "clip": (
         "x, kept between two bounds",
         _clip,
-        lambda f, dy, x, y: f.where(y == x, dy, 0),
-        lambda f, dy, x, x2, y: f.where((y != x) & (y == x2), dy, 0),
-        lambda f, dy, x, x2, x3, y: f.where((y != x) & (y != x2) & (y == x3), dy, 0),
+        D("x y", lambda f, dy, x, y: f.where(y == x, dy, 0)),
+        D("x x2 y", lambda f, dy, x, x2, y: f.where((y != x) & (y == x2), dy, 0)),
+        D(
+            "x x2 x3 y",
+            lambda f, dy, x, x2, x3, y: f.where((y != x) & (y != x2) & (y == x3), dy, 0),
+        ),
     ),
     "where": (
         "x1 where the condition holds, and x2 elsewhere",
         _where,
-        None,
-        lambda f, dy, x: f.where(x, dy, 0),
-        lambda f, dy, x: f.where(x, 0, dy),
+        D("x", lambda f, dy, x: f.where(x, dy, 0), of=1),
+        D("x", lambda f, dy, x: f.where(x, 0, dy), of=2),
     ),
 }
 
@@ -270,7 +294,7 @@ ASTYPE = define(
     "x in another type",
     _astype,
     _infer_astype,
-    lambda dy: dy,
+    UNCHANGED,
     record=ToType,
     traits=[traits.FUSIBLE],
 )
@@ -306,13 +330,13 @@ def _narrow(x: Array, dtype: DType) -> Array:
 # fmt: off
 OPERATORS["erf"] = define_elementwise(
     "erf", "The error function", _erf,
-    lambda f, dy, x: dy * f.exp(-x * x) * (2 / math.sqrt(math.pi)), in_numpy=False)
+    Derivative("x", lambda f, dy, x: dy * f.exp(-x * x) * (2 / math.sqrt(math.pi))), in_numpy=False)
 OPERATORS["sigmoid"] = define_elementwise(
     "sigmoid", "1 / (1 + exp(-x))", _sigmoid,
-    lambda f, dy, x, y: dy * y * f.sigmoid(-x))
+    Derivative("x y", lambda f, dy, x, y: dy * y * f.sigmoid(-x)))
 OPERATORS["normal_cdf"] = define_elementwise(
     "normal_cdf", "The normal distribution's function", _normal_cdf,
-    lambda f, dy, x: dy * f.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))
+    Derivative("x", lambda f, dy, x: dy * f.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))))
 NARROW = define("narrow", "An integer in a smaller type, which must hold it", _narrow,
                 _infer_astype, record=ToType)
 STOP_GRADIENT = define("stop_gradient", "x, as a constant to every gradient", np.ndarray.view,

@@ -5,6 +5,7 @@ takes the whole axis. As in NumPy, the indices broadcast together, and their axe
 indexed axes stood if those are neighbours, and first otherwise.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,16 @@ import numpy as np
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import BoundsError, ShapeError
-from strida.core.spec import Spec
+from strida.core.spec import Shape, Spec
 from strida.ops import traits
 from strida.ops.attributes import GatherKey, IndexedAxes, ScatterKey
-from strida.ops.definition import Operators, define, fitted
-from strida.ops.registry import Emit
+from strida.ops.definition import define
+from strida.ops.derivatives import Derivative
+from strida.ops.emitting import Operators, TensorLike
 from strida.ops.views import infer_broadcast
 
 
-def _numpy_key(key: IndexedAxes, indices: Any) -> tuple[Any, ...]:
+def _numpy_key(key: IndexedAxes, indices: Sequence[Array]) -> tuple[Any, ...]:
     for index in indices:  # NumPy would count these from the end.
         if index.dtype == np.uint64 and index.max(initial=0) >= 2**63:
             raise IndexError(f"index {index.max()} is out of bounds")
@@ -28,13 +30,14 @@ def _numpy_key(key: IndexedAxes, indices: Any) -> tuple[Any, ...]:
     return tuple([next(remaining) if indexed else slice(None) for indexed in key])
 
 
-def _gather(x: Array, *rest: Any) -> Any:
-    *indices, key = rest
+def _gather(arrays: Sequence[Array], key: IndexedAxes) -> Array:
+    x, *indices = arrays
     if any(index.dtype.kind not in "iu" for index in indices):
         raise TypeError("indices must be integers")
     if len(indices) == 1 and x.ndim and x.flags.c_contiguous and indices[0].dtype != np.uint64:
         return x.take(indices[0], key.index(True))
-    return x[_numpy_key(key, indices)]
+    picked: Array = x[_numpy_key(key, indices)]
+    return picked
 
 
 def place_of_indices(key: IndexedAxes) -> int:
@@ -43,8 +46,8 @@ def place_of_indices(key: IndexedAxes) -> int:
     return indexed[0] if indexed[-1] - indexed[0] == len(indexed) - 1 else 0
 
 
-def _infer_gather(x: Spec, *rest: Any) -> Spec:
-    *indices, key = rest
+def _infer_gather(specs: Sequence[Spec], key: IndexedAxes) -> Spec:
+    x, *indices = specs
     if len(key) > x.ndim:
         raise BoundsError(f"there are {len(key)} indices for shape {x.shape}")
     if sum(map(bool, key)) != len(indices):
@@ -57,51 +60,36 @@ def _infer_gather(x: Spec, *rest: Any) -> Spec:
     return Spec((*whole[:place], *common, *whole[place:]), x.dtype)
 
 
-def _scatter_add(values: Array, *rest: Any) -> Array:
-    *indices, shape, key = rest
+def _scatter_add(arrays: Sequence[Array], shape: Shape, key: IndexedAxes) -> Array:
+    values, *indices = arrays
     result = np.zeros(shape, dtypes.accumulator(values.dtype))
     # Left to broadcast the values itself, NumPy may read past their end, or crash.
-    places = _infer_gather(*[Spec(array.shape, array.dtype) for array in (result, *indices)], key)
+    places = _infer_gather([Spec(array.shape, array.dtype) for array in (result, *indices)], key)
     if values.shape != places.shape:
         values = np.broadcast_to(values, places.shape)
     np.add.at(result, _numpy_key(key, indices), values)
     return result.astype(values.dtype, copy=False)
 
 
-def _infer_scatter_add(values: Spec, *rest: Any) -> Spec:
-    *indices, shape, key = rest
+def _infer_scatter_add(specs: Sequence[Spec], shape: Shape, key: IndexedAxes) -> Spec:
+    values, *indices = specs
     result = Spec(shapes.as_shape(shape), values.dtype)
-    infer_broadcast(values, _infer_gather(result, *indices, key).shape)
+    infer_broadcast(values, _infer_gather([result, *indices], key).shape)
     return result
 
 
-def _saved_indices(saved: Any, count: int) -> list[Any]:
-    return [saved[f"x{number}"] for number in range(2, count + 1)]
-
-
-def _gather_gradient(emit: Emit, saved: Any, specs: Any, attributes: GatherKey) -> tuple[Any, ...]:
-    if not dtypes.is_float(specs[0].dtype):
-        return (None,) * len(specs)
-    f, indices = Operators(emit), _saved_indices(saved, len(specs))
-    dx = f.scatter_add(saved["dy"], *indices, to=specs[0].shape, key=attributes.key)
-    return (fitted(f, dx, specs[0]), *[None] * len(indices))
-
-
-def _scatter_gradient(
-    emit: Emit, saved: Any, specs: Any, attributes: ScatterKey
-) -> tuple[Any, ...]:
-    if not dtypes.is_float(specs[0].dtype):
-        return (None,) * len(specs)
-    f, indices = Operators(emit), _saved_indices(saved, len(specs))
-    gathered = f.gather(saved["dy"], *indices, key=attributes.key)
-    return (fitted(f, gathered, specs[0]), *[None] * len(indices))
+def _gather_derivative(
+    f: Operators, dy: TensorLike, indices: Sequence[TensorLike], shape: Shape, key: IndexedAxes
+) -> TensorLike:
+    return f.scatter_add(dy, *indices, to=shape, key=key)
 
 
 # fmt: off
 GATHER = define("gather", "The elements at arrays of indices", _gather, _infer_gather,
-                gradient=_gather_gradient, needs=("dy", "indices"), record=GatherKey,
-                traits=[traits.INDEXING, traits.WRITES_ANY_STRIDES])
+                Derivative("indices shape key", _gather_derivative), is_variadic=True,
+                record=GatherKey, traits=[traits.INDEXING, traits.WRITES_ANY_STRIDES])
 define("scatter_add", "Zeros, with values added at arrays of indices", _scatter_add,
-       _infer_scatter_add, gradient=_scatter_gradient, needs=("dy", "indices"),
-       record=ScatterKey, traits=[traits.INDEXING])
+       _infer_scatter_add,
+       Derivative("indices key", lambda f, dy, indices, key: f.gather(dy, *indices, key=key)),
+       is_variadic=True, record=ScatterKey, traits=[traits.INDEXING])
 # fmt: on

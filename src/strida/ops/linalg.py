@@ -1,7 +1,8 @@
 """Factorisations and solvers, on stacks of matrices."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -9,16 +10,16 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
-from strida.ops.attributes import Attributes, CholeskyFactor, NoAttributes, QrMode, SvdShape
-from strida.ops.definition import (
-    Derivative,
-    Operators,
-    SlicesRead,
-    cast,
-    define,
-    result_type,
-    result_types,
+from strida.ops.attributes import (
+    Attributes,
+    CholeskyFactor,
+    NoAttributes,
+    QrMode,
+    SvdShape,
 )
+from strida.ops.definition import define, result_type, result_types
+from strida.ops.derivatives import Derivative, SlicesRead
+from strida.ops.emitting import Operators, TensorLike, cast
 from strida.ops.registry import ArrayOperator
 
 # NumPy factorises in float64 whatever the type. A value is off by this much of the largest.
@@ -99,20 +100,22 @@ def _infer_solve(a: Spec, b: Spec) -> Spec:
     return Spec(shape, result_type(_solve, [a, b]))
 
 
-def _solve_by_right(f: Operators, dy: Any, x: Any, shape2: Shape) -> Any:
+def _solve_by_right(f: Operators, dy: TensorLike, x: TensorLike, shape2: Shape) -> TensorLike:
     return f.solve(x.mT, dy[..., None])[..., 0] if len(shape2) == 1 else f.solve(x.mT, dy)
 
 
-def _solve_by_matrix(f: Operators, dy: Any, x: Any, y: Any, shape2: Shape) -> Any:
+def _solve_by_matrix(
+    f: Operators, dy: TensorLike, x: TensorLike, y: TensorLike, shape2: Shape
+) -> TensorLike:
     right = _solve_by_right(f, dy, x, shape2)
     return -(right[..., None] * y[..., None, :] if len(shape2) == 1 else right @ y.mT)
 
 
-def _eps(x: Any) -> float:
+def _eps(x: TensorLike) -> float:
     return float(dtypes.float_info(x.dtype).eps)
 
 
-def _det_derivative(f: Operators, dy: Any, x: Any, y: Any) -> Any:
+def _det_derivative(f: Operators, dy: TensorLike, x: TensorLike, y: TensorLike) -> TensorLike:
     """The cofactors. A singular matrix has them too, though it has no inverse."""
     eye, det = np.eye(x.shape[-1], dtype=bool), y[..., None, None]
     # Rounding leaves most singular matrices a tiny determinant, and the terms of the usual
@@ -123,18 +126,18 @@ def _det_derivative(f: Operators, dy: Any, x: Any, y: Any) -> Any:
     is_singular = (det == 0) | is_near
     # Each formula gets the identity in place of the matrices that the other one is for.
     usual = det * f.inv(f.where(is_singular, eye, x)).mT
-    u, values, vh = f.svd(f.where(is_singular, x, eye), full_matrices=False)
+    u, values, vh = f.several("svd", f.where(is_singular, x, eye), full_matrices=False)
     others = f.prod(f.where(eye, 1, values[..., None]), axis=-2, keepdims=True)
     singular = f.det(u @ vh)[..., None, None] * ((u * others) @ vh)
     return dy[..., None, None] * f.where(is_singular, singular, usual)
 
 
-def _symmetric(x: Any) -> Any:
+def _symmetric(x: TensorLike) -> TensorLike:
     """A symmetric matrix can only change symmetrically."""
     return (x + x.mT) * 0.5
 
 
-def _cholesky_derivative(f: Operators, dy: Any, y: Any, upper: bool) -> Any:
+def _cholesky_derivative(f: Operators, dy: TensorLike, y: TensorLike, upper: bool) -> TensorLike:
     lower, dy = (y.mT, dy.mT) if upper else (y, dy)
     size = y.shape[-1]
     halved_triangle = (np.tri(size) - np.eye(size) / 2).astype(y.dtype)
@@ -142,37 +145,39 @@ def _cholesky_derivative(f: Operators, dy: Any, y: Any, upper: bool) -> Any:
     return _symmetric(inverse.mT @ ((lower.mT @ dy) * halved_triangle) @ inverse)
 
 
-def _reciprocal(f: Operators, x: Any) -> Any:
+def _reciprocal(f: Operators, x: TensorLike) -> TensorLike:
     """Zero where x is."""
     return f.where(x == 0, 0, 1 / f.where(x == 0, 1, x))
 
 
-def _nan_where(f: Operators, is_undefined: Any, gradient: Any) -> Any:
+def _nan_where(f: Operators, is_undefined: TensorLike, gradient: TensorLike) -> TensorLike:
     """Makes whole matrices NaN. As a product, it does so for higher derivatives too."""
     flags = f.any(is_undefined, axis=(-2, -1), keepdims=True)
     return gradient * cast(f, f.where(flags, np.nan, 1.0), gradient.dtype)
 
 
-def _has_gradient(f: Operators, columns: Any) -> Any:
+def _has_gradient(f: Operators, columns: TensorLike) -> TensorLike:
     return f.any(columns != 0, axis=-2, keepdims=True)
 
 
-def _may_hide_gradient(shape: Shape, slices: SlicesRead | None, own: int, values: int) -> Array:
+def _may_hide_gradient(shape: Shape, slices: SlicesRead, own: int, values: int) -> Array:
     """The elements of result `own` whose gradient may be zero although the loss depends on them.
 
     At repeated values, a function of the values that is zero there may have multiplied the vectors.
     That cannot be if the loss does not read the values, or reads only slices of other vectors.
     """
-    if slices is None or slices[values] == []:
-        return np.full(shape, slices is None)
+    if slices[values] == []:
+        return np.full(shape, False)
     keys = slices[own]
     is_read = np.full(shape, keys is None)
     for key in keys or ():
-        is_read[(*key, ...)] = True  # type: ignore[index]
+        is_read[(*key, ...)] = True
     return is_read
 
 
-def _turning(f: Operators, values: Any, overlaps: Any, is_read: Any, may_hide: Any) -> Any:
+def _turning(
+    f: Operators, values: TensorLike, overlaps: TensorLike, is_read: TensorLike, may_hide: Array
+) -> tuple[TensorLike, TensorLike]:
     """The gradient of how each pair of vectors turns, and the pairs for which it is undetermined.
 
     It is a difference of two overlaps, divided by the gap between the values. A gap that rounding
@@ -180,48 +185,54 @@ def _turning(f: Operators, values: Any, overlaps: Any, is_read: Any, may_hide: A
     """
     across, eps = values[..., None, :], _eps(values)
     gaps, difference = across - across.mT, overlaps - overlaps.mT
-    largest, tolerance = f.max(abs(across), axis=-1, keepdims=True), eps ** (2 / 3)
+    largest, tolerance = f.max(abs(across), axis=-1, keepdims=True), math.pow(eps, 2 / 3)
     is_near = abs(gaps) <= max(8 * eps, 1000 * LAPACK_ERROR) * largest
     is_tie = abs(gaps) <= tolerance * abs(across) + LAPACK_ERROR * largest
     cancels = abs(difference) < tolerance * abs(overlaps + overlaps.mT)
-    is_undetermined = (is_read & is_near & (is_tie | cancels)) | (may_hide & (gaps == 0))
+    is_undetermined = (is_read & is_near & (is_tie | cancels)) | ((gaps == 0) & may_hide)
     is_pair = ~np.eye(values.shape[-1], dtype=bool)
     return difference * _reciprocal(f, gaps), is_undetermined & is_pair
 
 
 def _eigh_derivative(
-    f: Operators, dy: Any, dy2: Any, y: Any, y2: Any, used: Any, slices: SlicesRead | None
-) -> Any:
+    f: Operators,
+    dy: TensorLike,
+    dy2: TensorLike,
+    y: TensorLike,
+    y2: TensorLike,
+    used: Sequence[bool],
+    slices: SlicesRead,
+) -> TensorLike:
     through_values = y2 * dy[..., None, :]
-    if not y.size or (used and not used[1]):
+    if not y.size or not used[1]:
         return _symmetric(through_values @ y2.mT)
-    may_hide = _may_hide_gradient(y2.shape, slices, 1, 0).any(-2, keepdims=True)
+    may_hide = np.any(_may_hide_gradient(y2.shape, slices, 1, 0), -2, keepdims=True)
     turning, repeats = _turning(f, y, y2.mT @ dy2, _has_gradient(f, dy2), may_hide)
     return _nan_where(f, repeats, _symmetric((through_values + y2 @ turning * 0.5) @ y2.mT))
 
 
-def _eigvalsh_derivative(f: Operators, dy: Any, x: Any) -> Any:
-    _, vectors = f.eigh(x)
+def _eigvalsh_derivative(f: Operators, dy: TensorLike, x: TensorLike) -> TensorLike:
+    _, vectors = f.several("eigh", x)
     return (vectors * dy[..., None, :]) @ vectors.mT
 
 
-def _svdvals_derivative(f: Operators, dy: Any, x: Any) -> Any:
-    u, _, vh = f.svd(x, full_matrices=False)
+def _svdvals_derivative(f: Operators, dy: TensorLike, x: TensorLike) -> TensorLike:
+    u, _, vh = f.several("svd", x, full_matrices=False)
     return (u * dy[..., None, :]) @ vh
 
 
 def _svd_derivative(
     f: Operators,
-    dy: Any,
-    dy2: Any,
-    dy3: Any,
-    y: Any,
-    y2: Any,
-    y3: Any,
-    used: Any,
-    slices: SlicesRead | None,
-) -> Any:
-    if not y2.size or (used and not (used[0] or used[2])):
+    dy: TensorLike,
+    dy2: TensorLike,
+    dy3: TensorLike,
+    y: TensorLike,
+    y2: TensorLike,
+    y3: TensorLike,
+    used: Sequence[bool],
+    slices: SlicesRead,
+) -> TensorLike:
+    if not y2.size or not (used[0] or used[2]):
         rank = y2.shape[-1]
         return (y[..., :rank] * dy2[..., None, :]) @ y3[..., :rank, :]
     left = y, dy, _may_hide_gradient(y.shape, slices, 0, 1)
@@ -231,7 +242,9 @@ def _svd_derivative(
     return _tall_svd_derivative(f, right, y2, dy2, left).mT
 
 
-def _first_columns(f: Operators, basis: Any, gradient: Any, rank: int) -> tuple[Any, Any]:
+def _first_columns(
+    f: Operators, basis: TensorLike, gradient: TensorLike, rank: int
+) -> tuple[TensorLike, TensorLike]:
     """An orthogonal matrix and its gradient, without the columns that were added to complete it.
 
     One added column is the normal of the others, and turns with them. Several are arbitrary.
@@ -242,13 +255,18 @@ def _first_columns(f: Operators, basis: Any, gradient: Any, rank: int) -> tuple[
     return first, _nan_where(f, of_added != 0, gradient[..., :rank])
 
 
-def _tall_svd_derivative(f: Operators, longer: Any, values: Any, dvalues: Any, shorter: Any) -> Any:
+_Side: TypeAlias = tuple[TensorLike, TensorLike, Array]
+
+
+def _tall_svd_derivative(
+    f: Operators, longer: _Side, values: TensorLike, dvalues: TensorLike, shorter: _Side
+) -> TensorLike:
     """U and V each come with their gradient, and with where it may be hidden."""
     (whole_u, whole_du, u_may_hide), (v, dv, v_may_hide) = longer, shorter
     rank, across = values.shape[-1], values[..., None, :]
     u, du = _first_columns(f, whole_u, whole_du, rank)
     u_may_hide, v_may_hide = (
-        x[..., :rank].any(-2, keepdims=True) for x in (u_may_hide, v_may_hide)
+        np.any(x[..., :rank], -2, keepdims=True) for x in (u_may_hide, v_may_hide)
     )
     left, right = u.mT @ whole_du[..., :rank], v.mT @ dv
     is_read = _has_gradient(f, whole_du[..., :rank]) | _has_gradient(f, dv)
@@ -264,12 +282,14 @@ def _tall_svd_derivative(f: Operators, longer: Any, values: Any, dvalues: Any, s
         repeats = (
             repeats
             | (is_zero & (_has_gradient(f, du) | reads_added))
-            | (u_may_hide & (across == 0))
+            | ((across == 0) & u_may_hide)
         )
     return _nan_where(f, repeats, result @ v.mT)
 
 
-def _qr_derivative(f: Operators, dy: Any, dy2: Any, x: Any, y: Any, y2: Any) -> Any:
+def _qr_derivative(
+    f: Operators, dy: TensorLike, dy2: TensorLike, x: TensorLike, y: TensorLike, y2: TensorLike
+) -> TensorLike:
     rank = min(x.shape[-2:])
     (q, dq), r, dr = _first_columns(f, y, dy, rank), y2[..., :rank, :rank], dy2[..., :rank, :]
     # A wide matrix is a square one with further columns, which Q merely turns.
@@ -286,7 +306,7 @@ def _qr_derivative(f: Operators, dy: Any, dy2: Any, x: Any, y: Any, y2: Any) -> 
     return _nan_where(f, is_undetermined, f.concat(square, q @ dr[..., rank:], axis=-1))
 
 
-def _pinv_derivative(dy: Any, x: Any, y: Any) -> Any:
+def _pinv_derivative(f: Operators, dy: TensorLike, x: TensorLike, y: TensorLike) -> TensorLike:
     off_columns, off_rows = dy.mT - x @ (y @ dy.mT), dy.mT - (dy.mT @ y) @ x
     return off_columns @ y @ y.mT + y.mT @ y @ off_rows - y.mT @ dy @ y.mT
 
@@ -307,27 +327,32 @@ def _infer_pinv(x: Spec, rtol: Spec) -> Spec:
 # fmt: off
 CHOLESKY = _define("cholesky", "The triangular factor of a positive definite matrix",
                    lambda x, upper: np.linalg.cholesky(x, upper=upper),
-                   lambda n, _, upper: [(n, n)], _cholesky_derivative, record=CholeskyFactor)
-DET = _define("det", "The determinant", np.linalg.det, lambda n, _: [()], _det_derivative)
+                   lambda n, _, upper: [(n, n)], Derivative("y upper", _cholesky_derivative),
+                   record=CholeskyFactor)
+DET = _define("det", "The determinant", np.linalg.det, lambda n, _: [()],
+              Derivative("x y", _det_derivative))
 SLOGDET = _define("slogdet", "The sign and the logarithm of the determinant", np.linalg.slogdet,
-                  lambda n, _: [(), ()], lambda f, dy2, x: dy2[..., None, None] * f.inv(x).mT)
+                  lambda n, _: [(), ()],
+                  Derivative("dy2 x", lambda f, dy, dy2, x: dy2[..., None, None] * f.inv(x).mT))
 INV = _define("inv", "The inverse", np.linalg.inv, lambda n, _: [(n, n)],
-              lambda dy, y: -(y.mT @ dy @ y.mT))
+              Derivative("y", lambda f, dy, y: -(y.mT @ dy @ y.mT)))
 EIG = _define("eig", "Eigenvalues and eigenvectors",
               lambda x: tuple(map(_complex, np.linalg.eig(x))), lambda n, _: [(n,), (n, n)])
 EIGVALS = _define("eigvals", "Eigenvalues", lambda x: _complex(np.linalg.eigvals(x)),
                   lambda n, _: [(n,)])
 EIGH = _define("eigh", "Eigenvalues and eigenvectors of a Hermitian matrix", np.linalg.eigh,
-               lambda n, _: [(n,), (n, n)], _eigh_derivative)
+               lambda n, _: [(n,), (n, n)], Derivative("dy2 y y2 used slices", _eigh_derivative))
 EIGVALSH = _define("eigvalsh", "Eigenvalues of a Hermitian matrix", np.linalg.eigvalsh,
-                   lambda n, _: [(n,)], _eigvalsh_derivative)
-QR = _define("qr", "The QR factorisation", np.linalg.qr, _qr_shapes, _qr_derivative,
-             square=False, record=QrMode)
+                   lambda n, _: [(n,)], Derivative("x", _eigvalsh_derivative))
+QR = _define("qr", "The QR factorisation", np.linalg.qr, _qr_shapes,
+             Derivative("dy2 x y y2", _qr_derivative), square=False, record=QrMode)
 SVD = _define("svd", "The singular value decomposition", np.linalg.svd, _svd_shapes,
-              _svd_derivative, square=False, record=SvdShape)
+              Derivative("dy2 dy3 y y2 y3 used slices", _svd_derivative), square=False,
+              record=SvdShape)
 SVDVALS = _define("svdvals", "Singular values", np.linalg.svdvals,
-                  lambda rows, columns: [(min(rows, columns),)], _svdvals_derivative, square=False)
-PINV = define("pinv", "The pseudo-inverse", _pinv, _infer_pinv, _pinv_derivative)
+                  lambda rows, columns: [(min(rows, columns),)],
+                  Derivative("x", _svdvals_derivative), square=False)
+PINV = define("pinv", "The pseudo-inverse", _pinv, _infer_pinv, Derivative("x y", _pinv_derivative))
 SOLVE = define("solve", "The solution of a linear system", _solve, _infer_solve,
-               _solve_by_matrix, _solve_by_right)
+               Derivative("x y shape2", _solve_by_matrix), Derivative("x shape2", _solve_by_right))
 # fmt: on

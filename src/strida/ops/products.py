@@ -10,7 +10,9 @@ from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
 from strida.ops import traits
-from strida.ops.definition import Operators, define
+from strida.ops.definition import define
+from strida.ops.derivatives import Derivative
+from strida.ops.emitting import Operators, TensorLike
 
 
 def _in_promoted_type(product: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,17 +50,17 @@ def _infer_matmul(a: Spec, b: Spec) -> Spec:
     return Spec(shape, dtypes.promoted(a.dtype, b.dtype))
 
 
-def _as_matrix(f: Operators, dy: Any, shape: Shape, shape2: Shape) -> Any:
+def _as_matrix(f: Operators, dy: TensorLike, shape: Shape, shape2: Shape) -> TensorLike:
     left, right = as_matrices(shape, shape2)
     return f.reshape(dy, to=(*shapes.broadcast(left[:-2], right[:-2]), left[-2], right[-1]))
 
 
-def _matmul_by_left(f: Operators, dy: Any, shape: Shape, x2: Any) -> Any:
+def _matmul_by_left(f: Operators, dy: TensorLike, shape: Shape, x2: TensorLike) -> TensorLike:
     right = f.reshape(x2, to=as_matrices(shape, x2.shape)[1])
     return _as_matrix(f, dy, shape, x2.shape) @ right.mT
 
 
-def _matmul_by_right(f: Operators, dy: Any, x: Any, shape2: Shape) -> Any:
+def _matmul_by_right(f: Operators, dy: TensorLike, x: TensorLike, shape2: Shape) -> TensorLike:
     left, dy = f.reshape(x, to=as_matrices(x.shape, shape2)[0]), _as_matrix(f, dy, x.shape, shape2)
     if len(shape2) <= 2:  # One product over all the rows, in place of a sum of many products.
         rows = np.prod(left.shape[:-1], dtype=int).item()
@@ -74,11 +76,12 @@ def _infer_vecdot(a: Spec, b: Spec) -> Spec:
 
 
 # fmt: off
-MATMUL = define("matmul", "The matrix product", _in_promoted_type(_matmul), _infer_matmul,
-                _matmul_by_left, _matmul_by_right,
-                traits=[traits.PRODUCT, traits.TAKES_EPILOGUE, traits.WRITES_ANY_STRIDES,
-                        traits.FLUSHES_SUBNORMALS])
+MATMUL = define(
+    "matmul", "The matrix product", _in_promoted_type(_matmul), _infer_matmul,
+    Derivative("shape x2", _matmul_by_left), Derivative("x shape2", _matmul_by_right),
+    traits=[traits.PRODUCT, traits.TAKES_EPILOGUE, traits.WRITES_ANY_STRIDES,
+            traits.FLUSHES_SUBNORMALS])
 VECDOT = define("vecdot", "The dot product along the last axis", _in_promoted_type(np.vecdot),
-                _infer_vecdot,
-                lambda dy, x2: dy[..., None] * x2, lambda dy, x: dy[..., None] * x)
+                _infer_vecdot, Derivative("x2", lambda f, dy, x2: dy[..., None] * x2),
+                Derivative("x", lambda f, dy, x: dy[..., None] * x))
 # fmt: on

@@ -11,16 +11,18 @@ from strida.core.dtypes import Array, DType
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
 from strida.ops import traits
-from strida.ops.attributes import Cumulative, Reduce, TypedReduce, Variance
-from strida.ops.definition import Operators, cast, define, result_type
+from strida.ops.attributes import Axes, Cumulative, Reduce, TypedReduce, Variance
+from strida.ops.definition import define, result_type
+from strida.ops.derivatives import Derivative
 from strida.ops.elementwise import squared_difference
+from strida.ops.emitting import Operators, TensorLike, cast
 
 # For fewer elements, setting up one of NumPy's folds takes longer than a search for the winner.
 FEW = 256
 
 
 def _arithmetic(fold: Callable[..., Any]) -> Callable[..., Any]:
-    def function(x: Array, axis: Any, dtype: DType | None, keepdims: bool) -> Any:
+    def function(x: Array, axis: Axes, dtype: DType | None, keepdims: bool) -> Any:
         result = x.dtype if dtype is None else dtype
         if result.itemsize == 2 and dtypes.is_float(result):
             halves = x.astype(result, copy=False)
@@ -30,7 +32,7 @@ def _arithmetic(fold: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _mean(x: Array, axis: Any, keepdims: bool) -> Any:
+def _mean(x: Array, axis: Axes, keepdims: bool) -> Any:
     dtype = dtypes.inexact(x.dtype)
     total = np.add.reduce(x, axis, dtypes.accumulator(dtype), keepdims=keepdims or False)
     count = x.size // total.size if x.size else math.nan
@@ -38,7 +40,7 @@ def _mean(x: Array, axis: Any, keepdims: bool) -> Any:
 
 
 def _spread(finish: Callable[[Any], Any]) -> Callable[..., Any]:
-    def function(x: Array, axis: Any, correction: float, keepdims: bool) -> Any:
+    def function(x: Array, axis: Axes, correction: float, keepdims: bool) -> Any:
         if x.itemsize == 2 and dtypes.is_float(x.dtype):
             return function(x.astype(dtypes.FLOAT32), axis, correction, keepdims).astype(x.dtype)
         # A NumPy number, which a fold over all the axes gives, is quicker to work with.
@@ -55,7 +57,7 @@ def freedom(count: int, correction: float) -> float:
 
 
 def _extreme(fold: Callable[..., Any], find: Callable[..., Any]) -> Callable[..., Any]:
-    def function(x: Array, axis: Any, keepdims: bool) -> Any:
+    def function(x: Array, axis: Axes, keepdims: bool) -> Any:
         if axis is None and not keepdims and 0 < x.size < FEW and x.dtype.kind in "iuf":
             return x.flat[find(x)]
         return fold(x, axis, None, None, keepdims or False)
@@ -68,7 +70,7 @@ def _truth(fold: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _position(find: Callable[..., Any]) -> Callable[..., Any]:
-    def function(x: Array, axis: Any, keepdims: bool) -> Any:
+    def function(x: Array, axis: Axes, keepdims: bool) -> Any:
         if type(axis) is not tuple:
             return find(x, axis, keepdims=True) if keepdims else find(x, axis)
         axes = tuple(sorted(shapes.as_axes(axis, x.ndim)))
@@ -79,7 +81,7 @@ def _position(find: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _count_nonzero(x: Array, axis: Any, keepdims: bool) -> Any:
+def _count_nonzero(x: Array, axis: Axes, keepdims: bool) -> Any:
     return np.count_nonzero(x, axis, keepdims=bool(keepdims))
 
 
@@ -99,36 +101,36 @@ def _widened(x: Spec, dtype: DType | None) -> DType:
     return result_type(np.add.reduce, [x]) if dtype is None else dtype
 
 
-def folded_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+def folded_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
     """As in NumPy, axis 0 or -1 of an array without axes folds nothing."""
     if not ndim and np.issubdtype(type(axis), np.integer) and axis in (0, -1):
         return ()
     return shapes.as_axes(axis, ndim)
 
 
-def _folded_shape(x: Spec, axis: Any, keepdims: bool, needs_elements: bool = False) -> Shape:
+def _folded_shape(x: Spec, axis: Axes, keepdims: bool, needs_elements: bool = False) -> Shape:
     axes = folded_axes(axis, x.ndim)
     if needs_elements and any(x.shape[axis] == 0 for axis in axes):
         raise ShapeError(f"it needs at least one element, but {x} has none along axes {axes}")
     return shapes.reduced_shape(x.shape, axes, keepdims)
 
 
-def _infer_arithmetic(x: Spec, axis: Any, dtype: DType | None, keepdims: bool) -> Spec:
+def _infer_arithmetic(x: Spec, axis: Axes, dtype: DType | None, keepdims: bool) -> Spec:
     return Spec(_folded_shape(x, axis, keepdims), _widened(x, dtype))
 
 
-def _infer_mean(x: Spec, axis: Any, keepdims: bool) -> Spec:
+def _infer_mean(x: Spec, axis: Axes, keepdims: bool) -> Spec:
     return Spec(_folded_shape(x, axis, keepdims), dtypes.inexact(x.dtype))
 
 
-def _infer_spread(x: Spec, axis: Any, correction: float, keepdims: bool) -> Spec:
+def _infer_spread(x: Spec, axis: Axes, correction: float, keepdims: bool) -> Spec:
     dtypes.as_number(correction, "correction")
     dtype = np.finfo(x.dtype).dtype if x.dtype.kind == "c" else dtypes.inexact(x.dtype)
     return Spec(_folded_shape(x, axis, keepdims), dtype)
 
 
 def _infer_fold(dtype: DType | None, needs_elements: bool) -> Callable[..., Spec]:
-    def infer(x: Spec, axis: Any, keepdims: bool) -> Spec:
+    def infer(x: Spec, axis: Axes, keepdims: bool) -> Spec:
         shape = _folded_shape(x, axis, keepdims, needs_elements)
         return Spec(shape, x.dtype if dtype is None else dtype)
 
@@ -141,40 +143,44 @@ def _infer_running(x: Spec, axis: int, dtype: DType | None, include_initial: boo
     return Spec(shapes.with_extent(x.shape, axis, length), _widened(x, dtype))
 
 
-def _unfolded(f: Operators, value: Any, shape: Shape, axis: Any) -> Any:
+def _unfolded(f: Operators, value: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
     """A result with its folded axes back, at extent 1."""
     kept = shapes.reduced_shape(shape, folded_axes(axis, len(shape)), keepdims=True)
     return value if value.shape == kept else f.reshape(value, to=kept)
 
 
-def _sum_derivative(f: Operators, dy: Any, shape: Shape, axis: Any) -> Any:
+def _sum_derivative(f: Operators, dy: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
     return f.broadcast_to(_unfolded(f, dy, shape, axis), to=shape)
 
 
-def _mean_derivative(f: Operators, dy: Any, shape: Shape, axis: Any) -> Any:
+def _mean_derivative(f: Operators, dy: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
     count = math.prod(shape[n] for n in folded_axes(axis, len(shape)))
     wide = cast(f, dy, dtypes.accumulator(dy.dtype))
     return _sum_derivative(f, wide / max(count, 1), shape, axis)
 
 
-def _as_multiplied(f: Operators, x: Any, dy: Any) -> Any:
+def _as_multiplied(f: Operators, x: TensorLike, dy: TensorLike) -> TensorLike:
     """x in a type as wide as its product was taken in, so that the rule overflows no sooner."""
     return cast(f, x, dtypes.accumulator(dtypes.promoted(x.dtype, dy.dtype)))
 
 
-def _var_derivative(f: Operators, dy: Any, x: Any, axis: Any, correction: float) -> Any:
+def _var_derivative(
+    f: Operators, dy: TensorLike, x: TensorLike, axis: Axes, correction: float
+) -> TensorLike:
     count = math.prod(x.shape[n] for n in folded_axes(axis, x.ndim))
     wide = f.astype(x, dtype=dtypes.accumulator(x.dtype))
     deviations = wide - f.mean(wide, axis=axis, keepdims=True)
     return deviations * (2 / freedom(count, correction)) * _unfolded(f, dy, x.shape, axis)
 
 
-def _std_derivative(f: Operators, dy: Any, x: Any, y: Any, axis: Any, correction: float) -> Any:
+def _std_derivative(
+    f: Operators, dy: TensorLike, x: TensorLike, y: TensorLike, axis: Axes, correction: float
+) -> TensorLike:
     """Zero where all the elements are equal."""
     return _var_derivative(f, dy / f.where(y == 0, 1, y), x, axis, correction) * 0.5
 
 
-def _prod_derivative(f: Operators, dy: Any, x: Any, axis: Any) -> Any:
+def _prod_derivative(f: Operators, dy: TensorLike, x: TensorLike, axis: Axes) -> TensorLike:
     """The product of the other elements, without dividing by a zero."""
     x = _as_multiplied(f, x, dy)
     is_zero = x == 0
@@ -187,33 +193,39 @@ def _prod_derivative(f: Operators, dy: Any, x: Any, axis: Any) -> Any:
     return _unfolded(f, dy, x.shape, axis) * others
 
 
-def _extreme_derivative(f: Operators, dy: Any, x: Any, y: Any, axis: Any) -> Any:
+def _extreme_derivative(
+    f: Operators, dy: TensorLike, x: TensorLike, y: TensorLike, axis: Axes
+) -> TensorLike:
     """Ties share the gradient."""
     wins = (x == _unfolded(f, y, x.shape, axis)) | f.isnan(x)
     count = f.sum(wins, axis=axis, dtype=dtypes.accumulator(dy.dtype), keepdims=True)
     return f.where(wins, _unfolded(f, dy, x.shape, axis) / count, 0)
 
 
-def _sums_to_the_end(f: Operators, value: Any, axis: int) -> Any:
+def _sums_to_the_end(f: Operators, value: TensorLike, axis: int) -> TensorLike:
     return f.flip(f.cumulative_sum(f.flip(value, axis=axis), axis=axis), axis=axis)
 
 
-def _without_initial(f: Operators, value: Any, axis: int, include_initial: bool) -> Any:
+def _without_initial(
+    f: Operators, value: TensorLike, axis: int, include_initial: bool
+) -> TensorLike:
     key = shapes.along(axis % value.ndim, slice(1, None))
     return f.index(value, key=key) if include_initial else value
 
 
-def _running_sum_derivative(f: Operators, dy: Any, axis: int, include_initial: bool) -> Any:
+def _running_sum_derivative(
+    f: Operators, dy: TensorLike, axis: int, include_initial: bool
+) -> TensorLike:
     return _sums_to_the_end(f, _without_initial(f, dy, axis, include_initial), axis)
 
 
 def _running_prod_derivative(
-    f: Operators, dy: Any, x: Any, axis: int, include_initial: bool
-) -> Any:
+    f: Operators, dy: TensorLike, x: TensorLike, axis: int, include_initial: bool
+) -> TensorLike:
     """The product before each element, times all that follows it. No zero is divided by."""
     x, axis = _as_multiplied(f, x, dy), axis % x.ndim
 
-    def part(value: Any, start: int | None, stop: int | None) -> Any:
+    def part(value: TensorLike, start: int | None, stop: int | None) -> TensorLike:
         return f.index(value, key=shapes.along(axis, slice(start, stop)))
 
     # following[i] = dy[i] + x[i + 1] * following[i + 1], in steps that double.
@@ -231,25 +243,27 @@ _infer_truth = _infer_fold(dtypes.BOOL, needs_elements=False)
 _infer_count = _infer_fold(dtypes.INT64, needs_elements=False)
 
 # fmt: off
-SUM = define("sum", "The sum along axes", _arithmetic(np.add.reduce),
-             _infer_arithmetic, _sum_derivative, record=TypedReduce, traits=[traits.REDUCTION])
-MEAN = define("mean", "The mean along axes", _mean, _infer_mean, _mean_derivative, record=Reduce)
-VAR = define("var", "The variance along axes", _spread(lambda variance: variance),
-             _infer_spread, _var_derivative, record=Variance)
-STD = define("std", "The standard deviation along axes", _spread(np.sqrt),
-             _infer_spread, _std_derivative, record=Variance)
-PROD = define("prod", "The product along axes", _arithmetic(np.multiply.reduce),
-              _infer_arithmetic, _prod_derivative, record=TypedReduce, traits=[traits.REDUCTION])
+SUM = define("sum", "The sum along axes", _arithmetic(np.add.reduce), _infer_arithmetic,
+             Derivative("shape axis", _sum_derivative), record=TypedReduce,
+             traits=[traits.REDUCTION])
+MEAN = define("mean", "The mean along axes", _mean, _infer_mean,
+              Derivative("shape axis", _mean_derivative), record=Reduce)
+VAR = define("var", "The variance along axes", _spread(lambda variance: variance), _infer_spread,
+             Derivative("x axis correction", _var_derivative), record=Variance)
+STD = define("std", "The standard deviation along axes", _spread(np.sqrt), _infer_spread,
+             Derivative("x y axis correction", _std_derivative), record=Variance)
+PROD = define("prod", "The product along axes", _arithmetic(np.multiply.reduce), _infer_arithmetic,
+              Derivative("x axis", _prod_derivative), record=TypedReduce, traits=[traits.REDUCTION])
 MAX = define("max", "The largest element along axes",
-             _extreme(np.maximum.reduce, np.ndarray.argmax),
-             _infer_extreme, _extreme_derivative, record=Reduce, traits=[traits.REDUCTION])
+             _extreme(np.maximum.reduce, np.ndarray.argmax), _infer_extreme,
+             Derivative("x y axis", _extreme_derivative), record=Reduce, traits=[traits.REDUCTION])
 MIN = define("min", "The smallest element along axes",
-             _extreme(np.minimum.reduce, np.ndarray.argmin),
-             _infer_extreme, _extreme_derivative, record=Reduce, traits=[traits.REDUCTION])
-ALL = define("all", "Whether every element is true", _truth(np.logical_and.reduce),
-             _infer_truth, record=Reduce)
-ANY = define("any", "Whether any element is true", _truth(np.logical_or.reduce),
-             _infer_truth, record=Reduce)
+             _extreme(np.minimum.reduce, np.ndarray.argmin), _infer_extreme,
+             Derivative("x y axis", _extreme_derivative), record=Reduce, traits=[traits.REDUCTION])
+ALL = define("all", "Whether every element is true", _truth(np.logical_and.reduce), _infer_truth,
+             record=Reduce)
+ANY = define("any", "Whether any element is true", _truth(np.logical_or.reduce), _infer_truth,
+             record=Reduce)
 ARGMAX = define("argmax", "Where the first largest element is", _position(np.ndarray.argmax),
                 _infer_position, record=Reduce)
 ARGMIN = define("argmin", "Where the first smallest element is", _position(np.ndarray.argmin),
@@ -257,8 +271,10 @@ ARGMIN = define("argmin", "Where the first smallest element is", _position(np.nd
 COUNT_NONZERO = define("count_nonzero", "How many elements are not zero", _count_nonzero,
                        _infer_count, record=Reduce)
 CUMULATIVE_SUM = define("cumulative_sum", "Running sums", _running(np.add, np.cumulative_sum),
-                        _infer_running, _running_sum_derivative, record=Cumulative)
+                        _infer_running, Derivative("axis include_initial", _running_sum_derivative),
+                        record=Cumulative)
 CUMULATIVE_PROD = define("cumulative_prod", "Running products",
-                         _running(np.multiply, np.cumulative_prod),
-                         _infer_running, _running_prod_derivative, record=Cumulative)
+                         _running(np.multiply, np.cumulative_prod), _infer_running,
+                         Derivative("x axis include_initial", _running_prod_derivative),
+                         record=Cumulative)
 # fmt: on

@@ -1,9 +1,9 @@
 """The table of operators."""
 
 import difflib
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError
@@ -11,11 +11,8 @@ from strida.core.spec import Spec
 from strida.ops.attributes import Attributes, NoAttributes
 from strida.ops.traits import ELEMENTWISE, VIEW, Trait
 
-# emit(operator, inputs, attributes) applies an operator and returns its results. Gradient
-# rules are handed one, so they work on concrete and traced values alike.
-Emit: TypeAlias = Callable[[str, Sequence[Any], Attributes], Any]
-# rule(emit, saved, input specs, attributes) gives one gradient, or None, for each input.
-GradientRule: TypeAlias = Callable[[Emit, Mapping[str, Any], Sequence[Spec], Any], tuple[Any, ...]]
+if TYPE_CHECKING:  # Gradient rules look operators up here.
+    from strida.ops.derivatives import Derivative
 
 
 @dataclass(frozen=True)
@@ -30,31 +27,14 @@ class Operator:
     # The shape rule, which also refuses inputs that make no sense.
     infer: Callable[[Sequence[Spec], Any], tuple[Spec, ...]]
     reference: Callable[[Sequence[Array], Any], tuple[Array, ...]]
-    gradient: GradientRule | None = None
-    # The keys of `saved` that the gradient rule reads: "dy", "x", "y" or "indices". Further inputs
-    # and results are "x2", "y2", "dy2" and so on, and are declared under the name of the first.
-    grad_needs: frozenset[str] = frozenset()
-    # reads(wanted, attributes) gives the very keys that the rule reads, where that can be fewer.
-    # `saved["wanted"]` then says for each input whether its gradient is wanted.
-    reads: Callable[[tuple[bool, ...], Any], set[str]] | None = None
-    # for_gradient(specs, attributes) may give attributes that add results for the rule to read.
-    for_gradient: Callable[[Sequence[Spec], Any], Any] | None = None
+    gradient: Sequence["Derivative"] = ()
     record: Callable[..., Attributes] = NoAttributes
     traits: Sequence[Trait] = ()
 
-    def keys_read(self, wanted: tuple[bool, ...], attributes: Any) -> Container[str]:
-        if self.reads:
-            return self.reads(wanted, attributes)
-        return _Declared(self.grad_needs)
-
-
-@dataclass(frozen=True)
-class _Declared:
-    needs: frozenset[str]
-
-    def __contains__(self, key: Any) -> bool:
-        kind = key.rstrip("0123456789")
-        return kind in self.needs or (kind == "x" and key != "x" and "indices" in self.needs)
+    @property
+    def grad_needs(self) -> frozenset[str]:
+        """Which of dy, x, y and indices its gradient reads."""
+        return frozenset(kind for derivative in self.gradient for kind in derivative.kinds_read())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +44,7 @@ class ArrayOperator(Operator):
     # function(*arrays, *options) is what an eager call runs on the CPU.
     function: Callable[..., Any]
     in_numpy: bool = True  # If not, `function` is only a reference, and eager calls use a kernel.
+    is_variadic: bool = False  # If so, `function` takes the arrays as one sequence.
     # Two of its traits, which a tiny eager call has no time to look up.
     is_elementwise: bool = field(init=False)
     is_view: bool = field(init=False)

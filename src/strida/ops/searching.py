@@ -1,7 +1,5 @@
 """Sorting, searching and sets."""
 
-from typing import Any
-
 import numpy as np
 
 from strida.core import dtypes, shapes
@@ -9,7 +7,9 @@ from strida.core.dtypes import INT64, Array
 from strida.core.errors import ShapeError
 from strida.core.spec import UNKNOWN, Spec
 from strida.ops.attributes import Membership, SearchSide, SortOrder
-from strida.ops.definition import Operators, define
+from strida.ops.definition import define
+from strida.ops.derivatives import Derivative
+from strida.ops.emitting import Operators, TensorLike
 
 _POSITIONS = Spec((UNKNOWN,), INT64)
 
@@ -50,9 +50,11 @@ def _infer_sort(x: Spec, axis: int, descending: bool, stable: bool) -> Spec:
     return x
 
 
-def _sort_derivative(f: Operators, dy: Any, x: Any, axis: int, descending: bool) -> Any:
+def _sort_derivative(
+    f: Operators, dy: TensorLike, x: TensorLike, axis: int, descending: bool
+) -> TensorLike:
     order = f.argsort(x, axis=axis, descending=descending, stable=True)
-    indices: list[Any] = list(np.indices(x.shape, sparse=True))
+    indices: list[Array | TensorLike] = list(np.indices(x.shape, sparse=True))
     indices[axis] = order
     return f.scatter_add(dy, *indices, to=x.shape, key=(True,) * x.ndim)
 
@@ -79,14 +81,14 @@ def _places(x: Spec) -> Spec:
 
 
 # fmt: off
-SORT = define("sort", "Sorted along an axis", _sort, _infer_sort, _sort_derivative,
-              record=SortOrder)
+SORT = define("sort", "Sorted along an axis", _sort, _infer_sort,
+              Derivative("x axis descending", _sort_derivative), record=SortOrder)
 ARGSORT = define("argsort", "The positions that would sort an axis", _argsort,
                  lambda *arguments: _places(_infer_sort(*arguments)), record=SortOrder)
 SEARCHSORTED = define("searchsorted", "Where values belong in a sorted array",
                       np.ndarray.searchsorted, _infer_searchsorted, record=SearchSide)
-NONZERO = define("nonzero", "The positions of the elements that are not zero",
-                 np.ndarray.nonzero, _infer_nonzero)
+NONZERO = define("nonzero", "The positions of the elements that are not zero", np.ndarray.nonzero,
+                 _infer_nonzero)
 ISIN = define("isin", "Whether each element is in another array",
               lambda x, among, invert: np.isin(x, among, invert=invert),
               lambda x, among, invert: Spec(x.shape, dtypes.BOOL), record=Membership)

@@ -6,7 +6,6 @@ that a caller can replace it. With `return_masked`, a second result says which r
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,9 @@ from strida.core.errors import DTypeError
 from strida.core.spec import Spec
 from strida.ops import traits
 from strida.ops.attributes import Axes, SoftmaxAxes
-from strida.ops.definition import Operators, define
+from strida.ops.definition import define
+from strida.ops.derivatives import Derivative, Saving
+from strida.ops.emitting import Operators, TensorLike
 from strida.ops.reductions import folded_axes
 
 
@@ -60,24 +61,30 @@ def _log_softmax(x: Array, axis: Axes, return_masked: bool) -> Array | tuple[Arr
     return (y, is_masked) if return_masked else y
 
 
-def _softmax_derivative(f: Operators, dy: Any, y: Any, y2: Any, axis: Axes) -> Any:
+def _softmax_derivative(
+    f: Operators, dy: TensorLike, y: TensorLike, y2: TensorLike, axis: Axes
+) -> TensorLike:
     return f.where(y2, 0, y * (dy - f.sum(dy * y, axis=axis, keepdims=True)))
 
 
-def _log_softmax_derivative(f: Operators, dy: Any, y: Any, y2: Any, axis: Axes) -> Any:
+def _log_softmax_derivative(
+    f: Operators, dy: TensorLike, y: TensorLike, y2: TensorLike, axis: Axes
+) -> TensorLike:
     return f.where(y2, 0, dy - f.exp(y) * f.sum(dy, axis=axis, keepdims=True))
 
 
-def _with_masked_rows(specs: Sequence[Spec], attributes: SoftmaxAxes) -> SoftmaxAxes:
+def _with_masked_rows(specs: Sequence[Spec], attributes: SoftmaxAxes) -> Saving:
     """One flag for each row spares the gradient from keeping x."""
-    return attributes if attributes.return_masked else attributes._replace(return_masked=True)
+    return Saving(
+        attributes if attributes.return_masked else attributes._replace(return_masked=True)
+    )
 
 
 # fmt: off
 SOFTMAX = define("softmax", "Exponentials divided by their sum along axes", _softmax, _infer,
-                 _softmax_derivative, record=SoftmaxAxes, traits=[traits.SOFTMAX],
-                 for_gradient=_with_masked_rows)
+                 Derivative("y y2 axis", _softmax_derivative, saving=_with_masked_rows),
+                 record=SoftmaxAxes, traits=[traits.SOFTMAX])
 LOG_SOFTMAX = define("log_softmax", "The logarithm of the softmax", _log_softmax, _infer,
-                     _log_softmax_derivative, record=SoftmaxAxes, traits=[traits.SOFTMAX],
-                     for_gradient=_with_masked_rows)
+                     Derivative("y y2 axis", _log_softmax_derivative, saving=_with_masked_rows),
+                     record=SoftmaxAxes, traits=[traits.SOFTMAX])
 # fmt: on

@@ -5,7 +5,6 @@ Gradients go back through `embed`, which writes into such a view of an array of 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -16,10 +15,11 @@ from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
 from strida.ops import registry, traits
 from strida.ops.attributes import (
-    NO_ATTRIBUTES,
     AlongAxes,
     Attributes,
+    Axes,
     BasicIndex,
+    BasicKey,
     DiagonalOffset,
     IntoSlices,
     IntoView,
@@ -27,8 +27,10 @@ from strida.ops.attributes import (
     Permutation,
     ToShape,
 )
-from strida.ops.definition import Derivative, Operators, define, rearranges
-from strida.ops.registry import ArrayOperator, Emit
+from strida.ops.definition import define, rearranges
+from strida.ops.derivatives import ALL_INPUTS, UNCHANGED, Derivative
+from strida.ops.emitting import Operators, TensorLike
+from strida.ops.registry import ArrayOperator
 
 
 def _view(
@@ -46,36 +48,36 @@ def _view(
     )
 
 
-def _index(x: Array, key: tuple[Any, ...]) -> Array:
+def _index(x: Array, key: BasicKey) -> Array:
     """`key` holds integers, slices and None. The ellipsis makes even one element a view."""
     view: Array = x[(*key, ...)]
     return view
 
 
-def _reshape(x: Array, to: Any) -> Array:
+def _reshape(x: Array, to: int | Shape) -> Array:
     for extent in to if type(to) is tuple else shapes.as_ints(to, "each extent of a shape"):
         if extent < -1:  # NumPy would read it as -1.
             raise ValueError("a negative extent")
     return x.reshape(to)
 
 
-def _expand(x: Array, axis: Any) -> Array:
+def _expand(x: Array, axis: Axes) -> Array:
     if type(axis) is int and 0 <= axis <= x.ndim:
         return x[(slice(None),) * axis + (None,)]
     added = shapes.as_ints(axis, "axis")
-    key: list[Any] = [slice(None)] * (x.ndim + len(added))
+    key: list[slice | None] = [slice(None)] * (x.ndim + len(added))
     for new in shapes.as_axes(added, len(key)):
         key[new] = None
     return _index(x, tuple(key))
 
 
-def _squeeze(x: Array, axis: Any) -> Array:
+def _squeeze(x: Array, axis: Axes) -> Array:
     if not x.ndim:  # NumPy lets axis 0 pass here, and may return x itself.
         shapes.as_axes(axis, 0)
     return x.squeeze(axis).view()
 
 
-def _infer_reshape(x: Spec, to: Any) -> Spec:
+def _infer_reshape(x: Spec, to: int | Shape) -> Spec:
     shape = shapes.as_ints(to, "each extent of a shape")
     if shape.count(-1) > 1 or min(shape, default=0) < -1:
         raise ShapeError(f"shape {shape} may have one -1, and no other negative extent")
@@ -86,19 +88,19 @@ def _infer_reshape(x: Spec, to: Any) -> Spec:
     return Spec(filled, x.dtype)
 
 
-def permutation(axes: Any, ndim: int) -> tuple[int, ...]:
+def permutation(axes: Axes, ndim: int) -> tuple[int, ...]:
     """None reverses the axes."""
     return tuple(reversed(range(ndim))) if axes is None else shapes.as_axes(axes, ndim)
 
 
-def _infer_permute(x: Spec, axes: Any) -> Spec:
+def _infer_permute(x: Spec, axes: Axes) -> Spec:
     order = permutation(axes, x.ndim)
     if len(order) != x.ndim:
         raise ShapeError(f"axes {axes} must name each of the {x.ndim} axes of shape {x.shape}")
     return Spec(tuple(x.shape[axis] for axis in order), x.dtype)
 
 
-def _infer_squeeze(x: Spec, axis: Any) -> Spec:
+def _infer_squeeze(x: Spec, axis: Axes) -> Spec:
     if axis is None:
         return Spec(tuple(size for size in x.shape if size != 1), x.dtype)
     axes = shapes.as_axes(axis, x.ndim)
@@ -107,7 +109,7 @@ def _infer_squeeze(x: Spec, axis: Any) -> Spec:
     return Spec(shapes.reduced_shape(x.shape, axes, keepdims=False), x.dtype)
 
 
-def _broadcast(x: Array, to: Any) -> Array:
+def _broadcast(x: Array, to: int | Shape) -> Array:
     """NumPy's own takes several microseconds, so the usual case is made from its strides."""
     if type(to) is not tuple or not x.flags.c_contiguous or len(to) < x.ndim or not x.size:
         return np.broadcast_to(x, to)
@@ -122,14 +124,14 @@ def _broadcast(x: Array, to: Any) -> Array:
     return view
 
 
-def infer_broadcast(x: Spec, to: Any) -> Spec:
+def infer_broadcast(x: Spec, to: int | Shape) -> Spec:
     shape = shapes.as_shape(to)
     if shapes.broadcast(x.shape, shape) != shape:
         raise ShapeError(f"shape {x.shape} does not broadcast to the smaller shape {shape}")
     return Spec(shape, x.dtype)
 
 
-def _flip(x: Array, axis: Any) -> Array:
+def _flip(x: Array, axis: Axes) -> Array:
     key = [slice(None)] * x.ndim
     for flipped in shapes.as_axes(axis, x.ndim):
         key[flipped] = slice(None, None, -1)
@@ -168,20 +170,20 @@ def _infer_embed(values: Spec, to: Shape, view: str, view_attributes: Attributes
     return result
 
 
-def _embed_derivative(f: Operators, dy: Any, view: str, view_attributes: Attributes) -> Any:
-    return f.emit(view, [dy], view_attributes)
+def _embed_derivative(
+    f: Operators, dy: TensorLike, view: str, view_attributes: Attributes
+) -> TensorLike:
+    return f.apply(view, [dy], view_attributes)
 
 
-def _add_slices(*arguments: Any) -> Array:
-    *parts, shape, keys = arguments
-    result = np.zeros(*_infer_add_slices(*(Spec(x.shape, x.dtype) for x in parts), shape, keys))
+def _add_slices(parts: Sequence[Array], shape: Shape, keys: Sequence[BasicKey]) -> Array:
+    result = np.zeros(*_infer_add_slices([Spec(x.shape, x.dtype) for x in parts], shape, keys))
     for part, key in zip(parts, keys, strict=True):
         _index(result, key)[...] += part
     return result
 
 
-def _infer_add_slices(*arguments: Any) -> Spec:
-    *parts, shape, keys = arguments
+def _infer_add_slices(parts: Sequence[Spec], shape: Shape, keys: Sequence[BasicKey]) -> Spec:
     result = Spec(shapes.as_shape(shape), parts[0].dtype)
     dtypes.require(result.dtype, dtypes.FLOATS, "each part")
     for part, key in zip(parts, keys, strict=True):
@@ -190,47 +192,48 @@ def _infer_add_slices(*arguments: Any) -> Spec:
     return result
 
 
-def _add_slices_gradient(
-    emit: Emit, saved: Any, specs: Any, attributes: IntoSlices
-) -> tuple[Any, ...]:
-    return tuple(emit("index", [saved["dy"]], BasicIndex(key)) for key in attributes.keys)
+def _embedding(view: str) -> Derivative:
+    """The derivative of a view that selects some of the elements."""
+    return Derivative(
+        "shape attributes",
+        lambda f, dy, shape, attributes: f.apply("embed", [dy], IntoView(shape, view, attributes)),
+    )
 
 
-def _reshape_back(f: Operators, dy: Any, shape: Shape) -> Any:
+def _reshape_back(f: Operators, dy: TensorLike, shape: Shape) -> TensorLike:
     return f.reshape(dy, to=shape)
 
 
-def _permute_back(f: Operators, dy: Any, axes: Any) -> Any:
+def _permute_back(f: Operators, dy: TensorLike, axes: Axes) -> TensorLike:
     return f.permute_dims(dy, axes=shapes.inverse_order(permutation(axes, dy.ndim)))
 
 
 # fmt: off
-INDEX = _view("index", "The part that integers and slices select", _index,
-              lambda f, dy, shape, key:
-                  f.embed(dy, to=shape, view="index", view_attributes=BasicIndex(key)),
+INDEX = _view("index", "The part that integers and slices select", _index, _embedding("index"),
               BasicIndex)
 RESHAPE = _view("reshape", "The same elements in another shape", _reshape,
-                _reshape_back, ToShape, infer=_infer_reshape, more=[traits.NONEXPANSIVE])
+                Derivative("shape", _reshape_back), ToShape, infer=_infer_reshape,
+                more=[traits.NONEXPANSIVE])
 SQUEEZE = _view("squeeze", "Without some axes of extent 1", _squeeze,
-                _reshape_back, AlongAxes, infer=_infer_squeeze)
-EXPAND = _view("expand_dims", "With more axes of extent 1", _expand, _reshape_back, AlongAxes)
+                Derivative("shape", _reshape_back), AlongAxes, infer=_infer_squeeze)
+EXPAND = _view("expand_dims", "With more axes of extent 1", _expand,
+               Derivative("shape", _reshape_back), AlongAxes)
 PERMUTE = _view("permute_dims", "The axes in another order", np.ndarray.transpose,
-                _permute_back, Permutation, infer=_infer_permute, more=[traits.NONEXPANSIVE])
-BROADCAST = _view("broadcast_to", "Repeated to fill a shape, without a copy", _broadcast,
-                  lambda dy: dy, ToShape, infer=infer_broadcast, more=[traits.FUSIBLE])
+                Derivative("axes", _permute_back), Permutation, infer=_infer_permute,
+                more=[traits.NONEXPANSIVE])
+BROADCAST = _view("broadcast_to", "Repeated to fill a shape, without a copy", _broadcast, UNCHANGED,
+                  ToShape, infer=infer_broadcast, more=[traits.FUSIBLE])
 FLIP = _view("flip", "Reversed along axes", _flip,
-             lambda f, dy, axis: f.flip(dy, axis=axis), AlongAxes)
-DIAGONAL = _view("diagonal", "A diagonal of each matrix", _diagonal,
-                 lambda f, dy, shape, offset:
-                     f.embed(dy, to=shape, view="diagonal",
-                             view_attributes=DiagonalOffset(offset)),
+             Derivative("axis", lambda f, dy, axis: f.flip(dy, axis=axis)), AlongAxes)
+DIAGONAL = _view("diagonal", "A diagonal of each matrix", _diagonal, _embedding("diagonal"),
                  DiagonalOffset)
 MAIN_DIAGONAL = _view("main_diagonal", "The elements x[i, i, ..., i]", _main_diagonal,
-                      lambda f, dy, shape: f.embed(dy, to=shape, view="main_diagonal",
-                                                   view_attributes=NO_ATTRIBUTES),
+                      _embedding("main_diagonal"),
                       infer=lambda x: Spec((min(x.shape, default=1),), x.dtype))
-define("embed", "Zeros, with values written into a view of them", _embed,
-       _infer_embed, _embed_derivative, record=IntoView)
-define("add_slices", "Zeros, with values added to slices of them", _add_slices,
-       _infer_add_slices, gradient=_add_slices_gradient, record=IntoSlices)
+define("embed", "Zeros, with values written into a view of them", _embed, _infer_embed,
+       Derivative("view view_attributes", _embed_derivative), record=IntoView)
+define(
+    "add_slices", "Zeros, with values added to slices of them", _add_slices, _infer_add_slices,
+    Derivative("keys", lambda f, dy, keys: [f.index(dy, key=key) for key in keys], of=ALL_INPUTS),
+    is_variadic=True, record=IntoSlices)
 # fmt: on

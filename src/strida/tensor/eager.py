@@ -59,6 +59,8 @@ def compute_all(operator: ArrayOperator, inputs: Sequence[object], *options: obj
             else:
                 arrays.append(x._host)
         else:
+            if operator.is_variadic:
+                return _wrapped(operator.function(arrays, *options), operator, inputs)
             return _wrapped(operator.function(*arrays, *options), operator, inputs)
     except NUMPY_ERRORS as error:
         if isinstance(error, MemoryError) and CPU.free_pooled_blocks():

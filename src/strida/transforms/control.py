@@ -1,7 +1,7 @@
 """Branches and loops that depend on traced values."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from strida import ops
@@ -18,15 +18,15 @@ from strida.functions.creation import asarray
 from strida.functions.types import cast
 from strida.ops import registry
 from strida.ops.attributes import Attributes
-from strida.ops.definition import numbered
-from strida.ops.registry import Emit
+from strida.ops.derivatives import ALL_INPUTS, Derivative, Gradients
+from strida.ops.emitting import Operators
 from strida.tensor.devices import CPU
 from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import ArrayLike, Tensor
 from strida.transforms import trees
 from strida.transforms.gradients import vjp
 from strida.transforms.recorder import Traced
-from strida.transforms.scan_gradient import scan_gradient, with_saved_state
+from strida.transforms.scan_gradient import SCAN_DERIVATIVE
 from strida.transforms.subgraphs import (
     FlatTree,
     LeafType,
@@ -240,35 +240,41 @@ def _run_compiled(op: str, inputs: Sequence[Array], attributes: Attributes) -> t
 
 
 def _cond_gradient(
-    emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], branches: Cond
-) -> tuple[Tensor | None, ...]:
+    f: Operators,
+    dy: Tensor,
+    dys: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    wanted: Sequence[bool],
+    used: Sequence[bool],
+    branches: Cond,
+) -> Gradients:
     """Another conditional, whose branches run forward again and then backward."""
-    test, *operands = (saved[key] for key in numbered("x", specs))
-    keys = zip(numbered("dy", branches.if_true.outputs), saved["used"], strict=True)
-    incoming = [saved[key] if is_used else None for key, is_used in keys]
-    wanted = [n for n, is_wanted in enumerate(saved["wanted"][1:]) if is_wanted]
+    test, *operands = xs
+    incoming = [dy if is_used else None for dy, is_used in zip(dys, used, strict=True)]
+    places = [n for n, is_wanted in enumerate(wanted[1:]) if is_wanted]
 
     def backward(branch: Function) -> tuple[Tensor, ...]:
         def forward(*chosen: Tensor) -> list[Tensor]:
-            given = dict(enumerate(operands)) | dict(zip(wanted, chosen, strict=True))
+            given = dict(enumerate(operands)) | dict(zip(places, chosen, strict=True))
             return replay(branch, list(given.values()))
 
-        return tuple(vjp(forward, *(operands[n] for n in wanted))[1](incoming))
+        return tuple(vjp(forward, *(operands[n] for n in places))[1](incoming))
 
     gradients = cond(test, *(functools.partial(backward, branch) for branch in branches))
-    found = dict(zip(wanted, gradients, strict=True))
+    found = dict(zip(places, gradients, strict=True))
     return (None, *map(found.get, range(len(operands))))
 
+
+_COND_DERIVATIVE = Derivative("dys xs wanted used attributes", _cond_gradient, of=ALL_INPUTS)
 
 # fmt: off
 registry.add(ops.Operator("cond", "One of two subgraphs", control.infer_cond,
                           functools.partial(_run_compiled, "cond"),
-                          _cond_gradient, frozenset({"dy", "x"}), record=Cond))
+                          [_COND_DERIVATIVE], record=Cond))
 registry.add(ops.Operator("while_loop", "A subgraph, for as long as another holds",
                           control.infer_while, functools.partial(_run_compiled, "while_loop"),
                           record=While))
 registry.add(ops.Operator("scan", "A subgraph for each slice, in order", control.infer_scan,
                           functools.partial(_run_compiled, "scan"),
-                          scan_gradient, frozenset({"dy", "x", "y"}),
-                          for_gradient=with_saved_state, record=Scan))
+                          [SCAN_DERIVATIVE], record=Scan))
 # fmt: on

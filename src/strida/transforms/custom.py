@@ -1,6 +1,6 @@
 """Operators that users define."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,13 @@ from strida.core.spec import Spec
 from strida.functions.types import cast
 from strida.ops import registry
 from strida.ops.attributes import UserOptions
-from strida.ops.definition import numbered
-from strida.ops.registry import Emit, Operator
+from strida.ops.derivatives import ALL_INPUTS, Derivative, Gradients
+from strida.ops.emitting import Operators
+from strida.ops.registry import Operator
 from strida.tensor.dispatch import emit
 from strida.tensor.on_device import any_stored
 from strida.tensor.symbolic import any_symbolic, plain, record
-from strida.tensor.tensor import as_array, wrap
+from strida.tensor.tensor import Tensor, as_array, wrap
 
 STEP_NAMES = ("linear", "loop_fusion", "pack")  # Programs have steps with these names.
 
@@ -45,15 +46,15 @@ def register(
             )
         if not all(map(callable, [infer, reference, gradient or infer])):
             raise DTypeError("infer, reference and gradient must be functions")
-        needs = frozenset(["dy", *grad_needs] if gradient else [])
+        needs = list(grad_needs) if gradient else []
         for need in needs:
             shapes.one_of(need, ("dy", "x", "y"), "each of grad_needs")
         rules = _Rules(name, infer, reference, gradient)
         summary = summary or "A user's operator"
-        backward = rules.gradient if gradient else None
+        backward = [rules.derivative(needs)] if gradient else []
         registry.add(
             operator := Operator(
-                name, summary, rules.infer, rules.reference, backward, needs, record=UserOptions
+                name, summary, rules.infer, rules.reference, backward, record=UserOptions
             )
         )
 
@@ -108,20 +109,25 @@ class _Rules:
                 for result, spec in zip(results, specs, strict=True)
             )
 
-    def gradient(
-        self, emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], options: UserOptions
-    ) -> tuple[Any, ...]:
-        results = self.infer(specs, options)
-        dy, y, x = (
-            tuple(map(saved.get, numbered(key, like)))
-            for key, like in (("dy", results), ("y", results), ("x", specs))
-        )
-        with blame(self.name):
-            first = (dy[0], y[0]) if len(results) == 1 else (dy, y)
-            given = self._listed(
-                self._gradient(*first, *x, **dict(options.pairs)), len(specs), "gradient"
-            )
-            return tuple(map(_as_gradient, given, specs))
+    def derivative(self, needs: Sequence[str]) -> Derivative:
+        optional = [f"{need}s" for need in ("x", "y") if need in needs]
+
+        def rule(
+            f: Operators,
+            dy: Tensor,
+            dys: Sequence[Tensor],
+            specs: Sequence[Spec],
+            options: UserOptions,
+            *saved: Sequence[Tensor],
+        ) -> Gradients:
+            read = dict(zip(optional, saved, strict=True))
+            xs, ys = read.get("xs", [None] * len(specs)), read.get("ys", [None] * len(dys))
+            first = (dy, ys[0]) if len(dys) == 1 else (tuple(dys), tuple(ys))
+            with blame(self.name):
+                made = self._gradient(*first, *xs, **dict(options.pairs))
+                return list(map(_as_gradient, self._listed(made, len(specs), "gradient"), specs))
+
+        return Derivative(" ".join(["dys specs attributes", *optional]), rule, of=ALL_INPUTS)
 
     @staticmethod
     def _listed(given: Any, count: int, role: str) -> Sequence[Any]:

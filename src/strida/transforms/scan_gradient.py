@@ -6,7 +6,7 @@ Dead code removal drops the stacks that the backward scan turns out not to read.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.compiler.control import Scan
 from strida.compiler.ir import Builder, Function, Node, Value, number, rewritten
@@ -16,8 +16,8 @@ from strida.core.spec import Spec
 from strida.functions.creation import zeros
 from strida.functions.views import broadcast_to
 from strida.ops.attributes import Permutation
-from strida.ops.definition import numbered
-from strida.ops.registry import Emit
+from strida.ops.derivatives import ALL_INPUTS, Derivative, Gradients, Saving
+from strida.ops.emitting import Operators
 from strida.tensor.symbolic import tracing
 from strida.tensor.tensor import Tensor
 from strida.transforms.recorder import Recorder
@@ -30,14 +30,14 @@ REARRANGING = frozenset({"reshape", "permute_dims", "embed"})
 DEEPEST_SEARCH = 12  # For products, among the nodes that make a capture's gradient.
 
 
-def with_saved_state(specs: Sequence[Spec], scan: Scan) -> Scan:
+def _with_saved_state(specs: Sequence[Spec], scan: Scan) -> Saving:
     """The scan with further stacked results, which its gradient reads."""
     body, _, carried, scanned = scan
     varying = _depending_on(body.inputs[: carried + scanned], body.nodes)
     costly = [node.outputs[0] for node in body.nodes if node.op in COSTLY]
     state = [*body.inputs[:carried], *filter(varying.__contains__, costly)]
     more = [value for value in state if value not in body.outputs[carried:]]
-    return scan._replace(body=Function(body.inputs, body.nodes, [*body.outputs, *more]))
+    return Saving(scan._replace(body=Function(body.inputs, body.nodes, [*body.outputs, *more])))
 
 
 def _depending_on(sources: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:
@@ -192,13 +192,20 @@ def _total(term: _Term, ends: Mapping[Value, Tensor], stacks: Mapping[Value, Ten
     return total
 
 
-def scan_gradient(
-    emit: Emit, saved: Mapping[str, Any], specs: Sequence[Spec], scan: Scan
-) -> tuple[Tensor | None, ...]:
-    body, length, carried, scanned = scan
-    inputs = [saved[key] for key in numbered("x", specs)]
-    results, incoming = ([saved[k] for k in numbered(name, body.outputs)] for name in ("y", "dy"))
-    wanted, used = ({n for n, is_so in enumerate(saved[k]) if is_so} for k in ("wanted", "used"))
+def _scan_gradient(
+    f: Operators,
+    dy: Tensor,
+    incoming: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+    are_wanted: Sequence[bool],
+    are_used: Sequence[bool],
+    scan: Scan,
+) -> Gradients:
+    _, length, carried, scanned = scan
+    wanted, used = (
+        {n for n, is_so in enumerate(flags) if is_so} for flags in (are_wanted, are_used)
+    )
     step = _backward_step(scan, wanted, used)
     backward = _BackwardScan(step, length)
     _feed(backward, step, scan, inputs, results, incoming)
@@ -222,7 +229,7 @@ def scan_gradient(
         return sum(others, first)
 
     return tuple(
-        gradient(n) if n in wanted and n in step.gradients else None for n in range(len(specs))
+        gradient(n) if n in wanted and n in step.gradients else None for n in range(len(inputs))
     )
 
 
@@ -249,3 +256,8 @@ def _feed(
         else:
             nothing = backward.builder.broadcast(number(0, dy.dtype), dy.shape)
             backward.carry(dy._value, incoming[n], step.gradients.get(n, nothing))
+
+
+SCAN_DERIVATIVE = Derivative(
+    "dys xs ys wanted used attributes", _scan_gradient, of=ALL_INPUTS, saving=_with_saved_state
+)

@@ -19,12 +19,15 @@ from strida.functions.creation import zeros
 from strida.functions.types import astype
 from strida.functions.views import broadcast_to
 from strida.ops import traits
-from strida.ops.attributes import Attributes, BasicIndex, IntoSlices, IntoView, expect
-from strida.ops.definition import SlicesRead, numbered
+from strida.ops.attributes import Attributes, BasicIndex, BasicKey, IntoSlices, IntoView, expect
+from strida.ops.derivatives import Backward, SlicesRead
+from strida.ops.emitting import Operators
 from strida.tensor.dispatch import emit
 from strida.tensor.operands import as_tensors, snapshot
 from strida.tensor.symbolic import Symbolic, Trace
 from strida.tensor.tensor import Tensor, wrap
+
+OPERATORS = Operators(emit)
 
 
 class Tracked(Symbolic):
@@ -50,12 +53,10 @@ class Tracked(Symbolic):
 
 
 class Entry(NamedTuple):
-    """It refers to values by number, so that only those in `saved` stay in memory."""
+    """It refers to values by number, so that only those that `backward` saved stay in memory."""
 
     operator: ops.Operator
-    attributes: Attributes
-    saved: dict[str, Any]
-    specs: list[Spec]
+    backward: Backward[Tensor]
     inputs: list[int | None]
     results: list[tuple[int | None, Spec]]
 
@@ -81,16 +82,15 @@ class Tape(Trace):
     ) -> Sequence[Tensor]:
         inputs = as_tensors(operator, inputs)
         numbers, specs = list(map(self.number_of, inputs)), [Spec(x.shape, x.dtype) for x in inputs]
-        wanted, asked = tuple(number is not None for number in numbers), attributes
-        if operator.for_gradient:
-            attributes = operator.for_gradient(specs, attributes)
-        keys = operator.keys_read(wanted, attributes)
-        # The caller may change an array of its own before the backward pass reads it.
-        operands = {
-            key: _kept(x) if key in keys and not isinstance(x, Symbolic) else self.primal_of(x)
-            for key, x in numbered("x", inputs).items()
-        }
-        results = emit(operator.name, list(operands.values()), attributes)
+        wanted = [number is not None for number in numbers]
+        backward: Backward[Tensor] = Backward(operator.gradient, specs, attributes, wanted)
+        operands = list(map(self.primal_of, inputs))
+        for n in backward.inputs_read():
+            # The caller may change an array of its own before the backward pass reads it.
+            if not isinstance(inputs[n], Symbolic):
+                operands[n] = _kept(inputs[n])
+            backward.inputs[n] = operands[n]
+        results = emit(operator.name, operands, backward.attributes)
         results = results if isinstance(results, tuple) else (results,)
         if operator.name in traits.STOPS_GRADIENT:
             return results
@@ -98,29 +98,32 @@ class Tape(Trace):
             raise TracingError("its result is complex, and gradients are for real numbers only")
         shown = [self.track(y) if dtypes.is_float(y.dtype) else y for y in results]
         if any(type(y) is Tracked for y in shown):
-            known = operands | numbered("y", results)
-            saved = {key: value for key, value in known.items() if key in keys} | {"wanted": wanted}
+            backward.results = {n: results[n] for n in backward.results_read(len(results))}
             made = [(self.number_of(y), Spec(y.shape, y.dtype)) for y in shown]
-            self.entries.append(Entry(operator, attributes, saved, specs, numbers, made))
-        return shown if attributes is asked else shown[: len(operator.infer(specs, asked))]
+            self.entries.append(Entry(operator, backward, numbers, made))
+        if backward.attributes is attributes:
+            return shown
+        return shown[: len(operator.infer(specs, attributes))]
 
     def detach_from(self, visible: Iterable[Any]) -> None:
         """Copy the saved values that the caller could change through one of these tensors."""
         owners = {id(_owner(x)) for x in visible if type(x) is Tensor}
         copies: dict[int, tuple[Tensor, Tensor]] = {}
-        for entry in self.entries:
-            for key, x in entry.saved.items():
+        for saved in (
+            each for e in self.entries for each in (e.backward.inputs, e.backward.results)
+        ):
+            for key, x in saved.items():
                 if type(x) is Tensor and id(_owner(x)) in owners:
                     if id(x) not in copies:
                         copies[id(x)] = x, _kept(x)
-                    entry.saved[key] = copies[id(x)][1]
+                    saved[key] = copies[id(x)][1]
 
     def backward(self, gradients: dict[int, Tensor], keep: bool) -> dict[int, Tensor]:
         """From the gradients of some values to those of the inputs, both by number."""
         entries, sums = list(self.entries) if keep else self.entries, _Sums(gradients)
         while entries:
             entry = entries.pop()
-            slices = sums.slices_read(entry) if len(entry.results) > 1 else None
+            slices = sums.slices_read(entry) if len(entry.results) > 1 else [None]
             incoming = [sums.take(number) for number, _ in entry.results]
             if all(dy is None for dy in incoming):
                 continue
@@ -148,9 +151,9 @@ class _Sums:
         self._slices[entry.inputs[0]].append((entry, dy))
 
     def slices_read(self, entry: Entry) -> SlicesRead:
-        def keys(number: int | None) -> list[tuple[object, ...]]:
+        def keys(number: int | None) -> list[BasicKey]:
             reads = self._slices.get(number, ())
-            return [expect(read.attributes, BasicIndex).key for read, _ in reads]
+            return [expect(read.backward.attributes, BasicIndex).key for read, _ in reads]
 
         return [None if number in self._whole else keys(number) for number, _ in entry.results]
 
@@ -159,8 +162,8 @@ class _Sums:
             return None
         if parts := self._slices.pop(number, None):
             entries, values = zip(*parts, strict=True)
-            shape = entries[0].specs[0].shape
-            keys = tuple(expect(entry.attributes, BasicIndex).key for entry in entries)
+            shape = entries[0].backward.specs[0].shape
+            keys = tuple(expect(entry.backward.attributes, BasicIndex).key for entry in entries)
             if len(parts) == 1:
                 self.add(number, emit("embed", values, IntoView(shape, "index", BasicIndex(*keys))))
             else:
@@ -184,10 +187,10 @@ def _owner(x: Tensor) -> Any:
 
 
 def _input_gradients(
-    entry: Entry, given: Sequence[Tensor | None], slices: SlicesRead | None
-) -> Sequence[Any]:
+    entry: Entry, given: Sequence[Tensor | None], slices: SlicesRead
+) -> Sequence[Tensor | None]:
     operator = entry.operator
-    if operator.gradient is None:
+    if not operator.gradient:
         raise TracingError(
             f"{operator.name} has no gradient; pass its inputs through sd.stop_gradient to treat "
             "its result as a constant"
@@ -196,8 +199,7 @@ def _input_gradients(
     pairs = zip(given, entry.results, strict=True)
     incoming = [_zeros(spec, device) if dy is None else dy for dy, (_, spec) in pairs]
     used = [dy is not None for dy in given]
-    known = entry.saved | numbered("dy", incoming) | {"used": used, "slices": slices}
-    return operator.gradient(emit, known, entry.specs, entry.attributes)
+    return entry.backward.run(OPERATORS, incoming, used, slices)
 
 
 def _zeros(spec: Spec, device: Device) -> Tensor:

@@ -6,23 +6,23 @@ false. With `Pooling.local_argmax` it takes the saved argmax in place of x.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from strida.core import dtypes
 from strida.core.errors import ArgumentError, ShapeError
 from strida.core.rounding import ceil_div
-from strida.core.spec import Spec
+from strida.core.spec import Shape, Spec
 from strida.core.window import Geometry
 from strida.ops import traits
+from strida.ops.derivatives import ALL_INPUTS, Derivative, Saving
+from strida.ops.emitting import Operators, TensorLike
 from strida.ops.pooling import reference as pooling_reference
 from strida.ops.pooling import second_derivatives
 from strida.ops.pooling.attributes import TIE_RULES, Pooling, position_of_dy
-from strida.ops.registry import Emit, Operator, add
+from strida.ops.registry import Operator, add
 
 LOCAL_ARGMAX = np.dtype("uint8")
 MOST_OVERLAP_FOR_LOCAL_ARGMAX = 15
@@ -97,19 +97,20 @@ def _infer_gradient(name: str, inputs: Sequence[Spec], pooling: Pooling) -> tupl
     return (Spec(x.shape, dy.dtype),)
 
 
-def _gradient(
-    name: str, emit: Emit, saved: Mapping[str, Any], inputs: Sequence[Spec], pooling: Pooling
-) -> tuple[Any, ...]:
-    first = "y2" if pooling.local_argmax else "x" if pooling.gradient_reads_x else ""
-    operands = [saved[key] for key in (first, "dy", "y") if key in saved]
-    attributes = pooling._replace(return_indices=False, input_shape=inputs[0].shape)
-    return (emit(f"{name}_grad", operands, attributes),)
+def _derivative(
+    name: str, f: Operators, dy: TensorLike, shape: Shape, pooling: Pooling, *saved: TensorLike
+) -> TensorLike:
+    """`saved` is x or the argmax, if either is read, and then the median's y."""
+    attributes = pooling._replace(return_indices=False, input_shape=shape)
+    return f.apply(f"{name}_grad", [*saved[:1], dy, *saved[1:]], attributes)
 
 
-def _reads(wanted: tuple[bool, ...], pooling: Pooling) -> set[str]:
+def _saving(inputs: Sequence[Spec], pooling: Pooling) -> Saving:
+    pooling = with_local_argmax(inputs, pooling)
     if pooling.sorts:
-        return {"x", "y"}
-    return {"y2"} if pooling.local_argmax else {"x"} if pooling.gradient_reads_x else set()
+        return Saving(pooling)
+    saved = "y2" if pooling.local_argmax else "x" if pooling.gradient_reads_x else ""
+    return Saving(pooling, f"shape attributes {saved}")
 
 
 def with_local_argmax(inputs: Sequence[Spec], pooling: Pooling) -> Pooling:
@@ -129,56 +130,55 @@ def with_local_argmax(inputs: Sequence[Spec], pooling: Pooling) -> Pooling:
     return pooling._replace(return_indices=True, local_argmax=True) if fits and pays else pooling
 
 
+# Each one's summary, and the values that its gradient may read.
 # With `nodata`, the gradients of sums and averages read "x" too, to find the missing elements.
 FAMILY = {
-    "max_pool": ("The largest element of each window", {"dy", "x", "y"}),
-    "min_pool": ("The smallest element of each window", {"dy", "x", "y"}),
-    "avg_pool": ("The mean of each window", {"dy"}),
-    "sum_pool": ("The sum of each window", {"dy"}),
-    "lp_pool": ("The p-norm of each window", {"dy", "x"}),
-    "adaptive_max_pool": ("The largest element of each bin", {"dy", "x", "y"}),
-    "adaptive_avg_pool": ("The mean of each bin", {"dy"}),
+    "max_pool": ("The largest element of each window", "x y2"),
+    "min_pool": ("The smallest element of each window", "x y2"),
+    "avg_pool": ("The mean of each window", ""),
+    "sum_pool": ("The sum of each window", ""),
+    "lp_pool": ("The p-norm of each window", "x"),
+    "adaptive_max_pool": ("The largest element of each bin", "x y2"),
+    "adaptive_avg_pool": ("The mean of each bin", ""),
 }
 
 _FUSING = (traits.TAKES_PROLOGUE, traits.TAKES_EPILOGUE)
 
 
-def _register(name: str, summary: str, needs: set[str], sorts: bool = False) -> None:
-    """Without `needs`, it has no gradient."""
+def _register(name: str, summary: str, reads: str | None, sorts: bool = False) -> None:
+    """Without `reads`, it has no gradient."""
+    gradient = []
+    if reads is not None:
+        gradient = [
+            Derivative(f"shape attributes {reads}", partial(_derivative, name), saving=_saving)
+        ]
+        _register_gradient(name, sorts)
     own = () if sorts else (traits.POOLING, traits.WRITES_ANY_STRIDES, *_FUSING)
-    forward = Operator(
-        name, summary, partial(_infer, name), pooling_reference.forward, record=Pooling, traits=own
-    )
-    if not needs:
-        add(forward)
-        return
-    rule = partial(_gradient, name)
-    add(
-        replace(
-            forward,
-            gradient=rule,
-            grad_needs=frozenset(needs),
-            reads=_reads,
-            for_gradient=with_local_argmax,
-        )
-    )
+    infer = partial(_infer, name)
+    add(Operator(name, summary, infer, pooling_reference.forward, gradient, Pooling, own))
+
+
+def _register_gradient(name: str, sorts: bool) -> None:
     add(
         Operator(
             f"{name}_grad",
             f"The gradient of {name}",
             partial(_infer_gradient, name),
             pooling_reference.backward,
-            partial(second_derivatives.gradient, name),
-            frozenset({"dy", "x"}),
-            record=Pooling,
-            traits=() if sorts else (traits.POOLING_GRADIENT, *_FUSING),
+            [
+                Derivative(
+                    "xs attributes", partial(second_derivatives.gradient, name), of=ALL_INPUTS
+                )
+            ],
+            Pooling,
+            () if sorts else (traits.POOLING_GRADIENT, *_FUSING),
         )
     )
 
 
-for _name, (_summary, _needs) in FAMILY.items():
-    _register(_name, _summary, _needs)
+for _name, (_summary, _reads) in FAMILY.items():
+    _register(_name, _summary, _reads)
 # A median or a mode needs the whole window at once, so it cannot use the reduction schedules. These
 # have kernels of their own, and nothing fuses with them.
-_register("median_pool", "The middle element of each window", {"dy", "x", "y"}, sorts=True)
-_register("mode_pool", "The most frequent element of each window", set(), sorts=True)
+_register("median_pool", "The middle element of each window", "x y", sorts=True)
+_register("mode_pool", "The most frequent element of each window", None, sorts=True)

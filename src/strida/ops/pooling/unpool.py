@@ -1,7 +1,7 @@
 """Unpooling, which puts each value back at the index that max pooling reported."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from strida.core.errors import BoundsError, ShapeError
 from strida.core.layout import pooled_axes
 from strida.core.pool_config import per_axis
 from strida.core.spec import Shape, Spec
+from strida.ops.derivatives import Derivative
 from strida.ops.pooling.reference import from_planes, to_planes
-from strida.ops.registry import Emit, Operator, add
+from strida.ops.registry import Operator, add
 
 
 class Unpooling(NamedTuple):
@@ -61,16 +62,14 @@ def _reference(inputs: Sequence[Array], unpooling: Unpooling) -> tuple[Array, ..
     return (from_planes(result, shape, axes),)
 
 
-def _gradient(
-    emit: Emit, saved: Mapping[str, Any], inputs: Sequence[Spec], unpooling: Unpooling
-) -> tuple[Any, ...]:
-    return emit("max_unpool_grad", [saved["dy"], saved["x2"]], unpooling), None
-
-
-def _second_gradient(
-    emit: Emit, saved: Mapping[str, Any], inputs: Sequence[Spec], unpooling: Unpooling
-) -> tuple[Any, ...]:
-    return emit("max_unpool", [saved["dy"], saved["x2"]], unpooling), None
+def _through(operator: str) -> list[Derivative]:
+    """Unpooling and its gradient are linear, and each is the transpose of the other."""
+    return [
+        Derivative(
+            "indices attributes",
+            lambda f, dy, indices, attributes: f.apply(operator, [dy, *indices], attributes),
+        )
+    ]
 
 
 def _infer_gradient(inputs: Sequence[Spec], unpooling: Unpooling) -> tuple[Spec, ...]:
@@ -98,10 +97,9 @@ def _gradient_reference(inputs: Sequence[Array], unpooling: Unpooling) -> tuple[
     return (from_planes(result, indices.shape, axes),)
 
 
-_NEEDS = frozenset({"dy", "indices"})
 # fmt: off
 add(Operator("max_unpool", "Each value at its index, and zero elsewhere",
-             _infer, _reference, _gradient, _NEEDS, record=Unpooling))
+             _infer, _reference, _through("max_unpool_grad"), record=Unpooling))
 add(Operator("max_unpool_grad", "The gradient of max_unpool",
-             _infer_gradient, _gradient_reference, _second_gradient, _NEEDS, record=Unpooling))
+             _infer_gradient, _gradient_reference, _through("max_unpool"), record=Unpooling))
 # fmt: on

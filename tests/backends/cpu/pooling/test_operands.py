@@ -7,6 +7,7 @@ import pytest
 
 import strida as sd
 from strida.core import dtypes
+from strida.ops.pooling.operators import with_local_argmax
 from strida.tensor.dispatch import emit
 from tests.support.effort import draws
 from tests.support.graphs import (
@@ -61,7 +62,7 @@ def test_gradients_from_a_local_argmax_agree_with_the_reference(target):
     device, count = GuardedDevice(target), 0
     for _, problem in float_problems(target, True):
         (x, dy), name = problem.inputs, problem.operator.removesuffix("_grad")
-        if not sd.ops.get(name).for_gradient([x], problem.attributes).local_argmax:
+        if not with_local_argmax([x], problem.attributes).local_argmax:
             continue
 
         def f(x, dy, name=name, pooling=problem.attributes):

@@ -8,7 +8,7 @@ from strida.core.errors import NUMPY_ERRORS, ArgumentError, ShapeError
 from strida.core.spec import Shape
 from strida.ops import views
 from strida.ops.arranging import COPY
-from strida.tensor.eager import composite, compute
+from strida.tensor.eager import composite, compute, compute_view
 from strida.tensor.memory import is_view_of
 from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import Tensor, as_tensor, wrap, wrap_view
@@ -51,7 +51,7 @@ def _reshape(x: Any, shape: Any, copy: bool | None) -> Tensor:
 
 def permute_dims(x: Any, /, axes: Sequence[int]) -> Tensor:
     """Axis i of the result is axis `axes[i]` of x."""
-    return compute(views.PERMUTE, x, axes)
+    return compute_view(views.PERMUTE, x, axes)
 
 
 def transpose(x: Tensor) -> Tensor:
@@ -83,21 +83,21 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
 
 def squeeze(x: Any, /, axis: Any) -> Tensor:
     """Without the given axes, which must have extent 1. None drops all such axes."""
-    return compute(views.SQUEEZE, x, axis)
+    return compute_view(views.SQUEEZE, x, axis)
 
 
 def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
     """With new axes of extent 1, at these places of the result."""
-    return compute(views.EXPAND, x, axis)
+    return compute_view(views.EXPAND, x, axis)
 
 
 def flip(x: Any, /, *, axis: Any = None) -> Tensor:
-    return compute(views.FLIP, x, axis)
+    return compute_view(views.FLIP, x, axis)
 
 
 def broadcast_to(x: Any, /, shape: Any) -> Tensor:
     """A read-only view that repeats x to fill a shape."""
-    return compute(views.BROADCAST, x, shape)
+    return compute_view(views.BROADCAST, x, shape)
 
 
 @composite

@@ -47,6 +47,17 @@ def compute(operator: ArrayOperator, x: object, *options: object) -> Tensor:
     return tensor
 
 
+def compute_view(operator: ArrayOperator, x: object, option: object) -> Tensor:
+    """The same for a view with one option. It is quicker, since it passes no `*options`."""
+    if type(x) is Tensor and (host := x._host) is not None:
+        try:
+            return wrap_view(asarray(operator.function(host, option)), x)
+        except NUMPY_ERRORS:
+            pass
+    tensor: Tensor = compute_all(operator, (x,), option)
+    return tensor
+
+
 def compute_all(operator: ArrayOperator, inputs: Sequence[object], *options: object) -> Any:
     """Apply any operator. The result is a tensor, or a tuple if the operator has several."""
     arrays: list[object] = []

@@ -16,10 +16,10 @@ from strida.core.device import Device
 from strida.onnx import precision
 from strida.onnx.description import NodeArg, OnnxGraph, OnnxNode
 from strida.onnx.importer import Importer, SpecialisedValue, Values, map_tensors
-from strida.onnx.operators.values import IN_SEGMENT, GraphBreak, NeedsSpecialisation, OnnxValue
+from strida.onnx.operators.values import GraphBreak, NeedsSpecialisation, OnnxValue
 from strida.onnx.precision import MarkedValue, Widened
 from strida.tensor.devices import CPU
-from strida.tensor.symbolic import Symbolic, any_symbolic, is_tracing
+from strida.tensor.symbolic import Symbolic, allow_graph_breaks, any_symbolic, is_tracing
 from strida.tensor.tensor import Tensor
 from strida.transforms import trees
 from strida.transforms.jit import Jitted
@@ -119,14 +119,13 @@ class Runner:
 
     def _trace(self, start: int, given: Values) -> tuple[Values, SegmentEnd]:
         """Import nodes up to the next graph break. It returns what they make for later ones."""
-        values, end, token = dict(given), SegmentEnd(len(self._nodes), None), IN_SEGMENT.set(True)
+        allow_graph_breaks()
+        values, end = dict(given), SegmentEnd(len(self._nodes), None)
         try:
             for position in range(start, len(self._nodes)):
                 values |= self._importer.evaluate(self._nodes[position], values)
         except GraphBreak as error:
             end = SegmentEnd(position, _to_specialise(error, self._nodes[position], values))
-        finally:
-            IN_SEGMENT.reset(token)
         made = {n: x for n, x in self._read_from(end.position, values).items() if n not in given}
         if end.position == len(self._nodes):  # So that the last kernels do the rounding.
             made |= {n: precision.rounded(x) for n, x in made.items() if isinstance(x, Widened)}

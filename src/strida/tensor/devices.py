@@ -70,7 +70,7 @@ def as_device(value: Device | str | None) -> Device:
 
 
 def clear_caches() -> None:
-    """Give pooled memory, plans and their kernels back, on every device.
+    """Give pooled memory, cached calls and their kernels back, on every device.
 
     Tensors, programs and sessions stay valid, and other threads may go on running. Later calls plan
     again. The disk cache is left alone.

@@ -33,6 +33,7 @@ class Trace(ABC):
         self.is_open = True
         self.is_nested = is_nested
         self.innermost_nested: Trace | None = None  # This trace or one around it.
+        self.allows_graph_breaks = False
 
     @abstractmethod
     def apply(
@@ -48,6 +49,7 @@ def tracing(trace: Trace) -> Iterator[None]:
     """Make it the current trace while a function is traced, and close it afterwards."""
     outer = _CURRENT.get()
     trace.innermost_nested = trace if trace.is_nested else outer and outer.innermost_nested
+    trace.allows_graph_breaks = allows_graph_breaks()
     token = _CURRENT.set(trace)
     try:
         yield
@@ -65,6 +67,22 @@ def innermost_nested_trace() -> Trace | None:
     """The branch or loop body that is being traced."""
     current = _CURRENT.get()
     return current and current.innermost_nested
+
+
+def allow_graph_breaks() -> None:
+    """Declare that the function being traced can end its graph early, and run the rest apart.
+
+    An ONNX runner's segment can. A user's `jit` or `grad` cannot.
+    """
+    current = _CURRENT.get()
+    assert current is not None
+    current.allows_graph_breaks = True
+
+
+def allows_graph_breaks() -> bool:
+    """Whether that was declared in the current trace, or in one around it."""
+    current = _CURRENT.get()
+    return current is not None and current.allows_graph_breaks
 
 
 def refuse_write(*arguments: object, **options: object) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Tells when a plan's int64 arithmetic on int arguments would not give what Python's does."""
+"""Tells when a graph's int64 arithmetic on int arguments would not give what Python's does."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The trace that notes what a backward pass will need.
+"""The trace that saves what a backward pass will need.
 
 It applies each operator at once, one level down: eagerly, or into a graph or another tape. The
 backward pass applies the gradient rules at that level too, so gradients compile and nest.

@@ -22,7 +22,6 @@ from strida.onnx.operators.arranging import checked_lengths
 from strida.onnx.operators.subgraphs import OnnxSubgraph, TracedStep, tensors_only, traced_step
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import (
-    IN_SEGMENT,
     OnnxValue,
     concrete_if_known,
     filled,
@@ -31,6 +30,7 @@ from strida.onnx.operators.values import (
     on_host,
     tensor,
 )
+from strida.tensor.symbolic import allows_graph_breaks
 from strida.tensor.tensor import Tensor
 from strida.transforms.recorder import lifted
 from strida.transforms.subgraphs import find_traced
@@ -42,7 +42,7 @@ OPEN_COUNT = 2**31 - 1  # Exporters write this, or more, for a loop that only it
 def branch(
     condition: Tensor, *, then_branch: OnnxSubgraph, else_branch: OnnxSubgraph
 ) -> tuple[OnnxValue, ...]:
-    if not is_known(condition) and not IN_SEGMENT.get():
+    if not is_known(condition) and not allows_graph_breaks():
         return tuple(sd.cond(condition, then_branch.run, else_branch.run))
     # A branch may fail only because these shapes are meant for the other. If the data does choose
     # it, tracing it for the specialised condition raises its error again.
@@ -114,7 +114,7 @@ def _loop_in_graph(
     if has_stacks or has_known_bounds:
         counter = _counter(step)
         # Counting ahead compiles and runs a loop, which only stacks and gradients call for.
-        if counter and (has_stacks or not IN_SEGMENT.get() or _never_stops(counter)):
+        if counter and (has_stacks or not allows_graph_breaks() or _never_stops(counter)):
             count = _count(counter, trips, condition)
             return _counted_loop(step, count) if count else None
     return None if has_stacks else _open_loop(step, trips, condition)[1:]

@@ -9,7 +9,8 @@ from strida.core.errors import ModelError, StridaError
 from strida.core.onnx_types import CODES, dtype_named
 from strida.core.spec import Spec
 from strida.onnx.description import NodeArg
-from strida.onnx.operators.values import IN_SEGMENT, GraphBreak, NeedsSpecialisation, OnnxValue
+from strida.onnx.operators.values import GraphBreak, NeedsSpecialisation, OnnxValue
+from strida.tensor.symbolic import allows_graph_breaks
 from strida.tensor.tensor import Tensor
 from strida.transforms import trees
 from strida.transforms.recorder import Traced
@@ -32,7 +33,11 @@ class OnnxSubgraph(NamedTuple):
 
     def allow_unrolling(self, iterations: int, *inputs: OnnxValue) -> None:
         """Breaks the graph if that many copies of the subgraph would be too many for a segment."""
-        if iterations > MOST_UNROLLED_ITERATIONS and IN_SEGMENT.get() and self.is_in_graph(*inputs):
+        if (
+            iterations > MOST_UNROLLED_ITERATIONS
+            and allows_graph_breaks()
+            and self.is_in_graph(*inputs)
+        ):
             raise GraphBreak("the loop is too long to unroll")
 
     def stacked(self, slices: Sequence[Sequence[OnnxValue]], count: int) -> list[Tensor]:
@@ -82,7 +87,7 @@ def traced_step(
         carried = [Spec(x.shape, x.dtype) for x in carry]
         graph = Subgraph(step, list(map(LeafType, [*carried, *slices])))
     except NeedsSpecialisation as error:
-        if IN_SEGMENT.get() and isinstance(error.value, Traced) and error.value._trace.is_open:
+        if allows_graph_breaks() and isinstance(error.value, Traced) and error.value._trace.is_open:
             raise  # The value comes from outside the loop, so it is the same in every iteration.
         return None
     except StridaError:

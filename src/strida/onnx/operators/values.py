@@ -1,7 +1,6 @@
 """How operators get at values that they must know, and make small ones."""
 
 from collections.abc import Iterable
-from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,8 +15,6 @@ from strida.transforms.recorder import Traced
 # A list is a sequence, and None is an empty optional or an input that is left out.
 OnnxValue: TypeAlias = Tensor | list[Tensor] | None
 
-# Whether the trace is a runner's, which can break at any node. A user's `jit` or `grad` cannot.
-IN_SEGMENT = ContextVar("in_segment", default=False)
 ADVICE = "so it has no gradient and cannot be traced; run this model outside jit and grad"
 
 

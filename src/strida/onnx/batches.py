@@ -4,7 +4,7 @@ No rule on nodes can tell this: an extent that equals the batch size may be some
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from strida.core.onnx_types import CODES, dtype_named
 from strida.onnx.description import NodeArg
 from strida.transforms import trees
 
-Run: TypeAlias = Callable[[dict[str, Array]], list[Any]]
+Run: TypeAlias = Callable[[dict[str, Array]], Sequence[object]]
 
 OPEN_EXTENT = 32  # For the other extents that the file leaves open.
 # Of the largest value, and of the elements. Rounding can differ with the batch size, above all in
@@ -54,7 +54,7 @@ def _sample(declared: NodeArg, random: "np.random.Generator") -> Array:
     return np.asarray(numbers).astype(dtype)
 
 
-def _arrays(results: list[Any]) -> list[Array]:
+def _arrays(results: Sequence[object]) -> list[Array]:
     return [np.asarray(y).astype(np.float64) for y in trees.flatten(results)[0] if y is not None]
 
 

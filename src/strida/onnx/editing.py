@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from strida.core import weight_names
 from strida.core.dtypes import Array
 from strida.core.errors import ModelError
 from strida.nn.initialisers import kaiming_uniform
+from strida.nn.seeds import Seed
 from strida.onnx import skeleton
+from strida.onnx.messages import pb
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 LINEAR = (*CONVOLUTIONS, "Gemm", "MatMul")
@@ -24,7 +26,7 @@ SCALING = ("Add", "Div", "Mul", "Sub")  # They may too, with a single number.
 HEAD_GAIN = 3**-0.5  # As in a new layer of PyTorch's: within 1 / sqrt(inputs) of zero.
 
 
-def _attribute(node: Any, name: str) -> int:
+def _attribute(node: pb.NodeProto, name: str) -> int:
     return next((each.i for each in node.attribute if each.name == name), 0)
 
 
@@ -42,7 +44,10 @@ class _Change(NamedTuple):
 
 class Editor:
     def __init__(
-        self, model: Any, constants: dict[str, Array], constant: Callable[[str], Array | None]
+        self,
+        model: pb.ModelProto,
+        constants: dict[str, Array],
+        constant: Callable[[str], Array | None],
     ) -> None:
         """`constant` works out a value, unless that depends on the model's inputs."""
         self._constant = constant
@@ -55,7 +60,7 @@ class Editor:
         skeleton.cut(self.graph, [y.name for y in self.graph.output], keeps_inputs=True)
         return skeleton.filled(self.model, self.constants)
 
-    def _set_input(self, node: Any, position: int, value: Array) -> None:
+    def _set_input(self, node: pb.NodeProto, position: int, value: Array) -> None:
         """It keeps its name, unless another node shares it, or did so in the file."""
         name = node.input[position]
         source = weight_names.source_of(name)
@@ -74,7 +79,7 @@ class Editor:
         self.model.ir_version = max(self.model.ir_version, 4)  # Before, each had to be an input.
         self.constants[name] = value
 
-    def _downstream(self, names: set[str]) -> list[Any]:
+    def _downstream(self, names: set[str]) -> list[pb.NodeProto]:
         """The nodes that read these values, other than by their shapes. It adds their results."""
         found = []
         for node in self.graph.node:
@@ -83,9 +88,10 @@ class Editor:
                 names.update(node.output)
         return found
 
-    def _last_linear_layer(self) -> Any:
+    def _last_linear_layer(self) -> pb.NodeProto:
         needed = {self.graph.output[0].name}
-        for node in reversed(self.graph.node):
+        nodes: list[pb.NodeProto] = list(self.graph.node)
+        for node in reversed(nodes):
             if needed.isdisjoint(node.output):
                 continue
             if node.op_type in LINEAR:
@@ -98,7 +104,7 @@ class Editor:
             needed |= skeleton.reads(node)
         raise ModelError(f"no {', '.join(LINEAR)} node leads to its first output")
 
-    def replace_head(self, count: int, seed: Any) -> None:
+    def replace_head(self, count: int, seed: Seed) -> None:
         head = self._last_linear_layer()
         old = self._constant(head.input[1])
         assert old is not None
@@ -118,7 +124,7 @@ class Editor:
                 if size != dim.dim_value:
                     dim.dim_value = size
 
-    def _follow_head(self, node: Any, changed: set[str], change: _Change) -> None:
+    def _follow_head(self, node: pb.NodeProto, changed: set[str], change: _Change) -> None:
         others = [(n, name) for n, name in enumerate(node.input) if name and name not in changed]
         position, value = (others[0][0], self._constant(others[0][1])) if others else (0, None)
         op, size = node.op_type, 0 if value is None else value.size

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Hashable
 from functools import cached_property
-from typing import Any
+
+from strida.onnx.messages import pb
 
 # A tensor that the forward code made or captured, in a file of the TorchScript exporter.
 LITERAL_NAME = re.compile(r"(.*/)?Constant(_\d+)?_output_0")
@@ -15,7 +16,7 @@ PARAMETER, BUFFER = re.compile(r"%p_(\w+)"), re.compile(r"%b_(\w+)")
 LATER_CALL = re.compile(r"_\d+(?=/)")  # As in "/block/linear_1/MatMul".
 
 
-def is_pytorch(model: Any) -> bool:
+def is_pytorch(model: pb.ModelProto) -> bool:
     return bool(model.producer_name == "pytorch")
 
 
@@ -23,16 +24,16 @@ def is_generated(name: str) -> bool:
     return bool(LITERAL_NAME.fullmatch(name) or GENERATED_NAME.fullmatch(name))
 
 
-def has_scope(node: Any) -> bool:
+def has_scope(node: pb.NodeProto) -> bool:
     """The TorchScript exporter names a node by the path of its module."""
     return bool(node.name.startswith("/"))
 
 
-def _call(node: Any) -> str:
+def _call(node: pb.NodeProto) -> str:
     return next((entry.value for entry in node.metadata_props if entry.key == CALL_KEY), "")
 
 
-def parameter_read(node: Any, position: int) -> str | None:
+def parameter_read(node: pb.NodeProto, position: int) -> str | None:
     """The parameter behind this input, if the file notes it. A call has its bias last."""
     names = PARAMETER.findall(_call(node))
     if not names or position > 2:
@@ -43,14 +44,14 @@ def parameter_read(node: Any, position: int) -> str | None:
 class Owners:
     """Tells which inputs of a graph's nodes are one parameter."""
 
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: pb.GraphProto) -> None:
         self._graph = graph
 
     @cached_property
     def _node_names(self) -> set[str]:
         return {node.name for node in self._graph.node}
 
-    def of(self, node: Any, position: int) -> Hashable:
+    def of(self, node: pb.NodeProto, position: int) -> Hashable:
         """Equal for the calls of one module, and None if the file does not say."""
         if not has_scope(node):
             return parameter_read(node, position)
@@ -61,7 +62,7 @@ class Owners:
 class ModuleAttributes:
     """Tells which initializers were the parameters of modules, and which their buffers."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: pb.ModelProto) -> None:
         calls = " ".join(map(_call, model.graph.node))
         self._parameters, self._buffers = set(PARAMETER.findall(calls)), set(BUFFER.findall(calls))
         self._is_pytorch = is_pytorch(model)

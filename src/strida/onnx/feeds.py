@@ -1,18 +1,22 @@
 """Checks what a model is fed against what it declares."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeAlias
 
 from strida.core.dtypes import PYTHON_NUMBERS
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.core.onnx_types import CODES, dtype_named
 from strida.functions.creation import asarray
 from strida.onnx.description import NodeArg, OnnxGraph
+from strida.onnx.operators.values import OnnxValue
 from strida.tensor.numbers import exactly_from_python
-from strida.tensor.tensor import Tensor, wrap
+from strida.tensor.tensor import ArrayLike, Tensor, wrap
+
+# By name: an array, a list of them for a sequence, or None for an empty optional.
+Feeds: TypeAlias = Mapping[str, ArrayLike | None]
 
 
-def checked_feeds(graph: OnnxGraph, feeds: Mapping[str, Any]) -> dict[str, Any]:
+def checked_feeds(graph: OnnxGraph, feeds: Feeds) -> dict[str, OnnxValue]:
     required = [x for x in graph.inputs if x.name not in graph.constants]
     if not isinstance(feeds, Mapping):
         raise DTypeError(f"the feeds must be a dict with the keys {[x.name for x in required]}")
@@ -22,14 +26,14 @@ def checked_feeds(graph: OnnxGraph, feeds: Mapping[str, Any]) -> dict[str, Any]:
     faults += [f"there is no input {name!r}" for name in feeds if name not in declared]
     if faults:
         raise ArgumentError(f"{'; '.join(faults)}. The inputs are {[x.name for x in required]}")
-    values = dict.fromkeys(x.name for x in absent)
+    values: dict[str, OnnxValue] = dict.fromkeys(x.name for x in absent)
     for name, value in feeds.items():
         with blame(f"input {name!r}"):
             values[name] = _checked(declared[name], value)
     return values
 
 
-def _checked(declared: NodeArg, value: Any) -> Any:
+def _checked(declared: NodeArg, value: ArrayLike | None) -> OnnxValue:
     if value is None and declared.type.startswith("optional"):
         return None
     if "seq(" not in declared.type:
@@ -39,7 +43,7 @@ def _checked(declared: NodeArg, value: Any) -> Any:
     return [_tensor(declared, item) for item in value]
 
 
-def _tensor(declared: NodeArg, value: Any) -> Tensor:
+def _tensor(declared: NodeArg, value: ArrayLike | None) -> Tensor:
     dtype = dtype_named(declared.element) if declared.element in CODES else None
     is_written = type(value) in PYTHON_NUMBERS or isinstance(value, list | tuple)
     x = wrap(exactly_from_python(value, dtype)) if dtype and is_written else asarray(value)

@@ -6,15 +6,23 @@ module is loaded on its own. Protobuf gives a later `import onnx` the same class
 
 import importlib.machinery
 import importlib.util
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 
-def _load() -> Any:
-    package: Any = importlib.util.find_spec("onnx")
-    folders = package.submodule_search_locations
-    spec: Any = importlib.machinery.PathFinder.find_spec("onnx.onnx_ml_pb2", folders)
+def _load() -> ModuleType:
+    package = importlib.util.find_spec("onnx")
+    folders = package.submodule_search_locations if package else []
+    spec = importlib.machinery.PathFinder.find_spec("onnx.onnx_ml_pb2", folders)
+    if spec is None or spec.loader is None:
+        raise ModuleNotFoundError("No module named 'onnx'", name="onnx")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
 
 
-proto = _load()
+if TYPE_CHECKING:
+    from onnx import onnx_ml_pb2 as pb
+else:
+    pb = _load()
+
+__all__ = ["pb"]

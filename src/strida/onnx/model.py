@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,24 +18,28 @@ from strida.core.errors import ArgumentError, DTypeError, ModelError, ShapeError
 from strida.core.files import saving
 from strida.core.pool_config import as_size
 from strida.functions.creation import asarray
+from strida.nn.seeds import Seed
 from strida.onnx import batches, exporters, reading, skeleton
 from strida.onnx.description import Description, ModelMetadata, NodeArg, refuse
 from strida.onnx.editing import Editor
-from strida.onnx.feeds import checked_feeds
-from strida.onnx.importer import Values
+from strida.onnx.feeds import Feeds, checked_feeds
+from strida.onnx.messages import pb
+from strida.onnx.operators.values import OnnxValue
 from strida.onnx.profiling import Profiler
 from strida.onnx.roles import Roles
 from strida.onnx.runner import NO_HOOKS, RunHooks, Runner
 from strida.tensor.devices import CPU, as_device
 from strida.tensor.on_device import common_device
 from strida.tensor.symbolic import Symbolic
-from strida.tensor.tensor import Tensor, as_tensor, is_plain
+from strida.tensor.tensor import ArrayLike, Tensor, as_tensor, is_plain
 from strida.transforms import trees
+
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | pb.ModelProto
 
 REMEMBERED_RUNNERS = 8
 
 
-def described(source: Any, outputs: Sequence[str] | None = None) -> Description:
+def described(source: ModelSource, outputs: Sequence[str] | None = None) -> Description:
     if hasattr(source, "SerializeToString"):
         source = source.SerializeToString()
     if isinstance(source, bytes | bytearray | memoryview):
@@ -109,7 +113,7 @@ class Model:
                 copies[source].append(name)
         return dict(copies)
 
-    def apply(self, params: Mapping[str, Any], feeds: Mapping[str, Any]) -> list[Any]:
+    def apply(self, params: Mapping[str, ArrayLike], feeds: Feeds) -> list[Any]:
         """The outputs. Weights that `params` leaves out are the ones that were loaded."""
         values = checked_feeds(self._graph, feeds) | self._checked_weights(params)
         try:
@@ -119,20 +123,22 @@ class Model:
             raise
         return list(trees.unflatten(structure, map(_own, results)))
 
-    def profile(self, feeds: Mapping[str, Any], *, device: Any = None) -> Profile:
+    def profile(self, feeds: Feeds, *, device: Device | str | None = None) -> Profile:
         """Time each step. The result prints as a table."""
         profiler = Profiler()
         self._run(checked_feeds(self._graph, feeds), None, as_device(device), profiler)
         return profiler.profile()
 
-    def replace_head(self, n: int, *, seed: Any = 0) -> "Model":
+    def replace_head(self, n: int, *, seed: Seed = 0) -> "Model":
         """A new model, in which the last linear layer before the first output has n fresh ones."""
         with blame("replace_head"):
             editor = self._editor()
             editor.replace_head(as_size(n, "n"), seed)
             return self._edited(editor, self._advice)
 
-    def save(self, path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) -> None:
+    def save(
+        self, path: str | os.PathLike[str], params: Mapping[str, ArrayLike] | None = None
+    ) -> None:
         """Write the same graph with these weights, by default `self.params`, as one ONNX file."""
         with blame("save"):
             constants = self._constants_with(self.params if params is None else params)
@@ -156,7 +162,7 @@ class Model:
             reading.parse(self._description.skeleton), self._constants_with(changed), self._constant
         )
 
-    def _constants_with(self, params: Mapping[str, Any]) -> dict[str, Array]:
+    def _constants_with(self, params: Mapping[str, ArrayLike]) -> dict[str, Array]:
         weights = self._checked_weights(params)
         return self._graph.constants | {name: np.asarray(w) for name, w in weights.items()}
 
@@ -165,7 +171,7 @@ class Model:
         is_fed = any(x.name in read for x in self.inputs)
         return None if is_fed else np.asarray(self._run({}, [name])[0])
 
-    def _checked_weights(self, params: Mapping[str, Any]) -> dict[str, Tensor]:
+    def _checked_weights(self, params: Mapping[str, ArrayLike]) -> dict[str, Tensor]:
         if not isinstance(params, Mapping):
             raise DTypeError(
                 f"params must be a dict of weights, or {{}} for none, not {params!r:.40}"
@@ -192,7 +198,7 @@ class Model:
         names = (name for name in (*ties, *ties.values()) if name in self._graph.constants)
         return {name: values[key] for name in names if (key := ties.get(name, name)) in values}
 
-    def _checked_weight(self, name: str, value: Any) -> Tensor:
+    def _checked_weight(self, name: str, value: ArrayLike) -> Tensor:
         if name not in self._graph.constants:
             raise ArgumentError(f"the model has no weight named {name!r}")
         given, own = as_tensor(value), self._graph.constants[name]
@@ -204,32 +210,34 @@ class Model:
 
     def _run(
         self,
-        values: Values,
+        values: Mapping[str, OnnxValue],
         outputs: Sequence[str] | None,
         device: Device = CPU,
         hooks: RunHooks = NO_HOOKS,
-    ) -> list[Any]:
+    ) -> list[OnnxValue]:
         names = tuple(outputs or [y.name for y in self._graph.outputs])
-        return self._runner(frozenset(values), names, device)(values, hooks)
+        return self._runner(frozenset(values), names, device)(dict(values), hooks)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(x.name for x in each) for each in (self.inputs, self.outputs))
         return f"<Model ({inputs}) -> ({outputs})>"
 
 
-def _device_of(values: Values) -> Device:
+def _device_of(values: Mapping[str, OnnxValue]) -> Device:
     leaves = trees.flatten(values)[0]
     device = common_device([x for x in leaves if not isinstance(x, Symbolic)])
     traced = (x.device for x in leaves if isinstance(x, Symbolic))
     return next((each for each in traced if each is not CPU), device)
 
 
-def _own(result: Any) -> Any:
-    return result.copy() if is_plain(result) and not result._array.flags.writeable else result
+def _own(result: Tensor | None) -> Tensor | None:
+    if result is None or not is_plain(result):
+        return result
+    return result if result._array.flags.writeable else result.copy()
 
 
 def load(
-    path_or_bytes: Any,
+    path_or_bytes: ModelSource,
     *,
     outputs: Sequence[str] | None = None,
     tune: bool = False,

@@ -1,30 +1,32 @@
 """Counts a model's nodes as if its functions were written out, without writing them out."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from strida.core.errors import ModelError
 from strida.core.limits import MOST_NESTING, MOST_NODES
+from strida.onnx.messages import pb
 
 # The opsets by domain and a node give the function that it calls, if any.
-FunctionOf: TypeAlias = Callable[[Mapping[str, int], Any], Any]
+FunctionOf: TypeAlias = Callable[[Mapping[str, int], pb.NodeProto], pb.FunctionProto | None]
 
 
-def domain_of(owner: Any) -> str:
-    domain: str = owner.domain
-    return "" if domain == "ai.onnx" else domain
+def domain_of(owner: pb.NodeProto | pb.FunctionProto | pb.OperatorSetIdProto) -> str:
+    return "" if owner.domain == "ai.onnx" else owner.domain
 
 
-def opsets_of(owner: Any) -> dict[str, int]:
+def opsets_of(owner: pb.ModelProto | pb.FunctionProto) -> dict[str, int]:
     return {domain_of(entry): entry.version for entry in owner.opset_import}
 
 
-def check_size(model: Any, function_of: FunctionOf) -> None:
+def check_size(model: pb.ModelProto, function_of: FunctionOf) -> None:
     """Refuse a model that has too many nodes, or nests them too deeply."""
     _Counter(function_of).count(model.graph.node, opsets_of(model), {}, 0)
 
 
-def _subgraphs(attributes: Iterable[Any], outer: Mapping[str, Any]) -> dict[str, Any]:
+def _subgraphs(
+    attributes: Iterable[pb.AttributeProto], outer: Mapping[str, pb.GraphProto]
+) -> dict[str, pb.GraphProto]:
     """By attribute name. An attribute may refer to one that the enclosing function was given."""
     found = {}
     for attribute in attributes:
@@ -35,7 +37,7 @@ def _subgraphs(attributes: Iterable[Any], outer: Mapping[str, Any]) -> dict[str,
     return found
 
 
-def _outline(graph: Any) -> Hashable:
+def _outline(graph: pb.GraphProto) -> Hashable:
     """Equal for subgraphs with equal nodes. It leaves out initializers, which may be large."""
     return tuple(node.SerializeToString() for node in graph.node)
 
@@ -46,7 +48,11 @@ class _Counter:
         self._sizes: dict[Hashable, int] = {}
 
     def count(
-        self, nodes: Iterable[Any], opsets: Mapping[str, int], given: Mapping[str, Any], depth: int
+        self,
+        nodes: Iterable[pb.NodeProto],
+        opsets: Mapping[str, int],
+        given: Mapping[str, pb.GraphProto],
+        depth: int,
     ) -> int:
         """`given` has the subgraphs that the enclosing function got as attributes."""
         if depth > MOST_NESTING:
@@ -73,10 +79,10 @@ class _Counter:
 
     def _size(
         self,
-        body: Any,
+        body: pb.GraphProto | pb.FunctionProto,
         identity: Hashable,
         opsets: Mapping[str, int],
-        given: Mapping[str, Any],
+        given: Mapping[str, pb.GraphProto],
         depth: int,
     ) -> int:
         """A function or a subgraph is counted once, however often it is used in one way."""

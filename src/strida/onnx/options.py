@@ -2,9 +2,9 @@
 
 import enum
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 from strida.core.device import Device
 from strida.core.errors import ArgumentError
@@ -93,11 +93,17 @@ def get_device() -> str:
     return "GPU" if search("cuda").found else "CPU"
 
 
-def ignored(*arguments: Any, **options: Any) -> None:
+ProviderOptions: TypeAlias = Mapping[str, object] | None
+Provider: TypeAlias = str | tuple[str, ProviderOptions]
+
+
+def ignored(*arguments: object, **options: object) -> None:
     """strida keeps no log, sends no telemetry, and finds its own libraries."""
 
 
-def device_of(providers: Sequence[Any] | None, options: Sequence[Any] | None) -> Device:
+def device_of(
+    providers: Sequence[Provider] | None, options: Sequence[ProviderOptions] | None
+) -> Device:
     """That of the first provider that is present. As in onnxruntime, the CPU comes last."""
     entries = [providers] if isinstance(providers, str) else providers or ()
     if options and len(options) != len(entries):

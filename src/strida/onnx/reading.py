@@ -5,7 +5,7 @@ import graphlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -25,7 +25,7 @@ from strida.onnx.description import (
     OnnxNode,
     refuse,
 )
-from strida.onnx.messages import proto as messages
+from strida.onnx.messages import pb
 from strida.onnx.node_count import check_size, domain_of, opsets_of
 from strida.onnx.rewrites import rewritten
 
@@ -36,9 +36,9 @@ NEWEST_OPSET = 29
 PLAIN_CONSTANTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
-def parse(content: bytes) -> Any:
+def parse(content: bytes) -> pb.ModelProto:
     try:
-        model = messages.ModelProto.FromString(content)
+        model: pb.ModelProto = pb.ModelProto.FromString(content)
     except DecodeError as error:
         raise ModelError(f"it is cut short, damaged, or not an ONNX model ({error})") from None
     if not model.HasField("graph") or not model.opset_import:
@@ -46,7 +46,9 @@ def parse(content: bytes) -> Any:
     return model
 
 
-def describe(model: Any, path: Path | None, outputs: Sequence[str] | None = None) -> Description:
+def describe(
+    model: pb.ModelProto, path: Path | None, outputs: Sequence[str] | None = None
+) -> Description:
     """It uses up the model. With `outputs`, only what those values need has to be supported."""
     reader, opsets = _Reader(model.functions, path), opsets_of(model)
     if opsets.get("", 0) > NEWEST_OPSET:
@@ -78,7 +80,7 @@ def describe(model: Any, path: Path | None, outputs: Sequence[str] | None = None
     return Description(graph, metadata, opsets, missing, stripped, ties)
 
 
-def _add_copies(proto: Any, graph: OnnxGraph, sources: Mapping[str, str]) -> None:
+def _add_copies(proto: pb.GraphProto, graph: OnnxGraph, sources: Mapping[str, str]) -> None:
     """Copies share their source's memory, and take its place."""
     for copy, source in sources.items():
         graph.constants[copy] = graph.constants[source]
@@ -92,7 +94,7 @@ def _add_copies(proto: Any, graph: OnnxGraph, sources: Mapping[str, str]) -> Non
 
 def expansion(node: OnnxNode, inputs: Sequence[Spec | None]) -> OnnxGraph:
     """The function that ONNX defines for this node and these inputs. It takes those given."""
-    schema, written = _schema(node), messages.NodeProto.FromString(node.unexpanded)
+    schema, written = _schema(node), pb.NodeProto.FromString(node.unexpanded)
     names = [f"input {n}" if x else "" for n, x in enumerate(inputs)]
     results = [name and f"output {n}" for n, name in enumerate(node.outputs)]
     graph, reader = OnnxGraph(_undeclared(names), _undeclared(results), [], {}), _Reader([], None)
@@ -108,7 +110,7 @@ def _undeclared(names: Iterable[str]) -> list[NodeArg]:
     return [NodeArg(name, "undefined", [], has_shape=False) for name in names if name]
 
 
-def _op(proto: Any) -> str:
+def _op(proto: pb.NodeProto) -> str:
     return ".".join(filter(None, [domain_of(proto), proto.op_type]))
 
 
@@ -119,7 +121,7 @@ def _schema(node: OnnxNode) -> "Schema":
 
 
 @functools.lru_cache
-def _plain_function(op: str, opset: int) -> Any:
+def _plain_function(op: str, opset: int) -> pb.FunctionProto | None:
     schema = _schema(OnnxNode(op, opset, (), (), {}, ""))
     return schema.plain_function() if schema.has_plain_function else None
 
@@ -129,7 +131,7 @@ class _Scope(NamedTuple):
 
     opsets: Mapping[str, int]
     parameters: Mapping[str, str]
-    attributes: Mapping[str, Any]
+    attributes: Mapping[str, pb.AttributeProto]
     prefix: str = ""  # It keeps a function's own names apart from all others.
 
     def name(self, name: str) -> str:
@@ -137,12 +139,14 @@ class _Scope(NamedTuple):
 
 
 class _Reader:
-    def __init__(self, functions: Iterable[Any], path: Path | None) -> None:
+    def __init__(self, functions: Iterable[pb.FunctionProto], path: Path | None) -> None:
         self.path, self.count = path, itertools.count()
         self.functions = {(domain_of(f), f.name, f.overload): f for f in functions}
         self.missing_types: set[str] = set()
 
-    def function_of(self, opsets: Mapping[str, int], proto: Any) -> Any:
+    def function_of(
+        self, opsets: Mapping[str, int], proto: pb.NodeProto
+    ) -> pb.FunctionProto | None:
         """The model's own function, or ONNX's, that will be written out for this node."""
         domain, op = domain_of(proto), _op(proto)
         function = self.functions.get((domain, proto.op_type, proto.overload))
@@ -150,7 +154,7 @@ class _Reader:
             return function
         return _plain_function(op, opsets.get(domain, 1))
 
-    def graph(self, proto: Any, scope: _Scope) -> OnnxGraph:
+    def graph(self, proto: pb.GraphProto, scope: _Scope) -> OnnxGraph:
         inputs, outputs = (
             [tensors.declared(info, scope.name(info.name)) for info in infos]
             for infos in (proto.input, proto.output)
@@ -169,11 +173,11 @@ class _Reader:
             self.missing_types.add(tensors.type_name(code))
         return code in NAMES
 
-    def array(self, tensor: Any) -> Array:
+    def array(self, tensor: pb.TensorProto) -> Array:
         is_usable = self._has_type(tensor.data_type)
         return tensors.array_of(tensor, self.path) if is_usable else np.empty(0)
 
-    def _add(self, proto: Any, scope: _Scope, graph: OnnxGraph) -> None:
+    def _add(self, proto: pb.NodeProto, scope: _Scope, graph: OnnxGraph) -> None:
         next(self.count)  # It numbers the names inside functions, which checkpoints may hold.
         domain, given = domain_of(proto), {}
         for attribute in proto.attribute:
@@ -203,9 +207,9 @@ class _Reader:
 
     def write_out(
         self,
-        function: Any,
+        function: pb.FunctionProto,
         call: OnnxNode,
-        attributes: dict[str, Any],
+        attributes: dict[str, pb.AttributeProto],
         outer: _Scope,
         graph: OnnxGraph,
     ) -> None:
@@ -220,29 +224,29 @@ class _Reader:
                     OnnxNode("Identity", 1, (scope.name(own),), (result,), {}, call.name)
                 )
 
-    def _value(self, name: str, attribute: Any, scope: _Scope) -> Any:
+    def _value(self, name: str, attribute: pb.AttributeProto, scope: _Scope) -> object:
         match attribute.type:
-            case messages.AttributeProto.GRAPH:
+            case pb.AttributeProto.GRAPH:
                 return self.graph(attribute.g, scope)
-            case messages.AttributeProto.TENSOR:
+            case pb.AttributeProto.TENSOR:
                 return self.array(attribute.t)
-            case messages.AttributeProto.SPARSE_TENSOR:
+            case pb.AttributeProto.SPARSE_TENSOR:
                 return tensors.dense_array_of(attribute.sparse_tensor, self.path)
-            case messages.AttributeProto.STRING:
+            case pb.AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
-            case messages.AttributeProto.STRINGS:
+            case pb.AttributeProto.STRINGS:
                 return tuple(text.decode(errors="replace") for text in attribute.strings)
-            case messages.AttributeProto.INT:
+            case pb.AttributeProto.INT:
                 if name in TYPE_ATTRIBUTES and attribute.i:
                     self._has_type(attribute.i)
                 return attribute.i
-            case messages.AttributeProto.FLOAT:
+            case pb.AttributeProto.FLOAT:
                 return attribute.f
-            case messages.AttributeProto.INTS | messages.AttributeProto.FLOATS:
+            case pb.AttributeProto.INTS | pb.AttributeProto.FLOATS:
                 return (*attribute.ints, *attribute.floats)
         return None
 
-    def _constant(self, kind: str, value: Any) -> Array:
+    def _constant(self, kind: str, value: object) -> Array:
         if kind in PLAIN_CONSTANTS:
             return freeze(np.array(value, PLAIN_CONSTANTS[kind]))
         if not isinstance(value, np.ndarray):
@@ -293,7 +297,7 @@ def _in_order(graph: OnnxGraph) -> list[OnnxNode]:
         raise ModelError(f"its nodes form a cycle: {cycle}") from None
 
 
-def _cut(graph: OnnxGraph, outputs: Sequence[str], infos: Iterable[Any]) -> OnnxGraph:
+def _cut(graph: OnnxGraph, outputs: Sequence[str], infos: Iterable[pb.ValueInfoProto]) -> OnnxGraph:
     if unknown := [name for name in outputs if name not in graph.names]:
         raise ModelError(f"it has no values named {unknown}")
     known = {info.name: tensors.declared(info, info.name) for info in infos}

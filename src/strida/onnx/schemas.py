@@ -26,7 +26,9 @@ class Schema:
     def has_typed_function(self) -> bool:
         return bool(self._schema and self._schema.has_context_dependent_function)
 
-    def with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def with_defaults(
+        self, given: Mapping[str, onnx.AttributeProto]
+    ) -> dict[str, onnx.AttributeProto]:
         defined = self._schema.attributes
         if unknown := given.keys() - defined.keys():
             raise ModelError(
@@ -35,11 +37,11 @@ class Schema:
         defaults = {name: each.default_value for name, each in defined.items()}
         return {name: default for name, default in defaults.items() if default.type} | dict(given)
 
-    def plain_function(self) -> Any:
+    def plain_function(self) -> onnx.FunctionProto:
         version = max(self._schema.function_opset_versions)
-        return onnx.FunctionProto.FromString(self._schema.get_function_with_opset_version(version))
+        return _parsed(self._schema.get_function_with_opset_version(version))
 
-    def written_node(self, attributes: Mapping[str, Any]) -> bytes:
+    def written_node(self, attributes: Mapping[str, onnx.AttributeProto]) -> bytes:
         written = helper.make_node(
             self.name, self.node.inputs, self.node.outputs, domain=self.domain
         )
@@ -48,7 +50,7 @@ class Schema:
             written.attribute[-1].name = name
         return bytes(written.SerializeToString())
 
-    def typed_function(self, inputs: Sequence[Spec | None]) -> Any:
+    def typed_function(self, inputs: Sequence[Spec | None]) -> onnx.FunctionProto:
         types = [
             helper.make_tensor_type_proto(code_of(x.dtype), x.shape) if x else onnx.TypeProto()
             for x in inputs
@@ -61,6 +63,11 @@ class Schema:
             )
         except (onnx.shape_inference.InferenceError, RuntimeError) as error:
             raise ModelError(f"ONNX cannot define it: {error}") from None
-        if not (function := onnx.FunctionProto.FromString(body)).node:
+        if not (function := _parsed(body)).node:
             raise ModelError(f"ONNX does not define it for the inputs {[str(x) for x in inputs]}")
         return function
+
+
+def _parsed(content: bytes) -> onnx.FunctionProto:
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(content)
+    return function

@@ -2,18 +2,27 @@
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from strida.core import shapes
+from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError
 from strida.onnx.description import ModelMetadata, NodeArg
-from strida.onnx.feeds import checked_feeds
-from strida.onnx.model import load
-from strida.onnx.options import CPU_PROVIDER, CUDA_PROVIDER, SessionOptions, device_of, ignored
+from strida.onnx.feeds import Feeds, checked_feeds
+from strida.onnx.model import ModelSource, load
+from strida.onnx.options import (
+    CPU_PROVIDER,
+    CUDA_PROVIDER,
+    Provider,
+    ProviderOptions,
+    SessionOptions,
+    device_of,
+    ignored,
+)
 from strida.tensor.devices import CPU, as_device
 from strida.tensor.tensor import Tensor, is_plain
 from strida.transforms import trees
@@ -32,14 +41,14 @@ class InferenceSession:
 
     def __init__(
         self,
-        path_or_bytes: Any,
-        sess_options: Any = None,
-        providers: Sequence[Any] | None = None,
-        provider_options: Sequence[Any] | None = None,
+        path_or_bytes: ModelSource,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[ProviderOptions] | None = None,
         *,
-        device: Any = None,
+        device: Device | str | None = None,
         tune: bool = False,
-        **ignored_options: Any,
+        **ignored_options: object,
     ) -> None:
         self.__options = sess_options or SessionOptions()
         if not hasattr(self.__options, "intra_op_num_threads"):
@@ -56,8 +65,8 @@ class InferenceSession:
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        run_options: Any = None,
+        input_feed: Feeds,
+        run_options: object = None,
     ) -> list[Any]:
         """The named outputs, or with None all of them, as new NumPy arrays."""
         names = [y.name for y in self.__model._graph.outputs]
@@ -83,7 +92,7 @@ class InferenceSession:
     def get_modelmeta(self) -> ModelMetadata:
         return self.__model.metadata
 
-    def get_session_options(self) -> Any:
+    def get_session_options(self) -> SessionOptions:
         return self.__options
 
     def get_providers(self) -> list[str]:
@@ -95,7 +104,9 @@ class InferenceSession:
         return ({name: {"device_id": number}} if number else {}) | {CPU_PROVIDER: {}}
 
     def set_providers(
-        self, providers: Sequence[Any] | None = None, provider_options: Sequence[Any] | None = None
+        self,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[ProviderOptions] | None = None,
     ) -> None:
         self.__device = device_of(providers, provider_options)
 

@@ -7,17 +7,19 @@ zeros of fresh layers would train as one.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
 
 from strida.core import dtypes, weight_names
 from strida.core.dtypes import Array
 from strida.onnx import exporters, skeleton
+from strida.onnx.messages import pb
 
 # A node, and the position of one of its inputs.
-Read = tuple[Any, int]
+Read = tuple[pb.NodeProto, int]
 
 
-def split_merged(graph: Any, array_of: Callable[[Any], Array]) -> dict[str, str]:
+def split_merged(
+    graph: pb.GraphProto, array_of: Callable[[pb.TensorProto], Array]
+) -> dict[str, str]:
     """Have each owner of a merged initializer read a copy, and return the source of each copy.
 
     The caller adds the copies. All get new names, so that the old one can stand for them all.
@@ -54,7 +56,9 @@ def split_merged(graph: Any, array_of: Callable[[Any], Array]) -> dict[str, str]
     return sources
 
 
-def untie(model: Any, constants: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, str]]:
+def untie(
+    model: pb.ModelProto, constants: Mapping[str, Array]
+) -> tuple[dict[str, Array], dict[str, str]]:
     """Make each Identity of a weight a constant of its own.
 
     Returns those constants, and the source of each that is the same weight in truth.
@@ -82,7 +86,7 @@ def untie(model: Any, constants: Mapping[str, Array]) -> tuple[dict[str, Array],
 
 
 def _tied_in_pytorch(
-    graph: Any, sources: Mapping[str, str], arrays: Mapping[str, Array]
+    graph: pb.GraphProto, sources: Mapping[str, str], arrays: Mapping[str, Array]
 ) -> list[str]:
     """A tied parameter has one name, but each use of it may be transposed or reshaped anew."""
     reads, owners = _reads(graph), exporters.Owners(graph)
@@ -100,7 +104,7 @@ def _tied_in_pytorch(
     ]
 
 
-def _reads(graph: Any) -> defaultdict[str, list[Read]]:
+def _reads(graph: pb.GraphProto) -> defaultdict[str, list[Read]]:
     reads = defaultdict(list)
     for node in graph.node:
         for position, name in enumerate(node.input):
@@ -121,7 +125,7 @@ def _is_scalar_parameter(name: str, reads: Iterable[Read]) -> bool:
     return is_noted and not exporters.is_generated(name)
 
 
-def _has_subgraphs(node: Any) -> bool:
+def _has_subgraphs(node: pb.NodeProto) -> bool:
     return any(attribute.type == attribute.GRAPH for attribute in node.attribute)
 
 

@@ -1,48 +1,50 @@
 """A model's file without its weights, which is kept so that the model can be written again."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from strida.core.dtypes import Array
 from strida.core.errors import ModelError
 from strida.core.limits import MOST_ONNX_BYTES
 from strida.core.onnx_types import code_of
 from strida.onnx import tensors
-from strida.onnx.messages import proto
+from strida.onnx.messages import pb
 
 TENSOR_BYTES = 512  # Room for what describes one.
 
+Item = TypeVar("Item")
 
-def constant_nodes(graph: Any) -> dict[str, Any]:
+
+def constant_nodes(graph: pb.GraphProto) -> dict[str, pb.NodeProto]:
     plain = (node for node in graph.node if node.domain in ("", "ai.onnx") and node.output)
     return {node.output[0]: node for node in plain if node.op_type == "Constant"}
 
 
-def _with_inner(nodes: Iterable[Any]) -> Iterator[Any]:
+def _with_inner(nodes: Iterable[pb.NodeProto]) -> Iterator[pb.NodeProto]:
     for node in nodes:
         yield node
         for attribute in node.attribute:
             yield from _with_inner(attribute.g.node)
 
 
-def reads(node: Any) -> set[str]:
+def reads(node: pb.NodeProto) -> set[str]:
     """With all that its subgraphs read."""
     every = list(_with_inner([node]))
     passed_on = [y.name for each in every for a in each.attribute for y in a.g.output]
     return {*(name for each in every for name in each.input), *passed_on} - {""}
 
 
-def keep_only(items: Any, is_kept: Any) -> None:
+def keep_only(items: MutableSequence[Item], is_kept: Callable[[Item], object]) -> None:
     for position in reversed(range(len(items))):
         if not is_kept(items[position]):
             del items[position]
 
 
-def cut(graph: Any, outputs: Iterable[str], keeps_inputs: bool = False) -> None:
+def cut(graph: pb.GraphProto, outputs: Iterable[str], keeps_inputs: bool = False) -> None:
     """End the graph at these values, and drop all that they do not need."""
     known = {info.name: info for info in (*graph.value_info, *graph.input, *graph.output)}
-    ends = [known.get(name) or proto.ValueInfoProto(name=name) for name in outputs]
+    ends = [known.get(name) or pb.ValueInfoProto(name=name) for name in outputs]
     producers = {name: node for node in graph.node for name in node.output}
     needed, waiting = set(), [x.name for x in (*ends, *(graph.input if keeps_inputs else ()))]
     while waiting:
@@ -57,33 +59,33 @@ def cut(graph: Any, outputs: Iterable[str], keeps_inputs: bool = False) -> None:
     keep_only(graph.sparse_initializer, lambda sparse: sparse.values.name in needed)
 
 
-def tensor_of(name: str, array: Array) -> Any:
+def tensor_of(name: str, array: Array) -> pb.TensorProto:
     code = code_of(array.dtype)
-    return proto.TensorProto(name=name, dims=array.shape, data_type=code, raw_data=array.tobytes())
+    return pb.TensorProto(name=name, dims=array.shape, data_type=code, raw_data=array.tobytes())
 
 
-def stripped(model: Any, path: Path | None) -> bytes:
+def stripped(model: pb.ModelProto, path: Path | None) -> bytes:
     """This empties the graph's own constants. Any others that lie in other files are brought in."""
     graph = model.graph
     names = [each.name for each in graph.initializer]
     names += [sparse.values.name for sparse in graph.sparse_initializer]
     del graph.initializer[:], graph.sparse_initializer[:]
-    graph.initializer.extend(proto.TensorProto(name=name) for name in names)
+    graph.initializer.extend(pb.TensorProto(name=name) for name in names)
     for node in constant_nodes(graph).values():
         del node.attribute[:]
     bodies = [node for function in model.functions for node in function.node]
     attributes = [a for node in _with_inner([*graph.node, *bodies]) for a in node.attribute]
     for tensor in (each for a in attributes for each in (a.t, *a.g.initializer)):
-        if tensor.data_location == proto.TensorProto.EXTERNAL:
+        if tensor.data_location == pb.TensorProto.EXTERNAL:
             tensor.CopyFrom(tensor_of(tensor.name, tensors.array_of(tensor, path)))
     return bytes(model.SerializeToString())
 
 
-def weight_names(graph: Any) -> list[str]:
+def weight_names(graph: pb.GraphProto) -> list[str]:
     return [*(each.name for each in graph.initializer), *constant_nodes(graph)]
 
 
-def _declare_outputs(model: Any) -> None:
+def _declare_outputs(model: pb.ModelProto) -> None:
     """A graph that was cut may end at values with no type, which ONNX's checker refuses."""
     if not all(y.HasField("type") for y in model.graph.output):
         from onnx.shape_inference import infer_shapes
@@ -94,7 +96,7 @@ def _declare_outputs(model: Any) -> None:
             y.CopyFrom(known.get(y.name, y))
 
 
-def tie(graph: Any, constants: Mapping[str, Array], ties: Mapping[str, str]) -> None:
+def tie(graph: pb.GraphProto, constants: Mapping[str, Array], ties: Mapping[str, str]) -> None:
     """Write tied weights as Identity nodes again, unless they have come apart."""
     present = set(weight_names(graph))
     for name, node in constant_nodes(graph).items():
@@ -108,7 +110,7 @@ def are_equal(a: Array, b: Array) -> bool:
     return a.shape == b.shape and a.tobytes() == b.tobytes()
 
 
-def filled(model: Any, constants: Mapping[str, Array]) -> bytes:
+def filled(model: pb.ModelProto, constants: Mapping[str, Array]) -> bytes:
     """The whole file, from a parsed skeleton."""
     graph = model.graph
     names = weight_names(graph)
@@ -121,7 +123,7 @@ def filled(model: Any, constants: Mapping[str, Array]) -> bytes:
         tensor.CopyFrom(tensor_of(tensor.name, constants[tensor.name]))
     for name, node in constant_nodes(graph).items():
         node.attribute.add(
-            name="value", type=proto.AttributeProto.TENSOR, t=tensor_of(name, constants[name])
+            name="value", type=pb.AttributeProto.TENSOR, t=tensor_of(name, constants[name])
         )
     _declare_outputs(model)
     return bytes(model.SerializeToString())

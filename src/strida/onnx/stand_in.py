@@ -2,8 +2,8 @@
 
 import importlib.machinery
 import sys
+from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
 
 from strida.core.errors import ModelError, StridaError
 
@@ -32,7 +32,7 @@ def install() -> None:
     _module("onnxruntime", names | {"__version__": ONNXRUNTIME_VERSION, "capi": capi})
 
 
-def _module(name: str, contents: dict[str, Any]) -> ModuleType:
+def _module(name: str, contents: Mapping[str, object]) -> ModuleType:
     module = sys.modules[name] = ModuleType(name, "strida, in the place of onnxruntime.")
     spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
     vars(module).update(contents, __spec__=spec, __path__=[])

@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from strida.core.dtypes import Array, DType
 from strida.core.errors import ModelError
 from strida.core.onnx_types import dtype_of
 from strida.onnx.description import NodeArg
-from strida.onnx.messages import proto
+from strida.onnx.messages import pb
 
 MOST_SPARSE_ELEMENTS = 2**31
 LISTS = {
@@ -25,11 +24,11 @@ LISTS = {
 
 
 def type_name(code: int) -> str:
-    names = proto.TensorProto.DataType
+    names = pb.TensorProto.DataType
     return str(names.Name(code)).lower() if code in names.values() else f"number {code}"
 
 
-def declared(info: Any, name: str) -> NodeArg:
+def declared(info: pb.ValueInfoProto, name: str) -> NodeArg:
     tensor = info.type.tensor_type
     shape = [
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
@@ -38,7 +37,7 @@ def declared(info: Any, name: str) -> NodeArg:
     return NodeArg(name, _type_text(info.type), shape, tensor.HasField("shape"))
 
 
-def _type_text(kind: Any) -> str:
+def _type_text(kind: pb.TypeProto) -> str:
     match kind.WhichOneof("value"):
         case "tensor_type":
             return f"tensor({type_name(kind.tensor_type.elem_type)})"
@@ -50,12 +49,12 @@ def _type_text(kind: Any) -> str:
             return other.removesuffix("_type") if other else "undefined"
 
 
-def array_of(tensor: Any, model_path: Path | None) -> Array:
+def array_of(tensor: pb.TensorProto, model_path: Path | None) -> Array:
     dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
     if min(shape, default=0) < 0:
         raise ModelError(f"tensor {tensor.name!r} is declared with the shape {shape}")
     try:
-        if tensor.data_location == proto.TensorProto.EXTERNAL:
+        if tensor.data_location == pb.TensorProto.EXTERNAL:
             array = _external(tensor, model_path, math.prod(shape) * dtype.itemsize).view(dtype)
         elif tensor.HasField("raw_data"):
             array = np.frombuffer(tensor.raw_data, dtype)
@@ -71,14 +70,14 @@ def array_of(tensor: Any, model_path: Path | None) -> Array:
     return freeze(np.asarray(array.view(np.uint8) != 0) if dtype == dtypes.BOOL else array)
 
 
-def _listed(tensor: Any, dtype: DType) -> Array:
+def _listed(tensor: pb.TensorProto, dtype: DType) -> Array:
     """Narrow types are listed as int32, and the half types as their bits."""
     field, listed = LISTS.get(dtype.name, ("int32_data", "i4"))
     numbers = np.array(getattr(tensor, field), listed)
     return numbers.astype("u2").view(dtype) if dtypes.is_half(dtype) else numbers.astype(dtype)
 
 
-def _external(tensor: Any, model_path: Path | None, nbytes: int) -> Array:
+def _external(tensor: pb.TensorProto, model_path: Path | None, nbytes: int) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     about = f"the data of tensor {tensor.name!r} is in {location!r}"
@@ -101,7 +100,7 @@ def _external(tensor: Any, model_path: Path | None, nbytes: int) -> Array:
     return np.fromfile(path, np.uint8, nbytes, offset=offset)
 
 
-def dense_array_of(sparse: Any, model_path: Path | None) -> Array:
+def dense_array_of(sparse: pb.SparseTensorProto, model_path: Path | None) -> Array:
     values, places = (array_of(part, model_path) for part in (sparse.values, sparse.indices))
     try:
         if math.prod(sparse.dims) > MOST_SPARSE_ELEMENTS:

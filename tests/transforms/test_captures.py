@@ -74,6 +74,43 @@ def test_a_new_shape_sees_the_first_value(capturing, size):
     assert w[0] == 7
 
 
+@pytest.mark.parametrize(
+    ("first", "later"), [(2, 3), (2, 2.0), (0.0, -0.0), (np.float32(2), np.float32(3))]
+)
+def test_a_captured_number_is_read_once(first, later):
+    settings, layer, number = {"k": first}, Layer(first), first
+    functions = [
+        sd.jit(f) for f in (lambda x: x.sum() * settings["k"], layer, lambda x: x.sum() * number)
+    ]
+    expected = [np.asarray(f(np.int8([1, 0]))).tobytes() for f in functions]
+    settings["k"] = layer.w = number = later
+    sd.clear_caches()
+    for x in (np.int8([1, 0]), np.int8([1])):
+        assert [np.asarray(f(x)).tobytes() for f in functions] == expected
+
+
+def test_a_function_may_count_its_traces():
+    count = 0
+
+    @sd.jit
+    def f(x):
+        nonlocal count
+        count += 1
+        return x
+
+    for n in (1, 2, 3):
+        count = 0
+        f(np.ones(n))
+        assert count == 1
+
+
+def test_a_global_that_only_shares_an_attributes_name_is_not_captured(monkeypatch):
+    f = sd.jit(Layer(2))
+    for n in (1, 2):
+        monkeypatch.setitem(globals(), "weights", n)
+        assert f(np.ones(n)).item() == 2 * n
+
+
 def test_a_variable_that_is_bound_to_another_array():
     state = SimpleNamespace(params={"w": np.float32([1, 2])})
     f = sd.jit(lambda x: x.sum() * state.params["w"])
@@ -112,7 +149,7 @@ def test_a_change_that_cannot_be_undone_is_refused():
     f = sd.jit(lambda x: x.sum() * Settings.w)
     f(np.ones(2))
     Settings.w[0] = 3
-    with pytest.raises(sd.TracingError, match=r"captured array Settings\.w has changed"):
+    with pytest.raises(sd.TracingError, match=r"captured value Settings\.w has changed"):
         f(np.ones(3))
 
 
@@ -127,5 +164,5 @@ def test_arrays_past_the_limit_are_checked_without_a_copy(monkeypatch):
     assert results == [[4, 6], [6, 9]]
     assert held < samples.nbytes
     samples[1] = 0
-    with pytest.raises(sd.TracingError, match="captured array samples has changed"):
+    with pytest.raises(sd.TracingError, match="captured value samples has changed"):
         f(np.ones(4))

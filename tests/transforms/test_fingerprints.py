@@ -2,8 +2,10 @@
 
 import functools
 import logging
+import random
 from collections import deque
 from dataclasses import dataclass
+from enum import Enum
 from fractions import Fraction
 from types import SimpleNamespace
 
@@ -14,6 +16,7 @@ import strida as sd
 from tests.support.graphs import assert_same
 
 X = np.int8([100, -3])
+TABLE = np.int8([1])
 
 
 class Box:
@@ -104,6 +107,12 @@ def test_changes_are_followed_and_each_state_is_traced_once(static):
     assert len(traces) == 5
 
 
+def test_a_change_in_the_value_of_an_enumeration_is_followed():
+    f, member = sd.jit(lambda member, x: x + member.value[0]), Enum("Sizes", {"A": [0]}).A
+    for member.value[0] in (1, 2):
+        assert_same([f(member, X)], [X + member.value[0]])
+
+
 def test_an_array_that_appears_in_an_argument_later_is_refused():
     f, box = sd.jit(lambda box, x: x + box.item), Box(1)
     f(box, X)
@@ -136,3 +145,30 @@ def test_arguments_that_cannot_be_followed_are_refused():
     for unhashable in ({1}, X, sd.asarray(X)):
         with pytest.raises(sd.DTypeError, match="must be hashable"):
             f(unhashable, X)
+
+
+@pytest.mark.parametrize("put", [lambda f: f, functools.partial, sd.jit])
+def test_the_arrays_that_a_function_argument_reads_are_followed(put, monkeypatch):
+    monkeypatch.setitem(globals(), "TABLE", np.int8([1]))
+    traces, w = [], np.int8([1])
+    f = sd.jit(lambda layer, x: (traces.append(None), layer(x))[1])
+    layer = put(lambda x: x + w + TABLE)
+    for w[0], TABLE[0] in 2 * [(1, 1), (5, 1), (5, 3)]:
+        assert_same([f(layer, X)], [X + w + TABLE])
+    assert len(traces) == 3
+    assert_same([f(layer, X[:1])], [X[:1] + 8])
+
+
+@pytest.mark.parametrize("static", [(), "box"])
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_may_be_held_but_not_drawn_from(make, static):
+    box = Box(make(0))
+    assert_same([sd.jit(lambda box, x: -x, static_argnames=static)(box, X)], [-X])
+    with pytest.raises(sd.TracingError, match="draws from a random generator"):
+        sd.jit(lambda box, x: x + box.item.random(), static_argnames=static)(box, X)
+
+
+@pytest.mark.parametrize("source", [iter([1, 2]), (n for n in (1, 2))])
+def test_an_iterator_is_refused(source):
+    with pytest.raises(sd.TracingError, match="whose state jit cannot follow"):
+        sd.jit(lambda source, x: x + next(source))(source, X)

@@ -1,41 +1,36 @@
-"""Makes every trace of a jitted function see the same values in the arrays that it captures.
+"""Makes every trace of a jitted function see the same values in all that it captures.
 
 A captured array is copied at the first trace. If it has changed by a later one, a copy of the
 function is traced, which reaches the first value. That covers what the function works out from the
-array with NumPy too, which no trace can see.
+array with NumPy too, which no trace can see. Numbers and strings are kept in the same way.
 """
 
-import zlib
-from array import ArrayType
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from strida.compiler.ir import stored_part
-from strida.core import dtypes
-from strida.core.dtypes import Array
 from strida.functions.placing import moved
-from strida.tensor.symbolic import Symbolic
-from strida.tensor.tensor import Tensor, read, wrap
+from strida.tensor.tensor import Tensor, wrap
+from strida.transforms.contents import checksum_of, elements, is_in_memory
 from strida.transforms.recorder import Constants, are_identical, shared_constant
 from strida.transforms.scope import Path, Scope
 from strida.transforms.substitution import refusal, substituted
 
 # A function may reach far more than it reads. Beyond this, only checksums are kept.
 MOST_COPIED_BYTES = 256 * 2**20
-BLOCK = 2**16  # How many elements go into a checksum at a time.
 
 T = TypeVar("T")
 
 
 class Captures:
-    """The first value of each array that a function, or a group of static arguments, reaches."""
+    """The first value of all that a function, or a group of static arguments, reaches."""
 
     def __init__(self, constants: Constants) -> None:
         self._constants = constants
         self._first_values: dict[Path, _FirstValue] = {}
+        self._first_scalars: dict[Path, object] = {}
 
     @contextmanager
     def as_first_read(self, root: T, f: object) -> Iterator[T]:
@@ -46,9 +41,18 @@ class Captures:
             for path, x in _watched(scope)
             if path in known and not known[path].matches(x)
         }
+        for path, first in list(self._first_scalars.items()):
+            if not _is_same(scope.scalars.get(path, first), first):
+                changed[path] = first
         yield substituted(root, scope, changed) if changed else root
         # What changed during the trace is the function's own doing, as in a table that it fills.
-        self._remember({path: x for path, x in _watched(Scope(root, f)) if path not in changed})
+        after = Scope(root, f)
+        self._remember({path: x for path, x in _watched(after) if path not in changed})
+        for path in scope.scalars.keys() - changed.keys():
+            if _is_same(scalar := scope.scalars[path], after.scalars.get(path)):
+                self._first_scalars[path] = scalar
+            else:
+                self._first_scalars.pop(path, None)
 
     def _remember(self, arrays: dict[Path, object]) -> None:
         known = self._first_values
@@ -63,17 +67,17 @@ class _FirstValue:
     """A copy or a checksum of what an array first held. The graphs' constants share the copy."""
 
     def __init__(self, x: object, constants: Constants, room: int) -> None:
-        array, self._device = _elements(x), x.device if isinstance(x, Tensor) else None
+        array, self._device = elements(x), x.device if isinstance(x, Tensor) else None
         is_plain = isinstance(x, Tensor) or type(x) in (np.ndarray, np.memmap)
         is_copied = is_plain and array.nbytes <= room
         self.copied_bytes = array.nbytes if is_copied else 0
         self._copy = shared_constant(array, constants) if is_copied else None
-        self._checksum = None if is_copied else _checksum(array)
+        self._checksum = None if is_copied else checksum_of(array)
 
     def matches(self, x: object) -> bool:
         if self._copy is None:
-            return _checksum(_elements(x)) == self._checksum
-        return are_identical(self._copy.data, _elements(x))
+            return checksum_of(elements(x)) == self._checksum
+        return are_identical(self._copy.data, elements(x))
 
     def stand_in(self, path: Path) -> object:
         if self._copy is None:
@@ -83,26 +87,9 @@ class _FirstValue:
 
 
 def _watched(scope: Scope) -> Iterator[tuple[Path, object]]:
-    return ((path, x) for path, x in scope.arrays.items() if _is_in_memory(x))
+    return ((path, x) for path, x in scope.arrays.items() if is_in_memory(x))
 
 
-def _is_in_memory(x: Any) -> bool:
-    """Lazy arrays and files that are mapped for reading are not loaded just to be compared."""
-    if isinstance(x, np.ndarray):
-        return dtypes.is_supported(x.dtype) and getattr(x, "mode", None) != "r"
-    if hasattr(x, "is_cpu"):  # It is PyTorch's.
-        return bool(x.is_cpu and str(x.layout) == "torch.strided" and not x.is_quantized)
-    return isinstance(x, Tensor | ArrayType | bytearray) and not isinstance(x, Symbolic)
-
-
-def _elements(x: object) -> Array:
-    if isinstance(x, np.ndarray):
-        return np.asarray(x)
-    return read(x.detach() if hasattr(x, "detach") else x)
-
-
-def _checksum(array: Array) -> Hashable:
-    checksum, part = 0, stored_part(array)
-    for block in np.nditer(part, ["external_loop", "buffered", "zerosize_ok"], buffersize=BLOCK):
-        checksum = zlib.crc32(np.asarray(block).tobytes(), checksum)
-    return array.shape, array.strides, array.dtype, checksum
+def _is_same(a: object, b: object) -> bool:
+    """For plain values. It tells 2 from 2.0 and 0.0 from -0.0, and takes NaN as itself."""
+    return a is b or (type(a) is type(b) and repr(a) == repr(b))

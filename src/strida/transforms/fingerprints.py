@@ -7,9 +7,12 @@ itself when its attributes change.
 import dataclasses
 import functools
 import numbers
+import pickle
 from collections import deque
-from collections.abc import Hashable, Iterable, MappingView
+from collections.abc import Hashable, Iterable, Iterator, MappingView
+from contextlib import contextmanager
 from enum import Enum
+from random import SystemRandom
 from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
 from weakref import ReferenceType
@@ -17,23 +20,45 @@ from weakref import ReferenceType
 import numpy as np
 
 from strida.core.errors import TracingError
-from strida.transforms import objects
+from strida.transforms import contents, objects
 
 # Two equal values of one of these types are alike in every way.
 EXACT = frozenset({bool, int, str, bytes, type(None)})
+# What is done about an array: refuse it, or know it by its contents, or by its identity alone.
+REFUSE, FOLLOW, FREEZE = range(3)
 
 
 def fingerprint(value: object, freezes: bool = False) -> Hashable:
-    """An array inside the value is refused, or with `freezes` known by its identity."""
+    """An array inside the value is refused unless a function reads it, or `freezes` is set."""
     if type(value) in EXACT:
         return type(value), value
     try:
-        return _Walk(value).key(value, freezes)
+        return _Walk(value).key(value, FREEZE if freezes else REFUSE)
     except RecursionError:
         raise TracingError(
             f"jit: an argument is a {type(value).__name__} that is nested too deeply to follow; "
             "pass only the parts that the function needs"
         ) from None
+
+
+@contextmanager
+def refusing_draws(arguments: object) -> Iterator[None]:
+    """Refuse a trace that draws from a generator in the arguments. Each call would repeat it."""
+    walk = _Walk(arguments)
+    walk.key(arguments, FREEZE)
+    generators = list(filter(objects.is_random_generator, walk.visited()))
+    states = list(map(_state_of, generators))
+    yield
+    if list(map(_state_of, generators)) != states:
+        raise TracingError(
+            "jit: the function draws from a random generator in its arguments, so every call would "
+            "repeat those numbers; draw outside the function and pass the numbers, or pass a seed"
+        )
+
+
+def _state_of(generator: object) -> object:
+    """The system's generator has none to compare, so it always counts as drawn from."""
+    return object() if isinstance(generator, SystemRandom) else pickle.dumps(generator)
 
 
 class ExactTuple(tuple[Hashable, ...]):
@@ -76,7 +101,7 @@ class _Walk:
         # An object that is met again is known by its number. It is held, so its id is not reused.
         self._visited: dict[int, tuple[int, object]] = {}
 
-    def key(self, value: Any, freezes: bool) -> Hashable:
+    def key(self, value: Any, mode: int) -> Hashable:
         kind: type = type(value)
         if kind in EXACT:
             return kind, value
@@ -84,25 +109,42 @@ class _Walk:
             return kind, value.hex() if kind is float else repr(value)
         if kind is tuple or _is_own_record(kind):
             items = value if kind is tuple else objects.attributes(value).values()
-            return kind, *[self.key(item, freezes) for item in items]
+            return kind, *[self.key(item, mode) for item in items]
         if isinstance(value, np.generic):
             return value.dtype, value.tobytes()
         if objects.is_array(value):
-            return self._array_key(value, freezes)
+            return self._array_key(value, mode)
         if id(value) in self._visited:
             return self._visited[id(value)][0]
         self._visited[id(value)] = len(self._visited), value
-        freezes = freezes or kind is FunctionType  # Its arrays are captured ones.
-        return kind, _own_key(value), *[self.key(part, freezes) for part in _parts(value)]
+        if mode == REFUSE and kind is FunctionType:
+            mode = FOLLOW
+        elif mode == REFUSE and _has_hidden_state(kind):
+            raise TracingError(
+                f"jit: an argument is or holds a {kind.__name__}, whose state jit cannot follow; "
+                "take its values outside the function, and pass them"
+            )
+        return kind, _own_key(value), *[self.key(part, mode) for part in _parts(value)]
 
-    def _array_key(self, array: object, freezes: bool) -> Hashable:
-        if not freezes:
+    def _array_key(self, array: object, mode: int) -> Hashable:
+        if mode == REFUSE:
             raise TracingError(
                 f"jit: an argument is a {type(self._root).__name__} with arrays in it, which jit "
                 "cannot follow; keep them in the fields of a dataclass or in a dict, or name the "
                 "argument in static_argnames to freeze them"
             )
+        if mode == FOLLOW and contents.is_in_memory(array):
+            return _Identity(array), contents.checksum_of(contents.elements(array))
         return _Identity(array)
+
+    def visited(self) -> list[object]:
+        return [value for _, value in self._visited.values()]
+
+
+@functools.lru_cache(1024)
+def _has_hidden_state(kind: type) -> bool:
+    """Whether it is an iterator. A file is one too, but is mostly passed to be written to."""
+    return issubclass(kind, Iterator) and not hasattr(kind, "write")
 
 
 @functools.lru_cache(1024)
@@ -137,7 +179,9 @@ def _parts(value: object) -> Iterable[object]:
     package = objects.package_of(value)
     if isinstance(value, type | ModuleType):
         return () if objects.is_library(package) else _variables(value)
-    if package in objects.PLUMBING or isinstance(value, Enum):
+    if isinstance(value, Enum):
+        return (value.value,)
+    if package in objects.PLUMBING:
         return ()
     found = objects.attributes(value)
     if package != "strida" or isinstance(value, tuple):
@@ -165,5 +209,11 @@ def _contents(value: object) -> Iterable[object]:
     if isinstance(value, tuple | list | deque | set | frozenset | MappingView):
         return value  # type: ignore[return-value]
     if isinstance(value, FunctionType):
-        return objects.closure(value).items()
+        return [*objects.closure(value).items(), *_global_variables(value)]
     return (value(),) if isinstance(value, ReferenceType) else ()
+
+
+def _global_variables(f: FunctionType) -> list[tuple[str, object]]:
+    """Those that a user's function reads. Modules and classes are too large to walk each call."""
+    found = {} if objects.is_library(objects.package_of(f)) else objects.globals_read(f)
+    return [(name, x) for name, x in found.items() if not isinstance(x, type | ModuleType)]

@@ -22,9 +22,9 @@ from strida.tensor.stored import from_device
 from strida.tensor.symbolic import any_symbolic, is_tracing, tracing
 from strida.tensor.tensor import ArrayLike, Tensor, as_array, as_tensor, wrap
 from strida.transforms import trees
-from strida.transforms.arguments import INPUT_ROLES, NUMBER, Arguments
+from strida.transforms.arguments import FROZEN, INPUT_ROLES, NUMBER, Arguments
 from strida.transforms.captures import Captures
-from strida.transforms.fingerprints import fingerprint
+from strida.transforms.fingerprints import fingerprint, refusing_draws
 from strida.transforms.integers import IntegerLog
 from strida.transforms.program import CompiledGraph
 from strida.transforms.recorder import Constants, Recorder, TracedNumber
@@ -144,11 +144,12 @@ class Jitted(Generic[P, R]):
         recorder, integers = Recorder(device, constants=self._constants), IntegerLog()
         traced = _traced_leaves(arguments, specs, recorder, integers)
         statics = arguments.static_objects()
-        key = tuple([(n, fingerprint(x, freezes=True)) for n, x in statics.items()])
+        key = tuple([(n, fingerprint(x, arguments.roles[n] == FROZEN)) for n, x in statics.items()])
         frozen = self._frozen.setdefault(key, Captures(self._constants))
         with (
             self._captures.as_first_read(self.__wrapped__, self.__wrapped__) as f,
             frozen.as_first_read(statics, f) as stand_ins,
+            refusing_draws(statics),
             tracing(recorder),
         ):
             leaves = [stand_ins.get(n, x) for n, x in enumerate(traced)]
@@ -225,7 +226,7 @@ def jit(
     """f, compiled once for each combination of shapes, types and static arguments.
 
     Arrays, ints and floats are run-time inputs. All else is static, as is whatever
-    `static_argnames` names. Arrays that f reaches in other ways are read once, for all shapes.
+    `static_argnames` names. What f reaches in other ways is read once, for all shapes.
     """
     if f is None:
         return lambda f: jit(f, static_argnames=static_argnames, tune=tune)

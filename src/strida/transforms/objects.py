@@ -1,11 +1,13 @@
 """What `jit` can see of a Python object without running any of its code."""
 
+import dis
 import functools
 import sys
 from array import ArrayType
 from contextlib import suppress
 from types import (
     BuiltinMethodType,
+    CodeType,
     EllipsisType,
     FunctionType,
     MemberDescriptorType,
@@ -86,3 +88,25 @@ def closure(f: FunctionType) -> dict[str, object]:
         with suppress(ValueError):  # The variable is not bound.
             found[name] = cell.cell_contents
     return found
+
+
+def globals_read(f: FunctionType) -> dict[str, object]:
+    """The variables of its module that it reads, or that a function inside it does."""
+    table = f.__globals__
+    return {name: table[name] for name in _global_names(f.__code__) if name in table}
+
+
+@functools.lru_cache(1024)
+def _global_names(code: CodeType) -> list[str]:
+    loads = (x for x in dis.get_instructions(code) if x.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    inner = [name for x in code.co_consts if isinstance(x, CodeType) for name in _global_names(x)]
+    return list(dict.fromkeys([*(x.argval for x in loads), *inner]))
+
+
+def is_random_generator(value: object) -> bool:
+    """Whether it is one of Python's, NumPy's or PyTorch's, none of which this imports."""
+    return any(
+        base.__name__ in ("BitGenerator", "Generator", "Random", "RandomState")
+        and package_of(base) in ("numpy", "random", "torch")
+        for base in type(value).__mro__
+    )

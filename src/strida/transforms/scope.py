@@ -1,10 +1,12 @@
-"""Finds the arrays that a function captures, and the paths by which it reaches them."""
+"""Finds the values that a function captures, and the paths by which it reaches them."""
 
 import functools
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import TypeAlias
+
+import numpy as np
 
 from strida.transforms import objects
 
@@ -23,13 +25,14 @@ IMPLICIT = frozenset([
 
 
 class Scope:
-    """The arrays that `root` reaches, which is the function f or else holds arguments for it.
+    """The arrays and scalars that `root` reaches, which is f or else holds arguments for it.
 
     The search enters closures and containers, and the globals and attributes that the code met so
     far names. It reads no library's code, unless f is part of that library.
     """
 
     arrays: dict[Path, object]
+    scalars: dict[Path, object]  # Numbers, NumPy's included, and strings.
     owners: dict[Path, object]  # Every other object, by the first path that led to it.
     holders: dict[int, list[tuple[object, Slot]]]  # By an object's id, each slot that holds it.
 
@@ -43,12 +46,15 @@ class Scope:
 
     def _search(self, root: object) -> None:
         """Breadth first."""
-        self.arrays, self.owners = {}, {(): root}
+        self.arrays, self.scalars, self.owners = {}, {}, {(): root}
         self.holders = defaultdict(list, {id(root): []})
         waiting: list[Path] = [()]
         for path in waiting:
             for slot, value in self._slots(owner := self.owners[path]):
-                if type(value) in objects.ATOMS:
+                if value is None:
+                    continue
+                if type(value) in objects.ATOMS or isinstance(value, np.generic):
+                    self.scalars[*path, slot] = value
                     continue
                 if objects.is_array(value):
                     self.arrays[*path, slot] = value
@@ -69,11 +75,11 @@ class Scope:
         if isinstance(owner, FunctionType):
             yield from (((CELL, name), x) for name, x in objects.closure(owner).items())
             if not is_foreign:
-                self._names.update(names := _names_in(owner.__code__))
-                yield from (((GLOBAL, name), owner.__globals__.get(name)) for name in names)
+                self._names.update(_names_in(owner.__code__))
+                yield from (((GLOBAL, name), x) for name, x in objects.globals_read(owner).items())
         elif isinstance(owner, dict | list | tuple | deque):
             items = list(owner.items() if isinstance(owner, dict) else enumerate(owner))
-            yield from (((ITEM, key), x) for key, x in items if type(x) not in objects.ATOMS)
+            yield from (((ITEM, key), x) for key, x in items)
         yield from self._attributes(owner, package)
         if not is_foreign:
             name = "__bases__" if isinstance(owner, type) else "__class__"

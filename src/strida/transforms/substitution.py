@@ -1,4 +1,4 @@
-"""Copies a function, and the objects that it reaches, with other arrays in some of their slots."""
+"""Copies a function, and the objects that it reaches, with other values in some of their slots."""
 
 import copy
 import functools
@@ -14,12 +14,12 @@ from strida.transforms.scope import ATTRIBUTE, CELL, GLOBAL, ITEM, Path, Scope, 
 T = TypeVar("T")
 
 
-def substituted(root: T, scope: Scope, arrays: dict[Path, object]) -> T:
-    """A copy of the scope's root, which shares all that does not lead to one of these arrays."""
+def substituted(root: T, scope: Scope, values: dict[Path, object]) -> T:
+    """A copy of the scope's root, which shares all that does not lead to one of these values."""
     copier = _Copier()
-    for path, array in arrays.items():
+    for path, first in values.items():
         # A changed object is copied, which changes each of its holders in turn.
-        waiting = [(scope.owners[path[:-1]], path[-1], array)]
+        waiting = [(scope.owners[path[:-1]], path[-1], first)]
         for owner, slot, value in waiting:
             if not _can_copy(owner):
                 raise refusal(path)
@@ -32,7 +32,7 @@ def substituted(root: T, scope: Scope, arrays: dict[Path, object]) -> T:
 def refusal(path: Path) -> TracingError:
     name = "".join(f"[{key!r}]" if how == ITEM else f".{key}" for how, key in path).lstrip(".")
     return TracingError(
-        f"jit: the captured array {name} has changed since the function was first traced, so a new "
+        f"jit: the captured value {name} has changed since the function was first traced, so a new "
         "trace would disagree with the earlier ones; pass it as an argument, or call jit again"
     )
 

@@ -1,0 +1,38 @@
+"""Reads what an array of any library holds, to tell later whether it has changed."""
+
+import zlib
+from array import ArrayType
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from strida.compiler.ir import stored_part
+from strida.core import dtypes
+from strida.core.dtypes import Array
+from strida.tensor.symbolic import Symbolic
+from strida.tensor.tensor import Tensor, read
+
+BLOCK = 2**16  # How many elements go into a checksum at a time.
+
+
+def is_in_memory(x: Any) -> bool:
+    """Lazy arrays and files that are mapped for reading are not loaded just to be compared."""
+    if isinstance(x, np.ndarray):
+        return dtypes.is_supported(x.dtype) and getattr(x, "mode", None) != "r"
+    if hasattr(x, "is_cpu"):  # It is PyTorch's.
+        return bool(x.is_cpu and str(x.layout) == "torch.strided" and not x.is_quantized)
+    return isinstance(x, Tensor | ArrayType | bytearray) and not isinstance(x, Symbolic)
+
+
+def elements(x: object) -> Array:
+    if isinstance(x, np.ndarray):
+        return np.asarray(x)
+    return read(x.detach() if hasattr(x, "detach") else x)
+
+
+def checksum_of(array: Array) -> Hashable:
+    checksum, part = 0, stored_part(array)
+    for block in np.nditer(part, ["external_loop", "buffered", "zerosize_ok"], buffersize=BLOCK):
+        checksum = zlib.crc32(np.asarray(block).tobytes(), checksum)
+    return array.shape, array.strides, array.dtype, checksum

@@ -56,6 +56,19 @@ def test_a_scan_gives_what_numpy_does(case, device):
     assert_same(run_compiled(f, XS, device=device), expected)
 
 
+def test_an_eager_step_may_change_its_carry_in_place():
+    def step(total, x):
+        total += x
+        return total, total
+
+    assert_same(sd.scan(step, sd.zeros(3, dtype="f4"), XS), [SUMS[-1], SUMS])
+
+
+def test_a_length_past_the_limit_is_refused():
+    with pytest.raises(sd.ShapeError, match="limit"):
+        sd.jit(lambda x: sd.scan(lambda c, _: (-c, None), x, length=2**60))(XS)
+
+
 def test_a_scan_is_saved_and_loaded(tmp_path):
     f, expected = CASES["nested"]
     sd.jit(f).program(XS).save(tmp_path / "scan")

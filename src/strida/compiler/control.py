@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from strida.compiler.ir import Function
-from strida.core import dtypes
+from strida.core import dtypes, limits
 from strida.core.errors import ArgumentError, DTypeError, ShapeError
 from strida.core.spec import Spec
 
@@ -97,6 +97,8 @@ def scan_results(inputs: Sequence[Spec], attributes: Scan) -> tuple[Spec, ...]:
     counts = (length, carried, scanned)
     if any(type(n) is not int or n < 0 for n in counts) or carried + scanned > len(inputs):
         raise ArgumentError(f"the counts {counts} do not fit its {len(inputs)} inputs")
+    if length > limits.MOST_SCAN_STEPS:
+        raise ShapeError(f"it has {length} steps, and the limit is 2**56")
     xs = inputs[carried : carried + scanned]
     if any(x.shape[:1] != (length,) for x in xs):
         raise ShapeError(f"it has {length} steps, but scans {', '.join(map(str, xs))}")

@@ -8,6 +8,7 @@ from strida.core.spec import Spec
 
 MOST_AXES = 64  # As in NumPy.
 MOST_BYTES = 2**56  # Of one array. Offsets into it then cannot overflow.
+MOST_SCAN_STEPS = MOST_BYTES  # Where no scanned array bounds them.
 MOST_ONNX_BYTES = 2**31 - 1  # Protobuf's limit on one file.
 MOST_NODES = 10**6  # With every function written out.
 MOST_NESTING = 32  # Of functions and subgraphs.

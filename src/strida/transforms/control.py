@@ -13,7 +13,7 @@ from strida.core import shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.core.spec import Spec
-from strida.functions.arranging import stack
+from strida.functions.arranging import copy, stack
 from strida.functions.creation import asarray
 from strida.functions.types import cast
 from strida.ops import registry
@@ -190,6 +190,10 @@ def _scan_eagerly(
             return None
         if before.types != carry.types:
             _adapt_carry(before.types, carry)
+        # The step may go on to change its y in place, as it does if that is also its carry.
+        y.leaves = [
+            x if isinstance(x, Symbolic | complex | float | int) else copy(x) for x in y.leaves
+        ]
         ys.append(y)
     with blame("scan"):
         ys[0].leaves = [_stacked(column) for column in zip(*(y.leaves for y in ys), strict=True)]

@@ -122,7 +122,7 @@ class Case:
         return self.logical(noise(self.stored_shape(self.output_shape)))
 
     def make_output(self) -> np.ndarray:
-        """A buffer for a peer to write into; NaN, so that a cell left unwritten fails the check."""
+        """A buffer for a peer to write into; NaN, so that anything unwritten fails the check."""
         buffer = aligned_empty(self.stored_shape(self.output_shape))
         buffer.fill(np.nan)
         return self.logical(buffer)

@@ -100,7 +100,7 @@ def opencv_call(task: Task, image: np.ndarray, threads: int) -> Call:
 
 def check(task: Task, result: np.ndarray, expected: np.ndarray) -> None:
     if task.op == "avg":
-        # OpenCV mirrors the image at its borders, where strida averages the cells that exist.
+        # OpenCV mirrors the image at its borders, where strida averages the pixels that exist.
         inside = slice(task.window // 2, -(task.window // 2))
         result, expected = result[inside, inside], expected[inside, inside]
     # OpenCV rounds integer halves up and divides in fixed point; strida rounds exactly, to even.

@@ -16,7 +16,7 @@ from strida.kernel.lang.types import FLOAT32
 from strida.kernel.lang.values import multiply_add
 from strida.runtime.program import Program
 
-CHAINS, TURNS = 12, 10**5  # Enough independent sums to hide the latency of each.
+CHAINS, ITERATIONS = 12, 10**5  # Enough independent sums to hide the latency of each.
 SMALLEST_SHARE = 0.01
 NOTE = (
     "The FMA peak is {:.0f} GFLOP/s. Like steps are added up, and small ones left out. Winograd's "
@@ -31,7 +31,7 @@ def _multiply_and_add(own_target, _form, arguments, chunk):
         [Variable((memory + n * lanes).load(lanes)) for n in range(CHAINS)],
         memory.load(lanes),
     )
-    with loop(0, TURNS):
+    with loop(0, ITERATIONS):
         for total in sums:
             total.set(multiply_add(factor, factor, total.get()))
     for n, total in enumerate(sums):
@@ -43,7 +43,13 @@ def peak_gflops(threads: int) -> float:
     memory = np.zeros(chunks * CHAINS * lanes, np.float32)
     launch = Launch(_multiply_and_add, (), {}, chunks)
     program = sd.device("cpu").load(Program.of_launches([launch], [Strided.of(memory)]))
-    return 2 * memory.size * TURNS / best_times({"peak": lambda: program((memory,))})["peak"] / 1e9
+    return (
+        2
+        * memory.size
+        * ITERATIONS
+        / best_times({"peak": lambda: program((memory,))})["peak"]
+        / 1e9
+    )
 
 
 def run(options: Options, report: Report) -> None:

@@ -21,14 +21,14 @@ LINE = 16  # elements in a cache line
 LINES_PER_CHUNK = 1024
 
 
-class Form(NamedTuple):
+class Config(NamedTuple):
     """Each step reads some lines and writes some, so that both streams are always moving."""
 
     reads: int
     writes: int
 
 
-def generate(_target, form, arguments, chunk):
+def generate(_target, config, arguments, chunk):
     def share(name):
         total, chunks = arguments.size(name), arguments.size("chunks")
         return total * chunk // chunks, total * (chunk + 1) // chunks
@@ -46,13 +46,13 @@ def generate(_target, form, arguments, chunk):
         (result + line * LINE).store(mix.get())
 
     with loop(0, steps) as step:
-        for line in range(form.reads):
-            read(first_read + step * form.reads + line)
-        for line in range(form.writes):
-            write(first_write + step * form.writes + line)
-    with loop(first_read + steps * form.reads, stop_read) as line:
+        for line in range(config.reads):
+            read(first_read + step * config.reads + line)
+        for line in range(config.writes):
+            write(first_write + step * config.writes + line)
+    with loop(first_read + steps * config.reads, stop_read) as line:
         read(line)
-    with loop(first_write + steps * form.writes, stop_write) as line:
+    with loop(first_write + steps * config.writes, stop_write) as line:
         write(line)
     write(first_write)  # so that no read is dead code
 
@@ -62,7 +62,7 @@ def launch(reads: int, writes: int) -> Launch:
     steps = min(reads, writes)
     chunks = min(max((reads + writes) // LINES_PER_CHUNK, 1), steps)
     sizes = {"steps": steps, "chunks": chunks, "source lines": reads, "result lines": writes}
-    return Launch(generate, Form(reads // steps, writes // steps), sizes, chunks)
+    return Launch(generate, Config(reads // steps, writes // steps), sizes, chunks)
 
 
 def streamer(source: np.ndarray, result_bytes: int) -> Call:

@@ -23,7 +23,7 @@ NOTE = "The speed-up is the peer's time over strida's. Results are checked again
 
 @functools.lru_cache(1)
 def volume(kind: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Smooth shapes under noise, or labels in regions about REGION cells across."""
+    """Smooth shapes under noise, or labels in regions about REGION voxels across."""
     rng = np.random.default_rng(0)
     coarse = rng.random([size // REGION + 1 for size in shape], np.float32)
     smooth = np.asarray(sd.nn.resize(coarse, shape, mode="linear", layout="DHW"))

@@ -20,7 +20,7 @@ pytestmark = [
 
 TYPES = [dtypes.as_dtype(name) for name in dtypes.ALL]
 FIRST_CASES = {example.name: example for example in reversed(CASES)}
-FOLDS = ["mean", "max", "min", "all", "any", "argmax", "argmin", "count_nonzero"]
+REDUCTIONS = ["mean", "max", "min", "all", "any", "argmax", "argmin", "count_nonzero"]
 SQUARE = ["det", "slogdet", "inv", "eig", "eigvals", "eigh", "eigvalsh"]
 M = (2, 3)
 
@@ -74,8 +74,8 @@ REFUSED = [
     case("bitwise_and", [M, M]),
     case("subtract", [[True], [True]]),
     case("astype", [[1j]], np.dtype("float64")),
-    *[case(name, [M], axis, False) for name in FOLDS for axis in [2, -3, (0, -2), 1.0, True]],
-    *[case(name, [()], axis, False) for name in FOLDS for axis in [1, (0,), False]],
+    *[case(name, [M], axis, False) for name in REDUCTIONS for axis in [2, -3, (0, -2), 1.0, True]],
+    *[case(name, [()], axis, False) for name in REDUCTIONS for axis in [1, (0,), False]],
     *[case(name, [(0, 3)], 0, False) for name in ["max", "min", "argmax", "argmin"]],
     *[case(name, [M], axis, None, False) for name in ["sum", "prod"] for axis in [2, (1, 1)]],
     *[case("cumulative_sum", [M], axis, None, True) for axis in [2, None, (0, 1)]],

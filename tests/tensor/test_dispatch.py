@@ -71,7 +71,7 @@ def test_a_strided_out_keeps_its_gaps():
     assert_array_equal(memory[..., 1::2], 7)
 
 
-def test_out_may_lie_between_the_cells_of_the_input():
+def test_out_may_lie_between_the_elements_of_the_input():
     memory = np.float32([1, 0, 5, 0, 3, 0, 2, 0])
     sd.max_pool(memory[::2], 2, layout="L", out=memory[1::4])
     assert memory.tolist() == [1, 5, 5, 0, 3, 3, 2, 0]

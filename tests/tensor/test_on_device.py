@@ -16,7 +16,7 @@ CALLS = {
     "numpy's ufunc": np.exp,
     "clip": lambda x: sd.clip(x, -1.0, 2.0),
     "astype": lambda x: x.astype(sd.int8) ** 2,
-    "fold": lambda x: sd.std(x, axis=0),
+    "reduction": lambda x: sd.std(x, axis=0),
     "product": lambda x: x @ x.T,
     "views": lambda x: x.T[::-1, None].reshape(2, 6)[1, 2],
     "empty": lambda x: sd.sum(x[:0] + 1, axis=0),

@@ -77,8 +77,8 @@ def test_second_derivatives_of_array_operators(name):
         inputs = [case.inputs[n] for n in floats]
         direction = [values(x.shape, seed=9) for x in inputs]
         direction = [step + step.mT for step in direction] if name in SYMMETRIC else direction
-        curvature = assert_two_derivatives_match_differences(f, inputs, direction)
-        last = curvature, inputs
+        second_derivative = assert_two_derivatives_match_differences(f, inputs, direction)
+        last = second_derivative, inputs
     assert_compiles_right(last[0], *last[1], slack=1000)
 
 
@@ -98,10 +98,10 @@ def test_second_derivatives_of_pooling(name, attributes):
     x = pooling.distinct_values((1, 3, 4, 5))
     x[..., :2, :2] *= getattr(attributes, "nodata", None) is None
     more = [np.arange(x.size).reshape(x.shape) % 14 - 1] if name == "max_unpool" else []
-    curvature = assert_two_derivatives_match_differences(
+    second_derivative = assert_two_derivatives_match_differences(
         lambda x: emit(name, [x, *more], attributes), [x], [values(x.shape) * (x != 0)]
     )
-    assert_compiles_right(curvature, x, slack=1000)
+    assert_compiles_right(second_derivative, x, slack=1000)
 
 
 @eagerly_and_compiled
@@ -170,8 +170,10 @@ def test_the_gradients_of_many_slices_share_one_array():
         return sd.sum(state) + sd.sum(x[::2] * x[1::2]) / 100
 
     x = values((60, 64))
-    curvature = assert_two_derivatives_match_differences(recurrence, [x], [values(x.shape, seed=1)])
-    assert_compiles_right(curvature, x, slack=1000)
+    second_derivative = assert_two_derivatives_match_differences(
+        recurrence, [x], [values(x.shape, seed=1)]
+    )
+    assert_compiles_right(second_derivative, x, slack=1000)
     assert sd.jit(sd.grad(recurrence)).program(x).arena_bytes < 5 * x.nbytes
 
 

@@ -124,7 +124,7 @@ def _with_padding(pooling: Pooling, axes: tuple[Windows, ...], padding: Box) -> 
     return pooling._replace(config=config)
 
 
-class Forward(Job):
+class ForwardJob(Job):
     """A pooling operator. A block reads the elements under its windows, halo included."""
 
     def __init__(self, run: Run, operator: str, x: Spec, pooling: Pooling) -> None:
@@ -145,7 +145,7 @@ class Forward(Job):
         return np.where(indices < 0, indices, moved)
 
 
-class Backward(Job):
+class BackwardJob(Job):
     """A pooling gradient. It reads x if the gradient needs it, and then dy.
 
     A block takes in every window that lies over it, so no two blocks add to the same element.
@@ -187,7 +187,7 @@ class Backward(Job):
         return (result,)
 
 
-class Tiled(Job):
+class TiledJob(Job):
     """Downsampling: windows that tile an array of any rank, reduced by a given function."""
 
     def __init__(self, reduce: Callable[[Array], Array], geometry: Geometry, x: Spec) -> None:
@@ -200,5 +200,5 @@ class Tiled(Job):
 
 def pooling_job(run: Run, operator: str, inputs: Sequence[Spec], pooling: Pooling) -> Job:
     if operator.endswith("_grad"):
-        return Backward(run, operator, inputs, pooling)
-    return Forward(run, operator, inputs[0], pooling)
+        return BackwardJob(run, operator, inputs, pooling)
+    return ForwardJob(run, operator, inputs[0], pooling)

@@ -9,7 +9,7 @@ from strida.cli import values
 from strida.cli.listings import print_line
 from strida.cli.progress import show_tasks
 from strida.core.files import file_errors
-from strida.volumes.pyramid import Request, add_levels
+from strida.volumes.pyramid import PyramidRequest, add_levels
 from strida.volumes.streaming import workers
 
 
@@ -37,7 +37,9 @@ def pyramid(
 ) -> None:
     """Add smaller levels to an OME-Zarr image: means of the image, and modes of its labels."""
     with workers(scheduler) as executor, file_errors("add levels to", image):
-        added = add_levels(image, Request(levels, factors, nodata), resume, executor, show_tasks)
+        added = add_levels(
+            image, PyramidRequest(levels, factors, nodata), resume, executor, show_tasks
+        )
     for level in added:
         print_line(f"{image / level.path}: {level.shape}")
     if not added:

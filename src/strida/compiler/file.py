@@ -123,7 +123,7 @@ def read(path: Any) -> Saved:
     description, blobs = _checked_parts(path)
     with refusing(path):
         fields = json.loads(description)
-        function = _Reader(fields["constants"], blobs).function(fields["function"])
+        function = _FunctionReader(fields["constants"], blobs).function(fields["function"])
         saved = Saved(
             function,
             fields["inputs"],
@@ -196,7 +196,7 @@ def _as_record(op: str, stored: Any) -> Attributes:
     return attributes
 
 
-class _Reader:
+class _FunctionReader:
     """Every node goes through its shape rule again, so a file cannot state a wrong shape."""
 
     def __init__(self, constants: list[dict[str, Any]], blobs: Array) -> None:

@@ -21,7 +21,7 @@ LONGEST_WAIT_SECONDS = 30.0
 
 
 @dataclass(slots=True)
-class _Entry(Generic[V]):
+class _CacheEntry(Generic[V]):
     value: V
     cost: float
     last_reuse: int  # By the cache's clock, or 0 if it was only ever used once.
@@ -44,7 +44,7 @@ class Cache(Generic[K, V]):
 
     def __init__(self, capacity: float, cost: Callable[[V], float] | None = None) -> None:
         self._capacity, self._cost = capacity, cost
-        self._entries: dict[K, _Entry[V]] = {}
+        self._entries: dict[K, _CacheEntry[V]] = {}
         self._in_progress: dict[K, _Work] = {}
         self._evicted: deque[int] = deque(maxlen=REMEMBERED_EVICTIONS)  # Hashes hold no memory.
         self._clock = 1  # It advances with each new entry.
@@ -102,11 +102,13 @@ class Cache(Generic[K, V]):
             excess = cost + sum(entry.cost for entry in self._entries.values()) - self._capacity
             dropped = self._evict(excess) if excess > 0 else []
             self._clock += 1
-            self._entries[key] = _Entry(value, cost, self._clock * (hash(key) in self._evicted))
+            self._entries[key] = _CacheEntry(
+                value, cost, self._clock * (hash(key) in self._evicted)
+            )
             self._clock += 1
         del dropped
 
-    def _evict(self, excess: float) -> list[_Entry[V]]:
+    def _evict(self, excess: float) -> list[_CacheEntry[V]]:
         """Unprotected entries go first, and of those the oldest."""
         latest_first = sorted(self._entries.items(), key=lambda item: -item[1].last_reuse)
         room = PROTECTED_SHARE * self._capacity

@@ -1,4 +1,4 @@
-"""Elementwise operators, folds and products, in ONNX."""
+"""Elementwise operators, reductions and products, in ONNX."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from strida.core import dtypes, shapes
 from strida.export.writer import Inexpressible, Writer
 from strida.ops.attributes import Cumulative, SoftmaxAxes, SortOrder, reduced_axes
 from strida.ops.convolution import Convolution
-from strida.ops.reductions import folded_axes
+from strida.ops.reductions import axes_to_reduce
 
 SAME = {
     "abs": "Abs", "acos": "Acos", "acosh": "Acosh", "add": "Add", "asin": "Asin", "asinh": "Asinh",
@@ -31,7 +31,7 @@ FOR_BOOLS = {
     **dict.fromkeys(["bitwise_invert", "logical_not"], "Not"),
 }
 ROUNDINGS = ("ceil", "floor", "round", "trunc")
-FOLDS = {"max": "ReduceMax", "min": "ReduceMin", "prod": "ReduceProd", "sum": "ReduceSum"}
+ONNX_REDUCTIONS = {"max": "ReduceMax", "min": "ReduceMin", "prod": "ReduceProd", "sum": "ReduceSum"}
 
 
 class _Formula:
@@ -128,11 +128,11 @@ def _running_sum(w: Writer, node: Node, x: str) -> str:
     attributes = node.attributes_as(Cumulative)
     if attributes.include_initial:
         raise Inexpressible("with include_initial")
-    return _fold(w, node, w.cast(x, node.outputs[0].dtype), "CumSum", attributes.axis or 0)
+    return _reduce(w, node, w.cast(x, node.outputs[0].dtype), "CumSum", attributes.axis or 0)
 
 
-def _fold(w: Writer, node: Node, x: str, op: str, axes: Any) -> str:
-    """ONNX folds no narrow integers, and onnxruntime no unsigned ones."""
+def _reduce(w: Writer, node: Node, x: str, op: str, axes: Any) -> str:
+    """ONNX reduces no narrow integers, and onnxruntime no unsigned ones."""
     dtype = node.outputs[0].dtype
     if dtypes.is_float(dtype) or dtype.name in ("int32", "int64"):
         return w.add(op, x, w.constant(axes))
@@ -151,7 +151,7 @@ def _sort(w: Writer, node: Node, x: str) -> str:
 def _softmax(w: Writer, node: Node, x: str) -> list[str]:
     """ONNX's runs along one axis, so several are first moved to the end and joined."""
     shape, op = node.inputs[0].shape, "Softmax" if node.op == "softmax" else "LogSoftmax"
-    axes = folded_axes(node.attributes_as(SoftmaxAxes).axis, len(shape))
+    axes = axes_to_reduce(node.attributes_as(SoftmaxAxes).axis, len(shape))
     if node.inputs[0].dtype != node.outputs[0].dtype:
         x = w.cast(x, node.outputs[0].dtype)
     if len(axes) == 1:
@@ -182,7 +182,10 @@ def _conv(w: Writer, node: Node, x: str, weights: str) -> str:
 
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys([*SAME, *FOR_BOOLS, *FORMULAS], _elementwise),
-    **dict.fromkeys(FOLDS, lambda w, n, x: _fold(w, n, x, FOLDS[n.op], reduced_axes(n.attributes))),
+    **dict.fromkeys(
+        ONNX_REDUCTIONS,
+        lambda w, n, x: _reduce(w, n, x, ONNX_REDUCTIONS[n.op], reduced_axes(n.attributes)),
+    ),
     **dict.fromkeys(["argsort", "sort"], _sort),
     **dict.fromkeys(["astype", "narrow"], lambda w, node, x: w.cast(x, node.outputs[0].dtype)),
     **dict.fromkeys(["log_softmax", "softmax"], _softmax),

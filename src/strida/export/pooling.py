@@ -24,7 +24,7 @@ def _pool(w: Writer, node: Node, x: str) -> list[str]:
         return _native(w, pooling, geometry, x)
     if pooling.return_indices:
         raise Inexpressible("with indices, for this type or these windows")
-    # onnxruntime has its folds for only a few types.
+    # onnxruntime has its reductions for only a few types.
     wide = (
         dtypes.INT64
         if dtype.kind in "biu" and pooling.reducer in ("max", "min", "sum")
@@ -78,7 +78,7 @@ def _native(w: Writer, pooling: Pooling, geometry: Geometry, x: str) -> list[str
     return [w.permute(y, shapes.inverse_order(order)) for y in results]
 
 
-def _cells(windows: Windows) -> Array:
+def _elements(windows: Windows) -> Array:
     """A row of taps for each window. Those that a short bin lacks lie far outside."""
     rows = (windows.taps(output) for output in range(windows.outputs))
     return np.array([[*row, *[-(2**62)] * (windows.window - len(row))] for row in rows])
@@ -92,21 +92,23 @@ def _by_axis(
         x, reducer = w.add("Abs", x), "max" if pooling.p == math.inf else "lp"
         x = w.add("Pow", x, w.constant(pooling.p, wide)) if reducer == "lp" else x
     for axis, windows in zip(geometry.axes, geometry.windows, strict=True):
-        cells, trailing = _cells(windows), (1,) * (ndim - axis - 1)
-        is_real = (cells >= 0) & (cells < windows.size)
+        elements, trailing = _elements(windows), (1,) * (ndim - axis - 1)
+        is_real = (elements >= 0) & (elements < windows.size)
         # In the place of padding stands a real tap, which does not change an extreme.
-        stand_ins = np.take_along_axis(cells, is_real.argmax(1)[:, None], 1)
-        x = w.add("Gather", x, w.constant(np.where(is_real, cells, stand_ins)), axis=axis)
+        stand_ins = np.take_along_axis(elements, is_real.argmax(1)[:, None], 1)
+        x = w.add("Gather", x, w.constant(np.where(is_real, elements, stand_ins)), axis=axis)
         if reducer not in ("max", "min"):
             x = w.add(
                 "Where",
-                w.constant(is_real.reshape(*cells.shape, *trailing), bool),
+                w.constant(is_real.reshape(*elements.shape, *trailing), bool),
                 x,
                 w.constant(0, wide),
             )
-        fold = {"max": "ReduceMax", "min": "ReduceMin"}.get(reducer, "ReduceSum")
-        x = w.add(fold, x, w.constant([axis + 1]), keepdims=0)
-        is_counted = cells < windows.size + windows.after if pooling.count_include_pad else is_real
+        reduction = {"max": "ReduceMax", "min": "ReduceMin"}.get(reducer, "ReduceSum")
+        x = w.add(reduction, x, w.constant([axis + 1]), keepdims=0)
+        is_counted = (
+            elements < windows.size + windows.after if pooling.count_include_pad else is_real
+        )
         counts = counts * is_counted.sum(1).reshape(-1, *trailing)
     if reducer == "avg":
         x = w.add("Div", x, w.constant(counts, wide))

@@ -1,4 +1,4 @@
-"""Functions that fold axes away. `axis` is an integer, a tuple, or None for all the axes."""
+"""Reductions over axes. `axis` is an integer, a tuple, or None for all the axes."""
 
 from typing import Any
 

@@ -7,7 +7,7 @@ from strida.functions.arithmetic import where
 from strida.functions.types import cast, floating
 from strida.nn.compiling import compiled
 from strida.ops.attributes import NO_ATTRIBUTES, Axes, SoftmaxAxes
-from strida.ops.reductions import folded_axes
+from strida.ops.reductions import axes_to_reduce
 from strida.tensor.dispatch import emit
 from strida.tensor.tensor import ArrayLike, Tensor, as_tensor
 from strida.transforms.gradients import stop_gradient
@@ -66,4 +66,4 @@ def log_softmax(x: ArrayLike, axis: Axes = -1) -> Tensor:
 
 def _along_rows(operator: str, x: Tensor, axis: Axes) -> Tensor:
     # Widened outside the operator, so that its gradient reads a result that is not yet rounded.
-    return rounded_like(emit(operator, [floating(x)], SoftmaxAxes(folded_axes(axis, x.ndim))), x)
+    return rounded_like(emit(operator, [floating(x)], SoftmaxAxes(axes_to_reduce(axis, x.ndim))), x)

@@ -8,12 +8,12 @@ from strida.ops.attributes import A
 
 
 class Term(NamedTuple):
-    """An elementwise operator or a fold. Operands are numbered: the inputs, then the terms."""
+    """An elementwise operator or a reduction. Operands are numbered: the inputs, then the terms."""
 
     op: str
     operands: tuple[int, ...]
     dtype: DType
-    # Whether it has one value for all that a fold covers, as a mean and its root do.
+    # Whether it has one value for all that a reduction covers, as a mean and its root do.
     is_reduced: bool = False
 
 
@@ -34,7 +34,7 @@ class Computation(NamedTuple):
         return self.terms[number - len(self.inputs)] if number >= len(self.inputs) else None
 
     def with_input_first(self, first: int) -> "Computation":
-        """For an expression without counters."""
+        """For a computation without counters."""
         order = [first, *(n for n in range(len(self.inputs)) if n != first)]
         moved = {old: new for new, old in enumerate(order)}
         terms = [
@@ -45,11 +45,11 @@ class Computation(NamedTuple):
 
 
 class LoopFusion(NamedTuple):
-    """An expression at each position of a shape, to which its inputs broadcast."""
+    """A computation at each position of a shape, to which its inputs broadcast."""
 
     computation: Computation
     shape: Shape
-    axes: tuple[int, ...] = ()  # Those that its folds run over, and leave at extent 1.
+    axes: tuple[int, ...] = ()  # Those that its reductions run over, and leave at extent 1.
 
 
 def as_fused(attributes: "A | Fused[A]") -> "Fused[A]":
@@ -57,7 +57,7 @@ def as_fused(attributes: "A | Fused[A]") -> "Fused[A]":
 
 
 class Fused(NamedTuple, Generic[A]):
-    """Pooling or a product, with expressions applied as it loads and as it stores.
+    """Pooling or a product, with computations applied as it loads and as it stores.
 
     The step's inputs are the operator's own, with those of `before` in the place of x (or of a
     gradient's dy), and then those of `after` but its first, which is the operator's result.

@@ -103,7 +103,7 @@ def _infer_weight_gradient(x: Spec, dy: Spec, attributes: WeightGradient) -> Spe
     return w
 
 
-def _cells_by_tap(x: Array, w: Shape, convolution: Convolution) -> Iterator[tuple[Any, Array]]:
+def _elements_by_tap(x: Array, w: Shape, convolution: Convolution) -> Iterator[tuple[Any, Array]]:
     """Each tap's key into the weights, and what it meets, as N, groups, I / groups, pixels."""
     windows = convolution.windows(x.shape, w)
     padded = np.pad(x, [(0, 0), (0, 0), *convolution.padding])
@@ -122,8 +122,8 @@ def _reference(x: Array, w: Array, convolution: Convolution) -> Array:
     wide = np.float64 if dtypes.is_float(x.dtype) else x.dtype
     groups = convolution.groups
     total = np.zeros((len(x), groups, len(w) // groups, math.prod(result.shape[2:])), wide)
-    for tap, cells in _cells_by_tap(x.astype(wide), w.shape, convolution):
-        total += w[tap].astype(wide).reshape(groups, len(w) // groups, w.shape[1]) @ cells
+    for tap, elements in _elements_by_tap(x.astype(wide), w.shape, convolution):
+        total += w[tap].astype(wide).reshape(groups, len(w) // groups, w.shape[1]) @ elements
     return total.reshape(result.shape).astype(x.dtype)
 
 
@@ -132,16 +132,16 @@ def _weight_reference(x: Array, dy: Array, attributes: WeightGradient) -> Array:
     dw, convolution = np.zeros(*_infer_weight_gradient(*specs, attributes)), attributes.convolution
     shape = (len(dy), convolution.groups, len(dw) // convolution.groups, math.prod(dy.shape[2:]))
     rows = dy.astype(np.float64).reshape(shape)
-    for tap, cells in _cells_by_tap(x.astype(np.float64), dw.shape, convolution):
-        dw[tap] = (rows @ cells.mT).sum(0).reshape(dw.shape[:2])
+    for tap, elements in _elements_by_tap(x.astype(np.float64), dw.shape, convolution):
+        dw[tap] = (rows @ elements.mT).sum(0).reshape(dw.shape[:2])
     return dw
 
 
 class _Phase(NamedTuple):
-    """Along one axis, the cells of x that have one remainder by the stride. Their gradient is a
+    """Along one axis, the elements of x that have one remainder by the stride. Their gradient is a
     convolution at stride 1, of some of dy with some of the taps, mirrored."""
 
-    cells: slice
+    elements: slice
     taps: slice
     outputs: slice
     padding: tuple[int, int]
@@ -156,8 +156,8 @@ def _phases(axis: Windows) -> Iterator[_Phase]:
         taps = [tap for tap, reach in reaches.items() if reach % axis.stride == 0]
         if not taps:
             continue
-        start, cells = reaches[taps[-1]] // axis.stride, ceil_div(axis.size - first, axis.stride)
-        stop = reaches[taps[0]] // axis.stride + cells
+        start, elements = reaches[taps[-1]] // axis.stride, ceil_div(axis.size - first, axis.stride)
+        stop = reaches[taps[0]] // axis.stride + elements
         if start < axis.outputs and stop > 0:
             yield _Phase(
                 slice(first, None, axis.stride),
@@ -179,10 +179,10 @@ def transposed_by_phase(
     w = f.apply("reshape", [w], ToShape((groups * inputs, outputs // groups, *window)))
     parts, keys = [], []
     for phase in itertools.product(*map(_phases, axes)):
-        cells, taps, used, padding, dilation = zip(*phase, strict=True)
+        elements, taps, used, padding, dilation = zip(*phase, strict=True)
         plain = convolution._replace(stride=(1,) * len(phase), padding=padding, dilation=dilation)
         parts.append(f.apply("conv", [dy[:, :, *used], w[:, :, *taps]], plain))
-        keys.append((slice(None), slice(None), *cells))
+        keys.append((slice(None), slice(None), *elements))
     if not parts:
         return f.apply("broadcast_to", [f.sum(dy[:0], axis=None)], ToShape(shape))
     if parts[0].shape == shape:

@@ -1,4 +1,4 @@
-"""Operators that fold axes away, and their running forms."""
+"""Reductions over axes, and cumulative sums and products."""
 
 import math
 from collections.abc import Callable
@@ -17,17 +17,17 @@ from strida.ops.derivatives import Derivative
 from strida.ops.elementwise import squared_difference
 from strida.ops.emitting import Operators, TensorLike, cast
 
-# For fewer elements, setting up one of NumPy's folds takes longer than a search for the winner.
+# For fewer elements, setting up a NumPy reduction takes longer than a search for the winner.
 FEW = 256
 
 
-def _arithmetic(fold: Callable[..., Any]) -> Callable[..., Any]:
+def _arithmetic(reduce: Callable[..., Any]) -> Callable[..., Any]:
     def function(x: Array, axis: Axes, dtype: DType | None, keepdims: bool) -> Any:
         result = x.dtype if dtype is None else dtype
         if result.itemsize == 2 and dtypes.is_float(result):
             halves = x.astype(result, copy=False)
-            return fold(halves, axis, dtypes.FLOAT32, None, keepdims or False).astype(result)
-        return fold(x, axis, dtype, None, keepdims or False)
+            return reduce(halves, axis, dtypes.FLOAT32, None, keepdims or False).astype(result)
+        return reduce(x, axis, dtype, None, keepdims or False)
 
     return function
 
@@ -43,7 +43,7 @@ def _spread(finish: Callable[[Any], Any]) -> Callable[..., Any]:
     def function(x: Array, axis: Axes, correction: float, keepdims: bool) -> Any:
         if x.itemsize == 2 and dtypes.is_float(x.dtype):
             return function(x.astype(dtypes.FLOAT32), axis, correction, keepdims).astype(x.dtype)
-        # A NumPy number, which a fold over all the axes gives, is quicker to work with.
+        # A NumPy number, which a reduction over all the axes gives, is quicker to work with.
         squares = squared_difference(x, _mean(x, axis, keepdims=axis is not None))
         total = np.add.reduce(squares, axis, keepdims=keepdims or False)
         return finish(total / freedom(x.size // (total.size or 1), correction))
@@ -56,17 +56,17 @@ def freedom(count: int, correction: float) -> float:
     return float(count - correction) if count > correction and count else math.nan
 
 
-def _extreme(fold: Callable[..., Any], find: Callable[..., Any]) -> Callable[..., Any]:
+def _extreme(reduce: Callable[..., Any], find: Callable[..., Any]) -> Callable[..., Any]:
     def function(x: Array, axis: Axes, keepdims: bool) -> Any:
         if axis is None and not keepdims and 0 < x.size < FEW and x.dtype.kind in "iuf":
             return x.flat[find(x)]
-        return fold(x, axis, None, None, keepdims or False)
+        return reduce(x, axis, None, None, keepdims or False)
 
     return function
 
 
-def _truth(fold: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, axis, keepdims: fold(x, axis, dtypes.BOOL, None, keepdims or False)
+def _truth(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, axis, keepdims: reduce(x, axis, dtypes.BOOL, None, keepdims or False)
 
 
 def _position(find: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,37 +101,37 @@ def _widened(x: Spec, dtype: DType | None) -> DType:
     return result_type(np.add.reduce, [x]) if dtype is None else dtype
 
 
-def folded_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
-    """As in NumPy, axis 0 or -1 of an array without axes folds nothing."""
+def axes_to_reduce(axis: Axes, ndim: int) -> tuple[int, ...]:
+    """As in NumPy, axis 0 or -1 of an array without axes reduces nothing."""
     if not ndim and np.issubdtype(type(axis), np.integer) and axis in (0, -1):
         return ()
     return shapes.as_axes(axis, ndim)
 
 
-def _folded_shape(x: Spec, axis: Axes, keepdims: bool, needs_elements: bool = False) -> Shape:
-    axes = folded_axes(axis, x.ndim)
+def _reduced_shape(x: Spec, axis: Axes, keepdims: bool, needs_elements: bool = False) -> Shape:
+    axes = axes_to_reduce(axis, x.ndim)
     if needs_elements and any(x.shape[axis] == 0 for axis in axes):
         raise ShapeError(f"it needs at least one element, but {x} has none along axes {axes}")
     return shapes.reduced_shape(x.shape, axes, keepdims)
 
 
 def _infer_arithmetic(x: Spec, axis: Axes, dtype: DType | None, keepdims: bool) -> Spec:
-    return Spec(_folded_shape(x, axis, keepdims), _widened(x, dtype))
+    return Spec(_reduced_shape(x, axis, keepdims), _widened(x, dtype))
 
 
 def _infer_mean(x: Spec, axis: Axes, keepdims: bool) -> Spec:
-    return Spec(_folded_shape(x, axis, keepdims), dtypes.inexact(x.dtype))
+    return Spec(_reduced_shape(x, axis, keepdims), dtypes.inexact(x.dtype))
 
 
 def _infer_spread(x: Spec, axis: Axes, correction: float, keepdims: bool) -> Spec:
     dtypes.as_number(correction, "correction")
     dtype = np.finfo(x.dtype).dtype if x.dtype.kind == "c" else dtypes.inexact(x.dtype)
-    return Spec(_folded_shape(x, axis, keepdims), dtype)
+    return Spec(_reduced_shape(x, axis, keepdims), dtype)
 
 
-def _infer_fold(dtype: DType | None, needs_elements: bool) -> Callable[..., Spec]:
+def _infer_reduction(dtype: DType | None, needs_elements: bool) -> Callable[..., Spec]:
     def infer(x: Spec, axis: Axes, keepdims: bool) -> Spec:
-        shape = _folded_shape(x, axis, keepdims, needs_elements)
+        shape = _reduced_shape(x, axis, keepdims, needs_elements)
         return Spec(shape, x.dtype if dtype is None else dtype)
 
     return infer
@@ -143,18 +143,18 @@ def _infer_running(x: Spec, axis: int, dtype: DType | None, include_initial: boo
     return Spec(shapes.with_extent(x.shape, axis, length), _widened(x, dtype))
 
 
-def _unfolded(f: Operators, value: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
-    """A result with its folded axes back, at extent 1."""
-    kept = shapes.reduced_shape(shape, folded_axes(axis, len(shape)), keepdims=True)
+def _unreduced(f: Operators, value: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
+    """A result with its reduced axes back, at extent 1."""
+    kept = shapes.reduced_shape(shape, axes_to_reduce(axis, len(shape)), keepdims=True)
     return value if value.shape == kept else f.reshape(value, to=kept)
 
 
 def _sum_derivative(f: Operators, dy: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
-    return f.broadcast_to(_unfolded(f, dy, shape, axis), to=shape)
+    return f.broadcast_to(_unreduced(f, dy, shape, axis), to=shape)
 
 
 def _mean_derivative(f: Operators, dy: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
-    count = math.prod(shape[n] for n in folded_axes(axis, len(shape)))
+    count = math.prod(shape[n] for n in axes_to_reduce(axis, len(shape)))
     wide = cast(f, dy, dtypes.accumulator(dy.dtype))
     return _sum_derivative(f, wide / max(count, 1), shape, axis)
 
@@ -167,10 +167,10 @@ def _as_multiplied(f: Operators, x: TensorLike, dy: TensorLike) -> TensorLike:
 def _var_derivative(
     f: Operators, dy: TensorLike, x: TensorLike, axis: Axes, correction: float
 ) -> TensorLike:
-    count = math.prod(x.shape[n] for n in folded_axes(axis, x.ndim))
+    count = math.prod(x.shape[n] for n in axes_to_reduce(axis, x.ndim))
     wide = f.astype(x, dtype=dtypes.accumulator(x.dtype))
     deviations = wide - f.mean(wide, axis=axis, keepdims=True)
-    return deviations * (2 / freedom(count, correction)) * _unfolded(f, dy, x.shape, axis)
+    return deviations * (2 / freedom(count, correction)) * _unreduced(f, dy, x.shape, axis)
 
 
 def _std_derivative(
@@ -190,16 +190,16 @@ def _prod_derivative(f: Operators, dy: TensorLike, x: TensorLike, axis: Axes) ->
     # With one other zero this is zero too, but written so that it has the right derivative.
     lone_zero = f.sum(f.where(is_zero, x, 0), axis=axis, keepdims=True) - f.where(is_zero, x, 0)
     others = f.where(other_zeros == 0, others, f.where(other_zeros == 1, others * lone_zero, 0))
-    return _unfolded(f, dy, x.shape, axis) * others
+    return _unreduced(f, dy, x.shape, axis) * others
 
 
 def _extreme_derivative(
     f: Operators, dy: TensorLike, x: TensorLike, y: TensorLike, axis: Axes
 ) -> TensorLike:
     """Ties share the gradient."""
-    wins = (x == _unfolded(f, y, x.shape, axis)) | f.isnan(x)
+    wins = (x == _unreduced(f, y, x.shape, axis)) | f.isnan(x)
     count = f.sum(wins, axis=axis, dtype=dtypes.accumulator(dy.dtype), keepdims=True)
-    return f.where(wins, _unfolded(f, dy, x.shape, axis) / count, 0)
+    return f.where(wins, _unreduced(f, dy, x.shape, axis) / count, 0)
 
 
 def _sums_to_the_end(f: Operators, value: TensorLike, axis: int) -> TensorLike:
@@ -237,10 +237,10 @@ def _running_prod_derivative(
     return part(f.cumulative_prod(x, axis=axis, include_initial=True), None, -1) * following
 
 
-_infer_extreme = _infer_fold(None, needs_elements=True)
-_infer_position = _infer_fold(dtypes.INT64, needs_elements=True)
-_infer_truth = _infer_fold(dtypes.BOOL, needs_elements=False)
-_infer_count = _infer_fold(dtypes.INT64, needs_elements=False)
+_infer_extreme = _infer_reduction(None, needs_elements=True)
+_infer_position = _infer_reduction(dtypes.INT64, needs_elements=True)
+_infer_truth = _infer_reduction(dtypes.BOOL, needs_elements=False)
+_infer_count = _infer_reduction(dtypes.INT64, needs_elements=False)
 
 # fmt: off
 SUM = define("sum", "The sum along axes", _arithmetic(np.add.reduce), _infer_arithmetic,

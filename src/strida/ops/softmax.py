@@ -18,7 +18,7 @@ from strida.ops.attributes import Axes, SoftmaxAxes
 from strida.ops.definition import define
 from strida.ops.derivatives import Derivative, Saving
 from strida.ops.emitting import Operators, TensorLike
-from strida.ops.reductions import folded_axes
+from strida.ops.reductions import axes_to_reduce
 
 
 def _result_type(dtype: DType) -> DType:
@@ -28,7 +28,7 @@ def _result_type(dtype: DType) -> DType:
 
 
 def _infer(x: Spec, axis: Axes, return_masked: bool) -> tuple[Spec, ...]:
-    rows = shapes.reduced_shape(x.shape, folded_axes(axis, x.ndim), keepdims=True)
+    rows = shapes.reduced_shape(x.shape, axes_to_reduce(axis, x.ndim), keepdims=True)
     y = Spec(x.shape, _result_type(x.dtype))
     return (y, Spec(rows, BOOL)) if return_masked else (y,)
 

@@ -237,8 +237,8 @@ def _claim(address: Expr, number: Expr) -> Expr:
     """A chunk that is now this thread's to do, or -1."""
     pool = words_at(address)
     team = (pool + PoolWord.TEAM).atomic_load()
-    with loop(number, number + team) as turn:
-        owner = where(turn < team, turn, turn - team)
+    with loop(number, number + team) as candidate:
+        owner = where(candidate < team, candidate, candidate - team)
         chunks = _slot(pool, owner) + SlotWord.RANGE
         with forever():
             old = chunks.atomic_load()

@@ -43,7 +43,7 @@ class Level(NamedTuple):
     how: Downsampling
 
 
-class Request(NamedTuple):
+class PyramidRequest(NamedTuple):
     levels: int
     factors: Mapping[str, int] | None = None  # By the axes' names.
     nodata: Number | None = None
@@ -64,7 +64,7 @@ class Manifest(NamedTuple):
 
 
 def add_levels(
-    root: Path, request: Request, resumes: bool, executor: Executor, progress: Progress
+    root: Path, request: PyramidRequest, resumes: bool, executor: Executor, progress: Progress
 ) -> list[Level]:
     """Returns those that were added. With `resumes`, an earlier run's finished tasks are kept."""
     with ExitStack() as locks:
@@ -115,7 +115,7 @@ def _prepare_draft(draft: Path, manifest: Manifest, resumes: bool) -> None:
         )
 
 
-def _manifest_for(image: Image, request: Request) -> Manifest:
+def _manifest_for(image: Image, request: PyramidRequest) -> Manifest:
     if not 1 <= request.levels <= MOST_LEVELS:
         raise ArgumentError(f"--levels must be from 1 to {MOST_LEVELS}, not {request.levels}")
     factors = request.factors or dict.fromkeys(image.spatial_names, DEFAULT_FACTOR)

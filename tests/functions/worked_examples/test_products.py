@@ -177,7 +177,7 @@ def test_filters_and_images_are_contracted_over_their_channels():
         counting((2, 2, 3, 3), dtype=sd.float64),
         counting((2, 2, 2, 2), dtype=sd.float64),
     )
-    # A line for each output channel and filter cell, holding both samples' 2x2 pixels.
+    # A line for each output channel and filter tap, holding both samples' 2x2 pixels.
     lines = [
         [96, 116, 136, 156, 256, 276, 296, 316],
         [102, 124, 146, 168, 278, 300, 322, 344],

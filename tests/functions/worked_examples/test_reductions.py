@@ -23,7 +23,7 @@ def test_a_whole_matrix_reduces_to_one_number(reduce, values, expected):
 
 
 @pytest.mark.parametrize(("axis", "expected"), [(0, [4, 6]), (1, [3, 7])], ids=["down", "across"])
-def test_a_sum_folds_one_axis_away(axis, expected):
+def test_a_sum_reduces_one_axis(axis, expected):
     x = counting((2, 2))
     assert_holds(sd.sum(x, axis=axis), expected)
     assert_holds(x.sum(axis=(axis,)), expected)

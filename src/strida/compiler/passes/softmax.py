@@ -21,7 +21,7 @@ from strida.compiler.passes.patterns import (
 from strida.core.dtypes import FLOAT32, FLOAT64
 from strida.ops import traits
 from strida.ops.attributes import SoftmaxAxes, reduced_axes
-from strida.ops.reductions import folded_axes
+from strida.ops.reductions import axes_to_reduce
 
 X, V = Wildcard(), Wildcard()
 MAXIMUM = Call("max", X)
@@ -114,7 +114,7 @@ def long_axes(node: Node) -> tuple[int, ...]:
     """The axes that a reduction or a softmax runs over, apart from those of extent 1."""
     shape = node.inputs[0].shape
     if node.op in traits.SOFTMAX:
-        axes = folded_axes(node.attributes_as(SoftmaxAxes).axis, len(shape))
+        axes = axes_to_reduce(node.attributes_as(SoftmaxAxes).axis, len(shape))
     else:
         axes = reduced_axes(node.attributes)
     return tuple(sorted(axis for axis in axes if shape[axis] != 1))

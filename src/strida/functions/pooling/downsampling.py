@@ -9,7 +9,7 @@ import numpy as np
 
 from strida import ops
 from strida.chunked import lazy
-from strida.chunked.jobs import Tiled
+from strida.chunked.jobs import TiledJob
 from strida.core import shapes
 from strida.core.dtypes import Array, Number, as_number
 from strida.core.errors import ShapeError
@@ -62,11 +62,11 @@ class Downsampling(NamedTuple):
         config = PoolConfig(window, ceil_mode=self.keeps_partial, layout=layout)
         return Pooling(self.reducer, config, self.nodata)
 
-    def job(self, x: Spec, factors: Shape) -> Tiled:
+    def job(self, x: Spec, factors: Shape) -> TiledJob:
         # One window, so that a type or a `nodata` that does not suit is refused now.
         window = (math.prod(map(min, x.shape, factors)) or 1,)
         ops.get(f"{self.reducer}_pool").infer([Spec(window, x.dtype)], self.pooling(window, "L"))
-        return Tiled(
+        return TiledJob(
             functools.partial(_of_block, self, factors), self.geometry(x.shape, factors), x
         )
 
@@ -89,7 +89,7 @@ def _reduced(library: _Library, how: Downsampling, x: Any, factors: Shape) -> An
 @functools.lru_cache(REMEMBERED_SHAPES)
 def _as_pooling(how: Downsampling, factors: Shape) -> Pooling:
     shrunk = [axis for axis, factor in enumerate(factors) if factor > 1]
-    # A layout has room for only two axes that are not pooled. More get a window of one cell.
+    # A layout has room for only two axes that are not pooled. More get a window of one element.
     others = shapes.other_axes(shrunk, len(factors))
     spare = max(len(others) - 2, not shrunk)
     pooled = sorted([*shrunk, *others[:spare]])
@@ -145,9 +145,9 @@ def downsample(
     nodata: Number | None = None,
     edge: str = "partial",
 ) -> Any:
-    """Reduce each block of `factors` cells to its mean, max, min, median or mode, in x's type.
+    """Reduce each block of `factors` elements to its mean, max, min, median or mode, in x's type.
 
-    An incomplete last block is reduced over the cells that it has, or with `edge="trim"` dropped.
+    An incomplete last block is reduced over its own elements, or dropped with `edge="trim"`.
     """
     shapes.one_of(method, tuple(REDUCERS), "method")
     shapes.one_of(edge, ("partial", "trim"), "edge")

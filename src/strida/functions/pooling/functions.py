@@ -45,7 +45,7 @@ def max_pool(
     out: Any = None,
     sync: bool = True,
 ) -> Any:
-    """The largest cell of each window; with `return_indices`, also where it lies."""
+    """The largest element of each window; with `return_indices`, also where it lies."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata, ties, return_indices)
     return apply("max_pool", (x,), _MAX, options, out, sync)
 
@@ -65,7 +65,7 @@ def min_pool(
     out: Any = None,
     sync: bool = True,
 ) -> Any:
-    """The smallest cell of each window; with `return_indices`, also where it lies."""
+    """The smallest element of each window; with `return_indices`, also where it lies."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata, ties, return_indices)
     return apply("min_pool", (x,), _MIN, options, out, sync)
 
@@ -136,7 +136,7 @@ def adaptive_max_pool(
     out: Any = None,
     sync: bool = True,
 ) -> Any:
-    """The largest cell of each of `output_size` bins. Size 1 is global pooling."""
+    """The largest element of each of `output_size` bins. Size 1 is global pooling."""
     options = (output_size, layout, ties, return_indices)
     return apply("adaptive_max_pool", (x,), _ADAPTIVE_MAX, options, out, sync)
 

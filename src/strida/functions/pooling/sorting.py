@@ -66,7 +66,7 @@ def median_pool_grad(
     out: Any = None,
     sync: bool = True,
 ) -> Tensor:
-    """The gradient of `median_pool`, in dy's type. The first cell with the median gets it."""
+    """The gradient of `median_pool`, in dy's type. The first element with the median gets it."""
     options = (window, stride, padding, dilation, ceil_mode, layout, nodata)
     y = apply("median_pool", (x,), _MEDIAN, options, None, sync)
     return apply("median_pool_grad", (x, dy, y), _MEDIAN, options, out, sync)

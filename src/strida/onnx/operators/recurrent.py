@@ -138,7 +138,7 @@ def _activations(
     return found
 
 
-class Attributes(TypedDict, total=False):
+class LayerAttributes(TypedDict, total=False):
     """What the three layers have in common: the keyword parameters of `_layer`."""
 
     activation_alpha: Sequence[float]
@@ -224,7 +224,7 @@ def rnn(
     b: Tensor | None = None,
     lengths: Tensor | None = None,
     h: Tensor | None = None,
-    **attributes: Unpack[Attributes],
+    **attributes: Unpack[LayerAttributes],
 ) -> tuple[Tensor, ...]:
     return _layer(_rnn_cell, [TANH], _Operands(x, w, r, b, lengths, [h]), **attributes)
 
@@ -239,7 +239,7 @@ def gru(
     h: Tensor | None = None,
     *,
     linear_before_reset: int = 0,
-    **attributes: Unpack[Attributes],
+    **attributes: Unpack[LayerAttributes],
 ) -> tuple[Tensor, ...]:
     cell = _gru_cell_with_late_reset if linear_before_reset else _gru_cell
     return _layer(cell, [SIGMOID, TANH], _Operands(x, w, r, b, lengths, [h]), **attributes)
@@ -257,7 +257,7 @@ def lstm(
     peepholes: Tensor | None = None,
     *,
     input_forget: int = 0,
-    **attributes: Unpack[Attributes],
+    **attributes: Unpack[LayerAttributes],
 ) -> tuple[Tensor, ...]:
     cell = functools.partial(_lstm_cell, couples_gates=bool(input_forget))
     operands = _Operands(x, w, r, b, lengths, [h, c], peepholes)

@@ -62,7 +62,7 @@ def plan(layer: Layer) -> list[Launch]:
         columns.sizes("columns") | rows.sizes("rows") | {"channels": channels, "taps": layer.taps}
     )
     config = Config(epilogue, unrolled_taps(w), w.stride, w.dilation, channels % layer.lanes != 0)
-    scratch = (STRIP + 1) * CHANNELS_AT_ONCE * layer.element.bytes
+    scratch = (STRIP + 1) * CHANNELS_AT_ONCE * layer.element_type.bytes
     launch = Launch(generate, config, sizes, columns.pieces * rows.pieces, scratch)
     return [packing.plan(layer.arrays[1], 1, layer.lanes), launch]
 
@@ -79,11 +79,11 @@ class _DepthwiseConvolution:
             arguments,
             arguments.size,
         )
-        self.epilogue, self.element = (
+        self.epilogue, self.element_type = (
             Epilogue(target, arguments, config.epilogue),
-            config.epilogue.element,
+            config.epilogue.element_type,
         )
-        self.lanes, self.totals = self.epilogue.lanes, arguments.scratch.to(self.element)
+        self.lanes, self.totals = self.epilogue.lanes, arguments.scratch.to(self.element_type)
 
     def emit(self, chunk: Expr) -> None:
         size, arguments = self.size, self.arguments
@@ -117,12 +117,17 @@ class _DepthwiseConvolution:
         def sum_all(is_inside: bool) -> None:
             with loop(0, count, self.lanes) as offset:
                 channel = first + offset
-                x = self.arguments.buffer(0, self.element) + sample * size("n stride 0") + channel
-                weights = self.arguments.buffer(packing.WEIGHTS, self.element) + channel * size(
-                    "taps"
+                x = (
+                    self.arguments.buffer(0, self.element_type)
+                    + sample * size("n stride 0")
+                    + channel
                 )
+                weights = self.arguments.buffer(
+                    packing.WEIGHTS, self.element_type
+                ) + channel * size("taps")
                 sums = [
-                    Variable(constant(0, self.element.vector(self.lanes))) for _ in range(STRIP)
+                    Variable(constant(0, self.element_type.vector(self.lanes)))
+                    for _ in range(STRIP)
                 ]
                 with (
                     loop(*layers) as i,

@@ -59,11 +59,11 @@ def uses_offsets(layer: Layer) -> bool:
 
 
 def plan(layer: Layer, choice: Choice) -> list[Launch]:
-    tile = MicroTile.of(layer.target, layer.element, layer.outputs)
+    tile = MicroTile.of(layer.target, layer.element_type, layer.outputs)
     has_offsets, (sizes, epilogue) = uses_offsets(layer), layer.sizes()
     runs, length = (1, layer.taps * layer.inputs) if has_offsets else (layer.taps, layer.inputs)
     pixels, panels = _chunks(layer, tile, runs, choice)
-    deepest = choice.slice_bytes // (tile.nr * layer.element.bytes)
+    deepest = choice.slice_bytes // (tile.nr * layer.element_type.bytes)
     depth = Cut.evenly(length, deepest, microkernel.UNROLL)
     sizes |= pixels.sizes("pixels") | panels.sizes("panels") | depth.sizes("length")
     sizes |= Cut.evenly(runs, deepest // length).sizes("runs")
@@ -79,7 +79,7 @@ def plan(layer: Layer, choice: Choice) -> list[Launch]:
         Config(tile, epilogue, rank, has_offsets, layer.is_clipped),
         sizes,
         layer.groups * pixels.pieces * panels.pieces,
-        words * 8 + elements * layer.element.bytes,
+        words * 8 + elements * layer.element_type.bytes,
     )
     return [packing.plan(layer.arrays[1], layer.groups, tile.nr), launch]
 
@@ -112,11 +112,14 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
 class _DirectConvolution:
     def __init__(self, target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
         self.config, self.arguments, self.size = config, arguments, arguments.size
-        self.epilogue, element = Epilogue(target, arguments, config.epilogue), config.tile.element
+        self.epilogue, element_type = (
+            Epilogue(target, arguments, config.epilogue),
+            config.tile.element_type,
+        )
         self.first_panel, self.stop_panel, rest = take_piece(arguments, "panels", chunk)
         self.first, stop, self.group = take_piece(arguments, "pixels", rest)
         self.count, self.pitch = stop - self.first, self.size("indirection pitch")
-        self.totals = arguments.scratch.to(element)
+        self.totals = arguments.scratch.to(element_type)
         self.zeros = (
             self.totals + (self.size("pixels piece") + microkernel.LARGEST_MR) * config.tile.nr
         )
@@ -132,7 +135,7 @@ class _DirectConvolution:
             self._gemm(panel)
 
     def _find_origins(self) -> None:
-        x = self.arguments.buffer(0, self.config.tile.element)
+        x = self.arguments.buffer(0, self.config.tile.element_type)
         x += self.group * self.size("inputs") * self.size("inner stride 0")
         with each_pixel(self.arguments, self.first, self.count) as (entry, image, pixel):
             origin = x + self.origins.locate(entry, image, pixel)
@@ -143,7 +146,9 @@ class _DirectConvolution:
         size, config = self.size, self.config
         if config.is_clipped:
             with loop(0, size("length"), config.tile.lanes) as n:
-                (self.zeros + n).store(constant(0, config.tile.element.vector(config.tile.lanes)))
+                (self.zeros + n).store(
+                    constant(0, config.tile.element_type.vector(config.tile.lanes))
+                )
         with loop(0, size("d.window")) as d, loop(0, size("h.window")) as h:
             with loop(0, size("w.window")) as w:
                 tap = (d * size("h.window") + h) * size("w.window") + w
@@ -159,7 +164,7 @@ class _DirectConvolution:
                     self._add_tap(tap, offset, steps)
 
     def _add_tap(self, tap: Expr, offset: Expr, steps: list[Expr]) -> None:
-        moved, zeros = offset * self.config.tile.element.bytes, self.zeros.address.to(INT64)
+        moved, zeros = offset * self.config.tile.element_type.bytes, self.zeros.address.to(INT64)
         with loop(0, self.count + 1, TABLE_LANES) as entry:
             addresses = self.origins.of_tap(entry, steps, moved, zeros)
             (self.indirection + tap * self.pitch + entry).store(addresses)
@@ -167,7 +172,7 @@ class _DirectConvolution:
     def _gemm(self, panel: Expr) -> None:
         size, tile = self.size, self.config.tile
         runs, length = size("runs"), size("length")
-        weights = self.arguments.buffer(packing.WEIGHTS, tile.element)
+        weights = self.arguments.buffer(packing.WEIGHTS, tile.element_type)
         weights += (self.group * size("panels") + panel) * runs * length * tile.nr
         indirection = self.origins.table if self.config.uses_offsets else self.indirection
         with (

@@ -40,12 +40,12 @@ class Layer(NamedTuple):
         return cls(target, arrays, [ABSENT] * (5 - rank) + list(windows), convolution.groups, after)
 
     @property
-    def element(self) -> Type:
+    def element_type(self) -> Type:
         return Type.of(self.arrays[0].dtype)
 
     @property
     def lanes(self) -> int:
-        return self.target.vector_bits // self.element.bits
+        return self.target.vector_bits // self.element_type.bits
 
     @property
     def batch(self) -> int:

@@ -28,7 +28,7 @@ STAGED_VECTORS, ROWS_AT_ONCE = 144, 4
 
 
 class Config(NamedTuple):
-    element: Type
+    element_type: Type
     nr: int
     tap_axes: int
     is_dense: bool  # Along the output channels.
@@ -75,17 +75,17 @@ class _WeightPanel:
             arguments.size,
         )
         self.lanes, self.pitch = (
-            target.vector_bits // config.element.bits,
+            target.vector_bits // config.element_type.bits,
             self.size("inputs") * config.nr,
         )
         self.group, self.panel = arguments.divided(chunk, "panels")
         points = (config.winograd_side + 2) ** 2 if config.winograd_side else 0
-        packed = arguments.buffer(1, config.element)
+        packed = arguments.buffer(1, config.element_type)
         self.transformed = packed + chunk * points * self.pitch
         self.plain = (
             packed + (self.size("panels") * points + chunk * self.size("taps")) * self.pitch
         )
-        self.staged = arguments.scratch.to(config.element)
+        self.staged = arguments.scratch.to(config.element_type)
         self.offsets = (self.staged + self.size("block") * self.size("taps") * self.lanes).to(INT64)
 
     def emit(self) -> None:
@@ -99,7 +99,9 @@ class _WeightPanel:
                 minimum(size("inputs") - first, size("block")),
                 self.panel * nr + lane,
             )
-            source = self.arguments.buffer(0, self.config.element) + first * size("input stride")
+            source = self.arguments.buffer(0, self.config.element_type) + first * size(
+                "input stride"
+            )
             source += (self.group * size("outputs") + output) * size("output stride")
             self._stage(
                 source, count * size("taps"), clamp(size("outputs") - output, 0, self.lanes)
@@ -118,7 +120,7 @@ class _WeightPanel:
                 )
             return
         with when(outputs < lanes), loop(0, count) as n:
-            (self.staged + n * lanes).store(constant(0, self.config.element.vector(lanes)))
+            (self.staged + n * lanes).store(constant(0, self.config.element_type.vector(lanes)))
         # Plain loads are several times quicker than gathers on many of Intel's processors.
         step, whole = self.size("output stride"), outputs - outputs % ROWS_AT_ONCE
         for low, high, rows in ((0, whole, ROWS_AT_ONCE), (whole, outputs, 1)):

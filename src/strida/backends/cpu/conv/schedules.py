@@ -90,7 +90,7 @@ def _cycles(layer: Layer, side: int) -> float:
     vectors = rows * points * (layer.inputs + layer.outputs) / layer.lanes if side else 0
     return (
         rows * weights / layer.lanes / VECTOR_PRODUCTS_PER_CYCLE
-        + weights * layer.element.bytes / WEIGHT_BYTES_PER_CYCLE
+        + weights * layer.element_type.bytes / WEIGHT_BYTES_PER_CYCLE
         + vectors * CYCLES_PER_TRANSFORMED_VECTOR
     )
 

@@ -44,7 +44,7 @@ class EpilogueConfig(NamedTuple):
         return cls(dtype, after or Computation((dtype,), (), (0,)), tuple(walks[OPERANDS:]))
 
     @property
-    def element(self) -> Type:
+    def element_type(self) -> Type:
         return Type.of(self.dtype).computed
 
 
@@ -53,7 +53,7 @@ class Epilogue:
 
     def __init__(self, target: Target, arguments: Arguments, config: EpilogueConfig) -> None:
         self.config, after = config, config.after
-        self.lanes = target.vector_bits // config.element.bits
+        self.lanes = target.vector_bits // config.element_type.bits
         dtypes = [*after.inputs[1:], *map(after.dtype, after.outputs)]
         streams = [
             Stream(target, arguments, n, Type.of(dtype), walk)

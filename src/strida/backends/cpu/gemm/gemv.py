@@ -43,7 +43,7 @@ def plan(target: Target, arrays: Sequence[Strided], after: Computation | None) -
     _, down, across = matmul_axes(arrays[-1].shape, list(arrays))
     tile = MicroTile.of(target, Type.of(a.dtype), across.size).with_rows(down.size)
     depth, count = a.shape[-1], ceil_div(across.size, tile.nr)
-    fewest = ceil_div(SMALLEST_CHUNK_BYTES, depth * tile.nr * tile.element.bytes)
+    fewest = ceil_div(SMALLEST_CHUNK_BYTES, depth * tile.nr * tile.element_type.bytes)
     panels = Cut.evenly(count, max(ceil_div(count, WANTED_CHUNKS), fewest))
     sizes = panels.sizes("panels") | {"depth": depth, "columns": across.size}
     sizes.update(zip(stride_names("down", len(arrays)), down.strides, strict=True))
@@ -56,9 +56,9 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
     epilogue = Epilogue(target, arguments, config.epilogue)
     indirection = local_array(INT64.vector(tile.mr))
     for row in range(tile.mr):
-        start = arguments.buffer(0, tile.element) + row * size("down stride 0")
+        start = arguments.buffer(0, tile.element_type) + row * size("down stride 0")
         indirection[row] = start.address.to(INT64)
-    tiles = local_array(tile.element.vector(tile.mr * COLUMNS_AT_ONCE))
+    tiles = local_array(tile.element_type.vector(tile.mr * COLUMNS_AT_ONCE))
     first, stop, _ = take_piece(arguments, "panels", chunk)
     with loop(first, stop, COLUMNS_AT_ONCE // tile.nr) as group:
         end = minimum(group + COLUMNS_AT_ONCE // tile.nr, stop)
@@ -68,7 +68,7 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
 
         with subnormals_as_zero(), loop(group, end) as panel, loop(0, size("depth"), SLICE) as k:
             a = IndirectRows(indirection, 0, 1, k, minimum(size("depth") - k, SLICE))
-            b = arguments.buffer(1, tile.element) + (panel * size("depth") + k) * tile.nr
+            b = arguments.buffer(1, tile.element_type) + (panel * size("depth") + k) * tile.nr
             microkernel.inline(tile, constant(tile.mr), a, b, c(panel), k > 0)
         with loop(0, tile.mr) as m, loop(group, end) as panel:
             position, column = Position(arguments).moved("down", m), panel * tile.nr

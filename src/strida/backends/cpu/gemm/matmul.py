@@ -65,11 +65,11 @@ def plan(
     """Both operands have at least two axes, and one type."""
     a, b, *_ = arrays = [*inputs, *outputs]
     batch, down, across = matmul_axes(outputs[0].shape, arrays)
-    element = Type.of(a.dtype).computed
-    tile, depth = MicroTile.of(target, element, across.size), a.shape[-1]
+    element_type = Type.of(a.dtype).computed
+    tile, depth = MicroTile.of(target, element_type, across.size), a.shape[-1]
     rows, columns = _blocks(choice, tile, volume(batch), down.size, across.size, depth)
     slices = Cut.evenly(depth, choice.depth, tile.lanes)
-    packs_a = (a.strides[-1] != 1 and depth > 1) or element != Type.of(a.dtype)
+    packs_a = (a.strides[-1] != 1 and depth > 1) or element_type != Type.of(a.dtype)
 
     sizes = rows.sizes("rows") | columns.sizes("columns") | slices.sizes("depth")
     sizes |= {"a depth stride": a.strides[-1], "b depth stride": b.strides[-2]}
@@ -78,9 +78,9 @@ def plan(
     sizes["a pitch"] = (ceil_div(rows.piece, tile.lanes) | 1) * tile.lanes
     scratch = lay_out_scratch(
         sizes,
-        panels=slices.piece * columns.piece * element.bytes,
-        c=rows.piece * columns.piece * element.bytes,
-        a=packs_a * slices.piece * sizes["a pitch"] * element.bytes,
+        panels=slices.piece * columns.piece * element_type.bytes,
+        c=rows.piece * columns.piece * element_type.bytes,
+        a=packs_a * slices.piece * sizes["a pitch"] * element_type.bytes,
         indirection=(rows.piece + 1) * INT64.bytes,
     )
     config = Config(
@@ -122,7 +122,7 @@ class _MatmulBlock:
         self.a = a + self.matrix.offset(0) + self.first_row * self.size("down stride 0")
         self.b = b + self.matrix.offset(1) + self.first_column * self.size("inner stride 1")
         self.panels, self.c, self.packed_a = (
-            arguments.room(name, config.tile.element) for name in ("panels", "c", "a")
+            arguments.room(name, config.tile.element_type) for name in ("panels", "c", "a")
         )
         self.indirection = arguments.room("indirection", INT64)
 

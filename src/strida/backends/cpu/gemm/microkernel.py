@@ -38,7 +38,7 @@ SLICE_BYTES = 32 * 2**10
 class MicroTile(NamedTuple):
     """The type and the shape of the micro-kernel's tile."""
 
-    element: Type  # Of A, of the packed B and of the accumulators.
+    element_type: Type  # Of A, of the packed B and of the accumulators.
     lanes: int
     vectors: int  # In one row.
     mr: int
@@ -47,14 +47,14 @@ class MicroTile(NamedTuple):
     splits: int = 1
 
     @classmethod
-    def of(cls, target: Target, element: Type, columns: int) -> "MicroTile":
+    def of(cls, target: Target, element_type: Type, columns: int) -> "MicroTile":
         """The shape that wastes least on this many columns."""
-        lanes = target.vector_bits // element.bits
+        lanes = target.vector_bits // element_type.bits
 
         def cost(shape: tuple[int, int, float]) -> float:
             return ceil_div(columns, shape[0] * lanes) * shape[0] / shape[2]
 
-        return cls(element, lanes, *min(SHAPES[target.registers], key=cost)[:2])
+        return cls(element_type, lanes, *min(SHAPES[target.registers], key=cost)[:2])
 
     def with_rows(self, rows: int) -> "MicroTile":
         """A lower tile, with enough accumulators to hide the latency of a multiply-add."""
@@ -68,7 +68,7 @@ class MicroTile(NamedTuple):
     @property
     def prefetched_bytes(self) -> int:
         """For each step along K: about a quarter of a panel's row, as prefetches cost time."""
-        quarter = self.nr * self.element.bytes // 4
+        quarter = self.nr * self.element_type.bytes // 4
         return CACHE_LINE if quarter > CACHE_LINE // 2 else max(quarter, CACHE_LINE // UNROLL)
 
 
@@ -172,8 +172,8 @@ def _microkernel(
     a = IndirectRows(Pointer(indirection, INT64), pitch, runs, skip, length, listed)
     # A narrow tile has no load to spare for prefetching.
     prefetched = Pointer(ahead, UINT8) if tile.vectors > 1 else None
-    sums = _accumulate(tile, a, 1, Pointer(panel, tile.element), prefetched, unroll)
-    _store(tile, sums, Pointer(c, tile.element), accumulates != 0)
+    sums = _accumulate(tile, a, 1, Pointer(panel, tile.element_type), prefetched, unroll)
+    _store(tile, sums, Pointer(c, tile.element_type), accumulates != 0)
 
 
 def _accumulate(
@@ -185,12 +185,12 @@ def _accumulate(
     unroll: int,
 ) -> list[list[Variable]]:
     """The loop over K. It sums from zero, which keeps the rounding error of a long K small."""
-    element, lanes, vectors, mr, splits = tile
-    zero, share = constant(0, element.vector(lanes)), tile.prefetched_bytes
+    element_type, lanes, vectors, mr, splits = tile
+    zero, share = constant(0, element_type.vector(lanes)), tile.prefetched_bytes
     accumulators = [[Variable(zero) for _ in range(mr * vectors)] for _ in range(splits)]
     with loop(0, a.runs) as run:
         starts = a.indirection.to(ADDRESS) + run * a.pitch
-        rows = [Pointer(starts[m], element) + a.skip for m in range(mr)]
+        rows = [Pointer(starts[m], element_type) + a.skip for m in range(mr)]
         weights = panel + run * a.length * tile.nr
 
         def step(k: Expr, totals: list[Variable]) -> None:

@@ -45,16 +45,18 @@ def pack_panel(target: Target, source: Submatrix, panel: Pointer, width: int) ->
 
 def pack_vectors(target: Target, source: Submatrix, destination: Pointer, pitch: Expr) -> None:
     """One vector for each step along K. Lanes past the source's end are zero."""
-    element, done = destination.element_type, constant(0)
-    lanes = target.vector_bits // element.bits
+    element_type, done = destination.element_type, constant(0)
+    lanes = target.vector_bits // element_type.bits
     if source.dense_axis == DEEP and lanes <= 16:
         done = (source.depth - source.depth % lanes) * (source.width >= lanes).to(done.type)
         with loop(0, done, lanes) as k:
             square = [(source.corner + n * source.along + k).load(lanes) for n in range(lanes)]
-            for n, vector in enumerate(vectors.transposed([row.to(element) for row in square])):
+            for n, vector in enumerate(
+                vectors.transposed([row.to(element_type) for row in square])
+            ):
                 (destination + (k + n) * pitch).store(vector)
     step = constant(1) if source.dense_axis == ALONG else source.along
     with loop(done, source.depth) as k:
         start = source.corner + k * source.deep
         vector = vectors.load_exactly(target, start, step, Lanes(lanes, 0, source.width))
-        (destination + k * pitch).store(vector.to(element))
+        (destination + k * pitch).store(vector.to(element_type))

@@ -11,13 +11,13 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import BOOL
 from strida.core.spec import Spec
 from strida.ops.attributes import Axes, Positions, Reduce, TypedReduce, Variance
-from strida.ops.reductions import folded_axes, freedom
+from strida.ops.reductions import axes_to_reduce, freedom
 
 UINT8 = np.dtype("uint8")
 
 
 def _axes(x: Value, axis: Axes) -> tuple[int, ...]:
-    return tuple(sorted(folded_axes(axis, len(x.shape))))
+    return tuple(sorted(axes_to_reduce(axis, len(x.shape))))
 
 
 def _count(x: Value, axis: Axes) -> int:

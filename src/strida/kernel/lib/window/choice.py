@@ -40,7 +40,7 @@ def gradient_for(pooling: Pooling, geometry: Geometry, x: DType, dy: DType) -> G
     overlap = math.prod(ceil_div(w.window, w.stride) for w in geometry.windows)
     total = total_type(Type.of(dy), overlap)
 
-    def folding(reducer: Reducer) -> Reducer:
+    def skipping_nodata(reducer: Reducer) -> Reducer:
         return reducer if nodata is None else _skipping(reducer, nodata, geometry)
 
     if pooling.local_argmax:
@@ -49,26 +49,30 @@ def gradient_for(pooling: Pooling, geometry: Geometry, x: DType, dy: DType) -> G
         counted = CountedExtreme(
             pooling.reducer == "max", element_type.computed, _count_type(geometry)
         )
-        return gradients.SplitAmongTies(folding(counted), total, nodata)
+        return gradients.SplitAmongTies(skipping_nodata(counted), total, nodata)
     if pooling.selects:
         first = pooling.ties == "first"
         kind = gradients.ToFirst if first else gradients.ToAllTies
         return kind(
-            folding(_extreme(pooling, geometry, element_type, with_index=first)), total, nodata
+            skipping_nodata(_extreme(pooling, geometry, element_type, with_index=first)),
+            total,
+            nodata,
         )
     if pooling.reducer == "avg":
-        return gradients.Evenly(folding(sums.Divisor(pooling.count_include_pad)), total, nodata)
+        return gradients.Evenly(
+            skipping_nodata(sums.Divisor(pooling.count_include_pad)), total, nodata
+        )
     if pooling.reducer == "sum":
         return gradients.Evenly(sums.Divisor(None), total, nodata)
     p = power_of(pooling)
     if p == math.inf:
         counted = CountedExtreme(True, _magnitude_type(element_type), _count_type(geometry))
-        return gradients.OfLargestMagnitude(folding(Magnitudes(counted)), total, nodata, p)
+        return gradients.OfLargestMagnitude(skipping_nodata(Magnitudes(counted)), total, nodata, p)
     if p == 1:
         return gradients.OfSmallNorm(sums.Divisor(None), total, nodata, p)
     is_small = p == 2 and FLOAT64 not in (element_type, Type.of(dy))
     rule = gradients.OfSmallNorm if is_small else gradients.OfNorm
-    return rule(folding(_norm(pooling, geometry, element_type)), FLOAT64, nodata, p)
+    return rule(skipping_nodata(_norm(pooling, geometry, element_type)), FLOAT64, nodata, p)
 
 
 def _extreme(pooling: Pooling, geometry: Geometry, element_type: Type, with_index: bool) -> Reducer:

@@ -58,8 +58,8 @@ class Block:
         self.outputs = minimum(size("outputs") - panel * tile.nr, tile.nr)
         self._first_output = group * size("outputs") + panel * tile.nr
         channel = group * size("inputs") + self._first_input
-        self.x = arguments.buffer(X, tile.element) + channel * size(f"inner stride {X}")
-        self.dy = arguments.buffer(DY, tile.element) + self._first_output
+        self.x = arguments.buffer(X, tile.element_type) + channel * size(f"inner stride {X}")
+        self.dy = arguments.buffer(DY, tile.element_type) + self._first_output
 
     def store(self, totals: Pointer, places: Pointer) -> None:
         """`totals` has a row of outputs for each tap and input, which dw has the other way round.
@@ -72,7 +72,7 @@ class Block:
             places[channel * size("taps") + tap] = (tap * self.inputs + channel) * self.tile.nr
         (places + columns).store(constant([0] * lanes))
         row = self._part * size("groups") * size("outputs") + self._first_output
-        corner = self.arguments.buffer(DW, self.tile.element) + row * pitch
+        corner = self.arguments.buffer(DW, self.tile.element_type) + row * pitch
         corner += self._first_input * size("taps")
         with loop(0, self.outputs, lanes) as output, loop(0, columns, lanes) as column:
             square = [(totals + output + places[column + n]).load(lanes) for n in range(lanes)]

@@ -25,7 +25,7 @@ SHORTEST_PART = 512  # In pixels.
 
 
 class Config(NamedTuple):
-    element: Type
+    element_type: Type
     taps: int  # Along a row, at a time.
     has_partial_vector: bool
 
@@ -39,8 +39,8 @@ def plan(layer: Layer) -> tuple[Launch, int]:
     sizes = (
         layer.sizes()[0] | channels.sizes("channels") | rows.sizes("rows") | {"taps": layer.taps}
     )
-    config = Config(layer.element, unrolled_taps(w), layer.groups % layer.lanes != 0)
-    scratch = layer.taps * channels.piece * layer.element.bytes
+    config = Config(layer.element_type, unrolled_taps(w), layer.groups % layer.lanes != 0)
+    scratch = layer.taps * channels.piece * layer.element_type.bytes
     return Launch(generate, config, sizes, channels.pieces * rows.pieces, scratch), rows.pieces
 
 
@@ -59,8 +59,10 @@ class _DepthwiseWeightGradient:
         )
         self.first, stop, self.part = take_piece(arguments, "channels", chunk)
         self.count, self.pitch = stop - self.first, self.size("channels piece")
-        self.zero = constant(0, config.element.vector(target.vector_bits // config.element.bits))
-        self.totals = arguments.scratch.to(config.element)
+        self.zero = constant(
+            0, config.element_type.vector(target.vector_bits // config.element_type.bits)
+        )
+        self.totals = arguments.scratch.to(config.element_type)
 
     def emit(self) -> None:
         arguments, size = self.arguments, self.size
@@ -69,13 +71,13 @@ class _DepthwiseWeightGradient:
         with loop(*take_piece(arguments, "rows", self.part)[:2]) as row:
             rest, h = arguments.divided(row, "h.outputs")
             self._add_row(*arguments.divided(rest, "d.outputs"), h)
-        dw = arguments.buffer(DW, self.config.element)
+        dw = arguments.buffer(DW, self.config.element_type)
         dw += (self.part * size("channels") + self.first) * size("taps")
         with loop(0, self.count) as channel, loop(0, size("taps")) as tap:
             dw[channel * size("taps") + tap] = self.totals[tap * self.pitch + channel]
 
     def _line(self, array: int, *place: Expr) -> Pointer:
-        line = self.arguments.buffer(array, self.config.element) + self.first
+        line = self.arguments.buffer(array, self.config.element_type) + self.first
         for axis, coordinate in zip("ndh", place, strict=True):
             line += coordinate * self.size(f"{axis} stride {array}")
         return line

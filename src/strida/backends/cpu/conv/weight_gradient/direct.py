@@ -46,21 +46,21 @@ def needs_padded_x(layer: Layer) -> bool:
 
 def plan(layer: Layer) -> tuple[Launch, int]:
     """Also gives the number of parts."""
-    tile, sizes = MicroTile.of(layer.target, layer.element, layer.outputs), layer.sizes()[0]
+    tile, sizes = MicroTile.of(layer.target, layer.element_type, layer.outputs), layer.sizes()[0]
     blocks = Blocks.of(
         layer, tile, max(MOST_ROWS // layer.taps, tile.lanes), layer.pixels, SHORTEST_PART
     )
     length = Cut.evenly(
-        blocks.depth.piece, SLICE_BYTES // (tile.nr * layer.element.bytes), microkernel.UNROLL
+        blocks.depth.piece, SLICE_BYTES // (tile.nr * layer.element_type.bytes), microkernel.UNROLL
     ).piece
     rows = blocks.inputs.piece * layer.taps + tile.lanes + 1
     sizes |= blocks.sizes() | pixel_sizes(layer) | {"taps": layer.taps, "slice": length}
-    line, pitch = tile.nr * layer.element.bytes, length + TABLE_LANES
+    line, pitch = tile.nr * layer.element_type.bytes, length + TABLE_LANES
     scratch = lay_out_scratch(
         sizes,
         panel=length * line,
         totals=rows * line,
-        zeros=blocks.inputs.piece * layer.element.bytes,
+        zeros=blocks.inputs.piece * layer.element_type.bytes,
         indirection=rows * INT64.bytes,
         origins=LINES * pitch * INT64.bytes,
         offsets=pitch * INT64.bytes,
@@ -85,7 +85,7 @@ class _DirectWeightGradient:
         )
         self.block, room = Block(target, config.tile, arguments, chunk), arguments.room
         self.panel, self.totals, self.zeros = (
-            room(name, config.tile.element) for name in ("panel", "totals", "zeros")
+            room(name, config.tile.element_type) for name in ("panel", "totals", "zeros")
         )
         self.indirection, self.offsets = room("indirection", INT64), room("offsets", INT64)
         pitch = self.size("slice") + TABLE_LANES
@@ -140,7 +140,7 @@ class _DirectWeightGradient:
     def _list_offsets(self, tap: Expr, count: Expr) -> None:
         steps, offset = self._steps(tap)
         gap = self.zeros.address.to(INT64) - self.block.x.address.to(INT64)
-        to_zeros = gap >> (self.config.tile.element.bytes.bit_length() - 1)
+        to_zeros = gap >> (self.config.tile.element_type.bytes.bit_length() - 1)
         with loop(0, count, TABLE_LANES) as entry:
             (self.offsets + entry).store(self.origins.of_tap(entry, steps, offset, to_zeros))
 

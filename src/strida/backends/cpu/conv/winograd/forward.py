@@ -50,7 +50,7 @@ def applies(layer: Layer) -> bool:
     is_plain = all((each.window, each.stride, each.dilation) == (3, 1, 1) for each in plane)
     is_flat = (d.size, d.window, d.outputs) == (1, 1, 1) and not d.before
     is_wide = min(layer.inputs, layer.outputs) >= FEWEST_CHANNELS
-    return is_plain and is_flat and is_wide and layer.groups == 1 and layer.element == FLOAT32
+    return is_plain and is_flat and is_wide and layer.groups == 1 and layer.element_type == FLOAT32
 
 
 def squares_of(layer: Layer, side: int) -> tuple[int, int, int]:

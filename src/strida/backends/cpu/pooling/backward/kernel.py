@@ -105,7 +105,7 @@ def _go_with(main: Strided, arrays: Iterable[Strided]) -> bool:
     )
 
 
-class _Operands(NamedTuple):
+class _ArrayPositions(NamedTuple):
     """Where a step's arrays lie among its inputs and outputs."""
 
     x: int  # Where x is not read, dx stands in for it, so that its strides do not matter.
@@ -115,7 +115,7 @@ class _Operands(NamedTuple):
     late: dict[int, Strided]  # The arrays of the computation after dx, or dx itself.
 
     @classmethod
-    def of(cls, arrays: Sequence[Strided], inputs: int, fused: Fused[Pooling]) -> "_Operands":
+    def of(cls, arrays: Sequence[Strided], inputs: int, fused: Fused[Pooling]) -> "_ArrayPositions":
         own = inputs - (len(fused.after.inputs) - 1 if fused.after else 0)
         first = position_of_dy(own - fused.loaded_count + 1)
         early = {n: _simplest(arrays[n]) for n in range(first, first + fused.loaded_count)}
@@ -133,7 +133,7 @@ def plan(
 ) -> list[Launch] | None:
     pooling, before, after = fused = as_fused(attributes)
     every = [*inputs, *outputs]
-    at = _Operands.of(every, len(inputs), fused)
+    at = _ArrayPositions.of(every, len(inputs), fused)
     x, dy, dx = every[at.x], every[at.dy], every[at.dx]
     if not (_go_with(dy, at.early.values()) and _go_with(dx, at.late.values())):
         return None

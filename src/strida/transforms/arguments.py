@@ -22,7 +22,7 @@ INPUT_ROLES = (ARRAY, NUMBER)
 _ROLES_BY_TYPE = {Tensor: ARRAY, np.ndarray: ARRAY, int: NUMBER, float: NUMBER, complex: NUMBER}
 
 
-class Arguments:
+class CallArguments:
     """The leaves of the pair (positional arguments, keyword arguments), each with its role."""
 
     __slots__ = ("leaves", "roles", "structure")

@@ -22,7 +22,7 @@ from strida.tensor.stored import from_device
 from strida.tensor.symbolic import any_symbolic, is_tracing, tracing
 from strida.tensor.tensor import ArrayLike, Tensor, as_array, as_tensor, wrap
 from strida.transforms import trees
-from strida.transforms.arguments import FROZEN, INPUT_ROLES, NUMBER, Arguments
+from strida.transforms.arguments import FROZEN, INPUT_ROLES, NUMBER, CallArguments
 from strida.transforms.captures import Captures
 from strida.transforms.fingerprints import fingerprint, refusing_draws
 from strida.transforms.integers import IntegerLog
@@ -114,8 +114,8 @@ class Jitted(Generic[P, R]):
         outputs = [path for path, leaf in results if leaf is _COMPUTED]
         return CompiledGraph(entry.function, inputs, outputs, entry.compiled)
 
-    def _arguments(self, positional: tuple[object, ...], named: dict[str, object]) -> Arguments:
-        arguments = Arguments(positional, named)
+    def _arguments(self, positional: tuple[object, ...], named: dict[str, object]) -> CallArguments:
+        arguments = CallArguments(positional, named)
         if self._static_names:
             start = 0
             for key, value in (*enumerate(positional), *named.items()):
@@ -126,7 +126,7 @@ class Jitted(Generic[P, R]):
         return arguments
 
     def _specialised(
-        self, arguments: Arguments
+        self, arguments: CallArguments
     ) -> tuple[_Specialisation, list[Array | DeviceArray]]:
         """The specialisation for these arguments, and its inputs."""
         device = arguments.device()
@@ -140,7 +140,9 @@ class Jitted(Generic[P, R]):
             inputs = [entry.compiled.device.from_host(as_array(x)) for x in inputs]
         return entry, inputs
 
-    def _trace(self, arguments: Arguments, specs: list[Spec], device: Device) -> _Specialisation:
+    def _trace(
+        self, arguments: CallArguments, specs: list[Spec], device: Device
+    ) -> _Specialisation:
         recorder, integers = Recorder(device, constants=self._constants), IntegerLog()
         traced = _traced_leaves(arguments, specs, recorder, integers)
         statics = arguments.static_objects()
@@ -165,7 +167,7 @@ class Jitted(Generic[P, R]):
 
 
 def _traced_leaves(
-    arguments: Arguments, specs: list[Spec], recorder: Recorder, integers: IntegerLog
+    arguments: CallArguments, specs: list[Spec], recorder: Recorder, integers: IntegerLog
 ) -> list[object]:
     """The leaves, with a traced value in place of each run-time input."""
     leaves: list[object] = list(arguments.leaves)

@@ -89,6 +89,15 @@ def test_a_captured_number_is_read_once(first, later):
         assert [np.asarray(f(x)).tobytes() for f in functions] == expected
 
 
+@pytest.mark.parametrize("size", [3, 3000])
+def test_a_captured_table_of_numbers_is_read_once(size):
+    table = list(range(size))
+    f = sd.jit(lambda x: x.sum() * table[2])
+    f(np.ones(1))
+    table[2] = 9
+    assert [f(np.ones(n)).item() for n in (1, 2, 3)] == [2, 4, 6]
+
+
 def test_a_function_may_count_its_traces():
     count = 0
 

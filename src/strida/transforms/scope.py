@@ -1,5 +1,6 @@
 """Finds the values that a function captures, and the paths by which it reaches them."""
 
+import copy
 import functools
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
@@ -14,6 +15,7 @@ from strida.transforms import objects
 Slot: TypeAlias = tuple[int, Hashable]
 Path: TypeAlias = tuple[Slot, ...]
 ATTRIBUTE, ITEM, CELL, GLOBAL = range(4)
+LONG_TABLE = 100  # Past this many scalars, a container is copied and compared as a whole.
 
 # Code with one of these names may read attributes that it does not name.
 REFLECTION = frozenset(["__dict__", "asdict", "astuple", "attrgetter", "getattr", "vars"])
@@ -32,7 +34,7 @@ class Scope:
     """
 
     arrays: dict[Path, object]
-    scalars: dict[Path, object]  # Numbers, NumPy's included, and strings.
+    scalars: dict[Path, object]  # Numbers, NumPy's included, strings, and long tables of them.
     owners: dict[Path, object]  # Every other object, by the first path that led to it.
     holders: dict[int, list[tuple[object, Slot]]]  # By an object's id, each slot that holds it.
 
@@ -55,6 +57,9 @@ class Scope:
                     continue
                 if type(value) in objects.ATOMS or isinstance(value, np.generic):
                     self.scalars[*path, slot] = value
+                    continue
+                if _is_long_table(value):
+                    self.scalars[*path, slot] = copy.copy(value)
                     continue
                 if objects.is_array(value):
                     self.arrays[*path, slot] = value
@@ -94,6 +99,14 @@ class Scope:
             is_operator = is_special and type(x) is FunctionType and "init" not in name
             if name in self._names or is_operator or (reads_all and not is_special):
                 yield (ATTRIBUTE, name), x
+
+
+def _is_long_table(value: object) -> bool:
+    """Such as a vocabulary. A path to each item would cost more than the trace."""
+    if not isinstance(value, dict | list | tuple) or len(value) <= LONG_TABLE:
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return type(value) in (dict, list, tuple) and objects.ATOMS.issuperset(map(type, items))
 
 
 @functools.lru_cache(1024)

@@ -4,11 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from strida import ops
+from strida import compiler, ops
 from strida.compiler import control
 from strida.compiler.control import Cond, Scan, While
 from strida.compiler.ir import Builder, Function, Value
-from strida.compiler.pipeline import CompiledFunction
 from strida.core import shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
@@ -240,7 +239,7 @@ def _run_compiled(op: str, inputs: Sequence[Array], attributes: Attributes) -> t
     values, builder = [Value(Spec(x.shape, x.dtype)) for x in inputs], Builder()
     results = builder.add_all(op, values, attributes)
     function = Function(values, builder.nodes, results)
-    return CompiledFunction(function, CPU, optimize=True, tune=False).run(inputs)
+    return compiler.CompiledFunction(function, CPU, optimize=True, tune=False).run(inputs)
 
 
 def _cond_gradient(

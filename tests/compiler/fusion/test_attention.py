@@ -11,7 +11,7 @@ from strida import ops
 from strida.compiler.fusion import fuse
 from strida.compiler.passes import ALL, run_passes
 from strida.nn import softmax
-from tests.support.graphs import assert_same, run_compiled, run_eagerly, traced
+from tests.support.graphs import assert_same, run_compiled, run_eagerly, step_names, traced
 from tests.support.onnx_models import model_of, normal
 
 QKV = [normal(2, 3, 6, 6, seed=seed) for seed in range(3)]
@@ -77,6 +77,14 @@ def test_each_spelling_is_found(name, device):
     f = SPELLINGS[name]
     assert [node.op for node in fused(f)].count("attention") == 1
     assert_same(run_compiled(f, *ARRAYS, device=device), run_eagerly(f, *ARRAYS), scale=4)
+
+
+@pytest.mark.parametrize("name", ["triangle", "heads joined"])
+def test_the_parts_run_where_the_kernel_declines(name):
+    f, (q, *others) = SPELLINGS[name], ARRAYS
+    arrays = [np.ascontiguousarray(q.mT).mT, *others]
+    assert "attention" not in step_names(f, *arrays)
+    assert_same(run_compiled(f, *arrays), run_eagerly(f, *arrays), scale=4)
 
 
 NEAR_MISSES = {

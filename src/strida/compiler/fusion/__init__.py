@@ -1,4 +1,4 @@
-"""Groups nodes that one kernel can compute. A fused node keeps its parts as a fallback.
+"""Groups nodes that one kernel can compute.
 
 The fusions, in the order in which they run:
 
@@ -9,27 +9,28 @@ The fusions, in the order in which they run:
     anchors.py          cheap loops become prologues and epilogues of pooling and products
 """
 
+from collections.abc import Container
+
 from strida.compiler.fusion.anchors import fuse_prologues_and_epilogues
 from strida.compiler.fusion.attention import fuse_attention
 from strida.compiler.fusion.decompositions import attention_parts, expand_softmax
 from strida.compiler.fusion.deviations import recompute_deviations
 from strida.compiler.fusion.loops import fuse_loops
-from strida.compiler.ir import Function
+from strida.compiler.ir import Function, Node, Value
 
 
 def fuse(function: Function, optimize: bool) -> Function:
     """Without `optimize`, each node that a loop can compute gets a loop of its own."""
     counters = {node.outputs[0] for node in function.nodes if node.op == "positions"}
-    if optimize:
-        function = fuse_attention(function)
-        function = recompute_deviations(expand_softmax(function))
-        function = fuse_prologues_and_epilogues(fuse_loops(function, counters))
-    else:
-        function = fuse_loops(expand_softmax(function), counters, most_nodes=1)
-    nodes = [
-        node._replace(parts=fuse_loops(attention_parts(node), counters).nodes)
-        if node.op == "attention"
-        else node
-        for node in function.nodes
-    ]
-    return Function(function.inputs, nodes, function.outputs)
+    if not optimize:
+        return fuse_loops(expand_softmax(function), counters, most_nodes=1)
+    function = fuse_attention(function)
+    function = expand_softmax(function)
+    function = recompute_deviations(function)
+    function = fuse_loops(function, counters)
+    return fuse_prologues_and_epilogues(function)
+
+
+def unfused_attention(node: Node, counters: Container[Value]) -> tuple[Node, ...]:
+    """Two matmuls and the loops between them, for a device whose kernel is missing or declines."""
+    return fuse_loops(attention_parts(node), counters).nodes

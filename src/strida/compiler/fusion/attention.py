@@ -32,6 +32,7 @@ SCORES = Wildcard()
 SOFTMAX = Call("softmax", SCORES)
 IS_NAN = OneOf(Call("isnan", SOFTMAX), Call("not_equal", SOFTMAX, SOFTMAX))
 WITHOUT_NAN = Call("where", IS_NAN, 0, SOFTMAX)  # PyTorch exports this for fully masked rows.
+WEIGHTS = {form.op: form for form in (SOFTMAX, WITHOUT_NAN)}
 
 
 class _Found(NamedTuple):
@@ -85,7 +86,8 @@ def _softmax_behind(flow: Dataflow, weights: Value) -> Bindings | None:
     source = weights
     while (node := flow.producers.get(source)) and _passes_on(node):
         source = node.inputs[0]
-    if (bound := next(matches(flow, OneOf(SOFTMAX, WITHOUT_NAN), source, {}), None)) is None:
+    form = WEIGHTS.get(node.op) if node else None
+    if form is None or (bound := next(matches(flow, form, source, {}), None)) is None:
         return None
     scores = bound[SCORES]
     is_along_rows = long_axes(flow.producers[bound[SOFTMAX]]) == (len(scores.shape) - 1,)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from strida import ops
 from strida.compiler.control import Cond, Scan, While
+from strida.compiler.fusion import unfused_attention
 from strida.compiler.fusion.loops import without_revisits
 from strida.compiler.ir import Function, Node, Value
 from strida.compiler.lowering import control, orders
@@ -112,6 +113,10 @@ class _Lowering:
         op = "linear" if self._is_linear(node, inputs) else node.op
         if has_kernel and self.emitter.kernel(op, inputs, outputs, node.attributes):
             self.places.update(zip(node.outputs, outputs, strict=True))
+        elif node.op == "attention":
+            counters = {x for x in node.inputs if self.place(x).buffer.kind is Kind.COUNTER}
+            for part in unfused_attention(node, counters):
+                self.lower(part)
         elif has_kernel or node.parts:
             for part in node.parts:
                 self.lower(part)

@@ -4,19 +4,20 @@
 `norm` says which direction divides by it: "backward", "forward", or with "ortho" both by its root.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from strida.core import shapes
+from strida.core.device import Device
+from strida.core.dtypes import DTypeLike
 from strida.core.errors import ArgumentError, ShapeError
 from strida.functions.arranging import roll
 from strida.functions.creation import asarray
 from strida.ops import fourier
 from strida.ops.registry import ArrayOperator
 from strida.tensor.eager import composite, compute
-from strida.tensor.tensor import Tensor, as_tensor
+from strida.tensor.tensor import ArrayLike, Ints, Tensor, as_tensor
 
 __all__ = [
     "fft", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifftn", "ifftshift", "ihfft", "irfft",
@@ -25,7 +26,9 @@ __all__ = [
 
 
 def _one_axis(operator: ArrayOperator) -> Callable[..., Tensor]:
-    def call(x: Any, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Tensor:
+    def call(
+        x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: str = "backward"
+    ) -> Tensor:
         return compute(operator, x, n, axis, norm)
 
     call.__name__ = call.__qualname__ = operator.name
@@ -34,7 +37,14 @@ def _one_axis(operator: ArrayOperator) -> Callable[..., Tensor]:
 
 
 def _several_axes(last: ArrayOperator, others: ArrayOperator) -> Callable[..., Tensor]:
-    def call(x: Any, /, *, s: Any = None, axes: Any = None, norm: str = "backward") -> Tensor:
+    def call(
+        x: ArrayLike,
+        /,
+        *,
+        s: Sequence[int] | None = None,
+        axes: Ints | None = None,
+        norm: str = "backward",
+    ) -> Tensor:
         result = as_tensor(x)
         *steps, final = _sizes_and_axes(result, s, axes)
         plan = [(others, *step) for step in steps]
@@ -49,7 +59,9 @@ def _several_axes(last: ArrayOperator, others: ArrayOperator) -> Callable[..., T
     return composite(call)
 
 
-def _sizes_and_axes(x: Tensor, s: Any, axes: Any) -> list[tuple[int | None, int]]:
+def _sizes_and_axes(
+    x: Tensor, s: Sequence[int] | None, axes: Ints | None
+) -> list[tuple[int | None, int]]:
     chosen = shapes.as_axes(axes, x.ndim)
     sizes = [None] * len(chosen) if s is None else shapes.as_ints(s, "s")
     if not chosen or len(sizes) != len(chosen):
@@ -76,29 +88,33 @@ def _points(n: int, spacing: float) -> int:
 
 
 @composite
-def fftfreq(n: int, /, *, d: float = 1.0, dtype: Any = None, device: Any = None) -> Tensor:
+def fftfreq(
+    n: int, /, *, d: float = 1.0, dtype: DTypeLike | None = None, device: Device | str | None = None
+) -> Tensor:
     """The frequency of each term of `fft`, for n samples that are d apart."""
     return asarray(np.fft.fftfreq(_points(n, d), d), dtype=dtype, device=device)
 
 
 @composite
-def rfftfreq(n: int, /, *, d: float = 1.0, dtype: Any = None, device: Any = None) -> Tensor:
+def rfftfreq(
+    n: int, /, *, d: float = 1.0, dtype: DTypeLike | None = None, device: Device | str | None = None
+) -> Tensor:
     """The frequency of each term of `rfft`, for n samples that are d apart."""
     return asarray(np.fft.rfftfreq(_points(n, d), d), dtype=dtype, device=device)
 
 
-def _shifted(x: Tensor, axes: Any, direction: int) -> Tensor:
+def _shifted(x: Tensor, axes: Ints | None, direction: int) -> Tensor:
     axes = shapes.as_axes(axes, x.ndim)
     return roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axis=axes)
 
 
 @composite
-def fftshift(x: Any, /, *, axes: Any = None) -> Tensor:
+def fftshift(x: ArrayLike, /, *, axes: Ints | None = None) -> Tensor:
     """A spectrum with frequency zero moved to its middle."""
     return _shifted(as_tensor(x), axes, 1)
 
 
 @composite
-def ifftshift(x: Any, /, *, axes: Any = None) -> Tensor:
+def ifftshift(x: ArrayLike, /, *, axes: Ints | None = None) -> Tensor:
     """The inverse of `fftshift`."""
     return _shifted(as_tensor(x), axes, -1)

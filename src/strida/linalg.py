@@ -1,11 +1,12 @@
 """Linear algebra, as in the Array API standard. Each function takes a stack of matrices too."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from strida.core import dtypes, shapes
+from strida.core.dtypes import DTypeLike
 from strida.core.errors import ShapeError
 from strida.functions import arithmetic, reductions
 from strida.functions.arranging import copy, stack
@@ -16,7 +17,7 @@ from strida.functions.views import broadcast_to, matrix_transpose, moveaxis, uns
 from strida.ops import linalg
 from strida.ops.views import DIAGONAL
 from strida.tensor.eager import composite, compute, compute_all, fresh
-from strida.tensor.tensor import Tensor, as_tensor, wrap
+from strida.tensor.tensor import ArrayLike, Ints, Tensor, as_tensor, wrap
 
 __all__ = [
     "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul",
@@ -48,88 +49,88 @@ class SVD(NamedTuple):
     Vh: Tensor
 
 
-def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
+def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Tensor:
     """The triangular factor of a positive definite matrix."""
     return compute(linalg.CHOLESKY, x, upper)
 
 
-def det(x: Any, /) -> Tensor:
+def det(x: ArrayLike, /) -> Tensor:
     return compute(linalg.DET, x)
 
 
-def slogdet(x: Any, /) -> SignedLog:
+def slogdet(x: ArrayLike, /) -> SignedLog:
     """The determinant as a sign and a logarithm, which cannot overflow."""
     return SignedLog(*compute_all(linalg.SLOGDET, (x,)))
 
 
-def inv(x: Any, /) -> Tensor:
+def inv(x: ArrayLike, /) -> Tensor:
     return compute(linalg.INV, x)
 
 
-def solve(x1: Any, x2: Any, /) -> Tensor:
+def solve(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """The y for which x1 @ y is x2."""
     result: Tensor = compute_all(linalg.SOLVE, (x1, x2))
     return result
 
 
-def eig(x: Any, /) -> Eigen:
+def eig(x: ArrayLike, /) -> Eigen:
     """Eigenvalues and eigenvectors, always complex."""
     return Eigen(*compute_all(linalg.EIG, (x,)))
 
 
-def eigvals(x: Any, /) -> Tensor:
+def eigvals(x: ArrayLike, /) -> Tensor:
     return compute(linalg.EIGVALS, x)
 
 
-def eigh(x: Any, /) -> Eigen:
+def eigh(x: ArrayLike, /) -> Eigen:
     """For a Hermitian matrix, of which the lower triangle is read. Eigenvalues rise."""
     return Eigen(*compute_all(linalg.EIGH, (x,)))
 
 
-def eigvalsh(x: Any, /) -> Tensor:
+def eigvalsh(x: ArrayLike, /) -> Tensor:
     return compute(linalg.EIGVALSH, x)
 
 
 @composite
-def qr(x: Any, /, *, mode: str = "reduced") -> QR:
+def qr(x: ArrayLike, /, *, mode: str = "reduced") -> QR:
     shapes.one_of(mode, ("reduced", "complete"), "mode")
     return QR(*compute_all(linalg.QR, (x,), mode))
 
 
-def svd(x: Any, /, *, full_matrices: bool = True) -> SVD:
+def svd(x: ArrayLike, /, *, full_matrices: bool = True) -> SVD:
     """x as U @ diag(S) @ Vh. Singular values fall."""
     return SVD(*compute_all(linalg.SVD, (x,), full_matrices))
 
 
-def svdvals(x: Any, /) -> Tensor:
+def svdvals(x: ArrayLike, /) -> Tensor:
     return compute(linalg.SVDVALS, x)
 
 
-def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
+def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Tensor:
     """A view of each matrix's diagonal, `offset` above the main one."""
     return compute(DIAGONAL, x, offset)
 
 
 @composite
-def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
+def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Tensor:
     return reductions.sum(diagonal(x, offset=offset), -1, dtype=dtype)
 
 
-def _matrices(x: Any) -> Tensor:
+def _matrices(x: ArrayLike) -> Tensor:
     tensor = as_tensor(x)
     if tensor.ndim < 2:
         raise ShapeError(f"it needs a matrix or a stack of them, not shape {tensor.shape}")
     return tensor
 
 
-def _tolerance(x: Tensor, rtol: Any) -> Tensor:
+def _tolerance(x: Tensor, rtol: ArrayLike | None) -> Tensor:
     if rtol is None:
         rtol = max(x.shape[-2:]) * float(np.finfo(dtypes.accumulator(dtypes.inexact(x.dtype))).eps)
     return as_tensor(rtol)
 
 
 @composite
-def pinv(x: Any, /, *, rtol: Any = None) -> Tensor:
+def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
     x = _matrices(x)
     result: Tensor = compute_all(linalg.PINV, (x, _tolerance(x, rtol)))
@@ -137,7 +138,7 @@ def pinv(x: Any, /, *, rtol: Any = None) -> Tensor:
 
 
 @composite
-def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
+def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest."""
     x = _matrices(x)
     values = svdvals(x)
@@ -145,7 +146,7 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
 
 
 @composite
-def matrix_power(x: Any, n: int, /) -> Tensor:
+def matrix_power(x: ArrayLike, n: int, /) -> Tensor:
     """x multiplied by itself n times. A negative n inverts it first."""
     base, n = _matrices(x), shapes.as_int(n, "n")
     if base.shape[-1] != base.shape[-2]:
@@ -165,7 +166,7 @@ def matrix_power(x: Any, n: int, /) -> Tensor:
 
 
 @composite
-def outer(x1: Any, x2: Any, /) -> Tensor:
+def outer(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     a, b = as_tensor(x1), as_tensor(x2)
     if a.ndim != 1 or b.ndim != 1:
         raise ShapeError(f"it takes two vectors, not shapes {a.shape} and {b.shape}")
@@ -173,7 +174,7 @@ def outer(x1: Any, x2: Any, /) -> Tensor:
 
 
 @composite
-def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """The cross product of vectors of three elements. The other axes broadcast."""
     a, b = unstack(x1, axis=axis), unstack(x2, axis=axis)
     if len(a) != 3 or len(b) != 3:
@@ -182,7 +183,7 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     return fresh(moveaxis(stack(parts, axis=-1), -1, axis))
 
 
-def _largest(x: Tensor, axis: Any, keepdims: bool = False) -> Tensor:
+def _largest(x: Tensor, axis: Ints | None, keepdims: bool = False) -> Tensor:
     """Of magnitudes, so the largest of none is zero."""
     return (reductions.max if x.size else reductions.sum)(x, axis, keepdims=keepdims)
 
@@ -191,7 +192,9 @@ def _like_input(result: Tensor, x: Tensor) -> Tensor:
     return cast(result, x.dtype) if dtypes.is_half(x.dtype) else result
 
 
-def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Tensor:
+def vector_norm(
+    x: ArrayLike, /, *, axis: Ints | None = None, keepdims: bool = False, ord: float = 2
+) -> Tensor:
     """The p-norm along axes. `ord` may also be inf, -inf, or 0 to count what is not zero."""
     if type(x) is Tensor and axis is None and ord == 2 and not keepdims:
         array = x._host
@@ -202,12 +205,12 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: flo
 
 
 @composite
-def _vector_norm(x: Any, axis: Any, keepdims: bool, p: float) -> Tensor:
+def _vector_norm(x: ArrayLike, axis: Ints | None, keepdims: bool, p: float) -> Tensor:
     x = as_tensor(x)
     return _like_input(_p_norm(floating(x), axis, keepdims, dtypes.as_number(p, "ord")), x)
 
 
-def _p_norm(x: Tensor, axis: Any, keepdims: bool, p: float) -> Tensor:
+def _p_norm(x: Tensor, axis: Ints | None, keepdims: bool, p: float) -> Tensor:
     if p == 2:
         squares = arithmetic.squared_difference(x, 0) if x.dtype.kind == "c" else x * x
         return arithmetic.root(reductions.sum(squares, axis, keepdims=keepdims))
@@ -224,7 +227,7 @@ def _p_norm(x: Tensor, axis: Any, keepdims: bool, p: float) -> Tensor:
 
 
 @composite
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
     """1 and inf take the largest column or row sum, and 2 the largest singular value.
 
     Their negatives take the smallest. "fro" is Frobenius's norm, and "nuc" the nuclear one.
@@ -234,7 +237,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tenso
     values = floating(x)
     if ord == "fro":
         norm = _p_norm(values, (-2, -1), False, 2)
-    elif ord == "nuc":
+    elif isinstance(ord, str):
         norm = reductions.sum(svdvals(values), -1)
     else:
         axis = -2 if abs(ord) == 1 else -1

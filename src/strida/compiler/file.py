@@ -5,9 +5,9 @@ import json
 import math
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,12 +23,14 @@ from strida.ops.attributes import Attributes, IntoView, UserOptions
 from strida.ops.pooling.attributes import Pooling
 from strida.ops.pooling.unpool import Unpooling
 
+FilePath: TypeAlias = str | os.PathLike[str]
+
 MAGIC = b"\x89STRIDA\n"
 VERSION = 1
 # The magic bytes, the version, the lengths of the description and of the file, and a SHA-256.
 HEADER = struct.Struct("<8sQQQ32s")
 ALIGNMENT = 64
-RECORDS: dict[str, Any] = {
+RECORDS: dict[str, type] = {
     kind.__name__: kind for kind in (AdaptiveConfig, PoolConfig, Pooling, Unpooling)
 }
 # The file's names for the records' fields, where they differ from the fields' own.
@@ -44,12 +46,12 @@ class Saved(NamedTuple):
     winograd: bool
 
 
-def _require_path(path: Any) -> None:
+def _require_path(path: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"it takes a file's path, not a {type(path).__name__}")
 
 
-def write(path: Any, saved: Saved) -> None:
+def write(path: FilePath, saved: Saved) -> None:
     _require_path(path)
     writer = _Writer()
     fields = saved._asdict() | {"function": writer.function(saved.function)}
@@ -66,12 +68,12 @@ def write(path: Any, saved: Saved) -> None:
 
 class _Writer:
     def __init__(self) -> None:
-        self.constants: list[dict[str, Any]] = []
+        self.constants: list[dict[str, object]] = []
         self.numbers: dict[Value, int] = {}
-        self.blobs: list[Any] = []
+        self.blobs: list[memoryview | bytes] = []
         self.length = 0
 
-    def function(self, function: Function) -> dict[str, Any]:
+    def function(self, function: Function) -> dict[str, object]:
         numbers = {value: n for n, value in enumerate(function.inputs)}
 
         def named(values: tuple[Value, ...]) -> list[int]:
@@ -97,7 +99,7 @@ class _Writer:
             self.length += part.nbytes + len(padding)
         return self.numbers[value]
 
-    def _attribute(self, value: Any) -> Any:
+    def _attribute(self, value: object) -> object:
         kind = type(value).__name__
         if RECORDS.get(kind) is type(value):
             names = getattr(value, "_fields", None) or vars(value)
@@ -118,7 +120,7 @@ class _Writer:
         return value
 
 
-def read(path: Any) -> Saved:
+def read(path: FilePath) -> Saved:
     _require_path(path)
     description, blobs = _checked_parts(path)
     with refusing(path):
@@ -139,7 +141,7 @@ def read(path: Any) -> Saved:
 
 
 @contextmanager
-def refusing(path: Any) -> Iterator[None]:
+def refusing(path: FilePath) -> Iterator[None]:
     """Blame the file for what goes wrong in building or planning its graph."""
     try:
         yield
@@ -151,7 +153,7 @@ def refusing(path: Any) -> Iterator[None]:
         raise ModelError(f"{path} is not a valid program: {error!r}") from None
 
 
-def _checked_parts(path: Any) -> tuple[bytes, Array]:
+def _checked_parts(path: FilePath) -> tuple[bytes, Array]:
     try:
         with open(os.fspath(path), "rb") as file:
             header, size = file.read(HEADER.size), os.fstat(file.fileno()).st_size
@@ -164,7 +166,7 @@ def _checked_parts(path: Any) -> tuple[bytes, Array]:
     return content[:described].tobytes(), content[described:]
 
 
-def _checked_header(path: Any, header: bytes, size: int) -> tuple[int, bytes]:
+def _checked_header(path: FilePath, header: bytes, size: int) -> tuple[int, bytes]:
     if not header or not MAGIC.startswith(header[: len(MAGIC)]):
         raise ModelError(f"{path} is not a saved strida program")
     if len(header) < HEADER.size:
@@ -246,7 +248,7 @@ class _FunctionReader:
         if kind in RECORDS:
             fields = {FIELD_NAMES.get(name, name): item for name, item in content.items()}
             return RECORDS[kind](**{name: self._attribute(item) for name, item in fields.items()})
-        readers: dict[str, Any] = {
+        readers: dict[str, Callable[..., object]] = {
             "slice": lambda parts: slice(*parts),
             "dtype": dtypes.as_dtype,
             "function": self.function,

@@ -106,7 +106,7 @@ class Builder:
         )
 
 
-def number(value: Any, dtype: DType) -> Value:
+def number(value: complex, dtype: DType) -> Value:
     return constant(np.array(value, dtype))
 
 

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from strida.compiler.ir import Node
 from strida.core import dtypes, shapes
-from strida.export.writer import Inexpressible, Writer
+from strida.export.writer import ExportRule, Inexpressible, Writer
 from strida.ops.attributes import Cumulative, SoftmaxAxes, SortOrder, reduced_axes
 from strida.ops.convolution import Convolution
 from strida.ops.reductions import axes_to_reduce
@@ -31,7 +30,7 @@ FOR_BOOLS = {
     **dict.fromkeys(["bitwise_invert", "logical_not"], "Not"),
 }
 ROUNDINGS = ("ceil", "floor", "round", "trunc")
-ONNX_REDUCTIONS = {"max": "ReduceMax", "min": "ReduceMin", "prod": "ReduceProd", "sum": "ReduceSum"}
+REDUCTIONS = {"max": "ReduceMax", "min": "ReduceMin", "prod": "ReduceProd", "sum": "ReduceSum"}
 
 
 class _Formula:
@@ -40,7 +39,7 @@ class _Formula:
     def __init__(self, writer: Writer, name: str, dtype: dtypes.DType) -> None:
         self.writer, self.name, self.dtype = writer, name, dtype
 
-    def __call__(self, op: str, *others: Any, **attributes: Any) -> "_Formula":
+    def __call__(self, op: str, *others: "_Formula | float", **attributes: object) -> "_Formula":
         names = [
             x.name if isinstance(x, _Formula) else self.writer.constant(x, self.dtype)
             for x in others
@@ -50,14 +49,14 @@ class _Formula:
         )
 
 
-def _log1p(x: Any) -> Any:
+def _log1p(x: _Formula) -> _Formula:
     """Dividing by what was really added makes up for the rounding of 1 + x."""
     logarithm, added = x("Add", 1)("Log"), x("Add", 1)("Sub", 1)
     corrected = added("Equal", 0)("Where", x, logarithm("Mul", x("Div", added)))
     return added("Equal", x)("Where", logarithm, corrected)
 
 
-def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
+def _divmod(a: _Formula, b: _Formula) -> tuple[_Formula, _Formula]:
     """From C's exact remainder, which has the sign of a where it should have b's."""
     if not dtypes.is_float(a.dtype):
         return a("Sub", a("Mod", b))("Div", b), a("Mod", b)
@@ -67,19 +66,19 @@ def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
     return floor, is_across("Where", rest("Add", b), rest)
 
 
-def _gap(a: Any, b: Any) -> Any:
+def _gap(a: _Formula, b: _Formula) -> _Formula:
     """Zero between equal infinities too."""
     return a("Equal", b)("Where", 0, a("Sub", b)("Abs"))
 
 
-def _hypot(a: Any, b: Any) -> Any:
+def _hypot(a: _Formula, b: _Formula) -> _Formula:
     """The squares themselves could leave the range of the type."""
     long, short = a("Abs")("Max", b("Abs")), a("Abs")("Min", b("Abs"))
     ratio = long("Equal", short)("Where", 1, short("Div", long))
     return long("Mul", ratio("Mul", ratio)("Add", 1)("Sqrt"))
 
 
-FORMULAS: dict[str, Callable[..., Any]] = {
+FORMULAS: dict[str, Callable[..., _Formula]] = {
     "clip": lambda x, low, high: x("Max", low)("Min", high),
     "expm1": lambda x: x("Mul", 0.5)("Tanh")("Mul", x("Exp")("Add", 1)),
     "floor_divide": lambda a, b: _divmod(a, b)[0],
@@ -131,7 +130,7 @@ def _running_sum(w: Writer, node: Node, x: str) -> str:
     return _reduce(w, node, w.cast(x, node.outputs[0].dtype), "CumSum", attributes.axis or 0)
 
 
-def _reduce(w: Writer, node: Node, x: str, op: str, axes: Any) -> str:
+def _reduce(w: Writer, node: Node, x: str, op: str, axes: int | tuple[int, ...]) -> str:
     """ONNX reduces no narrow integers, and onnxruntime no unsigned ones."""
     dtype = node.outputs[0].dtype
     if dtypes.is_float(dtype) or dtype.name in ("int32", "int64"):
@@ -180,11 +179,10 @@ def _conv(w: Writer, node: Node, x: str, weights: str) -> str:
     return w.add("Conv", x, weights, pads=pads, group=conv.groups, **steps)
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, ExportRule] = {
     **dict.fromkeys([*SAME, *FOR_BOOLS, *FORMULAS], _elementwise),
     **dict.fromkeys(
-        ONNX_REDUCTIONS,
-        lambda w, n, x: _reduce(w, n, x, ONNX_REDUCTIONS[n.op], reduced_axes(n.attributes)),
+        REDUCTIONS, lambda w, n, x: _reduce(w, n, x, REDUCTIONS[n.op], reduced_axes(n.attributes))
     ),
     **dict.fromkeys(["argsort", "sort"], _sort),
     **dict.fromkeys(["astype", "narrow"], lambda w, node, x: w.cast(x, node.outputs[0].dtype)),

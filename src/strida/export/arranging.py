@@ -1,7 +1,6 @@
 """Views, joins and indexing, in ONNX."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from strida.compiler.ir import Node, Value
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.spec import Shape, Spec
-from strida.export.writer import Writer
+from strida.export.writer import ExportRule, Writer
 from strida.ops.attributes import (
     AlongAxes,
     AlongAxis,
@@ -126,7 +125,7 @@ def _positions(w: Writer, node: Node) -> str:
     )
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, ExportRule] = {
     "add_slices": _add_slices,
     "broadcast_to": lambda w, node, x: w.expand(x, node.outputs[0].shape),
     "check_labels": lambda w, node, labels: labels,

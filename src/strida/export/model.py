@@ -1,8 +1,8 @@
 """A function as an ONNX model. Its passes run first, which leaves few operators to translate."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import onnx
 from onnx import helper
 
 from strida.compiler.control import Cond, Scan, While
@@ -20,7 +20,7 @@ OPSET, IR_VERSION = 21, 10
 RULES = arithmetic.RULES | arranging.RULES | pooling.RULES
 
 
-def as_onnx(function: Function, inputs: Sequence[str], outputs: Sequence[str]) -> Any:
+def as_onnx(function: Function, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.ModelProto:
     if clashes := [name for name in outputs if name in inputs or not name]:
         raise ModelError(f"in ONNX an output needs a name of its own, unlike {clashes}")
     exporter = _Exporter([*inputs, *outputs])
@@ -39,7 +39,7 @@ def as_onnx(function: Function, inputs: Sequence[str], outputs: Sequence[str]) -
     )
 
 
-def _declarations(names: Sequence[str], values: Sequence[Value]) -> list[Any]:
+def _declarations(names: Sequence[str], values: Sequence[Value]) -> list[onnx.ValueInfoProto]:
     return [declared(name, value.spec) for name, value in zip(names, values, strict=True)]
 
 
@@ -86,15 +86,19 @@ class _Exporter(Writer):
         return [results] if isinstance(results, str) else list(results)
 
     def _subgraph(
-        self, first_node: int, inputs: list[Any], results: list[str], specs: list[Spec]
-    ) -> Any:
+        self,
+        first_node: int,
+        inputs: list[onnx.ValueInfoProto],
+        results: list[str],
+        specs: list[Spec],
+    ) -> onnx.GraphProto:
         outputs = [self.add("Identity", result) for result in results]
         nodes, self.nodes = self.nodes[first_node:], self.nodes[:first_node]
         return helper.make_graph(
             nodes, self.new_name(), inputs, list(map(declared, outputs, specs))
         )
 
-    def _branch(self, function: Function, captured: list[str]) -> Any:
+    def _branch(self, function: Function, captured: list[str]) -> onnx.GraphProto:
         first_node, specs = len(self.nodes), [y.spec for y in function.outputs]
         return self._subgraph(first_node, [], self.write(function, captured), specs)
 

@@ -1,8 +1,7 @@
 """Pooling in ONNX: with its own operators where they mean the same, and else axis by axis."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from strida.compiler.ir import Node
 from strida.core import dtypes, shapes
 from strida.core.dtypes import Array, DType
 from strida.core.window import Geometry, Windows
-from strida.export.writer import Inexpressible, Writer
+from strida.export.writer import ExportRule, Inexpressible, Writer
 from strida.ops import traits
 from strida.ops.pooling.attributes import Pooling
 
@@ -58,7 +57,7 @@ def _native(w: Writer, pooling: Pooling, geometry: Geometry, x: str) -> list[str
     lead, sizes = [shape[axis] for axis in order[: -len(axes)]], [each.size for each in windows]
     x = w.permute(x, order)
     x = x if len(lead) == 2 else w.reshape(x, (1, math.prod(lead), *sizes))
-    options: dict[str, Any] = {
+    options: dict[str, list[int]] = {
         "kernel_shape": [each.window for each in windows],
         "strides": [each.stride for each in windows],
         "dilations": [each.dilation for each in windows],
@@ -78,7 +77,7 @@ def _native(w: Writer, pooling: Pooling, geometry: Geometry, x: str) -> list[str
     return [w.permute(y, shapes.inverse_order(order)) for y in results]
 
 
-def _elements(windows: Windows) -> Array:
+def _positions(windows: Windows) -> Array:
     """A row of taps for each window. Those that a short bin lacks lie far outside."""
     rows = (windows.taps(output) for output in range(windows.outputs))
     return np.array([[*row, *[-(2**62)] * (windows.window - len(row))] for row in rows])
@@ -92,22 +91,22 @@ def _by_axis(
         x, reducer = w.add("Abs", x), "max" if pooling.p == math.inf else "lp"
         x = w.add("Pow", x, w.constant(pooling.p, wide)) if reducer == "lp" else x
     for axis, windows in zip(geometry.axes, geometry.windows, strict=True):
-        elements, trailing = _elements(windows), (1,) * (ndim - axis - 1)
-        is_real = (elements >= 0) & (elements < windows.size)
+        positions, trailing = _positions(windows), (1,) * (ndim - axis - 1)
+        is_real = (positions >= 0) & (positions < windows.size)
         # In the place of padding stands a real tap, which does not change an extreme.
-        stand_ins = np.take_along_axis(elements, is_real.argmax(1)[:, None], 1)
-        x = w.add("Gather", x, w.constant(np.where(is_real, elements, stand_ins)), axis=axis)
+        stand_ins = np.take_along_axis(positions, is_real.argmax(1)[:, None], 1)
+        x = w.add("Gather", x, w.constant(np.where(is_real, positions, stand_ins)), axis=axis)
         if reducer not in ("max", "min"):
             x = w.add(
                 "Where",
-                w.constant(is_real.reshape(*elements.shape, *trailing), bool),
+                w.constant(is_real.reshape(*positions.shape, *trailing), bool),
                 x,
                 w.constant(0, wide),
             )
         reduction = {"max": "ReduceMax", "min": "ReduceMin"}.get(reducer, "ReduceSum")
         x = w.add(reduction, x, w.constant([axis + 1]), keepdims=0)
         is_counted = (
-            elements < windows.size + windows.after if pooling.count_include_pad else is_real
+            positions < windows.size + windows.after if pooling.count_include_pad else is_real
         )
         counts = counts * is_counted.sum(1).reshape(-1, *trailing)
     if reducer == "avg":
@@ -116,4 +115,4 @@ def _by_axis(
     return w.add("Pow", x, w.constant(1 / pooling.p, wide)) if reducer == "lp" else x
 
 
-RULES: dict[str, Callable[..., Any]] = dict.fromkeys(traits.POOLING, _pool)
+RULES: dict[str, ExportRule] = dict.fromkeys(traits.POOLING, _pool)

@@ -1,22 +1,26 @@
 """Collects the nodes and initializers of an ONNX graph."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+import onnx
 from onnx import helper, numpy_helper
 
-from strida.core.dtypes import DType
+from strida.core.dtypes import DType, DTypeLike
 from strida.core.onnx_types import code_of
 from strida.core.spec import Shape, Spec
+
+# rule(writer, node, *inputs) writes a node, and gives the names of its results.
+ExportRule: TypeAlias = Callable[..., str | Sequence[str]]
 
 
 class Inexpressible(Exception):
     """ONNX has nothing for an operator, or for the way in which it is used."""
 
 
-def declared(name: str, spec: Spec) -> Any:
+def declared(name: str, spec: Spec) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, code_of(spec.dtype), spec.shape)
 
 
@@ -24,8 +28,8 @@ class Writer:
     """Values are known by their names. A subgraph's nodes are cut from the end of `nodes`."""
 
     def __init__(self, taken_names: Iterable[str]) -> None:
-        self.nodes: list[Any] = []
-        self.initializers: list[Any] = []
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = []
         taken = set(taken_names)
         self._names = (name for n in itertools.count() if (name := f"t{n}") not in taken)
 
@@ -37,10 +41,10 @@ class Writer:
         self.nodes.append(helper.make_node(op, inputs, outputs, **attributes))
         return outputs
 
-    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+    def add(self, op: str, *inputs: str, **attributes: object) -> str:
         return self.add_all(1, op, *inputs, **attributes)[0]
 
-    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+    def constant(self, value: object, dtype: DTypeLike = np.int64) -> str:
         self.initializers.append(numpy_helper.from_array(np.asarray(value, dtype), self.new_name()))
         return str(self.initializers[-1].name)
 

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
 from strida.core import dtypes
-from strida.core.dtypes import PYTHON_NUMBERS, Array
+from strida.core.dtypes import PYTHON_NUMBERS, Array, DType
 from strida.core.errors import NUMPY_ERRORS, DTypeError
 from strida.core.spec import Spec, Strided
 from strida.ops.attributes import NO_ATTRIBUTES
@@ -17,7 +17,7 @@ from strida.tensor.devices import CPU
 from strida.tensor.dispatch import emit
 from strida.tensor.eager import composite, compute, compute_all
 from strida.tensor.symbolic import Symbolic
-from strida.tensor.tensor import Tensor, as_tensor, wrap
+from strida.tensor.tensor import ArrayLike, Tensor, as_tensor, wrap
 
 __all__ = [
     "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and",
@@ -30,8 +30,10 @@ __all__ = [
     "signbit", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
 ]  # fmt: skip
 
-Unary: TypeAlias = Callable[[Any], Tensor]
-Binary: TypeAlias = Callable[[Any, Any], Tensor]
+Unary: TypeAlias = Callable[[ArrayLike], Tensor]
+Binary: TypeAlias = Callable[[ArrayLike, ArrayLike], Tensor]
+
+F = TypeVar("F", Unary, Binary)
 
 # From this many elements, a result goes into pooled memory, where NumPy would get fresh pages.
 LARGE = 2**22
@@ -45,18 +47,22 @@ def _pooled(function: Callable[..., Any], *operands: Any) -> Any:
         return function(*operands)
     if any(array.shape != first.shape[first.ndim - array.ndim :] for array in arrays):
         return function(*operands)
-    types: Any = tuple([getattr(operand, "dtype", type(operand)) for operand in operands])
+    types: tuple[Any, ...] = tuple(
+        [getattr(operand, "dtype", type(operand)) for operand in operands]
+    )
     return function(*operands, _allocator(function, first.shape, types)())
 
 
 @functools.lru_cache(256)
-def _allocator(function: np.ufunc, shape: tuple[int, ...], types: Any) -> Callable[[], Array]:
+def _allocator(
+    function: np.ufunc, shape: tuple[int, ...], types: tuple[DType | type, ...]
+) -> Callable[[], Array]:
     strong = [dtypes.BOOL if type_ is bool else type_ for type_ in types]
     result = Spec(shape, function.resolve_dtypes((*strong, None))[-1])
     return CPU.allocator(Strided.dense(result, tuple(range(len(shape)))))
 
 
-def _named(function: Any, name: str) -> Any:
+def _named(function: F, name: str) -> F:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"{OPERATORS[name].summary}, for each element."
     return function
@@ -66,24 +72,24 @@ def _unary(name: str) -> Unary:
     operator = OPERATORS[name]
     function = operator.function
 
-    def call(x: Any, /) -> Any:
+    def call(x: ArrayLike, /) -> Tensor:
         if type(x) is Tensor and (a := x._host) is not None:
             try:
                 result = function(a) if a.size < LARGE else _pooled(function, a)
                 return wrap(result if type(result) is ndarray else np.asarray(result))
             except NUMPY_ERRORS:
                 pass
-        return compute_all(operator, (x,))
+        tensor: Tensor = compute_all(operator, (x,))
+        return tensor
 
-    named: Unary = _named(call, name)
-    return named
+    return _named(call, name)
 
 
 def _binary(name: str) -> Binary:
     operator = OPERATORS[name]
     function = operator.function
 
-    def call(x1: Any, x2: Any, /) -> Any:
+    def call(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
         a = x1._host if type(x1) is Tensor else None
         b = x2._host if type(x2) is Tensor else x2 if type(x2) in PYTHON_NUMBERS else None
         if a is not None and b is not None:
@@ -92,10 +98,10 @@ def _binary(name: str) -> Binary:
                 return wrap(result if type(result) is ndarray else np.asarray(result))
             except NUMPY_ERRORS:
                 pass
-        return compute_all(operator, (x1, x2))
+        tensor: Tensor = compute_all(operator, (x1, x2))
+        return tensor
 
-    named: Binary = _named(call, name)
-    return named
+    return _named(call, name)
 
 
 abs = _unary("abs")
@@ -166,14 +172,14 @@ squared_difference = _binary("squared_difference")
 subtract = _binary("subtract")
 
 
-def erf(x: Any, /) -> Tensor:
+def erf(x: ArrayLike, /) -> Tensor:
     """The error function. Integers give float64."""
     result: Tensor = emit("erf", (x,), NO_ATTRIBUTES)
     return result
 
 
 def root(total: Tensor, p: float = 2) -> Tensor:
-    """For a norm, whose gradient at zero is taken as zero."""
+    """The p-th root that finishes a norm. Its gradient at zero is taken as zero."""
     if not isinstance(total, Symbolic) or p < 0:
         return sqrt(total) if p == 2 else total ** (1 / p)
     is_zero = total == 0
@@ -181,23 +187,23 @@ def root(total: Tensor, p: float = 2) -> Tensor:
     return where(is_zero, 0, sqrt(safe) if p == 2 else safe ** (1 / p))
 
 
-def real(x: Any, /) -> Tensor:
+def real(x: ArrayLike, /) -> Tensor:
     """A view of the real parts."""
     return compute(OPERATORS["real"], x)
 
 
-def imag(x: Any, /) -> Tensor:
+def imag(x: ArrayLike, /) -> Tensor:
     """A view of the imaginary parts. Those of a real array are read-only zeros."""
     return compute(OPERATORS["imag"], x)
 
 
-def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
+def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """x1 where the condition holds, and x2 elsewhere."""
     result: Tensor = compute_all(OPERATORS["where"], (condition, x1, x2))
     return result
 
 
-def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Tensor:
     """x, in its own type, kept between the bounds that are given. NaN propagates."""
     host = x._host if type(x) is Tensor else None
     if host is not None and type(min) is type(max) is float and host.dtype.kind == "f":
@@ -206,7 +212,7 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
 
 
 @composite
-def _clip(x: Any, low: Any, high: Any) -> Tensor:
+def _clip(x: ArrayLike, low: ArrayLike | None, high: ArrayLike | None) -> Tensor:
     x = as_tensor(x)
     low, high = _bound(low, x), _bound(high, x)
     result: Tensor
@@ -221,7 +227,7 @@ def _clip(x: Any, low: Any, high: Any) -> Tensor:
     return result
 
 
-def _bound(value: Any, x: Tensor) -> Any:
+def _bound(value: ArrayLike | None, x: Tensor) -> ArrayLike | None:
     """A bound in x's type. One beyond the range of an integer type stands for its end."""
     if value is None or (type(value) in (int, float) and x.dtype.kind == "f"):
         return value

@@ -1,7 +1,6 @@
 """Functions that copy elements into a new arrangement."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,17 +13,17 @@ from strida.ops import arranging
 from strida.ops.views import INDEX
 from strida.tensor.eager import composite, compute, compute_all, fresh
 from strida.tensor.symbolic import Symbolic
-from strida.tensor.tensor import Tensor, as_tensor
+from strida.tensor.tensor import ArrayLike, Ints, Tensor, as_tensor
 
 __all__ = ["concat", "diff", "meshgrid", "repeat", "roll", "stack", "tile", "tril", "triu"]
 
 
-def copy(x: Any, order: str = "C") -> Tensor:
+def copy(x: ArrayLike, order: str = "C") -> Tensor:
     """The same elements in new memory, dense in "C" or "F" order."""
     return compute(arranging.COPY, x, order)
 
 
-def _parts(arrays: Any, function: str) -> Sequence[Any]:
+def _parts(arrays: object, function: str) -> Sequence[ArrayLike]:
     if isinstance(arrays, (list, tuple)) and arrays:
         return arrays
     if isinstance(arrays, Sequence) and not isinstance(arrays, str) and arrays:
@@ -35,7 +34,7 @@ def _parts(arrays: Any, function: str) -> Sequence[Any]:
         raise DTypeError(f"it takes a list or tuple of arrays, not a {type(arrays).__name__}")
 
 
-def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Tensor:
+def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> Tensor:
     """Arrays joined along one of their axes. With None they are flattened first."""
     parts = _parts(arrays, "concat")
     if axis is None:
@@ -44,14 +43,14 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Tensor:
     return result
 
 
-def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Tensor:
+def stack(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> Tensor:
     """Arrays of one shape, joined along a new axis."""
     result: Tensor = compute_all(arranging.STACK, _parts(arrays, "stack"), axis)
     return result
 
 
 @composite
-def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Tensor:
+def repeat(x: ArrayLike, repeats: ArrayLike, /, *, axis: int | None = None) -> Tensor:
     """Each element several times in a row. `repeats` is one count, or one for each element."""
     if axis is None:
         x, axis = reshape(x, -1), 0
@@ -65,7 +64,7 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Tensor:
 
 
 @composite
-def tile(x: Any, repetitions: Any, /) -> Tensor:
+def tile(x: ArrayLike, repetitions: Ints, /) -> Tensor:
     """The whole array several times along each axis. Counts and axes are matched from the last."""
     counts = shapes.as_ints(repetitions, "each repetition")
     if counts and min(counts) < 0:
@@ -74,7 +73,7 @@ def tile(x: Any, repetitions: Any, /) -> Tensor:
 
 
 @composite
-def roll(x: Any, /, shift: Any, *, axis: Any = None) -> Tensor:
+def roll(x: ArrayLike, /, shift: Ints, *, axis: Ints | None = None) -> Tensor:
     """Shifted along axes, wrapping around. Without an axis, the flattened array is shifted."""
     if axis is None:
         x = as_tensor(x)
@@ -83,18 +82,18 @@ def roll(x: Any, /, shift: Any, *, axis: Any = None) -> Tensor:
     return compute(arranging.ROLL, x, shifts * len(axes) if len(shifts) == 1 else shifts, axes)
 
 
-def tril(x: Any, /, *, k: int = 0) -> Tensor:
+def tril(x: ArrayLike, /, *, k: int = 0) -> Tensor:
     """Each matrix with zeros above its k-th diagonal."""
     return compute(arranging.TRIL, x, k)
 
 
-def triu(x: Any, /, *, k: int = 0) -> Tensor:
+def triu(x: ArrayLike, /, *, k: int = 0) -> Tensor:
     """Each matrix with zeros below its k-th diagonal."""
     return compute(arranging.TRIU, x, k)
 
 
 @composite
-def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
+def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Tensor, ...]:
     """Each vector repeated over the grid that they span. "xy" swaps the first two axes."""
     shapes.one_of(indexing, ("xy", "ij"), "indexing")
     vectors = [as_tensor(x) for x in arrays]
@@ -112,7 +111,13 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
 
 @composite
 def diff(
-    x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None
+    x: ArrayLike,
+    /,
+    *,
+    axis: int = -1,
+    n: int = 1,
+    prepend: ArrayLike | None = None,
+    append: ArrayLike | None = None,
 ) -> Tensor:
     """The differences between neighbours along an axis, taken n times."""
     result = as_tensor(x)

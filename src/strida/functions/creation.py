@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from strida.core import dtypes, shapes
-from strida.core.dtypes import PYTHON_NUMBERS, Array, DType
+from strida.core.device import Device
+from strida.core.dtypes import PYTHON_NUMBERS, Array, DType, DTypeLike
 from strida.core.errors import (
     NUMPY_ERRORS,
     ArgumentError,
@@ -28,7 +29,7 @@ from strida.tensor.eager import composite, compute, compute_all
 from strida.tensor.numbers import from_python
 from strida.tensor.stored import borrowed_from_gpu
 from strida.tensor.symbolic import Symbolic
-from strida.tensor.tensor import Tensor, as_array, as_tensor, wrap
+from strida.tensor.tensor import ArrayLike, Ints, Tensor, as_array, as_tensor, wrap
 
 __all__ = [
     "arange", "asarray", "empty", "empty_like", "eye", "from_dlpack", "full", "full_like",
@@ -38,11 +39,11 @@ __all__ = [
 
 @composite
 def asarray(
-    obj: Any,
+    obj: object,
     /,
     *,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: DTypeLike | None = None,
+    device: Device | str | None = None,
     copy: bool | None = None,
     order: str | None = None,
 ) -> Tensor:
@@ -79,7 +80,7 @@ def asarray(
     return compute(ASTYPE, tensor, tensor.dtype) if copy and shares else tensor
 
 
-def _is_own_memory(array: Array, source: Any) -> bool:
+def _is_own_memory(array: Array, source: object) -> bool:
     """An object's `__array__` may hand out the very array that it keeps."""
     return hasattr(source, "__array__") and np.may_share_memory(array, np.asarray(source))
 
@@ -91,7 +92,7 @@ def _is_dense(tensor: Tensor, order: str) -> bool:
     return tensor.size <= 1 or (tensor if order == "C" else tensor.T)._strided.is_row_major
 
 
-def _from_list(items: Any, dtype: DType | None) -> Tensor:
+def _from_list(items: object, dtype: DType | None) -> Tensor:
     first = items
     while isinstance(first, list | tuple) and first:
         first = first[0]
@@ -101,7 +102,7 @@ def _from_list(items: Any, dtype: DType | None) -> Tensor:
     return _stacked(items)
 
 
-def _stacked(items: Any) -> Tensor:
+def _stacked(items: object) -> Tensor:
     """NumPy cannot read traced values, nor bfloat16 ones from other libraries."""
     if not isinstance(items, list | tuple) or not items:
         return as_tensor(items)
@@ -110,14 +111,21 @@ def _stacked(items: Any) -> Tensor:
 
 
 @composite
-def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
+def from_dlpack(
+    x: object, /, *, device: Device | str | None = None, copy: bool | None = None
+) -> Tensor:
     """A tensor over the memory of another library's array."""
     if not hasattr(x, "__dlpack__"):
         raise ExchangeError(f"a {type(x).__name__} does not offer DLPack; use asarray")
     return asarray(x, device=device, copy=copy)
 
 
-def _made(function: Callable[..., Array], device: Any, *arguments: Any, **options: Any) -> Tensor:
+def _made(
+    function: Callable[..., Array],
+    device: Device | str | None,
+    *arguments: object,
+    **options: object,
+) -> Tensor:
     try:
         result = wrap(function(*arguments, **options))
     except NUMPY_ERRORS as error:
@@ -126,7 +134,11 @@ def _made(function: Callable[..., Array], device: Any, *arguments: Any, **option
 
 
 def _filled(
-    function: Callable[..., Array], shape: Any, dtype: Any, device: Any, order: str
+    function: Callable[..., Array],
+    shape: Ints,
+    dtype: DTypeLike | None,
+    device: Device | str | None,
+    order: str,
 ) -> Tensor:
     if order != "C":
         shapes.one_of(order, ("C", "F"), "order")
@@ -140,31 +152,54 @@ def _filled(
         raise translated(error, f"the shape is {shapes.as_shape(shape)}") from None
 
 
-def _ones(shape: Any, dtype: DType, order: Any) -> Array:
+def _ones(shape: Ints, dtype: DType, order: Literal["C", "F"]) -> Array:
     array = np.empty(shape, dtype, order)
     array.fill(1)
     return array
 
 
 @composite
-def empty(shape: Any, *, dtype: Any = None, device: Any = None, order: str = "C") -> Tensor:
+def empty(
+    shape: Ints,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Device | str | None = None,
+    order: str = "C",
+) -> Tensor:
     """A tensor whose elements are not set."""
     return _filled(np.empty, shape, dtype, device, order)
 
 
 @composite
-def zeros(shape: Any, *, dtype: Any = None, device: Any = None, order: str = "C") -> Tensor:
+def zeros(
+    shape: Ints,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Device | str | None = None,
+    order: str = "C",
+) -> Tensor:
     return _filled(np.zeros, shape, dtype, device, order)
 
 
 @composite
-def ones(shape: Any, *, dtype: Any = None, device: Any = None, order: str = "C") -> Tensor:
+def ones(
+    shape: Ints,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Device | str | None = None,
+    order: str = "C",
+) -> Tensor:
     return _filled(_ones, shape, dtype, device, order)
 
 
 @composite
 def full(
-    shape: Any, fill_value: Any, *, dtype: Any = None, device: Any = None, order: str = "C"
+    shape: Ints,
+    fill_value: ArrayLike,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Device | str | None = None,
+    order: str = "C",
 ) -> Tensor:
     """A tensor of one value, or of an array that broadcasts to the shape."""
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
@@ -177,7 +212,12 @@ def full(
     return compute(COPY, compute(BROADCAST, values, shape), order)
 
 
-def _like(function: Callable[..., Array], x: Any, dtype: Any, device: Any) -> Tensor:
+def _like(
+    function: Callable[..., Array],
+    x: ArrayLike,
+    dtype: DTypeLike | None,
+    device: Device | str | None,
+) -> Tensor:
     x = as_tensor(x)
     order = "F" if x.order == "F" else "C"
     return _filled(
@@ -186,28 +226,41 @@ def _like(function: Callable[..., Array], x: Any, dtype: Any, device: Any) -> Te
 
 
 @composite
-def empty_like(x: Any, /, *, dtype: Any = None, device: Any = None) -> Tensor:
+def empty_like(
+    x: ArrayLike, /, *, dtype: DTypeLike | None = None, device: Device | str | None = None
+) -> Tensor:
     return _like(np.empty, x, dtype, device)
 
 
 @composite
-def zeros_like(x: Any, /, *, dtype: Any = None, device: Any = None) -> Tensor:
+def zeros_like(
+    x: ArrayLike, /, *, dtype: DTypeLike | None = None, device: Device | str | None = None
+) -> Tensor:
     return _like(np.zeros, x, dtype, device)
 
 
 @composite
-def ones_like(x: Any, /, *, dtype: Any = None, device: Any = None) -> Tensor:
+def ones_like(
+    x: ArrayLike, /, *, dtype: DTypeLike | None = None, device: Device | str | None = None
+) -> Tensor:
     return _like(_ones, x, dtype, device)
 
 
 @composite
-def full_like(x: Any, /, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
+def full_like(
+    x: ArrayLike,
+    /,
+    fill_value: ArrayLike,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Device | str | None = None,
+) -> Tensor:
     x = as_tensor(x)
     dtype, order = x.dtype if dtype is None else dtype, "F" if x.order == "F" else "C"
     return full(x.shape, fill_value, dtype=dtype, device=device or x._peer_device, order=order)
 
 
-def _number(value: Any, role: str) -> Any:
+def _number(value: object, role: str) -> Any:
     if type(value) in PYTHON_NUMBERS:
         return value
     if isinstance(value, Tensor | np.generic | np.ndarray) and not value.ndim:
@@ -218,33 +271,39 @@ def _number(value: Any, role: str) -> Any:
 
 @composite
 def arange(
-    start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None
+    start: ArrayLike,
+    /,
+    stop: ArrayLike | None = None,
+    step: ArrayLike = 1,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Device | str | None = None,
 ) -> Tensor:
     """start, start + step and so on, up to but without stop. One argument is the stop."""
     start, stop = (0, start) if stop is None else (start, stop)
-    start, stop, step = _number(start, "start"), _number(stop, "stop"), _number(step, "step")
-    if step == 0:
+    first, end, by = _number(start, "start"), _number(stop, "stop"), _number(step, "step")
+    if by == 0:
         raise ArgumentError("step must not be zero")
-    are_whole = type(start) is type(stop) is type(step) is int
+    are_whole = type(first) is type(end) is type(by) is int
     if dtype is None:
         dtype = dtypes.INT64 if are_whole else dtypes.FLOAT64
     dtype = dtypes.as_dtype(dtype)
     if dtypes.is_half(dtype):  # Steps taken in a half type would drift.
-        return moved(cast(_made(np.arange, None, start, stop, step), dtype), device)
-    if are_whole and dtype.kind in "iu" and (values := range(start, stop, step)):
+        return moved(cast(_made(np.arange, None, first, end, by), dtype), device)
+    if are_whole and dtype.kind in "iu" and (values := range(first, end, by)):
         from_python(values[-1], dtype)
-    return _made(np.arange, device, start, stop, step, dtype)
+    return _made(np.arange, device, first, end, by, dtype)
 
 
 @composite
 def linspace(
-    start: Any,
-    stop: Any,
+    start: ArrayLike,
+    stop: ArrayLike,
     /,
     num: int,
     *,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: DTypeLike | None = None,
+    device: Device | str | None = None,
     endpoint: bool = True,
 ) -> Tensor:
     """`num` evenly spaced numbers."""
@@ -261,8 +320,8 @@ def eye(
     /,
     *,
     k: int = 0,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: DTypeLike | None = None,
+    device: Device | str | None = None,
     order: str = "C",
 ) -> Tensor:
     """Ones on the k-th diagonal above the main one, and zeros elsewhere."""

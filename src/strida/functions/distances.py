@@ -1,7 +1,5 @@
 """Distances between arrays, and between all pairs of their sub-tensors."""
 
-from typing import Any
-
 from strida.core import dtypes, shapes
 from strida.core.dtypes import DType
 from strida.core.errors import ShapeError
@@ -11,7 +9,7 @@ from strida.functions.products import as_matrix
 from strida.functions.types import cast
 from strida.functions.views import broadcast_arrays
 from strida.tensor.eager import composite
-from strida.tensor.tensor import Tensor, as_tensor
+from strida.tensor.tensor import ArrayLike, Ints, Tensor, as_tensor
 
 __all__ = ["distance", "pairwise_distance"]
 
@@ -20,7 +18,7 @@ METRICS = ("euclidean", "manhattan", "cosine", "dot")
 BLOCK_ELEMENTS = 2**17
 
 
-def _operands(x: Any, y: Any, metric: str) -> tuple[Tensor, Tensor, DType]:
+def _operands(x: ArrayLike, y: ArrayLike, metric: str) -> tuple[Tensor, Tensor, DType]:
     """Both in the type to compute in, and the type of the result."""
     shapes.one_of(metric, METRICS, "metric")
     x, y = as_tensor(x), as_tensor(y)
@@ -30,7 +28,7 @@ def _operands(x: Any, y: Any, metric: str) -> tuple[Tensor, Tensor, DType]:
     return cast(x, dtypes.accumulator(result)), cast(y, dtypes.accumulator(result)), result
 
 
-def _length(x: Tensor, axes: Any) -> Tensor:
+def _length(x: Tensor, axes: Ints | None) -> Tensor:
     return arithmetic.root(reductions.sum(x * x, axes))
 
 
@@ -38,7 +36,7 @@ def _cosine(dots: Tensor, lengths: Tensor) -> Tensor:
     return 1 - arithmetic.clip(dots / lengths, -1, 1)
 
 
-def _distance(x: Tensor, y: Tensor, metric: str, axes: Any) -> Tensor:
+def _distance(x: Tensor, y: Tensor, metric: str, axes: Ints | None) -> Tensor:
     if metric == "euclidean":
         return arithmetic.root(reductions.sum(arithmetic.squared_difference(x, y), axes))
     if metric == "manhattan":
@@ -51,14 +49,18 @@ def _distance(x: Tensor, y: Tensor, metric: str, axes: Any) -> Tensor:
 
 
 @composite
-def distance(x: Any, y: Any, metric: str = "euclidean", axes: Any = None) -> Tensor:
+def distance(
+    x: ArrayLike, y: ArrayLike, metric: str = "euclidean", axes: Ints | None = None
+) -> Tensor:
     """The distance along `axes`, after broadcasting. "cosine" is 1 minus the similarity."""
     x, y, dtype = _operands(x, y, metric)
     return cast(_distance(x, y, metric, axes), dtype)
 
 
 @composite
-def pairwise_distance(x: Any, y: Any, metric: str = "euclidean", axes: Any = (1,)) -> Tensor:
+def pairwise_distance(
+    x: ArrayLike, y: ArrayLike, metric: str = "euclidean", axes: Ints | None = (1,)
+) -> Tensor:
     """The matrix of distances from each of `x.subtensors(axes)` to each of `y.subtensors(axes)`."""
     x, y, dtype = _operands(x, y, metric)
     (a, spanned), (b, other) = _one_per_row(x, axes), _one_per_row(y, axes)
@@ -74,7 +76,7 @@ def pairwise_distance(x: Any, y: Any, metric: str = "euclidean", axes: Any = (1,
     return cast(concat([_distance(a[n : n + rows, None], b, metric, 2) for n in starts]), dtype)
 
 
-def _one_per_row(x: Tensor, axes: Any) -> tuple[Tensor, tuple[int, ...]]:
+def _one_per_row(x: Tensor, axes: Ints | None) -> tuple[Tensor, tuple[int, ...]]:
     spanned = tuple(sorted(shapes.as_axes(axes, x.ndim)))
     matrix = as_matrix(x, shapes.other_axes(spanned, x.ndim), spanned)
     return matrix, tuple(x.shape[axis] for axis in spanned)

@@ -1,6 +1,7 @@
 """Reading parts of an array, by NumPy's rules."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from strida.ops.searching import NONZERO
 from strida.ops.views import INDEX
 from strida.tensor.eager import composite, compute, compute_all
 from strida.tensor.symbolic import Symbolic
-from strida.tensor.tensor import Tensor, as_tensor, read, wrap
+from strida.tensor.tensor import ArrayLike, Tensor, as_tensor, read, wrap
 
 __all__ = ["take", "take_along_axis"]
 
@@ -23,7 +24,7 @@ WHOLE = slice(None)
 PLAIN_ENTRIES = frozenset({slice, type(None), type(...), np.ndarray, *np.ScalarType})
 
 
-def numpy_key(key: Any) -> Any:
+def numpy_key(key: object) -> Any:
     if type(key) in PLAIN_ENTRIES:
         return key
     if type(key) is tuple:
@@ -41,7 +42,7 @@ def numpy_key(key: Any) -> Any:
 
 
 @composite
-def index(x: Tensor, key: Any) -> Tensor:
+def index(x: Tensor, key: object) -> Tensor:
     """The same as a view followed by a gather, for all that NumPy cannot index or refuses to."""
     given = [parsed(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     entries = _spelled_out(given, x.shape)
@@ -73,7 +74,7 @@ class _NewAxisMask(Tensor):
     __slots__ = ()
 
 
-def parsed(entry: Any) -> Any:
+def parsed(entry: object) -> Any:
     """One entry of a key, as an int, a slice of ints, None, the ellipsis, or a tensor."""
     if entry is None or entry is ... or type(entry) is int:
         return entry
@@ -95,15 +96,15 @@ def parsed(entry: Any) -> Any:
     return int(tensor) if is_integer else tensor
 
 
-def _is_mask(entry: Any) -> bool:
+def _is_mask(entry: object) -> TypeGuard[Tensor]:
     return isinstance(entry, Tensor) and entry.dtype.kind == "b"
 
 
-def _axes_used(entry: Any) -> int:
+def _axes_used(entry: object) -> int:
     return entry.ndim if _is_mask(entry) else int(entry is not None and entry is not ...)
 
 
-def _spelled_out(given: list[Any], shape: Shape) -> list[Any]:
+def _spelled_out(given: Sequence[object], shape: Shape) -> list[Any]:
     """An entry for each axis, new ones included: no ellipsis, and positions in place of masks."""
     ellipses, used = sum(entry is ... for entry in given), sum(map(_axes_used, given))
     if ellipses > 1:
@@ -135,7 +136,7 @@ def _positions(mask: Tensor, shape: Shape) -> list[Tensor]:
 
 
 @composite
-def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Tensor:
+def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> Tensor:
     """The elements at these positions along an axis, which only a vector may leave out."""
     x = as_tensor(x)
     if axis is None and x.ndim != 1:
@@ -147,7 +148,7 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Tensor:
 
 
 @composite
-def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Tensor:
+def take_along_axis(x: ArrayLike, indices: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """For each line along an axis, the elements at that line's own positions."""
     x, indices = as_tensor(x), as_tensor(indices)
     axis = shapes.as_axis(axis, x.ndim)

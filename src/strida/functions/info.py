@@ -1,21 +1,19 @@
 """What the Array API standard lets a library ask about a namespace."""
 
-from typing import Any
-
 import numpy as np
 
 from strida.core import dtypes
 from strida.core.device import Device
 from strida.core.dtypes import DType
 from strida.core.limits import MOST_AXES
-from strida.functions.types import isdtype
+from strida.functions.types import Kind, isdtype
 from strida.tensor.devices import CPU, as_device, devices
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
 class NamespaceInfo:
-    def capabilities(self) -> dict[str, Any]:
+    def capabilities(self) -> dict[str, bool | int]:
         return {
             "boolean indexing": True,
             "data-dependent shapes": True,
@@ -28,7 +26,7 @@ class NamespaceInfo:
     def devices(self) -> tuple[Device, ...]:
         return tuple(devices())
 
-    def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
+    def default_dtypes(self, *, device: Device | str | None = None) -> dict[str, DType]:
         return {
             "real floating": dtypes.FLOAT64
             if as_device(device).has_type(dtypes.FLOAT64)
@@ -38,7 +36,9 @@ class NamespaceInfo:
             "indexing": dtypes.INT64,
         }
 
-    def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
+    def dtypes(
+        self, *, device: Device | str | None = None, kind: Kind | None = None
+    ) -> dict[str, DType]:
         """The standard's types. It has no place for float16 and bfloat16."""
         standard = [name for name in dtypes.ALL if name not in ("float16", "bfloat16")]
         standard = [name for name in standard if as_device(device).has_type(np.dtype(name))]

@@ -1,7 +1,7 @@
 """Products of vectors, matrices and tensors."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy import ndarray
@@ -11,12 +11,12 @@ from strida.core.errors import NUMPY_ERRORS, BoundsError, ShapeError
 from strida.functions.views import moveaxis, permute_dims, reshape
 from strida.ops.products import MATMUL, VECDOT
 from strida.tensor.eager import composite, compute_all, fresh
-from strida.tensor.tensor import Tensor, as_tensor, wrap
+from strida.tensor.tensor import ArrayLike, Ints, Tensor, as_tensor, wrap
 
 __all__ = ["matmul", "tensordot", "vecdot"]
 
 
-def matmul(x1: Any, x2: Any, /) -> Tensor:
+def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """The matrix product. Leading axes broadcast, and a vector is a row or a column as needed."""
     if type(x1) is type(x2) is Tensor and x1._host is not None and x2._host is not None:
         try:
@@ -29,7 +29,7 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
 
 
 @composite
-def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """The dot product along an axis, with x1 conjugated. The other axes broadcast."""
     if axis != -1:
         x1, x2 = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
@@ -38,7 +38,7 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
 
 
 @composite
-def tensordot(x1: Any, x2: Any, /, *, axes: Any = 2) -> Tensor:
+def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: int | Sequence[Ints] = 2) -> Tensor:
     """The sum of products over pairs of axes: two lists of them, or x1's last n and x2's first."""
     a, b = as_tensor(x1), as_tensor(x2)
     left, right = _paired_axes(axes, a, b)
@@ -50,7 +50,9 @@ def tensordot(x1: Any, x2: Any, /, *, axes: Any = 2) -> Tensor:
     return fresh(reshape(product, shape))
 
 
-def _paired_axes(axes: Any, a: Tensor, b: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _paired_axes(
+    axes: int | Sequence[Ints], a: Tensor, b: Tensor
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if isinstance(axes, tuple | list):
         if len(axes) != 2:
             raise ShapeError(f"axes must be a count or two lists of axes, not {axes}")

@@ -1,11 +1,11 @@
 """Sorting, searching and sets."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.functions.indexing import take
 from strida.ops import searching
 from strida.tensor.eager import composite, compute, compute_all
-from strida.tensor.tensor import Tensor
+from strida.tensor.tensor import ArrayLike, Tensor
 
 __all__ = [
     "argsort", "isin", "nonzero", "searchsorted", "sort", "unique_all", "unique_counts",
@@ -30,47 +30,53 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Tensor
 
 
-def sort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+def sort(
+    x: ArrayLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+) -> Tensor:
     """NaN counts as the largest value."""
     return compute(searching.SORT, x, axis, descending, stable)
 
 
-def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+def argsort(
+    x: ArrayLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+) -> Tensor:
     """The positions that would sort an axis."""
     return compute(searching.ARGSORT, x, axis, descending, stable)
 
 
 @composite
-def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None) -> Tensor:
+def searchsorted(
+    x1: ArrayLike, x2: ArrayLike, /, *, side: str = "left", sorter: ArrayLike | None = None
+) -> Tensor:
     """Where each element of x2 belongs in x1, which is sorted, or is put in order by `sorter`."""
     line = x1 if sorter is None else take(x1, sorter)
     result: Tensor = compute_all(searching.SEARCHSORTED, (line, x2), side)
     return result
 
 
-def nonzero(x: Any, /) -> tuple[Tensor, ...]:
+def nonzero(x: ArrayLike, /) -> tuple[Tensor, ...]:
     """For each axis, the positions of the elements that are not zero."""
     return tuple(compute_all(searching.NONZERO, (x,)))
 
 
-def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
+def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Tensor:
     """Whether each element of x1 occurs in x2."""
     result: Tensor = compute_all(searching.ISIN, (x1, x2), invert)
     return result
 
 
-def unique_values(x: Any, /) -> Tensor:
+def unique_values(x: ArrayLike, /) -> Tensor:
     """The distinct elements, in rising order. Each NaN is distinct."""
     return compute(searching.UNIQUE_VALUES, x)
 
 
-def unique_counts(x: Any, /) -> UniqueCounts:
+def unique_counts(x: ArrayLike, /) -> UniqueCounts:
     return UniqueCounts(*compute_all(searching.UNIQUE_COUNTS, (x,)))
 
 
-def unique_inverse(x: Any, /) -> UniqueInverse:
+def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
     return UniqueInverse(*compute_all(searching.UNIQUE_INVERSE, (x,)))
 
 
-def unique_all(x: Any, /) -> UniqueAll:
+def unique_all(x: ArrayLike, /) -> UniqueAll:
     return UniqueAll(*compute_all(searching.UNIQUE_ALL, (x,)))

@@ -1,20 +1,23 @@
 """Data types, conversions between them, and questions about them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from strida.core import dtypes, shapes
-from strida.core.dtypes import PYTHON_NUMBERS, DType
+from strida.core.device import Device
+from strida.core.dtypes import PYTHON_NUMBERS, DType, DTypeLike
 from strida.core.errors import ArgumentError, DTypeError
 from strida.functions.placing import moved
 from strida.ops.elementwise import ASTYPE
 from strida.tensor.devices import as_device
 from strida.tensor.eager import composite, compute
-from strida.tensor.tensor import Tensor, as_tensor
+from strida.tensor.tensor import ArrayLike, Tensor, as_tensor
 
 __all__ = ["astype", "can_cast", "finfo", "iinfo", "isdtype", "result_type"]
 
+# A type, the name of a kind, or a tuple of these.
+Kind: TypeAlias = DTypeLike | tuple["Kind", ...]
 KINDS = {
     "bool": ("bool",),
     "signed integer": dtypes.SIGNED,
@@ -43,7 +46,9 @@ class IntegerInfo(NamedTuple):
 
 
 @composite
-def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+def astype(
+    x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Device | str | None = None
+) -> Tensor:
     """x in another type. Floats are cut toward zero, and integers that do not fit wrap around."""
     if device is not None and as_device(device) is not as_tensor(x).device:
         x, dtype = as_tensor(x), dtypes.as_dtype(dtype)
@@ -53,32 +58,32 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> T
     return compute(ASTYPE, x, dtypes.as_dtype(dtype)) if copy else cast(x, dtypes.as_dtype(dtype))
 
 
-def cast(x: Any, dtype: DType) -> Tensor:
+def cast(x: object, dtype: DType) -> Tensor:
     """The same without checks, and without a copy if x has that type."""
     tensor = as_tensor(x)
     return tensor if tensor.dtype == dtype else compute(ASTYPE, tensor, dtype)
 
 
-def floating(x: Any) -> Tensor:
+def floating(x: ArrayLike) -> Tensor:
     """x in a type that is fit for averages and roots: float64 for integers, float32 for halves."""
     tensor = as_tensor(x)
     return cast(tensor, dtypes.accumulator(dtypes.inexact(tensor.dtype)))
 
 
-def _type_of(value: Any) -> DType:
+def _type_of(value: DTypeLike | ArrayLike) -> DType:
     if isinstance(value, np.dtype | type | str):
         return dtypes.as_dtype(value)
     return as_tensor(value).dtype
 
 
 @composite
-def can_cast(from_: Any, to: Any, /) -> bool:
+def can_cast(from_: DTypeLike | ArrayLike, to: DTypeLike, /) -> bool:
     """Whether promotion may turn the first type, or array, into the second."""
     return bool(np.can_cast(_type_of(from_), dtypes.as_dtype(to)))
 
 
 @composite
-def result_type(*arrays_and_dtypes: Any) -> DType:
+def result_type(*arrays_and_dtypes: DTypeLike | ArrayLike) -> DType:
     """The type that these arrays, types and Python numbers are promoted to."""
     if not arrays_and_dtypes:
         raise ArgumentError("it needs at least one array or type")
@@ -87,7 +92,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 
 
 @composite
-def finfo(type: Any, /) -> FloatInfo:
+def finfo(type: DTypeLike | ArrayLike, /) -> FloatInfo:
     """The limits of a floating-point type, or of an array's."""
     dtype = _type_of(type)
     dtypes.require(dtype, dtypes.FLOATS + dtypes.COMPLEX, "the argument")
@@ -97,7 +102,7 @@ def finfo(type: Any, /) -> FloatInfo:
 
 
 @composite
-def iinfo(type: Any, /) -> IntegerInfo:
+def iinfo(type: DTypeLike | ArrayLike, /) -> IntegerInfo:
     """The limits of an integer type, or of an array's."""
     dtype = _type_of(type)
     dtypes.require(dtype, KINDS["integral"], "the argument")
@@ -106,7 +111,7 @@ def iinfo(type: Any, /) -> IntegerInfo:
 
 
 @composite
-def isdtype(dtype: Any, kind: Any) -> bool:
+def isdtype(dtype: DTypeLike, kind: Kind) -> bool:
     """Whether a type is the given one, is of a named kind, or matches any of a tuple of these."""
     if isinstance(dtype, Tensor):
         raise DTypeError("it takes a type, not an array; pass x.dtype")

@@ -1,7 +1,6 @@
 """Functions that give another view of the same memory."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from strida.core import shapes
 from strida.core.errors import NUMPY_ERRORS, ArgumentError, ShapeError
@@ -11,7 +10,7 @@ from strida.ops.arranging import COPY
 from strida.tensor.eager import composite, compute, compute_view
 from strida.tensor.memory import is_view_of
 from strida.tensor.symbolic import Symbolic
-from strida.tensor.tensor import Tensor, as_tensor, wrap, wrap_view
+from strida.tensor.tensor import ArrayLike, Ints, Tensor, as_tensor, wrap, wrap_view
 
 __all__ = [
     "broadcast_along", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "expand_dims",
@@ -20,7 +19,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
+def reshape(x: ArrayLike, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
     """The elements, in row-major order, in another shape: a view where the strides allow it.
 
     One extent may be -1. With `copy=True` it is never a view, and with `copy=False` it must be.
@@ -35,7 +34,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
 
 
 @composite
-def _reshape(x: Any, shape: Any, copy: bool | None) -> Tensor:
+def _reshape(x: ArrayLike, shape: Ints, copy: bool | None) -> Tensor:
     x = compute(COPY, x, "C") if copy else as_tensor(x)
     result = compute(views.RESHAPE, x, shape)
     if not isinstance(result, Symbolic):
@@ -49,7 +48,7 @@ def _reshape(x: Any, shape: Any, copy: bool | None) -> Tensor:
     return result
 
 
-def permute_dims(x: Any, /, axes: Sequence[int]) -> Tensor:
+def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Tensor:
     """Axis i of the result is axis `axes[i]` of x."""
     return compute_view(views.PERMUTE, x, axes)
 
@@ -59,7 +58,7 @@ def transpose(x: Tensor) -> Tensor:
     return compute(views.PERMUTE, x, None) if x._host is None else wrap_view(x._host.T, x)
 
 
-def matrix_transpose(x: Any, /) -> Tensor:
+def matrix_transpose(x: ArrayLike, /) -> Tensor:
     """The last two axes swapped."""
     if type(x) is Tensor and (host := x._host) is not None and host.ndim > 1:
         return wrap_view(host.mT, x)
@@ -67,7 +66,7 @@ def matrix_transpose(x: Any, /) -> Tensor:
 
 
 @composite
-def _matrix_transpose(x: Any) -> Tensor:
+def _matrix_transpose(x: ArrayLike) -> Tensor:
     x = as_tensor(x)
     if x.ndim < 2:
         raise ShapeError(f"it needs a matrix or a stack of them, not shape {x.shape}")
@@ -75,45 +74,45 @@ def _matrix_transpose(x: Any) -> Tensor:
 
 
 @composite
-def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
+def moveaxis(x: ArrayLike, source: Ints, destination: Ints, /) -> Tensor:
     """Some axes moved to new places, with the rest in their old order."""
     x = as_tensor(x)
     return compute(views.PERMUTE, x, shapes.moved_order(x.ndim, source, destination))
 
 
-def squeeze(x: Any, /, axis: Any) -> Tensor:
+def squeeze(x: ArrayLike, /, axis: Ints | None) -> Tensor:
     """Without the given axes, which must have extent 1. None drops all such axes."""
     return compute_view(views.SQUEEZE, x, axis)
 
 
-def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
+def expand_dims(x: ArrayLike, /, axis: Ints | None = 0) -> Tensor:
     """With new axes of extent 1, at these places of the result."""
     return compute_view(views.EXPAND, x, axis)
 
 
-def flip(x: Any, /, *, axis: Any = None) -> Tensor:
+def flip(x: ArrayLike, /, *, axis: Ints | None = None) -> Tensor:
     return compute_view(views.FLIP, x, axis)
 
 
-def broadcast_to(x: Any, /, shape: Any) -> Tensor:
+def broadcast_to(x: ArrayLike, /, shape: Ints) -> Tensor:
     """A read-only view that repeats x to fill a shape."""
     return compute_view(views.BROADCAST, x, shape)
 
 
 @composite
-def broadcast_shapes(*shapes_: Any) -> Shape:
+def broadcast_shapes(*shapes_: Ints) -> Shape:
     return shapes.broadcast(*map(shapes.as_shape, shapes_))
 
 
 @composite
-def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
+def broadcast_arrays(*arrays: ArrayLike) -> tuple[Tensor, ...]:
     tensors = [as_tensor(x) for x in arrays]
     shape = shapes.broadcast(*[x.shape for x in tensors])
     return tuple([x if x.shape == shape else broadcast_to(x, shape) for x in tensors])
 
 
 @composite
-def broadcast_along(v: Any, shape: Any, axes: Any = (1,)) -> Tensor:
+def broadcast_along(v: ArrayLike, shape: Ints, axes: Ints | None = (1,)) -> Tensor:
     """A read-only view of `shape` that lays v's axes along `axes`, and repeats it along the rest.
 
     Extra axes of extent 1 in v are ignored, so a row or a column serves as a vector.
@@ -132,7 +131,7 @@ def broadcast_along(v: Any, shape: Any, axes: Any = (1,)) -> Tensor:
 
 
 @composite
-def main_diagonal(x: Any, form: str | None = None) -> Tensor:
+def main_diagonal(x: ArrayLike, form: str | None = None) -> Tensor:
     """A view of x[i, i, ..., i]: a vector, or with form "row" or "column" a matrix."""
     shapes.one_of(form, (None, "row", "column"), "form")
     diagonal = compute(views.MAIN_DIAGONAL, x)
@@ -140,7 +139,7 @@ def main_diagonal(x: Any, form: str | None = None) -> Tensor:
 
 
 @composite
-def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """One view for each position along an axis."""
     x = as_tensor(x)
     axis = shapes.as_axis(axis, x.ndim)

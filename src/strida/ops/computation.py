@@ -8,17 +8,17 @@ from strida.ops.attributes import A
 
 
 class Term(NamedTuple):
-    """An elementwise operator or a reduction. Operands are numbered: the inputs, then the terms."""
+    """An elementwise operator or a reduction. Operands count the inputs and then the terms."""
 
     op: str
     operands: tuple[int, ...]
     dtype: DType
-    # Whether it has one value for all that a reduction covers, as a mean and its root do.
+    # Whether it has one value for each reduced row, as a mean and its root do.
     is_reduced: bool = False
 
 
 class Computation(NamedTuple):
-    """It has no shapes, so one kernel serves them all."""
+    """A fused formula. It has no shapes, so one kernel serves them all."""
 
     inputs: tuple[DType, ...]
     terms: tuple[Term, ...]
@@ -34,7 +34,7 @@ class Computation(NamedTuple):
         return self.terms[number - len(self.inputs)] if number >= len(self.inputs) else None
 
     def with_input_first(self, first: int) -> "Computation":
-        """For a computation without counters."""
+        """The same formula with one input moved to the front. It must have no counters."""
         order = [first, *(n for n in range(len(self.inputs)) if n != first)]
         moved = {old: new for new, old in enumerate(order)}
         terms = [
@@ -49,7 +49,7 @@ class LoopFusion(NamedTuple):
 
     computation: Computation
     shape: Shape
-    axes: tuple[int, ...] = ()  # Those that its reductions run over, and leave at extent 1.
+    axes: tuple[int, ...] = ()  # Those that it reduces, and leave at extent 1.
 
 
 def as_fused(attributes: "A | Fused[A]") -> "Fused[A]":
@@ -57,7 +57,7 @@ def as_fused(attributes: "A | Fused[A]") -> "Fused[A]":
 
 
 class Fused(NamedTuple, Generic[A]):
-    """Pooling or a product, with computations applied as it loads and as it stores.
+    """Pooling or a product, with a prologue that it applies as it loads, and an epilogue.
 
     The step's inputs are the operator's own, with those of `before` in the place of x (or of a
     gradient's dy), and then those of `after` but its first, which is the operator's result.

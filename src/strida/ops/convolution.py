@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from types import EllipsisType
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -103,7 +104,9 @@ def _infer_weight_gradient(x: Spec, dy: Spec, attributes: WeightGradient) -> Spe
     return w
 
 
-def _elements_by_tap(x: Array, w: Shape, convolution: Convolution) -> Iterator[tuple[Any, Array]]:
+def _elements_by_tap(
+    x: Array, w: Shape, convolution: Convolution
+) -> Iterator[tuple[tuple[EllipsisType | int, ...], Array]]:
     """Each tap's key into the weights, and what it meets, as N, groups, I / groups, pixels."""
     windows = convolution.windows(x.shape, w)
     padded = np.pad(x, [(0, 0), (0, 0), *convolution.padding])
@@ -138,8 +141,10 @@ def _weight_reference(x: Array, dy: Array, attributes: WeightGradient) -> Array:
 
 
 class _Phase(NamedTuple):
-    """Along one axis, the elements of x that have one remainder by the stride. Their gradient is a
-    convolution at stride 1, of some of dy with some of the taps, mirrored."""
+    """The positions of x along one axis that have the same remainder by the stride.
+
+    Their gradient is a convolution at stride 1, of some of dy with some of the taps, mirrored.
+    """
 
     elements: slice
     taps: slice
@@ -156,8 +161,8 @@ def _phases(axis: Windows) -> Iterator[_Phase]:
         taps = [tap for tap, reach in reaches.items() if reach % axis.stride == 0]
         if not taps:
             continue
-        start, elements = reaches[taps[-1]] // axis.stride, ceil_div(axis.size - first, axis.stride)
-        stop = reaches[taps[0]] // axis.stride + elements
+        start, count = reaches[taps[-1]] // axis.stride, ceil_div(axis.size - first, axis.stride)
+        stop = reaches[taps[0]] // axis.stride + count
         if start < axis.outputs and stop > 0:
             yield _Phase(
                 slice(first, None, axis.stride),

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,15 +11,15 @@ from strida.core.spec import Spec
 from strida.ops import registry
 from strida.ops.attributes import Attributes, NoAttributes
 from strida.ops.derivatives import Derivative
-from strida.ops.registry import ArrayOperator
+from strida.ops.registry import ArrayOperator, NumpyFunction
 from strida.ops.traits import Trait
 
 
 def define(
     name: str,
     summary: str,
-    function: Callable[..., Any],
-    infer: Callable[..., Any],
+    function: NumpyFunction,
+    infer: Callable[..., Spec | Sequence[Spec]],
     *gradient: Derivative,
     record: Callable[..., Attributes] = NoAttributes,
     traits: Sequence[Trait] = (),
@@ -58,7 +57,7 @@ def received(specs: Sequence[Spec]) -> str:
 
 @functools.cache
 def result_types(
-    function: Callable[..., Any], inputs: tuple[DType, ...], *options: Any
+    function: NumpyFunction, inputs: tuple[DType, ...], *options: object
 ) -> tuple[DType, ...]:
     """Found by trying the function on 1 x 1 matrices, so a rule cannot drift from eager results."""
     try:
@@ -70,7 +69,7 @@ def result_types(
     return tuple(result.dtype for result in (results if isinstance(results, tuple) else [results]))
 
 
-def result_type(function: Callable[..., Any], specs: Sequence[Spec], *options: Any) -> DType:
+def result_type(function: NumpyFunction, specs: Sequence[Spec], *options: object) -> DType:
     return result_types(function, tuple([spec.dtype for spec in specs]), *options)[0]
 
 

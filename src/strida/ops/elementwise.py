@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,13 +15,13 @@ from strida.ops.attributes import ToType
 from strida.ops.definition import define, result_type
 from strida.ops.derivatives import UNCHANGED, Derivative
 from strida.ops.emitting import Operators, TensorLike
-from strida.ops.registry import ArrayOperator
+from strida.ops.registry import ArrayOperator, NumpyFunction
 
 LN2 = math.log(2)
 LN10 = math.log(10)
 
 
-def _round(x: Array) -> Any:
+def _round(x: Array) -> Array:
     return x.copy(order="K") if x.dtype.kind in "biu" else np.rint(x)
 
 
@@ -30,7 +29,7 @@ def _real(x: Array) -> Array:
     return x.real if x.dtype.kind == "c" else x.view()
 
 
-def _conj(x: Array) -> Any:
+def _conj(x: Array) -> Array:
     return np.conjugate(x) if x.dtype.kind == "c" else x.copy(order="K")
 
 
@@ -42,7 +41,7 @@ def squared_difference(a: Any, b: Any) -> Any:
     return difference
 
 
-def _where(condition: Any, a: Any, b: Any) -> Any:
+def _where(condition: Array, a: Array | complex, b: Array | complex) -> Array:
     if type(a) is int or type(b) is int:  # NumPy would wrap an integer that does not fit.
         dtype = np.result_type(a, b)
         a, b = np.asarray(a, dtype), np.asarray(b, dtype)
@@ -107,7 +106,7 @@ D = Derivative
 _FLAT = D("", lambda f, dy: f.where(False, dy, 0))
 
 # A summary, NumPy's function, and the derivative for each input.
-Row: TypeAlias = tuple[str, Callable[..., Any], *tuple[Derivative, ...]]
+Row: TypeAlias = tuple[str, NumpyFunction, *tuple[Derivative, ...]]
 
 UNARY: dict[str, Row] = {
     "abs": ("The magnitude", np.abs, D("x", lambda f, dy, x: dy * f.sign(x))),
@@ -254,20 +253,22 @@ TERNARY: dict[str, Row] = {
     ),
 }
 
-_COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
-FURTHER_TRAITS = {
-    **{name: [traits.COMPARISON] for name in _COMPARISONS},
-    **{name: [traits.NONEXPANSIVE] for name in ("add", "subtract", "maximum", "minimum")},
-    **{name: [traits.GATE] for name in ("normal_cdf", "sigmoid")},
-    "imag": [traits.VIEW],
-    "real": [traits.VIEW, traits.ALIAS],
-}
+# Besides ELEMENTWISE and FUSIBLE, which they all have.
+FURTHER_TRAITS = [
+    (traits.ALIAS, ["real"]),
+    (traits.COMMUTATIVE, ["add", "equal", "maximum", "multiply"]),
+    (traits.COMPARISON, ["equal", "not_equal", "greater", "greater_equal", "less", "less_equal"]),
+    (traits.GATE, ["normal_cdf", "sigmoid"]),
+    (traits.INEXACT, ["erf", "normal_cdf", "sigmoid"]),
+    (traits.NONEXPANSIVE, ["add", "subtract", "maximum", "minimum"]),
+    (traits.VIEW, ["imag", "real"]),
+]
 
 
 def define_elementwise(
     name: str,
     summary: str,
-    function: Callable[..., Any],
+    function: NumpyFunction,
     *derivatives: Derivative,
     in_numpy: bool = True,
 ) -> ArrayOperator:
@@ -282,7 +283,8 @@ def define_elementwise(
             shape = shapes.broadcast(*(spec.shape for spec in specs))
         return Spec(shape, result_type(function, specs))
 
-    own = [traits.ELEMENTWISE, traits.FUSIBLE, *FURTHER_TRAITS.get(name, ())]
+    own = [traits.ELEMENTWISE, traits.FUSIBLE]
+    own += [trait for trait, names in FURTHER_TRAITS if name in names]
     return define(name, summary, function, infer, *derivatives, traits=own, in_numpy=in_numpy)
 
 
@@ -300,7 +302,7 @@ ASTYPE = define(
 )
 
 
-def _erf(x: Any) -> Any:
+def _erf(x: Array) -> Array:
     x = np.asarray(x)
     if x.dtype.kind == "c":
         raise TypeError("erf takes real numbers")
@@ -308,12 +310,12 @@ def _erf(x: Any) -> Any:
     return np.asarray(values, np.float64).astype(dtypes.inexact(x.dtype))
 
 
-def _sigmoid(x: Any) -> Any:
+def _sigmoid(x: Array) -> Array:
     wide = np.asarray(x).astype(np.float64, casting="same_kind")
     return np.asarray(np.exp(-np.logaddexp(0, -wide))).astype(dtypes.inexact(np.asarray(x).dtype))
 
 
-def _normal_cdf(x: Any) -> Any:
+def _normal_cdf(x: Array) -> Array:
     wide = np.asarray(x).astype(np.float64, casting="same_kind")
     return np.asarray((_erf(wide * math.sqrt(0.5)) + 1) / 2).astype(
         dtypes.inexact(np.asarray(x).dtype)
@@ -360,6 +362,4 @@ def operand_types(name: str, *given: Any) -> tuple[DType, ...]:
     if name == "where":
         return (dtypes.BOOL, *[dtypes.promoted(*samples[1:])] * 2)
     dtype = dtypes.promoted(*samples)
-    return (dtypes.inexact(dtype) if name in ("erf", "sigmoid", "normal_cdf") else dtype,) * len(
-        given
-    )
+    return (dtypes.inexact(dtype) if name in traits.INEXACT else dtype,) * len(given)

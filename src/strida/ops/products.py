@@ -1,6 +1,5 @@
 """Matrix and vector products."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,10 @@ from strida.ops import traits
 from strida.ops.definition import define
 from strida.ops.derivatives import Derivative
 from strida.ops.emitting import Operators, TensorLike
+from strida.ops.registry import NumpyFunction
 
 
-def _in_promoted_type(product: Callable[..., Any]) -> Callable[..., Any]:
+def _in_promoted_type(product: NumpyFunction) -> NumpyFunction:
     """NumPy multiplies bfloat16 in float32, and leaves the result there."""
 
     def function(a: Array, b: Array) -> Any:

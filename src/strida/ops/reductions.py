@@ -1,4 +1,4 @@
-"""Reductions over axes, and cumulative sums and products."""
+"""Reductions along axes, and cumulative sums and products."""
 
 import math
 from collections.abc import Callable
@@ -16,12 +16,13 @@ from strida.ops.definition import define, result_type
 from strida.ops.derivatives import Derivative
 from strida.ops.elementwise import squared_difference
 from strida.ops.emitting import Operators, TensorLike, cast
+from strida.ops.registry import NumpyFunction
 
-# For fewer elements, setting up a NumPy reduction takes longer than a search for the winner.
+# For fewer elements, starting one of NumPy's reductions takes longer than finding the winner.
 FEW = 256
 
 
-def _arithmetic(reduce: Callable[..., Any]) -> Callable[..., Any]:
+def _arithmetic(reduce: NumpyFunction) -> NumpyFunction:
     def function(x: Array, axis: Axes, dtype: DType | None, keepdims: bool) -> Any:
         result = x.dtype if dtype is None else dtype
         if result.itemsize == 2 and dtypes.is_float(result):
@@ -39,11 +40,11 @@ def _mean(x: Array, axis: Axes, keepdims: bool) -> Any:
     return (total / count).astype(dtype) if dtype.itemsize == 2 else total / count
 
 
-def _spread(finish: Callable[[Any], Any]) -> Callable[..., Any]:
+def _spread(finish: NumpyFunction) -> NumpyFunction:
     def function(x: Array, axis: Axes, correction: float, keepdims: bool) -> Any:
         if x.itemsize == 2 and dtypes.is_float(x.dtype):
             return function(x.astype(dtypes.FLOAT32), axis, correction, keepdims).astype(x.dtype)
-        # A NumPy number, which a reduction over all the axes gives, is quicker to work with.
+        # A NumPy number, which reducing all the axes gives, is quicker to work with.
         squares = squared_difference(x, _mean(x, axis, keepdims=axis is not None))
         total = np.add.reduce(squares, axis, keepdims=keepdims or False)
         return finish(total / freedom(x.size // (total.size or 1), correction))
@@ -56,7 +57,7 @@ def freedom(count: int, correction: float) -> float:
     return float(count - correction) if count > correction and count else math.nan
 
 
-def _extreme(reduce: Callable[..., Any], find: Callable[..., Any]) -> Callable[..., Any]:
+def _extreme(reduce: NumpyFunction, find: NumpyFunction) -> NumpyFunction:
     def function(x: Array, axis: Axes, keepdims: bool) -> Any:
         if axis is None and not keepdims and 0 < x.size < FEW and x.dtype.kind in "iuf":
             return x.flat[find(x)]
@@ -65,11 +66,11 @@ def _extreme(reduce: Callable[..., Any], find: Callable[..., Any]) -> Callable[.
     return function
 
 
-def _truth(reduce: Callable[..., Any]) -> Callable[..., Any]:
+def _truth(reduce: NumpyFunction) -> NumpyFunction:
     return lambda x, axis, keepdims: reduce(x, axis, dtypes.BOOL, None, keepdims or False)
 
 
-def _position(find: Callable[..., Any]) -> Callable[..., Any]:
+def _position(find: NumpyFunction) -> NumpyFunction:
     def function(x: Array, axis: Axes, keepdims: bool) -> Any:
         if type(axis) is not tuple:
             return find(x, axis, keepdims=True) if keepdims else find(x, axis)
@@ -85,7 +86,7 @@ def _count_nonzero(x: Array, axis: Axes, keepdims: bool) -> Any:
     return np.count_nonzero(x, axis, keepdims=bool(keepdims))
 
 
-def _running(ufunc: np.ufunc, with_initial: Callable[..., Array]) -> Callable[..., Any]:
+def _cumulative(ufunc: np.ufunc, with_initial: Callable[..., Array]) -> NumpyFunction:
     def function(x: Array, axis: int, dtype: DType | None, include_initial: bool) -> Array:
         result = x.dtype if dtype is None else dtype
         if result.itemsize == 2 and dtypes.is_float(result):
@@ -137,20 +138,20 @@ def _infer_reduction(dtype: DType | None, needs_elements: bool) -> Callable[...,
     return infer
 
 
-def _infer_running(x: Spec, axis: int, dtype: DType | None, include_initial: bool) -> Spec:
+def _infer_cumulative(x: Spec, axis: int, dtype: DType | None, include_initial: bool) -> Spec:
     axis = shapes.as_axis(axis, x.ndim)
     length = x.shape[axis] + bool(include_initial)
     return Spec(shapes.with_extent(x.shape, axis, length), _widened(x, dtype))
 
 
-def _unreduced(f: Operators, value: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
+def _with_axes_kept(f: Operators, value: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
     """A result with its reduced axes back, at extent 1."""
     kept = shapes.reduced_shape(shape, axes_to_reduce(axis, len(shape)), keepdims=True)
     return value if value.shape == kept else f.reshape(value, to=kept)
 
 
 def _sum_derivative(f: Operators, dy: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
-    return f.broadcast_to(_unreduced(f, dy, shape, axis), to=shape)
+    return f.broadcast_to(_with_axes_kept(f, dy, shape, axis), to=shape)
 
 
 def _mean_derivative(f: Operators, dy: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
@@ -170,7 +171,7 @@ def _var_derivative(
     count = math.prod(x.shape[n] for n in axes_to_reduce(axis, x.ndim))
     wide = f.astype(x, dtype=dtypes.accumulator(x.dtype))
     deviations = wide - f.mean(wide, axis=axis, keepdims=True)
-    return deviations * (2 / freedom(count, correction)) * _unreduced(f, dy, x.shape, axis)
+    return deviations * (2 / freedom(count, correction)) * _with_axes_kept(f, dy, x.shape, axis)
 
 
 def _std_derivative(
@@ -190,16 +191,16 @@ def _prod_derivative(f: Operators, dy: TensorLike, x: TensorLike, axis: Axes) ->
     # With one other zero this is zero too, but written so that it has the right derivative.
     lone_zero = f.sum(f.where(is_zero, x, 0), axis=axis, keepdims=True) - f.where(is_zero, x, 0)
     others = f.where(other_zeros == 0, others, f.where(other_zeros == 1, others * lone_zero, 0))
-    return _unreduced(f, dy, x.shape, axis) * others
+    return _with_axes_kept(f, dy, x.shape, axis) * others
 
 
 def _extreme_derivative(
     f: Operators, dy: TensorLike, x: TensorLike, y: TensorLike, axis: Axes
 ) -> TensorLike:
     """Ties share the gradient."""
-    wins = (x == _unreduced(f, y, x.shape, axis)) | f.isnan(x)
+    wins = (x == _with_axes_kept(f, y, x.shape, axis)) | f.isnan(x)
     count = f.sum(wins, axis=axis, dtype=dtypes.accumulator(dy.dtype), keepdims=True)
-    return f.where(wins, _unreduced(f, dy, x.shape, axis) / count, 0)
+    return f.where(wins, _with_axes_kept(f, dy, x.shape, axis) / count, 0)
 
 
 def _sums_to_the_end(f: Operators, value: TensorLike, axis: int) -> TensorLike:
@@ -213,13 +214,13 @@ def _without_initial(
     return f.index(value, key=key) if include_initial else value
 
 
-def _running_sum_derivative(
+def _cumulative_sum_derivative(
     f: Operators, dy: TensorLike, axis: int, include_initial: bool
 ) -> TensorLike:
     return _sums_to_the_end(f, _without_initial(f, dy, axis, include_initial), axis)
 
 
-def _running_prod_derivative(
+def _cumulative_prod_derivative(
     f: Operators, dy: TensorLike, x: TensorLike, axis: int, include_initial: bool
 ) -> TensorLike:
     """The product before each element, times all that follows it. No zero is divided by."""
@@ -270,11 +271,12 @@ ARGMIN = define("argmin", "Where the first smallest element is", _position(np.nd
                 _infer_position, record=Reduce)
 COUNT_NONZERO = define("count_nonzero", "How many elements are not zero", _count_nonzero,
                        _infer_count, record=Reduce)
-CUMULATIVE_SUM = define("cumulative_sum", "Running sums", _running(np.add, np.cumulative_sum),
-                        _infer_running, Derivative("axis include_initial", _running_sum_derivative),
+CUMULATIVE_SUM = define("cumulative_sum", "Running sums", _cumulative(np.add, np.cumulative_sum),
+                        _infer_cumulative,
+                        Derivative("axis include_initial", _cumulative_sum_derivative),
                         record=Cumulative)
 CUMULATIVE_PROD = define("cumulative_prod", "Running products",
-                         _running(np.multiply, np.cumulative_prod), _infer_running,
-                         Derivative("x axis include_initial", _running_prod_derivative),
+                         _cumulative(np.multiply, np.cumulative_prod), _infer_cumulative,
+                         Derivative("x axis include_initial", _cumulative_prod_derivative),
                          record=Cumulative)
 # fmt: on

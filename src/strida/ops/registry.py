@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError
@@ -13,6 +13,9 @@ from strida.ops.traits import ELEMENTWISE, VIEW, Trait
 
 if TYPE_CHECKING:  # Gradient rules look operators up here.
     from strida.ops.derivatives import Derivative
+
+# It takes arrays and then options, and gives an array, a NumPy number, or a tuple of arrays.
+NumpyFunction: TypeAlias = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class ArrayOperator(Operator):
     """An operator that NumPy has. Its options are the fields of its record, in order."""
 
     # function(*arrays, *options) is what an eager call runs on the CPU.
-    function: Callable[..., Any]
+    function: NumpyFunction
     in_numpy: bool = True  # If not, `function` is only a reference, and eager calls use a kernel.
     is_variadic: bool = False  # If so, `function` takes the arrays as one sequence.
     # Two of its traits, which a tiny eager call has no time to look up.

@@ -13,6 +13,10 @@ class Trait(set[str]):
 # Each result comes from the same position of the inputs, which broadcast and are promoted.
 ELEMENTWISE = Trait()
 COMPARISON = Trait()
+# Patterns may match its two operands in either order.
+COMMUTATIVE = Trait()
+# It converts integers to floats first. Only one that is not a NumPy ufunc has to say so.
+INEXACT = Trait()
 # A primitive reduction, which a fused loop can compute. Passes rewrite the others into these.
 REDUCTION = Trait()
 # Softmax and its logarithm, which fusion expands into reductions and elementwise steps.

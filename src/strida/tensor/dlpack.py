@@ -6,7 +6,7 @@ type code in the capsule is changed on the way.
 
 import ctypes
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -109,7 +109,7 @@ def _device_type(producer: Producer) -> int | None:
         return None
 
 
-def is_on_cuda(value: Any) -> bool:
+def is_on_cuda(value: Any) -> TypeGuard[Producer]:
     return hasattr(value, "__dlpack_device__") and _device_type(value) == CUDA_DEVICE
 
 

@@ -294,7 +294,7 @@ class Tensor:
                 return wrap(np.asarray(result))
         return fn.indexing.index(self, key)
 
-    def reshape(self, *shape: Ints) -> Tensor:
+    def reshape(self, *shape: Any) -> Tensor:
         """As `strida.reshape`. The shape may also be given as separate extents."""
         return fn.views.reshape(self, shape[0] if len(shape) == 1 else shape)
 

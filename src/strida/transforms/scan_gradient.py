@@ -15,6 +15,7 @@ from strida.compiler.passes.views import simplify_views
 from strida.core.spec import Spec
 from strida.functions.creation import zeros
 from strida.functions.views import broadcast_to
+from strida.ops import traits
 from strida.ops.attributes import Permutation
 from strida.ops.derivatives import ALL_INPUTS, Derivative, Gradients, Saving
 from strida.ops.emitting import Operators
@@ -24,7 +25,6 @@ from strida.transforms.recorder import Recorder
 from strida.transforms.subgraphs import emit_all, emit_scan, replayed_values
 from strida.transforms.tape import Tape
 
-COSTLY = frozenset({"matmul", "conv"})
 # These are linear in their one input, so a sum over the steps can be taken before them.
 REARRANGING = frozenset({"reshape", "permute_dims", "embed"})
 DEEPEST_SEARCH = 12  # For products, among the nodes that make a capture's gradient.
@@ -34,7 +34,7 @@ def _with_saved_state(specs: Sequence[Spec], scan: Scan) -> Saving:
     """The scan with further stacked results, which its gradient reads."""
     body, _, carried, scanned = scan
     varying = _depending_on(body.inputs[: carried + scanned], body.nodes)
-    costly = [node.outputs[0] for node in body.nodes if node.op in COSTLY]
+    costly = [node.outputs[0] for node in body.nodes if node.op in traits.PRODUCT]
     state = [*body.inputs[:carried], *filter(varying.__contains__, costly)]
     more = [value for value in state if value not in body.outputs[carried:]]
     return Saving(scan._replace(body=Function(body.inputs, body.nodes, [*body.outputs, *more])))

@@ -1,7 +1,6 @@
 """The CPU's table from operator to kernel."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from strida.backends.cpu import attention, labels
 from strida.backends.cpu.codegen.target import Target
@@ -16,11 +15,12 @@ from strida.backends.cpu.pooling.sorting import plans as sorting
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Kernel, Launch
 from strida.ops import traits
+from strida.ops.attributes import NoAttributes
 from strida.ops.computation import Computation, LoopFusion, Term
 
 
 def _plan_erf(
-    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Any
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: NoAttributes
 ) -> list[Launch]:
     (x,), (y,) = inputs, outputs
     terms = (Term("astype", (0,), y.dtype), Term("erf", (1,), y.dtype))

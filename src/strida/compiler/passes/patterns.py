@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from strida.compiler.ir import Builder, Function, Node, Value, stored_part
-
-COMMUTATIVE = ("add", "equal", "maximum", "multiply")
+from strida.ops import traits
 
 
 class Dataflow:
@@ -76,7 +75,8 @@ def _call_matches(flow: Dataflow, call: Call, value: Value, bound: Bindings) -> 
     node = flow.producers.get(value)
     if node is None or node.op != call.op or value is not node.outputs[0]:
         return
-    for inputs in (node.inputs, node.inputs[::-1]) if call.op in COMMUTATIVE else (node.inputs,):
+    is_commutative = call.op in traits.COMMUTATIVE
+    for inputs in (node.inputs, node.inputs[::-1]) if is_commutative else (node.inputs,):
         yield from _all_match(flow, call.operands, inputs, {**bound, call: value})
 
 

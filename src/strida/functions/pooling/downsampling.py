@@ -89,7 +89,7 @@ def _reduced(library: _Library, how: Downsampling, x: Any, factors: Shape) -> An
 @functools.lru_cache(REMEMBERED_SHAPES)
 def _as_pooling(how: Downsampling, factors: Shape) -> Pooling:
     shrunk = [axis for axis, factor in enumerate(factors) if factor > 1]
-    # A layout has room for only two axes that are not pooled. More get a window of one element.
+    # A layout has room for only two unpooled axes. More get a window of one element.
     others = shapes.other_axes(shrunk, len(factors))
     spare = max(len(others) - 2, not shrunk)
     pooled = sorted([*shrunk, *others[:spare]])
@@ -145,9 +145,9 @@ def downsample(
     nodata: Number | None = None,
     edge: str = "partial",
 ) -> Any:
-    """Reduce each block of `factors` elements to its mean, max, min, median or mode, in x's type.
+    """Reduce each block of `factors` to its mean, max, min, median or mode, in x's type.
 
-    An incomplete last block is reduced over its own elements, or dropped with `edge="trim"`.
+    An incomplete last block is reduced as far as it goes, or with `edge="trim"` dropped.
     """
     shapes.one_of(method, tuple(REDUCERS), "method")
     shapes.one_of(edge, ("partial", "trim"), "edge")

@@ -11,7 +11,7 @@ from strida.core.dtypes import Number
 from strida.core.pool_config import Padding, PoolConfig, Sizes
 from strida.functions.pooling.options import adaptive, sliding, unpooling, with_input_shape
 from strida.tensor.dispatch import Parser, apply
-from strida.tensor.tensor import Tensor, is_stored
+from strida.tensor.tensor import ArrayLike, Tensor, is_stored
 
 __all__ = [
     "adaptive_avg_pool", "adaptive_avg_pool_grad", "adaptive_max_pool", "adaptive_max_pool_grad",
@@ -31,7 +31,7 @@ _ADAPTIVE_AVG = adaptive("avg")
 
 
 def max_pool(
-    x: Any,
+    x: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -42,7 +42,7 @@ def max_pool(
     nodata: Number | None = None,
     return_indices: bool = False,
     ties: str = "first",
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Any:
     """The largest element of each window; with `return_indices`, also where it lies."""
@@ -51,7 +51,7 @@ def max_pool(
 
 
 def min_pool(
-    x: Any,
+    x: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -62,7 +62,7 @@ def min_pool(
     nodata: Number | None = None,
     return_indices: bool = False,
     ties: str = "first",
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Any:
     """The smallest element of each window; with `return_indices`, also where it lies."""
@@ -71,7 +71,7 @@ def min_pool(
 
 
 def avg_pool(
-    x: Any,
+    x: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -81,7 +81,7 @@ def avg_pool(
     layout: str | None = None,
     nodata: Number | None = None,
     count_include_pad: bool = False,
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The mean of each window. Integers round half to even from the exact sum."""
@@ -90,7 +90,7 @@ def avg_pool(
 
 
 def sum_pool(
-    x: Any,
+    x: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -99,7 +99,7 @@ def sum_pool(
     ceil_mode: bool = False,
     layout: str | None = None,
     nodata: Number | None = None,
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The sum of each window. Integers widen to 64 bits."""
@@ -108,7 +108,7 @@ def sum_pool(
 
 
 def lp_pool(
-    x: Any,
+    x: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -118,7 +118,7 @@ def lp_pool(
     layout: str | None = None,
     nodata: Number | None = None,
     p: float = 2,
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The p-norm of each window. Integers give float64."""
@@ -127,13 +127,13 @@ def lp_pool(
 
 
 def adaptive_max_pool(
-    x: Any,
+    x: ArrayLike,
     output_size: Sizes,
     *,
     layout: str | None = None,
     return_indices: bool = False,
     ties: str = "first",
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Any:
     """The largest element of each of `output_size` bins. Size 1 is global pooling."""
@@ -142,14 +142,24 @@ def adaptive_max_pool(
 
 
 def adaptive_avg_pool(
-    x: Any, output_size: Sizes, *, layout: str | None = None, out: Any = None, sync: bool = True
+    x: ArrayLike,
+    output_size: Sizes,
+    *,
+    layout: str | None = None,
+    out: ArrayLike | None = None,
+    sync: bool = True,
 ) -> Tensor:
     """The mean of each of `output_size` bins. Size 1 is global pooling."""
     return apply("adaptive_avg_pool", (x,), _ADAPTIVE_AVG, (output_size, layout), out, sync)
 
 
 def max_unpool(
-    y: Any, indices: Any, output_size: Sizes, *, layout: str | None = None, sync: bool = True
+    y: ArrayLike,
+    indices: ArrayLike,
+    output_size: Sizes,
+    *,
+    layout: str | None = None,
+    sync: bool = True,
 ) -> Tensor:
     """Zeros, with each value of `y` at its index.
 
@@ -159,8 +169,8 @@ def max_unpool(
 
 
 def max_pool_grad(
-    x: Any,
-    dy: Any,
+    x: ArrayLike,
+    dy: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -170,7 +180,7 @@ def max_pool_grad(
     layout: str | None = None,
     nodata: Number | None = None,
     ties: str = "first",
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The gradient of `max_pool` with respect to x, in dy's type."""
@@ -179,8 +189,8 @@ def max_pool_grad(
 
 
 def min_pool_grad(
-    x: Any,
-    dy: Any,
+    x: ArrayLike,
+    dy: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -190,7 +200,7 @@ def min_pool_grad(
     layout: str | None = None,
     nodata: Number | None = None,
     ties: str = "first",
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The gradient of `min_pool` with respect to x, in dy's type."""
@@ -199,8 +209,8 @@ def min_pool_grad(
 
 
 def avg_pool_grad(
-    x: Any,
-    dy: Any,
+    x: ArrayLike,
+    dy: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -210,7 +220,7 @@ def avg_pool_grad(
     layout: str | None = None,
     nodata: Number | None = None,
     count_include_pad: bool = False,
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The gradient of `avg_pool`, in dy's type. Without `nodata`, x may be just its shape."""
@@ -219,8 +229,8 @@ def avg_pool_grad(
 
 
 def sum_pool_grad(
-    x: Any,
-    dy: Any,
+    x: ArrayLike,
+    dy: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -229,7 +239,7 @@ def sum_pool_grad(
     ceil_mode: bool = False,
     layout: str | None = None,
     nodata: Number | None = None,
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The gradient of `sum_pool`, in dy's type. Without `nodata`, x may be just its shape."""
@@ -238,8 +248,8 @@ def sum_pool_grad(
 
 
 def lp_pool_grad(
-    x: Any,
-    dy: Any,
+    x: ArrayLike,
+    dy: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -249,7 +259,7 @@ def lp_pool_grad(
     layout: str | None = None,
     nodata: Number | None = None,
     p: float = 2,
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The gradient of `lp_pool` with respect to x, in dy's type. It is zero where x is."""
@@ -258,13 +268,13 @@ def lp_pool_grad(
 
 
 def adaptive_max_pool_grad(
-    x: Any,
-    dy: Any,
+    x: ArrayLike,
+    dy: ArrayLike,
     output_size: Sizes,
     *,
     layout: str | None = None,
     ties: str = "first",
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The gradient of `adaptive_max_pool` with respect to x, in dy's type."""
@@ -274,12 +284,12 @@ def adaptive_max_pool_grad(
 
 
 def adaptive_avg_pool_grad(
-    x: Any,
-    dy: Any,
+    x: ArrayLike,
+    dy: ArrayLike,
     output_size: Sizes,
     *,
     layout: str | None = None,
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The gradient of `adaptive_avg_pool`, in dy's type. x may be just its shape."""
@@ -288,9 +298,15 @@ def adaptive_avg_pool_grad(
 
 
 def _apply_with_shape(
-    name: str, x: Any, dy: Any, parse: Parser, options: tuple[Any, ...], out: Any, sync: bool
+    name: str,
+    x: ArrayLike,
+    dy: ArrayLike,
+    parse: Parser,
+    options: tuple[object, ...],
+    out: ArrayLike | None,
+    sync: bool,
 ) -> Tensor:
-    if is_stored(x) and not parse(*options).gradient_reads_x:
+    if isinstance(x, Tensor) and is_stored(x) and not parse(*options).gradient_reads_x:
         x = x.shape  # Its values are not needed, so they should not be transferred.
     if isinstance(x, tuple | list) and all(isinstance(n, numbers.Integral) for n in x):
         return apply(name, (dy,), with_input_shape, (x, parse, *options), out, sync)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,25 @@ import numpy as np
 from strida.core.dtypes import as_number
 from strida.core.errors import ArgumentError
 from strida.core.layout import check_layout
-from strida.core.pool_config import AdaptiveConfig, PoolConfig, as_shape, flag, sizes
+from strida.core.pool_config import (
+    AdaptiveConfig,
+    Padding,
+    PoolConfig,
+    Sizes,
+    as_shape,
+    flag,
+    sizes,
+)
 from strida.ops.pooling.attributes import TIE_RULES, Pooling
 from strida.ops.pooling.unpool import Unpooling
 from strida.tensor.dispatch import Parser
 
 # In the order in which the parsers take them.
-_SLIDING_DEFAULTS: dict[str, Any] = {
+_SLIDING_DEFAULTS: dict[str, object] = {
     "window": None, "stride": None, "padding": 0, "dilation": 1, "ceil_mode": False,
     "layout": None, "nodata": None,
 }  # fmt: skip
-_ADAPTIVE_DEFAULTS: dict[str, Any] = {"output_size": None, "layout": None}
+_ADAPTIVE_DEFAULTS: dict[str, object] = {"output_size": None, "layout": None}
 
 
 def sliding(reducer: str, *extra_names: str) -> Parser:
@@ -36,14 +45,14 @@ def sliding(reducer: str, *extra_names: str) -> Parser:
 
 
 def adaptive(reducer: str, *extra_names: str) -> Parser:
-    def parse(output_size: Any, layout: Any, *extras: Any) -> Pooling:
+    def parse(output_size: Sizes, layout: str | None, *extras: object) -> Pooling:
         config = AdaptiveConfig.of(output_size, _layout(layout))
         return Pooling(reducer, config, **_extras(extra_names, extras))
 
     return parse
 
 
-def attributes_of(operator: str, **options: Any) -> Pooling:
+def attributes_of(operator: str, **options: object) -> Pooling:
     """From the keywords of the public function of this name."""
     reducer = operator.removeprefix("adaptive_").partition("_")[0]
     extras = {name: options.pop(name) for name in _CHECKS if name in options}
@@ -55,19 +64,29 @@ def attributes_of(operator: str, **options: Any) -> Pooling:
     return pooling
 
 
-def with_input_shape(shape: Any, parse: Parser, *options: Any) -> Pooling:
+def with_input_shape(shape: Sequence[int], parse: Parser, *options: object) -> Pooling:
     pooling: Pooling = parse(*options)
     return pooling._replace(input_shape=as_shape(shape))
 
 
-def unpooling(output_size: Any, layout: Any) -> Unpooling:
+def unpooling(output_size: Sizes, layout: str | None) -> Unpooling:
     return Unpooling(sizes(output_size, "output_size", least=0), _layout(layout))
 
 
 def _config(
-    window: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any, layout: Any
+    window: Sizes | PoolConfig,
+    stride: Sizes | None,
+    padding: Padding,
+    dilation: Sizes,
+    ceil_mode: bool,
+    layout: str | None,
 ) -> PoolConfig:
-    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "ceil_mode": ceil_mode}
+    geometry: dict[str, Any] = {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "ceil_mode": ceil_mode,
+    }
     if not isinstance(window, PoolConfig):
         return PoolConfig(window, layout=layout, **geometry)
     for name, value in geometry.items():
@@ -80,19 +99,19 @@ def _config(
     return dataclasses.replace(window, layout=layout)
 
 
-def _layout(layout: Any) -> Any:
+def _layout(layout: str | None) -> str | None:
     if layout is not None:
         check_layout(layout)
     return layout
 
 
-def _ties(value: Any, name: str) -> str:
+def _ties(value: object, name: str) -> str:
     if not isinstance(value, str) or value not in TIE_RULES:
         raise ArgumentError(f"{name} must be one of {', '.join(TIE_RULES)}, but got {value!r}")
     return value
 
 
-def _exponent(value: Any, name: str) -> float:
+def _exponent(value: float, name: str) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not value > 0:
         raise ArgumentError(f"{name} must be a number above zero, or inf, but got {value!r}")

@@ -1,14 +1,12 @@
 """The pooling functions that sort each window."""
 
-from typing import Any
-
 from strida.core.dtypes import Number
 from strida.core.pool_config import Padding, Sizes
 from strida.functions.pooling.functions import Window
 from strida.functions.pooling.options import sliding
 from strida.tensor.dispatch import apply
 from strida.tensor.eager import composite
-from strida.tensor.tensor import Tensor
+from strida.tensor.tensor import ArrayLike, Tensor
 
 __all__ = ["median_pool", "median_pool_grad", "mode_pool"]
 
@@ -16,7 +14,7 @@ _MEDIAN, _MODE = sliding("median"), sliding("mode")
 
 
 def median_pool(
-    x: Any,
+    x: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -25,7 +23,7 @@ def median_pool(
     ceil_mode: bool = False,
     layout: str | None = None,
     nodata: Number | None = None,
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The middle value of each window, or the lower of the two."""
@@ -34,7 +32,7 @@ def median_pool(
 
 
 def mode_pool(
-    x: Any,
+    x: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -43,7 +41,7 @@ def mode_pool(
     ceil_mode: bool = False,
     layout: str | None = None,
     nodata: Number | None = None,
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The most frequent value of each window, or the smallest of several. It suits labels."""
@@ -53,8 +51,8 @@ def mode_pool(
 
 @composite
 def median_pool_grad(
-    x: Any,
-    dy: Any,
+    x: ArrayLike,
+    dy: ArrayLike,
     window: Window,
     *,
     stride: Sizes | None = None,
@@ -63,7 +61,7 @@ def median_pool_grad(
     ceil_mode: bool = False,
     layout: str | None = None,
     nodata: Number | None = None,
-    out: Any = None,
+    out: ArrayLike | None = None,
     sync: bool = True,
 ) -> Tensor:
     """The gradient of `median_pool`, in dy's type. The first element with the median gets it."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.conv import depthwise, direct, packing
@@ -14,6 +14,7 @@ from strida.core import settings
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lib.window.nest import ABSENT
+from strida.ops.attributes import NoAttributes
 from strida.ops.computation import Fused, as_fused
 from strida.ops.convolution import Convolution
 
@@ -59,7 +60,7 @@ def plan_linear(
     target: Target,
     inputs: Sequence[Strided],
     outputs: Sequence[Strided],
-    attributes: Any,
+    attributes: NoAttributes | Fused[NoAttributes],
     choice: Choice = CHOICES[0],
 ) -> list[Launch]:
     """A product with a constant matrix, which is packed once: a GEMV, or a 1x1 convolution."""

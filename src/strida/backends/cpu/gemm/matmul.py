@@ -5,7 +5,7 @@ micro-kernel over them. A is read in place, unless its rows are not dense or it 
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.gemm import microkernel
@@ -28,7 +28,8 @@ from strida.kernel.lib.axes import (
     take_piece,
     volume,
 )
-from strida.ops.computation import as_fused
+from strida.ops.attributes import NoAttributes
+from strida.ops.computation import Fused, as_fused
 
 WANTED_CHUNKS = 8
 SMALLEST_CHUNK = 2**18  # In multiply-adds.
@@ -59,7 +60,7 @@ def plan(
     target: Target,
     inputs: Sequence[Strided],
     outputs: Sequence[Strided],
-    attributes: Any,
+    attributes: NoAttributes | Fused[NoAttributes],
     choice: Choice = CHOICES[0],
 ) -> list[Launch]:
     """Both operands have at least two axes, and one type."""

@@ -1,7 +1,7 @@
 """The GEMM kernel. A block computes one square tile of the result, through shared memory."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import (
     GpuArguments,
@@ -21,6 +21,7 @@ from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr, constant, minimum, multiply_add, take, where
 from strida.kernel.lib.axes import Position, describe, matmul_axes, stride_names, volume
 from strida.kernel.lib.evaluation import Evaluation
+from strida.ops.attributes import NoAttributes
 from strida.ops.computation import Computation, Fused
 
 # The threads form a square with this side, and each makes squares of PATCH x PATCH results.
@@ -45,7 +46,7 @@ class Config(NamedTuple):
 def plan(
     inputs: Sequence[Strided],
     outputs: Sequence[Strided],
-    attributes: Any,
+    attributes: NoAttributes | Fused[NoAttributes],
     patches: int | None = None,
 ) -> list[Launch]:
     a, b, *_ = arrays = [*inputs, *outputs]

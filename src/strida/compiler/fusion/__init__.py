@@ -2,6 +2,7 @@
 
 The fusions, in the order in which they run:
 
+    outputs.py          an output that is repeated gets a copy, which a loop can store
     attention.py        matmul, elementwise steps, softmax and matmul become `attention`
     decompositions.py   each softmax that is left becomes primitives
     deviations.py       x minus its mean is repeated for each loop that reads it
@@ -16,6 +17,7 @@ from strida.compiler.fusion.attention import fuse_attention
 from strida.compiler.fusion.decompositions import attention_parts, expand_softmax
 from strida.compiler.fusion.deviations import recompute_deviations
 from strida.compiler.fusion.loops import fuse_loops
+from strida.compiler.fusion.outputs import copy_repeated_outputs
 from strida.compiler.ir import Function, Node, Value
 
 
@@ -24,6 +26,7 @@ def fuse(function: Function, optimize: bool) -> Function:
     counters = {node.outputs[0] for node in function.nodes if node.op == "positions"}
     if not optimize:
         return fuse_loops(expand_softmax(function), counters, most_nodes=1)
+    function = copy_repeated_outputs(function)
     function = fuse_attention(function)
     function = expand_softmax(function)
     function = recompute_deviations(function)

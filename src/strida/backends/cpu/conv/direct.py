@@ -33,7 +33,6 @@ from strida.kernel.lib.axes import Cut, Position, axes_of, describe, take_piece
 FEWEST_CHANNELS_IN_A_RUN = 16
 WANTED_CHUNKS, FEW_CHUNKS_PER_CORE, FEWEST_PIXELS = 32, 8, 24
 SMALLEST_CHUNK = 2**19  # In multiply-adds.
-SMALLEST_CHUNK_OF_FEW_PIXELS = 2**17  # It has less to set up.
 # A chunk with little work for each pixel takes more of them, up to these limits.
 SMALLEST_PIXEL_RUN, MOST_PIXELS = 2**18, 384
 MOST_INDIRECTION_ENTRIES = 2**14
@@ -93,8 +92,7 @@ def _chunks(layer: Layer, tile: MicroTile, runs: int, choice: Choice) -> tuple[C
     wanted = max(choice.pixels, min(SMALLEST_PIXEL_RUN // (per_panel * panels), MOST_PIXELS))
     most = max(min(wanted, MOST_INDIRECTION_ENTRIES // runs), tile.mr)
     pixels = Cut.evenly(layer.pixels, most, tile.mr)
-    smallest = SMALLEST_CHUNK if layer.pixels > FEWEST_PIXELS else SMALLEST_CHUNK_OF_FEW_PIXELS
-    work = max(layer.pixels * per_panel * panels * layer.groups // WANTED_CHUNKS, smallest)
+    work = max(layer.pixels * per_panel * panels * layer.groups // WANTED_CHUNKS, SMALLEST_CHUNK)
     across = Cut.evenly(panels, ceil_div(work, pixels.piece * per_panel))
     # A few chunks should come out even among the cores. No result depends on their number.
     cores, others = usable_cores(), across.pieces * layer.groups

@@ -9,7 +9,7 @@ from strida.backends.cpu.conv import depthwise, direct, packing
 from strida.backends.cpu.conv.layer import Layer
 from strida.backends.cpu.conv.winograd import forward as winograd
 from strida.backends.cpu.conv.workspace import Workspace
-from strida.backends.cpu.gemm import gemv
+from strida.backends.cpu.gemm import few_rows
 from strida.core import settings
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
@@ -63,10 +63,10 @@ def plan_linear(
     attributes: NoAttributes | Fused[NoAttributes],
     choice: Choice = CHOICES[0],
 ) -> list[Launch]:
-    """A product with a constant matrix, which is packed once: a GEMV, or a 1x1 convolution."""
+    """A product with a constant matrix, packed once. With many rows it is a 1x1 convolution."""
     (a, b, *others), rank = [*inputs, *outputs], len(inputs[0].shape)
     weights = Strided((*b.shape[::-1], 1, 1, 1), b.dtype, (*b.strides[::-1], 0, 0, 0))
-    if launch := gemv.plan(target, [a, b, *others], as_fused(attributes).after):
+    if launch := few_rows.plan(target, [a, b, *others], as_fused(attributes).after):
         return [packing.plan(weights, 1, launch.config.tile.nr), launch]
 
     def channels_second(x: Strided) -> Strided:

@@ -4,6 +4,6 @@
 - `packing.py` copies a part of an operand into the panels that the micro-kernel reads.
 - `epilogue.py` applies the fused bias, activation and so on to C, and stores the results.
 - `matmul.py` is the schedule for two operands that are known only at run time.
-- `gemv.py` is the schedule for one or two rows times a constant. With more rows, such a product
-  runs as a 1x1 convolution (`plan_linear` in `conv/schedules.py`).
+- `few_rows.py` is the schedule for a few rows times a constant, GEMV included. With many rows,
+  such a product runs as a 1x1 convolution (`plan_linear` in `conv/schedules.py`).
 """

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.codegen.vectors import Lanes
-from strida.backends.cpu.loops.streams import Spot, Stream, walk_of
+from strida.backends.cpu.loops.streams import DENSE, Spot, Stream, walk_of
 from strida.core.dtypes import DType
+from strida.core.rounding import CACHE_LINE
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop, otherwise, when
@@ -63,6 +64,14 @@ class Epilogue:
             streams[: len(after.inputs) - 1],
             streams[len(after.inputs) - 1 :],
         )
+
+    def prefetch_inputs(self, position: Position, first: Expr, count: int) -> None:
+        """What `store_row` will load for these columns."""
+        for stream in self.inputs:
+            for n in range(
+                0, count * (stream.walk == DENSE), CACHE_LINE // stream.element_type.bytes
+            ):
+                stream.pointer(Spot(position, first + n)).prefetch()
 
     def store_row(
         self, line: Pointer, position: Position, first: Expr, count: Expr, usual_count: int

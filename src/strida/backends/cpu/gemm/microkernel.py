@@ -9,8 +9,8 @@ Every matmul, convolution and attention schedule is a set of loops around it.
   the method of "The Indirect Convolution Algorithm" (arXiv 1907.02129).
 - The tile of C goes to scratch memory, where the caller's *epilogue* reads it (`epilogue.py`).
 
-MR and NR come from the target's registers, and the types from `MicroTile.element`. All arithmetic
-is in `multiply_accumulate`, which is where a dot product of narrower operands belongs.
+MR and NR come from the target's registers, and the types from `MicroTile`. All arithmetic is in
+`multiply_accumulate`, which is where a dot product of narrower operands belongs.
 """
 
 from collections.abc import Iterator

@@ -17,6 +17,7 @@ then with the values that the derivative names. The tape saves only the inputs a
 A rule may return a broadcast shape or a wider type, which is summed and cast to fit the input.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -67,6 +68,11 @@ class Derivative:
         return {"dy", *inputs, "y"} if self.results else {"dy", *inputs}
 
 
+@functools.cache
+def _reading(derivative: Derivative, reads: str) -> Derivative:
+    return Derivative(reads, derivative.rule)
+
+
 # For an operator whose result changes just as its input does.
 UNCHANGED = Derivative("", lambda f, dy: dy)
 
@@ -90,7 +96,7 @@ class Backward(Generic[T]):
                 continue
             if derivative.saving:
                 attributes, reads = derivative.saving(specs, attributes)
-                derivative = derivative if reads is None else Derivative(reads, derivative.rule)
+                derivative = derivative if reads is None else _reading(derivative, reads)
             self.derivatives.append((of, derivative))
         self.specs, self.attributes, self.wanted = specs, attributes, wanted
         # The saved values, by position.

@@ -59,7 +59,22 @@ def without_elements(xs, w):
     return sd.scan(lambda h, x: ((h[0] + 1, h[1] + x.sum()), x), (xs[:0], w), xs[:, :0])
 
 
+def both_ways(xs, reverse):
+    return sd.scan(lambda h, x: (sd.tanh(h + x),) * 2, xs[0], xs, reverse=reverse)[1]
+
+
+def joined_stacks(xs, w):
+    twice, flat = both_ways(xs * 2, False), both_ways(xs * 3, True).reshape(40, 32)
+    return (
+        sd.stack([both_ways(xs, False), both_ways(xs, True)], axis=-1),
+        sd.concat([twice, xs, twice], axis=1),
+        sd.concat([flat, flat[::-1] * 2, both_ways(xs * 4, True).reshape(40, 32)], axis=1),
+        sd.concat([xs[0].T, both_ways(xs * 5, False).reshape(32, 40)], axis=1),
+    )
+
+
 CASES = [
+    joined_stacks,
     swapping,
     results_that_are_inputs_constants_or_repeats,
     nested,
@@ -95,6 +110,14 @@ def test_a_matrix_is_packed_once_and_not_in_each_iteration():
         (loop,) = [each for each in program.instructions if isinstance(each, Loop)]
         assert operators_in(loop.body) == ["linear"]
         assert operators_in(program.instructions).count("pack") == packs
+
+
+def test_scans_stack_their_results_where_they_are_joined():
+    program = program_of(
+        lambda xs: sd.stack([both_ways(xs, False), both_ways(xs, True)], axis=1), XS
+    )
+    calls = [each for each in program.instructions if isinstance(each, KernelCall)]
+    assert all(each.operation.outputs[0].strided.shape == XS.shape[1:] for each in calls)
 
 
 def test_nested_loops_and_branches_are_one_native_call():

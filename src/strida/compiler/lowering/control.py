@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from strida.compiler.control import Cond, Scan, While
-from strida.compiler.ir import Function, Node
+from strida.compiler.ir import Function, Node, Value
 from strida.compiler.lowering.emitter import Emitter, Step, block_of, operation_of
 from strida.compiler.lowering.layout import Buffer, Kind, Place
 from strida.core.spec import Strided
@@ -27,8 +27,9 @@ def lower(
     attributes: Cond | While | Scan,
     inputs: Sequence[Place],
     lower_function: LowerFunction,
+    home: Callable[[Value], Place],
 ) -> list[Place]:
-    """Returns the places of the node's results."""
+    """Returns the places of the node's results. `home` says where a scan stacks one."""
     lowering = _ControlLowering(emitter, node, inputs, lower_function)
     match attributes:
         case Cond():
@@ -36,7 +37,7 @@ def lower(
         case While():
             return lowering.while_loop(attributes)
         case Scan():
-            return lowering.scan(attributes)
+            return lowering.scan(attributes, home)
 
 
 class _Carried(NamedTuple):
@@ -88,11 +89,11 @@ class _ControlLowering:
             body, _ = self._subgraph(functions.body, inputs, [each.following for each in carried])
         return self._loop(lambda: Test(block_of(test), predicate.operand()), body, carried, (), ())
 
-    def scan(self, scan: Scan) -> list[Place]:
+    def scan(self, scan: Scan, home: Callable[[Value], Place]) -> list[Place]:
         stop = scan.carried + scan.scanned
         carried = list(map(self._carried, self.inputs[: scan.carried]))
         xs = list(map(self._sliced, self.inputs[scan.carried : stop]))
-        ys = [self._sliced(self.emitter.new(y.spec)) for y in self.node.outputs[scan.carried :]]
+        ys = [self._sliced(home(y)) for y in self.node.outputs[scan.carried :]]
         inputs = [*(each.current for each in carried), *(x.cursor for x in xs), *self.inputs[stop:]]
         outputs = [*(each.following for each in carried), *(y.cursor for y in ys)]
         with self.emitter.loop(_memory_of(carried, [*xs, *ys])):

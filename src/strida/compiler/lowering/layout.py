@@ -49,6 +49,11 @@ class Place(NamedTuple):
             return None
         return Place(self.buffer, self.offset + offset, Strided(shape, self.strided.dtype, strides))
 
+    def is_at(self, other: "Place") -> bool:
+        """Whether its elements are the other's. The stride of an axis of extent 1 is free."""
+        mine, theirs = ((x.buffer, x.offset, x.strided.strides_in(0)) for x in (self, other))
+        return mine == theirs
+
     def fills_buffer(self) -> bool:
         strided = self.strided
         dense = Strided.dense(strided.spec, strided.memory_order())

@@ -53,6 +53,7 @@ class _Lowering:
         self.emitter, self.device = emitter, emitter.device
         self.places = dict(zip(function.inputs, inputs, strict=True))
         self._destinations = dict(zip(function.outputs, destinations, strict=False))
+        self._nodes = function.nodes
         self._wholes, self._returned = _wholes_by_part(function), frozenset(function.outputs)
 
     def place(self, value: Value) -> Place:
@@ -80,7 +81,7 @@ class _Lowering:
 
     def _control_flow(self, node: Node, attributes: Cond | While | Scan) -> None:
         inputs = list(map(self._in_memory, node.inputs))
-        results = control.lower(self.emitter, node, attributes, inputs, lower_function)
+        results = control.lower(self.emitter, node, attributes, inputs, lower_function, self._stack)
         self.places.update(zip(node.outputs, results, strict=True))
 
     def _view(self, source: Place, node: Node) -> Place:
@@ -141,6 +142,26 @@ class _Lowering:
         node = self._wholes[value]
         return self._part(node, node.inputs.index(value), order)
 
+    def _stack(self, value: Value) -> Place:
+        """Where a scan stacks a result. A bidirectional layer then joins its two for free."""
+        return self._part_behind_views(value) or self.emitter.new(value.spec)
+
+    def _part_behind_views(self, value: Value) -> Place | None:
+        """Its place in a `concat` that it reaches by reshapes and reversals, if there is one."""
+        if value in self._returned or not value.spec.size or value.dtype.kind == "c":
+            return None
+        readers = [node for node in self._nodes if value in node.inputs]
+        if len(readers) != 1:
+            return None
+        (reader,) = readers
+        if reader.op == "concat":
+            return self._part(reader, reader.inputs.index(value), None)
+        if not (_is_reversal(reader) or reader.op == "reshape"):
+            return None
+        part = self._part_behind_views(reader.outputs[0])
+        undo = ToShape(value.shape) if reader.op == "reshape" else reader.attributes
+        return part and part.viewed(reader.op, value.shape, undo)
+
     def _part(self, node: Node, position: int, order: Sequence[int] | None) -> Place:
         """Where an input lies in a result that is put together, which its first part allocates."""
         (whole,), shape = node.outputs, node.inputs[position].shape
@@ -163,7 +184,7 @@ class _Lowering:
         parts = list(map(self.place, node.inputs))
         order = orders.largest(parts).memory_order()
         for position, part in enumerate(parts):
-            if part != (destination := self._part(node, position, order)):
+            if not part.is_at(destination := self._part(node, position, order)):
                 self.emitter.copy(part, destination)
         return self.places[node.outputs[0]]
 
@@ -211,6 +232,14 @@ ASSEMBLED = {
     "embed": _Lowering._embed,
     "scatter_add": _Lowering._scatter_add,
 }
+
+
+def _is_reversal(node: Node) -> bool:
+    """Whether it only reverses axes, and so undoes itself."""
+    whole_axes = slice(None), slice(None, None, -1)
+    return node.op == "index" and all(
+        entry in whole_axes for entry in node.attributes_as(BasicIndex).key
+    )
 
 
 def _wholes_by_part(function: Function) -> dict[Value, Node]:

@@ -190,7 +190,7 @@ def test_ctrl_c_leaves_a_program_usable():
 def test_the_debug_setting_shows_each_pass():
     shown = python("sd.jit(lambda x: sd.mean(x * 2))(np.ones(3))", STRIDA_DEBUG=2).stderr
     for part in (
-        "after fold_constants",
+        "after expand_to_primitives",
         "after fusion",
         "multiply+sum+divide",
         "after lowering",

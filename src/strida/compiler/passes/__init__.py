@@ -50,8 +50,9 @@ def passes_for(optimize: bool, has_gemv: bool) -> list[Callable[[Function], Func
 def run_passes(function: Function, passes: Iterable[Callable[[Function], Function]]) -> Function:
     is_watched = settings.debug_level() >= settings.DEBUG_GRAPHS
     for rewrite in passes:
-        function = rewrite(function)
+        before, function = function, rewrite(function)
         if is_watched:
-            print(f"strida: after {rewrite.__name__}\n{as_text(function)}", file=sys.stderr)
             verify(function)
+            if (text := as_text(function)) != as_text(before):
+                print(f"strida: after {rewrite.__name__}\n{text}", file=sys.stderr)
     return function

@@ -1,1 +1,1 @@
-"""Window kernels for the CPU. docs/architecture.md says which schedule serves which case."""
+"""Window kernels for the CPU. docs/kernels.md says which schedule serves which case."""

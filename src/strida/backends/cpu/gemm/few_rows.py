@@ -135,4 +135,4 @@ class _FewRows:
             a = IndirectRows(self.indirection + row, 0, 1, k, minimum(depth - k, length))
             b = self.arguments.buffer(1, tile.element_type) + (panel * depth + k) * tile.nr
             rows = minimum(self.rows - row, self.tile_rows)
-            microkernel.inline(tile, rows, a, b, c + row * tile.nr, k > 0)
+            microkernel.inline(tile, rows, a, b, c + row * tile.nr, k > 0, unroll=2)

@@ -107,6 +107,7 @@ def inline(
     c: Pointer,
     accumulates: Expr,
     stride: Index = 1,
+    unroll: int = 1,
 ) -> None:
     """Computes the first MR of `rows` rows, and stores them in `c` or adds them to it.
 
@@ -115,7 +116,8 @@ def inline(
     """
     for own, applies in _heights(tile, rows):
         with when(applies):
-            _store(own, _accumulate(own, a, stride, panel, None, tile.splits), c, accumulates)
+            sums = _accumulate(own, a, stride, panel, None, max(unroll, tile.splits))
+            _store(own, sums, c, accumulates)
 
 
 def call(
@@ -127,7 +129,7 @@ def call(
     accumulates: Expr | bool,
     tile_number: Expr,
 ) -> None:
-    """As `inline`, but unrolled and in a subroutine, where it has all the registers to itself.
+    """As `inline`, but in a subroutine, where it has all the registers to itself.
 
     Weights come from far away, so the tiles that share a panel each prefetch a part of what
     follows it. `tile_number` is this tile's place among them.

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 
+import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from strida.backends.cpu.codegen.compiler import object_code
@@ -47,7 +48,7 @@ def run_as_neon(problem, folder):
 
 
 def emulate(launch, arrays, folder, constants=()):
-    """The arrays must have their pages to themselves, since those are copied back."""
+    """Only the bytes that it changed are copied back, since an array may share a heap page."""
     written, arrays = len(arrays), (*arrays, *constants)
     module, names = build_kernel("kernel", NEON, launch)
     (folder / "kernel.o").write_bytes(object_code(module, NEON))
@@ -75,8 +76,11 @@ def emulate(launch, arrays, folder, constants=()):
         ):
             subprocess.run(command, cwd=folder, check=True, stdout=memory)
         memory.seek(0)
-        for _, (start, length) in pages[:written]:
-            ctypes.memmove(start, memory.read(length), length)
+        for n, (start, length) in pages[:written]:
+            before = np.fromfile(folder / f"region{n}", np.uint8)
+            after = np.frombuffer(memory.read(length), np.uint8)
+            live = np.frombuffer((ctypes.c_char * length).from_address(start), np.uint8)
+            np.copyto(live, after, where=after != before)
 
 
 def _pages(array):

@@ -13,7 +13,6 @@ import typing as _typing
 import numpy as _np
 
 from strida import ops as ops
-from strida.checkpoints import *
 from strida.core import dtypes as _dtypes
 from strida.core.errors import *
 from strida.core.pool_config import PoolConfig as PoolConfig
@@ -72,6 +71,7 @@ complex64 = _np.dtype("complex64")
 complex128 = _np.dtype("complex128")
 
 _SUBMODULES = ("fft", "linalg", "nn", "onnx", "optim", "torch")
+_CHECKPOINTS = ("load_checkpoint", "save_checkpoint")  # Files and JSON are slow to import.
 _LAYERS = (
     "backends",
     "checkpoints",
@@ -91,25 +91,28 @@ if _typing.TYPE_CHECKING:
     from strida import nn as nn
     from strida import onnx as onnx
     from strida import optim as optim
+    from strida.checkpoints import *
 
     bfloat16: _dtypes.DType
 else:
     del tensor  # noqa: F821  (The package would pass for PyTorch's function of that name.)
 
-    # A star import keeps the builtins, such as `sum`, and loads nothing more.
+    # A star import keeps the builtins, such as `sum`, and loads no submodule.
     __all__ = [
         name
-        for name in list(globals())
+        for name in (*globals(), *_CHECKPOINTS)
         if not name.startswith("_") and name not in _LAYERS and not hasattr(_builtins, name)
     ]
 
     def __getattr__(name):
         if name == "bfloat16":
             return _dtypes.bfloat16()
+        if name in _CHECKPOINTS:
+            return getattr(_importlib.import_module("strida.checkpoints"), name)
         if name in _SUBMODULES:
             return _importlib.import_module(f"strida.{name}")
         advice = "; use asarray" if name in ("array", "tensor") else ""
         raise AttributeError(f"module 'strida' has no attribute {name!r}{advice}")
 
     def __dir__():
-        return [name for name in (*globals(), *_SUBMODULES) if name not in _LAYERS]
+        return [name for name in (*globals(), *_CHECKPOINTS, *_SUBMODULES) if name not in _LAYERS]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 # `compiler.CompiledFunction`, which imports it on first use.
 if TYPE_CHECKING:
     from strida.compiler import file as file
+    from strida.compiler import passes as passes
     from strida.compiler import printing as printing
     from strida.compiler import profile as profile
     from strida.compiler.coverage import compiles as compiles
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from strida.compiler.single import compile_kernel as compile_kernel
     from strida.compiler.single import copy_into as copy_into
 else:
-    _MODULES = ("file", "printing", "profile")
+    _MODULES = ("file", "passes", "printing", "profile")
     _HOMES = {
         "CompiledFunction": "pipeline",
         "compile_kernel": "single",

@@ -1,6 +1,5 @@
 """The table of operators."""
 
-import difflib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -70,6 +69,8 @@ def add(operator: Operator) -> None:
 
 def get(name: str) -> Operator:
     if name not in _OPERATORS:
+        import difflib  # It is slow to import.
+
         similar = ", ".join(difflib.get_close_matches(str(name), names())) or "none"
         raise ArgumentError(f"no operator is named {name!r}; similar names: {similar}")
     return _OPERATORS[name]

@@ -55,6 +55,8 @@ def _index(x: Array, key: BasicKey) -> Array:
 
 
 def _reshape(x: Array, to: int | Shape) -> Array:
+    if type(to) is int and to >= -1:
+        return x.reshape(to)
     for extent in to if type(to) is tuple else shapes.as_ints(to, "each extent of a shape"):
         if extent < -1:  # NumPy would read it as -1.
             raise ValueError("a negative extent")

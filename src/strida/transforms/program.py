@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from strida import compiler
 from strida.compiler.ir import Function, Value
-from strida.compiler.passes.dead_code import remove_dead_code
 from strida.core import dtypes, shapes
 from strida.core.device import AnyArray, Device
 from strida.core.dtypes import PYTHON_NUMBERS, Array, DTypeLike
@@ -70,7 +69,7 @@ class Graph:
         """With `tune`, each step's variants are timed. The program is a snapshot of the graph."""
         if not self._outputs:
             raise ArgumentError("compile: the graph has no outputs; name one with `output`")
-        function = remove_dead_code(self._function())
+        function = compiler.passes.remove_dead_code(self._function())
         compiled = compiler.CompiledFunction(
             function, as_device(device), bool(optimize), bool(tune), bool(winograd)
         )
@@ -87,7 +86,7 @@ class Graph:
 
         if not self._outputs:
             raise ArgumentError("the graph has no outputs; name one with `output`")
-        function = remove_dead_code(self._function())
+        function = compiler.passes.remove_dead_code(self._function())
         model: onnx.ModelProto = as_onnx(function, self._inputs, list(self._outputs))
         return model
 

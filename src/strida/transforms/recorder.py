@@ -5,10 +5,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from strida import ops
+from strida import compiler, ops
 from strida.compiler.frozen import frozen_constant
 from strida.compiler.ir import Builder, Function, Value, constant
-from strida.compiler.passes.dead_code import remove_dead_code
 from strida.core.device import Device
 from strida.core.dtypes import INT64, PYTHON_NUMBERS, Array
 from strida.core.errors import TracingError
@@ -187,7 +186,7 @@ class Recorder(Trace):
 
     def function(self, outputs: Sequence[object]) -> Function:
         values = [self.value_of(x) for x in outputs]
-        return remove_dead_code(Function(self.inputs, self.builder.nodes, values))
+        return compiler.passes.remove_dead_code(Function(self.inputs, self.builder.nodes, values))
 
 
 def shared_constant(array: Array, constants: Constants) -> Value:

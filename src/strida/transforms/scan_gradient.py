@@ -8,10 +8,9 @@ Dead code removal drops the stacks that the backward scan turns out not to read.
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from strida import compiler
 from strida.compiler.control import Scan
 from strida.compiler.ir import Builder, Function, Node, Value, number, rewritten
-from strida.compiler.passes.dead_code import remove_dead_code
-from strida.compiler.passes.views import simplify_views
 from strida.core.spec import Spec
 from strida.functions.creation import zeros
 from strida.functions.views import broadcast_to
@@ -168,7 +167,9 @@ class _BackwardScan:
 
         feeds = self.carried | {v: x[::-1] for v, x in self.scanned.items()} | self.captured
         body = Function(list(feeds), self.builder.nodes, [*self.next_carried, *self.stacked])
-        body = remove_dead_code(simplify_views(rewritten(body, loading)))
+        body = compiler.passes.remove_dead_code(
+            compiler.passes.simplify_views(rewritten(body, loading))
+        )
         count = len(self.carried)
         results = emit_scan(list(feeds.values()), Scan(body, self.length, count, len(self.scanned)))
         return (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from strida.compiler.ir import Function, verify
 from strida.compiler.passes.constants import fold_constants
-from strida.compiler.passes.dead_code import remove_dead_code
+from strida.compiler.passes.dead_code import remove_dead_code as remove_dead_code
 from strida.compiler.passes.duplicates import merge_duplicates
 from strida.compiler.passes.normal_cdf import find_normal_cdfs
 from strida.compiler.passes.primitives import expand_to_primitives
@@ -14,7 +14,7 @@ from strida.compiler.passes.softmax import find_softmax
 from strida.compiler.passes.subnormals import flush_subnormal_biases
 from strida.compiler.passes.transposed_products import swap_transposed_products
 from strida.compiler.passes.vector_products import reduce_vector_products, use_gemv_for_constants
-from strida.compiler.passes.views import simplify_views
+from strida.compiler.passes.views import simplify_views as simplify_views
 from strida.compiler.printing import as_text
 from strida.core import settings
 

@@ -7,6 +7,8 @@ from strida.core.spec import Shape
 from strida.ops.attributes import Permutation
 
 FEWEST_GEMV_COLUMNS, MOST_GEMV_ROWS_PER_COLUMN = 8, 64
+# A larger matrix comes from memory either way, so a packed copy would cost much and gain little.
+LARGEST_PACKED_BYTES = 32 * 2**20
 
 
 def reduce_vector_products(function: Function) -> Function:
@@ -35,6 +37,8 @@ def _gemv(b: Builder, node: Node) -> list[Value] | None:
 def _is_worth_packing(matrix: Value, shape: Shape) -> bool:
     """A GEMV's lanes and threads lie across the columns, so it needs enough of them."""
     if matrix.data is None or len(shape) != 2 or dtypes.is_half(matrix.dtype):
+        return False
+    if matrix.spec.nbytes > LARGEST_PACKED_BYTES:
         return False
     depth, columns = shape
     return columns >= FEWEST_GEMV_COLUMNS and depth <= MOST_GEMV_ROWS_PER_COLUMN * columns

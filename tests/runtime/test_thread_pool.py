@@ -10,6 +10,7 @@ from strida.core.spec import Strided
 from strida.kernel.lang.control import finish, loop, when
 from strida.kernel.lang.types import INT64
 from strida.runtime.program import Program
+from strida.runtime.thread_pool import PoolWord
 from tests.support.kernels import launch_of, python
 from tests.support.problems import run_launches
 
@@ -155,6 +156,22 @@ def test_idle_workers_use_no_processor_time():
         OPENBLAS_NUM_THREADS=1,
     )
     assert float(done.stdout) < 0.02
+
+
+def test_workers_are_held_awake_for_as_long_as_a_program_runs(cpu):
+    def look(_arguments, chunk, holders, seen):
+        seen[chunk] = holders.atomic_load()
+
+    def fail(*_):
+        finish(1)
+
+    arrays = cpu._pool.table[PoolWord.HOLDERS :], np.zeros(2, np.int64)
+    launch = launch_of(look, arrays, chunks=2)
+    run_launches([launch, launch], arrays, cpu)
+    assert arrays[1].tolist() == [1, 1] and arrays[0][0] == 0
+    with pytest.raises(sd.StridaError):
+        run_launches([launch, launch_of(fail, arrays, chunks=2)], arrays, cpu)
+    assert arrays[0][0] == 0
 
 
 def test_launches_can_have_different_buffers(cpu):

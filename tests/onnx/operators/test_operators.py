@@ -49,7 +49,7 @@ def test_single_nodes(opset, node):
     )
 
 
-@pytest.mark.parametrize("length", [3, 43])
+@pytest.mark.parametrize(("length", "batch"), [(3, 15), (43, 3)])
 @pytest.mark.parametrize(
     ("op", "gates", "options", "more"),
     [
@@ -61,17 +61,18 @@ def test_single_nodes(opset, node):
     ],
 )
 @pytest.mark.slow
-def test_recurrent_layers(op, gates, options, more, length):
+def test_recurrent_layers(op, gates, options, more, length, batch):
     shapes = {"wx": (2, gates * 5, 4), "wh": (2, gates * 5, 5), "bias": (2, gates * 10)}
-    shapes |= {"h0": (2, 3, 5), "peepholes": (2, 15)}
+    shapes |= {"h0": (2, batch, 5), "peepholes": (2, 15)}
     model = single(
         f'{op}<hidden_size=5, direction="bidirectional"{options}>(x, wx, wh, bias, n, h0{more})',
         14,
-        "float[] x, int32[3] n",
+        "float[] x, int32[] n",
         "y, h, c" if op == "LSTM" else "y, h",
         **{name: normal(*shape) / 3 for name, shape in shapes.items()},
     )
-    assert_agrees(model, [normal(length, 3, 4), np.int32([length, 1, length - 1])])
+    lengths = np.int32([length, 1, length - 1] * (batch // 3))
+    assert_agrees(model, [normal(length, batch, 4), lengths])
 
 
 @pytest.mark.parametrize("options", ["", ", unidirectional = 1", ", scale = 0.3"])

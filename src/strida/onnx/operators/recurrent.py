@@ -20,6 +20,10 @@ from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import filled
 from strida.tensor.tensor import Tensor
 
+# With this many rows a step's product is bound by arithmetic. An LSTM then multiplies x and h
+# together, which saves storing and loading the input's share.
+SMALLEST_JOINED_BATCH = 12
+
 State: TypeAlias = tuple[Tensor, ...]
 # From the state and the input's share to the next state, whose first part is the step's output.
 Step: TypeAlias = Callable[[State, Tensor], State]
@@ -44,8 +48,8 @@ class Direction(NamedTuple):
         return NAMED[name][0](x, *parameters)
 
 
-# It gives the bias of the input's product, and the step.
-Cell: TypeAlias = Callable[[Direction], tuple[Tensor, Step]]
+# From a direction and the input to what is scanned, and the step.
+Cell: TypeAlias = Callable[[Direction, Tensor], tuple[Tensor, Step]]
 
 
 def _gates(x: Tensor, count: int) -> list[Tensor]:
@@ -55,14 +59,14 @@ def _gates(x: Tensor, count: int) -> list[Tensor]:
     return [x[..., n * size : (n + 1) * size] for n in range(count)]
 
 
-def _rnn_cell(way: Direction) -> tuple[Tensor, Step]:
+def _rnn_cell(way: Direction, xs: Tensor) -> tuple[Tensor, Step]:
     def step(state: State, x: Tensor) -> State:
         return (way.activate(0, x + nn.linear(state[0], way.r)),)
 
-    return way.input_bias + way.state_bias, step
+    return nn.linear(xs, way.w, way.input_bias + way.state_bias), step
 
 
-def _gru_cell(way: Direction) -> tuple[Tensor, Step]:
+def _gru_cell(way: Direction, xs: Tensor) -> tuple[Tensor, Step]:
     """The reset gate scales the state before its product, so a step has two products."""
     cut = 2 * way.r.shape[1]
     for_gates, for_candidate = way.r[:cut], way.r[cut:]
@@ -73,10 +77,10 @@ def _gru_cell(way: Direction) -> tuple[Tensor, Step]:
         carried = nn.linear(way.activate(0, reset) * h, for_candidate)
         return (_blended(way.activate(0, update), way.activate(1, x[:, cut:] + carried), h),)
 
-    return way.input_bias + way.state_bias, step
+    return nn.linear(xs, way.w, way.input_bias + way.state_bias), step
 
 
-def _gru_cell_with_late_reset(way: Direction) -> tuple[Tensor, Step]:
+def _gru_cell_with_late_reset(way: Direction, xs: Tensor) -> tuple[Tensor, Step]:
     """The reset gate scales the state's product and its bias: ONNX's `linear_before_reset`."""
     *early_biases, late_bias = _gates(way.state_bias, 3)
 
@@ -88,19 +92,25 @@ def _gru_cell_with_late_reset(way: Direction) -> tuple[Tensor, Step]:
         candidate = way.activate(1, x_candidate + carried)
         return (_blended(way.activate(0, x_update + h_update), candidate, h),)
 
-    return way.input_bias + sd.concat([*early_biases, sd.zeros_like(late_bias)]), step
+    bias = way.input_bias + sd.concat([*early_biases, sd.zeros_like(late_bias)])
+    return nn.linear(xs, way.w, bias), step
 
 
 def _blended(update: Tensor, candidate: Tensor, h: Tensor) -> Tensor:
     return (1 - update) * candidate + update * h
 
 
-def _lstm_cell(way: Direction, couples_gates: bool) -> tuple[Tensor, Step]:
+def _lstm_cell(way: Direction, xs: Tensor, couples_gates: bool) -> tuple[Tensor, Step]:
     peepholes = None if way.peepholes is None else _gates(way.peepholes, 3)
+    bias, is_joined = way.input_bias + way.state_bias, xs.shape[1] >= SMALLEST_JOINED_BATCH
+    weights = sd.concat([way.w, way.r], axis=1) if is_joined else way.r
 
     def step(state: State, x: Tensor) -> State:
         h, c = state
-        i, o, f, candidate = _gates(x + nn.linear(h, way.r), 4)
+        if is_joined:
+            i, o, f, candidate = _gates(nn.linear(sd.concat([x, h], axis=1), weights, bias), 4)
+        else:
+            i, o, f, candidate = _gates(x + nn.linear(h, weights), 4)
         if peepholes:
             i, f = i + peepholes[0] * c, f + peepholes[2] * c
         i = way.activate(0, i)
@@ -108,7 +118,7 @@ def _lstm_cell(way: Direction, couples_gates: bool) -> tuple[Tensor, Step]:
         o = o + peepholes[1] * c if peepholes else o
         return way.activate(0, o) * way.activate(2, c, clips=False), c
 
-    return way.input_bias + way.state_bias, step
+    return xs if is_joined else nn.linear(xs, way.w, bias), step
 
 
 def _scan(
@@ -183,14 +193,10 @@ def _layer(
         own = given[n * len(usual) : (n + 1) * len(usual)] or usual
         input_bias, state_bias = _gates(biases[n], 2)
         own_peepholes = None if peepholes is None else peepholes[n]
-        bias, step = cell(Direction(w[n], r[n], input_bias, state_bias, own_peepholes, own, clip))
-        state, ys = _scan(
-            step,
-            tuple(each[n] for each in starts),
-            nn.linear(x, w[n], bias),
-            are_live,
-            reverse=n == 1 or direction == "reverse",
-        )
+        way = Direction(w[n], r[n], input_bias, state_bias, own_peepholes, own, clip)
+        xs, step = cell(way, x)
+        is_reversed = n == 1 or direction == "reverse"
+        state, ys = _scan(step, tuple(each[n] for each in starts), xs, are_live, is_reversed)
         results.append((ys, *state))
     y, *ends = (cast(sd.stack(column, axis=-3), x.dtype) for column in zip(*results, strict=True))
     return sd.moveaxis(y, 2, 0) if layout else y, *(sd.moveaxis(end, 0, layout) for end in ends)

@@ -147,3 +147,28 @@ def test_nothing_is_saved_that_the_backward_pass_does_not_read():
     function = traced(sd.value_and_grad(loss), XS, W)
     forward = next(node for node in function.nodes if node.op == "scan")
     assert [y.shape for y in forward.outputs] == [H.shape]
+
+
+def with_an_unused_root(m, h, xs, w):
+    """The last x is zero, where the root's derivative is infinite."""
+    return m.scan(lambda c, x: (m.sqrt(c * x * w[0]), c), h, xs)[1].sum()
+
+
+def with_a_chain_of_unused_carries(m, h, xs, w):
+    def step(carry, x):
+        a, b, c = carry
+        return (b * w[1], m.sqrt(c * x), m.sqrt(c + x)), a
+
+    (a, _, _), ys = m.scan(step, (h, h * 2, h * 3), xs)
+    return (a * ys).sum()
+
+
+@pytest.mark.parametrize("length", [2, 3, 4])
+@pytest.mark.parametrize("loss", [with_an_unused_root, with_a_chain_of_unused_carries])
+def test_a_last_carry_that_nothing_uses_adds_no_nan(loss, length):
+    arrays = abs(H), abs(XS[:length]), abs(W)
+    arrays[1][-1] = 0
+    leaves = [torch.tensor(array, requires_grad=True) for array in arrays]
+    expected = torch.autograd.grad(loss(TORCH, *leaves), leaves)
+    assert all(each.isfinite().all() for each in expected)
+    assert_same(run_compiled(first(loss), *arrays), expected, slack=10)

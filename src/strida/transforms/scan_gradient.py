@@ -12,6 +12,7 @@ from strida import compiler
 from strida.compiler.control import Scan
 from strida.compiler.ir import Builder, Function, Node, Value, number, rewritten
 from strida.core.spec import Spec
+from strida.functions.arranging import concat
 from strida.functions.creation import zeros
 from strida.functions.views import broadcast_to
 from strida.ops import traits
@@ -21,7 +22,7 @@ from strida.ops.emitting import Operators
 from strida.tensor.symbolic import tracing
 from strida.tensor.tensor import Tensor
 from strida.transforms.recorder import Recorder
-from strida.transforms.subgraphs import emit_all, emit_scan, replayed_values
+from strida.transforms.subgraphs import emit_all, emit_scan, replay, replayed_values
 from strida.transforms.tape import Tape
 
 # These are linear in their one input, so a sum over the steps can be taken before them.
@@ -55,7 +56,7 @@ class _BackwardStep:
     """
 
     def __init__(self, body: Function, active: set[int], used: set[int]) -> None:
-        self.recorder, tape = Recorder(is_nested=True), Tape()
+        self.recorder, tape, self.active = Recorder(is_nested=True), Tape(), active
         self.primals = [self.recorder.input(value.spec) for value in body.inputs]
         self.seeds = {n: self.recorder.input(body.outputs[n].spec) for n in sorted(used)}
         tracked = {n: tape.track(self.primals[n]) for n in sorted(active)}
@@ -203,13 +204,91 @@ def _scan_gradient(
     are_used: Sequence[bool],
     scan: Scan,
 ) -> Gradients:
-    _, length, carried, scanned = scan
     wanted, used = (
         {n for n, is_so in enumerate(flags) if is_so} for flags in (are_wanted, are_used)
     )
+    found = _gradients(_ForwardScan(scan, inputs, results), incoming, wanted, used, scan.carried)
+    return tuple(found.get(n) if n in wanted else None for n in range(len(inputs)))
+
+
+class _ForwardScan(NamedTuple):
+    """A scan that has run, with the stacks that `_with_saved_state` added."""
+
+    scan: Scan
+    inputs: Sequence[Tensor]
+    results: Sequence[Tensor]
+
+    def carried_in(self, n: int) -> Tensor:
+        """What each step got as this carried value."""
+        body = self.scan.body
+        return self.results[body.outputs.index(body.inputs[n], self.scan.carried)]
+
+    def last_inputs(self) -> list[Tensor]:
+        carried, stop = self.scan.carried, self.scan.carried + self.scan.scanned
+        stacks = [*map(self.carried_in, range(carried)), *self.inputs[carried:stop]]
+        return [*(x[-1] for x in stacks), *self.inputs[stop:]]
+
+    def without_last_step(self) -> "_ForwardScan":
+        """Its last carried values are not kept up, since no gradient reads them."""
+        _, length, carried, scanned = self.scan
+        inputs = [x[:-1] if 0 <= n - carried < scanned else x for n, x in enumerate(self.inputs)]
+        results = [*self.results[:carried], *(y[:-1] for y in self.results[carried:])]
+        return _ForwardScan(self.scan._replace(length=length - 1), inputs, results)
+
+
+def _gradients(
+    forward: _ForwardScan, incoming: Sequence[Tensor], wanted: set[int], used: set[int], peels: int
+) -> dict[int, Tensor]:
+    """By the positions of the inputs. Up to `peels` of the last steps may be taken apart.
+
+    The last step may compute a carry that nothing uses. In the backward scan that would get a
+    gradient of zero, which an infinite derivative would turn into NaN for every earlier step.
+    """
+    scan, body = forward.scan, forward.scan.body
     step = _backward_step(scan, wanted, used)
+    if not peels or scan.length < 2 or _nodes_for(body, used) == _nodes_for(body, step.seeds):
+        return _by_backward_scan(forward, incoming, step, wanted)
+    last = _of_last_step(forward, incoming, step.active, used)
+    carries = range(scan.carried)
+    earlier = [
+        last.get(n, _zeros(Spec(dy.shape, dy.dtype), dy)) if n in carries else dy[:-1]
+        for n, dy in enumerate(incoming)
+    ]
+    used = used.difference(carries) | (last.keys() & carries)
+    found = _gradients(forward.without_last_step(), earlier, wanted, used, peels - 1)
+    for n in wanted.difference(carries) & (found.keys() | last.keys()):
+        x = forward.inputs[n]
+        nothing = _zeros(Spec(x.shape, x.dtype), x)
+        if n < scan.carried + scan.scanned:
+            found[n] = concat([found.get(n, nothing[:-1]), last.get(n, nothing[-1])[None]])
+        else:
+            found[n] = found.get(n, nothing) + last.get(n, nothing)
+    return found
+
+
+def _nodes_for(body: Function, results: Iterable[int]) -> int:
+    """How many nodes these results need."""
+    needed = Function(body.inputs, body.nodes, [body.outputs[n] for n in results])
+    return len(compiler.passes.remove_dead_code(needed).nodes)
+
+
+def _of_last_step(
+    forward: _ForwardScan, incoming: Sequence[Tensor], active: set[int], used: set[int]
+) -> dict[int, Tensor]:
+    step = _BackwardStep(forward.scan.body, active, used)
+    seeds = [incoming[n] if n < forward.scan.carried else incoming[n][-1] for n in step.seeds]
+    recorder = step.recorder
+    function = Function(recorder.inputs, recorder.builder.nodes, list(step.gradients.values()))
+    results = replay(compiler.passes.remove_dead_code(function), [*forward.last_inputs(), *seeds])
+    return dict(zip(step.gradients, results, strict=True))
+
+
+def _by_backward_scan(
+    forward: _ForwardScan, incoming: Sequence[Tensor], step: _BackwardStep, wanted: set[int]
+) -> dict[int, Tensor]:
+    (_, length, carried, scanned), inputs, _ = forward
     backward = _BackwardScan(step, length)
-    _feed(backward, step, scan, inputs, results, incoming)
+    _feed(backward, step, forward, incoming)
 
     builder, terms = backward.builder, {}
     varying = _depending_on([*backward.carried, *backward.scanned], builder.nodes)
@@ -229,24 +308,17 @@ def _scan_gradient(
         first, *others = (_total(term, ends, stacks) for term in terms[n])
         return sum(others, first)
 
-    return tuple(
-        gradient(n) if n in wanted and n in step.gradients else None for n in range(len(inputs))
-    )
+    return {n: gradient(n) for n in sorted(wanted & step.gradients.keys())}
 
 
 def _feed(
-    backward: _BackwardScan,
-    step: _BackwardStep,
-    scan: Scan,
-    inputs: Sequence[Tensor],
-    results: Sequence[Tensor],
-    incoming: Sequence[Tensor],
+    backward: _BackwardScan, step: _BackwardStep, forward: _ForwardScan, incoming: Sequence[Tensor]
 ) -> None:
     """Give the backward scan what the forward one read and stacked, and its results' gradients."""
-    body, _, carried, scanned = scan
+    (_, _, carried, scanned), inputs, results = forward
     for n, x in enumerate(step.primals):
         if n < carried:
-            backward.scanned[x._value] = results[body.outputs.index(body.inputs[n], carried)]
+            backward.scanned[x._value] = forward.carried_in(n)
         else:
             (backward.scanned if n < carried + scanned else backward.captured)[x._value] = inputs[n]
     for value, stack in zip(step.results[carried:], results[carried:], strict=True):

@@ -1,3 +1,4 @@
+import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,8 @@ from strida.core.spec import Strided
 from strida.kernel.lang.control import finish, loop, when
 from strida.kernel.lang.types import INT64
 from strida.runtime.program import Program
-from strida.runtime.thread_pool import PoolWord
+from strida.runtime.services import Service
+from strida.runtime.thread_pool import PoolWord, SlotWord
 from tests.support.kernels import launch_of, python
 from tests.support.problems import run_launches
 
@@ -172,6 +174,19 @@ def test_workers_are_held_awake_for_as_long_as_a_program_runs(cpu):
     with pytest.raises(sd.StridaError):
         run_launches([launch, launch_of(fail, arrays, chunks=2)], arrays, cpu)
     assert arrays[0][0] == 0
+
+
+def test_the_caller_does_all_chunks_if_no_worker_starts():
+    cpu, visits = CpuDevice(threads=4), np.zeros(8, np.int64)
+    refuse = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: -1)
+    table = cpu._pool.table
+    table[PoolWord.SERVICES + Service.START_THREAD] = ctypes.cast(refuse, ctypes.c_void_p).value
+    launch, locks = launch_of(count_visits, [visits], chunks=8), []
+    for _ in range(3):
+        run_launches([launch], [visits], cpu)
+        locks.append(table[PoolWord.SLOTS + SlotWord.LOCK :: SlotWord.WORDS].tolist())
+    assert visits.tolist() == [3] * 8
+    assert locks[0] == locks[2], "each launch has made new locks"
 
 
 def test_launches_can_have_different_buffers(cpu):

@@ -126,19 +126,25 @@ def run_launch(pool: Pointer, launch: Pointer, buffers: Expr) -> Expr:
 def _start_workers(pool: Pointer, team: Expr) -> Expr:
     """Returns the size of the team, which is smaller if the system has no more threads."""
     with loop(pool[PoolWord.STARTED], team) as number:
-        slot = _slot(pool, number)
-        slot[SlotWord.NUMBER] = number
-        lock = _service(pool, Service.NEW_LOCK, INT64)
-        slot[SlotWord.LOCK] = lock
         # Threads are started in order, so after a failure the later slots stay empty too.
-        with when((lock != 0) & (pool[PoolWord.STARTED] == number)):
-            _sleep(pool, slot)  # A new lock is free: taking it makes the next attempt wait.
-            pool[PoolWord.STARTED] = number + 1
-            with when(number > 0):
-                worker = address_of(_worker, [ADDRESS])
-                thread = _service(pool, Service.START_THREAD, INT32, worker, slot.address)
-                pool[PoolWord.STARTED] = where(thread == -1, number, number + 1)
+        with when(pool[PoolWord.STARTED] == number):
+            pool[PoolWord.STARTED] = number + _start_worker(pool, number).to(INT64)
     return minimum(team, pool[PoolWord.STARTED])
+
+
+def _start_worker(pool: Pointer, number: Expr) -> Expr:
+    """Whether it has started. The caller's slot needs only its lock."""
+    slot = _slot(pool, number)
+    slot[SlotWord.NUMBER] = number
+    with when(slot[SlotWord.LOCK] == 0):  # Otherwise an earlier attempt has left one.
+        slot[SlotWord.LOCK] = _service(pool, Service.NEW_LOCK, INT64)
+        with when(slot[SlotWord.LOCK] != 0):
+            _sleep(pool, slot)  # A new lock is free: taking it makes the next attempt wait.
+    has_started = Variable(slot[SlotWord.LOCK] != 0)
+    with when(has_started.get() & (number > 0)):
+        worker = address_of(_worker, [ADDRESS])
+        has_started.set(_service(pool, Service.START_THREAD, INT32, worker, slot.address) != -1)
+    return has_started.get()
 
 
 def _deal(pool: Pointer, launch: Pointer, buffers: Expr, team: Expr) -> None:

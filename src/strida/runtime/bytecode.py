@@ -7,7 +7,7 @@ offset in bytes. A constant's address is an offset from the slot that holds zero
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, assert_never
 
 from strida.runtime.program import (
     Block,
@@ -129,6 +129,8 @@ class _Encoder:
                     self._branch(instruction)
                 case Loop():
                     self._loop(instruction)
+                case _:
+                    assert_never(instruction)
 
     def _numbered(self, operation: Operation) -> int:
         self.operations.append(operation)

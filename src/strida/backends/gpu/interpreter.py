@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, assert_never, cast
 
 import numpy as np
 
@@ -92,6 +92,8 @@ class _Run:
                     self._block(instruction.if_true if is_true else instruction.if_false)
                 case Loop():
                     self._loop(instruction)
+                case _:
+                    assert_never(instruction)
 
     def _kernel_call(self, call: KernelCall) -> None:
         for launch in call.launches:

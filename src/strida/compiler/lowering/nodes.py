@@ -95,39 +95,45 @@ class _Lowering:
         return result
 
     def _compute(self, node: Node) -> None:
-        inputs = list(map(self.place if node.op == "loop_fusion" else self._in_memory, node.inputs))
-        if node.op == "loop_fusion" and orders.revisits_scattered_rows(
-            node.attributes_as(LoopFusion), inputs
-        ):
-            for part in without_revisits(node):
-                self.lower(part)
+        is_loop = node.op == "loop_fusion"
+        inputs = list(map(self.place if is_loop else self._in_memory, node.inputs))
+        if is_loop and orders.revisits_scattered_rows(node.attributes_as(LoopFusion), inputs):
+            parts: Sequence[Node] = without_revisits(node)
+        elif self._as_kernel(node, inputs):
             return
-        has_kernel = self.device.has_kernel(node.op) and not _is_complex(node)
-        order = orders.order_of_results(node, inputs) if has_kernel else None
+        elif not (parts := self._parts_of(node)):
+            outputs = [self.emitter.new(value.spec) for value in node.outputs]
+            self.emitter.host_call(node.op, inputs, outputs, node.attributes)
+            self.places.update(zip(node.outputs, outputs, strict=True))
+        for part in parts:
+            self.lower(part)
+
+    def _as_kernel(self, node: Node, inputs: Sequence[Place]) -> bool:
+        """False if the device has no kernel for it, or declines it."""
+        if not self.device.has_kernel(node.op) or _is_complex(node):
+            return False
+        order = orders.order_of_results(node, inputs)
         if node.op == "loop_fusion" and self._returned.issuperset(node.outputs):
             order = orders.order_of_updated_input(node, inputs) or order
-        is_free = has_kernel and _writes_anywhere(node)
         outputs = [
-            self._home(value, order) if is_free else self.emitter.new(value.spec, order)
-            for value in node.outputs
+            self._home(y, order) if _writes_anywhere(node) else self.emitter.new(y.spec, order)
+            for y in node.outputs
         ]
         op = "linear" if self._is_linear(node, inputs) else node.op
-        if has_kernel and self.emitter.kernel(op, inputs, outputs, node.attributes):
+        if is_planned := self.emitter.kernel(op, inputs, outputs, node.attributes):
             self.places.update(zip(node.outputs, outputs, strict=True))
-        elif node.op == "attention":
-            counters = {x for x in node.inputs if self.place(x).buffer.kind is Kind.COUNTER}
-            for part in unfused_attention(node, counters):
-                self.lower(part)
-        elif has_kernel or node.parts:
-            for part in node.parts:
-                self.lower(part)
-        else:
-            self.emitter.host_call(op, inputs, outputs, node.attributes)
-            self.places.update(zip(node.outputs, outputs, strict=True))
+        return is_planned
+
+    def _parts_of(self, node: Node) -> Sequence[Node]:
+        """What a fused node was made of. Any other has no parts."""
+        if node.op != "attention":
+            return node.parts
+        counters = {x for x in node.inputs if self.place(x).buffer.kind is Kind.COUNTER}
+        return unfused_attention(node, counters)
 
     def _is_linear(self, node: Node, inputs: Sequence[Place]) -> bool:
         """Whether it is a product with a matrix that is worth packing ahead."""
-        if node.op != "matmul" or not self.emitter.is_reused(inputs[1]) or _is_complex(node):
+        if node.op != "matmul" or not self.emitter.is_reused(inputs[1]):
             return False
         left, right = inputs[0].strided, inputs[1].strided
         is_plain = len(left.shape) <= 4 and len(right.shape) == 2 and not is_half(left.dtype)

@@ -1,6 +1,7 @@
 """Settings that come from the environment."""
 
 import os
+import time
 
 from strida.core.errors import ArgumentError
 
@@ -8,6 +9,9 @@ DEBUG_TIMINGS = 1
 DEBUG_GRAPHS = 2
 DEBUG_SOURCE = 3
 DEBUG_ASSEMBLY = 4
+
+# The disk cache needs this, but is itself imported only with the first kernel.
+IMPORTED_AT = time.time()
 
 
 def whole_number(name: str, default: int, least: int) -> int:

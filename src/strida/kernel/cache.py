@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from strida.core import settings
+
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
 
@@ -23,8 +25,6 @@ CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Measuring the folder costs more than a small kernel, so only about one write in this many does.
 WRITES_PER_TRIM = 32
 SHARED_SOURCES = ("core", "kernel", "ops", "runtime")
-
-_IMPORTED_AT = time.time()
 
 
 def directory() -> Path | None:
@@ -79,7 +79,7 @@ def _sources(folder: "Traversable") -> Iterator["Traversable"]:
 
 
 def _changed_since_import(file: "Traversable") -> bool:
-    return isinstance(file, Path) and _IMPORTED_AT < file.stat().st_ctime <= time.time()
+    return isinstance(file, Path) and settings.IMPORTED_AT < file.stat().st_ctime <= time.time()
 
 
 def read(key: str) -> bytes | None:

@@ -8,6 +8,7 @@ the GIL, and takes it back only to pass a request on to a Python function.
 import ctypes
 import enum
 import functools
+import sys
 import time
 from collections.abc import Callable
 from typing import TypeAlias
@@ -39,6 +40,11 @@ SERVICES = {
     Service.RELEASE: "PyThread_release_lock",
     Service.YIELD: "sched_yield",
     Service.READ_CLOCK: "clock_gettime",
+}
+LINUX_SERVICES = {
+    Service.CURRENT_CORE: "sched_getcpu",
+    Service.GET_AFFINITY: "sched_getaffinity",
+    Service.SET_AFFINITY: "sched_setaffinity",
 }
 # Those that the adapter itself calls.
 API = (
@@ -94,9 +100,10 @@ def function_in(library: ctypes.CDLL, name: str) -> int:
 
 
 def service_table() -> list[int]:
-    table = {service: function_in(ctypes.pythonapi, name) for service, name in SERVICES.items()}
+    names = SERVICES | (LINUX_SERVICES if sys.platform == "linux" else {})
+    table = {service: function_in(ctypes.pythonapi, name) for service, name in names.items()}
     table[Service.CLOCK] = time.CLOCK_MONOTONIC
-    return [table[service] for service in Service]
+    return [table.get(service, 0) for service in Service]
 
 
 @functools.cache

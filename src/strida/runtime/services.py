@@ -20,6 +20,10 @@ class Service(enum.IntEnum):
     YIELD = 6  # int (void)
     READ_CLOCK = 7  # int (int clock, struct timespec *)
     CLOCK = 8  # No function, but the number of a monotonic clock.
+    # These three may all be null. They are Linux's, and the first argument is 0 for this thread.
+    CURRENT_CORE = 9  # int (void)
+    GET_AFFINITY = 10  # int (int, size_t, cpu_set_t *)
+    SET_AFFINITY = 11  # int (int, size_t, const cpu_set_t *)
 
 
 def call(services: Pointer, service: Service, result: Type, *arguments: Index) -> Expr:

@@ -25,7 +25,7 @@ from strida.kernel.lang.control import (
 from strida.kernel.lang.memory import Pointer, Variable, local_array, pause
 from strida.kernel.lang.types import ADDRESS, INT32, INT64, VOID, Type
 from strida.kernel.lang.values import Expr, Index, constant, minimum, where
-from strida.runtime import services
+from strida.runtime import placement, services
 from strida.runtime.bytecode import LaunchWord
 from strida.runtime.services import Service, words_at
 
@@ -41,7 +41,7 @@ WORKER_PATIENCE = 100_000
 WORKER_PATIENCE_IN_PROGRAM = 20_000_000
 # and the caller, beyond the time that its own chunks took.
 CALLER_PATIENCE = 250_000
-SPINS_PER_YIELD = 200
+SPINS_PER_CHECK = 200
 # Added to PoolWord.UNFINISHED by a caller that goes to sleep.
 CALLER_ASLEEP = 1 << 40
 
@@ -62,6 +62,7 @@ class PoolWord(enum.IntEnum):
     LAUNCH = 33
     BUFFERS = 34
     TEAM = 35
+    CALLER_CORE = 36
     UNFINISHED = 48
     STATUS = 49
     SLOTS = 64
@@ -168,6 +169,7 @@ def _openmp_member(address: Expr) -> None:
 
 
 def _run_together(pool: Pointer, launch: Pointer, buffers: Expr, team: Expr) -> None:
+    pool[PoolWord.CALLER_CORE] = placement.current_core(services_of(pool))
     _deal(pool, launch, buffers, team)
     (pool + PoolWord.JOB_NUMBER).atomic_add(1)
     with loop(1, team) as number:
@@ -180,7 +182,8 @@ def _run_together(pool: Pointer, launch: Pointer, buffers: Expr, team: Expr) -> 
     def deadline(began: Expr) -> Expr:
         return began + (began - start) + CALLER_PATIENCE
 
-    with when(~_spin_until(pool, lambda: unfinished.atomic_load() == 0, deadline)):
+    # The caller never yields: another process on its core would then get a whole time slice.
+    with when(~_spin_until(pool, lambda: unfinished.atomic_load() == 0, deadline, yields=False)):
         with when(unfinished.atomic_add(CALLER_ASLEEP) != 0):
             _sleep(pool, _slot(pool, 0))  # Which frees this core for the thread that is late.
 
@@ -204,7 +207,10 @@ def _worker(address: Expr) -> None:
             is_held &= number < (pool + PoolWord.THREADS).atomic_load()
             return began + where(is_held, WORKER_PATIENCE_IN_PROGRAM, WORKER_PATIENCE)
 
-        with when(~_spin_until(pool, is_wanted, deadline)):
+        with (
+            when(~_spin_until(pool, is_wanted, deadline, yields=True)),
+            placement.away_from(pool[PoolWord.CALLER_CORE], services_of(pool)),
+        ):
             asleep.atomic_swap(1)
             # A job may have come just before the flag was set. Whoever clears the flag decides:
             # a caller that does so also releases the lock, which must then be taken.
@@ -288,7 +294,7 @@ class _Job:
 
 
 def _spin_until(
-    pool: Pointer, condition: Callable[[], Expr], deadline: Callable[[Expr], Expr]
+    pool: Pointer, condition: Callable[[], Expr], deadline: Callable[[Expr], Expr], yields: bool
 ) -> Expr:
     """Whether the condition came true in time. `deadline` is given the time when waiting began."""
     spins, began, is_met = Variable(0), Variable(0), Variable(False)
@@ -298,13 +304,13 @@ def _spin_until(
             leave()
         spins.set(spins.get() + 1)
         pause()
-        with when(spins.get() % SPINS_PER_YIELD == 0):
+        with when(spins.get() % SPINS_PER_CHECK == 0):
             now = _now(pool)
             began.set(where(began.get() == 0, now, began.get()))
             with when(now > deadline(began.get())):
                 leave()
-            # On a busy machine, the thread that this one waits for may be queued on the same core.
-            _service(pool, Service.YIELD, INT32)
+            if yields:  # On a busy machine, the caller may be queued on the same core.
+                _service(pool, Service.YIELD, INT32)
     return is_met.get()
 
 

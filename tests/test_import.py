@@ -1,3 +1,5 @@
+import re
+
 from tests.support.kernels import python
 
 
@@ -5,4 +7,11 @@ def test_importing_loads_no_kernel_generator_and_no_compiler():
     modules = python("import sys; print(*sys.modules)").stdout.split()
     slow = ("llvmlite", "strida.kernel", "strida.backends.gpu", "strida.compiler.passes")
     assert not [name for name in modules if name.startswith(slow)]
-    assert "strida.backends.cpu.kernels" not in modules
+    assert not [name for name in modules if re.match(r"strida.*cpu\.(conv|gemm|loops|pool)", name)]
+
+
+def test_pooling_loads_no_convolution():
+    script = "import sys; sd.max_pool(np.ones((1, 1, 4)), 2); print(*sys.modules)"
+    modules = python(script).stdout.split()
+    assert "strida.backends.cpu.pooling.forward" in modules
+    assert not [name for name in modules if re.match(r"strida.*(cpu\.conv|fusion)", name)]

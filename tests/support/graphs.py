@@ -6,7 +6,7 @@ import numpy as np
 
 import strida as sd
 from strida.backends.cpu.device import CpuDevice
-from strida.backends.cpu.kernels import KERNELS
+from strida.backends.cpu.kernels import kernel_for
 from strida.compiler.pipeline import CompiledFunction
 from strida.core import dtypes
 from strida.core.spec import Spec
@@ -93,7 +93,7 @@ class GuardedDevice(CpuDevice):
         return lambda: guarded((nbytes,), np.uint8, (1,), at_end=True)[0]
 
     def plan(self, operator, inputs, outputs, attributes, choice=0):
-        plan, choices = KERNELS[operator]
+        plan, choices = kernel_for(operator)
         chosen = [choices[self.choice % len(choices)]] if choices else []
         return plan(self.target, inputs, outputs, attributes, *chosen)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import strida as sd
 from strida.backends.cpu.device import CpuDevice
-from strida.backends.cpu.kernels import KERNELS
+from strida.backends.cpu.kernels import kernel_for
 from strida.core import dtypes
 from strida.core.pool_config import AdaptiveConfig
 from strida.core.spec import Spec, Strided
@@ -66,7 +66,7 @@ class Problem:
         return [[Strided.of(array) for array in arrays] for arrays in (self.inputs, self.outputs)]
 
     def launches(self, target):
-        return KERNELS[self.operator].plan(target, *self.strided(), self.attributes)
+        return kernel_for(self.operator).plan(target, *self.strided(), self.attributes)
 
     def run(self, target):
         run_launches(self.launches(target), self.inputs + self.outputs, device_for(target))

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from strida.compiler.control import Cond, Scan, While, subgraphs
 from strida.compiler.fusion import fuse
 from strida.compiler.ir import Function, Node
-from strida.compiler.lowering.assembly import program_of_function
+from strida.compiler.lowering.function import program_of_function
 from strida.compiler.lowering.tuning import Tuner
 from strida.compiler.passes import passes_for, run_passes
 from strida.compiler.passes.captures import sink_constant_captures

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from strida.backends.cpu.buffers import BufferPool, trim_heap
 from strida.backends.cpu.codegen import target
 from strida.backends.cpu.codegen.target import Target
+from strida.backends.cpu.kernels import PLANNERS, kernel_for
 from strida.core import settings
 from strida.core.device import Run
 from strida.core.dtypes import Array, DType
@@ -23,7 +24,7 @@ from strida.runtime.program import Program
 
 if TYPE_CHECKING:
     from strida.backends.cpu.pools import ThreadPool
-    from strida.kernel.lang.calling import Kernel, Launch
+    from strida.kernel.lang.calling import Launch
 
 
 class CpuDevice:
@@ -42,12 +43,6 @@ class CpuDevice:
         from strida.backends.cpu.pools import ThreadPool
 
         return ThreadPool()
-
-    @functools.cached_property
-    def _kernels(self) -> "dict[str, Kernel]":
-        from strida.backends.cpu.kernels import KERNELS
-
-        return KERNELS
 
     @property
     def target(self) -> Target:
@@ -122,7 +117,7 @@ class CpuDevice:
         """A call on the CPU returns only when it is done."""
 
     def has_kernel(self, operator: str) -> bool:
-        return operator in self._kernels
+        return operator in PLANNERS
 
     def allocator(self, tensor: Strided) -> Callable[[], Array]:
         return self._buffers.allocator(tensor)
@@ -145,7 +140,7 @@ class CpuDevice:
         trim_heap()
 
     def choices(self, operator: str) -> int:
-        return len(self._kernels[operator].choices) or 1
+        return len(kernel_for(operator).choices) or 1
 
     def plan(
         self,
@@ -155,7 +150,7 @@ class CpuDevice:
         attributes: object,
         choice: int = 0,
     ) -> "list[Launch] | None":
-        plan, choices = self._kernels[operator]
+        plan, choices = kernel_for(operator)
         return plan(self.target, inputs, outputs, attributes, *choices[choice : choice + 1])
 
     def load(self, program: Program) -> Run:

@@ -1,50 +1,43 @@
-"""The CPU's table from operator to kernel."""
+"""The CPU's table from operator to planner.
 
-from collections.abc import Sequence
+A planner's module is imported on first use, so a program that only pools loads no convolution.
+"""
 
-from strida.backends.cpu import attention, labels
-from strida.backends.cpu.codegen.target import Target
-from strida.backends.cpu.conv import schedules as convolution
-from strida.backends.cpu.conv.weight_gradient import schedules as weight_gradient
-from strida.backends.cpu.gemm import matmul
-from strida.backends.cpu.loops import fused, gather
-from strida.backends.cpu.pooling import forward, unpool
-from strida.backends.cpu.pooling.backward import kernel as backward
-from strida.backends.cpu.pooling.sorting import gradient as median_gradient
-from strida.backends.cpu.pooling.sorting import plans as sorting
-from strida.core.spec import Strided
-from strida.kernel.lang.calling import Kernel, Launch
+import functools
+import importlib
+from typing import TYPE_CHECKING
+
 from strida.ops import traits
-from strida.ops.attributes import NoAttributes
-from strida.ops.computation import Computation, LoopFusion, Term
 
+if TYPE_CHECKING:
+    from strida.kernel.lang.calling import Kernel
 
-def _plan_erf(
-    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: NoAttributes
-) -> list[Launch]:
-    (x,), (y,) = inputs, outputs
-    terms = (Term("astype", (0,), y.dtype), Term("erf", (1,), y.dtype))
-    return fused.plan(
-        target, inputs, outputs, LoopFusion(Computation((x.dtype,), terms, (2,)), x.shape)
-    )
-
-
-KERNELS: dict[str, Kernel] = {
-    **dict.fromkeys(traits.POOLING, Kernel(forward.plan, forward.CHOICES)),
-    **dict.fromkeys(traits.POOLING_GRADIENT, Kernel(backward.plan, backward.CHOICES)),
-    "attention": Kernel(attention.plan),
-    "check_labels": Kernel(labels.plan),
-    "check_lengths": Kernel(labels.plan),
-    "conv": Kernel(convolution.plan, convolution.CHOICES),
-    "conv_weight_grad": Kernel(weight_gradient.plan, weight_gradient.CHOICES),
-    "erf": Kernel(_plan_erf),
-    "gather": Kernel(gather.plan),
-    "linear": Kernel(convolution.plan_linear, convolution.CHOICES),
-    "loop_fusion": Kernel(fused.plan, fused.CHOICES),
-    "matmul": Kernel(matmul.plan, matmul.CHOICES),
-    "max_unpool": Kernel(unpool.plan),
-    "median_pool": Kernel(sorting.plan),
-    "median_pool_grad": Kernel(median_gradient.plan),
-    "mode_pool": Kernel(sorting.plan),
-    "scatter_add": Kernel(gather.plan_scatter),
+# A module in this package, and the planner in it. Its `CHOICES`, if it has any, are for tuning.
+PLANNERS = {
+    **dict.fromkeys(traits.POOLING, "pooling.forward:plan"),
+    **dict.fromkeys(traits.POOLING_GRADIENT, "pooling.backward.kernel:plan"),
+    "attention": "attention:plan",
+    "check_labels": "labels:plan",
+    "check_lengths": "labels:plan",
+    "conv": "conv.schedules:plan",
+    "conv_weight_grad": "conv.weight_gradient.schedules:plan",
+    "erf": "loops.erf:plan",
+    "gather": "loops.gather:plan",
+    "linear": "conv.schedules:plan_linear",
+    "loop_fusion": "loops.fused:plan",
+    "matmul": "gemm.matmul:plan",
+    "max_unpool": "pooling.unpool:plan",
+    "median_pool": "pooling.sorting.plans:plan",
+    "median_pool_grad": "pooling.sorting.gradient:plan",
+    "mode_pool": "pooling.sorting.plans:plan",
+    "scatter_add": "loops.gather:plan_scatter",
 }
+
+
+@functools.cache
+def kernel_for(operator: str) -> "Kernel":
+    from strida.kernel.lang.calling import Kernel
+
+    path, _, planner = PLANNERS[operator].partition(":")
+    module = importlib.import_module(f"strida.backends.cpu.{path}")
+    return Kernel(getattr(module, planner), getattr(module, "CHOICES", ()))

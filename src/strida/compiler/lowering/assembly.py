@@ -1,28 +1,17 @@
-"""Makes a program of a fused function, or of one operator: lowers it, and lays out its memory."""
+"""Makes a program of the steps that were emitted, by laying out their memory."""
 
 import itertools
 from collections.abc import Sequence
 
-from strida.compiler.ir import Function, Value
+from strida.compiler.ir import Value
 from strida.compiler.lowering import arena
-from strida.compiler.lowering.emitter import BYTE, Emitter, Planner, block_of
+from strida.compiler.lowering.emitter import BYTE, Emitter, block_of
 from strida.compiler.lowering.layout import Buffer, Kind, Place
-from strida.compiler.lowering.nodes import lower_function
 from strida.core import limits
 from strida.core.device import AnyArray, Device
 from strida.core.spec import Spec, Strided
 from strida.ops.attributes import Attributes
 from strida.runtime.program import Program
-
-
-def program_of_function(
-    function: Function, feeds: Sequence[Strided], device: Device, plan: Planner
-) -> Program:
-    """`feeds` has the strides of its inputs. Lowering chooses those of its results."""
-    emitter = Emitter(device, plan)
-    inputs = [emitter.whole(Buffer(Kind.INPUT), strided) for strided in feeds]
-    results = [_as_result(emitter, place) for place in lower_function(emitter, function, inputs)]
-    return _assembled(emitter, inputs, results)
 
 
 def program_of_kernel(
@@ -38,18 +27,10 @@ def program_of_kernel(
     results = [emitter.whole(Buffer(Kind.RESULT), strided) for strided in outputs]
     is_planned = emitter.kernel(op, inputs, results, attributes)
     assert is_planned, "a device declines only fused nodes"
-    return _assembled(emitter, inputs, results)
+    return assemble(emitter, inputs, results)
 
 
-def _as_result(emitter: Emitter, place: Place) -> Place:
-    """Each result is an array of its own. Its last step writes it there, if that can be."""
-    if place.buffer.kind is not Kind.ARENA or not place.fills_buffer():
-        place = emitter.copied(place)
-    place.buffer.kind = Kind.RESULT
-    return place
-
-
-def _assembled(emitter: Emitter, inputs: Sequence[Place], results: Sequence[Place]) -> Program:
+def assemble(emitter: Emitter, inputs: Sequence[Place], results: Sequence[Place]) -> Program:
     """The buffers are numbered in the order that `Program` gives."""
     by_kind: dict[Kind, list[Buffer]] = {kind: [] for kind in Kind}
     for buffer in emitter.buffers:

@@ -1,4 +1,4 @@
-"""Lowers a function: gives each value a place in memory, and emits the steps that fill it."""
+"""Lowers nodes: gives each value a place in memory, and emits the steps that fill it."""
 
 from collections.abc import Sequence
 

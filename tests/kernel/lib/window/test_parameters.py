@@ -5,7 +5,7 @@ import pytest
 
 import strida as sd
 from strida.backends.cpu.codegen import target
-from strida.backends.cpu.kernels import KERNELS as CPU_KERNELS
+from strida.backends.cpu.kernels import kernel_for
 from strida.backends.gpu.kernels.table import KERNELS as GPU_KERNELS
 from strida.core.spec import Strided
 from strida.ops.pooling.attributes import Pooling
@@ -17,7 +17,7 @@ def configs(operator, pooling):
     """Of the CPU's launches, and of a GPU's."""
     inputs = {"median_pool_grad": [X, Y, Y]}.get(operator, [X, Y] if "grad" in operator else [X])
     problem = inputs, [X if "grad" in operator else Y], pooling
-    launches = CPU_KERNELS[operator].plan(target.host(), *problem)
+    launches = kernel_for(operator).plan(target.host(), *problem)
     launches += GPU_KERNELS[operator].plan(*problem)
     return tuple((launch.config, launch.index_type) for launch in launches)
 

@@ -59,6 +59,8 @@ def _store(x: Tensor, key: object, value: object) -> None:
     if type(value) is Tensor and value._view is not None:
         common_device([x, value])
     target, key = writable(x), numpy_key(key)
+    if type(key) is np.ndarray or (type(key) is tuple and len(key) == 1):
+        key = _lone_index(key[0] if type(key) is tuple else key, target)
     values = _storable(value, target.dtype)
     try:
         if type(values) is np.ndarray and np.may_share_memory(target, values):
@@ -124,6 +126,13 @@ def _python(value: object) -> object:
 def _require_room(given: DType, dtype: DType) -> None:
     if given != dtype and dtypes.kind_rank(given) > dtypes.kind_rank(dtype):
         raise DTypeError(f"{dtype} cannot hold {given} values; convert them with astype")
+
+
+def _lone_index(entry: object, target: Array) -> tuple[Any]:
+    """NumPy 2.2 reads a single array of indices while it writes, even if that changes them."""
+    if type(entry) is np.ndarray and np.may_share_memory(entry, target):
+        return (entry.copy(),)
+    return (entry,)
 
 
 def _safe_from_the_write(values: Array, selected: object, target: Array) -> Array:

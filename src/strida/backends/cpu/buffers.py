@@ -2,24 +2,19 @@
 
 import ctypes
 import functools
-import mmap
 from collections.abc import Callable
-from contextlib import suppress
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from strida.backends.block_pool import BlockPool, fitting_sizes
+from strida.core.allocation import aligned_bytes
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
-from strida.core.rounding import CACHE_LINE
 from strida.core.spec import Strided
 
 # Below this, NumPy's own allocation is quicker and does not go to the system.
 SMALLEST_POOLED = 32 * 2**10
-# From here on a block is a mapping of its own, since malloc may keep what is freed.
-SMALLEST_MAPPED = 2**20
-SMALLEST_ON_HUGE_PAGES = 4 * 2**20
 # How many times too large a block may be. The user may keep a result, but never an arena.
 RESULT_SLACK, ARENA_SLACK = 1.5, 4
 
@@ -67,26 +62,9 @@ class BufferPool:
 
     def _new_memory(self, size: int) -> Array:
         """Its own base is no array, so NumPy makes it the base of every view of a result."""
-        memory = _mapped(size) if size >= SMALLEST_MAPPED else _from_heap(size)
+        memory = aligned_bytes(size)
         self._owned[id(memory)] = memory
         return memory
-
-
-def _from_heap(size: int) -> Array:
-    whole = np.empty(size + CACHE_LINE, np.uint8)
-    start = -whole.ctypes.data % CACHE_LINE
-    return np.frombuffer(whole.data, np.uint8, size, start)
-
-
-def _mapped(size: int) -> Array:
-    try:
-        mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # Private, as a fork needs.
-    except (OSError, OverflowError):
-        raise MemoryError from None
-    if size >= SMALLEST_ON_HUGE_PAGES and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # A kernel may be built without them.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
 
 
 def _out_of_memory(purpose: str, nbytes: int) -> DeviceError:

@@ -1,11 +1,9 @@
 """Rearranges a constant for a kernel, once."""
 
-import numpy as np
-
 from strida.compiler.ir import Value, constant
 from strida.compiler.lowering.layout import Place
+from strida.core.allocation import aligned_bytes
 from strida.core.device import Device
-from strida.core.rounding import CACHE_LINE
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
 from strida.runtime.program import Program
@@ -17,8 +15,7 @@ def packed_constant(device: Device, launch: Launch, place: Place) -> Value:
     assert device.is_host and source is not None and source.data is not None and launch.packs
     key = (launch.generator, launch.config, launch.chunks, *launch.sizes.values(), place.offset)
     if key not in source.derived:
-        memory = np.empty(launch.packs[1] + CACHE_LINE, np.uint8)
-        packed = memory[-memory.ctypes.data % CACHE_LINE :][: launch.packs[1]]
+        packed = aligned_bytes(launch.packs[1])
         launch = launch._replace(buffers=((0, place.offset * source.dtype.itemsize), (1, 0)))
         arrays = source.data, packed
         device.load(Program.of_launches([launch], list(map(Strided.of, arrays))))(arrays)

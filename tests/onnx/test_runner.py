@@ -121,12 +121,11 @@ def test_what_is_computed_from_weights_is_shared_by_all_shapes():
     assert_agrees(model, [abs(normal(1, 64, 2, 3))])
     for n in (9, 10, 30):
         fed(session, [abs(normal(1, 64, n, 3))])
-    tracemalloc.start()
+    tracemalloc.start(4)
     for n in range(11, 21):
         fed(session, [abs(normal(1, 64, n, 3))])
-    kept = [
-        t.size for t in tracemalloc.take_snapshot().traces if "buffers.py" not in str(t.traceback)
-    ]
+    without_pool = tracemalloc.Filter(False, "*/buffers.py", all_frames=True)
+    kept = [each.size for each in tracemalloc.take_snapshot().filter_traces([without_pool]).traces]
     tracemalloc.stop()
     assert sum(size > 2**16 for size in kept) <= 2
 

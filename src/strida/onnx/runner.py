@@ -139,7 +139,7 @@ def _switches(graph: OnnxGraph, importer: Importer) -> tuple[list[str], list[Onn
     An option, such as a sampling rate, often comes with shapes that suit only its own branch. So
     the run is specialised for these conditions before its first segment.
     """
-    decided = {x.name for x in graph.inputs if _is_option(x) and not importer.is_constant(x.name)}
+    decided = {x.name for x in graph.inputs if is_option(x) and not importer.is_constant(x.name)}
     tests = []
     for node in importer.nodes:
         if node.op in TESTS and all(n in decided or importer.is_constant(n) for n in node.reads):
@@ -150,7 +150,7 @@ def _switches(graph: OnnxGraph, importer: Importer) -> tuple[list[str], list[Onn
     return switches, OnnxGraph([], [], tests, {}).nodes_for(switches)
 
 
-def _is_option(x: NodeArg) -> bool:
+def is_option(x: NodeArg) -> bool:
     """Whether an input is declared as a single integer or bool."""
     is_single = x.has_shape and all(extent == 1 for extent in x.shape)
     return is_single and x.type.startswith(("tensor(int", "tensor(uint", "tensor(bool"))

@@ -1,16 +1,17 @@
 """onnxruntime's `InferenceSession`."""
 
-import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from strida.core import shapes
+from strida.core.cache import Cache
 from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError
+from strida.onnx import direct
 from strida.onnx.description import ModelMetadata, NodeArg
 from strida.onnx.feeds import Feeds, checked_feeds
 from strida.onnx.model import ModelSource, load
@@ -24,12 +25,14 @@ from strida.onnx.options import (
     ignored,
 )
 from strida.tensor.devices import CPU, as_device
-from strida.tensor.tensor import Tensor, is_plain
+from strida.tensor.symbolic import is_tracing
+from strida.tensor.tensor import Tensor, is_plain, wrap
 from strida.transforms import trees
 from strida.transforms.jit import jit
 
 # From this size on, a kernel puts a result in row-major order faster than NumPy does.
 SMALLEST_REARRANGED = 2**15
+REMEMBERED_CALLS = 16
 _flattened = jit(lambda y: y.reshape(-1))
 
 
@@ -61,6 +64,8 @@ class InferenceSession:
             device_of(providers, provider_options) if device is None else as_device(device)
         )
         self.__model = load(path_or_bytes, tune=tune)
+        self.__deciding = direct.deciding_inputs(self.__model._graph)
+        self.__direct_calls: Cache[Hashable, direct.DirectCall] = Cache(REMEMBERED_CALLS)
 
     def run(
         self,
@@ -69,12 +74,23 @@ class InferenceSession:
         run_options: object = None,
     ) -> list[Any]:
         """The named outputs, or with None all of them, as new NumPy arrays."""
+        if self.__threads <= 0:
+            return self.__run(output_names, input_feed)
+        with CPU.using_threads(self.__threads):
+            return self.__run(output_names, input_feed)
+
+    def __run(self, output_names: Sequence[str] | None, feeds: Feeds) -> list[Any]:
+        may_be_direct = self.__device is CPU and not is_tracing()
+        key = direct.signature(output_names, feeds, self.__deciding) if may_be_direct else None
+        if call := self.__direct_calls.get(key):
+            return [y if y.flags.c_contiguous else _as_numpy(wrap(y), []) for y in call(feeds)]
         names = [y.name for y in self.__model._graph.outputs]
         if unknown := [name for name in output_names or () if name not in names]:
             raise ArgumentError(f"there are no outputs {unknown}. The outputs are {names}")
-        values = checked_feeds(self.__model._graph, input_feed)
-        with CPU.using_threads(self.__threads) if self.__threads > 0 else contextlib.nullcontext():
-            results = self.__model._run(values, output_names, self.__device)
+        values, observer = checked_feeds(self.__model._graph, feeds), direct.Observer()
+        results = self.__model._run(values, output_names, self.__device, observer)
+        if key and (found := observer.direct_call(feeds, values, results)):
+            self.__direct_calls.get_or_make(key, lambda: found)
         leaves, structure = trees.flatten(results)
         taken = [x._array for x in trees.flatten(values)[0] if is_plain(x)]
         arrays = [None if y is None else _as_numpy(y, taken) for y in leaves]

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import MethodType
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 from weakref import WeakValueDictionary
 
 from strida import compiler
@@ -28,6 +28,9 @@ from strida.transforms.fingerprints import fingerprint, refusing_draws
 from strida.transforms.integers import IntegerLog
 from strida.transforms.program import CompiledGraph
 from strida.transforms.recorder import Constants, Recorder, TracedNumber
+
+if TYPE_CHECKING:
+    from strida.runtime.executable import Executable
 
 __all__ = ["elementwise", "jit"]
 
@@ -113,6 +116,11 @@ class Jitted(Generic[P, R]):
         results = zip(trees.paths(entry.structure, "result"), entry.results, strict=True)
         outputs = [path for path, leaf in results if leaf is _COMPUTED]
         return CompiledGraph(entry.function, inputs, outputs, entry.compiled)
+
+    def executable(self, /, *positional: P.args, **named: P.kwargs) -> "Executable":
+        """What a call with these arguments runs. Its inputs and results are the arrays in order."""
+        entry, inputs = self._specialised(self._arguments(positional, named))
+        return entry.compiled.for_inputs(inputs)
 
     def _arguments(self, positional: tuple[object, ...], named: dict[str, object]) -> CallArguments:
         arguments = CallArguments(positional, named)

@@ -23,14 +23,14 @@ class Harness:
     def __init__(self):
         self.now, self.allocations = 0.0, 0
         self.pool = BlockPool(self.allocate)
-        self.plan = self.pool.new_user()
+        self.program = self.pool.new_user()
 
     def allocate(self, size):
         self.allocations += 1
         return Memory(size)
 
     def take(self, nbytes, **options):
-        return self.pool.take(fitting_sizes(nbytes, 1.5), self.plan, **options)
+        return self.pool.take(fitting_sizes(nbytes, 1.5), self.program, **options)
 
     def allocations_of(self, sizes, pause=0):
         before = self.allocations
@@ -87,10 +87,10 @@ def test_an_idle_pool_is_swept(harness, monkeypatch):
 
 
 @pytest.mark.parametrize("nbytes", [2**20, LARGE])
-def test_a_block_goes_with_its_plan(harness, nbytes):
+def test_a_block_goes_with_its_program(harness, nbytes):
     harness.take(nbytes, expects_reuse=True)
     assert harness.pool.held_bytes == nbytes
-    del harness.plan
+    del harness.program
     assert harness.pool.held_bytes == 0
 
 
@@ -128,8 +128,8 @@ def test_free_blocks_make_way_when_memory_runs_out():
         return Memory(size)
 
     pool = BlockPool(allocate)
-    plan = pool.new_user()
-    pool.take((SPARE_BYTES // 2,), plan)
-    assert pool.take((SPARE_BYTES,), plan).size == SPARE_BYTES
+    program = pool.new_user()
+    pool.take((SPARE_BYTES // 2,), program)
+    assert pool.take((SPARE_BYTES,), program).size == SPARE_BYTES
     with pytest.raises(MemoryError):
-        pool.take((LARGE,), plan)
+        pool.take((LARGE,), program)

@@ -3,10 +3,10 @@
 Fresh memory costs a page fault for every page, which takes longer than pooling into it. But idle
 memory is lost to the rest of the process. So a block is kept in one of two ways:
 
-- The newest blocks are *spare*, up to `SPARE_BYTES` in all, while their plans live.
+- The newest blocks are *spare*, up to `SPARE_BYTES` in all, while their programs live.
 - A dropped block leaves a *ghost*, as in the ARC cache. A request that a ghost would have served
   shows that the size recurs, so its block gets a *lease*, which each use renews. A lease ends early
-  when the plan or the thread that last used the block is gone.
+  when the program or the thread that last used the block is gone.
 
 Only the reference count tells that a block is free. So dropping a block is always safe: one that is
 still in use goes back to the system with its last array.
@@ -40,7 +40,7 @@ SIMILAR_SIZE = 4
 
 
 class User:
-    """Stands for a plan or a thread, which must hold the only reference to it."""
+    """Stands for a program or a thread, which must hold the only reference to it."""
 
     __slots__ = ("__weakref__", "reference")
 
@@ -50,16 +50,16 @@ class User:
 
 
 class _Block(Generic[Memory]):
-    __slots__ = ("last_use", "memory", "outlives_thread", "plan", "size", "thread")
+    __slots__ = ("last_use", "memory", "outlives_thread", "program", "size", "thread")
     last_use: float
-    plan: weakref.ref[User]
+    program: weakref.ref[User]
     thread: weakref.ref[User]
 
     def __init__(self, memory: Memory, size: int, outlives_thread: bool = False) -> None:
         self.memory, self.size, self.outlives_thread = memory, size, outlives_thread
 
     def is_abandoned(self) -> bool:
-        return self.plan() is None or (self.thread() is None and not self.outlives_thread)
+        return self.program() is None or (self.thread() is None and not self.outlives_thread)
 
 
 class _Ghost(NamedTuple):
@@ -123,7 +123,7 @@ class BlockPool(Generic[Memory]):
     def new_user(self) -> User:
         return User(self._on_death)
 
-    def take(self, sizes: tuple[int, ...], plan: User, expects_reuse: bool = False) -> Memory:
+    def take(self, sizes: tuple[int, ...], program: User, expects_reuse: bool = False) -> Memory:
         """Memory of one of the `fitting_sizes`. With `expects_reuse`, a lease needs no evidence."""
         try:
             thread = self._threads.user
@@ -132,8 +132,8 @@ class BlockPool(Generic[Memory]):
         with self._lock:
             block = self._free_block(sizes)
             if block is None:
-                return self._take_new(sizes, plan, thread, expects_reuse)
-            block.plan, block.thread = plan.reference, thread.reference
+                return self._take_new(sizes, program, thread, expects_reuse)
+            block.program, block.thread = program.reference, thread.reference
             block.last_use = time.monotonic()
             return block.memory
 
@@ -155,10 +155,10 @@ class BlockPool(Generic[Memory]):
         return frees_any
 
     def sweep(self) -> None:
-        """Drop the blocks whose leases have ended, and the spare ones of plans that are gone."""
+        """Drop the blocks whose leases have ended, and the spare ones of programs that are gone."""
         with self._lock:
             for block in list(self._spare):
-                if block.plan() is None:
+                if block.program() is None:
                     self._drop(block)
             now = time.monotonic()
             for block, seconds in list(self._leases.items()):
@@ -174,7 +174,7 @@ class BlockPool(Generic[Memory]):
         return None
 
     def _take_new(
-        self, sizes: tuple[int, ...], plan: User, thread: User, expects_reuse: bool
+        self, sizes: tuple[int, ...], program: User, thread: User, expects_reuse: bool
     ) -> Memory:
         now = time.monotonic()
         missed = self._missed(sizes, now)
@@ -183,7 +183,7 @@ class BlockPool(Generic[Memory]):
         # A server may start a thread for each request.
         outlives_thread = missed is not None and missed.thread() is None
         block = _Block(self._allocated(size), size, outlives_thread)
-        block.plan, block.thread, block.last_use = plan.reference, thread.reference, now
+        block.program, block.thread, block.last_use = program.reference, thread.reference, now
         memory = block.memory
         self._blocks.setdefault(size, []).append(block)
         if missed or (expects_reuse and size > SPARE_BYTES):

@@ -23,7 +23,7 @@ class Value:
         self.spec, self.data = spec, data
         self.shape: Shape = spec.shape
         self.dtype: DType = spec.dtype
-        # What has been worked out from a constant, for the plans of other shapes to share.
+        # What has been worked out from a constant, for the programs of other shapes to share.
         self.derived: dict[Any, Any] = {} if data is not None else _NOTHING
 
     def __repr__(self) -> str:

@@ -78,7 +78,7 @@ class Device(Protocol):
         """Return when all that was started has finished."""
 
     def clear_caches(self) -> None:
-        """Give back pooled memory, and the kernels that no plan uses."""
+        """Give back pooled memory, and the kernels that no program uses."""
 
     def choices(self, operator: str) -> int:
         """How many variants of the operator's kernel there are to tune among."""

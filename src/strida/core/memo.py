@@ -1,4 +1,4 @@
-"""`functools.lru_cache` for the plans of eager calls, which `sd.clear_caches` must find.
+"""`functools.lru_cache` for the programs of eager calls, which `sd.clear_caches` must find.
 
 A hit costs less than one in a `Cache`, and a tiny call does little else.
 """

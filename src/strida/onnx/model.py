@@ -255,7 +255,7 @@ def load(
     batch = editor.open_batch()
     opened = model._edited(editor, f". any_batch may not suit it; {batches.ADVICE}")
     if batch:
-        # Models of their own, so that the check is not tuned and leaves no plans behind.
+        # Models of their own, so that the check is not tuned and leaves no programs behind.
         runs = (functools.partial(Model(each._description).apply, {}) for each in (model, opened))
         batches.check_opened(model.inputs, batch, *runs)
     return opened

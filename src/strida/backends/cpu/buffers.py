@@ -30,24 +30,24 @@ class BufferPool:
         if nbytes < SMALLEST_POOLED:
             construct: Callable[..., Array] = np.ndarray
             return functools.partial(construct, shape, dtype, None, 0, strides)
-        take, plan = self.blocks.take, self.blocks.new_user()
+        take, program = self.blocks.take, self.blocks.new_user()
         sizes = fitting_sizes(nbytes, RESULT_SLACK)
 
         def allocate() -> Array:
             try:
-                return np.ndarray(shape, dtype, take(sizes, plan), 0, strides)
+                return np.ndarray(shape, dtype, take(sizes, program), 0, strides)
             except MemoryError:
                 raise _out_of_memory(f"a {dtype} result of shape {shape}", nbytes) from None
 
         return allocate
 
     def arena_allocator(self, nbytes: int) -> Callable[[], Array]:
-        take, plan = self.blocks.take, self.blocks.new_user()
+        take, program = self.blocks.take, self.blocks.new_user()
         sizes = fitting_sizes(max(nbytes, SMALLEST_POOLED), ARENA_SLACK)
 
         def allocate() -> Array:
             try:
-                return take(sizes, plan, True)
+                return take(sizes, program, True)
             except MemoryError:
                 raise _out_of_memory("a program's arena", nbytes) from None
 

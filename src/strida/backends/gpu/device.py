@@ -34,7 +34,7 @@ from strida.runtime.program import Program
 
 MOST_BLOCKS = 2**31 - 1  # CUDA's limit along x.
 REMEMBERED_NUMBERS = 256
-REMEMBERED_KERNELS = 1024  # Beside those that a live plan uses.
+REMEMBERED_KERNELS = 1024  # Beside those that a live program uses.
 ROUGH_SPEED = 20  # Of a middling GPU, in CPU cores.
 
 

@@ -26,6 +26,7 @@ from strida.transforms import trees
 from strida.transforms.gradients import vjp
 from strida.transforms.recorder import Traced
 from strida.transforms.scan_gradient import SCAN_DERIVATIVE
+from strida.transforms.side_effects import without_outer_writes
 from strida.transforms.subgraphs import (
     FlatTree,
     LeafType,
@@ -60,6 +61,7 @@ def cond(
             raise DTypeError("the branches must be functions; to choose between arrays, use where")
     if not isinstance(test, Symbolic):
         return (if_true if test else if_false)(*operands)
+    if_true, if_false = (without_outer_writes(f, "cond") for f in (if_true, if_false))
     leaves, structure = trees.flatten(operands)
     # Each branch gets lists and dicts of its own, which it may change.
     first = Subgraph(lambda: if_true(*trees.unflatten(structure, leaves)), [])
@@ -86,6 +88,7 @@ def while_loop(
         if not test:
             return state
         state = body(state)
+    condition, body = (without_outer_writes(f, "while_loop") for f in (condition, body))
     start = FlatTree(state)
 
     def trace(types: list[LeafType]) -> Subgraph:
@@ -217,6 +220,7 @@ def _stacked(column: Sequence[ArrayLike]) -> Tensor:
 def _scan_in_graph(
     step: Callable[..., tuple[State, object]], start: FlatTree, xs: FlatTree, length: int
 ) -> tuple[State, FlatTree]:
+    step = without_outer_writes(step, "scan")
     count, ys = len(start.leaves), FlatTree(None)
     slices = [LeafType(Spec(x.shape[1:], x.dtype)) for x in xs.leaves]
 

@@ -5,6 +5,7 @@ import tracemalloc
 from collections import UserDict
 from types import SimpleNamespace
 
+import dask.array
 import numpy as np
 import pytest
 
@@ -175,3 +176,26 @@ def test_arrays_past_the_limit_are_checked_without_a_copy(monkeypatch):
     samples[1] = 0
     with pytest.raises(sd.TracingError, match="captured value samples has changed"):
         f(np.ones(4))
+
+
+def test_a_file_that_is_mapped_for_reading_keeps_its_first_value(tmp_path):
+    writer = np.memmap(tmp_path / "table", "float64", "w+", shape=1)
+    table = np.memmap(tmp_path / "table", "float64", "r")
+    f = sd.jit(lambda x: x + table)
+    assert f(np.ones(1)).tolist() == [1]
+    writer[0] = 5
+    assert f(np.ones(2)).tolist() == [1, 1]
+
+
+def test_a_lazy_array_that_has_changed_is_refused():
+    table = dask.array.zeros(1)
+    f = sd.jit(lambda x: x + table.compute())
+    assert [f(np.ones(n)).tolist() for n in (1, 2)] == [[1], [1, 1]]
+    table[0] = 5
+    with pytest.raises(sd.TracingError, match="table has changed"):
+        f(np.ones(3))
+
+
+def test_a_huge_lazy_array_is_not_loaded():
+    table = dask.array.ones(2**50, chunks=2**40)
+    assert sd.jit(lambda x: x + table.ndim)(np.ones(1)).tolist() == [2]

@@ -13,13 +13,14 @@ import numpy as np
 
 from strida.functions.placing import moved
 from strida.tensor.tensor import Tensor, wrap
-from strida.transforms.contents import checksum_of, elements, is_in_memory
+from strida.transforms.contents import bytes_to_load, checksum_of, elements, is_in_memory
 from strida.transforms.recorder import Constants, are_identical, shared_constant
 from strida.transforms.scope import Path, Scope
 from strida.transforms.substitution import refusal, substituted
 
 # A function may reach far more than it reads. Beyond this, only checksums are kept.
 MOST_COPIED_BYTES = 256 * 2**20
+MOST_LOADED_BYTES = 256.0 * 2**20  # Of lazy arrays and read-only mapped files, for each trace.
 
 T = TypeVar("T")
 
@@ -87,7 +88,14 @@ class _FirstValue:
 
 
 def _watched(scope: Scope) -> Iterator[tuple[Path, object]]:
-    return ((path, x) for path, x in scope.arrays.items() if is_in_memory(x))
+    """A function may read a small part of a huge file, so only so much is loaded to compare."""
+    room = MOST_LOADED_BYTES
+    for path, x in scope.arrays.items():
+        if is_in_memory(x):
+            yield path, x
+        elif (size := bytes_to_load(x)) <= room:
+            room -= size
+            yield path, x
 
 
 def _is_same(a: object, b: object) -> bool:

@@ -199,3 +199,30 @@ def test_a_lazy_array_that_has_changed_is_refused():
 def test_a_huge_lazy_array_is_not_loaded():
     table = dask.array.ones(2**50, chunks=2**40)
     assert sd.jit(lambda x: x + table.ndim)(np.ones(1)).tolist() == [2]
+
+
+@pytest.mark.parametrize("change", [lambda items: items.append(np.ones(1)), list.clear])
+def test_a_list_keeps_its_first_items(change):
+    terms = [np.ones(1)]
+    f = sd.jit(lambda x: sum(terms, x))
+    assert f(np.ones(1)).tolist() == [2]
+    change(terms)
+    assert [f(np.ones(n)).tolist() for n in (2, 3)] == [[2, 2], [2, 2, 2]]
+
+
+def test_a_dict_keeps_its_first_keys():
+    options = {}
+    f = sd.jit(lambda x: x * options.get("scale", 1))
+    assert f(np.ones(1)).tolist() == [1]
+    options["scale"] = 5
+    assert f(np.ones(2)).tolist() == [1, 1]
+
+
+def test_a_list_that_has_grown_and_whose_item_has_changed_is_refused():
+    terms = [np.ones(1)]
+    f = sd.jit(lambda x: sum(terms, x))
+    f(np.ones(1))
+    terms[0][0] = 5
+    terms.append(np.ones(1))
+    with pytest.raises(sd.TracingError, match="terms has changed"):
+        f(np.ones(2))

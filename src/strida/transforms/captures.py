@@ -2,7 +2,8 @@
 
 A captured array is copied at the first trace. If it has changed by a later one, a copy of the
 function is traced, which reaches the first value. That covers what the function works out from the
-array with NumPy too, which no trace can see. Numbers and strings are kept in the same way.
+array with NumPy too, which no trace can see. Numbers and strings are kept in the same way, and
+so is which items a list or a dict has.
 """
 
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ MOST_COPIED_BYTES = 256 * 2**20
 MOST_LOADED_BYTES = 256.0 * 2**20  # Of lazy arrays and read-only mapped files, for each trace.
 
 T = TypeVar("T")
+Container = list[object] | dict[object, object]
 
 
 class Captures:
@@ -32,6 +34,7 @@ class Captures:
         self._constants = constants
         self._first_values: dict[Path, _FirstValue] = {}
         self._first_scalars: dict[Path, object] = {}
+        self._first_containers: dict[Path, Container] = {}
 
     @contextmanager
     def as_first_read(self, root: T, f: object) -> Iterator[T]:
@@ -45,6 +48,8 @@ class Captures:
         for path, first in list(self._first_scalars.items()):
             if not _is_same(scope.scalars.get(path, first), first):
                 changed[path] = first
+        containers = _containers(scope)
+        self._restore_items(containers, scope, changed)
         yield substituted(root, scope, changed) if changed else root
         # What changed during the trace is the function's own doing, as in a table that it fills.
         after = Scope(root, f)
@@ -54,6 +59,24 @@ class Captures:
                 self._first_scalars[path] = scalar
             else:
                 self._first_scalars.pop(path, None)
+        for path in containers.keys() - changed.keys():
+            if _keys(containers[path]) == _keys(after.owners.get(path)):
+                self._first_containers[path] = containers[path]
+            else:
+                self._first_containers.pop(path, None)
+
+    def _restore_items(
+        self, containers: dict[Path, Container], scope: Scope, changed: dict[Path, object]
+    ) -> None:
+        """Add to `changed` the first state of each container that has gained or lost items."""
+        for path, now in containers.items():
+            first = self._first_containers.get(path, now)
+            if _keys(first) == _keys(now):
+                continue
+            is_shared = len(scope.holders[id(scope.owners[path])]) > 1
+            if is_shared or any(path[: len(other)] == other[: len(path)] for other in changed):
+                raise refusal(path)
+            changed[path] = first.copy()
 
     def _remember(self, arrays: dict[Path, object]) -> None:
         known = self._first_values
@@ -96,6 +119,18 @@ def _watched(scope: Scope) -> Iterator[tuple[Path, object]]:
         elif (size := bytes_to_load(x)) <= room:
             room -= size
             yield path, x
+
+
+def _containers(scope: Scope) -> dict[Path, Container]:
+    """A shallow copy of each list and dict."""
+    owners = scope.owners.items()
+    return {path: x.copy() for path, x in owners if path and (type(x) is list or type(x) is dict)}
+
+
+def _keys(container: object) -> object:
+    if isinstance(container, dict):
+        return list(container)
+    return len(container) if isinstance(container, list) else None
 
 
 def _is_same(a: object, b: object) -> bool:

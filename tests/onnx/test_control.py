@@ -32,10 +32,10 @@ class Parts(RunHooks):
     def __init__(self):
         self.seen = []
 
-    def segment(self, segment, start, given):
-        nodes = segment.program(start, given)._function.nodes
+    def segment(self, call):
+        nodes = call.segment.function.compiled.function.nodes
         self.seen.append([node.op for node in nodes if node.op in ("cond", "scan", "while_loop")])
-        return super().segment(segment, start, given)
+        return super().segment(call)
 
     def host_step(self, node, run):
         self.seen.append(node.op)

@@ -11,7 +11,6 @@ import pytest
 
 import strida as sd
 from strida.onnx.runner import Runner
-from strida.transforms.jit import MOST_SPECIALISATIONS
 from tests.support.onnx_models import assert_agrees, fed, model_of, normal
 
 BRANCH = """g (float[n] x, int64 rate) => (float[m] y) {
@@ -201,18 +200,18 @@ def test_what_is_dropped_is_freed_without_the_cycle_collector(use):
         gc.enable()
 
 
-def test_a_session_traces_a_shape_in_use_once_among_threads_and_other_shapes(monkeypatch):
-    lengths, trace = [], Runner._trace
+def test_a_session_traces_once_among_threads_and_shapes(monkeypatch):
+    traced, trace = [], Runner._trace
 
     def slow_trace(runner, start, given):
-        lengths.append(len(given["x"]))
-        time.sleep(0.05 if len(lengths) == 1 else 0)
+        traced.append(repr(given["x"].shape))
+        time.sleep(0.05)
         return trace(runner, start, given)
 
     monkeypatch.setattr(Runner, "_trace", slow_trace)
     session = sd.onnx.InferenceSession(model_of("g (float[n] x) => (float[n] y) { y = Neg(x) }"))
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(lambda x: fed(session, [x]), [normal(3)] * 6))
-    for length in [*range(4, MOST_SPECIALISATIONS + 14), 3]:
-        fed(session, [normal(length)])
-    assert lengths.count(3) == 1
+        arrays = [normal(n) for n in range(3, 300)]
+        for x, (y,) in zip(arrays, pool.map(lambda x: fed(session, [x]), arrays), strict=True):
+            np.testing.assert_array_equal(y, -x)
+    assert traced == ["(n,)"]

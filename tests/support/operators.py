@@ -210,6 +210,7 @@ def _arranging():
         for shape, *attributes in rows:
             yield case(name, [shape], *attributes)
     yield case("positions", [], (2, 3), np.dtype("int32"))
+    yield case("extent", [], 7, np.dtype("float32"))
     yield case("concat", [(2, 3), (1, 3)], 0)
     yield case("concat", [(2, 1), (2, 0), (2, 3), (2, 2)], -1)
     yield case("concat", [(3,)], 0)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from strida.compiler import printing as printing
     from strida.compiler import profile as profile
     from strida.compiler.coverage import compiles as compiles
+    from strida.compiler.dynamic import DynamicFunction as DynamicFunction
     from strida.compiler.pipeline import CompiledFunction as CompiledFunction
     from strida.compiler.single import compile_kernel as compile_kernel
     from strida.compiler.single import copy_into as copy_into
@@ -23,6 +24,7 @@ else:
     _MODULES = ("file", "passes", "printing", "profile")
     _HOMES = {
         "CompiledFunction": "pipeline",
+        "DynamicFunction": "dynamic",
         "compile_kernel": "single",
         "compiles": "coverage",
         "copy_into": "single",

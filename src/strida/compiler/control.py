@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from strida.compiler.ir import Function
 from strida.core import dtypes, limits
+from strida.core.dims import Dim
 from strida.core.errors import ArgumentError, DTypeError, ShapeError
 from strida.core.spec import Spec
 
@@ -95,7 +96,7 @@ def infer_while(inputs: Sequence[Spec], functions: While) -> tuple[Spec, ...]:
 def scan_results(inputs: Sequence[Spec], attributes: Scan) -> tuple[Spec, ...]:
     body, length, carried, scanned = attributes
     counts = (length, carried, scanned)
-    if any(type(n) is not int or n < 0 for n in counts) or carried + scanned > len(inputs):
+    if any(type(n) not in (int, Dim) or n < 0 for n in counts) or carried + scanned > len(inputs):
         raise ArgumentError(f"the counts {counts} do not fit its {len(inputs)} inputs")
     if length > limits.MOST_SCAN_STEPS:
         raise ShapeError(f"it has {length} steps, and the limit is 2**56")

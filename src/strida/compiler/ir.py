@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from strida import ops
+from strida.core.dims import Expression
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ModelError
 from strida.core.spec import Shape, Spec
-from strida.ops.attributes import NO_ATTRIBUTES, A, Attributes, ToShape, ToType, expect
+from strida.ops.attributes import NO_ATTRIBUTES, A, Attributes, ExtentValue, ToShape, ToType, expect
 
 _NOTHING: dict[Any, Any] = {}
 
@@ -87,6 +88,12 @@ class Builder:
 
     def add(self, op: str, *inputs: Value, attributes: Attributes = NO_ATTRIBUTES) -> Value:
         return self.add_all(op, inputs, attributes)[0]
+
+    def number(self, value: float, dtype: DType) -> Value:
+        """A constant, or for an expression over symbolic extents the node that computes it."""
+        if isinstance(value, Expression):
+            return self.add("extent", attributes=ExtentValue(value, dtype))
+        return number(value, dtype)
 
     def cast(self, value: Value, dtype: DType) -> Value:
         return (

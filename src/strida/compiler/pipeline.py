@@ -16,8 +16,10 @@ from strida.compiler.printing import as_text, program_as_text
 from strida.core import limits, settings
 from strida.core.cache import Cache
 from strida.core.device import AnyArray, Device
+from strida.core.dims.substitution import distinct
 from strida.core.spec import Strided
 from strida.runtime.executable import Executable
+from strida.runtime.program import Program
 
 REMEMBERED_LAYOUTS = 8
 Layout: TypeAlias = tuple[tuple[int, ...], ...]  # The strides of each input, in bytes.
@@ -27,16 +29,23 @@ class CompiledFunction:
     """A function after its passes and fusion. It is lowered for each layout that it is run on."""
 
     def __init__(
-        self, function: Function, device: Device, optimize: bool, tune: bool, winograd: bool = True
+        self,
+        function: Function,
+        device: Device,
+        optimize: bool = True,
+        tune: bool = False,
+        winograd: bool = True,
+        has_row_major_results: bool = False,
     ) -> None:
         self.device, self.optimize, self.winograd = device, optimize, winograd
+        self.has_row_major_results = has_row_major_results
         self.tuner = Tuner(device, tune)
         _show("as traced", function)
         self.function = self._fused(function)
         self._executables: Cache[Layout, Executable] = Cache(REMEMBERED_LAYOUTS)
 
     def _fused(self, function: Function) -> Function:
-        for spec in {value.spec for node in function.nodes for value in node.outputs}:
+        for spec in distinct(value.spec for node in function.nodes for value in node.outputs):
             limits.check_array(spec)
         function = function if self.winograd else with_direct_convolutions(function)
         passes = passes_for(self.optimize, has_gemv=self.device.has_kernel("linear"))
@@ -71,10 +80,16 @@ class CompiledFunction:
             Strided(x.shape, x.dtype, tuple(step // x.dtype.itemsize for step in strides))
             for x, strides in zip(self.function.inputs, layout, strict=True)
         ]
-        program = program_of_function(self.function, feeds, self.device, self.tuner.plan)
-        if settings.debug_level() >= settings.DEBUG_GRAPHS:
-            print(f"strida: after lowering\n{program_as_text(program)}", file=sys.stderr)
+        program = program_of_function(
+            self.function, feeds, self.device, self.tuner.plan, self.has_row_major_results
+        )
+        show_program(program)
         return Executable(program, self.device)
+
+
+def show_program(program: Program) -> None:
+    if settings.debug_level() >= settings.DEBUG_GRAPHS:
+        print(f"strida: after lowering\n{program_as_text(program)}", file=sys.stderr)
 
 
 def _show(stage: str, function: Function) -> None:

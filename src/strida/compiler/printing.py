@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from strida.compiler.control import subgraphs
 from strida.compiler.ir import Function, Value
+from strida.core.dims import value_of
 from strida.core.text import printable
 from strida.ops.attention import Attention
 from strida.ops.attributes import NO_ATTRIBUTES, Attributes
@@ -62,18 +63,22 @@ def as_text(function: Function) -> str:
 
 
 def program_as_text(program: Program) -> str:
+    """Symbolic sizes appear with their present values."""
+    arena_bytes = value_of(program.arena_bytes)
     names = [f"input{n}" for n in range(len(program.inputs))]
     names += [f"result{n}" for n in range(len(program.results))]
-    names += ["arena"] * bool(program.arena_bytes)
+    names += ["arena"] * bool(arena_bytes)
     names += [f"constant{n}" for n in range(len(program.constants))]
     names += [f"cursor{n}" for n in range(program.cursors)]
-    lines = [f"arena of {program.arena_bytes} bytes", *_block_lines(program.instructions, names)]
+    lines = [f"arena of {arena_bytes} bytes", *_block_lines(program.instructions, names)]
     return "\n".join(f"  {line}" for line in lines)
 
 
 def _block_lines(block: Block, names: Sequence[str]) -> Iterator[str]:
     def listed(operands: Sequence[Operand]) -> str:
-        return ", ".join(names[x.buffer] + f"+{x.offset}" * bool(x.offset) for x in operands)
+        return ", ".join(
+            names[x.buffer] + f"+{value_of(x.offset)}" * bool(value_of(x.offset)) for x in operands
+        )
 
     for instruction in block:
         op, attributes, inputs, outputs = instruction.operation
@@ -81,7 +86,7 @@ def _block_lines(block: Block, names: Sequence[str]) -> Iterator[str]:
         yield f"{listed(outputs)} = {label(op, attributes)}({listed(inputs)}){where}"
         for launch in instruction.launches if isinstance(instruction, KernelCall) else ():
             generator = launch.generator.__module__.removeprefix("strida.backends.")
-            yield f"  launch {generator}, chunks: {launch.chunks}"
+            yield f"  launch {generator}, chunks: {value_of(launch.chunks)}"
         for role, inner in inner_blocks(instruction).items():
             yield f"  {role}:"
             yield from (f"    {line}" for line in _block_lines(inner, names))

@@ -97,6 +97,27 @@ class Device(Protocol):
         """Compile its kernels. The result raises an error if one of them refuses its data."""
 
 
+class Template(Protocol):
+    """A loaded program with holes for its symbolic sizes."""
+
+    sizes: list[int]
+
+    def bound(self, values: Sequence[int], concrete: Callable[[Any], Any]) -> Run:
+        """With these values for `sizes`. `concrete` puts numbers into any part of the program."""
+
+    def allocator(self, tensor: Strided) -> Callable[[], AnyArray]:
+        """As the device's, but pooled memory stays for as long as the template does."""
+
+    def arena_allocator(self, nbytes: int) -> Callable[[], AnyArray]: ...
+
+
+@runtime_checkable
+class BindingDevice(Device, Protocol):
+    """A device whose planners take symbolic extents. Any other compiles for each shape."""
+
+    def load_symbolic(self, program: "Program") -> Template: ...
+
+
 class Accelerator(Device, Protocol):
     """A device with memory of its own. Transfers take one-dimensional arrays of bytes."""
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeGuard, TypeVar, cast
 
 import numpy as np
 
+from strida.core.dims import Dim
 from strida.core.errors import ArgumentError, ShapeError, blame
 from strida.core.layout import MOST_POOLED_AXES, check_layout, pooled_axes
 from strida.core.spec import Shape
@@ -144,9 +145,13 @@ class AdaptiveConfig:
         return Geometry(shape, axes, tuple(windows))
 
 
-@functools.lru_cache(256)
 def geometry_of(config: PoolConfig | AdaptiveConfig, shape: Shape) -> Geometry:
     """The windows that `config` lays over an array of this shape."""
+    return config._geometry(shape) if Dim in map(type, shape) else _known_geometry(config, shape)
+
+
+@functools.lru_cache(256)
+def _known_geometry(config: PoolConfig | AdaptiveConfig, shape: Shape) -> Geometry:
     return config._geometry(shape)
 
 
@@ -167,7 +172,7 @@ def _is_sequence(value: object) -> TypeGuard[Iterable[object]]:
 
 
 def as_size(value: object, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+    if isinstance(value, bool) or not isinstance(value, int | np.integer | Dim):
         raise ShapeError(f"{name} must be made of integers, but got {value!r}")
     if not least <= value <= LARGEST_SIZE:
         raise ShapeError(f"{name} must be at least {least} and at most 2**40, but got {value}")

@@ -3,14 +3,20 @@
 import operator
 from collections.abc import Iterable
 from itertools import zip_longest
-from typing import Any
+from typing import Any, cast
 
+from strida.core.dims import Dim, larger, smaller
+from strida.core.dims.substitution import scope_of
 from strida.core.errors import ArgumentError, BoundsError, DTypeError, ShapeError, StridaError
+from strida.core.rounding import ceil_div
 from strida.core.spec import Shape
 
 
 def as_int(value: Any, role: str) -> int:
+    """A symbolic extent stays one."""
     try:
+        if type(value) is Dim:
+            return cast(int, value)
         if not isinstance(value, bool):
             return operator.index(value)
     except TypeError as error:
@@ -28,13 +34,13 @@ def as_ints(value: Any, role: str) -> tuple[int, ...]:
 
 def as_shape(value: object) -> Shape:
     shape = as_ints(value, "each extent of a shape")
-    if shape and min(shape) < 0:
+    if any(extent < 0 for extent in shape):
         raise ShapeError(f"shape {shape} has a negative extent")
     return shape
 
 
 def as_axis(value: object, ndim: int) -> int:
-    axis = value if type(value) is int else as_int(value, "axis")
+    axis = value if type(value) is int else operator.index(as_int(value, "axis"))
     if not -ndim <= axis < ndim:
         raise BoundsError(f"axis {axis} is out of range for an array with {ndim} axes")
     return axis % ndim
@@ -81,6 +87,33 @@ def with_extent(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
+def sliced(size: int, part: slice) -> tuple[int, int, int]:
+    """The first position, the number of positions and the step that a slice selects."""
+    if Dim not in map(type, (size, part.start, part.stop, part.step)):
+        positions = range(size)[part]
+        return positions.start, len(positions), positions.step
+    step = 1 if part.step is None else operator.index(part.step)
+    if not step:
+        raise ShapeError("a slice's step cannot be zero")
+    # Named extents have no value to compare, so their bounds go into the expressions.
+    scope = scope_of((size, part))
+    least, most = (smaller, larger) if scope and scope.is_named else (min, max)
+    ends = (0, size) if step > 0 else (size - 1, -1)
+    low, high = ends[::-1] if step < 0 else ends
+
+    def clamped(position: int | None, default: int) -> int:
+        if position is None:
+            return default
+        if position < 0:
+            return most(position + size, low)
+        # `table[:n]` is taken to have n rows. A run with a larger n is then refused.
+        is_trusted = least is smaller and isinstance(position, Dim)
+        return position if is_trusted else least(position, high)
+
+    first, stop = clamped(part.start, ends[0]), clamped(part.stop, ends[1])
+    return first, most(ceil_div(stop - first, step), 0), step
+
+
 def along(axis: int, index: object) -> tuple[Any, ...]:
     """The key that applies `index` to one axis, which must not be negative."""
     return (slice(None),) * axis + (index,)
@@ -89,13 +122,20 @@ def along(axis: int, index: object) -> tuple[Any, ...]:
 def broadcast(*shapes: Shape) -> Shape:
     result = []
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
-        stretched = set(sizes) - {1}
-        if len(stretched) > 1:
-            raise ShapeError(
-                f"shapes {' and '.join(map(str, shapes))} do not broadcast: counted from the "
-                "last axis, extents must be equal or 1"
-            )
-        result.append(stretched.pop() if stretched else 1)
+        common = sizes[0]
+        for size in sizes[1:]:
+            if size is common or (type(size) is int and size == 1):
+                continue
+            if (type(common) is int and common == 1) or (size != common and common == 1):
+                common = size
+            elif size == common:
+                common = size if type(size) is int else common  # A number is the simpler form.
+            elif size != 1:
+                raise ShapeError(
+                    f"shapes {' and '.join(map(str, shapes))} do not broadcast: counted from the "
+                    "last axis, extents must be equal or 1"
+                )
+        result.append(common)
     return tuple(reversed(result))
 
 

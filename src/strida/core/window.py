@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from strida.core.dims import larger, smaller
 from strida.core.errors import ShapeError
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape
@@ -32,21 +33,25 @@ class Windows(NamedTuple):
     @property
     def clipped(self) -> bool:
         """Whether any tap is not real."""
-        end = (self.outputs - 1) * self.stride - self.before + self.extent
+        end = self.start(self.outputs - 1) + self.extent
         return not self.adaptive and (self.before > 0 or end > self.size)
+
+    def start(self, output: int) -> int:
+        """The element under a sliding window's first tap, which is negative in the padding."""
+        return output * self.stride - self.before
 
     def taps(self, output: int) -> range:
         """The elements under one window, real or not."""
         if self.adaptive:
             stop = ceil_div((output + 1) * self.size, self.outputs)
             return range(output * self.size // self.outputs, stop)
-        start = output * self.stride - self.before
+        start = self.start(output)
         return range(start, start + self.extent, self.dilation)
 
 
 def same_padding(size: int, extent: int, stride: int, odd_element_first: bool) -> tuple[int, int]:
     """The padding that gives ceil(size / stride) windows."""
-    total = max((ceil_div(size, stride) - 1) * stride + extent - size, 0)
+    total = larger(extent - 1 - (size - 1) % stride, 0)
     half = total // 2
     return (total - half, half) if odd_element_first else (half, total - half)
 
@@ -72,18 +77,19 @@ def sliding(
 
 
 def _require_real_taps(windows: Windows) -> None:
-    suspects = [range(1), range(windows.outputs - 1, windows.outputs)]
+    suspects = [0, windows.outputs - 1]
     if windows.dilation > windows.size:
         # Taps can straddle the whole axis. Each start falls on one of `size` good residues,
         # so among size + 1 windows either one fails or the residues have begun to repeat.
-        suspects.append(range(min(windows.outputs, windows.size + 1)))
-    for output in (output for group in suspects for output in group):
-        taps = windows.taps(output)
-        first_real = taps.start if taps.start >= 0 else taps.start % taps.step
-        if first_real >= min(windows.size, taps.stop):
+        suspects += range(min(windows.outputs, windows.size + 1))
+    for output in suspects:
+        start = windows.start(output)
+        first_real = larger(start, start % windows.dilation)
+        if first_real >= windows.size or first_real >= start + windows.extent:
             raise ShapeError(
-                f"window {output} touches no real cell: it spans cells {taps[0]} to {taps[-1]} "
-                f"with dilation {taps.step}, and the axis has cells 0 to {windows.size - 1}"
+                f"window {output} touches no real cell: it spans cells {start} to "
+                f"{start + windows.extent - 1} with dilation {windows.dilation}, and the axis has "
+                f"cells 0 to {windows.size - 1}"
             )
 
 
@@ -95,7 +101,7 @@ def bins(size: int, outputs: int) -> Windows:
         raise ShapeError(f"{outputs} bins times {size} cells is past the limit of 2**62")
     if size % outputs == 0:
         return Windows(size, outputs, size // outputs, size // outputs)
-    longest = min(ceil_div(size, outputs) + 1, size)
+    longest = smaller(ceil_div(size, outputs) + 1, size)
     return Windows(size, outputs, longest, ceil_div(size, outputs), adaptive=True)
 
 

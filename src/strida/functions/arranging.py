@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from strida.core import shapes
+from strida.core.dims import Dim
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.functions.arithmetic import not_equal, subtract
 from strida.functions.indexing import take
@@ -54,7 +55,7 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, *, axis: int | None = None) -> T
     """Each element several times in a row. `repeats` is one count, or one for each element."""
     if axis is None:
         x, axis = reshape(x, -1), 0
-    if isinstance(repeats, int | np.integer):
+    if isinstance(repeats, int | np.integer | Dim):
         return compute(arranging.REPEAT, x, shapes.as_int(repeats, "repeats"), axis)
     if isinstance(x, Symbolic) and not isinstance(repeats, Symbolic):
         axis = shapes.as_axis(axis, x.ndim)
@@ -67,7 +68,7 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, *, axis: int | None = None) -> T
 def tile(x: ArrayLike, repetitions: Ints, /) -> Tensor:
     """The whole array several times along each axis. Counts and axes are matched from the last."""
     counts = shapes.as_ints(repetitions, "each repetition")
-    if counts and min(counts) < 0:
+    if any(count < 0 for count in counts):
         raise ShapeError(f"repetitions must not be negative, but are {counts}")
     return compute(arranging.TILE, x, counts)
 

@@ -1,5 +1,6 @@
 """Functions that make tensors."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
@@ -8,6 +9,8 @@ import numpy as np
 
 from strida.core import dtypes, shapes
 from strida.core.device import Device
+from strida.core.dims import Dim, Expression, has_dims, is_surely_same
+from strida.core.dims.scope import OPEN_TRACES
 from strida.core.dtypes import PYTHON_NUMBERS, Array, DType, DTypeLike
 from strida.core.errors import (
     NUMPY_ERRORS,
@@ -18,9 +21,10 @@ from strida.core.errors import (
     translated,
 )
 from strida.core.masks import refuse_masked
+from strida.core.rounding import ceil_div
 from strida.functions.placing import moved, on_gpu_filled
 from strida.functions.types import cast
-from strida.ops.arranging import COPY, STACK
+from strida.ops.arranging import COPY, POSITIONS_LIKE, STACK
 from strida.ops.elementwise import ASTYPE
 from strida.ops.views import BROADCAST
 from strida.tensor import dlpack
@@ -53,7 +57,9 @@ def asarray(
     """
     if dtype is not None:
         dtype = dtypes.as_dtype(dtype)
-    if isinstance(obj, list | tuple | range) or type(obj) in PYTHON_NUMBERS:
+    if OPEN_TRACES and has_dims(obj):
+        tensor, shares = _stacked(obj), False
+    elif isinstance(obj, list | tuple | range) or type(obj) in PYTHON_NUMBERS:
         tensor, shares = _from_list(obj, dtype), False
     elif isinstance(obj, Tensor):
         tensor, shares = obj, True
@@ -143,6 +149,8 @@ def _filled(
     if order != "C":
         shapes.one_of(order, ("C", "F"), "order")
     is_default, dtype = dtype is None, dtypes.FLOAT64 if dtype is None else dtypes.as_dtype(dtype)
+    if OPEN_TRACES and has_dims(shape):
+        return compute(BROADCAST, np.array(function is _ones, dtype), shape)
     if device is not None and not (gpu := as_device(device)).is_host:
         dtype = dtypes.FLOAT32 if is_default and not gpu.has_type(dtype) else dtype
         return on_gpu_filled(np.array(function is _ones, dtype), shapes.as_shape(shape), order, gpu)
@@ -205,6 +213,8 @@ def full(
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     if type(fill_value) in PYTHON_NUMBERS:
         value = from_python(fill_value, dtype)
+        if OPEN_TRACES and has_dims(shape):
+            return compute(BROADCAST, value, shape)
         result = _filled(np.empty, shape, value.dtype, device, order)
         result[...] = value
         return result
@@ -261,7 +271,7 @@ def full_like(
 
 
 def _number(value: object, role: str) -> Any:
-    if type(value) in PYTHON_NUMBERS:
+    if type(value) in PYTHON_NUMBERS or isinstance(value, Expression):
         return value
     if isinstance(value, Tensor | np.generic | np.ndarray) and not value.ndim:
         refuse_masked(value)
@@ -284,15 +294,27 @@ def arange(
     first, end, by = _number(start, "start"), _number(stop, "stop"), _number(step, "step")
     if by == 0:
         raise ArgumentError("step must not be zero")
-    are_whole = type(first) is type(end) is type(by) is int
+    are_whole = all(type(number) in (int, Dim) for number in (first, end, by))
     if dtype is None:
         dtype = dtypes.INT64 if are_whole else dtypes.FLOAT64
     dtype = dtypes.as_dtype(dtype)
+    if has_dims((first, end, by)):
+        return _traced_range(first, end, by, dtype)
     if dtypes.is_half(dtype):  # Steps taken in a half type would drift.
         return moved(cast(_made(np.arange, None, first, end, by), dtype), device)
     if are_whole and dtype.kind in "iu" and (values := range(first, end, by)):
         from_python(values[-1], dtype)
     return _made(np.arange, device, first, end, by, dtype)
+
+
+def _traced_range(first: Any, end: Any, by: Any, dtype: DType) -> Tensor:
+    """For bounds that follow from symbolic extents."""
+    are_whole = all(type(number) in (int, Dim) for number in (first, end, by))
+    count = ceil_div(end - first, by) if are_whole else math.ceil((end - first) / by)
+    shape = (max(count, 0),)
+    steps = compute(POSITIONS_LIKE, compute(BROADCAST, np.array(False), shape), dtypes.INT64)
+    values = steps if is_surely_same(by, 1) else steps * by
+    return cast(values if is_surely_same(first, 0) else values + first, dtype)
 
 
 @composite

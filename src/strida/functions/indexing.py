@@ -6,9 +6,11 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from strida.core import shapes
+from strida.core.dims import Dim
 from strida.core.errors import ArgumentError, BoundsError, ShapeError
 from strida.core.masks import refuse_masked
 from strida.core.spec import Shape
+from strida.functions.creation import arange
 from strida.functions.views import moveaxis
 from strida.ops.arranging import COPY
 from strida.ops.indexing import GATHER, place_of_indices
@@ -16,7 +18,7 @@ from strida.ops.searching import NONZERO
 from strida.ops.views import INDEX
 from strida.tensor.eager import composite, compute, compute_all
 from strida.tensor.symbolic import Symbolic
-from strida.tensor.tensor import ArrayLike, Tensor, as_tensor, read, wrap
+from strida.tensor.tensor import ArrayLike, Tensor, as_tensor, read
 
 __all__ = ["take", "take_along_axis"]
 
@@ -53,7 +55,7 @@ def index(x: Tensor, key: object) -> Tensor:
         )
 
     # Beside an array, an integer counts as one too.
-    is_indexed = [isinstance(entry, Tensor | int) for entry in entries]
+    is_indexed = [isinstance(entry, Tensor | int | Dim) for entry in entries]
     slices = [WHOLE if indexed else e for e, indexed in zip(entries, is_indexed, strict=True)]
     new_axes = [n for n, entry in enumerate(entries) if isinstance(entry, _NewAxisMask)]
     view = compute(INDEX, x, tuple(None if n in new_axes else e for n, e in enumerate(slices)))
@@ -62,7 +64,10 @@ def index(x: Tensor, key: object) -> Tensor:
 
     # An ellipsis parts the indices even where it stands for no axis, which puts their axes first.
     place = place_of_indices(tuple(is_indexed))
-    if place and place_of_indices(tuple(isinstance(entry, Tensor | int) for entry in given)) == 0:
+    if (
+        place
+        and place_of_indices(tuple(isinstance(entry, Tensor | int | Dim) for entry in given)) == 0
+    ):
         count = result.ndim - is_indexed.count(False)
         return moveaxis(result, tuple(range(place, place + count)), tuple(range(count)))
     return result
@@ -76,7 +81,7 @@ class _NewAxisMask(Tensor):
 
 def parsed(entry: object) -> Any:
     """One entry of a key, as an int, a slice of ints, None, the ellipsis, or a tensor."""
-    if entry is None or entry is ... or type(entry) is int:
+    if entry is None or entry is ... or type(entry) in (int, Dim):
         return entry
     if isinstance(entry, slice):
         parts = (entry.start, entry.stop, entry.step)
@@ -104,7 +109,7 @@ def _axes_used(entry: object) -> int:
     return entry.ndim if _is_mask(entry) else int(entry is not None and entry is not ...)
 
 
-def _spelled_out(given: Sequence[object], shape: Shape) -> list[Any]:
+def _spelled_out(given: Sequence[Any], shape: Shape) -> list[Any]:
     """An entry for each axis, new ones included: no ellipsis, and positions in place of masks."""
     ellipses, used = sum(entry is ... for entry in given), sum(map(_axes_used, given))
     if ellipses > 1:
@@ -119,7 +124,7 @@ def _spelled_out(given: Sequence[object], shape: Shape) -> list[Any]:
             entries += [WHOLE] * count
         elif _is_mask(entry):
             entries += _positions(entry, shape[axis : axis + count])
-        elif type(entry) is int and not -shape[axis] <= entry < shape[axis]:
+        elif type(entry) in (int, Dim) and not -shape[axis] <= entry < shape[axis]:
             raise BoundsError(f"index {entry} is out of range for axis {axis} of shape {shape}")
         else:
             entries.append(entry)
@@ -155,7 +160,7 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, *, axis: int = -1) -> T
     if indices.ndim != x.ndim:
         raise ShapeError(f"indices of shape {indices.shape} need as many axes as shape {x.shape}")
     grid = [
-        indices if n == axis else wrap(np.arange(size).reshape(size, *(1,) * (x.ndim - n - 1)))
+        indices if n == axis else arange(size).reshape(size, *(1,) * (x.ndim - n - 1))
         for n, size in enumerate(x.shape)
     ]
     result: Tensor = compute_all(GATHER, (x, *grid), (True,) * x.ndim)

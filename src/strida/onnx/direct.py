@@ -1,93 +1,97 @@
-"""Takes a session's repeated run straight to its program.
+"""Takes a session's run straight to its program.
 
-Checking the feeds and finding the program takes longer than a small model does. All of that depends
-only on the feeds' names, shapes, types and strides, so a run that was one program is remembered by
-those.
+Checking the feeds and walking the graph's segments takes longer than a small model does. So a run
+that was one program is remembered by its feeds' names and types. The program's `bind` checks the
+shapes and the strides of later runs.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from strida.core.cache import Cache
 from strida.core.dtypes import Array
-from strida.onnx.description import OnnxGraph, OnnxNode
+from strida.core.variants import Variants
+from strida.onnx.description import OnnxGraph
 from strida.onnx.importer import Values
-from strida.onnx.runner import RunHooks, Segment, SegmentEnd, is_option
-from strida.runtime.executable import Executable
-from strida.tensor.tensor import Tensor, is_plain
+from strida.onnx.runner import RunHooks, is_option
+from strida.onnx.segments import MOST_VARIANTS, SegmentCall
+from strida.tensor.tensor import Tensor
 from strida.transforms import trees
 
+if TYPE_CHECKING:
+    from strida.compiler.dynamic import DynamicFunction
 
-class DirectCall(NamedTuple):
-    executable: Executable
-    inputs: tuple[str, ...]  # The feed for each of the program's inputs.
+REMEMBERED_KINDS = 16
+
+
+class _DirectCall(NamedTuple):
+    function: "DynamicFunction"
     outputs: tuple[int, ...]  # The program's result for each output that was asked for.
 
-    def __call__(self, feeds: Mapping[str, object]) -> list[Array]:
-        results = self.executable.run([feeds[name] for name in self.inputs])
-        return [results[position] for position in self.outputs]
 
+class DirectCalls:
+    def __init__(self, graph: OnnxGraph) -> None:
+        # The inputs whose values may choose a branch, and with it the program.
+        has_branches = any(node.op == "If" for node in graph.nodes)
+        self._deciding = frozenset(x.name for x in graph.inputs if has_branches and is_option(x))
+        self._calls: Cache[Hashable, Variants[_DirectCall]] = Cache(REMEMBERED_KINDS)
 
-def deciding_inputs(graph: OnnxGraph) -> frozenset[str]:
-    """The inputs whose values may choose a branch, and with it the program."""
-    has_branches = any(node.op == "If" for node in graph.nodes)
-    return frozenset(x.name for x in graph.inputs if has_branches and is_option(x))
-
-
-def signature(
-    outputs: Sequence[str] | None, feeds: Mapping[str, object], deciding: frozenset[str]
-) -> Hashable:
-    """None unless the feeds are a dict of plain NumPy arrays."""
-    if type(feeds) is not dict:
-        return None
-    key: list[object] = [tuple(outputs) if outputs else None]
-    for name, x in feeds.items():
-        if type(x) is not np.ndarray:
+    def kind_of(self, outputs: Sequence[str] | None, feeds: Mapping[str, object]) -> Hashable:
+        """None unless the feeds are a dict of plain NumPy arrays."""
+        if type(feeds) is not dict:
             return None
-        key += (name, x.shape, x.dtype, x.strides, name in deciding and x.tobytes())
-    return tuple(key)
+        kind: list[object] = [tuple(outputs) if outputs else None, *feeds]
+        for x in feeds.values():
+            if type(x) is not np.ndarray:
+                return None
+            kind.append(x.dtype)
+        for name in self._deciding:
+            kind.append(feeds[name].tobytes() if name in feeds else None)
+        return tuple(kind)
+
+    def run(self, kind: Hashable, feeds: Mapping[str, Any]) -> list[Array] | None:
+        """None if no program is known for these feeds."""
+        inputs = list(feeds.values())  # A first segment takes them all, in order.
+        for call in self._calls.get(kind) or ():
+            if executable := call.function.find(inputs):
+                results = executable.run(inputs)
+                return [results[position] for position in call.outputs]
+        return None
+
+    def remember(self, kind: Hashable, call: _DirectCall) -> None:
+        calls = self._calls.get_or_make(kind, lambda: Variants(MOST_VARIANTS))
+        calls.find_or_make(lambda each: each.function is call.function or None, lambda: call)
 
 
 class Observer(RunHooks):
     """Watches one run, to tell whether a direct call would do the same."""
 
     def __init__(self) -> None:
-        self._segments: list[tuple[Segment, int, Values, Values]] = []
-        self._has_host_step = False
+        self._only_segment: tuple[SegmentCall, Values] | None = None
+        self._has_graph_break = False
 
-    def segment(self, segment: Segment, start: int, given: Values) -> tuple[Values, SegmentEnd]:
-        made, end = segment(start, given)
-        self._segments.append((segment, start, dict(given), made))
-        return made, end
-
-    def host_step(self, node: OnnxNode, run: Callable[[], Values]) -> Values:
-        self._has_host_step = True
-        return run()
+    def segment(self, call: SegmentCall) -> Values:
+        made = call.run()
+        self._has_graph_break |= not call.segment.end.is_last
+        self._only_segment = None if self._has_graph_break else (call, made)
+        return made
 
     def direct_call(
-        self, feeds: Mapping[str, object], checked: Mapping[str, object], results: Sequence[object]
-    ) -> DirectCall | None:
-        """`checked` has the tensor that each feed became."""
-        if self._has_host_step or len(self._segments) != 1:
+        self, feeds: Mapping[str, Any], results: Sequence[object]
+    ) -> _DirectCall | None:
+        if self._only_segment is None:
             return None
-        ((segment, start, given, made),) = self._segments
-        names = {id(x): name for name, x in checked.items() if _is_unchanged(x, feeds.get(name))}
-        positions = {id(y): position for position, y in enumerate(_tensors(made))}
+        call, made = self._only_segment
+        tensors = [leaf for leaf in trees.flatten(made)[0] if isinstance(leaf, Tensor)]
+        positions = {id(y): position for position, y in enumerate(tensors)}
         try:
-            inputs = tuple(names[id(x)] for x in _tensors(given))
             outputs = tuple(positions.pop(id(y)) for y in results)  # Each only once.
         except KeyError:  # An output is a feed or a constant, say.
             return None
-        return DirectCall(segment.executable(start, given), inputs, outputs)
-
-
-def _tensors(values: Values) -> list[Tensor]:
-    return [leaf for leaf in trees.flatten(values)[0] if isinstance(leaf, Tensor)]
-
-
-def _is_unchanged(x: object, feed: object) -> bool:
-    """Whether the tensor is the feed's own memory, and no copy that kernels can address."""
-    if not (isinstance(x, Tensor) and is_plain(x) and isinstance(feed, np.ndarray)):
-        return False
-    return (x._array.ctypes.data, x._array.strides) == (feed.ctypes.data, feed.strides)
+        is_unchanged = len(feeds) == len(call.inputs) and all(
+            (x.ctypes.data, x.strides) == (feed.ctypes.data, feed.strides)  # And no copy.
+            for x, feed in zip(call.inputs, feeds.values(), strict=True)
+        )
+        return _DirectCall(call.segment.function, outputs) if is_unchanged else None

@@ -1,7 +1,8 @@
 """Imports an ONNX graph by tracing: each node calls strida's functions on its inputs.
 
-Shapes are concrete in a trace, so the arithmetic on them leaves nothing behind. Nodes that read
-only weights are evaluated once, beforehand, so that the programs for all shapes share the results.
+The arithmetic on shapes is worked out while tracing, on numbers or on symbolic extents, and leaves
+nothing behind. Nodes that read only weights are evaluated once, beforehand, so that all programs
+share the results.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,7 @@ from strida.compiler.frozen import freeze, is_frozen
 from strida.compiler.passes.constants import SMALL
 from strida.core.cache import Cache
 from strida.core.device import Device
+from strida.core.dims.signature import Labels
 from strida.core.errors import MALFORMED, DeviceError, ModelError, StridaError, TracingError
 from strida.core.spec import Spec
 from strida.onnx import operators, precision
@@ -37,14 +39,22 @@ QUANTISING = frozenset([
 
 
 class SpecialisedValue:
-    """A small array that a trace treats as a constant. `jit` compares it by its content."""
+    """A small array whose numbers a trace knows. It is compared by its content.
 
-    __slots__ = ("key", "tensor")
+    Integers that have `labels` become symbolic extents, so a new value causes no new trace.
+    """
 
-    def __init__(self, x: Tensor) -> None:
+    __slots__ = ("key", "labels", "tensor")
+
+    def __init__(self, x: Tensor, labels: Labels | None = None) -> None:
         array = np.array(x._array)
         array.flags.writeable = False
         self.tensor, self.key = wrap(array), (array.shape, array.dtype, array.tobytes())
+        self.labels = labels
+
+    @property
+    def integers(self) -> tuple[int, ...]:
+        return tuple(self.tensor._array.ravel().tolist())
 
     def __hash__(self) -> int:
         return hash(self.key)

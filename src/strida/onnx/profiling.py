@@ -4,10 +4,11 @@ import dataclasses
 import time
 from collections.abc import Callable
 
-from strida.compiler.profile import Profile, StepProfile
+from strida.compiler.profile import Profile, StepProfile, measure
 from strida.onnx.description import OnnxNode
 from strida.onnx.importer import Values
-from strida.onnx.runner import RunHooks, Segment, SegmentEnd
+from strida.onnx.runner import RunHooks
+from strida.onnx.segments import SegmentCall
 from strida.tensor.tensor import Tensor
 from strida.transforms import trees
 
@@ -20,11 +21,9 @@ class Profiler(RunHooks):
     def __init__(self) -> None:
         self.steps: list[StepProfile] = []
 
-    def segment(self, segment: Segment, start: int, given: Values) -> tuple[Values, SegmentEnd]:
-        program = segment.program(start, given)
-        feeds = dict(zip(program.inputs, _tensors(given), strict=True))
-        self.steps += program.profile(feeds).steps
-        return super().segment(segment, start, given)
+    def segment(self, call: SegmentCall) -> Values:
+        self.steps += measure(call.executable, call.inputs).steps
+        return call.run()
 
     def host_step(self, node: OnnxNode, run: Callable[[], Values]) -> Values:
         run()  # It may compile.

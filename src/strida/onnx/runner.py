@@ -2,13 +2,11 @@
 
 A *graph break* ends a trace at a node that needs the numbers in a traced value, such as a shape
 that was computed from the data. If that value is small, the next segment takes it as a *specialised
-value*, and is traced again for each new one. Otherwise the node runs as a host step, and the next
-segment starts behind it.
+value*: integers become symbolic extents, and any others are traced again for each new value.
+Otherwise the node runs as a host step, and the next segment starts behind it.
 """
 
-import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,11 +16,11 @@ from strida.onnx.description import NodeArg, OnnxGraph, OnnxNode
 from strida.onnx.importer import Importer, SpecialisedValue, Values, map_tensors
 from strida.onnx.operators.values import GraphBreak, NeedsSpecialisation, OnnxValue
 from strida.onnx.precision import MarkedValue, Widened
+from strida.onnx.segments import SegmentCall, SegmentEnd, Segments
 from strida.tensor.devices import CPU
-from strida.tensor.symbolic import Symbolic, allow_graph_breaks, any_symbolic, is_tracing
+from strida.tensor.symbolic import Symbolic, any_symbolic, is_tracing
 from strida.tensor.tensor import Tensor
-from strida.transforms import trees
-from strida.transforms.jit import Jitted
+from strida.transforms import extents, trees
 
 MOST_SPECIALISED_ELEMENTS = 64
 # The operators that may lie between an option and the branch that it chooses.
@@ -32,20 +30,11 @@ TESTS = frozenset([
 ])  # fmt: skip
 
 
-class SegmentEnd(NamedTuple):
-    position: int  # Of the first node that is not in the segment.
-    specialised: str | None  # The value that this node needs, or None if it is a host step.
-
-
-# It takes the position of its first node and the values that are read from there on.
-Segment: TypeAlias = Jitted[[int, Values], tuple[Values, SegmentEnd]]
-
-
 class RunHooks:
     """Hooks around each compiled segment and host step. The profiler overrides them."""
 
-    def segment(self, segment: Segment, start: int, given: Values) -> tuple[Values, SegmentEnd]:
-        return segment(start, given)
+    def segment(self, call: SegmentCall) -> Values:
+        return call.run()
 
     def host_step(self, node: OnnxNode, run: Callable[[], Values]) -> Values:
         return run()
@@ -73,11 +62,7 @@ class Runner:
         self._nodes = [node for node in self._importer.nodes if id(node) not in decided]
         self._last_use = {name: n for n, node in enumerate(self._nodes) for name in node.reads}
         self._last_use |= dict.fromkeys(outputs, len(self._nodes))
-        # A bound method would make a cycle, and keep the weights until the collector runs.
-        runner = weakref.proxy(self)
-        self._segment: Segment = Jitted(
-            lambda start, given: runner._trace(start, given), "start", tune
-        )
+        self._segments = Segments(graph, device, tune)
 
     def __call__(self, fed: Values, hooks: RunHooks = NO_HOOKS) -> list[OnnxValue]:
         """Under a trace, all the nodes become part of it."""
@@ -95,13 +80,15 @@ class Runner:
     def _run(self, values: Values, hooks: RunHooks) -> list[OnnxValue]:
         position = 0
         while position < len(self._nodes):
-            values = self._read_from(position, values)
+            # The first segment takes all the feeds, so that its `bind` checks them all.
+            values = self._read_from(position, values) if position else values
             if self.device is not CPU:
                 values = map_tensors(values, lambda x: x.on(self.device))
-            made, (position, needed) = hooks.segment(self._segment, position, values)
-            values |= made
+            call = self._segments.call(position, values, self._trace)
+            values = values | hooks.segment(call)
+            position, needed, _ = call.segment.end
             if needed is not None:
-                values[needed] = _specialised(values[needed])
+                values[needed] = _specialised(values[needed], needed)
             elif position < len(self._nodes):
                 values |= self._host_step(self._nodes[position], values, hooks)
                 position += 1
@@ -119,15 +106,14 @@ class Runner:
 
     def _trace(self, start: int, given: Values) -> tuple[Values, SegmentEnd]:
         """Import nodes up to the next graph break. It returns what they make for later ones."""
-        allow_graph_breaks()
-        values, end = dict(given), SegmentEnd(len(self._nodes), None)
+        values, end = dict(given), SegmentEnd(len(self._nodes), None, is_last=True)
         try:
             for position in range(start, len(self._nodes)):
                 values |= self._importer.evaluate(self._nodes[position], values)
         except GraphBreak as error:
             end = SegmentEnd(position, _to_specialise(error, self._nodes[position], values))
         made = {n: x for n, x in self._read_from(end.position, values).items() if n not in given}
-        if end.position == len(self._nodes):  # So that the last kernels do the rounding.
+        if end.is_last:  # So that the last kernels do the rounding.
             made |= {n: precision.rounded(x) for n, x in made.items() if isinstance(x, Widened)}
         # What was worked out from shapes alone stays concrete in later segments.
         return made | {n: _specialised(x) for n, x in made.items() if _is_small_constant(x)}, end
@@ -156,8 +142,15 @@ def is_option(x: NodeArg) -> bool:
     return is_single and x.type.startswith(("tensor(int", "tensor(uint", "tensor(bool"))
 
 
-def _specialised(x: MarkedValue | SpecialisedValue) -> MarkedValue | SpecialisedValue:
-    return SpecialisedValue(x) if isinstance(x, Tensor) else x
+def _specialised(
+    x: MarkedValue | SpecialisedValue, name: str = ""
+) -> MarkedValue | SpecialisedValue:
+    """With a name, a few integers are expected to change from run to run."""
+    if not isinstance(x, Tensor):
+        return x
+    are_extents = name and x.dtype in extents.TYPES and x.dtype.kind == "i"
+    labels = [f"{name}[{n}]" if x.ndim else name for n in range(x.size)]
+    return SpecialisedValue(x, labels if are_extents and x.size <= extents.MOST_ELEMENTS else None)
 
 
 def _is_small_constant(x: object) -> bool:

@@ -1,18 +1,17 @@
 """onnxruntime's `InferenceSession`."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from strida.core import shapes
-from strida.core.cache import Cache
 from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError
-from strida.onnx import direct
 from strida.onnx.description import ModelMetadata, NodeArg
+from strida.onnx.direct import DirectCalls, Observer
 from strida.onnx.feeds import Feeds, checked_feeds
 from strida.onnx.model import ModelSource, load
 from strida.onnx.options import (
@@ -26,18 +25,12 @@ from strida.onnx.options import (
 )
 from strida.tensor.devices import CPU, as_device
 from strida.tensor.symbolic import is_tracing
-from strida.tensor.tensor import Tensor, is_plain, wrap
+from strida.tensor.tensor import Tensor, is_plain
 from strida.transforms import trees
-from strida.transforms.jit import jit
-
-# From this size on, a kernel puts a result in row-major order faster than NumPy does.
-SMALLEST_REARRANGED = 2**15
-REMEMBERED_CALLS = 16
-_flattened = jit(lambda y: y.reshape(-1))
 
 
 class InferenceSession:
-    """Runs an ONNX model. It compiles when it first meets a shape, and threads may share it.
+    """Runs an ONNX model. It compiles on its first run, for all shapes, and threads may share it.
 
     Its own attributes have mangled names, because packages subclass it and add theirs.
     """
@@ -64,8 +57,7 @@ class InferenceSession:
             device_of(providers, provider_options) if device is None else as_device(device)
         )
         self.__model = load(path_or_bytes, tune=tune)
-        self.__deciding = direct.deciding_inputs(self.__model._graph)
-        self.__direct_calls: Cache[Hashable, direct.DirectCall] = Cache(REMEMBERED_CALLS)
+        self.__direct = DirectCalls(self.__model._graph)
 
     def run(
         self,
@@ -81,20 +73,20 @@ class InferenceSession:
 
     def __run(self, output_names: Sequence[str] | None, feeds: Feeds) -> list[Any]:
         may_be_direct = self.__device is CPU and not is_tracing()
-        key = direct.signature(output_names, feeds, self.__deciding) if may_be_direct else None
-        if call := self.__direct_calls.get(key):
-            return [y if y.flags.c_contiguous else _as_numpy(wrap(y), []) for y in call(feeds)]
+        kind = self.__direct.kind_of(output_names, feeds) if may_be_direct else None
+        if kind and (arrays := self.__direct.run(kind, feeds)) is not None:
+            return arrays
         names = [y.name for y in self.__model._graph.outputs]
         if unknown := [name for name in output_names or () if name not in names]:
             raise ArgumentError(f"there are no outputs {unknown}. The outputs are {names}")
-        values, observer = checked_feeds(self.__model._graph, feeds), direct.Observer()
+        values, observer = checked_feeds(self.__model._graph, feeds), Observer()
         results = self.__model._run(values, output_names, self.__device, observer)
-        if key and (found := observer.direct_call(feeds, values, results)):
-            self.__direct_calls.get_or_make(key, lambda: found)
+        if kind and (call := observer.direct_call(feeds, results)):
+            self.__direct.remember(kind, call)
         leaves, structure = trees.flatten(results)
         taken = [x._array for x in trees.flatten(values)[0] if is_plain(x)]
-        arrays = [None if y is None else _as_numpy(y, taken) for y in leaves]
-        return list(trees.unflatten(structure, arrays))
+        own = [None if y is None else _as_numpy(y, taken) for y in leaves]
+        return list(trees.unflatten(structure, own))
 
     def get_inputs(self) -> list[NodeArg]:
         return self.__model.inputs
@@ -134,8 +126,6 @@ class InferenceSession:
 
 def _as_numpy(y: Tensor, taken: list[Array]) -> Array:
     """Dense, writable, and apart from the arrays in `taken`, which it joins."""
-    if y.size >= SMALLEST_REARRANGED and not y._strided.is_row_major:
-        y = _flattened(y).reshape(y.shape)
     array = np.asarray(y if is_plain(y) else y.to_device(CPU))
     is_own = array.flags.writeable and not any(np.may_share_memory(array, x) for x in taken)
     taken.append(array if is_own and array.flags.c_contiguous else array.copy())

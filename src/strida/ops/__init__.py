@@ -9,6 +9,7 @@ from strida.ops import (  # noqa: F401
     attention,
     convolution,
     elementwise,
+    extents,
     fourier,
     indexing,
     labels,

@@ -187,9 +187,9 @@ def _positions(shape: Shape, dtype: DType) -> Array:
 # fmt: off
 define("positions", "Each element's own row-major position", _positions,
        lambda to, dtype: Spec(shapes.as_shape(to), dtype), record=Positions)
-define("positions_like", "The positions of an array's elements",
-       lambda x, dtype: _positions(x.shape, dtype), lambda x, dtype: Spec(x.shape, dtype),
-       record=ToType)
+POSITIONS_LIKE = define("positions_like", "The positions of an array's elements",
+                        lambda x, dtype: _positions(x.shape, dtype),
+                        lambda x, dtype: Spec(x.shape, dtype), record=ToType)
 COPY = define("copy", "The same elements in new memory", _copy, _infer_copy, UNCHANGED,
               record=MemoryOrder, traits=[traits.FUSIBLE])
 CONCAT = define("concat", "Arrays joined along an axis", _concat, _infer_concat,

@@ -55,6 +55,11 @@ class ToType(NamedTuple):
     dtype: DType
 
 
+class ExtentValue(NamedTuple):
+    value: float  # An expression over symbolic extents, unless they have all become numbers.
+    dtype: DType
+
+
 # Views
 
 

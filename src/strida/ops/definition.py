@@ -71,15 +71,3 @@ def result_types(
 
 def result_type(function: NumpyFunction, specs: Sequence[Spec], *options: object) -> DType:
     return result_types(function, tuple([spec.dtype for spec in specs]), *options)[0]
-
-
-def rearranges(function: Callable[..., Array]) -> Callable[..., Spec]:
-    """The shape rule of a function that only moves elements: try it on elements of no bytes."""
-    return lambda x, *options: Spec(function(hollow(x), *options).shape, x.dtype)
-
-
-_NO_BYTES = np.dtype([])
-
-
-def hollow(spec: Spec) -> Array:
-    return np.empty(spec.shape, _NO_BYTES)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from strida.core import dtypes, shapes
+from strida.core.dims import is_surely_same
 from strida.core.dtypes import Array, DType
 from strida.core.errors import DTypeError, ShapeError
 from strida.core.spec import Spec
@@ -272,15 +273,16 @@ def define_elementwise(
     *derivatives: Derivative,
     in_numpy: bool = True,
 ) -> ArrayOperator:
-    @functools.lru_cache(64)
     def infer(*specs: Spec) -> Spec:
         if (
             isinstance(function, np.ufunc) and len(specs) != function.nin
         ):  # One more would be `out`.
             raise ShapeError(f"it takes {function.nin} inputs, not {len(specs)}")
         shape = specs[0].shape
-        if any(spec.shape and spec.shape != shape for spec in specs):
-            shape = shapes.broadcast(*(spec.shape for spec in specs))
+        for other, _ in specs[1:]:
+            if other and not is_surely_same(other, shape):
+                shape = shapes.broadcast(*(spec.shape for spec in specs))
+                break
         return Spec(shape, result_type(function, specs))
 
     own = [traits.ELEMENTWISE, traits.FUSIBLE]

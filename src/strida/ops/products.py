@@ -1,5 +1,6 @@
 """Matrix and vector products."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,7 @@ def _matmul_by_left(f: Operators, dy: TensorLike, shape: Shape, x2: TensorLike) 
 def _matmul_by_right(f: Operators, dy: TensorLike, x: TensorLike, shape2: Shape) -> TensorLike:
     left, dy = f.reshape(x, to=as_matrices(x.shape, shape2)[0]), _as_matrix(f, dy, x.shape, shape2)
     if len(shape2) <= 2:  # One product over all the rows, in place of a sum of many products.
-        rows = np.prod(left.shape[:-1], dtype=int).item()
+        rows = math.prod(left.shape[:-1])
         left, dy = (f.reshape(value, to=(rows, value.shape[-1])) for value in (left, dy))
         return f.reshape(left.mT @ dy, to=shape2)
     return left.mT @ dy

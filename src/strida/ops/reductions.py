@@ -54,7 +54,7 @@ def _spread(finish: NumpyFunction) -> NumpyFunction:
 
 def freedom(count: int, correction: float) -> float:
     """The divisor of a variance."""
-    return float(count - correction) if count > correction and count else math.nan
+    return (count - correction) * 1.0 if count > correction and count else math.nan
 
 
 def _extreme(reduce: NumpyFunction, find: NumpyFunction) -> NumpyFunction:

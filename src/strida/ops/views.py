@@ -10,8 +10,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from strida.core import dtypes, shapes
+from strida.core.dims import has_dims
 from strida.core.dtypes import Array
-from strida.core.errors import ShapeError
+from strida.core.errors import BoundsError, ShapeError
 from strida.core.spec import Shape, Spec
 from strida.ops import registry, traits
 from strida.ops.attributes import (
@@ -27,7 +28,7 @@ from strida.ops.attributes import (
     Permutation,
     ToShape,
 )
-from strida.ops.definition import define, rearranges
+from strida.ops.definition import define
 from strida.ops.derivatives import ALL_INPUTS, UNCHANGED, Derivative
 from strida.ops.emitting import Operators, TensorLike
 from strida.ops.registry import ArrayOperator
@@ -39,10 +40,10 @@ def _view(
     function: Callable[..., Array],
     derivative: Derivative,
     record: Callable[..., Attributes] = NoAttributes,
-    infer: Callable[..., Spec] | None = None,
+    *,
+    infer: Callable[..., Spec],
     more: Sequence[traits.Trait] = (),
 ) -> ArrayOperator:
-    infer = infer or rearranges(function)
     return define(
         name, summary, function, infer, derivative, record=record, traits=[traits.VIEW, *more]
     )
@@ -52,6 +53,23 @@ def _index(x: Array, key: BasicKey) -> Array:
     """`key` holds integers, slices and None. The ellipsis makes even one element a view."""
     view: Array = x[(*key, ...)]
     return view
+
+
+def _infer_index(x: Spec, key: BasicKey) -> Spec:
+    if not has_dims((x.shape, key)):
+        # NumPy says what is wrong with any key, and elements of no bytes take no memory.
+        return Spec(_index(np.empty(x.shape, np.dtype([])), key).shape, x.dtype)
+    sizes, shape = list(x.shape), []
+    if sum(entry is not None for entry in key) > x.ndim:
+        raise BoundsError(f"there are too many indices for shape {x.shape}")
+    for entry in key:
+        if entry is None:
+            shape.append(1)
+        elif isinstance(entry, slice):
+            shape.append(shapes.sliced(sizes.pop(0), entry)[1])
+        elif not -sizes[0] <= entry < sizes.pop(0):
+            raise BoundsError(f"index {entry} is out of range for shape {x.shape}")
+    return Spec((*shape, *sizes), x.dtype)
 
 
 def _reshape(x: Array, to: int | Shape) -> Array:
@@ -73,6 +91,13 @@ def _expand(x: Array, axis: Axes) -> Array:
     return _index(x, tuple(key))
 
 
+def _infer_expand(x: Spec, axis: Axes) -> Spec:
+    added = shapes.as_ints(axis, "axis")
+    ndim, sizes = x.ndim + len(added), iter(x.shape)
+    new = shapes.as_axes(added, ndim)
+    return Spec(tuple([1 if n in new else next(sizes) for n in range(ndim)]), x.dtype)
+
+
 def _squeeze(x: Array, axis: Axes) -> Array:
     if not x.ndim:  # NumPy lets axis 0 pass here, and may return x itself.
         shapes.as_axes(axis, 0)
@@ -81,7 +106,7 @@ def _squeeze(x: Array, axis: Axes) -> Array:
 
 def _infer_reshape(x: Spec, to: int | Shape) -> Spec:
     shape = shapes.as_ints(to, "each extent of a shape")
-    if shape.count(-1) > 1 or min(shape, default=0) < -1:
+    if shape.count(-1) > 1 or any(size < -1 for size in shape):
         raise ShapeError(f"shape {shape} may have one -1, and no other negative extent")
     known = abs(math.prod(shape))
     filled = tuple(x.size // known if size == -1 and known else size for size in shape)
@@ -140,9 +165,21 @@ def _flip(x: Array, axis: Axes) -> Array:
     return _index(x, tuple(key))
 
 
-def _diagonal(x: Array, offset: int) -> Array:
+def _infer_flip(x: Spec, axis: Axes) -> Spec:
+    shapes.as_axes(axis, x.ndim)
+    return x
+
+
+def _infer_diagonal(x: Spec, offset: int) -> Spec:
     if x.ndim < 2:
         raise ShapeError(f"it needs a matrix or a stack of them, not shape {x.shape}")
+    (*stack, rows, columns), offset = x.shape, shapes.as_int(offset, "offset")
+    length = min(rows, columns - offset) if offset >= 0 else min(rows + offset, columns)
+    return Spec((*stack, max(length, 0)), x.dtype)
+
+
+def _diagonal(x: Array, offset: int) -> Array:
+    _infer_diagonal(Spec(x.shape, x.dtype), offset)
     # Past the corner every diagonal is empty, and NumPy overflows on an offset of -2**31.
     view = x.diagonal(max(min(shapes.as_int(offset, "offset"), x.shape[-1]), -x.shape[-2]), -2, -1)
     view.flags.writeable = x.flags.writeable
@@ -212,23 +249,24 @@ def _permute_back(f: Operators, dy: TensorLike, axes: Axes) -> TensorLike:
 
 # fmt: off
 INDEX = _view("index", "The part that integers and slices select", _index, _embedding("index"),
-              BasicIndex)
+              BasicIndex, infer=_infer_index)
 RESHAPE = _view("reshape", "The same elements in another shape", _reshape,
                 Derivative("shape", _reshape_back), ToShape, infer=_infer_reshape,
                 more=[traits.NONEXPANSIVE])
 SQUEEZE = _view("squeeze", "Without some axes of extent 1", _squeeze,
                 Derivative("shape", _reshape_back), AlongAxes, infer=_infer_squeeze)
 EXPAND = _view("expand_dims", "With more axes of extent 1", _expand,
-               Derivative("shape", _reshape_back), AlongAxes)
+               Derivative("shape", _reshape_back), AlongAxes, infer=_infer_expand)
 PERMUTE = _view("permute_dims", "The axes in another order", np.ndarray.transpose,
                 Derivative("axes", _permute_back), Permutation, infer=_infer_permute,
                 more=[traits.NONEXPANSIVE])
 BROADCAST = _view("broadcast_to", "Repeated to fill a shape, without a copy", _broadcast, UNCHANGED,
                   ToShape, infer=infer_broadcast, more=[traits.FUSIBLE])
 FLIP = _view("flip", "Reversed along axes", _flip,
-             Derivative("axis", lambda f, dy, axis: f.flip(dy, axis=axis)), AlongAxes)
+             Derivative("axis", lambda f, dy, axis: f.flip(dy, axis=axis)), AlongAxes,
+             infer=_infer_flip)
 DIAGONAL = _view("diagonal", "A diagonal of each matrix", _diagonal, _embedding("diagonal"),
-                 DiagonalOffset)
+                 DiagonalOffset, infer=_infer_diagonal)
 MAIN_DIAGONAL = _view("main_diagonal", "The elements x[i, i, ..., i]", _main_diagonal,
                       _embedding("main_diagonal"),
                       infer=lambda x: Spec((min(x.shape, default=1),), x.dtype))

@@ -9,6 +9,7 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, assert_never
 
+from strida.core.dims import Dim
 from strida.runtime.program import (
     Block,
     Branch,
@@ -108,7 +109,7 @@ class _Encoder:
         self.kernel_of = kernel_of
         self.words: list[int] = [0] * HeaderWord.CODE
         self.operations: list[Operation] = []
-        self.shared_launches = 0  # Those with several chunks. One in a loop counts twice.
+        self.shared_launches = 0  # Those that may have several chunks. One in a loop counts twice.
         self.counts_iterations = False
         first_cursor = FrameWord.ARGUMENTS + program.arguments
         self.slots = first_cursor + program.cursors
@@ -151,7 +152,7 @@ class _Encoder:
             for buffer, offset in buffers:
                 slot, start = self.locations[buffer]
                 words += (slot, start + offset)
-            self.shared_launches += launch.chunks > 1
+            self.shared_launches += isinstance(launch.chunks, Dim) or launch.chunks > 1
 
     def _jump(self, opcode: Opcode, *operands: int) -> int:
         """A jump forward. Returns the position of its target, for `_land` to fill in."""

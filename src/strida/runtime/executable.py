@@ -3,11 +3,14 @@
 import functools
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from strida.core import settings
 from strida.core.device import AnyArray, Device, Run
 from strida.runtime.program import HostCall, Program, walk
+
+Allocator: TypeAlias = Callable[[], AnyArray]
 
 
 class Executable:
@@ -15,18 +18,23 @@ class Executable:
 
     def __init__(self, program: Program, device: Device) -> None:
         self.program, self.device = program, device
-        self.allocators = [device.allocator(result) for result in program.results]
-        self._results = slice(len(program.inputs), len(program.inputs) + len(program.results))
-        self._run = device.load(program)
+        allocators = [device.allocator(result) for result in program.results]
+        new_arena = device.arena_allocator(program.arena_bytes) if program.arena_bytes else None
+        self._prepare(device.load(program), program, allocators, new_arena)
+
+    def _prepare(
+        self, run: Run, program: Program, allocators: list[Allocator], new_arena: Allocator | None
+    ) -> None:
         if settings.debug_level() >= settings.DEBUG_TIMINGS:
-            self._run = functools.partial(_timed, program, device, self._run)
+            run = functools.partial(_timed, program, self.device, run)
+        self._run, self.allocators = run, allocators
+        self._results = slice(len(program.inputs), len(program.inputs) + len(allocators))
         # It takes the inputs and then the results, which have the strides that the program says.
-        self.run_into: Run = self._run
-        self._all_allocators = self.allocators
-        if program.arena_bytes:
-            run, new_arena = self._run, device.arena_allocator(program.arena_bytes)
+        self.run_into: Run = run
+        self._all_allocators = allocators
+        if new_arena is not None:
             self.run_into = lambda arrays: run((*arrays, new_arena()))
-            self._all_allocators = [*self.allocators, new_arena]
+            self._all_allocators = [*allocators, new_arena]
 
     @property
     def has_host_calls(self) -> bool:

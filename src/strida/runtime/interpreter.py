@@ -94,14 +94,15 @@ class _Machine:
 
     def _launch(self, words: Pointer) -> None:
         sizes, count = words[LaunchWord.SIZE_COUNT], words[LaunchWord.BUFFER_COUNT]
-        with loop(0, count) as n:
-            self.buffers[n] = self._address(words + (LaunchWord.SIZES + sizes + 2 * n))
         self._skip(LaunchWord.SIZES + sizes + 2 * count)
-        status = thread_pool.run_launch(self.pool, words, self.buffers.address)
-        with when(status != 0, likely=False):
-            is_memory = status == thread_pool.OUT_OF_MEMORY
-            request = where(is_memory, Request.OUT_OF_MEMORY, Request.BAD_DATA)
-            self._ask(request, words[LaunchWord.OPERATION])
+        with when(words[LaunchWord.CHUNKS] > 0):  # Or else it is meant for other shapes.
+            with loop(0, count) as n:
+                self.buffers[n] = self._address(words + (LaunchWord.SIZES + sizes + 2 * n))
+            status = thread_pool.run_launch(self.pool, words, self.buffers.address)
+            with when(status != 0, likely=False):
+                is_memory = status == thread_pool.OUT_OF_MEMORY
+                request = where(is_memory, Request.OUT_OF_MEMORY, Request.BAD_DATA)
+                self._ask(request, words[LaunchWord.OPERATION])
 
     def _set(self, words: Pointer) -> None:
         self.frame[words[1]] = self._address(words + 2)

@@ -5,7 +5,7 @@ constants, and then its *cursors*, which loops point into other buffers and move
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from strida.core.device import DeviceArray
 from strida.core.dtypes import Array
@@ -151,3 +151,19 @@ def walk(block: Block) -> Iterator[Instruction]:
         if isinstance(instruction, Branch | Loop):
             for inner in inner_blocks(instruction).values():
                 yield from walk(inner)
+
+
+def without_idle_calls(program: Program) -> Program:
+    """A bound program has launches of no chunks, which are meant for other shapes."""
+
+    def is_idle(each: object) -> bool:
+        return type(each) is KernelCall and not any(launch.chunks for launch in each.launches)
+
+    def pruned(part: Any) -> Any:
+        if isinstance(part, Branch | Loop | Test):
+            return type(part)(*map(pruned, part))
+        if type(part) is tuple:  # A block.
+            return tuple(pruned(each) for each in part if not is_idle(each))
+        return part
+
+    return program._replace(instructions=pruned(program.instructions))

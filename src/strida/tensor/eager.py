@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from numpy import asarray  # A look-up in `np` takes as long as this call.
 
+from strida.core.dims.scope import OPEN_TRACES
 from strida.core.dtypes import PYTHON_NUMBERS
 from strida.core.errors import (
     NUMPY_ERRORS,
@@ -27,7 +28,7 @@ from strida.ops.registry import ArrayOperator
 from strida.tensor import on_device
 from strida.tensor.devices import CPU
 from strida.tensor.operands import as_tensors
-from strida.tensor.symbolic import Symbolic, any_symbolic, plain, record
+from strida.tensor.symbolic import Symbolic, any_symbolic, plain, record, with_extents_traced
 from strida.tensor.tensor import Results, Tensor, as_array, as_results, is_stored, wrap, wrap_view
 
 P = ParamSpec("P")
@@ -36,7 +37,7 @@ R = TypeVar("R")
 
 def compute(operator: ArrayOperator, x: object, *options: object) -> Tensor:
     """Apply an operator with one input and one result."""
-    if type(x) is Tensor and (host := x._host) is not None:
+    if type(x) is Tensor and (host := x._host) is not None and not OPEN_TRACES:
         try:
             result = asarray(operator.function(host, *options))
         except NUMPY_ERRORS:
@@ -49,7 +50,7 @@ def compute(operator: ArrayOperator, x: object, *options: object) -> Tensor:
 
 def compute_view(operator: ArrayOperator, x: object, option: object) -> Tensor:
     """The same for a view with one option. It is quicker, since it passes no `*options`."""
-    if type(x) is Tensor and (host := x._host) is not None:
+    if type(x) is Tensor and (host := x._host) is not None and not OPEN_TRACES:
         try:
             return wrap_view(asarray(operator.function(host, option)), x)
         except NUMPY_ERRORS:
@@ -61,6 +62,8 @@ def compute_view(operator: ArrayOperator, x: object, option: object) -> Tensor:
 def compute_all(operator: ArrayOperator, inputs: Sequence[object], *options: object) -> Any:
     """Apply any operator. The result is a tensor, or a tuple if the operator has several."""
     arrays: list[object] = []
+    if OPEN_TRACES:
+        inputs = with_extents_traced(inputs, options)
     try:
         for x in inputs:
             if not isinstance(x, Tensor):

@@ -5,17 +5,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from strida import ops
+from strida.core.dims import Expression
+from strida.core.dims.scope import OPEN_TRACES
+from strida.core.dims.substitution import scope_of
 from strida.core.dtypes import Array, DType
 from strida.core.errors import StridaError, TracingError, name_culprit
 from strida.core.spec import Shape, Spec
 from strida.ops.attributes import Attributes
 from strida.ops.registry import ArrayOperator
-from strida.tensor.tensor import Tensor
+from strida.tensor.tensor import Tensor, as_tensor
 
 _LEVELS = itertools.count()
 
@@ -35,10 +38,40 @@ class Trace(ABC):
         self.innermost_nested: Trace | None = None  # This trace or one around it.
         self.allows_graph_breaks = False
 
+    def close(self) -> None:
+        self.is_open, self.innermost_nested = False, None
+
     @abstractmethod
     def apply(
         self, operator: ops.Operator, inputs: Sequence[object], attributes: Attributes
     ) -> Sequence[Tensor]: ...
+
+
+class ExtentTrace(Protocol):
+    """The trace whose inputs have the symbols of a scope in their shapes."""
+
+    def lift(self, x: Tensor | Expression) -> Tensor:
+        """An expression as a traced number, or a concrete tensor as a constant of the graph."""
+
+    def extents(self, elements: Array, dtype: DType) -> Tensor:
+        """A small tensor whose elements are known, though some of them as expressions."""
+
+
+def extent_trace(value: object) -> ExtentTrace | None:
+    """The open trace of the expressions in a nested value, if it has any."""
+    scope = scope_of(value) if OPEN_TRACES else None
+    reference = OPEN_TRACES.get(scope) if scope else None
+    trace: ExtentTrace | None = reference() if reference else None
+    return trace
+
+
+def with_extents_traced(inputs: Sequence[object], options: object) -> Sequence[object]:
+    """The inputs of an operator. If they or its options have an expression, one will be traced."""
+    if trace := extent_trace(inputs):
+        return [trace.lift(x) if isinstance(x, Expression) else x for x in inputs]
+    if inputs and not any_symbolic(inputs) and (trace := extent_trace(options)):
+        return [trace.lift(as_tensor(inputs[0])), *inputs[1:]]
+    return inputs
 
 
 _CURRENT: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -55,7 +88,7 @@ def tracing(trace: Trace) -> Iterator[None]:
         yield
     finally:
         _CURRENT.reset(token)
-        trace.is_open, trace.innermost_nested = False, None
+        trace.close()
 
 
 def is_tracing() -> bool:

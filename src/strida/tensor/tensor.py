@@ -17,6 +17,8 @@ import numpy as np
 from strida import functions as fn
 from strida.core import dtypes
 from strida.core.device import Device
+from strida.core.dims import Expression, has_dims
+from strida.core.dims.scope import OPEN_TRACES
 from strida.core.dtypes import Array, DType, DTypeLike
 from strida.core.errors import NUMPY_ERRORS, ArgumentError, DTypeError, ShapeError
 from strida.core.spec import Shape, Strided
@@ -283,7 +285,7 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor:
         """Slices, None and `...` give a view. Arrays, masks and single elements give a copy."""
-        if (host := self._host) is not None:
+        if (host := self._host) is not None and not (OPEN_TRACES and has_dims(key)):
             try:
                 result = host[key if type(key) in _PLAIN_KEYS else fn.indexing.numpy_key(key)]
             except NUMPY_ERRORS:
@@ -644,7 +646,7 @@ def _takes(other: object) -> TypeGuard[ArrayLike]:
     """Whether it is an operand. Other types get their own chance, and `x == None` is False."""
     if type(other) in _USUAL_OPERANDS:
         return True
-    is_data = isinstance(other, (list, tuple, int, float, np.generic, memoryview))
+    is_data = isinstance(other, (list, tuple, int, float, np.generic, memoryview, Expression))
     return is_data or hasattr(other, "__dlpack__")
 
 
@@ -719,7 +721,11 @@ def as_array(value: object) -> Array:
 
 
 def as_tensor(value: object) -> Tensor:
-    return value if isinstance(value, Tensor) else wrap(as_array(value).view())
+    if isinstance(value, Tensor):
+        return value
+    if OPEN_TRACES and isinstance(value, Expression) and value.scope in OPEN_TRACES:
+        return OPEN_TRACES[value.scope]().lift(value)  # type: ignore[no-any-return, union-attr]
+    return wrap(as_array(value).view())
 
 
 def as_results(tensors: Sequence[Tensor]) -> Results:

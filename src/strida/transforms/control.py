@@ -9,6 +9,7 @@ from strida.compiler import control
 from strida.compiler.control import Cond, Scan, While
 from strida.compiler.ir import Builder, Function, Value
 from strida.core import shapes
+from strida.core.dims.substitution import distinct
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ShapeError, blame
 from strida.core.spec import Spec
@@ -152,7 +153,7 @@ def scan(
     if reverse:
         scanned.leaves = [x[::-1] for x in scanned.leaves]
     results = None
-    if length and find_traced([*start.leaves, *scanned.leaves]) is None:
+    if type(length) is int and length and find_traced([*start.leaves, *scanned.leaves]) is None:
         results = _scan_eagerly(step, start, scanned, length)
     carry, ys = results or _scan_in_graph(step, start, scanned, length)
     return carry, ys.rebuilt([y[::-1] for y in ys.leaves] if reverse else ys.leaves)
@@ -161,14 +162,15 @@ def scan(
 def _scan_length(xs: Sequence[Tensor], length: int | None) -> int:
     if not all(x.ndim for x in xs):
         raise ShapeError("each array in xs needs a first axis to scan along, but one is a scalar")
-    lengths = {len(x) for x in xs}
+    lengths = [x.shape[0] for x in xs]
     if length is not None:
-        lengths.add(shapes.as_shape((length,))[0])
+        lengths += shapes.as_shape((length,))
     if not lengths:
         raise ArgumentError("xs holds no array, so give the number of steps as length=")
-    if len(lengths) > 1:
-        raise ShapeError(f"xs and length must agree on the steps, but give {sorted(lengths)}")
-    return lengths.pop()
+    if any(each != lengths[0] for each in lengths):
+        given = sorted(distinct(lengths))
+        raise ShapeError(f"xs and length must agree on the steps, but give {given}")
+    return lengths[0]
 
 
 def _step_results(

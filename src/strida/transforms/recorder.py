@@ -1,7 +1,9 @@
 """The trace that builds a graph."""
 
+import weakref
 from collections.abc import Callable, Hashable, MutableMapping, Sequence
-from typing import TypeAlias
+from contextlib import nullcontext
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -9,14 +11,18 @@ from strida import compiler, ops
 from strida.compiler.frozen import frozen_constant
 from strida.compiler.ir import Builder, Function, Value, constant
 from strida.core.device import Device
-from strida.core.dtypes import INT64, PYTHON_NUMBERS, Array
+from strida.core.dims import Dim, Expression, Scope
+from strida.core.dims.scope import OPEN_TRACES
+from strida.core.dims.substitution import scope_of
+from strida.core.dtypes import FLOAT64, INT64, PYTHON_NUMBERS, Array, DType
 from strida.core.errors import TracingError
 from strida.core.spec import UNKNOWN, Spec
-from strida.ops.attributes import Attributes
+from strida.ops.attributes import AlongAxis, Attributes
 from strida.tensor.devices import CPU
 from strida.tensor.operands import as_tensors, snapshot
-from strida.tensor.symbolic import Symbolic, Trace, check_open
-from strida.tensor.tensor import Tensor, as_tensor
+from strida.tensor.symbolic import Symbolic, Trace, check_open, extent_trace
+from strida.tensor.tensor import Tensor, as_array, as_tensor, wrap
+from strida.transforms import extents
 from strida.transforms.integers import Origin
 
 Constants: TypeAlias = MutableMapping[Hashable, Value]
@@ -118,6 +124,38 @@ class TracedNumber(Traced):
     __rrshift__ = _staying_weak(Tensor.__rrshift__)
 
 
+class TracedExtents(Traced):
+    """A small tensor whose elements are expressions over symbolic extents. See `extents.py`."""
+
+    __slots__ = ("_made", "elements")
+
+    def __init__(self, trace: "Recorder", elements: Array, dtype: DType) -> None:
+        self._trace, self.elements, self._spec = trace, elements, Spec(elements.shape, dtype)
+        self._made: Value | None = None
+
+    @property
+    def _value(self) -> Value:  # type: ignore[override]
+        """Most are used only as shapes, so the nodes are made on demand."""
+        if self._made is None:
+            assert isinstance(self._trace, Recorder)
+            b = self._trace.builder
+            numbers = [b.number(element, self.dtype) for element in self.elements.flat]
+            joined = (
+                b.add("stack", *numbers, attributes=AlongAxis(0)) if numbers[1:] else numbers[0]
+            )
+            self._made = b.reshape(joined, self.shape)
+        return self._made
+
+
+def known_elements(x: object) -> Array | None:
+    """The data of a tensor that has some while tracing. It may hold expressions."""
+    if type(x) is TracedExtents:
+        return x.elements
+    if isinstance(x, Symbolic):
+        return x._value.data if isinstance(x, Traced) else None
+    return as_array(x)
+
+
 def lifted(x: Tensor, beside: object) -> Tensor:
     """A concrete tensor as a constant of the graph that `beside` belongs to, if there is one.
 
@@ -135,11 +173,16 @@ def as_number(x: Tensor) -> Tensor:
 
 class Recorder(Trace):
     def __init__(
-        self, device: Device = CPU, is_nested: bool = False, constants: Constants | None = None
+        self,
+        device: Device = CPU,
+        is_nested: bool = False,
+        constants: Constants | None = None,
+        scope: Scope | None = None,
     ) -> None:
         """A nested graph may read the values of the graphs around it, and lists them.
 
-        Graphs that are given the same `constants` share their copies of captured arrays.
+        Graphs that are given the same `constants` share their copies of captured arrays. `scope`
+        has the symbols in the shapes of its inputs.
         """
         super().__init__(is_nested)
         self.device = device
@@ -148,6 +191,23 @@ class Recorder(Trace):
         self.captured: dict[int, tuple[Symbolic, Value]] = {}
         self.homes_of_constants: set[Device] = set()  # Other than the host.
         self._constants = {} if constants is None else constants
+        self._scope = scope
+        if scope is not None:
+            OPEN_TRACES[scope] = weakref.ref(self, lambda _: OPEN_TRACES.pop(scope, None))
+
+    def close(self) -> None:
+        super().close()
+        if self._scope is not None:
+            del OPEN_TRACES[self._scope]
+
+    def lift(self, x: Tensor | Expression) -> Tensor:
+        if isinstance(x, Tensor):
+            return Traced(self, self.value_of(x))
+        number: Any = x
+        return TracedNumber(self, self.builder.number(number, INT64 if type(x) is Dim else FLOAT64))
+
+    def extents(self, elements: Array, dtype: DType) -> Tensor:
+        return TracedExtents(self, elements, dtype)
 
     def input(self, spec: Spec, is_weak: bool = False) -> Traced:
         self.inputs.append(Value(spec))
@@ -159,15 +219,24 @@ class Recorder(Trace):
         for x in inputs:
             if type(x) is not Traced:
                 inputs = as_tensors(operator, inputs)
+                if (result := _folded(operator, inputs, attributes)) is not None:
+                    return [result]
                 break
-        results = self.builder.add_all(operator.name, list(map(self.value_of, inputs)), attributes)
-        if UNKNOWN in results[0].shape:
+        results = self._add(operator.name, list(map(self.value_of, inputs)), attributes)
+        if any(type(size) is int and size == UNKNOWN for size in results[0].shape):
             self.builder.nodes.pop()
             raise TracingError(
                 "the shape of its result depends on the data, but a graph's shapes are fixed; "
                 "keep the shape with sd.where, or call it outside the graph"
             )
         return [Traced(self, value) for value in results]
+
+    def _add(self, op: str, inputs: list[Value], attributes: Attributes) -> tuple[Value, ...]:
+        """A replay applies the shape rule again, so the guards of that rule are not needed."""
+        is_replayed = OPEN_TRACES and any(scope.is_replayed for scope in list(OPEN_TRACES))
+        scope = scope_of(([x.shape for x in inputs], attributes)) if is_replayed else None
+        with scope.visiting() if scope and scope.is_replayed else nullcontext():
+            return self.builder.add_all(op, inputs, attributes)
 
     def value_of(self, x: object) -> Value:
         if isinstance(x, Traced) and x._trace is self:
@@ -187,6 +256,22 @@ class Recorder(Trace):
     def function(self, outputs: Sequence[object]) -> Function:
         values = [self.value_of(x) for x in outputs]
         return compiler.passes.remove_dead_code(Function(self.inputs, self.builder.nodes, values))
+
+
+def tensor_of_elements(elements: Array, dtype: DType) -> Tensor:
+    """From an array of Python's numbers and expressions. It is concrete if it has only numbers."""
+    trace = extent_trace(elements.ravel().tolist())
+    return trace.extents(elements, dtype) if trace else wrap(elements.astype(dtype))
+
+
+def _folded(operator: ops.Operator, inputs: Sequence[Any], attributes: Attributes) -> Tensor | None:
+    """The result of an operator on symbolic extents and small constants, if it needs no node."""
+    if TracedExtents not in map(type, inputs):
+        return None
+    known = [(known_elements(x), x.dtype) for x in inputs]
+    small = [(x, dtype) for x, dtype in known if x is not None and x.size <= extents.MOST_ELEMENTS]
+    result = extents.folded(operator, small, attributes) if len(small) == len(inputs) else None
+    return result and tensor_of_elements(*result)
 
 
 def shared_constant(array: Array, constants: Constants) -> Value:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from strida.compiler.control import Scan, scan_results
 from strida.compiler.ir import Builder, Function, Value
 from strida.core import dtypes
+from strida.core.dims import is_surely_same
 from strida.core.errors import ArgumentError, blame
 from strida.core.spec import Spec
 from strida.functions.creation import empty
@@ -150,11 +151,12 @@ def emit_scan(inputs: Sequence[Tensor], scan: Scan) -> list[Tensor]:
     with blame("scan"):
         specs = scan_results([Spec(x.shape, x.dtype) for x in inputs], scan)
     xs, captures = inputs[carried : carried + scanned], inputs[carried + scanned :]
-    if length == 0:
+    # A symbolic length needs no guard, since the loop is right for 0 and 1 too.
+    if is_surely_same(length, 0):
         device = inputs[0]._peer_device if inputs else None
         stacks = [empty(y.shape, dtype=y.dtype, device=device) for y in specs[carried:]]
         return [*inputs[:carried], *stacks]
-    if length == 1:
+    if is_surely_same(length, 1):
         results = replay(body, [*inputs[:carried], *(x[0] for x in xs), *captures])
         return [*results[:carried], *(y[None] for y in results[carried:])]
 

@@ -14,6 +14,7 @@ from strida.backends.cpu.gemm import microkernel
 from strida.backends.cpu.gemm.microkernel import IndirectRows, MicroTile
 from strida.backends.cpu.gemm.packing import Submatrix, dense_axis, pack_panel
 from strida.backends.cpu.loops.streams import DENSE, Spot, Stream, walk_of
+from strida.core.dims import larger
 from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Arguments, Launch
@@ -68,7 +69,7 @@ def plan(
         return None
     batch = axes_of(y.shape, arrays, range(len(stack)))
     wanted = ceil_div(queries * volume(batch), WANTED_CHUNKS)
-    rows = Cut.evenly(queries, max(wanted, FEWEST_QUERIES), QUERIES)
+    rows = Cut.evenly(queries, larger(wanted, FEWEST_QUERIES), QUERIES)
     sizes = rows.sizes("queries") | {"depth": depth, "keys": keys, "width": width, "pitch": pitch}
     sizes["padded width"] = padded_width
     for name, axis in (("down", -2), ("inner", -1)):

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from strida.backends.block_pool import BlockPool, fitting_sizes
+from strida.backends.block_pool import BlockPool, User, fitting_sizes
 from strida.core.allocation import aligned_bytes
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
@@ -24,13 +24,13 @@ class BufferPool:
         self.blocks = BlockPool(self._new_memory)
         self._owned: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
-    def allocator(self, tensor: Strided) -> Callable[[], Array]:
+    def allocator(self, tensor: Strided, user: User | None = None) -> Callable[[], Array]:
         shape, dtype, nbytes = tensor.shape, tensor.dtype, tensor.spec.nbytes
-        strides = tuple(stride * dtype.itemsize for stride in tensor.strides)
+        strides = tensor.byte_strides
         if nbytes < SMALLEST_POOLED:
             construct: Callable[..., Array] = np.ndarray
             return functools.partial(construct, shape, dtype, None, 0, strides)
-        take, program = self.blocks.take, self.blocks.new_user()
+        take, program = self.blocks.take, user or self.blocks.new_user()
         sizes = fitting_sizes(nbytes, RESULT_SLACK)
 
         def allocate() -> Array:
@@ -41,8 +41,8 @@ class BufferPool:
 
         return allocate
 
-    def arena_allocator(self, nbytes: int) -> Callable[[], Array]:
-        take, program = self.blocks.take, self.blocks.new_user()
+    def arena_allocator(self, nbytes: int, user: User | None = None) -> Callable[[], Array]:
+        take, program = self.blocks.take, user or self.blocks.new_user()
         sizes = fitting_sizes(max(nbytes, SMALLEST_POOLED), ARENA_SLACK)
 
         def allocate() -> Array:

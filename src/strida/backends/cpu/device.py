@@ -16,7 +16,7 @@ from strida.backends.cpu.codegen import target
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.kernels import PLANNERS, kernel_for
 from strida.core import settings
-from strida.core.device import Run
+from strida.core.device import Run, Template
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ArgumentError
 from strida.core.spec import Strided
@@ -154,7 +154,10 @@ class CpuDevice:
         return plan(self.target, inputs, outputs, attributes, *choices[choice : choice + 1])
 
     def load(self, program: Program) -> Run:
-        from strida.backends.cpu import loader
+        return self.load_symbolic(program).bound((), lambda part: part)
+
+    def load_symbolic(self, program: Program) -> Template:
+        from strida.backends.cpu.loader import LoadedProgram
 
         self._pool.resize(self.get_num_threads())
-        return loader.load(program, self, self.target, self._pool.address, self.free_pooled_blocks)
+        return LoadedProgram(program, self, self.target, self._pool.address, self._buffers)

@@ -22,6 +22,7 @@ PLANNERS = {
     "conv": "conv.schedules:plan",
     "conv_weight_grad": "conv.weight_gradient.schedules:plan",
     "erf": "loops.erf:plan",
+    "extent": "extents:plan",
     "gather": "loops.gather:plan",
     "linear": "conv.schedules:plan_linear",
     "loop_fusion": "loops.fused:plan",

@@ -160,14 +160,14 @@ def _operands(found: _Found) -> list[tuple[Value, Node]]:
 def _common_stack(found: _Found) -> Shape | None:
     """An operand that is broadcast along part of its stack, as a mask is, cannot leave that."""
     whole = math.prod(found.scores.shape[:-2])
-    needed = {
+    needed = [
         step.outputs[0].shape[:-2]
         for x, step in _operands(found)
         if math.prod(x.shape[:-2]) not in (1, whole)
-    }
-    if len(needed) > 1:
+    ]
+    if any(stack != needed[0] for stack in needed):
         return None
-    return needed.pop() if needed else found.product.outputs[0].shape[:-2]
+    return needed[0] if needed else found.product.outputs[0].shape[:-2]
 
 
 def _computation(found: _Found, others: list[Value]) -> Computation:

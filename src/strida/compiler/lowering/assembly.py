@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from strida.compiler.ir import Value
 from strida.compiler.lowering import arena
-from strida.compiler.lowering.emitter import BYTE, Emitter, block_of
+from strida.compiler.lowering.emitter import BYTE, Emitter, block_of, only_case
 from strida.compiler.lowering.layout import Buffer, Kind, Place
 from strida.core import limits
 from strida.core.device import AnyArray, Device
+from strida.core.dims import is_surely_same
 from strida.core.spec import Spec, Strided
 from strida.ops.attributes import Attributes
 from strida.runtime.program import Program
@@ -22,7 +23,7 @@ def program_of_kernel(
     device: Device,
 ) -> Program:
     """For an operator that the device has a kernel for, with the caller's strides on both sides."""
-    emitter = Emitter(device, lambda problem: device.plan(*problem))
+    emitter = Emitter(device, lambda problem: only_case(device.plan(*problem)))
     inputs = [emitter.whole(Buffer(Kind.INPUT), strided) for strided in feeds]
     results = [emitter.whole(Buffer(Kind.RESULT), strided) for strided in outputs]
     is_planned = emitter.kernel(op, inputs, results, attributes)
@@ -38,7 +39,8 @@ def assemble(emitter: Emitter, inputs: Sequence[Place], results: Sequence[Place]
     numbers = itertools.count()
     for place in (*inputs, *results):
         place.buffer.number = next(numbers)
-    intermediates = [each for each in by_kind[Kind.ARENA] if each.nbytes and each.first_step >= 0]
+    used = [each for each in by_kind[Kind.ARENA] if each.first_step >= 0]
+    intermediates = [each for each in used if not is_surely_same(each.nbytes, 0)]
     arena_bytes, arena_number = arena.lay_out(intermediates), next(numbers) if intermediates else 0
     limits.check_array(Spec((arena_bytes,), BYTE))
     for buffer in intermediates:

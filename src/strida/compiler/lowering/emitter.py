@@ -10,6 +10,7 @@ from strida.compiler.ir import Value, number
 from strida.compiler.lowering.layout import Buffer, Kind, Place
 from strida.compiler.lowering.packing import packed_constant
 from strida.core.device import Device
+from strida.core.dims import choose, has_dims, is_surely_same
 from strida.core.spec import Spec, Strided
 from strida.kernel.lang.calling import Launch
 from strida.ops.attributes import NO_ATTRIBUTES, Attributes, MemoryOrder
@@ -28,8 +29,19 @@ class Problem(NamedTuple):
     attributes: Attributes
 
 
+class Case(NamedTuple):
+    """A step's launches, and 1 or 0 for whether a run takes them. See `cases.py`."""
+
+    launches: Sequence[Launch]
+    condition: int = 1
+
+
+def only_case(launches: Sequence[Launch] | None) -> list[Case] | None:
+    return None if launches is None else [Case(launches)]
+
+
 # It gives None for a fused node that is better run in its parts.
-Planner: TypeAlias = Callable[[Problem], Sequence[Launch] | None]
+Planner: TypeAlias = Callable[[Problem], Sequence[Case] | None]
 # An instruction that waits for the memory to be laid out.
 Step: TypeAlias = Callable[[], Instruction]
 
@@ -90,7 +102,7 @@ class Emitter:
         """Whether it is a constant, or the same in all iterations of the loop around this step."""
         buffer = place.buffer
         if buffer.kind is Kind.CONSTANT or not self._loops:
-            return buffer.kind is Kind.CONSTANT
+            return _is_fixed_constant(place)
         is_older = buffer.kind is Kind.ARENA and 0 <= buffer.first_step <= self._loops[-1].entry
         return is_older or buffer.kind is Kind.INPUT
 
@@ -123,17 +135,23 @@ class Emitter:
     ) -> bool:
         """False if the device declines a fused node."""
         read, written = (tuple([place.strided for place in each]) for each in (inputs, outputs))
-        launches, places = self._plan(Problem(op, read, written, attributes)), [*inputs, *outputs]
-        if launches is None:
-            return False
-        if launches and launches[0].packs:
-            operand = launches[0].packs[0]
-            places[operand], launches = self._packed(launches[0], places[operand]), launches[1:]
-        if launches and launches[0].workspace_bytes:
-            places.append(self.new(Spec((launches[0].workspace_bytes,), BYTE)))
-        self.use(places)
-        self.steps.append(_kernel_step(op, attributes, inputs, outputs, launches, places))
-        return True
+        cases = self._plan(Problem(op, read, written, attributes))
+        for launches, condition in cases or ():
+            places = [*inputs, *outputs]
+            if launches and launches[0].packs:
+                operand = launches[0].packs[0]
+                places[operand] = self._packed(launches[0], condition, places[operand])
+                launches = launches[1:]
+            if launches and not is_surely_same(launches[0].workspace_bytes, 0):
+                places.append(self._bytes(launches[0].workspace_bytes, condition))
+            self.use(places)
+            case = Case(launches, condition)
+            self.steps.append(_kernel_step(op, attributes, inputs, outputs, case, places))
+        return cases is not None
+
+    def _bytes(self, nbytes: int, condition: int) -> Place:
+        nbytes = choose(condition, nbytes, 0)
+        return self.whole(Buffer(Kind.ARENA, nbytes), Strided((nbytes,), BYTE, (1,)))
 
     def host_call(
         self, op: str, inputs: Sequence[Place], outputs: Sequence[Place], attributes: Attributes
@@ -141,18 +159,17 @@ class Emitter:
         self.use([*inputs, *outputs])
         self.steps.append(lambda: HostCall(operation_of(op, attributes, inputs, outputs)))
 
-    def _packed(self, launch: Launch, place: Place) -> Place:
+    def _packed(self, launch: Launch, condition: int, place: Place) -> Place:
         """A constant is packed now, and what a loop never changes is packed ahead of the loop."""
         assert launch.packs is not None
-        if place.buffer.value is not None:
+        if _is_fixed_constant(place):
             return self.constant(packed_constant(self.device, launch, place))
-        packed, steps = self.new(Spec((launch.packs[1],), BYTE)), self.steps
-        if self.is_reused(place):
+        packed, steps = self._bytes(launch.packs[1], condition), self.steps
+        if self._loops and self.is_reused(place):
             packed.buffer.first_step, steps = self._loops[-1]
         self.use([place, packed])
-        steps.append(
-            _kernel_step("pack", NO_ATTRIBUTES, [place], [packed], [launch], [place, packed])
-        )
+        case = Case([launch], condition)
+        steps.append(_kernel_step("pack", NO_ATTRIBUTES, [place], [packed], case, [place, packed]))
         return packed
 
     def copy(self, source: Place, destination: Place) -> None:
@@ -175,12 +192,17 @@ class Emitter:
         return result
 
 
+def _is_fixed_constant(place: Place) -> bool:
+    """Whether it is the same part of a constant for all shapes."""
+    return place.buffer.kind is Kind.CONSTANT and not has_dims(place[1:])
+
+
 def _kernel_step(
     op: str,
     attributes: Attributes,
     inputs: Sequence[Place],
     outputs: Sequence[Place],
-    launches: Sequence[Launch],
+    case: Case,
     places: Sequence[Place],
 ) -> Step:
     """The launches number their buffers among `places`, which are what the kernels really get."""
@@ -188,11 +210,12 @@ def _kernel_step(
     def instruction() -> KernelCall:
         addresses = tuple([place.operand()[:2] for place in places])
         bound = []
-        for launch in launches:
+        for launch in case.launches:
             own = addresses
             if launch.buffers is not None:
                 own = tuple([(own[n][0], own[n][1] + more) for n, more in launch.buffers])
-            bound.append(launch._replace(buffers=own))
+            chunks = choose(case.condition, launch.chunks, 0)
+            bound.append(launch._replace(buffers=own, chunks=chunks))
         return KernelCall(operation_of(op, attributes, inputs, outputs), tuple(bound))
 
     return instruction

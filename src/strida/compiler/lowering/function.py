@@ -13,18 +13,25 @@ from strida.runtime.program import Program
 
 
 def program_of_function(
-    function: Function, feeds: Sequence[Strided], device: Device, plan: Planner
+    function: Function,
+    feeds: Sequence[Strided],
+    device: Device,
+    plan: Planner,
+    row_major: bool = False,
 ) -> Program:
-    """`feeds` has the strides of its inputs. Lowering chooses those of its results."""
+    """`feeds` has its inputs' strides. Lowering chooses the results', unless `row_major`."""
     emitter = Emitter(device, plan)
     inputs = [emitter.whole(Buffer(Kind.INPUT), strided) for strided in feeds]
-    results = [_as_result(emitter, place) for place in lower_function(emitter, function, inputs)]
-    return assemble(emitter, inputs, results)
+    places = lower_function(emitter, function, inputs)
+    return assemble(emitter, inputs, [_as_result(emitter, place, row_major) for place in places])
 
 
-def _as_result(emitter: Emitter, place: Place) -> Place:
+def _as_result(emitter: Emitter, place: Place, row_major: bool) -> Place:
     """Each result is an array of its own. Its last step writes it there, if that can be."""
-    if place.buffer.kind is not Kind.ARENA or not place.fills_buffer():
+    if row_major and not place.strided.is_row_major:
+        source, place = place, emitter.new(place.strided.spec)
+        emitter.copy(source, place)
+    elif place.buffer.kind is not Kind.ARENA or not place.fills_buffer():
         place = emitter.copied(place)
     place.buffer.kind = Kind.RESULT
     return place

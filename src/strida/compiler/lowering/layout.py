@@ -119,10 +119,12 @@ def _index(x: Strided, shape: Shape, attributes: BasicIndex) -> Moved:
         if entry is None:
             strides.append(0)
             continue
-        picked, stride = range(x.shape[axis])[entry], x.strides[axis]
-        if isinstance(picked, range):
-            strides.append(picked.step * stride if len(picked) > 1 else stride)
-            picked = picked.start
+        size, stride = x.shape[axis], x.strides[axis]
+        if isinstance(entry, slice):
+            picked, count, step = shapes.sliced(size, entry)
+            strides.append(stride if step == 1 or count <= 1 else step * stride)
+        else:
+            picked = entry + size if entry < 0 else entry
         offset, axis = offset + picked * stride, axis + 1
     return offset, (*strides, *x.strides[axis:])
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from strida.compiler.lowering.emitter import BYTE, Problem
+from strida.compiler.lowering.emitter import BYTE, Case, Problem, only_case
 from strida.core import settings
 from strida.core.device import AnyArray, Device
 from strida.core.dtypes import FLOAT32, Array
@@ -30,11 +30,11 @@ class Tuner:
         self.measured_ms: dict[Problem, float] = {}
         self._plans: dict[Problem, Sequence[Launch] | None] = {}
 
-    def plan(self, problem: Problem) -> Sequence[Launch] | None:
+    def plan(self, problem: Problem) -> list[Case] | None:
         """The layers of a network often pose the same problem."""
         if (launches := self._plans.get(problem)) is None:
             launches = self._plans[problem] = self._choose(problem)
-        return launches
+        return only_case(launches)
 
     def _choose(self, problem: Problem) -> Sequence[Launch] | None:
         usual: Sequence[Launch] | None = self.device.plan(*problem)

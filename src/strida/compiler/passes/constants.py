@@ -5,6 +5,7 @@ import numpy as np
 from strida import ops
 from strida.compiler.ir import Builder, Function, Node, Value, constant, rewritten, stored_part
 from strida.core.cache import Cache
+from strida.core.dims import has_dims
 from strida.core.errors import blame
 from strida.ops import traits
 from strida.ops.failures import run_reference
@@ -24,6 +25,8 @@ def _fold(builder: Builder, node: Node) -> list[Value] | None:
     for value in node.inputs:
         if value.data is None:
             return None
+    if has_dims(node.attributes):
+        return None
     largest = max(node.inputs, key=lambda value: value.spec.size, default=None)
     if largest is None or largest.spec.size <= SMALL:
         return _folded(node)

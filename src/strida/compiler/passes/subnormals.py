@@ -33,7 +33,7 @@ def flush_subnormal_biases(function: Function) -> Function:
 
 def _subnormal_bias(node: Node) -> Value | None:
     for x in node.inputs if node.op == "add" else ():
-        is_bias = x.dtype == FLOAT32 and x.spec.size == max(x.shape, default=1)
+        is_bias = x.data is not None and x.dtype == FLOAT32 and x.spec.size == max((1, *x.shape))
         if x.data is not None and is_bias and x.data[np.abs(x.data) < SMALLEST_NORMAL].any():
             return x
     return None

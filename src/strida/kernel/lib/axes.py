@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from strida.core.dims import choose, larger
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Strided
 from strida.kernel.lang.calling import Arguments
@@ -141,8 +142,12 @@ class Cut(NamedTuple):
 
     @classmethod
     def evenly(cls, extent: int, longest: int, multiple: int = 1) -> "Cut":
-        pieces = ceil_div(extent, max(longest, 1))
+        pieces = ceil_div(extent, larger(longest, 1))
         return cls(extent, ceil_div(extent, pieces * multiple) * multiple)
+
+    def or_if(self, condition: int, other: "Cut") -> "Cut":
+        """The other cut of the same axis if a condition is 1, with no guard on that."""
+        return Cut(self.extent, choose(condition, other.piece, self.piece))
 
     @property
     def pieces(self) -> int:

@@ -67,7 +67,7 @@ def concat(*parts: Tensor, axis: int = 1) -> Tensor:
 def parts_of(x: Tensor, lengths: list[int], axis: int) -> list[Tensor]:
     """x split along an axis into views of these lengths."""
     axis = shapes.as_axis(axis, x.ndim)
-    if sum(lengths) != x.shape[axis] or min(lengths, default=0) < 0:
+    if sum(lengths) != x.shape[axis] or any(length < 0 for length in lengths):
         raise ShapeError(f"axis {axis} of shape {x.shape} cannot be split into {lengths}")
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     return [x[shapes.along(axis, slice(*pair))] for pair in bounds]

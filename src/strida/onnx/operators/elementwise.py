@@ -10,8 +10,9 @@ from strida.core import dtypes, shapes
 from strida.core.onnx_types import dtype_of
 from strida.functions.types import cast
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import on_host, tensor
+from strida.onnx.operators.values import ints, is_known, on_host, tensor
 from strida.tensor.tensor import Tensor, wrap
+from strida.transforms.recorder import TracedExtents
 
 T = TypeVar("T")
 
@@ -68,6 +69,9 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     """Integers are rounded toward zero."""
     if dtypes.is_float(a.dtype):
         return a / b
+    are_extents = TracedExtents in (type(a), type(b)) and is_known(a) and is_known(b)
+    if are_extents and all(n >= 0 for n in (*ints(a), *ints(b))):
+        return a // b  # The test for a remainder would be a guard, which every other extent fails.
     return a // b + cast((a % b != 0) & ((a < 0) != (b < 0)), a.dtype)
 
 

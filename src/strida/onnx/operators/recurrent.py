@@ -207,13 +207,13 @@ def _sequences(operands: _Operands, layout: int) -> tuple[Tensor, list[Tensor], 
     x = sd.moveaxis(operands.x, layout, 0)
     zeros = filled(0, (len(operands.w), x.shape[1], operands.r.shape[2]), x.dtype)
     starts = [
-        zeros if each is None or not len(x) else sd.moveaxis(each, layout, 0)
+        zeros if each is None or not x.shape[0] else sd.moveaxis(each, layout, 0)
         for each in operands.starts
     ]
     if operands.lengths is None:
         return x, starts, None
-    lengths = checked_lengths(operands.lengths, x.shape[1], len(x))[:, None]
-    are_live = sd.arange(len(x))[:, None, None] < lengths
+    lengths = checked_lengths(operands.lengths, x.shape[1], x.shape[0])[:, None]
+    are_live = sd.arange(x.shape[0])[:, None, None] < lengths
     # A padded step is computed and dropped, but a NaN in it would still reach the gradients.
     # As in onnxruntime, a sequence without steps ends in zeros.
     return sd.where(are_live, x, 0), [sd.where(lengths > 0, each, 0) for each in starts], are_live

@@ -6,7 +6,7 @@ import strida as sd
 from strida.core import shapes
 from strida.core.errors import ShapeError
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import on_host, specialised, tensor
+from strida.onnx.operators.values import ints, on_host, tensor
 from strida.tensor.tensor import Tensor
 
 
@@ -36,7 +36,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
 def top_k(
     x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
-    count, axis = int(specialised(k).item()), shapes.as_axis(axis, x.ndim)
+    count, axis = ints(k)[0], shapes.as_axis(axis, x.ndim)
     if not 0 <= count <= x.shape[axis]:
         raise ShapeError(f"axis {axis} of shape {x.shape} does not have {count} elements")
     order = sd.argsort(x, axis=axis, descending=bool(largest))[shapes.along(axis, slice(count))]

@@ -1,16 +1,19 @@
 """How operators get at values that they must know, and make small ones."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from strida.core.dims import has_dims
 from strida.core.dtypes import Array, DType
 from strida.core.errors import TracingError
 from strida.functions.views import broadcast_to
 from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import ArrayLike, Tensor, wrap
-from strida.transforms.recorder import Traced
+from strida.transforms.extents import elements_array
+from strida.transforms.recorder import TracedExtents, known_elements, tensor_of_elements
 
 # A list is a sequence, and None is an empty optional or an input that is left out.
 OnnxValue: TypeAlias = Tensor | list[Tensor] | None
@@ -30,46 +33,53 @@ class NeedsSpecialisation(GraphBreak):
         self.value = value
 
 
-def _data_of(x: ArrayLike) -> Array | None:
-    if isinstance(x, Symbolic):
-        return x._value.data if isinstance(x, Traced) else None
-    return x._array if isinstance(x, Tensor) else np.asarray(x)
-
-
 def is_known(x: Tensor) -> bool:
     """Whether its numbers can be read without a graph break."""
-    return not isinstance(x, Symbolic) or _data_of(x) is not None
+    return not isinstance(x, Symbolic) or known_elements(x) is not None
 
 
-def specialised(x: ArrayLike) -> Array:
-    """An attribute, or an input that seldom changes: the model is traced for each of its values."""
-    if (data := _data_of(x)) is None:
+def _elements(x: ArrayLike) -> Array:
+    data = known_elements(x) if isinstance(x, Tensor) else np.asarray(x)
+    if data is None:
         assert isinstance(x, Tensor)
         raise NeedsSpecialisation(x)
     return data
 
 
+def specialised(x: ArrayLike) -> Array:
+    """An attribute, or an input that seldom changes: the model is traced for each of its values."""
+    data = _elements(x)
+    return data.astype(x.dtype) if type(x) is TracedExtents else data
+
+
 def concrete_if_known(x: Tensor) -> Tensor:
-    return x if (data := _data_of(x)) is None else wrap(data)
+    """Symbolic extents stay as they are."""
+    return wrap(specialised(x)) if type(x) is not TracedExtents and is_known(x) else x
 
 
 def ints(x: ArrayLike) -> list[int]:
-    return [int(n) for n in specialised(x).reshape(-1).tolist()]
+    """They may be symbolic extents."""
+    return [math.trunc(n) for n in _elements(x).reshape(-1).tolist()]
 
 
 def number(x: ArrayLike) -> Any:
-    return specialised(x).item()
+    """It may be an expression over symbolic extents."""
+    return _elements(x).item()
 
 
 def on_host(x: Tensor) -> Array:
     """The data, for an operator that runs as a host step."""
-    if (data := _data_of(x)) is None:
+    if not is_known(x):
         raise GraphBreak(f"it needs the data of its input, {ADVICE}")
-    return data
+    return specialised(x)
 
 
 def tensor(value: object, dtype: DType | type | str | None = None) -> Tensor:
-    return wrap(np.asarray(value, dtype))
+    """Of a number or a tuple of numbers, which may be symbolic extents, or of an array."""
+    if not has_dims(value):
+        return wrap(np.asarray(value, dtype))
+    numbers, shape = (value, (len(value),)) if isinstance(value, tuple | list) else ([value], ())
+    return tensor_of_elements(elements_array(numbers, shape), np.dtype(dtype or np.int64))
 
 
 def filled(value: object, shape: Iterable[int], dtype: DType) -> Tensor:

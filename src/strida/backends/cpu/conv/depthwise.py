@@ -12,6 +12,7 @@ from strida.backends.cpu.conv import packing
 from strida.backends.cpu.conv.layer import Layer
 from strida.backends.cpu.gemm.epilogue import Epilogue, EpilogueConfig
 from strida.backends.cpu.gemm.microkernel import multiply_accumulate
+from strida.core.dims import larger
 from strida.core.rounding import ceil_div
 from strida.core.window import Windows
 from strida.kernel.lang.calling import Arguments, Launch
@@ -54,7 +55,7 @@ def real_taps(arguments: Arguments, axis: str, output: Expr) -> tuple[Expr, Expr
 
 def plan(layer: Layer) -> list[Launch]:
     (sizes, epilogue), (d, h, w), channels = layer.sizes(), layer.windows, layer.groups
-    work = max(layer.pixels * channels * layer.taps // WANTED_CHUNKS, SMALLEST_CHUNK)
+    work = larger(layer.pixels * channels * layer.taps // WANTED_CHUNKS, SMALLEST_CHUNK)
     wanted = ceil_div(work, channels * layer.taps)
     columns = Cut.evenly(w.outputs, wanted, STRIP)
     rows = Cut.evenly(layer.batch * d.outputs * h.outputs, wanted // columns.piece)

@@ -5,7 +5,6 @@ the address of each tap of each pixel, so no window is copied. With few channels
 a run for that. Then x must have no padding, and one list of offsets serves every pixel.
 """
 
-import math
 from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target, usable_cores
@@ -22,6 +21,7 @@ from strida.backends.cpu.conv.origins import (
 from strida.backends.cpu.gemm import microkernel
 from strida.backends.cpu.gemm.epilogue import Epilogue, EpilogueConfig
 from strida.backends.cpu.gemm.microkernel import IndirectRows, MicroTile
+from strida.core.dims import gcd, larger, less, smaller
 from strida.core.rounding import ceil_div, round_up
 from strida.kernel.lang.calling import Arguments, Launch
 from strida.kernel.lang.control import loop, when
@@ -89,18 +89,17 @@ def _chunks(layer: Layer, tile: MicroTile, runs: int, choice: Choice) -> tuple[C
         ceil_div(layer.outputs, tile.nr),
         layer.taps * layer.inputs * tile.nr,
     )
-    wanted = max(choice.pixels, min(SMALLEST_PIXEL_RUN // (per_panel * panels), MOST_PIXELS))
-    most = max(min(wanted, MOST_INDIRECTION_ENTRIES // runs), tile.mr)
+    wanted = larger(choice.pixels, smaller(SMALLEST_PIXEL_RUN // (per_panel * panels), MOST_PIXELS))
+    most = larger(smaller(wanted, MOST_INDIRECTION_ENTRIES // runs), tile.mr)
     pixels = Cut.evenly(layer.pixels, most, tile.mr)
-    work = max(layer.pixels * per_panel * panels * layer.groups // WANTED_CHUNKS, SMALLEST_CHUNK)
+    work = larger(layer.pixels * per_panel * panels * layer.groups // WANTED_CHUNKS, SMALLEST_CHUNK)
     across = Cut.evenly(panels, ceil_div(work, pixels.piece * per_panel))
     # A few chunks should come out even among the cores. No result depends on their number.
     cores, others = usable_cores(), across.pieces * layer.groups
-    if 1 < pixels.pieces * others < FEW_CHUNKS_PER_CORE * cores:
-        step = cores // math.gcd(cores, others)
-        pieces = round_up(pixels.pieces, step)
-        pixels = Cut.evenly(layer.pixels, max(ceil_div(layer.pixels, pieces), FEWEST_PIXELS), 2)
-    return pixels, across
+    chunks = pixels.pieces * others
+    pieces = round_up(pixels.pieces, cores // gcd(cores, others))
+    even = Cut.evenly(layer.pixels, larger(ceil_div(layer.pixels, pieces), FEWEST_PIXELS), 2)
+    return pixels.or_if(less(1, chunks) * less(chunks, FEW_CHUNKS_PER_CORE * cores), even), across
 
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:

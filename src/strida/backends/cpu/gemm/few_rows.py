@@ -12,6 +12,7 @@ from strida.backends.cpu.codegen.target import Target, usable_cores
 from strida.backends.cpu.gemm import microkernel
 from strida.backends.cpu.gemm.epilogue import Epilogue, EpilogueConfig
 from strida.backends.cpu.gemm.microkernel import IndirectRows, MicroTile
+from strida.core.dims import choose, larger, less, smaller
 from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Arguments, Launch, lay_out_scratch
@@ -74,16 +75,14 @@ def _chunks(tile: MicroTile, m: int, b: Strided) -> tuple[Cut, Cut]:
     recurrent layer, passing results between caches would take half as long as computing them.
     """
     panels = ceil_div(b.shape[1], tile.nr)
-    cores = min(usable_cores(), m // FEWEST_ROWS_FOR_A_CORE, m * b.spec.size // SMALLEST_CHUNK)
-    if cores > 1 and b.spec.nbytes <= MOST_REREAD_BYTES:
-        rows = Cut.evenly(m, ceil_div(m, cores), 2)
-        wanted = usable_cores() // rows.pieces
-    else:
-        rows, wanted = Cut(m, m), WANTED_CHUNKS
-    pieces = min(wanted, max(rows.piece, LOAD_COST) * b.spec.size // SMALLEST_CHUNK)
-    if pieces > usable_cores():
-        pieces -= pieces % usable_cores()
-    return rows, Cut.evenly(panels, ceil_div(panels, max(pieces, 1)))
+    cores = usable_cores()
+    sharing = smaller(cores, m // FEWEST_ROWS_FOR_A_CORE, m * b.spec.size // SMALLEST_CHUNK)
+    shares_rows = less(1, sharing) if b.spec.nbytes <= MOST_REREAD_BYTES else 0
+    rows = Cut(m, m).or_if(shares_rows, Cut.evenly(m, ceil_div(m, larger(sharing, 1)), 2))
+    wanted = choose(shares_rows, cores // rows.pieces, WANTED_CHUNKS)
+    pieces = smaller(wanted, larger(rows.piece, LOAD_COST) * b.spec.size // SMALLEST_CHUNK)
+    pieces = choose(less(cores, pieces), pieces - pieces % cores, pieces)
+    return rows, Cut.evenly(panels, ceil_div(panels, larger(pieces, 1)))
 
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:

@@ -12,6 +12,7 @@ from strida.backends.cpu.gemm import microkernel
 from strida.backends.cpu.gemm.epilogue import Epilogue, EpilogueConfig
 from strida.backends.cpu.gemm.microkernel import IndirectRows, MicroTile
 from strida.backends.cpu.gemm.packing import Submatrix, dense_axis, pack_panel, pack_vectors
+from strida.core.dims import is_surely_same, larger, less, smaller
 from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Arguments, Launch, lay_out_scratch
@@ -34,6 +35,7 @@ from strida.ops.computation import Fused, as_fused
 WANTED_CHUNKS = 8
 SMALLEST_CHUNK = 2**18  # In multiply-adds.
 FEWEST_ROWS = 48  # A block is not halved below this.
+MOST_HALVINGS = 5
 
 
 class Choice(NamedTuple):
@@ -97,12 +99,19 @@ def plan(
 def _blocks(choice: Choice, tile: MicroTile, batch: int, m: int, n: int, k: int) -> tuple[Cut, Cut]:
     """Narrower blocks cost less than shorter ones, which pack the same panels again."""
     rows, columns = Cut.evenly(m, choice.rows, tile.mr), Cut.evenly(n, choice.columns, tile.nr)
-    wanted = min(WANTED_CHUNKS, batch * m * n * k // SMALLEST_CHUNK)
-    while batch * rows.pieces * columns.pieces < wanted and columns.piece > tile.nr:
-        columns = Cut.evenly(n, max(columns.piece // 2, tile.nr), tile.nr)
-    while batch * rows.pieces * columns.pieces < wanted and rows.piece > FEWEST_ROWS:
-        rows = Cut.evenly(m, rows.piece // 2, tile.mr)
-    return rows, columns
+    wanted = smaller(WANTED_CHUNKS, batch * m * n * k // SMALLEST_CHUNK)
+    columns = _halved(columns, batch * rows.pieces, wanted, tile.nr, tile.nr)
+    return _halved(rows, batch * columns.pieces, wanted, FEWEST_ROWS, tile.mr), columns
+
+
+def _halved(cut: Cut, others: int, wanted: int, shortest: int, multiple: int) -> Cut:
+    """Until there are enough chunks, with `others` for each piece, or its pieces are short."""
+    for _ in range(MOST_HALVINGS):
+        goes_on = less(others * cut.pieces, wanted) * less(shortest, cut.piece)
+        if is_surely_same(goes_on, 0):
+            break
+        cut = cut.or_if(goes_on, Cut.evenly(cut.extent, larger(cut.piece // 2, multiple), multiple))
+    return cut
 
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:

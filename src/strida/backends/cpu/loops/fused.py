@@ -12,6 +12,7 @@ from strida.backends.cpu.loops import across, along, transposing
 from strida.backends.cpu.loops.body import Config
 from strida.backends.cpu.loops.streams import STRIDED, walk_of
 from strida.backends.cpu.pooling.views import SMALLEST_UNCACHED_BYTES
+from strida.core.dims import is_surely_same, larger, smaller
 from strida.core.rounding import CACHE_LINE
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
@@ -126,8 +127,8 @@ class _LoopNest:
 
     def _elements_per_chunk(self) -> int:
         total = volume(self.kept) * volume(self.reduced) * self.inner.size
-        least = max(self.choice.chunk_work // self.traits.work, total * 2**8 // MOST_CHUNKS)
-        return max(least, min(total // WANTED_CHUNKS, 4 * least))
+        least = larger(self.choice.chunk_work // self.traits.work, total * 2**8 // MOST_CHUNKS)
+        return larger(least, smaller(total // WANTED_CHUNKS, 4 * least))
 
     def _splits_reductions(self) -> bool:
         """Whether several chunks share each reduction, so that a second launch must combine them.
@@ -151,9 +152,10 @@ class _LoopNest:
             width = length
         else:
             width = TILE_WIDTH if STRIDED in self.walks and self._runs_across() else budget
-        inner = Cut.evenly(length, width, TILE_WIDTH if width == TILE_WIDTH else CACHE_LINE)
-        budget //= min(inner.piece, length)
-        most_lines = max(budget, FEWEST_LINES if self.is_across else 1)
+        multiple = TILE_WIDTH if is_surely_same(width, TILE_WIDTH) else CACHE_LINE
+        inner = Cut.evenly(length, width, multiple)
+        budget //= smaller(inner.piece, length)
+        most_lines = larger(budget, FEWEST_LINES if self.is_across else 1)
         reduced = Cut.evenly(lines, most_lines if self.is_split else lines)
         kept = Cut.evenly(volume(self.kept), budget // reduced.piece)
         return {"inner": inner, "reduced": reduced, "kept": kept}
@@ -204,7 +206,7 @@ def _is_short_reduction(outer: Axis, inner: Axis) -> bool:
 def _in_two_launches(nest: _LoopNest, split: SplitReduction) -> list[Launch]:
     partial = _LoopNest(nest.target, *split.first(), nest.choice, is_split=True)
     # A single part is laid out as two would be, so that one kernel joins any number.
-    parts = max(partial.parts, 2)
+    parts = larger(partial.parts, 2)
     joining = _LoopNest(nest.target, *split.second(parts), nest.choice, is_split=False)
     joining.reduce_only(partial.parts)
     return split.bound(partial.launch(part_stride=split.results), joining.launch(), parts)

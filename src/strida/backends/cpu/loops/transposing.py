@@ -9,6 +9,7 @@ from typing import NamedTuple
 from strida.backends.cpu.codegen import vectors
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.codegen.vectors import Lanes
+from strida.core.dims import smaller
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Arguments, Launch
 from strida.kernel.lang.control import loop, when
@@ -58,8 +59,10 @@ def plan(target: Target, arrays: Sequence[Strided], step: LoopFusion) -> Launch 
         return None
     lanes = target.vector_bits // element_type.bits
     down = Cut.evenly(rows.size, MOST_ROWS, lanes)
-    across = Cut.evenly(columns.size, CHUNK_ELEMENTS // min(rows.size, down.piece), lanes)
-    outer = Cut.evenly(volume(axes), CHUNK_ELEMENTS // (min(rows.size, down.piece) * across.piece))
+    across = Cut.evenly(columns.size, CHUNK_ELEMENTS // smaller(rows.size, down.piece), lanes)
+    outer = Cut.evenly(
+        volume(axes), CHUNK_ELEMENTS // (smaller(rows.size, down.piece) * across.piece)
+    )
     sizes = down.sizes("rows") | across.sizes("columns") | outer.sizes("outer")
     sizes |= {"row stride": rows.strides[0], "column stride": columns.strides[1]}
     config = Config(element_type, rows.size * interleaves, describe(sizes, "outer", axes, 2))

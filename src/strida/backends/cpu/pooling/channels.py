@@ -13,6 +13,7 @@ from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReducti
 from strida.backends.cpu.pooling.scratch import StateBuffer
 from strida.backends.cpu.pooling.tiles import Box, power_of_two_from
 from strida.backends.cpu.pooling.views import WindowSpot
+from strida.core.dims import larger
 from strida.core.rounding import round_up
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Variable
@@ -82,7 +83,7 @@ class Channels(ForwardSchedule):
         return Six(1, 1, 1, 1, 8 * (self.ring or 0) or 1, self.blocks.width)
 
     def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
-        slot = max(round_up(tile.c, self.blocks.width), self.blocks.lanes)
+        slot = larger(round_up(tile.c, self.blocks.width), self.blocks.lanes)
         return StateBuffer.bytes(workload.reducer.fields, slot * (self.ring or 0)), {"slot": slot}
 
     def emit(self, reduction: WindowReduction, box: Box) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from strida.core.dims import choose, is_surely_same, larger, less, smaller
 from strida.core.rounding import ceil_div, round_up
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop
@@ -37,19 +38,21 @@ class Tiling(NamedTuple):
         cls, extents: Six[int], grain: Six[int], total_bytes: int, largest: int = LARGEST_TILE_BYTES
     ) -> "Tiling":
         """Cuts the outer axes first, at multiples of `grain`."""
-        if total_bytes < SMALLEST_SHARED_BYTES:
-            return cls(extents, extents)
-        target = min(max(total_bytes // WANTED_TILES, SMALLEST_TILE_BYTES), largest)
-        target = max(target, total_bytes * 2**6 // MOST_CHUNKS)
-        longest_row = min(total_bytes // FEWEST_TILES, LONGEST_ROW_BYTES)
-        tile = list(extents)
+        target = smaller(larger(total_bytes // WANTED_TILES, SMALLEST_TILE_BYTES), largest)
+        target = larger(target, total_bytes * 2**6 // MOST_CHUNKS)
+        longest_row = smaller(total_bytes // FEWEST_TILES, LONGEST_ROW_BYTES)
+        tile, goes_on = list(extents), less(SMALLEST_SHARED_BYTES - 1, total_bytes)
         for axis, (extent, multiple) in enumerate(zip(extents, grain, strict=True)):
+            if is_surely_same(goes_on, 0):
+                break
             is_in_row = Six._fields[axis] in ("w", "c")
-            pieces = ceil_div(total_bytes, max(target, longest_row) if is_in_row else target)
-            tile[axis] = min(round_up(ceil_div(extent, pieces), multiple), extent)
-            if pieces * multiple <= extent:
-                break  # A cut further in would break up runs of memory, and halve their speed.
-            total_bytes = max(total_bytes * tile[axis] // extent, 1)
+            pieces = ceil_div(total_bytes, larger(target, longest_row) if is_in_row else target)
+            cut = smaller(round_up(ceil_div(extent, pieces), multiple), extent)
+            tile[axis] = choose(goes_on, cut, extent)
+            # Once an axis has enough pieces, a cut further in would only break up runs of memory,
+            # and halve their speed.
+            goes_on = choose(goes_on, less(extent, pieces * multiple), 0)
+            total_bytes = larger(total_bytes * cut // extent, 1)
         return cls(extents, Six(*tile))
 
     @property

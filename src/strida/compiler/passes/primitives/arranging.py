@@ -1,8 +1,11 @@
 """Rewrites the operators that move elements into views, concatenations and selections."""
 
-from strida.compiler.ir import Builder, Value, number
+import numpy as np
+
+from strida.compiler.ir import Builder, Value, constant, number
 from strida.compiler.passes.primitives.building import Expander, index_type, widened
 from strida.core import shapes
+from strida.core.dims import has_dims, larger, smaller
 from strida.core.dtypes import BOOL, INT64
 from strida.core.spec import Spec
 from strida.ops.arranging import tiling
@@ -10,6 +13,7 @@ from strida.ops.attributes import (
     AlongAxis,
     Attributes,
     BasicIndex,
+    ExtentValue,
     Permutation,
     Positions,
     Repeats,
@@ -59,7 +63,7 @@ def _triangle(keeps: str) -> Expander:
         row, column = (
             b.add("positions", attributes=Positions(s, dtype)) for s in ((rows, 1), (columns,))
         )
-        diagonal = number(max(-rows, min(attributes.k, columns)), dtype)
+        diagonal = b.number(larger(-rows, smaller(attributes.k, columns)), dtype)
         # Both sides have the whole shape, so that they join the loop that uses them.
         offset = b.add("subtract", b.broadcast(column, x.shape), row)
         return b.add("where", b.add(keeps, offset, diagonal), x, number(0, x.dtype))
@@ -91,6 +95,11 @@ def _permute_dims(b: Builder, result: Spec, attributes: Permutation, x: Value) -
     return b.add("permute_dims", x, attributes=Permutation(axes))
 
 
+def _extent(b: Builder, result: Spec, attributes: ExtentValue) -> Value | None:
+    is_known = not has_dims(attributes)
+    return constant(np.array(attributes.value).astype(result.dtype)) if is_known else None
+
+
 def _positions_like(b: Builder, result: Spec, _: Attributes, x: Value) -> Value:
     return b.add("positions", attributes=Positions(*result))
 
@@ -98,6 +107,7 @@ def _positions_like(b: Builder, result: Spec, _: Attributes, x: Value) -> Value:
 RULES: dict[str, Expander] = {
     **dict.fromkeys(["astype", "expand_dims", "reshape", "squeeze", "stop_gradient"], _unchanged),
     "concat": _concat,
+    "extent": _extent,
     "index": _index,
     "permute_dims": _permute_dims,
     "positions_like": _positions_like,

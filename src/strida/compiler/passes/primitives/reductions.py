@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from strida.compiler.ir import Builder, Value, number
+from strida.compiler.ir import Builder, Value
 from strida.compiler.passes.primitives.building import Expander, filled, index_type, widened
 from strida.core import dtypes, shapes
 from strida.core.dtypes import BOOL
@@ -66,7 +66,7 @@ def _count_nonzero(b: Builder, result: Spec, attributes: Reduce, x: Value) -> Va
 
 
 def _average(b: Builder, x: Value, axis: Axes, divisor: float) -> Value:
-    return b.add("divide", reduce(b, "sum", x, axis), number(divisor, x.dtype))
+    return b.add("divide", reduce(b, "sum", x, axis), b.number(divisor, x.dtype))
 
 
 def _mean(b: Builder, result: Spec, attributes: Reduce, x: Value) -> Value:
@@ -92,7 +92,7 @@ def _position(op: str) -> Expander:
         wins = b.add("logical_or", b.add("equal", x, reduce(b, op, x, axis)), b.add("isnan", x))
         spanned = tuple(size if n in axes else 1 for n, size in enumerate(x.shape))
         places = b.add("positions", attributes=Positions(spanned, index_type(count)))
-        return reduce(b, "min", b.add("where", wins, places, number(count, places.dtype)), axis)
+        return reduce(b, "min", b.add("where", wins, places, b.number(count, places.dtype)), axis)
 
     return rule
 

@@ -1,6 +1,5 @@
 """Window geometry along one axis, as arithmetic in a kernel."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -42,13 +41,14 @@ class AxisConfig(NamedTuple):
     overhangs: bool = False  # Some lie beyond the padding too.
 
     @classmethod
-    @functools.lru_cache(256)
     def of(cls, windows: Windows) -> "AxisConfig":
         if windows.adaptive:
             return cls("adaptive")
         if windows.window == windows.size and windows.outputs == 1 and not windows.clipped:
             return cls("absent", 1, 1) if windows.size == 1 else cls("whole")
-        overhangs = windows.taps(windows.outputs - 1).stop > windows.size + windows.after
+        overhangs = (
+            windows.start(windows.outputs - 1) + windows.extent > windows.size + windows.after
+        )
         config = cls("sliding", None, None, windows.dilation, windows.clipped, overhangs)
         overlaps = windows.window >= MUCH_OVERLAP * windows.stride
         if windows.stride > (

@@ -21,7 +21,8 @@ from strida.backends.cpu.conv.winograd.squares import (
 from strida.backends.cpu.gemm import microkernel
 from strida.backends.cpu.gemm.epilogue import Epilogue, EpilogueConfig
 from strida.backends.cpu.gemm.microkernel import IndirectRows, MicroTile
-from strida.core.rounding import ceil_div
+from strida.core.dims import choose, larger, less, smaller
+from strida.core.rounding import ceil_div, round_up
 from strida.kernel.lang.calling import Arguments, Launch, lay_out_scratch
 from strida.kernel.lang.control import loop, when
 from strida.kernel.lang.memory import Variable, subnormals_as_zero
@@ -66,7 +67,7 @@ def plan(layer: Layer, side: int) -> list[Launch]:
     fewest = (
         FEWEST_SQUARES_FOR_LARGE_WEIGHTS if weight_bytes > CACHED_WEIGHT_BYTES else FEWEST_SQUARES
     )
-    most = min(max(CACHED_PATCH_BYTES // (points * pitch * 4), fewest), MOST_SQUARES)
+    most = smaller(larger(CACHED_PATCH_BYTES // (points * pitch * 4), fewest), MOST_SQUARES)
     squares, panels = _chunks(
         batch * down * across, most, ceil_div(layer.outputs, tile.nr), weight_bytes
     )
@@ -97,8 +98,8 @@ def _chunks(squares: int, most: int, panels: int, weight_bytes: int) -> tuple[Cu
     Cores that share out the panels each transform all the patches, so that is the second choice.
     """
     cores, pieces = usable_cores(), ceil_div(squares, most)
-    if pieces > 1 or weight_bytes <= MOST_REREAD_BYTES:
-        pieces = max(min(ceil_div(pieces, cores) * cores, squares // FEWEST_SQUARES), pieces)
+    even = larger(smaller(round_up(pieces, cores), squares // FEWEST_SQUARES), pieces)
+    pieces = even if weight_bytes <= MOST_REREAD_BYTES else choose(less(1, pieces), even, pieces)
     parts = ceil_div(cores, pieces)
     return Cut.evenly(squares, ceil_div(squares, pieces)), Cut.evenly(
         panels, ceil_div(panels, parts)

@@ -1,0 +1,198 @@
+"""Traces and compiles the nodes between two graph breaks, with symbolic extents."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias, TypeGuard
+from weakref import WeakValueDictionary
+
+from strida import compiler
+from strida.core.cache import Cache
+from strida.core.device import AnyArray, BindingDevice, Device
+from strida.core.dims import Dim
+from strida.core.dims.binding import Rows
+from strida.core.dims.signature import Labels, Signature
+from strida.core.errors import ShapeError
+from strida.core.spec import Spec
+from strida.core.variants import Variants
+from strida.onnx.description import OnnxGraph
+from strida.onnx.importer import SpecialisedValue, Values
+from strida.runtime.executable import Executable
+from strida.tensor.devices import CPU
+from strida.tensor.on_device import on_device
+from strida.tensor.stored import from_device
+from strida.tensor.symbolic import allow_graph_breaks, tracing
+from strida.tensor.tensor import Tensor, as_array, wrap
+from strida.transforms import trees
+from strida.transforms.extents import elements_array
+from strida.transforms.recorder import Constants, Recorder, TracedExtents, tensor_of_elements
+
+# Calls differ in kind by their types and by the values that are specialised.
+MOST_KINDS, MOST_VARIANTS = 256, 32
+
+
+class SegmentEnd(NamedTuple):
+    position: int  # Of the first node that is not in the segment.
+    specialised: str | None  # The value that this node needs, or None if it is a host step.
+    is_last: bool = False
+
+
+# From the position of the first node and the values that are read from there on, to the values
+# that the segment makes for later nodes.
+Importing: TypeAlias = Callable[[int, Values], tuple[Values, SegmentEnd]]
+
+
+@dataclass(frozen=True)
+class _Computed:
+    """Stands for a result that the program gives."""
+
+    labels: Labels | None  # Of its elements, if it holds extents, which later segments must know.
+
+
+class Segment(NamedTuple):
+    function: "compiler.DynamicFunction"
+    structure: trees.Structure
+    results: list[object]  # The leaves.
+    end: SegmentEnd
+
+
+class SegmentCall(NamedTuple):
+    segment: Segment
+    executable: Executable
+    inputs: list[AnyArray]
+
+    def run(self) -> Values:
+        device, made = self.executable.device, iter(self.executable.run(self.inputs))
+
+        def filled(leaf: object) -> object:
+            if type(leaf) is not _Computed:
+                return leaf
+            x = wrap(next(made)) if device is CPU else from_device(device, next(made))
+            return x if leaf.labels is None else SpecialisedValue(x, leaf.labels)
+
+        values: Values = trees.unflatten(self.segment.structure, map(filled, self.segment.results))
+        return values
+
+
+class Segments:
+    """The compiled segments of one graph."""
+
+    def __init__(self, graph: OnnxGraph, device: Device, tune: bool) -> None:
+        self._device, self._tune = device, tune
+        # Tuning times the kernels on one shape.
+        self._is_symbolic = isinstance(device, BindingDevice) and not tune
+        self._variants: Cache[Hashable, Variants[Segment]] = Cache(MOST_KINDS)
+        self._constants: Constants = WeakValueDictionary()
+        # Which extents of each value may change. They are only advice, since guards check them all.
+        self._labels: dict[str, Labels] = {x: [None] * w.ndim for x, w in graph.constants.items()}
+        self._labels |= {x.name: _declared_labels(x.shape) for x in graph.inputs if x.has_shape}
+
+    def call(self, start: int, given: Values, importing: Importing) -> SegmentCall:
+        leaves, structure = trees.flatten(given)
+        kind = (start, structure, *map(_kind_of, leaves))
+        device, tensors = self._device, [x for x in leaves if isinstance(x, Tensor)]
+        inputs = [as_array(x) if device is CPU else on_device(x, device) for x in tensors]
+        integers = tuple([x.integers for x in leaves if _has_integers(x)])
+        rows: Rows = (*[x.shape for x in inputs], *integers)
+        variants = self._variants.get(kind)
+        if variants is None:
+            variants = self._variants.get_or_make(kind, lambda: Variants(MOST_VARIANTS))
+        segment = variants.find_or_make(
+            lambda each: each if each.function.admits(rows) else None,
+            lambda: self._compiled(start, given, importing),
+        )
+        return SegmentCall(segment, segment.function.for_inputs(inputs, integers), inputs)
+
+    def _compiled(self, start: int, given: Values, importing: Importing) -> Segment:
+        signature = Signature(self._is_symbolic)
+        try:
+            return self._traced(start, given, importing, signature)
+        except ShapeError:
+            if not signature.scope.symbols:
+                raise
+            # The same error, with numbers in place of expressions.
+            named = ", ".join(f"{x} = {x.value}" for x in signature.scope.symbols.values())
+            try:
+                self._traced(start, given, importing, Signature(is_symbolic=False))
+            except ShapeError as error:
+                error.args = (f"{error} (with {named})",)
+                raise error from None
+            raise
+
+    def _traced(
+        self, start: int, given: Values, importing: Importing, signature: Signature
+    ) -> Segment:
+        leaves, structure = trees.flatten(given)
+        names = [name for name, value in given.items() for _ in trees.flatten(value)[0]]
+        scope = signature.scope if signature.is_symbolic else None
+        recorder = Recorder(self._device, constants=self._constants, scope=scope)
+        with tracing(recorder):
+            allow_graph_breaks()
+            for n, x in enumerate(leaves):
+                if isinstance(x, Tensor):
+                    shape = signature.add(x.shape, self._labels_of(names[n], x.ndim))
+                    leaves[n] = recorder.input(Spec(shape, x.dtype))
+            for n, x in enumerate(leaves):
+                if _has_integers(x):
+                    elements = elements_array(
+                        signature.add(x.integers, x.labels or ()), x.tensor.shape
+                    )
+                    leaves[n] = tensor_of_elements(elements, x.tensor.dtype)
+            made, end = importing(start, trees.unflatten(structure, leaves))
+            results, structure = trees.flatten(made)
+            function = recorder.function([y for y in results if isinstance(y, Tensor)])
+        self._note_labels(start, made)
+        compiled = compiler.DynamicFunction(
+            function, signature, self._device, tune=self._tune, has_row_major_results=end.is_last
+        )
+        return Segment(compiled, structure, list(_marked(start, results, end)), end)
+
+    def _labels_of(self, name: str, ndim: int) -> Labels:
+        """Any extent may change in a value without labels, such as a host step's result."""
+        labels = self._labels.get(name)
+        return labels if labels and len(labels) == ndim else _declared_labels([None] * ndim)
+
+    def _note_labels(self, start: int, made: Values) -> None:
+        for name, value in made.items():
+            tensor = getattr(value, "tensor", value)
+            if isinstance(tensor, Tensor):
+                new, old = _labels_for(start, tensor.shape), self._labels.get(name, ())
+                # An extent that is 1 in this variant may have been a symbol in another.
+                same = len(old) == len(new)
+                self._labels[name] = (
+                    [a or b for a, b in zip(new, old, strict=True)] if same else new
+                )
+
+
+def _kind_of(leaf: object) -> Hashable:
+    if isinstance(leaf, Tensor):
+        return leaf.ndim, leaf.dtype
+    return (leaf.tensor.shape, leaf.tensor.dtype, None) if _has_integers(leaf) else leaf
+
+
+def _has_integers(leaf: object) -> TypeGuard[SpecialisedValue]:
+    return type(leaf) is SpecialisedValue and leaf.labels is not None
+
+
+def _declared_labels(shape: Sequence[int | str | None]) -> Labels:
+    """Unnamed extents of one axis share a label, so a decoder's many caches are planned once."""
+    return [None if type(n) is int else str(n or f"axis{axis}") for axis, n in enumerate(shape)]
+
+
+def _labels_for(start: int, extents: Sequence[object]) -> Labels:
+    """Those that are one expression in this segment are one symbol in the next."""
+    return [
+        None
+        if type(n) is not Dim
+        else n.operands[0]
+        if n.op == "symbol"
+        else f"n{start}_{n.number}"
+        for n in extents
+    ]
+
+
+def _marked(start: int, results: list[object], end: SegmentEnd) -> Iterator[object]:
+    for y in results:
+        if type(y) is TracedExtents and y.dtype.kind == "i" and not end.is_last:
+            yield _Computed(_labels_for(start, y.elements.ravel().tolist()))
+        else:
+            yield _Computed(None) if isinstance(y, Tensor) else y

@@ -1,4 +1,8 @@
-"""Resizing. Along each axis, a result is a weighted sum of a few gathered elements."""
+"""Resizing. Along each axis, a result is a weighted sum of a few gathered elements.
+
+Indices and weights are tensors. NumPy works them out for concrete extents, so they are constants
+of the graph. For symbolic extents the same lines are traced.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,17 +11,21 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from strida.core import dtypes, shapes
+from strida.core.dims import has_dims, larger
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, ShapeError
 from strida.core.layout import pooled_axes
 from strida.core.pool_config import Sizes, per_axis, sizes
-from strida.functions.arithmetic import clip, round
-from strida.functions.creation import asarray
+from strida.functions.arithmetic import clip, floor, maximum, minimum, round, where
+from strida.functions.creation import arange, asarray
+from strida.functions.indexing import take_along_axis
+from strida.functions.reductions import argmax
 from strida.functions.types import cast
 from strida.nn.compiling import compiled
 from strida.ops.attributes import GatherKey
 from strida.tensor.dispatch import emit
-from strida.tensor.tensor import ArrayLike, Tensor, as_tensor
+from strida.tensor.symbolic import Symbolic, plain
+from strida.tensor.tensor import ArrayLike, Tensor, as_array, as_tensor
 
 MODES = ("nearest", "linear", "cubic")
 # With more taps than this, one gather of them all is better than a gather for each.
@@ -44,60 +52,85 @@ class Filter(NamedTuple):
     stretch: float = 1.0  # Above 1 to smooth away what a smaller grid cannot hold.
     excludes_outside: bool = False  # Or else the edge is repeated.
 
-    def taps(self, positions: Array, size: int) -> tuple[Array, Array]:
+    def taps(self, positions: Tensor, size: int) -> tuple[Tensor, Tensor]:
         """The indices and their weights, with a row for each position."""
         reach = math.ceil((1 if self.mode == "linear" else 2) * self.stretch)
-        indices = np.floor(positions).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
-        t, a = np.abs(indices - positions[:, None]) / self.stretch, self.cubic_a
+        indices = cast(floor(positions), dtypes.INT64)[:, None] + arange(1 - reach, reach + 1)
+        t, a = abs(indices - positions[:, None]) / self.stretch, self.cubic_a
         if self.mode == "linear":
-            weights = np.maximum(1 - t, 0)
+            weights = maximum(1 - t, 0)
         else:
-            weights = np.where(t <= 1, cubic_near(t, a), np.where(t < 2, cubic_far(t, a), 0))
+            weights = where(t <= 1, cubic_near(t, a), where(t < 2, cubic_far(t, a), 0))
         if self.excludes_outside:
             weights = weights * ((indices >= 0) & (indices < size))
         totals = weights.sum(1, keepdims=True)
-        return indices.clip(0, size - 1), weights / np.where(totals == 0, 1, totals)
+        return clamped(indices, size), weights / where(totals == 0, 1, totals)
 
 
-def take_indices(x: Tensor, indices: Mapping[int, Array]) -> Tensor:
+def clamped(indices: Tensor, size: int) -> Tensor:
+    """Each as the nearest index of an axis of this size."""
+    return minimum(maximum(indices, 0), size - 1)
+
+
+def take_indices(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
     """x at the given indices along each of some axes. Neighbouring axes share one gather."""
-    axes = sorted(
-        axis for axis in indices if not np.array_equal(indices[axis], np.arange(x.shape[axis]))
-    )
+    axes = sorted(axis for axis in indices if not _is_identity(indices[axis], x.shape[axis]))
     while axes:
         run = [axes.pop(0)]
         while axes and axes[0] == run[-1] + 1:
             run.append(axes.pop(0))
         key = tuple(axis in run for axis in range(run[-1] + 1))
-        x = emit("gather", [x, *np.ix_(*(indices[axis] for axis in run))], GatherKey(key))
+        grid = [indices[a].reshape([indices[a].size if a == b else 1 for b in run]) for a in run]
+        x = emit("gather", [x, *grid], GatherKey(key))
     return x
 
 
-def interpolate(x: Tensor, taps: Mapping[int, tuple[Array, Array]]) -> Tensor:
+def _is_identity(indices: Tensor, size: int) -> bool:
+    if isinstance(indices, Symbolic) or has_dims(size):
+        return False
+    return np.array_equal(as_array(indices), np.arange(size))
+
+
+def interpolate(x: Tensor, taps: Mapping[int, tuple[Tensor, Tensor]]) -> Tensor:
     """Integers are rounded to the nearest that their type holds."""
     is_exact_in_float32 = dtypes.is_half(x.dtype) or x.dtype.itemsize <= 2
     result = cast(x, dtypes.FLOAT32 if is_exact_in_float32 else dtypes.inexact(x.dtype))
-    for axis in sorted(taps, key=lambda axis: len(taps[axis][0]) / max(x.shape[axis], 1)):
+    for axis in _by_growth(x.shape, {axis: taps[axis][0].shape[0] for axis in sorted(taps)}):
         result = _weighted_sum(result, axis, *taps[axis])
     if x.dtype.kind in "iu":
         result = clip(round(result), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
     return cast(result, x.dtype)
 
 
-def _weighted_sum(x: Tensor, axis: int, indices: Array, weights: Array) -> Tensor:
-    def factors(part: Array) -> Tensor:
+def _by_growth(old: Sequence[int], new: Mapping[int, int]) -> list[int]:
+    """The axes that grow least come first, which keeps the intermediate results small.
+
+    Only a factor of two counts, or the order would change with every rounding of an extent.
+    """
+    remaining, order = list(new), []
+    while remaining:
+        first = remaining[0]
+        for axis in remaining[1:]:
+            if 2 * new[axis] * larger(old[first], 1) <= new[first] * larger(old[axis], 1):
+                first = axis
+        remaining.remove(first)
+        order.append(first)
+    return order
+
+
+def _weighted_sum(x: Tensor, axis: int, indices: Tensor, weights: Tensor) -> Tensor:
+    def factors(part: Tensor) -> Tensor:
         column = part.reshape(*part.shape, *[1] * (x.ndim - axis - 1))
-        return asarray(column.astype(x.dtype), device=x._peer_device)
+        return asarray(cast(column, x.dtype), device=x._peer_device)
 
     # A tap without weight must not bring in a NaN that the result does not depend on.
-    indices = np.where(
-        weights == 0, np.take_along_axis(indices, weights.argmax(1)[:, None], 1), indices
-    )
-    if indices.shape[1] > MOST_SEPARATE_TAPS:
+    heaviest = take_along_axis(indices, argmax(weights, axis=1, keepdims=True), axis=1)
+    indices, count = where(weights == 0, heaviest, indices), indices.shape[1]
+    if count > MOST_SEPARATE_TAPS:
         every: Tensor = emit("gather", [x, indices], GatherKey((False,) * axis + (True,)))
         return (every * factors(weights)).sum(axis + 1)
     first, *others = (
-        take_indices(x, {axis: c}) * factors(w) for c, w in zip(indices.T, weights.T, strict=True)
+        take_indices(x, {axis: indices[:, tap]}) * factors(weights[:, tap]) for tap in range(count)
     )
     return sum(others, first)
 
@@ -122,19 +155,16 @@ def resize(
     if mode != "cubic" and not antialias:  # PyTorch then leaves an axis alone if it keeps its size.
         steps = [1 if a == b else step for a, b, step in zip(old, new, steps, strict=True)]
     if mode == "nearest":
-        indices = [
-            np.floor(np.arange(n, dtype="f4") * np.float32(s))
-            for n, s in zip(new, steps, strict=True)
-        ]
-        chosen = {
-            a: c.astype(np.int64).clip(0, x.shape[a] - 1)
-            for a, c in zip(axes, indices, strict=True)
+        indices = {
+            axis: clamped(cast(floor(arange(n, dtype="f4") * step), dtypes.INT64), x.shape[axis])
+            for axis, n, step in zip(axes, new, steps, strict=True)
+            if n != x.shape[axis]
         }
-        return take_indices(x, chosen)
+        return take_indices(x, indices)
     taps = {}
     for axis, before, after, step in zip(axes, old, new, steps, strict=True):
-        step = (before - 1) / max(after - 1, 1) if align_corners else step
-        positions = np.arange(after) * step + (0 if align_corners else (step - 1) / 2)
+        step = (before - 1) / larger(after - 1, 1) if align_corners else step
+        positions = arange(after, dtype="f8") * step + (0 if align_corners else (step - 1) / 2)
         smoothing = Filter(mode, -0.5, max(step, 1), True) if antialias else Filter(mode)
         taps[axis] = smoothing.taps(positions, before)
     return interpolate(x, taps)
@@ -147,7 +177,8 @@ def _grid(
     if (size is None) == (scale is None):
         raise ArgumentError("give either size or scale")
     if size is not None:
-        new = list(per_axis(sizes(size, "size"), len(old), "size"))
+        given_size = plain(size) if has_dims(size) else sizes(size, "size")
+        new = list(per_axis(given_size, len(old), "size"))
         steps = [before / after for before, after in zip(old, new, strict=True)]
     else:
         given = scale if isinstance(scale, tuple | list) else [scale] * len(old)

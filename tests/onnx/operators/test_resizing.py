@@ -8,7 +8,8 @@ import pytest
 
 import strida as sd
 from strida.onnx.operators.resizing import resize
-from tests.support.onnx_models import fed, single
+from tests.support.dynamic import check_stream
+from tests.support.onnx_models import fed, model_of, normal, single
 
 HALF = Fraction(1, 2)
 # The position of new element j, as ONNX defines it. The crop is from 0.1 to 0.7.
@@ -61,3 +62,55 @@ def test_integers_are_rounded():
 def test_an_axis_may_end_without_elements(mode, old, scale):
     model = single(f'Resize<mode = "{mode}">(x, , by)', 19, "float[] x", by=np.float32([scale, 2]))
     assert fed(sd.onnx.InferenceSession(model), [np.ones((old, 2), "f4")])[0].shape == (0, 4)
+
+
+IMAGE, EXTENTS = "float[1, 2, h, w] x", [(14, 21), (30, 37), (21, 26), (47, 58)]
+IMAGES = [[normal(1, 2, *extents)] for extents in EXTENTS]
+
+
+@pytest.mark.parametrize("transform", POSITIONS)
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_one_trace_scales_every_shape(transform, mode):
+    options = f'mode = "{mode}", coordinate_transformation_mode = "{transform}"'
+    roi, by = np.float32([0, 0, 0.1, -0.2, 1, 1, 0.7, 1.1]), np.float32([1, 1, 0.6, 2.5])
+    check_stream(single(f"Resize<{options}>(x, roi, by)", 19, IMAGE, roi=roi, by=by), IMAGES)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *(f'nearest_mode = "{rounding}"' for rounding in ROUNDINGS),
+        'mode = "linear", coordinate_transformation_mode = "align_corners"',
+        'mode = "cubic", exclude_outside = 1',
+        'mode = "linear", antialias = 1',
+        'mode = "linear", keep_aspect_ratio_policy = "not_larger"',
+        'keep_aspect_ratio_policy = "not_smaller"',
+    ],
+)
+def test_one_trace_serves_every_size(options):
+    model = model_of(
+        f"""g ({IMAGE}, float[a, b] like) => (float[] y) {{
+            sizes = Shape(like)
+            y = Resize<axes = [2, 3], {options}>(x, , , sizes)
+        }}""",
+        19,
+    )
+    likes = [normal(4, 8), normal(12, 15), normal(6, 10), normal(9, 17)]
+    stream = [[x, like] for (x,), like in zip(IMAGES, likes, strict=True)]
+    # With antialiasing, the order of a long sum depends on whether its length is known.
+    check_stream(model, stream, tolerance=1e-6 if "antialias" in options else 0)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_one_trace_upsamples_every_shape(mode):
+    by = np.float32([1, 1, 2, 5 / 3])
+    check_stream(single(f'Upsample<mode = "{mode}">(x, by)', 9, IMAGE, by=by), IMAGES)
+
+
+def test_a_region_whose_fractions_overflow_int64():
+    node = 'Resize<coordinate_transformation_mode = "tf_crop_and_resize">(x, roi, , size)'
+    model = single(node, 19, "float[n] x", roi=np.float32([1e-30, 1]), size=[3])
+    session = sd.onnx.InferenceSession(model)
+    # The middle is just beyond the tie, which would round down.
+    for n in (4, 6):
+        assert fed(session, [np.arange(n, dtype="f4")])[0].tolist() == [0, n // 2, n - 1]

@@ -127,7 +127,7 @@ def pad(
         added, cut = (max(before, 0), max(after, 0)), (max(-before, 0), max(-after, 0))
         if mode != "constant":
             x = take_indices(
-                x, {axis: np.pad(np.arange(cut[0], x.shape[axis] - cut[1]), added, mode)}
+                x, {axis: tensor(np.pad(np.arange(cut[0], x.shape[axis] - cut[1]), added, mode))}
             )
         elif before or after:
             fill = value.reshape(()) if isinstance(value, Tensor) else tensor(value or 0, x.dtype)

@@ -1,0 +1,81 @@
+"""Compares a session whose extents are symbolic with the same model at fixed shapes."""
+
+import collections
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import onnx
+
+import strida as sd
+from strida.compiler.dynamic import DynamicFunction
+from strida.core.dims.signature import Signature
+from strida.core.spec import Spec
+from strida.tensor.devices import CPU
+from strida.tensor.symbolic import tracing
+from strida.transforms.recorder import Recorder
+from tests.support.onnx_cases import assert_close
+from tests.support.onnx_models import fed
+
+
+@contextmanager
+def counting():
+    """It counts the traces and the symbolic lowerings of the segments that are compiled."""
+    counts = collections.Counter()
+
+    def counted(method, name):
+        original = getattr(DynamicFunction, method)
+
+        def call(*arguments, **options):
+            counts[name] += 1
+            return original(*arguments, **options)
+
+        return mock.patch.object(DynamicFunction, method, call)
+
+    with counted("__init__", "traces"), counted("_lowered", "lowerings"):
+        yield counts
+
+
+def with_fixed_shapes(model, arrays):
+    fixed = onnx.ModelProto()
+    fixed.CopyFrom(model)
+    for declared, array in zip(fixed.graph.input, arrays, strict=True):
+        shape = declared.type.tensor_type.shape
+        shape.Clear()
+        shape.SetInParent()
+        for extent in array.shape:
+            shape.dim.add().dim_value = extent
+    return fixed
+
+
+def per_shape(model, arrays):
+    return fed(sd.onnx.InferenceSession(with_fixed_shapes(model, arrays)), arrays)
+
+
+def check_stream(model, stream, most_traces=1, tolerance=0):
+    """One session takes all the feeds. Without a tolerance, the results must be the same bits."""
+    expected = [per_shape(model, arrays) for arrays in stream]
+    session = sd.onnx.InferenceSession(model)
+    with counting() as counts:
+        for arrays, wanted in zip(stream, expected, strict=True):
+            with np.errstate(all="ignore"):
+                assert_close(fed(session, arrays), wanted, tolerance, tolerance)
+    assert counts["traces"] <= most_traces
+    return counts
+
+
+def compiled_once(function, *examples):
+    """A function of arrays, traced with a symbol for each extent. Every call must fit the trace."""
+    signature = Signature()
+    recorder = Recorder(scope=signature.scope)
+    with tracing(recorder):
+        shapes = [signature.add(x.shape, [f"axis{n}" for n in range(x.ndim)]) for x in examples]
+        inputs = [recorder.input(Spec(s, x.dtype)) for s, x in zip(shapes, examples, strict=True)]
+        traced = recorder.function([function(*inputs)])
+    compiled = DynamicFunction(traced, signature, CPU)
+
+    def call(*arrays):
+        assert compiled.admits(tuple(x.shape for x in arrays))
+        return compiled.for_inputs(arrays).run(arrays)[0]
+
+    return call

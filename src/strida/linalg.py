@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from strida.core import dtypes, shapes
+from strida.core.dims import larger
 from strida.core.dtypes import DTypeLike
 from strida.core.errors import ShapeError
 from strida.functions import arithmetic, reductions
@@ -125,7 +126,9 @@ def _matrices(x: ArrayLike) -> Tensor:
 
 def _tolerance(x: Tensor, rtol: ArrayLike | None) -> Tensor:
     if rtol is None:
-        rtol = max(x.shape[-2:]) * float(np.finfo(dtypes.accumulator(dtypes.inexact(x.dtype))).eps)
+        rtol = larger(*x.shape[-2:]) * float(
+            np.finfo(dtypes.accumulator(dtypes.inexact(x.dtype))).eps
+        )
     return as_tensor(rtol)
 
 

@@ -1,4 +1,5 @@
 import hashlib
+import json
 import os
 import zipfile
 from pathlib import Path
@@ -11,6 +12,7 @@ from strida.compiler import file
 from strida.tensor.dispatch import emit
 from strida.transforms import trees
 from tests.compiler.test_pipeline import FIXED
+from tests.support.generic import normal
 from tests.support.graphs import assert_same, run_eagerly
 
 X = (np.arange(50, dtype=np.float32).reshape(1, 2, 5, 5) * 7 % 11) - 4
@@ -56,9 +58,52 @@ def test_a_loaded_program_runs_and_saves_to_the_same_bytes(path):
     assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize("version", range(1, file.VERSION + 1))
-def test_a_file_of_each_version_opens(version):
-    assert_is_model(sd.load(Path(__file__).parent / "files" / f"version_{version}.strida"))
+def named_model(x):
+    """It has guards, and expressions of each kind: polynomials, operations on them, and reals."""
+    batch, _, height, width = x.shape
+    pooled = sd.max_pool(x[:, :, 1:], 3, stride=2, padding="same")
+    rows = pooled.reshape(batch, -1) * (height / width) ** 0.5
+    return rows + sd.arange(rows.shape[1]) + sd.grad(lambda v: v.mean())(x).sum() + x[-1, 0, 0, 0]
+
+
+def test_a_file_of_each_version_opens():
+    folder = Path(__file__).parent / "files"
+    assert file.VERSION == 2
+    assert_is_model(sd.load(folder / "version_1.strida"))
+    program = sd.load(folder / "version_2.strida")
+    assert program.inputs["x"].shape == ("batch", 2, "height", "width")
+    for x in (normal(1, 2, 2, 1), normal(3, 2, 9, 6)):
+        assert_same([program.run({"x": x})["y"]], [named_model(sd.asarray(x))])
+
+
+def test_only_named_extents_need_version_2(path):
+    assert path.read_bytes()[8] == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"extents": [["symbol", "batch", -1]]},
+        {"extents": [["symbol", "n", 3], ["pow", [0], 10**9]]},
+        {"extents": [["symbol", "n", 3], *(["polynomial", [1, *[n] * 60], [1]] for n in range(9))]},
+        {"extents": [["symbol", "n", 3], ["__import__('os')", [0]]]},
+        {"extents": []},
+        {"guards": [[0, "1; 1 / 0", None, []]]},
+        {"guards": [[99, 1, None, []]]},
+    ],
+)
+def test_malformed_extents_with_a_right_checksum_are_refused(change, tmp_path):
+    content = (Path(__file__).parent / "files" / "version_2.strida").read_bytes()
+    start = file.HEADER.size
+    stop = start + file.HEADER.unpack(content[:start])[2]
+    description = json.dumps(json.loads(content[start:stop]) | change).encode()
+    description += b" " * (-len(description) % file.ALIGNMENT)
+    rest = description + content[stop:]
+    lengths = len(description), start + len(rest)
+    header = file.HEADER.pack(file.MAGIC, 2, *lengths, hashlib.sha256(rest).digest())
+    (tmp_path / "saved").write_bytes(header + rest)
+    with pytest.raises(sd.ModelError, match="not a valid program"):
+        sd.load(tmp_path / "saved")
 
 
 # For each operator, a program that the first release saved, and its inputs and results there. The

@@ -32,7 +32,7 @@ import strida as sd
 from strida.compiler import file
 from strida.core import dtypes
 from strida.tensor.dispatch import emit
-from tests.support import onnx_cases
+from tests.support import generic, onnx_cases
 from tests.support.operators import CASES
 from tests.support.random_graphs import random_graph
 
@@ -113,6 +113,9 @@ def saved_programs(folder):
             )
             file.write(folder / "seed", saved)
             found.append((folder / "seed").read_bytes())
+    for case in generic.CASES.values():
+        case.graph().compile().save(folder / "seed")
+        found.append((folder / "seed").read_bytes())
     return found
 
 
@@ -157,9 +160,12 @@ def try_program(rng, content, folder):
     )
     (folder / "case").write_bytes(damaged_bytes(rng, content) if rng.random() < 0.03 else content)
     program = sd.load(folder / "case")
-    if all(math.prod(x.shape) <= MOST_FED_ELEMENTS for x in program.inputs.values()):
+    shapes = {
+        name: [5 if type(n) is str else n for n in x.shape] for name, x in program.inputs.items()
+    }
+    if all(math.prod(shape) <= MOST_FED_ELEMENTS for shape in shapes.values()):
         yield "run"
-        program.run({name: np.ones(x.shape, x.dtype) for name, x in program.inputs.items()})
+        program.run({name: np.ones(shapes[name], x.dtype) for name, x in program.inputs.items()})
 
 
 # ONNX models

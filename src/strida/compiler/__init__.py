@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from strida.compiler.coverage import compiles as compiles
     from strida.compiler.dynamic import DynamicFunction as DynamicFunction
     from strida.compiler.pipeline import CompiledFunction as CompiledFunction
+    from strida.compiler.replay import GenericFunction as GenericFunction
     from strida.compiler.single import compile_kernel as compile_kernel
     from strida.compiler.single import copy_into as copy_into
 else:
@@ -25,6 +26,7 @@ else:
     _HOMES = {
         "CompiledFunction": "pipeline",
         "DynamicFunction": "dynamic",
+        "GenericFunction": "replay",
         "compile_kernel": "single",
         "compiles": "coverage",
         "copy_into": "single",

@@ -14,11 +14,14 @@ import numpy as np
 from strida import ops
 from strida.compiler.ir import Builder, Function, Value, constant, stored_part
 from strida.core import dtypes, limits, shapes
+from strida.core.dims import Dim, Expression, Scope, has_dims
+from strida.core.dims.encoding import ExpressionWriter, read_expressions
+from strida.core.dims.scope import Guard, Guards
 from strida.core.dtypes import Array
 from strida.core.errors import MALFORMED, DeviceError, DTypeError, ModelError, StridaError
 from strida.core.files import saving
 from strida.core.pool_config import AdaptiveConfig, PoolConfig
-from strida.core.spec import UNKNOWN, Spec
+from strida.core.spec import UNKNOWN, Shape, Spec
 from strida.ops.attributes import Attributes, IntoView, UserOptions
 from strida.ops.pooling.attributes import Pooling
 from strida.ops.pooling.unpool import Unpooling
@@ -26,7 +29,7 @@ from strida.ops.pooling.unpool import Unpooling
 FilePath: TypeAlias = str | os.PathLike[str]
 
 MAGIC = b"\x89STRIDA\n"
-VERSION = 1
+VERSION = 2  # A program without named extents needs only version 1, and is written as that.
 # The magic bytes, the version, the lengths of the description and of the file, and a SHA-256.
 HEADER = struct.Struct("<8sQQQ32s")
 ALIGNMENT = 64
@@ -44,6 +47,8 @@ class Saved(NamedTuple):
     outputs: list[str]
     optimize: bool
     winograd: bool
+    scope: Scope | None = None  # Of its named extents.
+    guards: Guards = {}  # noqa: RUF012  (It is never changed.)
 
 
 def _require_path(path: object) -> None:
@@ -54,15 +59,23 @@ def _require_path(path: object) -> None:
 def write(path: FilePath, saved: Saved) -> None:
     _require_path(path)
     writer = _Writer()
-    fields = saved._asdict() | {"function": writer.function(saved.function)}
-    description = json.dumps(fields | {"constants": writer.constants}, allow_nan=False).encode()
+    fields = {key: getattr(saved, key) for key in ("inputs", "outputs", "optimize", "winograd")}
+    fields |= {"function": writer.function(saved.function), "constants": writer.constants}
+    if saved.scope is not None:
+        guards = [
+            [writer.extents.row_of(saved.scope.expressions[number]), low, high, sorted(excluded)]
+            for number, (low, high, excluded) in saved.guards.items()
+        ]
+        fields |= {"extents": writer.extents.table, "guards": guards}
+    version = 1 if saved.scope is None else VERSION
+    description = json.dumps(fields, allow_nan=False).encode()
     description += b" " * (-len(description) % ALIGNMENT)
     digest = hashlib.sha256(description)
     for blob in writer.blobs:
         digest.update(blob)
     length = HEADER.size + len(description) + writer.length
     with saving(path) as file:
-        file.write(HEADER.pack(MAGIC, VERSION, len(description), length, digest.digest()))
+        file.write(HEADER.pack(MAGIC, version, len(description), length, digest.digest()))
         file.writelines([description, *writer.blobs])
 
 
@@ -72,6 +85,7 @@ class _Writer:
         self.numbers: dict[Value, int] = {}
         self.blobs: list[memoryview | bytes] = []
         self.length = 0
+        self.extents = ExpressionWriter()
 
     def function(self, function: Function) -> dict[str, object]:
         numbers = {value: n for n, value in enumerate(function.inputs)}
@@ -84,8 +98,10 @@ class _Writer:
         nodes = []
         for node in function.nodes:
             nodes.append([node.op, named(node.inputs), self._attribute(node.attributes)])
+            if has_dims([value.shape for value in (*node.inputs, *node.outputs)]):
+                nodes[-1].append([self._attribute(value.shape) for value in node.outputs])
             numbers.update({value: n for n, value in enumerate(node.outputs, len(numbers))})
-        inputs = [[value.shape, value.dtype.name] for value in function.inputs]
+        inputs = [[self._attribute(value.shape), value.dtype.name] for value in function.inputs]
         return {"inputs": inputs, "nodes": nodes, "outputs": named(function.outputs)}
 
     def _constant(self, value: Value, data: Array) -> int:
@@ -109,8 +125,10 @@ class _Writer:
             return self._attribute(value.pairs)
         if isinstance(value, tuple):
             return [self._attribute(item) for item in value]
+        if isinstance(value, Expression):
+            return {"extent": self.extents.row_of(value)}
         if isinstance(value, slice):
-            return {"slice": [value.start, value.stop, value.step]}
+            return {"slice": self._attribute((value.start, value.stop, value.step))}
         if isinstance(value, np.dtype):
             return {"dtype": value.name}
         if isinstance(value, Function):
@@ -125,19 +143,30 @@ def read(path: FilePath) -> Saved:
     description, blobs = _checked_parts(path)
     with refusing(path):
         fields = json.loads(description)
-        function = _FunctionReader(fields["constants"], blobs).function(fields["function"])
-        saved = Saved(
-            function,
-            fields["inputs"],
-            fields["outputs"],
-            *(bool(fields[key]) for key in ("optimize", "winograd")),
-        )
+        scope = Scope(is_replayed=True)
+        extents = read_expressions(fields.get("extents", ()), scope)
+        with scope.visiting():  # A replay checks the shape rules again, so they need no guards.
+            reader = _FunctionReader(fields["constants"], blobs, extents)
+            function = reader.function(fields["function"])
+        _restore_guards(scope, function, extents, fields.get("guards", ()))
+        optimize, winograd = [bool(fields[key]) for key in ("optimize", "winograd")]
+        saved = Saved(function, fields["inputs"], fields["outputs"], optimize, winograd, scope)
         if (len(saved.inputs), len(saved.outputs)) != (len(function.inputs), len(function.outputs)):
             raise ValueError("its names do not match its inputs and outputs")
         for names in (saved.inputs, saved.outputs):
             if len({name for name in names if type(name) is str}) != len(names):
                 raise ValueError("its names are not distinct strings")
     return saved
+
+
+def _restore_guards(scope: Scope, function: Function, extents: list[Any], guards: Any) -> None:
+    fed: list[Any] = [n for x in function.inputs for n in x.shape if isinstance(n, Dim)]
+    if {n.number for n in fed} != {n.number for n in scope.symbols.values()}:
+        raise ValueError("its inputs' extents are not its symbols")
+    for row, low, high, excluded in guards:
+        if not all(type(n) is int for n in (low or 0, high or 0, *excluded)):
+            raise ValueError("a guard's bounds are not integers")
+        scope.home.require(extents[row].number, Guard(low, high, frozenset(excluded)))
 
 
 @contextmanager
@@ -198,11 +227,16 @@ def _as_record(op: str, stored: Any) -> Attributes:
     return attributes
 
 
+def _check_limits(spec: Spec) -> None:
+    """Symbolic extents are checked when a run gives their values."""
+    limits.check_array(Spec(tuple(1 if isinstance(n, Dim) else n for n in spec.shape), spec.dtype))
+
+
 class _FunctionReader:
     """Every node goes through its shape rule again, so a file cannot state a wrong shape."""
 
-    def __init__(self, constants: list[dict[str, Any]], blobs: Array) -> None:
-        self.constants, self.nodes, self.depth = [], 0, 0
+    def __init__(self, constants: list[dict[str, Any]], blobs: Array, extents: list[Any]) -> None:
+        self.constants, self.nodes, self.depth, self.extents = [], 0, 0, extents
         for entry in constants:
             stored = Spec(shapes.as_shape(entry["stored"]), dtypes.as_dtype(entry["dtype"]))
             part = (
@@ -214,7 +248,7 @@ class _FunctionReader:
             self.constants.append(constant(np.broadcast_to(part, shapes.as_shape(entry["shape"]))))
 
     def function(self, fields: dict[str, Any]) -> Function:
-        specs = [Spec(shapes.as_shape(s), dtypes.as_dtype(dtype)) for s, dtype in fields["inputs"]]
+        specs = [Spec(self._shape(s), dtypes.as_dtype(dtype)) for s, dtype in fields["inputs"]]
         values, builder = list(map(Value, specs)), Builder()
         self.nodes, self.depth = self.nodes + len(fields["nodes"]), self.depth + 1
         if self.nodes > limits.MOST_NODES:
@@ -222,22 +256,40 @@ class _FunctionReader:
         if self.depth > 1 + limits.MOST_NESTING:
             raise ModelError(f"its subgraphs nest over {limits.MOST_NESTING} deep")
         for spec in specs:
-            limits.check_array(spec)
+            _check_limits(spec)
 
         def found(numbers: list[int]) -> list[Value]:
             return [values[n] if n >= 0 else self.constants[-1 - n] for n in numbers]
 
-        for op, inputs, attributes in fields["nodes"]:
+        for op, inputs, attributes, *stated in fields["nodes"]:
             results = builder.add_all(
                 op, found(inputs), _as_record(op, self._attribute(attributes))
             )
             if any(UNKNOWN in value.shape for value in results):
                 raise ValueError(f"the shape of {op}'s result depends on its data")
+            if stated:
+                results = self._as_stated(builder, *stated)
             for value in results:
-                limits.check_array(Spec(shapes.as_shape(value.shape), value.dtype))
+                _check_limits(Spec(shapes.as_shape(value.shape), value.dtype))
             values += results
         self.depth -= 1
         return Function(values[: len(specs)], builder.nodes, found(fields["outputs"]))
+
+    def _shape(self, stored: Any) -> Shape:
+        return shapes.as_shape(self._attribute(stored))
+
+    def _as_stated(self, builder: Builder, stated: list[Any]) -> tuple[Value, ...]:
+        """The last node's results, with the shapes that later nodes were built on.
+
+        A replay refuses the extents for which these are not what the shape rule gives.
+        """
+        node = builder.nodes.pop()
+        pairs = list(zip(map(self._shape, stated), node.outputs, strict=True))
+        if any(len(shape) != len(value.shape) for shape, value in pairs):
+            raise ValueError(f"it states the wrong rank for {node.op}'s result")
+        results = tuple(Value(Spec(shape, value.dtype)) for shape, value in pairs)
+        builder.keep(node._replace(outputs=results))
+        return results
 
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -249,7 +301,8 @@ class _FunctionReader:
             fields = {FIELD_NAMES.get(name, name): item for name, item in content.items()}
             return RECORDS[kind](**{name: self._attribute(item) for name, item in fields.items()})
         readers: dict[str, Callable[..., object]] = {
-            "slice": lambda parts: slice(*parts),
+            "slice": lambda parts: slice(*self._attribute(parts)),
+            "extent": self.extents.__getitem__,
             "dtype": dtypes.as_dtype,
             "function": self.function,
             "float": float,

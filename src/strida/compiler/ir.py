@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from strida import ops
-from strida.core.dims import Expression
+from strida.core.dims import Expression, agree
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ModelError
 from strida.core.spec import Shape, Spec
@@ -101,15 +101,14 @@ class Builder:
         )
 
     def reshape(self, value: Value, shape: Shape) -> Value:
-        return (
-            value if value.shape == shape else self.add("reshape", value, attributes=ToShape(shape))
-        )
+        return self._in_shape("reshape", value, shape)
 
     def broadcast(self, value: Value, shape: Shape) -> Value:
+        return self._in_shape("broadcast_to", value, shape)
+
+    def _in_shape(self, op: str, value: Value, shape: Shape) -> Value:
         return (
-            value
-            if value.shape == shape
-            else self.add("broadcast_to", value, attributes=ToShape(shape))
+            value if agree(value.shape, shape) else self.add(op, value, attributes=ToShape(shape))
         )
 
 

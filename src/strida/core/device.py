@@ -118,6 +118,11 @@ class BindingDevice(Device, Protocol):
     def load_symbolic(self, program: "Program") -> Template: ...
 
 
+def takes_symbolic_extents(device: Device, tune: bool) -> bool:
+    """Tuning times the kernels on one shape."""
+    return isinstance(device, BindingDevice) and not tune
+
+
 class Accelerator(Device, Protocol):
     """A device with memory of its own. Transfers take one-dimensional arrays of bytes."""
 

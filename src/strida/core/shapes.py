@@ -95,9 +95,10 @@ def sliced(size: int, part: slice) -> tuple[int, int, int]:
     step = 1 if part.step is None else operator.index(part.step)
     if not step:
         raise ShapeError("a slice's step cannot be zero")
-    # Named extents have no value to compare, so their bounds go into the expressions.
+    # A graph that is replayed serves more extents if the bounds go into its expressions.
     scope = scope_of((size, part))
-    least, most = (smaller, larger) if scope and scope.is_named else (min, max)
+    assert scope is not None
+    least, most = (smaller, larger) if scope.is_replayed else (min, max)
     ends = (0, size) if step > 0 else (size - 1, -1)
     low, high = ends[::-1] if step < 0 else ends
 
@@ -106,8 +107,9 @@ def sliced(size: int, part: slice) -> tuple[int, int, int]:
             return default
         if position < 0:
             return most(position + size, low)
-        # `table[:n]` is taken to have n rows. A run with a larger n is then refused.
-        is_trusted = least is smaller and isinstance(position, Dim)
+        # A named n has no value to compare, so `table[:n]` is taken to have n rows. A run in which
+        # it has fewer is refused.
+        is_trusted = scope.is_named and isinstance(position, Dim) and type(size) is int
         return position if is_trusted else least(position, high)
 
     first, stop = clamped(part.start, ends[0]), clamped(part.stop, ends[1])

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from strida.core.dims import larger, smaller
+from strida.core.dims import larger, less, smaller
 from strida.core.errors import ShapeError
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape
@@ -68,9 +68,10 @@ def sliding(
             f"no window fits: a window spans {windows.extent} cells, "
             f"but the axis has {size}, with padding {padding}"
         )
-    outputs = max(ceil_div(room, stride), 0) + 1 if ceil_mode else room // stride + 1
-    if ceil_mode and (outputs - 1) * stride >= size + before:
-        outputs -= 1
+    outputs = room // stride + 1
+    if ceil_mode:  # A last window that would start past the elements is left out.
+        outputs = larger(ceil_div(room, stride), 0) + 1
+        outputs -= less(size + before - 1, (outputs - 1) * stride)
     windows = windows._replace(outputs=outputs)
     _require_real_taps(windows)
     return windows

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from strida.compiler.ir import Node
 from strida.core import dtypes, shapes
+from strida.core.dims import has_dims
 from strida.export.writer import ExportRule, Inexpressible, Writer
 from strida.ops.attributes import Cumulative, SoftmaxAxes, SortOrder, reduced_axes
 from strida.ops.convolution import Convolution
@@ -175,6 +176,9 @@ def _conv(w: Writer, node: Node, x: str, weights: str) -> str:
         raise Inexpressible("of integers")
     conv = node.attributes_as(Convolution)
     pads = [pair[side] for side in (0, 1) for pair in conv.padding]
+    if has_dims(pads):  # An attribute cannot depend on a named extent, as "same" padding may.
+        before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+        x, pads = w.add("Pad", x, w.constant([0, 0, *before, 0, 0, *after])), [0] * len(pads)
     steps = {"strides": conv.stride, "dilations": conv.dilation}
     return w.add("Conv", x, weights, pads=pads, group=conv.groups, **steps)
 

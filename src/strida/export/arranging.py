@@ -1,20 +1,24 @@
 """Views, joins and indexing, in ONNX."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from strida import ops
 from strida.compiler.ir import Node, Value
+from strida.compiler.lowering.layout import VIEWS
 from strida.core import dtypes, shapes
-from strida.core.dtypes import Array
-from strida.core.spec import Shape, Spec
+from strida.core.dims import choose, less
+from strida.core.dtypes import DTypeLike
+from strida.core.spec import Shape, Spec, Strided
 from strida.export.writer import ExportRule, Writer
 from strida.ops.attributes import (
     AlongAxes,
     AlongAxis,
     Attributes,
     BasicIndex,
+    ExtentValue,
     GatherKey,
     IndexedAxes,
     IntoSlices,
@@ -28,59 +32,88 @@ from strida.ops.views import permutation
 BEFORE_THE_FIRST = -(2**63)
 
 
-def _sliced(w: Writer, x: str, ranges: Sequence[range]) -> str:
-    if not ranges:
+def _sliced(w: Writer, x: str, shape: Shape, key: Sequence[int | slice | None]) -> str:
+    """An integer leaves its axis at extent 1, and None adds none."""
+    entries = [entry for entry in key if entry is not None]
+    parts = [_bounds(size, entry) for size, entry in zip(shape, entries, strict=False)]
+    if not parts:
         return x
-    ends = [BEFORE_THE_FIRST if each.stop < 0 else each.stop for each in ranges]
-    columns = [each.start for each in ranges], ends, range(len(ranges)), [r.step for r in ranges]
-    return w.add("Slice", x, *map(w.constant, columns))
+    starts, ends, steps = zip(*parts, strict=True)
+    return w.add("Slice", x, *map(w.constant, (starts, ends, range(len(parts)), steps)))
+
+
+def _bounds(size: int, entry: int | slice) -> tuple[int, int, int]:
+    """ONNX's start, end and step."""
+    if not isinstance(entry, slice):
+        position = entry + size if entry < 0 else entry
+        return position, position + 1, 1
+    first, count, step = shapes.sliced(size, entry)
+    end = first + count * step
+    # A negative position would count from the end.
+    end = choose(less(end, 0), BEFORE_THE_FIRST, end) if step < 0 else end
+    return choose(less(0, count), first, 0), choose(less(0, count), end, 0), step
 
 
 def _index(w: Writer, node: Node, x: str) -> str:
-    entries = [entry for entry in node.attributes_as(BasicIndex).key if entry is not None]
-    picks = [range(size)[entry] for size, entry in zip(node.inputs[0].shape, entries, strict=False)]
-    ranges = [range(each, each + 1) if isinstance(each, int) else each for each in picks]
-    return w.reshape(_sliced(w, x, ranges), node.outputs[0].shape)
+    key = node.attributes_as(BasicIndex).key
+    return w.reshape(_sliced(w, x, node.inputs[0].shape, key), node.outputs[0].shape)
 
 
-def _places(shape: Shape, view: str, attributes: Attributes) -> Array:
-    """Where each element of a view lies in the flattened whole."""
-    whole = np.arange(np.prod(shape, dtype=int)).reshape(shape)
-    return ops.get(view).reference([whole], attributes)[0]
+def _range(w: Writer, count: int, dtype: DTypeLike = np.int64) -> str:
+    return w.add("Range", *(w.constant(n, dtype) for n in (0, count, 1)))
+
+
+def _places(w: Writer, shape: Shape, view: str, attributes: Attributes) -> tuple[str, Shape]:
+    """Where each element of a view lies in the flattened whole, and the view's shape."""
+    whole = Spec(shape, dtypes.INT64)
+    (part,) = ops.get(view).infer([whole], attributes)
+    offset, strides = VIEWS[view](
+        Strided.dense(whole, tuple(range(whole.ndim))), part.shape, attributes
+    )
+    assert strides is not None
+    places = w.constant(offset)
+    for axis, (size, stride) in enumerate(zip(part.shape, strides, strict=True)):
+        steps = w.add("Mul", _range(w, size), w.constant(stride))
+        places = w.add("Add", places, w.reshape(steps, (size, *[1] * (part.ndim - axis - 1))))
+    return places, part.shape
 
 
 def _flip(w: Writer, node: Node, x: str) -> str:
     shape, axis = node.inputs[0].shape, node.attributes_as(AlongAxes).axis
-    axes = range(len(shape)) if axis is None else shapes.as_axes(axis, len(shape))
-    return _sliced(w, x, [range(size)[:: -1 if n in axes else 1] for n, size in enumerate(shape)])
+    axes = shapes.as_axes(axis, len(shape))
+    key = [slice(None, None, -1 if n in axes else 1) for n in range(len(shape))]
+    return _sliced(w, x, shape, key)
 
 
 def _diagonal(w: Writer, node: Node, x: str) -> str:
-    places = _places(node.inputs[0].shape, node.op, node.attributes)
-    return w.add("Gather", w.reshape(x, (-1,)), w.constant(places))
+    places, _ = _places(w, node.inputs[0].shape, node.op, node.attributes)
+    return w.add("Gather", w.reshape(x, (-1,)), places)
 
 
 def _zeros(w: Writer, spec: Spec) -> str:
     return w.expand(w.constant(0, spec.dtype), spec.shape)
 
 
-def _added_at(w: Writer, result: Value, parts: Sequence[tuple[str, Array]]) -> str:
+def _added_at(w: Writer, result: Value, parts: Sequence[tuple[str, str, Attributes]]) -> str:
+    """Each part comes with the view that it is added to."""
     total = _zeros(w, Spec((result.spec.size,), result.dtype))
-    for part, places in parts:
-        values = w.reshape(w.expand(part, places.shape), (places.size,))
-        total = w.add("ScatterElements", total, w.constant(places.ravel()), values, reduction="add")
+    for part, view, attributes in parts:
+        places, shape = _places(w, result.shape, view, attributes)
+        places, values = (
+            w.reshape(x, (math.prod(shape),)) for x in (places, w.expand(part, shape))
+        )
+        total = w.add("ScatterElements", total, places, values, reduction="add")
     return w.reshape(total, result.shape)
 
 
 def _embed(w: Writer, node: Node, x: str) -> str:
     into = node.attributes_as(IntoView)
-    return _added_at(w, node.outputs[0], [(x, _places(into.to, into.view, into.view_attributes))])
+    return _added_at(w, node.outputs[0], [(x, into.view, into.view_attributes)])
 
 
 def _add_slices(w: Writer, node: Node, *parts: str) -> str:
-    into = node.attributes_as(IntoSlices)
-    places = [_places(into.to, "index", BasicIndex(key)) for key in into.keys]
-    return _added_at(w, node.outputs[0], list(zip(parts, places, strict=True)))
+    pairs = zip(parts, node.attributes_as(IntoSlices).keys, strict=True)
+    return _added_at(w, node.outputs[0], [(x, "index", BasicIndex(key)) for x, key in pairs])
 
 
 class _Indexing:
@@ -120,9 +153,7 @@ def _scatter_add(w: Writer, node: Node, values: str, *indices: str) -> str:
 
 def _positions(w: Writer, node: Node) -> str:
     result = node.outputs[0].spec
-    return w.reshape(
-        w.add("Range", *(w.constant(n, result.dtype) for n in (0, result.size, 1))), result.shape
-    )
+    return w.reshape(_range(w, result.size, result.dtype), result.shape)
 
 
 RULES: dict[str, ExportRule] = {
@@ -135,6 +166,7 @@ RULES: dict[str, ExportRule] = {
     ),
     "diagonal": _diagonal,
     "embed": _embed,
+    "extent": lambda w, node: w.constant(*node.attributes_as(ExtentValue)),
     "flip": _flip,
     "gather": _gather,
     "index": _index,

@@ -1,6 +1,6 @@
 """A function as an ONNX model. Its passes run first, which leaves few operators to translate."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
 from onnx import helper
@@ -9,9 +9,9 @@ from strida.compiler.control import Cond, Scan, While
 from strida.compiler.ir import Function, Node, Value, stored_part
 from strida.compiler.passes import FOR_EXPORT, run_passes
 from strida.core import dtypes
-from strida.core.errors import ModelError
+from strida.core.errors import ModelError, TracingError
 from strida.core.limits import MOST_ONNX_BYTES
-from strida.core.spec import Spec
+from strida.core.spec import Shape, Spec
 from strida.export import arithmetic, arranging, pooling
 from strida.export.writer import Inexpressible, Writer, declared
 
@@ -23,7 +23,9 @@ RULES = arithmetic.RULES | arranging.RULES | pooling.RULES
 def as_onnx(function: Function, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.ModelProto:
     if clashes := [name for name in outputs if name in inputs or not name]:
         raise ModelError(f"in ONNX an output needs a name of its own, unlike {clashes}")
-    exporter = _Exporter([*inputs, *outputs])
+    exporter = _Exporter(
+        {name: x.shape for name, x in zip(inputs, function.inputs, strict=True)}, outputs
+    )
     results = exporter.write(function, inputs)
     if exporter.missing:
         raise ModelError(f"ONNX has no counterpart for: {', '.join(sorted(exporter.missing))}")
@@ -32,7 +34,8 @@ def as_onnx(function: Function, inputs: Sequence[str], outputs: Sequence[str]) -
     for result, name in zip(results, outputs, strict=True):
         exporter.nodes.append(helper.make_node("Identity", [result], [name]))
     ends = (_declarations(inputs, function.inputs), _declarations(outputs, function.outputs))
-    graph = helper.make_graph(exporter.nodes, "graph", *ends, exporter.initializers)
+    nodes = [*exporter.extents.nodes, *exporter.nodes]
+    graph = helper.make_graph(nodes, "graph", *ends, exporter.initializers)
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model(
         graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="strida"
@@ -44,8 +47,8 @@ def _declarations(names: Sequence[str], values: Sequence[Value]) -> list[onnx.Va
 
 
 class _Exporter(Writer):
-    def __init__(self, taken_names: Sequence[str]) -> None:
-        super().__init__(taken_names)
+    def __init__(self, inputs: Mapping[str, Shape], outputs: Sequence[str]) -> None:
+        super().__init__(inputs, outputs)
         self.missing: set[str] = set()
         self._constants: dict[Value, str] = {}
 
@@ -82,7 +85,10 @@ class _Exporter(Writer):
             return self._scan(node, inputs)
         if node.op not in RULES:
             raise Inexpressible
-        results = RULES[node.op](self, node, *inputs)
+        try:
+            results = RULES[node.op](self, node, *inputs)
+        except TracingError:  # The rule needs an extent as a number.
+            raise Inexpressible("over a named extent, with these options") from None
         return [results] if isinstance(results, str) else list(results)
 
     def _subgraph(

@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from strida.compiler.ir import Node
 from strida.core import dtypes, shapes
+from strida.core.dims import has_dims, is_surely_same
 from strida.core.dtypes import Array, DType
+from strida.core.pool_config import AdaptiveConfig, PoolConfig
 from strida.core.window import Geometry, Windows
 from strida.export.writer import ExportRule, Inexpressible, Writer
 from strida.ops import traits
 from strida.ops.pooling.attributes import Pooling
+
+GLOBAL_REDUCTIONS = {"avg": "ReduceMean", "max": "ReduceMax", "min": "ReduceMin"}
 
 
 def _pool(w: Writer, node: Node, x: str) -> list[str]:
@@ -19,8 +24,11 @@ def _pool(w: Writer, node: Node, x: str) -> list[str]:
     geometry, dtype = pooling.geometry(node.inputs[0].shape), node.inputs[0].dtype
     if pooling.nodata is not None or pooling.local_argmax:
         raise Inexpressible("with nodata" if pooling.nodata is not None else "for a gradient")
+    if has_dims([each.size for each in geometry.windows]):
+        return _over_named_extents(w, pooling, geometry, x, dtype)
     if _is_native(pooling, geometry.windows, dtype):
-        return _native(w, pooling, geometry, x)
+        pads = [*(each.before for each in geometry.windows), *map(_needed_after, geometry.windows)]
+        return _native(w, pooling, geometry, x, pads=pads)
     if pooling.return_indices:
         raise Inexpressible("with indices, for this type or these windows")
     # onnxruntime has its reductions for only a few types.
@@ -46,22 +54,47 @@ def _is_native(pooling: Pooling, axes: Sequence[Windows], dtype: DType) -> bool:
             return False
         if is_averaged and pooling.count_include_pad and _needed_after(each) > each.after:
             return False
-    if is_averaged:
+    return _has_native_type(pooling, dtype)
+
+
+def _has_native_type(pooling: Pooling, dtype: DType) -> bool:
+    if pooling.reducer == "avg":
         return dtype.name in ("float16", "float32")
     return pooling.selects and dtype.name in ("float16", "float32", "float64")
 
 
-def _native(w: Writer, pooling: Pooling, geometry: Geometry, x: str) -> list[str]:
+def _over_named_extents(
+    w: Writer, pooling: Pooling, geometry: Geometry, x: str, dtype: DType
+) -> list[str]:
+    """ONNX's own operators must work out the windows, since attributes cannot depend on extents."""
+    config, windows = pooling.config, geometry.windows
+    if _has_native_type(pooling, dtype) and isinstance(config, PoolConfig):
+        if config.padding in ("same", "same_upper", "same_lower"):
+            mode = "SAME_LOWER" if config.padding == "same_lower" else "SAME_UPPER"
+            if all(each.dilation == 1 and each.stride <= each.window for each in windows):
+                return _native(w, pooling, geometry, x, auto_pad=mode)
+        elif all(max(each.before, each.after) < each.window for each in windows):
+            pads = [*(each.before for each in windows), *(each.after for each in windows)]
+            return _native(w, pooling, geometry, x, pads=pads, ceil_mode=int(config.ceil_mode))
+    is_global = isinstance(config, AdaptiveConfig) and all(
+        is_surely_same(each.outputs, 1) for each in windows
+    )
+    if is_global and _has_native_type(pooling, dtype) and not pooling.return_indices:
+        return [w.add(GLOBAL_REDUCTIONS[pooling.reducer], x, w.constant(geometry.axes))]
+    raise Inexpressible("along a named extent, for this type or these windows")
+
+
+def _native(w: Writer, pooling: Pooling, geometry: Geometry, x: str, **padding: Any) -> list[str]:
     shape, axes, windows = geometry
     order = (*shapes.other_axes(axes, len(shape)), *axes)
     lead, sizes = [shape[axis] for axis in order[: -len(axes)]], [each.size for each in windows]
     x = w.permute(x, order)
     x = x if len(lead) == 2 else w.reshape(x, (1, math.prod(lead), *sizes))
-    options: dict[str, list[int]] = {
+    options: dict[str, Any] = {
         "kernel_shape": [each.window for each in windows],
         "strides": [each.stride for each in windows],
         "dilations": [each.dilation for each in windows],
-        "pads": [*(each.before for each in windows), *map(_needed_after, windows)],
+        **padding,
     }
     if pooling.reducer == "avg":
         results = [

@@ -7,10 +7,11 @@ from weakref import WeakValueDictionary
 
 from strida import compiler
 from strida.core.cache import Cache
-from strida.core.device import AnyArray, BindingDevice, Device
+from strida.core.device import AnyArray, Device, takes_symbolic_extents
 from strida.core.dims import Dim
 from strida.core.dims.binding import Rows
 from strida.core.dims.signature import Labels, Signature
+from strida.core.dims.text import values_as_text
 from strida.core.errors import ShapeError
 from strida.core.spec import Spec
 from strida.core.variants import Variants
@@ -78,8 +79,7 @@ class Segments:
 
     def __init__(self, graph: OnnxGraph, device: Device, tune: bool) -> None:
         self._device, self._tune = device, tune
-        # Tuning times the kernels on one shape.
-        self._is_symbolic = isinstance(device, BindingDevice) and not tune
+        self._is_symbolic = takes_symbolic_extents(device, tune)
         self._variants: Cache[Hashable, Variants[Segment]] = Cache(MOST_KINDS)
         self._constants: Constants = WeakValueDictionary()
         # Which extents of each value may change. They are only advice, since guards check them all.
@@ -110,11 +110,10 @@ class Segments:
             if not signature.scope.symbols:
                 raise
             # The same error, with numbers in place of expressions.
-            named = ", ".join(f"{x} = {x.value}" for x in signature.scope.symbols.values())
             try:
                 self._traced(start, given, importing, Signature(is_symbolic=False))
             except ShapeError as error:
-                error.args = (f"{error} (with {named})",)
+                error.args = (f"{error} ({values_as_text(signature.scope)})",)
                 raise error from None
             raise
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from strida.core import dtypes, shapes
+from strida.core.dims import has_dims, larger
 from strida.core.dtypes import Array
 from strida.core.errors import DTypeError, ShapeError
 from strida.core.pool_config import sizes
@@ -43,7 +44,7 @@ class Convolution(NamedTuple):
         axes = zip(x[2:], w[2:], self.stride, self.dilation, self.padding, strict=True)
         for size, window, stride, dilation, (before, after) in axes:
             room = size + before + after - (window - 1) * dilation - 1
-            if room < 0 or min(window, stride, dilation) < 1 or min(before, after) < 0:
+            if room < 0 or window < 1 or min(stride, dilation) < 1 or before < 0 or after < 0:
                 raise ShapeError(
                     f"no window fits: weights {w} with dilation {self.dilation} and stride "
                     f"{self.stride} do not lie within {x} with padding {self.padding}"
@@ -82,7 +83,8 @@ def _infer(x: Spec, w: Spec, convolution: Convolution) -> Spec:
     for name in ("stride", "dilation"):
         sizes(getattr(convolution, name), name)
     for pair in convolution.padding:
-        sizes(pair, "padding", least=0)
+        if not has_dims(pair):  # Those are checked with the windows.
+            sizes(pair, "padding", least=0)
     groups = shapes.as_int(convolution.groups, "groups")
     if groups < 1 or x.shape[1] != w.shape[1] * groups or w.shape[0] % groups:
         raise ShapeError(
@@ -168,7 +170,7 @@ def _phases(axis: Windows) -> Iterator[_Phase]:
                 slice(first, None, axis.stride),
                 slice(taps[-1], None, -axis.stride // common),
                 slice(max(start, 0), stop),
-                (max(-start, 0), max(stop - axis.outputs, 0)),
+                (max(-start, 0), larger(stop - axis.outputs, 0)),
                 axis.dilation // common,
             )
 

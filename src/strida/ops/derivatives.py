@@ -21,6 +21,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
+from strida.core.dims import is_surely_same
 from strida.core.spec import Spec
 from strida.ops.attributes import Attributes, BasicKey
 from strida.ops.emitting import Operators, TensorLike, cast
@@ -151,12 +152,17 @@ class Backward(Generic[T]):
         return getattr(self.attributes, name)
 
 
+def _was_stretched(own: int, size: int) -> bool:
+    """A sum over a symbolic extent is right even if that is 1, so it needs no guard."""
+    return not is_surely_same(size, 1) if is_surely_same(own, 1) else size != own
+
+
 def _fitted(f: Operators, gradient: TensorLike, spec: Spec) -> TensorLike:
     """The gradient of an input that was broadcast and promoted."""
-    if gradient.shape != spec.shape:
-        extra = gradient.ndim - spec.ndim
-        padded = (1,) * extra + spec.shape
-        axes = tuple(axis for axis, size in enumerate(gradient.shape) if size != padded[axis])
+    if not is_surely_same(gradient.shape, spec.shape):
+        padded = (1,) * (gradient.ndim - spec.ndim) + spec.shape
+        pairs = enumerate(zip(gradient.shape, padded, strict=True))
+        axes = tuple(axis for axis, (size, own) in pairs if _was_stretched(own, size))
         summed = f.sum(gradient, axis=axes, keepdims=True) if axes else gradient
         gradient = f.reshape(summed, to=spec.shape)
     return cast(f, gradient, spec.dtype)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from strida.core import dtypes, shapes
+from strida.core.dims import is_surely_same, larger
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
@@ -147,7 +148,7 @@ def _infer_cumulative(x: Spec, axis: int, dtype: DType | None, include_initial: 
 def _with_axes_kept(f: Operators, value: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
     """A result with its reduced axes back, at extent 1."""
     kept = shapes.reduced_shape(shape, axes_to_reduce(axis, len(shape)), keepdims=True)
-    return value if value.shape == kept else f.reshape(value, to=kept)
+    return value if is_surely_same(value.shape, kept) else f.reshape(value, to=kept)
 
 
 def _sum_derivative(f: Operators, dy: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
@@ -157,7 +158,7 @@ def _sum_derivative(f: Operators, dy: TensorLike, shape: Shape, axis: Axes) -> T
 def _mean_derivative(f: Operators, dy: TensorLike, shape: Shape, axis: Axes) -> TensorLike:
     count = math.prod(shape[n] for n in axes_to_reduce(axis, len(shape)))
     wide = cast(f, dy, dtypes.accumulator(dy.dtype))
-    return _sum_derivative(f, wide / max(count, 1), shape, axis)
+    return _sum_derivative(f, wide / larger(count, 1), shape, axis)
 
 
 def _as_multiplied(f: Operators, x: TensorLike, dy: TensorLike) -> TensorLike:

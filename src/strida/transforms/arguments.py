@@ -47,7 +47,9 @@ class CallArguments:
         with blame("jit"):
             return common_device([leaf for leaf, role in pairs if role == ARRAY])
 
-    def split(self, device: Device) -> tuple[Hashable, list[Array | DeviceArray]]:
+    def split(
+        self, device: Device, is_dynamic: bool = False
+    ) -> tuple[Hashable, list[Array | DeviceArray]]:
         """The signature, which is all that a trace depends on, and the inputs on the device."""
         signature: list[Hashable] = [self.structure, device]
         inputs = []
@@ -59,7 +61,7 @@ class CallArguments:
             value = leaf if role == ARRAY else _number_as_array(leaf, device)
             array = as_array(value) if device is CPU else on_device(as_tensor(value), device)
             inputs.append(array)
-            signature.append((role, array.shape, array.dtype))
+            signature.append((role, len(array.shape) if is_dynamic else array.shape, array.dtype))
         return tuple(signature), inputs
 
     def static_objects(self) -> dict[int, object]:

@@ -3,18 +3,24 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 from weakref import WeakValueDictionary
 
 from strida import compiler
 from strida.compiler.ir import Function
 from strida.core import shapes
 from strida.core.cache import Cache
-from strida.core.device import Device, DeviceArray
+from strida.core.device import AnyArray, Device, DeviceArray
+from strida.core.dims import Scope, has_dims
+from strida.core.dims.expressions import symbol
+from strida.core.dims.substitution import substituted
+from strida.core.dims.text import values_as_text
 from strida.core.dtypes import PYTHON_NUMBERS, Array
-from strida.core.errors import ArgumentError, DTypeError, TracingError, blame
+from strida.core.errors import ArgumentError, DTypeError, ShapeError, TracingError, blame
 from strida.core.spec import Spec
+from strida.core.variants import Variants
 from strida.functions.views import broadcast_to
 from strida.tensor.devices import CPU
 from strida.tensor.on_device import only_device
@@ -29,13 +35,11 @@ from strida.transforms.integers import IntegerLog
 from strida.transforms.program import CompiledGraph
 from strida.transforms.recorder import Constants, Recorder, TracedNumber
 
-if TYPE_CHECKING:
-    from strida.runtime.executable import Executable
-
 __all__ = ["elementwise", "jit"]
 
 # A specialisation takes about 2 KiB for each node, so a large function keeps fewer.
 MOST_SPECIALISATIONS, FEWEST_SPECIALISATIONS, MOST_REMEMBERED_NODES = 256, 8, 25_000
+MOST_GENERIC = 32
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,7 +49,7 @@ class _Specialisation(NamedTuple):
     """The function as it was traced and compiled for one signature."""
 
     function: Function
-    compiled: "compiler.CompiledFunction"
+    compiled: "compiler.CompiledFunction | compiler.GenericFunction"
     structure: trees.Structure
     results: list[object]  # The leaves, with `_COMPUTED` where the program gives one.
     integers: IntegerLog
@@ -66,14 +70,18 @@ class Jitted(Generic[P, R]):
 
     __wrapped__: Callable[..., R]
 
-    def __init__(self, f: Callable[P, R], static_argnames: str | Iterable[str], tune: bool) -> None:
+    def __init__(
+        self, f: Callable[P, R], static_argnames: str | Iterable[str], tune: bool, dynamic: bool
+    ) -> None:
         functools.update_wrapper(self, f, updated=())
-        self._tune = tune
+        self._tune, self._is_dynamic = tune, dynamic
         self._static_names = (
             {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
         )
         self._static_positions = _positions(f, self._static_names) if self._static_names else set()
         self._specialisations: Cache[Hashable, _Specialisation] = Cache(MOST_SPECIALISATIONS, _cost)
+        # With `dynamic`, one signature has several only where the function's code has guards.
+        self._generic: Cache[Hashable, Variants[_Specialisation]] = Cache(MOST_GENERIC)
         self._constants: Constants = WeakValueDictionary()
         # The first values of the arrays that f captures, and of those in static objects.
         self._captures = Captures(self._constants)
@@ -99,6 +107,8 @@ class Jitted(Generic[P, R]):
         if entry.structure is None and entry.results[0] is _COMPUTED:
             return next(results)  # type: ignore[return-value]
         filled = [next(results) if leaf is _COMPUTED else leaf for leaf in entry.results]
+        if self._is_dynamic and has_dims(entry.results):
+            filled = _with_numbers(filled, entry, inputs)
         result: R = trees.unflatten(entry.structure, filled)
         return result
 
@@ -109,18 +119,16 @@ class Jitted(Generic[P, R]):
         """
         arguments = self._arguments(positional, named)
         entry, _ = self._specialised(arguments)
+        results = zip(trees.paths(entry.structure, "result"), entry.results, strict=True)
+        outputs = [path for path, leaf in results if leaf is _COMPUTED]
+        return CompiledGraph(entry.function, self._input_names(arguments), outputs, entry.compiled)
+
+    def _input_names(self, arguments: CallArguments) -> list[str]:
+        positional, named = trees.unflatten(arguments.structure, arguments.leaves)
         names = [*_positional_names(self.__wrapped__, len(positional)), *map(str, named)]
         parts = [trees.flatten(value)[1] for value in (*positional, *named.values())]
         paths = [path for pair in zip(parts, names, strict=True) for path in trees.paths(*pair)]
-        inputs = [paths[n] for n, role in enumerate(arguments.roles) if role in INPUT_ROLES]
-        results = zip(trees.paths(entry.structure, "result"), entry.results, strict=True)
-        outputs = [path for path, leaf in results if leaf is _COMPUTED]
-        return CompiledGraph(entry.function, inputs, outputs, entry.compiled)
-
-    def executable(self, /, *positional: P.args, **named: P.kwargs) -> "Executable":
-        """What a call with these arguments runs. Its inputs and results are the arrays in order."""
-        entry, inputs = self._specialised(self._arguments(positional, named))
-        return entry.compiled.for_inputs(inputs)
+        return [paths[n] for n, role in enumerate(arguments.roles) if role in INPUT_ROLES]
 
     def _arguments(self, positional: tuple[object, ...], named: dict[str, object]) -> CallArguments:
         arguments = CallArguments(positional, named)
@@ -138,20 +146,60 @@ class Jitted(Generic[P, R]):
     ) -> tuple[_Specialisation, list[Array | DeviceArray]]:
         """The specialisation for these arguments, and its inputs."""
         device = arguments.device()
-        signature, inputs = arguments.split(device)
-        entry = self._specialisations.get(signature)
-        if entry is None:
+        signature, inputs = arguments.split(device, self._is_dynamic)
+        if self._is_dynamic:
+            entry = self._generic_for(signature, arguments, inputs, device)
+        elif (known := self._specialisations.get(signature)) is not None:
+            entry = known
+        else:
             specs = [Spec(x.shape, x.dtype) for x in inputs]
             trace = functools.partial(self._trace, arguments, specs, device)
             entry = self._specialisations.get_or_make(signature, trace)
-        if entry.compiled.device is not device:  # Single numbers follow the captured tensors.
-            inputs = [entry.compiled.device.from_host(as_array(x)) for x in inputs]
-        return entry, inputs
+        return entry, inputs if entry.compiled.device is device else _moved(inputs, entry)
+
+    def _generic_for(
+        self, signature: Hashable, arguments: CallArguments, inputs: list[AnyArray], device: Device
+    ) -> _Specialisation:
+        variants = self._generic.get(signature)
+        if variants is None:
+            variants = self._generic.get_or_make(signature, lambda: Variants(MOST_GENERIC))
+
+        def if_compiled(entry: Any) -> _Specialisation | None:
+            return entry if entry.compiled.find(inputs) else None
+
+        def if_fitting(entry: _Specialisation) -> _Specialisation | None:
+            with suppress(ShapeError):  # If the shapes are at fault, a new trace says how.
+                entry.compiled.for_inputs(inputs)
+                return entry
+            return None
+
+        trace = functools.partial(self._trace_generic, arguments, inputs, device)
+        return variants.find(if_compiled) or variants.find_or_make(if_fitting, trace)
+
+    def _trace_generic(
+        self, arguments: CallArguments, inputs: list[AnyArray], device: Device
+    ) -> _Specialisation:
+        """Each extent is a symbol of its own, such as `x_0`."""
+        scope, specs = Scope(is_replayed=True), []
+        for name, x in zip(self._input_names(arguments), inputs, strict=True):
+            shape = [symbol(scope, f"{name}_{axis}", n) for axis, n in enumerate(x.shape)]
+            specs.append(Spec(tuple(shape), x.dtype))
+        try:
+            entry = self._trace(arguments, specs, device, scope)
+        except ShapeError as error:
+            error.args = (f"{error} ({values_as_text(scope)})",)
+            raise
+        entry.compiled.for_inputs(inputs)
+        return entry
 
     def _trace(
-        self, arguments: CallArguments, specs: list[Spec], device: Device
+        self,
+        arguments: CallArguments,
+        specs: list[Spec],
+        device: Device,
+        scope: Scope | None = None,
     ) -> _Specialisation:
-        recorder, integers = Recorder(device, constants=self._constants), IntegerLog()
+        recorder, integers = Recorder(device, constants=self._constants, scope=scope), IntegerLog()
         traced = _traced_leaves(arguments, specs, recorder, integers)
         statics = arguments.static_objects()
         key = tuple([(n, fingerprint(x, arguments.roles[n] == FROZEN)) for n, x in statics.items()])
@@ -169,9 +217,23 @@ class Jitted(Generic[P, R]):
             with blame("jit"):
                 function = recorder.function([leaf for leaf in results if trees.is_array(leaf)])
         device = _device_with(recorder.homes_of_constants, device, specs)
-        compiled = compiler.CompiledFunction(function, device, optimize=True, tune=self._tune)
+        compiled = (
+            compiler.CompiledFunction(function, device, tune=self._tune)
+            if scope is None
+            else compiler.GenericFunction(function, scope, device, tune=self._tune)
+        )
         marked = [_COMPUTED if trees.is_array(leaf) else leaf for leaf in results]
         return _Specialisation(function, compiled, structure, marked, integers, frozen)
+
+
+def _moved(inputs: list[AnyArray], entry: _Specialisation) -> list[AnyArray]:
+    """Single numbers follow the captured tensors to their device."""
+    return [entry.compiled.device.from_host(as_array(x)) for x in inputs]
+
+
+def _with_numbers(results: list[object], entry: Any, inputs: list[AnyArray]) -> list[object]:
+    """A function may return an extent, and its caller gets an int."""
+    return substituted(results, entry.compiled.point_at([x.shape for x in inputs]))
 
 
 def _traced_leaves(
@@ -221,30 +283,37 @@ def _positions(f: Callable[..., object], names: set[str]) -> set[int]:
 
 @overload
 def jit(
-    f: Callable[P, R], *, static_argnames: str | Sequence[str] = (), tune: bool = False
+    f: Callable[P, R],
+    *,
+    static_argnames: str | Sequence[str] = (),
+    tune: bool = False,
+    dynamic: bool = False,
 ) -> Jitted[P, R]: ...
 @overload
 def jit(
-    *, static_argnames: str | Sequence[str] = (), tune: bool = False
+    *, static_argnames: str | Sequence[str] = (), tune: bool = False, dynamic: bool = False
 ) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
 def jit(
     f: Callable[P, R] | None = None,
     *,
     static_argnames: str | Sequence[str] = (),
     tune: bool = False,
+    dynamic: bool = False,
 ) -> Jitted[P, R] | Callable[[Callable[P, R]], Jitted[P, R]]:
     """f, compiled once for each combination of shapes, types and static arguments.
 
     Arrays, ints and floats are run-time inputs. All else is static, as is whatever
     `static_argnames` names. What f reaches in other ways is read once, for all shapes.
+
+    With `dynamic`, one trace serves all shapes of the same ranks, and f sees symbolic extents.
     """
     if f is None:
-        return lambda f: jit(f, static_argnames=static_argnames, tune=tune)
+        return lambda f: jit(f, static_argnames=static_argnames, tune=tune, dynamic=dynamic)
     if not callable(f):
         raise DTypeError(f"jit: it takes a function, not a {type(f).__name__}")
     if not isinstance(static_argnames, Iterable):
         raise DTypeError(f"jit: static_argnames takes names, not {static_argnames!r}")
-    return Jitted(f, static_argnames, tune)
+    return Jitted(f, static_argnames, tune, bool(dynamic))
 
 
 def elementwise(f: Callable[..., ArrayLike | tuple[ArrayLike, ...]]) -> Callable[..., Tensor]:

@@ -16,6 +16,8 @@ from types import (
     NoneType,
 )
 
+from strida.core.dims import Expression
+
 BUFFERS = (memoryview, bytearray, ArrayType)
 ATOMS = frozenset({bool, int, float, complex, str, bytes, range, NoneType, EllipsisType})
 # The objects of these packages change all the time and reach much of the process, but hold nothing
@@ -39,7 +41,8 @@ _BUILT_IN_ATTRIBUTES: dict[type, tuple[str, ...]] = {
 
 def is_array(leaf: object) -> bool:
     kind = type(leaf)
-    return issubclass(kind, BUFFERS) or hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")
+    has_array = hasattr(kind, "__array__") and not issubclass(kind, Expression)
+    return has_array or issubclass(kind, BUFFERS) or hasattr(kind, "__dlpack__")
 
 
 def package_of(value: object) -> str:

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 from strida import compiler
 from strida.compiler.ir import Function, Value
-from strida.core import dtypes, shapes
+from strida.core import dtypes
 from strida.core.device import AnyArray, Device
+from strida.core.dims import Scope, has_dims
+from strida.core.dims.text import names_in
 from strida.core.dtypes import PYTHON_NUMBERS, Array, DTypeLike
 from strida.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, blame
 from strida.core.spec import Spec
@@ -17,10 +19,13 @@ from strida.tensor.numbers import exactly_from_python
 from strida.tensor.on_device import on_device
 from strida.tensor.stored import from_device
 from strida.tensor.tensor import ArrayLike, Ints, Tensor, as_array
+from strida.transforms.named_extents import check_shapes, named_shape
 from strida.transforms.recorder import Recorder, Traced
 
 if TYPE_CHECKING:
     import onnx
+
+    from strida.runtime.executable import Executable
 
 __all__ = ["Graph", "load"]
 
@@ -29,15 +34,20 @@ class Graph:
     """Call strida's functions on its inputs: each call adds a node, and infers its result."""
 
     def __init__(self) -> None:
-        self._recorder = Recorder()
+        self._recorder, self._scope = Recorder(), Scope(is_named=True)
         self._inputs: list[str] = []
         self._outputs: dict[str, Value] = {}
 
     @composite
-    def input(self, name: str, shape: Ints, dtype: DTypeLike = dtypes.FLOAT32) -> Tensor:
+    def input(
+        self, name: str, shape: Ints | Sequence[int | str], dtype: DTypeLike = dtypes.FLOAT32
+    ) -> Tensor:
+        """A string in the shape names an extent that each run may change."""
         _check_new(name, self._inputs, "input")
-        spec = Spec(shapes.as_shape(shape), dtypes.as_dtype(dtype))
-        if spec.nbytes >= 2**63:
+        spec = Spec(named_shape(self._scope, shape), dtypes.as_dtype(dtype))
+        if has_dims(spec.shape):
+            self._recorder.adopt(self._scope)
+        elif spec.nbytes >= 2**63:
             raise ShapeError(f"{spec} is larger than any memory can be")
         traced = self._recorder.input(spec)
         self._inputs.append(name)
@@ -70,9 +80,8 @@ class Graph:
         if not self._outputs:
             raise ArgumentError("compile: the graph has no outputs; name one with `output`")
         function = compiler.passes.remove_dead_code(self._function())
-        compiled = compiler.CompiledFunction(
-            function, as_device(device), bool(optimize), bool(tune), bool(winograd)
-        )
+        options = as_device(device), bool(optimize), bool(tune), bool(winograd)
+        compiled = _compiled(function, self._scope, *options)
         return CompiledGraph(function, self._inputs, list(self._outputs), compiled)
 
     def to_dot(self) -> str:
@@ -87,8 +96,17 @@ class Graph:
         if not self._outputs:
             raise ArgumentError("the graph has no outputs; name one with `output`")
         function = compiler.passes.remove_dead_code(self._function())
-        model: onnx.ModelProto = as_onnx(function, self._inputs, list(self._outputs))
+        with self._scope.visiting():  # What the passes assume is no condition of the graph.
+            model: onnx.ModelProto = as_onnx(function, self._inputs, list(self._outputs))
         return model
+
+
+def _compiled(
+    function: Function, scope: Scope, device: Device, optimize: bool, tune: bool, winograd: bool
+) -> "compiler.CompiledFunction | compiler.GenericFunction":
+    if has_dims([x.shape for x in function.inputs]):
+        return compiler.GenericFunction(function, scope, device, optimize, tune, winograd)
+    return compiler.CompiledFunction(function, device, optimize, tune, winograd)
 
 
 def _check_new(name: object, taken: Sequence[str], role: str) -> None:
@@ -106,12 +124,14 @@ class CompiledGraph:
         function: Function,
         inputs: Sequence[str],
         outputs: Sequence[str],
-        compiled: "compiler.CompiledFunction",
+        compiled: "compiler.CompiledFunction | compiler.GenericFunction",
     ) -> None:
         self._function, self._compiled = function, compiled
-        self._inputs = {name: x.spec for name, x in zip(inputs, function.inputs, strict=True)}
-        self._outputs = {name: y.spec for name, y in zip(outputs, function.outputs, strict=True)}
-        self._dense = compiled.for_dense_inputs()
+        self._inputs = _declarations(inputs, function.inputs)
+        self._outputs = _declarations(outputs, function.outputs)
+        # With named extents there is nothing to compile until a run gives their values.
+        self._fixed = compiled if isinstance(compiled, compiler.CompiledFunction) else None
+        self._dense = self._fixed.for_dense_inputs() if self._fixed else None
 
     @property
     def device(self) -> Device:
@@ -129,13 +149,19 @@ class CompiledGraph:
     @property
     def arena_bytes(self) -> int:
         """The memory that one run needs beside its inputs and results."""
-        return self._dense.program.arena_bytes
+        return self._of_fixed_shapes("arena_bytes")[0].program.arena_bytes
 
     @property
     def estimated_ms(self) -> float:
         """The time of one run: as measured while tuning, or else from a rough model."""
-        measured = self._compiled.tuner.measured_ms
-        return compiler.profile.estimate_ms(self._dense.program.instructions, self.device, measured)
+        dense, compiled = self._of_fixed_shapes("estimated_ms")
+        measured = compiled.tuner.measured_ms
+        return compiler.profile.estimate_ms(dense.program.instructions, self.device, measured)
+
+    def _of_fixed_shapes(self, name: str) -> "tuple[Executable, compiler.CompiledFunction]":
+        if self._dense is None or self._fixed is None:
+            raise ArgumentError(f"{name} depends on the named extents; `profile` measures a run")
+        return self._dense, self._fixed
 
     def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, Tensor]:
         """The outputs by name, each in new memory on the program's device."""
@@ -152,16 +178,17 @@ class CompiledGraph:
     @composite
     def save(self, path: str | PathLike[str]) -> None:
         """Write the graph and its constants. An existing file is replaced whole or not at all."""
-        names = list(self._inputs), list(self._outputs)
-        compiler.file.write(
-            path,
-            compiler.file.Saved(
-                self._function, *names, self._compiled.optimize, self._compiled.winograd
-            ),
-        )
+        names, compiled = (list(self._inputs), list(self._outputs)), self._compiled
+        saved = compiler.file.Saved(self._function, *names, compiled.optimize, compiled.winograd)
+        if not isinstance(compiled, compiler.CompiledFunction):
+            saved = saved._replace(scope=compiled.scope, guards=compiled.guards)
+        compiler.file.write(path, saved)
 
     def to_dot(self) -> str:
-        """The graph after its passes, with one box for each fused kernel."""
+        """The graph after its passes, with one box for each fused kernel.
+
+        With named extents it is the graph as written, since fusion depends on their values.
+        """
         return compiler.printing.as_dot(
             self._compiled.function, list(self._inputs), list(self._outputs)
         )
@@ -182,17 +209,24 @@ class CompiledGraph:
             raise ArgumentError(
                 f"{'; '.join(missing + extra)}. The inputs are {list(self._inputs)}"
             )
-        return [_feed(name, feeds[name], spec, self.device) for name, spec in self._inputs.items()]
+        arrays = {name: _array(name, feeds[name], spec) for name, spec in self._inputs.items()}
+        if any(arrays[name].shape != spec.shape for name, spec in self._inputs.items()):
+            check_shapes(self._inputs, {name: x.shape for name, x in arrays.items()})
+        return [_feed(name, arrays[name], spec, self.device) for name, spec in self._inputs.items()]
 
 
-def _feed(name: str, value: ArrayLike, spec: Spec, device: Device) -> AnyArray:
+def _declarations(names: Sequence[str], values: Sequence[Value]) -> dict[str, Spec]:
+    return {name: Spec(names_in(x.shape), x.dtype) for name, x in zip(names, values, strict=True)}
+
+
+def _array(name: str, value: ArrayLike, spec: Spec) -> Array | Tensor:
     if type(value) in PYTHON_NUMBERS or type(value) in (list, tuple):
         with blame(f"input {name!r}"):
-            array: Array | Tensor = exactly_from_python(value, spec.dtype)
-    else:
-        array = value if isinstance(value, Tensor) and value._view is not None else as_array(value)
-    if array.shape != spec.shape:
-        raise ShapeError(f"input {name!r} has shape {array.shape}, but must have {spec.shape}")
+            return exactly_from_python(value, spec.dtype)
+    return value if isinstance(value, Tensor) and value._view is not None else as_array(value)
+
+
+def _feed(name: str, array: Array | Tensor, spec: Spec, device: Device) -> AnyArray:
     if array.dtype != spec.dtype:
         raise DTypeError(f"input {name!r} is {array.dtype}, but must be {spec.dtype}; use astype")
     if not isinstance(array, Tensor):
@@ -210,12 +244,8 @@ def load(
     path: str | PathLike[str], *, device: Device | str = "cpu", tune: bool = False
 ) -> CompiledGraph:
     """Read and compile a program that `Program.save` wrote. No code in the file is run."""
-    function, inputs, outputs, optimize, winograd = compiler.file.read(path)
-    chosen = as_device(device)
+    saved, chosen = compiler.file.read(path), as_device(device)
     with compiler.file.refusing(path):
-        return CompiledGraph(
-            function,
-            inputs,
-            outputs,
-            compiler.CompiledFunction(function, chosen, optimize, tune, winograd),
-        )
+        options = chosen, saved.optimize, tune, saved.winograd
+        compiled = _compiled(saved.function, saved.scope or Scope(), *options)
+        return CompiledGraph(saved.function, saved.inputs, saved.outputs, compiled)

@@ -191,9 +191,14 @@ class Recorder(Trace):
         self.captured: dict[int, tuple[Symbolic, Value]] = {}
         self.homes_of_constants: set[Device] = set()  # Other than the host.
         self._constants = {} if constants is None else constants
-        self._scope = scope
+        self._scope: Scope | None = None
         if scope is not None:
-            OPEN_TRACES[scope] = weakref.ref(self, lambda _: OPEN_TRACES.pop(scope, None))
+            self.adopt(scope)
+
+    def adopt(self, scope: Scope) -> None:
+        """From now on, what is computed from the scope's symbols is part of this graph."""
+        self._scope = scope
+        OPEN_TRACES[scope] = weakref.ref(self, lambda _: OPEN_TRACES.pop(scope, None))
 
     def close(self) -> None:
         super().close()

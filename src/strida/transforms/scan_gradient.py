@@ -11,6 +11,7 @@ from typing import NamedTuple
 from strida import compiler
 from strida.compiler.control import Scan
 from strida.compiler.ir import Builder, Function, Node, Value, number, rewritten
+from strida.core.dims import estimate, is_surely_same
 from strida.core.spec import Spec
 from strida.functions.arranging import concat
 from strida.functions.creation import zeros
@@ -118,7 +119,10 @@ def _terms(
 
 def _is_thin(a: Value, b: Value) -> bool:
     """A product over a long axis is efficient in the loop, and its factors are large to keep."""
-    return len(a.shape) == len(b.shape) == 2 and a.shape[1] <= max(a.shape[0], b.shape[1])
+    if not len(a.shape) == len(b.shape) == 2:
+        return False
+    rows, depth, columns = map(estimate, (*a.shape, b.shape[1]))
+    return depth <= max(rows, columns)
 
 
 class _BackwardScan:
@@ -185,7 +189,9 @@ def _zeros(spec: Spec, like: Tensor) -> Tensor:
 
 def _total(term: _Term, ends: Mapping[Value, Tensor], stacks: Mapping[Value, Tensor]) -> Tensor:
     if term.is_product:  # The steps lengthen the axis that is summed over.
-        a, b = (stacks[v].reshape(len(stacks[v]) * v.shape[0], v.shape[1]) for v in term.factors)
+        a, b = (
+            stacks[v].reshape(stacks[v].shape[0] * v.shape[0], v.shape[1]) for v in term.factors
+        )
         total = a.mT @ b
     else:
         total = ends[term.factors[0]]
@@ -246,7 +252,8 @@ def _gradients(
     """
     scan, body = forward.scan, forward.scan.body
     step = _backward_step(scan, wanted, used)
-    if not peels or scan.length < 2 or _nodes_for(body, used) == _nodes_for(body, step.seeds):
+    is_needed = peels and _nodes_for(body, used) != _nodes_for(body, step.seeds)
+    if not is_needed or scan.length == 0 or is_surely_same(scan.length, 1):
         return _by_backward_scan(forward, incoming, step, wanted)
     last = _of_last_step(forward, incoming, step.active, used)
     carries = range(scan.carried)

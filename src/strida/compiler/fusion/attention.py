@@ -22,6 +22,7 @@ from strida.compiler.passes.patterns import (
     with_replacements,
 )
 from strida.compiler.passes.softmax import long_axes
+from strida.core.dims import agree
 from strida.core.dtypes import FLOAT32
 from strida.core.spec import Shape
 from strida.ops import traits
@@ -98,7 +99,7 @@ def _softmax_behind(flow: Dataflow, weights: Value) -> Bindings | None:
 
 def _is_like(value: Value, scores: Value) -> bool:
     """Whether they have the same matrices, in stacks that may differ in shape."""
-    return value.shape[-2:] == scores.shape[-2:] and value.spec.size == scores.spec.size
+    return agree((value.shape[-2:], value.spec.size), (scores.shape[-2:], scores.spec.size))
 
 
 def _passes_on(node: Node) -> bool:

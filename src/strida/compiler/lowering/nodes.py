@@ -11,6 +11,7 @@ from strida.compiler.lowering import control, orders
 from strida.compiler.lowering.emitter import Emitter
 from strida.compiler.lowering.layout import VIEWS, Kind, Place, order_after_reshape
 from strida.core import shapes
+from strida.core.dims import Dim
 from strida.core.dtypes import is_half
 from strida.ops import traits
 from strida.ops.attributes import (
@@ -254,10 +255,15 @@ def _wholes_by_part(function: Function) -> dict[Value, Node]:
     for node in reversed(function.nodes):
         if node.op == "concat" and node.outputs[0].dtype.kind != "c":
             axis = node.attributes_as(AlongAxis).axis
-            found.update((x, node) for x in node.inputs if x.shape[axis] >= SHORTEST_PART_IN_PLACE)
+            found.update((x, node) for x in node.inputs if _is_long(x.shape[axis]))
         elif node.op == "add_slices" and _interleaves(node):
             found.update(dict.fromkeys(node.inputs, node))
     return {value: node for value, node in found.items() if value not in function.outputs}
+
+
+def _is_long(extent: int) -> bool:
+    """A symbolic extent counts as long, so that a growing cache needs no second program."""
+    return isinstance(extent, Dim) or extent >= SHORTEST_PART_IN_PLACE
 
 
 def _interleaves(add_slices: Node) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from strida.compiler.ir import Builder, Function, Node, Value, stored_part
+from strida.core.dims import agree
 from strida.ops import traits
 
 
@@ -108,7 +109,7 @@ def _only_broadcasts(node: Node) -> bool:
     if node.op != "reshape":
         return node.op == "broadcast_to"
     short, long = sorted([node.inputs[0].shape, node.outputs[0].shape], key=len)
-    return long[len(long) - len(short) :] == short
+    return agree(long[len(long) - len(short) :], short)
 
 
 def enclosed_nodes(flow: Dataflow, root: Value, inputs: Sequence[Value]) -> list[Node] | None:

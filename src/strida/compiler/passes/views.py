@@ -1,6 +1,7 @@
 """Joins chains of views, and drops those that change nothing. Fusion cannot see through a view."""
 
 from strida.compiler.ir import Builder, Function, Node, Value, rewritten
+from strida.core.dims import agree
 from strida.ops.attributes import Permutation
 from strida.ops.views import permutation
 
@@ -18,7 +19,7 @@ def _simplify(builder: Builder, node: Node) -> list[Value] | None:
     source = before.inputs[0] if before and is_chain else x
     if node.op != "permute_dims":
         make = builder.reshape if node.op == "reshape" else builder.broadcast
-        return [make(source, result.shape)] if is_chain or x.shape == result.shape else None
+        return [make(source, result.shape)] if is_chain or agree(x.shape, result.shape) else None
     axes = permutation(node.attributes_as(Permutation).axes, len(x.shape))
     if before and is_chain:
         earlier = permutation(before.attributes_as(Permutation).axes, len(x.shape))

@@ -14,6 +14,7 @@ say `int` all the same, since all but a few lines treat the two alike.
 - `scope.py` holds the expressions of one trace, their values and their guards.
 - `substitution.py` finds and replaces the expressions in nested values.
 - `signature.py` gives the shapes of a call their symbols.
+- `text.py` and `encoding.py` write expressions for people and for files.
 - `binding.py` generates the function that checks guards and evaluates sizes for new shapes.
 """
 
@@ -22,6 +23,7 @@ from strida.core.dims.expressions import (
     Expression,
     Real,
     choose,
+    estimate,
     gcd,
     larger,
     less,
@@ -29,9 +31,9 @@ from strida.core.dims.expressions import (
     value_of,
 )
 from strida.core.dims.scope import Scope
-from strida.core.dims.substitution import has_dims, is_surely_same
+from strida.core.dims.substitution import agree, has_dims, is_surely_same
 
 __all__ = [
-    "Dim", "Expression", "Real", "Scope", "choose", "gcd", "has_dims", "is_surely_same", "larger",
-    "less", "smaller", "value_of",
+    "Dim", "Expression", "Real", "Scope", "agree", "choose", "estimate", "gcd", "has_dims",
+    "is_surely_same", "larger", "less", "smaller", "value_of",
 ]  # fmt: skip

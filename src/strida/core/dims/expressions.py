@@ -14,7 +14,7 @@ from strida.core.dims import polynomials
 from strida.core.dims.operations import FUNCTIONS, REAL_SOURCES
 from strida.core.dims.polynomials import Polynomial
 from strida.core.dims.scope import Guard, Scope
-from strida.core.dims.text import as_text, caller
+from strida.core.dims.text import as_text, caller, names_in
 from strida.core.errors import TracingError
 
 LARGEST_SYMBOL = 2**63 - 1
@@ -94,7 +94,7 @@ class Expression:
     def __eq__(self, other: object) -> Any:
         if self is other or COMPARES_FORMS.get():
             return self is other
-        return repr(self) == other if isinstance(other, str) else self._equals(other)
+        return names_in([self]) == (other,) if isinstance(other, str) else self._equals(other)
 
     def __hash__(self) -> int:
         """A set that does not find it has not compared it, so a hash must specialise."""
@@ -223,6 +223,11 @@ def symbol(scope: Scope, name: str, value: int, low: int = 0) -> Any:
 def value_of(number: int) -> int:
     """With no guard, so only for a choice that is right either way."""
     return number.value if isinstance(number, Expression) else number
+
+
+def estimate(number: int) -> int:
+    """For a choice that only affects speed, and must not become a condition of a replayed graph."""
+    return number.value if isinstance(number, Dim) and number.scope.is_replayed else number
 
 
 # Arithmetic that records no guard. Planners use it, so that their sizes hold for all extents.

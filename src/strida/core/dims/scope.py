@@ -27,7 +27,7 @@ class Guard(NamedTuple):
     def admits(self, value: int) -> bool:
         is_above_low = self.low is None or self.low <= value
         is_below_high = self.high is None or value <= self.high
-        return is_above_low and is_below_high and value not in self.excluded
+        return is_above_low and is_below_high and all(value != n for n in self.excluded)
 
     def narrowed(self, other: "Guard") -> "Guard":
         lows = [n for n in (self.low, other.low) if n is not None]

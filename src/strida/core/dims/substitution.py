@@ -107,6 +107,22 @@ def is_surely_same(a: object, b: object) -> bool:
         COMPARES_FORMS.reset(token)
 
 
+def agree(a: object, b: object) -> bool:
+    """Whether they are equal, with guards only if they are. For an optimisation that may be missed.
+
+    Unrelated extents are equal now and then, and a guard against that would cost a new trace.
+    """
+    if is_surely_same(a, b):
+        return True
+    if (scope := scope_of((a, b))) is None:
+        return False
+    with scope.visiting() as trial:
+        are_equal = bool(a == b)
+    if are_equal:
+        scope.visit.require_all(trial.guards)
+    return are_equal
+
+
 def distinct(values: Iterable[T]) -> list[T]:
     """Without those that are surely the same as an earlier one. A set would specialise them."""
     listed, token = list(values), COMPARES_FORMS.set(True)

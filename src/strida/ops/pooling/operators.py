@@ -12,7 +12,9 @@ from functools import partial
 import numpy as np
 
 from strida.core import dtypes
+from strida.core.dims import has_dims
 from strida.core.errors import ArgumentError, ShapeError
+from strida.core.pool_config import AdaptiveConfig
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Spec
 from strida.core.window import Geometry
@@ -122,6 +124,8 @@ def with_local_argmax(inputs: Sequence[Spec], pooling: Pooling) -> Pooling:
         return pooling
     if pooling.nodata is not None or pooling.return_indices:
         return pooling
+    if isinstance(pooling.config, AdaptiveConfig) and has_dims(inputs[0].shape):
+        return pooling  # Its bins would have to come out even for all extents.
     windows = pooling.geometry(inputs[0].shape).windows
     fits = math.prod(w.extent for w in windows) <= 256 and not any(w.adaptive for w in windows)
     # With more windows over each element, comparing every window's argmax is slow, and the kernel

@@ -5,7 +5,7 @@ import numpy as np
 from strida.compiler.ir import Builder, Value, constant, number
 from strida.compiler.passes.primitives.building import Expander, index_type, widened
 from strida.core import shapes
-from strida.core.dims import has_dims, larger, smaller
+from strida.core.dims import has_dims, is_surely_same, larger, smaller
 from strida.core.dtypes import BOOL, INT64
 from strida.core.spec import Spec
 from strida.ops.arranging import tiling
@@ -75,7 +75,7 @@ def _index(b: Builder, result: Spec, attributes: BasicIndex, x: Value) -> Value 
     keeps_order = all(
         not isinstance(entry, slice) or (entry.step or 1) > 0 for entry in attributes.key
     )
-    return x if keeps_order and result.size == x.spec.size else None
+    return x if keeps_order and is_surely_same(result.size, x.spec.size) else None
 
 
 def _scatter_add(

@@ -86,6 +86,7 @@ class Scope:
         self.symbols: dict[str, Dim] = {}
         self.expressions: dict[int, Expression] = {}
         self.interned: dict[Hashable, Any] = {}
+        self.texts: dict[int, str] = {}
         self.numbers = itertools.count()
         self.home = Visit(self, {}, {})  # With the values that the symbols were made with.
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from strida.core.dims.scope import Guard, Point, Scope
+from strida.core.dims.scope import Guard, Point, Scope, in_order
 
 if TYPE_CHECKING:
     from strida.core.dims.expressions import Expression
 
-MOST_LISTED_SYMBOLS = 16
+LONGEST_TEXT, MOST_LISTED_SYMBOLS = 200, 16
 INFIX = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
     "less": "<", "differ": "!=", "both": "and",
@@ -20,6 +20,16 @@ INFIX = {
 
 
 def as_text(expression: "Expression") -> str:
+    """Shared operands can double a text at each level, so a long one gives way to its number."""
+    texts = expression.scope.texts
+    for each in in_order([expression], texts):
+        text = _written_out(each)
+        is_long = len(text) > LONGEST_TEXT and each.op != "symbol"
+        texts[each.number] = f"<expression {each.number}>" if is_long else text
+    return texts[expression.number]
+
+
+def _written_out(expression: "Expression") -> str:
     op, operands = expression.op, expression.operands
     if op == "symbol":
         return str(operands[0] if operands[0].isidentifier() else repr(operands[0]))

@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+EXPORTER := out/exporter
 DEVICE ?= cpu
 BACKEND := $(filter cuda opencl,$(subst :, ,$(DEVICE)))
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -y -qq --no-install-recommends
 
-.PHONY: run check test examples models fuzz lint bench system-packages
+.PHONY: run check test examples models fuzz lint bench exports system-packages
 .PRECIOUS: $(VENV)/with-%
 
 run: $(VENV)/with-examples
@@ -38,8 +39,25 @@ lint: $(VENV)/with-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/with-bench $(addprefix $(VENV)/with-,$(BACKEND))
+# Only the suite `sessions` reads the exports, so a run of other suites does not wait for them.
+SUITES := $(filter-out -%,$(firstword $(ARGS)))
+NEEDS_EXPORTS := $(if $(BACKEND),,$(if $(SUITES),$(filter sessions,$(ARGS)),all))
+
+bench: $(VENV)/with-bench $(addprefix $(VENV)/with-,$(BACKEND)) $(if $(NEEDS_EXPORTS),exports)
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
+
+exports: $(addprefix out/models/,smollm2 whisper-tiny vit-small)
+
+out/models/%:
+	$(MAKE) $(EXPORTER)/ready
+	$(EXPORTER)/bin/python -P benchmarks/export_models.py $@
+
+# The exporter needs an older huggingface_hub than the benchmarks use.
+$(EXPORTER)/ready:
+	$(PYTHON) -m venv --upgrade-deps $(EXPORTER)
+	$(EXPORTER)/bin/pip install --quiet --no-compile accelerate onnxruntime optimum-onnx==0.1.0 \
+	  torch==2.13.0 "transformers==4.57.*"
+	@touch $@
 
 # The NEON tests assemble, link and emulate AArch64 programs. PoCL is the system's,
 # because pip's cannot compile on processors newer than itself.

@@ -14,12 +14,14 @@ from benchmarks import (
     images,
     latency,
     layers,
+    models,
     networks,
     peers,
     products,
     recurrent,
     scaling,
     sessions,
+    streams,
     training,
     volumes,
 )
@@ -40,6 +42,7 @@ SUITES = {
     "products": products.run,
     "recurrent": recurrent.run,
     "sessions": sessions.run,
+    "streams": streams.run,
     "training": training.run,
     "accelerate": training.run_accelerated,
     "volumes": volumes.run,
@@ -89,7 +92,7 @@ def main() -> None:
         chosen_suites = [SUITES[suite] for suite in arguments.suites or SUITES]
         for suite in chosen_suites if options.device == "cpu" else [gpu.run]:
             suite(options, report)
-    except (Mismatch, peers.MissingPeer, sd.DeviceError) as error:
+    except (Mismatch, peers.MissingPeer, models.MissingModel, sd.DeviceError) as error:
         sys.exit(f"error: {error}")
     finally:
         # A full run is long, so keep what was measured before a failure or an interrupt.

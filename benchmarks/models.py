@@ -1,7 +1,10 @@
 """Real networks as ONNX models, with inputs for them. The tests use them too."""
 
+import importlib.metadata
 import importlib.resources
 import math
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,6 +17,12 @@ LIGHT = (
     "bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet",
     "squeezenet", "vgg19", "zfnet512",
 )  # fmt: skip
+MINILM = "Xenova/all-MiniLM-L6-v2"
+EXPORTS = Path(__file__).resolve().parents[1] / "out" / "models"
+
+
+class MissingModel(Exception):
+    """A model has not been exported yet."""
 
 
 class _Nodes(list):
@@ -92,8 +101,46 @@ def rapidocr(kind: str) -> bytes:
 
 
 def minilm(variant: str = "model") -> bytes:
-    with open(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{variant}.onnx"), "rb") as file:
+    with open(hf_hub_download(MINILM, f"onnx/{variant}.onnx"), "rb") as file:
         return file.read()
+
+
+def piper(suffix: str = ".onnx") -> str:
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium"
+    return hf_hub_download("rhasspy/piper-voices", voice + suffix)
+
+
+def silero_vad() -> str:
+    """Found without importing the package, which would import PyTorch."""
+    package = importlib.metadata.distribution("silero-vad")
+    return str(package.locate_file("silero_vad/data/silero_vad.onnx"))
+
+
+def smollm2() -> str:
+    return _exported("smollm2", "model.onnx")
+
+
+def whisper_decoder() -> str:
+    return _exported("whisper-tiny", "decoder_with_past_model.onnx")
+
+
+def vit_small() -> str:
+    """ViT-S/16 with random weights."""
+    return _exported("vit-small", "model.onnx")
+
+
+def _exported(folder: str, file: str) -> str:
+    if not (path := EXPORTS / folder / file).exists():
+        raise MissingModel(f"there is no {path}; `make exports` writes it")
+    return str(path)
+
+
+def session(engine: str, model: bytes | str, threads: int) -> Any:
+    """`engine` is "strida.onnx" or "onnxruntime", which have the same interface."""
+    module = importlib.import_module(engine)
+    options = module.SessionOptions()
+    options.intra_op_num_threads = threads
+    return module.InferenceSession(model, options)
 
 
 def pictures(*shape: int) -> list[np.ndarray]:
@@ -125,4 +172,9 @@ def page_of_text(width: int, height: int) -> Image.Image:
 
 
 def pages(width: int, height: int) -> list[np.ndarray]:
-    return [(np.float32(page_of_text(width, height)) / 127.5 - 1).transpose(2, 0, 1)[None].copy()]
+    return [normalised(page_of_text(width, height))]
+
+
+def normalised(image: Image.Image) -> np.ndarray:
+    """A batch of one, as the OCR models take it."""
+    return (np.float32(image) / 127.5 - 1).transpose(2, 0, 1)[None].copy()

@@ -1,4 +1,4 @@
-"""Load a classifier and run it once. The caller times the whole process."""
+"""Load a model and run it once. The caller times the whole process."""
 
 import importlib
 import json
@@ -8,11 +8,11 @@ import time
 import numpy as np
 
 
-def main(engine: str, path: str, threads: str) -> None:
+def main(engine: str, path: str, request: str, threads: str) -> None:
     ort = importlib.import_module(engine)
     options = ort.SessionOptions()
     options.intra_op_num_threads = int(threads)
-    ort.InferenceSession(path, options).run(None, {"x": np.ones((1, 3, 224, 224), np.float32)})
+    ort.InferenceSession(path, options).run(None, dict(np.load(request)))
     finished = time.time()
 
     from benchmarks.probes import memory_bytes

@@ -111,6 +111,8 @@ REFUSED = [
     *[case("scatter_add", [shape, [0, 1]], (4,), (True,)) for shape in [(3,), (2, 2), (1, 2)]],
     *[case("scatter_add", [(), indices], (2,), (True,)) for indices in [[0.0], [True, False]]],
     case("scatter_add", [(1, 2), 0], M, (False, True)),
+    case("scatter", [(3,), (3,), [0, 1]], (True,)),
+    case("scatter", [(3,), (), [0.0]], (True,)),
     case("scatter_add", [(2,), 0], (3,), (True,)),
     case("scatter_add", [(), [0]], (-1,), (True,)),
     *[case(name, [x], -2, False, True) for name in ["sort", "argsort"] for x in [(), (3,)]],

@@ -15,6 +15,7 @@ from strida.ops.elementwise import BINARY, UNARY
 _CONTROLS = {
     **dict.fromkeys(["narrow", "where"], range(1)),
     "add_slices": range(64),
+    "scatter": range(2, 64),
     **dict.fromkeys(["gather", "scatter_add", "repeat_each", "pinv"], range(1, 64)),
 }
 
@@ -227,6 +228,9 @@ def _indexing():
         rest = iter(indices)
         gathered = np.zeros(shape)[tuple(next(rest) if taken else ALL for taken in key)]
         yield case("scatter_add", [gathered.shape, *indices], shape, key)
+        yield case("scatter", [shape, gathered.shape, *indices], key)
+    yield case("scatter", [(3, 2), (2,), [0, 2, 0]], (True,))
+    yield case("scatter", [(3, 2), (), [0, 2]], (True,))
     yield case("scatter_add", [(2,), [0, 2, 0]], (3, 2), (True,))
     yield case("scatter_add", [(2,), [[0, 2], [0, 1], [1, 1]]], (3,), (True,))
     yield case("scatter_add", [(), [0, 2, 0]], (3, 2), (True,))

@@ -76,7 +76,9 @@ def check_random_gather(number, device):
 
     def there_and_back(x, *indices):
         picked = emit("gather", [x, *indices], GatherKey(key))
-        return picked, emit("scatter_add", [picked, *indices], ScatterKey(shape, key))
+        added = emit("scatter_add", [picked, *indices], ScatterKey(shape, key))
+        # Reversed, so that repeated indices have different values.
+        return picked, added, emit("scatter", [x, sd.flip(picked), *indices], GatherKey(key))
 
     arrays = [scattered(rng, x) for x in (random_values(rng, shape, dtype), *indices)]
     assert_compiles_right(there_and_back, *arrays, message=str(number), device=device)

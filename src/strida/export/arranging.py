@@ -122,7 +122,7 @@ class _Indexing:
     def __init__(
         self, w: Writer, node: Node, key: IndexedAxes, indices: Sequence[str], ndim: int
     ) -> None:
-        common = shapes.broadcast(*(x.shape for x in node.inputs[1:]))
+        self.shape = common = shapes.broadcast(*(x.shape for x in node.inputs[-len(indices) :]))
         indexed = [axis for axis, is_indexed in enumerate(key) if is_indexed]
         self.order = (*indexed, *shapes.other_axes(indexed, ndim))
         count, place, own = len(common) + ndim - len(indexed), place_of_indices(key), len(common)
@@ -151,6 +151,24 @@ def _scatter_add(w: Writer, node: Node, values: str, *indices: str) -> str:
     return w.permute(total, shapes.inverse_order(how.order))
 
 
+def _scatter(w: Writer, node: Node, x: str, values: str, *indices: str) -> str:
+    result, key = node.outputs[0].spec, node.attributes_as(GatherKey).key
+    how = _Indexing(w, node, key, indices, result.ndim)
+    (whole,) = ops.get("gather").infer([result, *(i.spec for i in node.inputs[2:])], GatherKey(key))
+    x, values = (w.cast(each, result.dtype) for each in (x, values))
+    updates = w.permute(w.expand(values, whole.shape), shapes.inverse_order(how.result_order))
+    # ONNX does not say which of repeated indices wins, so each of them gets the last one's values.
+    count, rest = math.prod(how.shape), [result.shape[axis] for axis in how.order[len(indices) :]]
+    extents = tuple(result.shape[axis] for axis in how.order[: len(indices)])
+    numbers = w.add("Range", *(w.constant(n, dtypes.INT64) for n in (0, count, 1)))
+    zeros = _zeros(w, Spec(extents, dtypes.INT64))
+    last = w.add("ScatterND", zeros, how.indices, w.reshape(numbers, how.shape), reduction="max")
+    winners = w.add("GatherND", last, how.indices)
+    updates = w.add("Gather", w.reshape(updates, (count, *rest)), winners)
+    assigned = w.add("ScatterND", w.permute(x, how.order), how.indices, updates)
+    return w.permute(assigned, shapes.inverse_order(how.order))
+
+
 def _positions(w: Writer, node: Node) -> str:
     result = node.outputs[0].spec
     return w.reshape(_range(w, result.size, result.dtype), result.shape)
@@ -176,5 +194,6 @@ RULES: dict[str, ExportRule] = {
     ),
     "positions": _positions,
     "reshape": lambda w, node, x: w.reshape(x, node.outputs[0].shape),
+    "scatter": _scatter,
     "scatter_add": _scatter_add,
 }

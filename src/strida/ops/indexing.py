@@ -1,4 +1,4 @@
-"""Indexing with arrays of integers, and its gradient.
+"""Indexing with arrays of integers: reading, assigning, and their gradients.
 
 A key has one entry for each of the leading axes: True takes the next array of indices, and False
 takes the whole axis. As in NumPy, the indices broadcast together, and their axes stand where the
@@ -17,7 +17,7 @@ from strida.core.spec import Shape, Spec
 from strida.ops import traits
 from strida.ops.attributes import GatherKey, IndexedAxes, ScatterKey
 from strida.ops.definition import define
-from strida.ops.derivatives import Derivative
+from strida.ops.derivatives import ALL_INPUTS, Derivative, Gradients
 from strida.ops.emitting import Operators, TensorLike
 from strida.ops.views import infer_broadcast
 
@@ -78,6 +78,46 @@ def _infer_scatter_add(specs: Sequence[Spec], shape: Shape, key: IndexedAxes) ->
     return result
 
 
+def _scatter(arrays: Sequence[Array], key: IndexedAxes) -> Array:
+    x, values, *indices = arrays
+    specs = [Spec(array.shape, array.dtype) for array in arrays]
+    result = x.astype(_infer_scatter(specs, key).dtype)
+    # NumPy assigns in its operands' memory order, which decides the winner of repeated indices.
+    indices = [index.copy("C") for index in np.broadcast_arrays(*indices)]
+    values = np.broadcast_to(values, _infer_gather([specs[0], *specs[2:]], key).shape).copy("C")
+    result[_numpy_key(key, indices)] = values
+    return result
+
+
+def _infer_scatter(specs: Sequence[Spec], key: IndexedAxes) -> Spec:
+    x, values, *indices = specs
+    infer_broadcast(values, _infer_gather([x, *indices], key).shape)
+    return Spec(x.shape, dtypes.promoted(x.dtype, values.dtype))
+
+
+def _scatter_gradients(
+    f: Operators,
+    dy: TensorLike,
+    indices: Sequence[TensorLike],
+    wanted: Sequence[bool],
+    key: IndexedAxes,
+) -> Gradients:
+    indices, zero = indices[1:], np.zeros((), dy.dtype)  # The tape counts the values among them.
+    dx = f.scatter(dy, zero, *indices, key=key) if wanted[0] else None
+    dvalues = _gradient_of_winners(f, dy, indices, key) if wanted[1] else None
+    return [dx, dvalues, *[None] * len(indices)]
+
+
+def _gradient_of_winners(
+    f: Operators, dy: TensorLike, indices: Sequence[TensorLike], key: IndexedAxes
+) -> TensorLike:
+    """A value that a later one overwrote gets none. Scattering their positions finds those."""
+    picked = f.gather(dy, *indices, key=key)
+    positions = f.positions_like(picked, dtype=dtypes.INT64)
+    winners = f.scatter(f.positions_like(dy, dtype=dtypes.INT64), positions, *indices, key=key)
+    return f.where(f.gather(winners, *indices, key=key) == positions, picked, 0)
+
+
 def _gather_derivative(
     f: Operators, dy: TensorLike, indices: Sequence[TensorLike], shape: Shape, key: IndexedAxes
 ) -> TensorLike:
@@ -92,4 +132,8 @@ define("scatter_add", "Zeros, with values added at arrays of indices", _scatter_
        _infer_scatter_add,
        Derivative("indices key", lambda f, dy, indices, key: f.gather(dy, *indices, key=key)),
        is_variadic=True, record=ScatterKey, traits=[traits.INDEXING])
+define("scatter", "A copy, with values assigned at arrays of indices; the last index wins",
+       _scatter, _infer_scatter,
+       Derivative("indices wanted key", _scatter_gradients, of=ALL_INPUTS),
+       is_variadic=True, record=GatherKey, traits=[traits.INDEXING])
 # fmt: on

@@ -27,7 +27,7 @@ CONVOLUTION = Trait()
 # Pooling that reduces each window, and the gradients of that. The median and the mode sort.
 POOLING = Trait()
 POOLING_GRADIENT = Trait()
-# Its inputs after the first are arrays of indices.
+# Its inputs after the first are arrays of indices, or the values to assign at those.
 INDEXING = Trait()
 # Its result is a constant to every gradient.
 STOPS_GRADIENT = Trait()

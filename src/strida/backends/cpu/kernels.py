@@ -31,7 +31,8 @@ PLANNERS = {
     "median_pool": "pooling.sorting.plans:plan",
     "median_pool_grad": "pooling.sorting.gradient:plan",
     "mode_pool": "pooling.sorting.plans:plan",
-    "scatter_add": "loops.gather:plan_scatter",
+    "scatter": "loops.gather:plan_scatter",
+    "scatter_add": "loops.gather:plan_scatter_add",
 }
 
 

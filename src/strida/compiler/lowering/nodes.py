@@ -222,6 +222,13 @@ class _Lowering:
                 self.emitter.kernel("loop_fusion", inputs, [part], loop)
         return result
 
+    def _scatter(self, node: Node) -> Place:
+        result = self.emitter.copied(self.place(node.inputs[0]))
+        if all(0 not in value.shape for value in node.inputs):
+            inputs = [result, *map(self._in_memory, node.inputs[1:])]
+            self.emitter.kernel(node.op, inputs, [result], node.attributes)
+        return result
+
     def _scatter_add(self, node: Node) -> Place:
         inputs, result = (
             list(map(self._in_memory, node.inputs)),
@@ -237,6 +244,7 @@ ASSEMBLED = {
     "add_slices": _Lowering._add_slices,
     "concat": _Lowering._joined,
     "embed": _Lowering._embed,
+    "scatter": _Lowering._scatter,
     "scatter_add": _Lowering._scatter_add,
 }
 

@@ -22,7 +22,7 @@ def table_sizes(table: Strided, key: IndexedAxes) -> dict[str, int]:
 
 
 def moved_type(table: Strided, adds: bool) -> Type:
-    """The type in which elements are moved. A gather only copies, so just the width matters."""
+    """The type in which elements are moved. Unless they are added, just the width matters."""
     return Type.of(table.dtype) if adds else Type("uint", table.dtype.itemsize * 8)
 
 

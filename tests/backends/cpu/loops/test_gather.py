@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import strida as sd
+from strida.ops.attributes import GatherKey
+from strida.tensor.dispatch import emit
 from tests.support.effort import draws
 from tests.support.emulator import NEON
 from tests.support.graphs import GuardedDevice
@@ -28,6 +30,10 @@ def test_an_index_out_of_range_is_an_error(index, device):
     x, indices = (
         sd.asarray(a, device=device) for a in (np.ones((5, 3)), np.array([0, index], index.dtype))
     )
-    for f in (lambda x, i: x[i] * 2, sd.grad(lambda x, i: sd.sum(x[i]))):
+
+    def assign(x, i):
+        return emit("scatter", [x, x[0], i], GatherKey((True,)))
+
+    for f in (lambda x, i: x[i] * 2, sd.grad(lambda x, i: sd.sum(x[i])), assign):
         with pytest.raises(sd.BoundsError, match=r"index -?\d+ is out of"):
             sd.jit(f)(x, indices)

@@ -1,6 +1,6 @@
-"""The kernels of `gather` and of its gradient, `scatter_add`.
+"""The kernels of `gather`, of its gradient `scatter_add`, and of `scatter`.
 
-Both pair each element of a *list* with the element of a *table* that the indices pick.
+They pair each element of a *list* with the element of a *table* that the indices pick.
 """
 
 from collections.abc import Sequence
@@ -38,6 +38,7 @@ class Config(NamedTuple):
     walks: tuple[str, ...]
     axes: int
     lanes: int  # More than one only if the indices stay the same along the inner axis.
+    scatters: bool
     adds: bool
 
 
@@ -46,16 +47,26 @@ def plan(
 ) -> list[Launch]:
     (table, *indices), (listed,), key = inputs, outputs, attributes.key
     spread, laid = in_list_shape(table, indices, key)
-    return [_launch(target, [spread, *laid, listed], listed, table, key, adds=False)]
+    return [_launch(target, [spread, *laid, listed], listed, table, key, "gather")]
 
 
-def plan_scatter(
+def plan_scatter_add(
     target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: ScatterKey
 ) -> list[Launch]:
     """Plan `scatter_add`, which adds to what the result holds. One chunk keeps the order fixed."""
     (values, *indices), (table,), key = inputs, outputs, attributes.key
     spread, laid = in_list_shape(table, indices, key)
-    return [_launch(target, [values, *laid, spread], spread, table, key, adds=True)]
+    return [_launch(target, [values, *laid, spread], spread, table, key, "scatter_add")]
+
+
+def plan_scatter(
+    target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: GatherKey
+) -> list[Launch]:
+    """The result already holds x. The indices are taken in order, so the last one wins."""
+    (_, values, *indices), (table,), key = inputs, outputs, attributes.key
+    spread, laid = in_list_shape(table, indices, key)
+    launch = _launch(target, [values, *laid, spread], spread, table, key, "scatter")
+    return [launch._replace(buffers=tuple((n + 1, 0) for n in range(len(inputs))))]
 
 
 def _launch(
@@ -64,13 +75,14 @@ def _launch(
     listed: Strided,
     table: Strided,
     key: IndexedAxes,
-    adds: bool,
+    op: str,
 ) -> Launch:
+    scatters, adds = op != "gather", op == "scatter_add"
     outer = axes_of(
-        listed.shape, arrays, range(len(listed.shape)) if adds else listed.memory_order()
+        listed.shape, arrays, range(len(listed.shape)) if scatters else listed.memory_order()
     )
     inner = outer.pop() if outer else Axis(1, (1,) * len(arrays))
-    budget = volume(outer) * inner.size if adds else CHUNK_ELEMENTS
+    budget = volume(outer) * inner.size if scatters else CHUNK_ELEMENTS
     columns = Cut.evenly(inner.size, budget)
     rows = Cut.evenly(volume(outer), budget // columns.piece)
     sizes = columns.sizes("inner") | rows.sizes("outer")
@@ -84,6 +96,7 @@ def _launch(
         walks,
         describe(sizes, "outer", outer, len(arrays)),
         target.vector_bits // value.bits if is_row else 1,
+        scatters,
         adds,
     )
     return Launch(generate, config, sizes, columns.pieces * rows.pieces)
@@ -96,7 +109,7 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
             zip(config.element_types, config.walks, strict=True)
         )
     )
-    table = result if config.adds else source
+    table = result if config.scatters else source
     origin = table.origin
 
     def move(spot: Spot, picked: Expr) -> None:

@@ -1,6 +1,6 @@
-"""The kernels of `gather` and of its gradient, `scatter_add`.
+"""The kernels of `gather`, of its gradient `scatter_add`, and of `scatter`.
 
-To add without atomics, a thread goes through all the indices in order. So a scatter has as many
+To write without atomics, a thread goes through all the indices in order. So a scatter has as many
 threads as each index picks elements, and is slow where that is few.
 """
 
@@ -26,6 +26,7 @@ class Config(NamedTuple):
     accessors: tuple[AccessorConfig, ...]
     parallel_axes: int
     serial_axes: int
+    scatters: bool
     adds: bool
 
 
@@ -34,20 +35,31 @@ def plan(
 ) -> list[Launch]:
     (table, *indices), (listed,), key = inputs, outputs, attributes.key
     spread, laid = in_list_shape(table, indices, key)
-    return [_launch([spread, *laid, listed], table, key, adds=False)]
+    return [_launch([spread, *laid, listed], table, key, "gather")]
 
 
-def plan_scatter(
+def plan_scatter_add(
     inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: ScatterKey
 ) -> list[Launch]:
     (values, *indices), (table,), key = inputs, outputs, attributes.key
     spread, laid = in_list_shape(table, indices, key)
-    return [_launch([values, *laid, spread], table, key, adds=True)]
+    return [_launch([values, *laid, spread], table, key, "scatter_add")]
 
 
-def _launch(arrays: list[Strided], table: Strided, key: IndexedAxes, adds: bool) -> Launch:
+def plan_scatter(
+    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: GatherKey
+) -> list[Launch]:
+    """The result already holds x. The indices are taken in order, so the last one wins."""
+    (_, values, *indices), (table,), key = inputs, outputs, attributes.key
+    spread, laid = in_list_shape(table, indices, key)
+    launch = _launch([values, *laid, spread], table, key, "scatter")
+    return [launch._replace(buffers=tuple((n + 1, 0) for n in range(len(inputs))))]
+
+
+def _launch(arrays: list[Strided], table: Strided, key: IndexedAxes, op: str) -> Launch:
+    scatters, adds = op != "gather", op == "scatter_add"
     shape, count = arrays[-1].shape, len(arrays)
-    axes = axes_of(shape, arrays, range(len(shape)) if adds else arrays[-1].memory_order())
+    axes = axes_of(shape, arrays, range(len(shape)) if scatters else arrays[-1].memory_order())
     serial = [axis for axis in axes if not axis.strides[-1]]
     *outer, inner = [axis for axis in axes if axis.strides[-1]] or [Axis(1, (0,) * count)]
     lanes = 1 if any(inner.strides[1:-1]) else lanes_for(inner.size, table.dtype.itemsize)
@@ -66,7 +78,7 @@ def _launch(arrays: list[Strided], table: Strided, key: IndexedAxes, adds: bool)
         for n, x in enumerate(arrays)
     ]
     ranks = describe(sizes, "parallel", parallel, count), describe(sizes, "serial", serial, count)
-    config = Config(tuple(accessors), *ranks, adds)
+    config = Config(tuple(accessors), *ranks, scatters, adds)
     return launch_of(generate, config, sizes, volume(parallel), [*arrays, table])
 
 
@@ -77,13 +89,15 @@ def generate(target: None, config: Config, arguments: GpuArguments, block: Expr)
     own = Position(arguments).unravelled(
         "parallel", config.parallel_axes, own_index(arguments, block)
     )
-    if not config.adds:
+    if not config.scatters:
         result.store(own, source.load(own, _picked(arguments, indices, own)))
         return
     with loop(0, arguments.size("iterations")) as iteration:
         position = own.unravelled("serial", config.serial_axes, iteration)
         picked = _picked(arguments, indices, position)
-        result.store(position, result.load(position, picked) + source.load(position), picked)
+        held = result.load(position, picked) if config.adds else None
+        value = source.load(position)
+        result.store(position, value if held is None else held + value, picked)
 
 
 def _picked(arguments: GpuArguments, indices: Sequence[Accessor], position: Position) -> Expr:

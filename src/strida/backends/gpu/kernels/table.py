@@ -30,5 +30,6 @@ KERNELS: dict[str, Kernel] = {
     "median_pool": Kernel(sorting.plan),
     "median_pool_grad": Kernel(sorting.plan),
     "mode_pool": Kernel(sorting.plan),
-    "scatter_add": Kernel(gather.plan_scatter),
+    "scatter": Kernel(gather.plan_scatter),
+    "scatter_add": Kernel(gather.plan_scatter_add),
 }

@@ -14,6 +14,7 @@ from strida.ops.attributes import (
     Attributes,
     BasicIndex,
     ExtentValue,
+    GatherKey,
     Permutation,
     Positions,
     Repeats,
@@ -78,6 +79,13 @@ def _index(b: Builder, result: Spec, attributes: BasicIndex, x: Value) -> Value 
     return x if keeps_order and is_surely_same(result.size, x.spec.size) else None
 
 
+def _scatter(
+    b: Builder, result: Spec, attributes: GatherKey, x: Value, values: Value, *indices: Value
+) -> Value:
+    typed = [b.cast(each, result.dtype) for each in (x, values)]
+    return b.add("scatter", *typed, *indices, attributes=attributes)
+
+
 def _scatter_add(
     b: Builder, result: Spec, attributes: ScatterKey, values: Value, *indices: Value
 ) -> Value:
@@ -113,6 +121,7 @@ RULES: dict[str, Expander] = {
     "positions_like": _positions_like,
     "repeat": _repeat,
     "roll": _roll,
+    "scatter": _scatter,
     "scatter_add": _scatter_add,
     "stack": _stack,
     "tile": _tile,

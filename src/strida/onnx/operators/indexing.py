@@ -65,30 +65,24 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def _scattered(x: Tensor, coordinates: Sequence[Tensor], updates: Tensor, reduction: str) -> Tensor:
     """Where indices repeat and there is no reduction, the last one wins."""
     shapes.one_of(reduction, ("none", *REDUCTIONS), "reduction")
-    if reduction == "add" and any_symbolic([x, updates, *coordinates]):
-        return sd.add(
-            x,
-            emit(
-                "scatter_add",
-                [updates, *coordinates],
-                ScatterKey(x.shape, (True,) * len(coordinates)),
-            ),
-        )
-    key = tuple(map(on_host, coordinates))
-    if (
-        wanted := _gathered(sd.broadcast_to(tensor(False), x.shape), coordinates).shape
-    ) != updates.shape:
+    key = (True,) * len(coordinates)
+    wanted = (*shapes.broadcast(*(each.shape for each in coordinates)), *x.shape[len(key) :])
+    if updates.shape != wanted:
         raise ShapeError(f"the updates have shape {updates.shape}, but must have {wanted}")
-    if reduction == "none" and any_symbolic([x, updates]):
-        # With the coordinates known, each element of the result has one source.
-        sources = np.arange(x.size).reshape(x.shape)
-        sources[key] = x.size + np.arange(updates.size).reshape(updates.shape)
-        return sd.take(sd.concat([x.reshape(-1), updates.reshape(-1)]), sources)
-    result = on_host(x).copy()
     if reduction == "none":
-        result[key] = on_host(updates)
-    else:
-        REDUCTIONS[reduction].at(result, key, on_host(updates))
+        assigned: Tensor = emit("scatter", [x, updates, *coordinates], GatherKey(key))
+        return assigned
+    if reduction == "add" and any_symbolic([x, updates, *coordinates]):
+        return sd.add(x, emit("scatter_add", [updates, *coordinates], ScatterKey(x.shape, key)))
+    return _reduced_on_host(x, coordinates, updates, reduction)
+
+
+def _reduced_on_host(
+    x: Tensor, coordinates: Sequence[Tensor], updates: Tensor, reduction: str
+) -> Tensor:
+    key, result = tuple(map(on_host, coordinates)), on_host(x).copy()
+    _gathered(tensor(result), list(map(tensor, key)))  # It checks the indices.
+    REDUCTIONS[reduction].at(result, key, on_host(updates))
     if reduction == "mean":
         np.add.at(counts := np.ones(x.shape), key, 1)
         result = (result // counts if x.dtype.kind in "iu" else result / counts).astype(x.dtype)

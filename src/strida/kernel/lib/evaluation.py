@@ -7,6 +7,8 @@ from strida.kernel.lang.values import Expr
 from strida.kernel.lib import scalar
 from strida.ops.computation import Computation
 
+ELEMENTARY_COSTS = range(20, 100)  # A call to the C library costs more.
+
 
 class Evaluation:
     """The values of a computation at one position, indexed by their numbers.
@@ -43,6 +45,11 @@ class Evaluation:
 def cost(computation: Computation) -> int:
     """About how many vector instructions a computation takes."""
     return sum(scalar.COSTS.get(term.op, 1) for term in computation.terms)
+
+
+def elementary_terms(computation: Computation) -> int:
+    """How many of its terms are elementary functions that are computed in line, such as exp."""
+    return sum(scalar.COSTS.get(term.op, 1) in ELEMENTARY_COSTS for term in computation.terms)
 
 
 def computed_types(computation: Computation) -> list[Type]:

@@ -36,6 +36,8 @@ SMALLEST_CHUNK = 2**19  # In multiply-adds.
 # A chunk with little work for each pixel takes more of them, up to these limits.
 SMALLEST_PIXEL_RUN, MOST_PIXELS = 2**18, 384
 MOST_INDIRECTION_ENTRIES = 2**14
+# From this size, a result and what the epilogue reads beside it are unlikely to be in a near cache.
+UNCACHED_BYTES = 2 * 2**20
 
 
 class Choice(NamedTuple):
@@ -192,15 +194,30 @@ class _DirectConvolution:
                     self.count - row,
                 )
                 own, tile_number = part._replace(indirection=part.indirection + row), row // tile.mr
+                is_last, rows = done + count * depth == runs * length, minimum(left, tile.mr)
+                with when(is_last):
+                    self._prefetch_for_epilogue(row, rows, panel * tile.nr)
                 with subnormals_as_zero():
                     microkernel.call(tile, left, own, sliced, totals, done > 0, tile_number)
-                with when(done + count * depth == runs * length):
-                    self._run_epilogue(totals, row, minimum(left, tile.mr), panel * tile.nr)
+                with when(is_last):
+                    self._run_epilogue(totals, row, rows, panel * tile.nr)
+
+    def _position(self, row: Expr) -> Position:
+        pixel = self.first + row
+        return Position(self.arguments).unravelled("result", self.config.result_axes, pixel)
+
+    def _prefetch_for_epilogue(self, first: Expr, rows: Expr, column: Expr) -> None:
+        """The lines of a large result then arrive while the micro-kernel computes."""
+        tile, outputs = self.config.tile, self.size("outputs")
+        is_large = self.size("pixels") * outputs * tile.element_type.bytes >= UNCACHED_BYTES
+        with when(is_large), loop(first, first + rows) as row:
+            place = self._position(row), self.group * outputs + column, tile.nr
+            self.epilogue.prefetch_inputs(*place)
+            self.epilogue.prefetch_outputs(*place)
 
     def _run_epilogue(self, totals: Pointer, first: Expr, rows: Expr, column: Expr) -> None:
         width, outputs = self.config.tile.nr, self.size("outputs")
-        with loop(0, rows) as row:
-            pixel = self.first + first + row
-            position = Position(self.arguments).unravelled("result", self.config.result_axes, pixel)
-            count, line = minimum(outputs - column, width), totals + row * width
-            self.epilogue.store_row(line, position, self.group * outputs + column, count, width)
+        start, count = self.group * outputs + column, minimum(outputs - column, width)
+        self.epilogue.store_tile(
+            totals, lambda row: self._position(first + row), rows, start, count, width
+        )

@@ -3,12 +3,12 @@
 It runs on each tile of C while that is in the cache, so C itself need not reach memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.codegen.vectors import Lanes
-from strida.backends.cpu.loops.streams import DENSE, Spot, Stream, walk_of
+from strida.backends.cpu.loops.streams import DENSE, SCALAR, STRIDED, Spot, Stream, walk_of
 from strida.core.dtypes import DType
 from strida.core.rounding import CACHE_LINE
 from strida.core.spec import Strided
@@ -16,13 +16,16 @@ from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop, otherwise, when
 from strida.kernel.lang.memory import Pointer
 from strida.kernel.lang.types import Type
-from strida.kernel.lang.values import Expr, Index, as_expr
+from strida.kernel.lang.values import Expr, Index, as_expr, take, where
 from strida.kernel.lib import evaluation
 from strida.kernel.lib.axes import Position, stride_names
 from strida.ops.computation import Computation
 
 OPERANDS = 2  # A and B. After them come the epilogue's further inputs, and then its outputs.
 MOST_UNROLLED_COST = 12
+# An elementary function is a long chain of dependent instructions. Evaluating this many vectors as
+# one interleaves their chains, which takes a third off the time of a GELU.
+INTERLEAVED_VECTORS = 4
 
 
 class EpilogueConfig(NamedTuple):
@@ -67,11 +70,50 @@ class Epilogue:
 
     def prefetch_inputs(self, position: Position, first: Expr, count: int) -> None:
         """What `store_row` will load for these columns."""
-        for stream in self.inputs:
-            for n in range(
-                0, count * (stream.walk == DENSE), CACHE_LINE // stream.element_type.bytes
-            ):
-                stream.pointer(Spot(position, first + n)).prefetch()
+        _prefetch(self.inputs, position, first, count)
+
+    def prefetch_outputs(self, position: Position, first: Expr, count: int) -> None:
+        """A store must read its cache line first, so it waits for memory as a load does."""
+        _prefetch(self.outputs, position, first, count)
+
+    def store_tile(
+        self,
+        tile: Pointer,
+        position_of: Callable[[Expr], Position],
+        rows: Expr,
+        first: Expr,
+        count: Expr,
+        width: int,
+    ) -> None:
+        """As `store_row` for each row of a tile, whose rows have room for `width` elements."""
+        done: Index = 0
+        if self._interleaves():
+            step = max(INTERLEAVED_VECTORS * self.lanes // width, 1)
+            done = where(count == width, rows - rows % step, 0)
+            with loop(0, done, step) as row:
+                spots = [Spot(position_of(row + n), first, Lanes(width)) for n in range(step)]
+                self._store_interleaved((tile + row * width).load(step * width), spots)
+        with loop(done, rows) as row:
+            self.store_row(tile + row * width, position_of(row), first, count, width)
+
+    def _interleaves(self) -> bool:
+        return (
+            STRIDED not in self.config.walks and evaluation.elementary_terms(self.config.after) > 0
+        )
+
+    def _store_interleaved(self, sums: Expr, spots: Sequence[Spot]) -> None:
+        """`sums` has the vectors of all the spots, end to end."""
+        width = spots[0].lanes.width
+
+        def load(stream: Stream) -> Expr:
+            if stream.walk == SCALAR:
+                return stream.load(spots[0])
+            return take([stream.load(spot).spread(width) for spot in spots], range(sums.lanes))
+
+        for stream, value in self._results(sums, load):
+            for n, spot in enumerate(spots):
+                lanes = range(n * width, (n + 1) * width)
+                stream.store(spot, take([value.spread(sums.lanes)], lanes))
 
     def store_row(
         self, line: Pointer, position: Position, first: Expr, count: Expr, usual_count: int
@@ -95,11 +137,22 @@ class Epilogue:
                 self.store((line + whole).load(lanes), spot)
 
     def store(self, sums: Expr, spot: Spot) -> None:
+        for stream, value in self._results(sums, lambda stream: stream.load(spot)):
+            stream.store(spot, value)
+
+    def _results(self, sums: Expr, load: Callable[[Stream], Expr]) -> Iterator[tuple[Stream, Expr]]:
         def fetch(number: int) -> Expr | None:
             if number == 0:
                 return sums.to(Type.of(self.config.dtype))
-            return self.inputs[number - 1].load(spot) if number <= len(self.inputs) else None
+            return load(self.inputs[number - 1]) if number <= len(self.inputs) else None
 
         values = evaluation.Evaluation(self.config.after, fetch)
         for stream, number in zip(self.outputs, self.config.after.outputs, strict=True):
-            stream.store(spot, values.stored(number))
+            yield stream, values.stored(number)
+
+
+def _prefetch(streams: Sequence[Stream], position: Position, first: Expr, count: int) -> None:
+    for stream in streams:
+        if stream.walk == DENSE:
+            for n in range(0, count, CACHE_LINE // stream.element_type.bytes):
+                stream.pointer(Spot(position, first + n)).prefetch()

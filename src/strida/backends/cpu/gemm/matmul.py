@@ -178,7 +178,9 @@ class _MatmulBlock:
 
     def _run_epilogue(self, c: Pointer, first_row: Expr, column: Expr) -> None:
         mr, nr = self.config.tile.mr, self.config.tile.nr
-        count = minimum(self.columns - column, nr)
-        with loop(0, minimum(self.rows - first_row, mr)) as row:
-            position = self.matrix.moved("down", self.first_row + first_row + row)
-            self.epilogue.store_row(c + row * nr, position, self.first_column + column, count, nr)
+        rows, count = minimum(self.rows - first_row, mr), minimum(self.columns - column, nr)
+
+        def position_of(row: Expr) -> Position:
+            return self.matrix.moved("down", self.first_row + first_row + row)
+
+        self.epilogue.store_tile(c, position_of, rows, self.first_column + column, count, nr)

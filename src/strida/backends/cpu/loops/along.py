@@ -15,6 +15,7 @@ from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr, constant, minimum
 from strida.kernel.lib import scalar
 from strida.kernel.lib.axes import Position, each_position, take_piece
+from strida.kernel.lib.evaluation import ELEMENTARY_COSTS
 from strida.kernel.lib.stages import Stage, reduction_of, stages_of
 from strida.ops.computation import Computation
 
@@ -24,7 +25,6 @@ CACHED_BYTES = 8  # The room for each element of a cached value.
 # Several elementary functions are more instructions than the processor can look past, so it would
 # wait on one vector's chain of results. Such a map takes this many vectors at a time.
 INTERLEAVED_VECTORS = 4
-ELEMENTARY_COSTS = range(20, 100)  # A call to the C library costs more, and gains nothing.
 
 
 def scratch_bytes(config: Config, lines: int, length: int) -> tuple[int, dict[str, int]]:

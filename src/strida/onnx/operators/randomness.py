@@ -7,7 +7,7 @@ import numpy as np
 
 import strida as sd
 from strida.core import dtypes
-from strida.core.dtypes import Array
+from strida.core.dtypes import Array, DType
 from strida.core.onnx_types import CODES, dtype_of
 from strida.onnx.description import OnnxNode
 from strida.onnx.operators.table import operator
@@ -46,9 +46,9 @@ def random_normal(
     scale: float = 1.0,
     seed: Seed = None,
 ) -> Tensor:
-    return _as_output(
-        _generator(seed).normal(mean, scale, getattr(like, "shape", shape)), like, dtype
-    )
+    wanted = _output_type(like, dtype)
+    numbers = _generator(seed).standard_normal(getattr(like, "shape", shape), _drawn_type(wanted))
+    return tensor(numbers * scale + mean, wanted)
 
 
 @operator("RandomUniform", "RandomUniformLike")
@@ -61,13 +61,24 @@ def random_uniform(
     high: float = 1.0,
     seed: Seed = None,
 ) -> Tensor:
-    return _as_output(
-        _generator(seed).uniform(low, high, getattr(like, "shape", shape)), like, dtype
-    )
+    wanted = _output_type(like, dtype)
+    numbers = _generator(seed).random(getattr(like, "shape", shape), _drawn_type(wanted))
+    return tensor(numbers * (high - low) + low, wanted)
+
+
+def _drawn_type(wanted: DType) -> DType:
+    """NumPy draws only two types, and float32 is the quicker."""
+    return wanted if wanted == np.float64 else dtypes.FLOAT32
+
+
+def _output_type(like: Tensor | None, dtype: int) -> DType:
+    if dtype:
+        return dtype_of(dtype)
+    return dtypes.FLOAT32 if like is None else like.dtype
 
 
 def _as_output(numbers: Array, like: Tensor | None, dtype: int) -> Tensor:
-    return tensor(numbers, dtype_of(dtype) if dtype else getattr(like, "dtype", dtypes.FLOAT32))
+    return tensor(numbers, _output_type(like, dtype))
 
 
 @operator("Bernoulli")

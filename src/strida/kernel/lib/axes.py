@@ -46,7 +46,7 @@ def axes_of(
 
 def loop_order(shape: Shape, arrays: Sequence[Strided]) -> Sequence[int]:
     """The memory order of the last array that fills the shape: an output, if any does."""
-    for array in reversed(arrays):
+    for array in (each.with_rank(len(shape)) for each in reversed(arrays)):
         if array.shape == shape and not array.is_broadcast:
             return array.memory_order()
     return range(len(shape))

@@ -46,3 +46,12 @@ def test_a_sum_has_the_same_bits_for_any_number_of_threads():
         sd.set_num_threads(threads)
         results.add(np.asarray(f(x)).tobytes())
     assert len(results) == 1
+
+
+def test_a_matrix_of_lower_rank_than_the_loop_is_read_in_its_memory_order():
+    """As for a token's product with tied embeddings, which are stored transposed."""
+    rng, device = np.random.default_rng(0), GuardedDevice(TARGETS[0])
+    x, table = rng.random((1, 1, 64), "f4"), rng.random((300, 64), "f4")
+    (y,) = run_compiled(lambda x, w: x @ w, x, table.T, device=device)
+    np.testing.assert_allclose(y, x @ table.T, rtol=1e-5)
+    assert [launch.generator for launch in device.launches] == [along.generate]

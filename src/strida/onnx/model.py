@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -44,12 +45,13 @@ def described(source: ModelSource, outputs: Sequence[str] | None = None) -> Desc
         source = source.SerializeToString()
     if isinstance(source, bytes | bytearray | memoryview):
         with blame("the model"):
-            return reading.describe(reading.parse(bytes(source)), None, outputs)
+            return reading.describe(io.BytesIO(bytes(source)), None, outputs)
     if not isinstance(source, str | os.PathLike):
         raise DTypeError(f"a model is a path, bytes or a ModelProto, not a {type(source).__name__}")
     with blame(str(path := Path(source))):
         try:
-            return reading.describe(reading.parse(path.read_bytes()), path, outputs)
+            with path.open("rb") as file:
+                return reading.describe(file, path, outputs)
         except OSError as error:
             raise ModelError(f"it cannot be read: {error.strerror}") from error
 

@@ -2,6 +2,7 @@
 
 import functools
 import graphlib
+import io
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from strida.core.dtypes import Array
 from strida.core.errors import MALFORMED, ModelError, StridaError
 from strida.core.onnx_types import CODES, NAMES
 from strida.core.spec import Spec
-from strida.onnx import operators, sharing, skeleton, tensors
+from strida.onnx import operators, sharing, skeleton, tensors, wire
 from strida.onnx.description import (
     TYPE_ATTRIBUTES,
     Description,
@@ -47,10 +48,13 @@ def parse(content: bytes) -> pb.ModelProto:
 
 
 def describe(
-    model: pb.ModelProto, path: Path | None, outputs: Sequence[str] | None = None
+    file: io.BufferedIOBase, path: Path | None, outputs: Sequence[str] | None = None
 ) -> Description:
-    """It uses up the model. With `outputs`, only what those values need has to be supported."""
-    reader, opsets = _Reader(model.functions, path), opsets_of(model)
+    """With `outputs`, only what those values need has to be supported."""
+    content, detached = wire.split(file)
+    model, origin = parse(content), tensors.Origin(path, detached)
+    del content  # It is large if the weights are lists of numbers.
+    reader, opsets = _Reader(model.functions, origin), opsets_of(model)
     if opsets.get("", 0) > NEWEST_OPSET:
         raise ModelError(f"it has opset {opsets['']}, and the newest known is {NEWEST_OPSET}")
     try:
@@ -76,7 +80,7 @@ def describe(
     texts = model.producer_name, model.graph.name, model.domain, model.doc_string
     metadata = ModelMetadata(*texts, model.graph.doc_string, model.model_version, properties)
     missing = reader.missing(graph)
-    stripped = b"" if missing else skeleton.stripped(model, path)
+    stripped = b"" if missing else skeleton.stripped(model, origin)
     return Description(graph, metadata, opsets, missing, stripped, ties)
 
 
@@ -97,7 +101,8 @@ def expansion(node: OnnxNode, inputs: Sequence[Spec | None]) -> OnnxGraph:
     schema, written = _schema(node), pb.NodeProto.FromString(node.unexpanded)
     names = [f"input {n}" if x else "" for n, x in enumerate(inputs)]
     results = [name and f"output {n}" for n, name in enumerate(node.outputs)]
-    graph, reader = OnnxGraph(_undeclared(names), _undeclared(results), [], {}), _Reader([], None)
+    graph = OnnxGraph(_undeclared(names), _undeclared(results), [], {})
+    reader = _Reader([], tensors.Origin(None, {}))
     call = OnnxNode(node.op, node.opset, tuple(names), tuple(results), {}, node.name)
     given = {attribute.name: attribute for attribute in written.attribute}
     scope = _Scope({schema.domain: node.opset}, {}, {})
@@ -139,8 +144,8 @@ class _Scope(NamedTuple):
 
 
 class _Reader:
-    def __init__(self, functions: Iterable[pb.FunctionProto], path: Path | None) -> None:
-        self.path, self.count = path, itertools.count()
+    def __init__(self, functions: Iterable[pb.FunctionProto], origin: tensors.Origin) -> None:
+        self.origin, self.count = origin, itertools.count()
         self.functions = {(domain_of(f), f.name, f.overload): f for f in functions}
         self.missing_types: set[str] = set()
 
@@ -161,7 +166,7 @@ class _Reader:
         )
         constants = {scope.name(tensor.name): self.array(tensor) for tensor in proto.initializer}
         for sparse in proto.sparse_initializer:
-            constants[scope.name(sparse.values.name)] = tensors.dense_array_of(sparse, self.path)
+            constants[scope.name(sparse.values.name)] = tensors.dense_array_of(sparse, self.origin)
         graph = OnnxGraph(inputs, outputs, [], constants)
         for node in proto.node:
             self._add(node, scope, graph)
@@ -175,7 +180,7 @@ class _Reader:
 
     def array(self, tensor: pb.TensorProto) -> Array:
         is_usable = self._has_type(tensor.data_type)
-        return tensors.array_of(tensor, self.path) if is_usable else np.empty(0)
+        return tensors.array_of(tensor, self.origin) if is_usable else np.empty(0)
 
     def _add(self, proto: pb.NodeProto, scope: _Scope, graph: OnnxGraph) -> None:
         next(self.count)  # It numbers the names inside functions, which checkpoints may hold.
@@ -231,7 +236,7 @@ class _Reader:
             case pb.AttributeProto.TENSOR:
                 return self.array(attribute.t)
             case pb.AttributeProto.SPARSE_TENSOR:
-                return tensors.dense_array_of(attribute.sparse_tensor, self.path)
+                return tensors.dense_array_of(attribute.sparse_tensor, self.origin)
             case pb.AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
             case pb.AttributeProto.STRINGS:

@@ -1,7 +1,6 @@
 """A model's file without its weights, which is kept so that the model can be written again."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
-from pathlib import Path
 from typing import TypeVar
 
 from strida.core.dtypes import Array
@@ -64,8 +63,8 @@ def tensor_of(name: str, array: Array) -> pb.TensorProto:
     return pb.TensorProto(name=name, dims=array.shape, data_type=code, raw_data=array.tobytes())
 
 
-def stripped(model: pb.ModelProto, path: Path | None) -> bytes:
-    """This empties the graph's own constants. Any others that lie in other files are brought in."""
+def stripped(model: pb.ModelProto, origin: tensors.Origin) -> bytes:
+    """This empties the graph's own constants. Any others that lie elsewhere are brought in."""
     graph = model.graph
     names = [each.name for each in graph.initializer]
     names += [sparse.values.name for sparse in graph.sparse_initializer]
@@ -76,8 +75,8 @@ def stripped(model: pb.ModelProto, path: Path | None) -> bytes:
     bodies = [node for function in model.functions for node in function.node]
     attributes = [a for node in _with_inner([*graph.node, *bodies]) for a in node.attribute]
     for tensor in (each for a in attributes for each in (a.t, *a.g.initializer)):
-        if tensor.data_location == pb.TensorProto.EXTERNAL:
-            tensor.CopyFrom(tensor_of(tensor.name, tensors.array_of(tensor, path)))
+        if origin.holds(tensor):
+            tensor.CopyFrom(tensor_of(tensor.name, tensors.array_of(tensor, origin)))
     return bytes(model.SerializeToString())
 
 

@@ -1,7 +1,9 @@
 """Reads the tensors and the declared types of an ONNX file."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,16 @@ LISTS = {
     "uint32": ("uint64_data", "u8"),
     "uint64": ("uint64_data", "u8"),
 }
+
+
+class Origin(NamedTuple):
+    """Where the data lies that a model's message does not hold itself."""
+
+    path: Path | None  # Of the model. External data is in files beside it.
+    detached: Mapping[bytes, Array]  # By the tokens that `wire.py` left as raw data.
+
+    def holds(self, tensor: pb.TensorProto) -> bool:
+        return tensor.data_location == pb.TensorProto.EXTERNAL or tensor.raw_data in self.detached
 
 
 def type_name(code: int) -> str:
@@ -49,15 +61,18 @@ def _type_text(kind: pb.TypeProto) -> str:
             return other.removesuffix("_type") if other else "undefined"
 
 
-def array_of(tensor: pb.TensorProto, model_path: Path | None) -> Array:
+def array_of(tensor: pb.TensorProto, origin: Origin) -> Array:
     dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
     if min(shape, default=0) < 0:
         raise ModelError(f"tensor {tensor.name!r} is declared with the shape {shape}")
     try:
         if tensor.data_location == pb.TensorProto.EXTERNAL:
-            array = _external(tensor, model_path, math.prod(shape) * dtype.itemsize).view(dtype)
+            array = _external(tensor, origin.path, math.prod(shape) * dtype.itemsize).view(dtype)
         elif tensor.HasField("raw_data"):
-            array = np.frombuffer(tensor.raw_data, dtype)
+            raw = tensor.raw_data
+            array = np.frombuffer(
+                origin.detached[raw].data if raw in origin.detached else raw, dtype
+            )
         else:
             array = _listed(tensor, dtype)
         array = array.reshape(shape)
@@ -100,8 +115,8 @@ def _external(tensor: pb.TensorProto, model_path: Path | None, nbytes: int) -> A
     return np.fromfile(path, np.uint8, nbytes, offset=offset)
 
 
-def dense_array_of(sparse: pb.SparseTensorProto, model_path: Path | None) -> Array:
-    values, places = (array_of(part, model_path) for part in (sparse.values, sparse.indices))
+def dense_array_of(sparse: pb.SparseTensorProto, origin: Origin) -> Array:
+    values, places = (array_of(part, origin) for part in (sparse.values, sparse.indices))
     try:
         if math.prod(sparse.dims) > MOST_SPARSE_ELEMENTS:
             raise ValueError(f"it has more than {MOST_SPARSE_ELEMENTS} elements")

@@ -168,7 +168,7 @@ def test_a_step_is_one_program_and_new_seeds_and_rates_compile_nothing(monkeypat
     (entry,) = compiled._specialisations.values()
     assert not entry.compiled.for_dense_inputs().has_host_calls
     monkeypatch.setattr(Executable, "__init__", None)
-    monkeypatch.setattr(loader, "compile_kernel", None)
+    monkeypatch.setattr(loader, "compile_kernels", None)
     for n in range(1, 4):
         run = compiled(*run, X, n, 0.1 / n)
         sd.optim.SGD(n).update(w, w, state)

@@ -6,7 +6,8 @@ import subprocess
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from strida.backends.cpu.codegen.compiler import object_code
+from strida.backends.cpu.codegen.objects import Batch, Job
+from strida.backends.cpu.codegen.printer import print_module
 from strida.backends.cpu.codegen.target import Target
 from strida.kernel.lang.calling import build_kernel
 from tests.support.guarded import PAGE
@@ -51,7 +52,7 @@ def emulate(launch, arrays, folder, constants=()):
     """Only the bytes that it changed are copied back, since an array may share a heap page."""
     written, arrays = len(arrays), (*arrays, *constants)
     module, names = build_kernel("kernel", NEON, launch)
-    (folder / "kernel.o").write_bytes(object_code(module, NEON))
+    objects = _write_objects([module, *module.shared.values()], folder)
     pages = list(enumerate(map(_pages, arrays)))
     for n, (start, length) in pages:
         (folder / f"region{n}").write_bytes(ctypes.string_at(start, length))
@@ -71,7 +72,7 @@ def emulate(launch, arrays, folder, constants=()):
     with (folder / "memory").open("w+b") as memory:
         for command in (
             ["aarch64-linux-gnu-as", "start.s", "-o", "start.o"],
-            ["aarch64-linux-gnu-ld", *places, "start.o", "kernel.o", "-o", "program"],
+            ["aarch64-linux-gnu-ld", *places, "start.o", *objects, "-o", "program"],
             ["qemu-aarch64", "./program"],
         ):
             subprocess.run(command, cwd=folder, check=True, stdout=memory)
@@ -81,6 +82,15 @@ def emulate(launch, arrays, folder, constants=()):
             after = np.frombuffer(memory.read(length), np.uint8)
             live = np.frombuffer((ctypes.c_char * length).from_address(start), np.uint8)
             np.copyto(live, after, where=after != before)
+
+
+def _write_objects(modules, folder):
+    names = [f"module{n}.o" for n in range(len(modules))]
+    with Batch(threads=1) as batch:
+        for name, module in zip(names, modules, strict=True):
+            batch.add(job := Job(print_module(module, NEON), NEON))
+            (folder / name).write_bytes(batch.result(job))
+    return names
 
 
 def _pages(array):

@@ -9,7 +9,7 @@ import uuid
 
 import strida as sd
 from strida.backends.cpu.codegen import target
-from strida.backends.cpu.loader import compile_kernel
+from strida.backends.cpu.loader import compile_kernels
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.types import Type
 
@@ -39,7 +39,7 @@ def launch_of(body, arrays, chunks=1, scratch_bytes=0):
 def run(body, *arrays):
     """Run `body(*pointers)` once, and return its status."""
     launch = launch_of(lambda _arguments, _chunk, *pointers: body(*pointers), arrays)
-    kernel, word = compile_kernel(launch, target.host()), ctypes.c_int64
+    (kernel,), word = compile_kernels([launch], target.host(), 1), ctypes.c_int64
     buffers = (word * len(arrays))(*(array.ctypes.data for array in arrays))
     arguments = (word * 3)(0, 0, ctypes.addressof(buffers))
     return ctypes.CFUNCTYPE(word, word, word, word)(kernel.address)(

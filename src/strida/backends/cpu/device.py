@@ -159,5 +159,5 @@ class CpuDevice:
     def load_symbolic(self, program: Program) -> Template:
         from strida.backends.cpu.loader import LoadedProgram
 
-        self._pool.resize(self.get_num_threads())
-        return LoadedProgram(program, self, self.target, self._pool.address, self._buffers)
+        self._pool.resize(threads := self.get_num_threads())
+        return LoadedProgram(program, self, self.target, self._pool.address, threads, self._buffers)

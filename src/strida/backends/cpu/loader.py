@@ -18,7 +18,6 @@ from strida.core.device import Device, Run
 from strida.core.dims import Dim
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
-from strida.core.progress import tracked
 from strida.core.spec import Strided
 from strida.kernel import cache
 from strida.kernel.lang.calling import Launch, build_kernel
@@ -34,9 +33,17 @@ class LoadedProgram:
     """A program's kernels and its code for the interpreter. It is a `Template`."""
 
     def __init__(
-        self, program: Program, device: Device, target: Target, pool: int, buffers: BufferPool
+        self,
+        program: Program,
+        device: Device,
+        target: Target,
+        pool: int,
+        threads: int,
+        buffers: BufferPool,
     ) -> None:
-        kernels = {id(each): compile_kernel(each, target) for each in tracked(program.launches())}
+        launches = program.launches()
+        codes = compile_kernels(launches, target, threads)
+        kernels = dict(zip(map(id, launches), codes, strict=True))
         constants = [cast(Array, constant).ctypes.data for constant in program.constants]
         encoded = bytecode.encode(program, constants, lambda launch: kernels[id(launch)])
         self._code, self._holes = _with_holes(encoded.words)
@@ -150,9 +157,13 @@ def _view_at(buffer_address: int, operand: Operand, owner: object) -> Array:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
+def _interpreter_request() -> compiler.Request:
+    return compiler.Request("interpreter", host(), cpython.build)
+
+
 @functools.cache
 def _interpreter() -> cpython.MethodDefinition:
-    code = compiler.immortal(compiler.load("interpreter", host(), cpython.build))
+    (code,) = compiler.immortal(compiler.load([_interpreter_request()], threads=1))
     return compiler.immortal(cpython.method_at(code.address))
 
 
@@ -160,15 +171,27 @@ def _interpreter() -> cpython.MethodDefinition:
 _compiled: Cache[tuple[object, ...], compiler.LoadedCode] = Cache(REMEMBERED_KERNELS)
 
 
-def compile_kernel(launch: Launch, target: Target) -> compiler.LoadedCode:
-    key = (launch.generator, launch.config, target)
-    return _compiled.get(key) or _compiled.get_or_make(key, lambda: _compile_kernel(launch, target))
+def compile_kernels(
+    launches: Sequence[Launch], target: Target, threads: int
+) -> list[compiler.LoadedCode]:
+    """The new ones are compiled side by side, and with the first of them the interpreter."""
+    keys = [(launch.generator, launch.config, target) for launch in launches]
+    distinct = dict(zip(keys, launches, strict=True))
+    kernels = {key: kernel for key in distinct if (kernel := _compiled.get(key))}
+    if new := {key: launch for key, launch in distinct.items() if key not in kernels}:
+        requests = [_request(launch, target) for launch in new.values()]
+        interpreter, *loaded = compiler.load([_interpreter_request(), *requests], threads)
+        compiler.immortal(interpreter)
+        kernels.update(zip(new, loaded, strict=True))
+        for key in new:
+            _compiled.get_or_make(key, functools.partial(kernels.__getitem__, key))
+    return [kernels[key] for key in keys]
 
 
-def _compile_kernel(launch: Launch, target: Target) -> compiler.LoadedCode:
+def _request(launch: Launch, target: Target) -> compiler.Request:
     generator = launch.generator
     if generator.__closure__:
         raise TypeError(f"{generator.__qualname__} is a closure; what varies belongs in the config")
     source = cache.module_digest(generator)
     identity = f"{generator.__module__}.{generator.__qualname__} {launch.config!r} {source}"
-    return compiler.load(identity, target, lambda symbol: build_kernel(symbol, target, launch))
+    return compiler.Request(identity, target, lambda symbol: build_kernel(symbol, target, launch))

@@ -1,6 +1,7 @@
 """Procedures, loops and conditions."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -62,6 +63,28 @@ def subroutine(body: Callable[..., Expr | None]) -> Callable[..., Expr]:
             return body(*values, **fixed)
         procedure = _procedure_for(body, [value.type for value in values], **fixed)
         return builder().add(Expr("call", procedure.result, values, procedure.name))
+
+    return call
+
+
+def shared_subroutine(body: Callable[..., None]) -> Callable[..., None]:
+    """A `subroutine` on the CPU that is built and compiled once for all the kernels that call it.
+
+    It has no result, and calls no other shared one. The reprs of its keyword arguments identify it.
+    """
+
+    @functools.cache
+    def module_for(*types: Type, **fixed: Hashable) -> tuple[str, Module]:
+        identity = f"{body.__module__}.{body.__qualname__} {types} {fixed}"
+        name = f"{body.__name__.strip('_')}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        return name, define(name, types, functools.partial(body, **fixed))
+
+    @functools.wraps(body)
+    def call(*arguments: Index, **fixed: Hashable) -> None:
+        values = tuple(map(as_expr, arguments))
+        name, module = module_for(*(value.type for value in values), **fixed)
+        builder().module.shared[name] = module
+        builder().add(Statement("call_shared", VOID, values, name))
 
     return call
 

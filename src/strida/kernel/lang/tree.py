@@ -53,6 +53,8 @@ class Module:
     index_type: Type = INT64
     # On a GPU, subroutines are inlined, and the maths library is quick and takes vectors.
     is_for_gpu: bool = False
+    # The subroutines that it calls and that are compiled apart from it, by name.
+    shared: dict[str, "Module"] = field(default_factory=dict)
 
 
 @dataclass

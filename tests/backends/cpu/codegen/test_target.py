@@ -22,7 +22,8 @@ def test_a_processor_beyond_the_host_is_refused(monkeypatch):
 def test_the_least_processor_gets_only_its_own_registers():
     least = "x86-64" if target.host().is_x86 else "generic"
     script = "assert sd.max_pool(np.arange(99.0), 3, layout='L').tolist() == list(range(2, 99, 3))"
-    kernel = python(script, STRIDA_CPU=least, STRIDA_DEBUG=4).stderr.split("compiled in")[0]
+    printed = python(script, STRIDA_CPU=least, STRIDA_DEBUG=4).stderr
+    _, _interpreter, kernel = printed.split("target triple")
     assert ".globl" in kernel
     assert "ymm" not in kernel
     assert "zmm" not in kernel

@@ -3,21 +3,23 @@
 import ctypes
 import functools
 import hashlib
-import json
+import marshal
 import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 import llvmlite
 
+from strida.backends.cpu.codegen.objects import Batch, Job, llvm_target
 from strida.backends.cpu.codegen.printer import print_module
 from strida.backends.cpu.codegen.target import Target, host, llvm
 from strida.core import settings
+from strida.core.progress import tracked
 from strida.kernel import cache
 from strida.kernel.lang.tree import Module
 
@@ -29,6 +31,14 @@ Build: TypeAlias = Callable[[str], tuple[Module, list[str]]]
 
 
 T = TypeVar("T")
+
+
+class Request(NamedTuple):
+    """The code that `identity` stands for. `build` is called only if no cache has it."""
+
+    identity: str
+    target: Target
+    build: Build
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +61,9 @@ def immortal(value: T) -> T:
     return value
 
 
-_loaded: dict[tuple[str, Target], _Loading] = immortal({})
+_loaded: dict[str, _Loading] = immortal({})  # By the key in the disk cache.
+# The object files of shared subroutines, of which there are few. Each entry on disk has copies.
+_shared: dict[tuple[str, Target], bytes] = {}
 
 # A child must not inherit LLVM in the middle of another thread's work.
 _lock = threading.Lock()
@@ -61,15 +73,16 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def load(identity: str, target: Target, build: Build) -> LoadedCode:
-    """The code that `identity` stands for. `build` is called only if no cache has it."""
+def load(requests: Sequence[Request], threads: int) -> list[LoadedCode]:
+    """The code for each request. What no cache has is compiled on up to this many threads."""
     with _lock:
         _unload_unused()
-        loading = _loaded.get((identity, target))
-        if loading is None or (code := loading.code()) is None:
-            code, engine = _load(identity, target, build)
-            _loaded[identity, target] = _Loading(weakref.ref(code), engine)
-        return code
+        keys = list(map(_key, requests))
+        distinct = dict(zip(keys, requests, strict=True))
+        found = {key: code for key in distinct if (code := _cached(key))}
+        if missing := {key: request for key, request in distinct.items() if key not in found}:
+            found |= _compiled(missing, threads)
+        return [found[key] for key in keys]
 
 
 def unload_unused() -> None:
@@ -87,69 +100,97 @@ def _unload_unused() -> None:
         _loaded.pop(key).engine.close()
 
 
-def _load(
-    identity: str, target: Target, build: Build
-) -> tuple[LoadedCode, "binding.ExecutionEngine"]:
-    key = hashlib.sha256(f"{identity} {target} {generator_digest()}".encode()).hexdigest()
-    symbol = f"strida_{key}"
+def _key(request: Request) -> str:
+    text = f"{request.identity} {request.target} {generator_digest()}"
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _symbol(key: str) -> str:
+    return f"strida_{key}"
+
+
+def _cached(key: str) -> LoadedCode | None:
+    """From this process, or else from the disk."""
+    if (loading := _loaded.get(key)) and (code := loading.code()):
+        return code
     entry = None if settings.debug_level() >= settings.DEBUG_SOURCE else cache.read(key)
-    if entry is None:
-        start = time.perf_counter()
-        module, size_names = build(symbol)
-        entry = json.dumps(size_names).encode() + b"\n" + object_code(module, target)
-        elapsed = (time.perf_counter() - start) * 1e3
-        _debug(settings.DEBUG_TIMINGS, lambda: f"strida: compiled in {elapsed:.0f} ms: {identity}")
-        cache.write(key, entry)
-    names, code = entry.split(b"\n", 1)
+    return None if entry is None else _linked(key, *marshal.loads(entry))
+
+
+def _compiled(requests: dict[str, Request], threads: int) -> dict[str, LoadedCode]:
+    """LLVM works on the first kernels while Python builds the later ones."""
+    loaded = {}
+    with Batch(threads) as batch:
+        compilation = _Compilation(batch)
+        started = [compilation.start(key, request) for key, request in requests.items()]
+        for kernel in tracked(started):
+            entry = kernel.size_names, compilation.finish(kernel)
+            cache.write(kernel.key, marshal.dumps(entry))
+            loaded[kernel.key] = _linked(kernel.key, *entry)
+    return loaded
+
+
+class _Started(NamedTuple):
+    key: str
+    request: Request
+    size_names: list[str]
+    job: Job
+    shared: list[str]  # The names of the shared subroutines that it calls.
+    seconds: float  # What building it took.
+
+
+class _Compilation:
+    """Kernels that are compiled together, with one job for each new shared subroutine."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._shared_jobs: dict[tuple[str, Target], Job] = {}
+
+    def start(self, key: str, request: Request) -> _Started:
+        start, target = time.perf_counter(), request.target
+        module, size_names = request.build(_symbol(key))
+        job = self._submit(module, target)
+        for name, subroutine in module.shared.items():
+            if (name, target) not in _shared and (name, target) not in self._shared_jobs:
+                self._shared_jobs[name, target] = self._submit(subroutine, target)
+        return _Started(
+            key, request, size_names, job, [*module.shared], time.perf_counter() - start
+        )
+
+    def finish(self, kernel: _Started) -> list[bytes]:
+        """The object files that it consists of."""
+        identity, target, _ = kernel.request
+        own, seconds = self._batch.result(kernel.job), kernel.seconds + kernel.job.seconds
+        for name in kernel.shared:
+            if job := self._shared_jobs.pop((name, target), None):
+                _shared[name, target] = self._batch.result(job)
+                seconds += job.seconds
+        message = f"strida: compiled in {seconds * 1e3:.0f} ms: {identity}"
+        _debug(settings.DEBUG_TIMINGS, lambda: message)
+        return [own, *(_shared[name, target] for name in kernel.shared)]
+
+    def _submit(self, module: Module, target: Target) -> Job:
+        source = print_module(module, target)
+        _debug(settings.DEBUG_SOURCE, lambda: source)
+        job = Job(source, target)
+        _debug(settings.DEBUG_ASSEMBLY, job.assembly)
+        self._batch.add(job)
+        return job
+
+
+def _linked(key: str, size_names: list[str], object_files: list[bytes]) -> LoadedCode:
     engine = _new_engine()
-    engine.add_object_file(llvm().ObjectFileRef.from_data(code))
+    for content in object_files:
+        engine.add_object_file(llvm().ObjectFileRef.from_data(content))
     engine.finalize_object()
-    return LoadedCode(engine.get_function_address(symbol), json.loads(names)), engine
-
-
-def object_code(module: Module, target: Target) -> bytes:
-    source = print_module(module, target)
-    _debug(settings.DEBUG_SOURCE, lambda: source)
-    machine = _machine(target)
-    # A context of its own, since a context never frees the constants made in it.
-    with llvm().create_context() as context, llvm().parse_assembly(source, context) as parsed:
-        parsed.verify()
-        parsed.data_layout = str(machine.target_data)
-        _tidy(parsed, machine)
-        _debug(settings.DEBUG_ASSEMBLY, lambda: machine.emit_assembly(parsed.clone()))
-        return bytes(machine.emit_object(parsed))
-
-
-def _tidy(module: "binding.ModuleRef", machine: "binding.TargetMachine") -> None:
-    """Run a few cheap LLVM passes. Generators vectorise, unroll and hoist for themselves."""
-    passes = llvm().create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_dead_code_elimination_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm().create_pass_builder(machine, llvm().create_pipeline_tuning_options()))
-
-
-@functools.cache
-def _llvm_target(triple: str) -> "binding.Target":
-    llvm().initialize_all_targets()
-    llvm().initialize_all_asmprinters()
-    return llvm().Target.from_triple(triple)
-
-
-@functools.cache
-def _machine(target: Target) -> "binding.TargetMachine":
-    features = [f"+{name}" for name in target.features]
-    if target.is_x86:
-        # A virtual machine may hide features that its processor's name implies.
-        features[:0] = [f"-{name}" for name, on in llvm().get_host_cpu_features().items() if not on]
-    return _llvm_target(target.triple).create_target_machine(
-        target.processor, ",".join(features), opt=2, reloc="pic", codemodel="small", jit=True
-    )
+    code = LoadedCode(engine.get_function_address(_symbol(key)), size_names)
+    _loaded[key] = _Loading(weakref.ref(code), engine)
+    return code
 
 
 def _new_engine() -> "binding.ExecutionEngine":
     """An engine that only links finished object code, so its machine needs no features."""
-    machine = _llvm_target(host().triple).create_target_machine(jit=True)
+    machine = llvm_target(host().triple).create_target_machine(jit=True)
     # llvmlite's memory manager keeps code and constants close, as the small code model needs.
     return llvm().create_mcjit_compiler(llvm().parse_assembly(""), machine, use_lmm=True)
 

@@ -372,8 +372,14 @@ class _ProcedurePrinter:
         return self.call(_type(statement.type), self.name(address), self.all_typed(arguments))
 
     def _print_call_library(self, statement: Statement) -> str:
-        type, name = _type(statement.type), statement.detail + "f" * (statement.type.bits == 32)
-        parameters = ", ".join([type] * len(statement.operands))
+        return self._call_outside(statement.detail + "f" * (statement.type.bits == 32), statement)
+
+    def _print_call_shared(self, statement: Statement) -> str:
+        return self._call_outside(statement.detail, statement)
+
+    def _call_outside(self, name: str, statement: Statement) -> str:
+        type = _type(statement.type)
+        parameters = ", ".join(_type(operand.type) for operand in statement.operands)
         # A direct call would need a linkage table, for which the JIT's memory has no room.
         self.declarations[name] = (
             f"declare {type} @{name}({parameters})\n@{name}.address = internal global ptr @{name}"

@@ -82,7 +82,11 @@ class DescribingDevice(CpuDevice):
         """Without names, which a refactor may change."""
         if (key := (launch.generator, launch.config)) not in self.kernels:
             module, sizes = build_kernel("kernel", self.target, launch)
-            code = re.sub(r"@\w+_(\d+)\b", r"@\1", print_module(module, self.target))
+            modules = [module, *module.shared.values()]
+            code = "".join(print_module(each, self.target) for each in modules)
+            for number, name in enumerate(module.shared):
+                code = code.replace(name, f"shared{number}")
+            code = re.sub(r"@\w+_(\d+)\b", r"@\1", code)
             self.kernels[key] = digest(code), sizes
         code, names = self.kernels[key]
         sizes = digest(str([int(launch.sizes[name]) for name in names]))

@@ -1,3 +1,4 @@
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -108,6 +109,18 @@ def test_image_sizes_share_kernels(tmp_path):
             sd.max_pool(photo, 3, stride=2, padding=1, layout="HWC")
     """
     assert compilations(tmp_path, script) <= 4
+
+
+def test_kernels_share_their_micro_kernels_and_each_entry_stands_alone(tmp_path):
+    setup = "x, w = np.ones((1, 32, 9, 9), 'f4'), np.ones((32, 32, 1, 1), 'f4')\n"
+    plain = "assert np.all(np.asarray(sd.jit(lambda x: sd.nn.conv(x, w))(x)) == 32)\n"
+    fused = "assert np.all(np.asarray(sd.jit(lambda x: -sd.nn.conv(x, w))(x)) == -32)\n"
+    printed = python(setup + plain + fused, STRIDA_CACHE_DIR=tmp_path, STRIDA_DEBUG=3).stderr
+    defined, declared = (
+        re.findall(rf"{verb} void @(microkernel_\w+)", printed) for verb in ("define", "declare")
+    )
+    assert defined and sorted(declared) == sorted(defined * 2)
+    assert compilations(tmp_path, setup + fused) == 0
 
 
 @pytest.mark.parametrize(("level", "text"), [(3, "define i64 @strida_"), (4, ".globl")])

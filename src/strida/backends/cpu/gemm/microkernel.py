@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.core.rounding import CACHE_LINE, ceil_div
-from strida.kernel.lang.control import loop, otherwise, subroutine, when
+from strida.kernel.lang.control import loop, otherwise, shared_subroutine, when
 from strida.kernel.lang.memory import Pointer, Variable
 from strida.kernel.lang.types import ADDRESS, INT64, UINT8, Type
 from strida.kernel.lang.values import Expr, Index, as_expr, constant, minimum, multiply_add
@@ -153,7 +153,7 @@ def _heights(tile: MicroTile, rows: Expr) -> Iterator[tuple[MicroTile, Expr]]:
         yield tile._replace(mr=mr), (rows > mr - 2) & ((rows <= mr) | (mr == tile.mr))
 
 
-@subroutine
+@shared_subroutine
 def _microkernel(
     indirection: Expr,
     offsets: Expr,

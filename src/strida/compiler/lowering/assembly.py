@@ -33,6 +33,7 @@ def program_of_kernel(
 
 def assemble(emitter: Emitter, inputs: Sequence[Place], results: Sequence[Place]) -> Program:
     """The buffers are numbered in the order that `Program` gives."""
+    emitter.packer.finish()
     by_kind: dict[Kind, list[Buffer]] = {kind: [] for kind in Kind}
     for buffer in emitter.buffers:
         by_kind[buffer.kind].append(buffer)

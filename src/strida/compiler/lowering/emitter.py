@@ -8,7 +8,7 @@ import numpy as np
 
 from strida.compiler.ir import Value, number
 from strida.compiler.lowering.layout import Buffer, Kind, Place
-from strida.compiler.lowering.packing import packed_constant
+from strida.compiler.lowering.packing import Packer
 from strida.core.device import Device
 from strida.core.dims import choose, has_dims, is_surely_same
 from strida.core.spec import Spec, Strided
@@ -66,7 +66,7 @@ class Emitter:
     """Time counts the steps in the order in which they are emitted, with a loop's body once."""
 
     def __init__(self, device: Device, plan: Planner) -> None:
-        self.device, self._plan = device, plan
+        self.device, self._plan, self.packer = device, plan, Packer(device)
         self.steps: list[Step] = []
         self.buffers: list[Buffer] = []
         self._constants: dict[Value, Place] = {}
@@ -160,10 +160,10 @@ class Emitter:
         self.steps.append(lambda: HostCall(operation_of(op, attributes, inputs, outputs)))
 
     def _packed(self, launch: Launch, condition: int, place: Place) -> Place:
-        """A constant is packed now, and what a loop never changes is packed ahead of the loop."""
+        """A constant is packed once, and what a loop never changes is packed ahead of the loop."""
         assert launch.packs is not None
         if _is_fixed_constant(place):
-            return self.constant(packed_constant(self.device, launch, place))
+            return self.constant(self.packer.packed(launch, place))
         packed, steps = self._bytes(launch.packs[1], condition), self.steps
         if self._loops and self.is_reused(place):
             packed.buffer.first_step, steps = self._loops[-1]

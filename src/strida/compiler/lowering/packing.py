@@ -1,24 +1,52 @@
-"""Rearranges a constant for a kernel, once."""
+"""Rearranges constants for kernels, once."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from strida.compiler.ir import Value, constant
 from strida.compiler.lowering.layout import Place
-from strida.core.allocation import aligned_bytes
+from strida.core.allocation import Slabs
 from strida.core.device import Device
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
 from strida.runtime.program import Program
 
 
-def packed_constant(device: Device, launch: Launch, place: Place) -> Value:
-    """The programs for all shapes share it."""
-    source = place.buffer.value
-    assert device.is_host and source is not None and source.data is not None and launch.packs
-    key = (launch.generator, launch.config, launch.chunks, *launch.sizes.values(), place.offset)
-    if key not in source.derived:
-        packed = aligned_bytes(launch.packs[1])
-        launch = launch._replace(buffers=((0, place.offset * source.dtype.itemsize), (1, 0)))
-        arrays = source.data, packed
-        device.load(Program.of_launches([launch], list(map(Strided.of, arrays))))(arrays)
-        source.derived[key] = constant(packed)
-    found: Value = source.derived[key]
-    return found
+class _Pending(NamedTuple):
+    launch: Launch
+    packed: Value
+
+
+class Packer:
+    """Packs all the constants of a program in one run, so that their kernels compile together."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._slabs = device, Slabs()
+        self._pending: dict[tuple[Value, Hashable], _Pending] = {}
+
+    def packed(self, launch: Launch, place: Place) -> Value:
+        """The programs for all shapes share it. A new one has its data only after `finish`."""
+        source = place.buffer.value
+        assert self._device.is_host and source is not None and launch.packs
+        key = (launch.generator, launch.config, launch.chunks, *launch.sizes.values(), place.offset)
+        if key in source.derived:
+            found: Value = source.derived[key]
+            return found
+        if (source, key) not in self._pending:
+            first = 2 * len(self._pending)
+            buffers = (first, place.offset * source.dtype.itemsize), (first + 1, 0)
+            packed = constant(self._slabs.take(launch.packs[1]))
+            self._pending[source, key] = _Pending(launch._replace(buffers=buffers), packed)
+        return self._pending[source, key].packed
+
+    def finish(self) -> None:
+        if not self._pending:
+            return
+        pending, self._pending = self._pending, {}
+        values = [x for (source, _), each in pending.items() for x in (source, each.packed)]
+        arrays = tuple([x.data for x in values if x.data is not None])
+        launches = [each.launch for each in pending.values()]
+        self._device.load(Program.of_launches(launches, list(map(Strided.of, arrays))))(arrays)
+        # Only now may other threads find them.
+        for (source, key), each in pending.items():
+            source.derived[key] = each.packed

@@ -192,7 +192,10 @@ def _new_engine() -> "binding.ExecutionEngine":
     """An engine that only links finished object code, so its machine needs no features."""
     machine = llvm_target(host().triple).create_target_machine(jit=True)
     # llvmlite's memory manager keeps code and constants close, as the small code model needs.
-    return llvm().create_mcjit_compiler(llvm().parse_assembly(""), machine, use_lmm=True)
+    engine = llvm().create_mcjit_compiler(empty := llvm().parse_assembly(""), machine, use_lmm=True)
+    engine.remove_module(empty)  # Compiling even that would take longer than the linking.
+    empty.close()
+    return engine
 
 
 @functools.cache

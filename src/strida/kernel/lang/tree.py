@@ -121,7 +121,10 @@ class ProcedureBuilder:
 
 
 def _deepest(operands: tuple[Statement, ...]) -> int:
-    depth = max((operand.depth for operand in operands), default=0)
+    depth = 0
+    for operand in operands:
+        if operand.depth > depth:
+            depth = operand.depth
     if depth == OUT_OF_SCOPE:
         raise TypeError("a value is used after its loop or condition; keep it in a `Variable`")
     return depth

@@ -25,7 +25,7 @@ class Type(NamedTuple):
         return f"{self.kind}{self.bits}" + (f"x{self.lanes}" if self.lanes > 1 else "")
 
     def vector(self, lanes: int) -> "Type":
-        return Type(self.kind, self.bits, lanes)
+        return self if lanes == self.lanes else Type(self.kind, self.bits, lanes)
 
     @property
     def bytes(self) -> int:
@@ -56,7 +56,7 @@ class Type(NamedTuple):
 
     def held(self, number: Number) -> Number:
         """The number as this type holds it. Integers wrap, as they do at run time."""
-        if self.is_float:
+        if self.is_float or (type(number) is int and 0 <= number < 1 << self.bits >> 1):
             return number
         if isinstance(number, float):
             raise TypeError(f"{number} is not a value of {self}; convert with `.to` first")

@@ -119,7 +119,7 @@ def pure(op: str, type: Type, *operands: Expr, detail: object = None) -> Expr:
 def constant(number: Number | Sequence[Number], type: Type | None = None) -> Expr:
     """One number in every lane of `type`, or a sequence with a number for each lane."""
     type = type or index_type()
-    if isinstance(number, int | float):
+    if isinstance(number, (int, float)):
         return Expr("constant", type, (), type.held(number))
     numbers = tuple(map(type.held, number))
     is_uniform = len(set(numbers)) == 1
@@ -149,13 +149,24 @@ def alike(*operands: Operand, lanes: int = 1) -> list[Expr]:
 
 
 def _binary(op: str, left: Operand, right: Operand) -> Expr:
-    a, b = alike(left, right)
+    a, b = _pair(left, right)
     type = BOOL.vector(a.lanes) if op in COMPARISONS else a.type
-    if a.type.is_half:
-        raise TypeError(f"{a.type} is for storage only")
-    if not a.type.is_float and (simpler := _simplified(op, a, b, type)) is not None:
+    if a.type.is_float:
+        if a.type.is_half:
+            raise TypeError(f"{a.type} is for storage only")
+    elif "constant" in (a.op, b.op) and (simpler := _simplified(op, a, b, type)) is not None:
         return simpler
     return pure(op, type, a, b)
+
+
+def _pair(left: Operand, right: Operand) -> Sequence[Expr]:
+    """As `alike`, which is too slow for the two cases that most statements are."""
+    if isinstance(left, Expr):
+        if not isinstance(right, Expr):
+            return left, constant(right, left.type)
+        if left.type == right.type:
+            return left, right
+    return alike(left, right)
 
 
 def _simplified(op: str, a: Expr, b: Expr, type: Type) -> Expr | None:

@@ -1,5 +1,6 @@
 """Prints the kernel language as LLVM IR."""
 
+import functools
 import struct
 from collections.abc import Iterable, Mapping
 
@@ -60,6 +61,7 @@ def print_module(module: Module, target: Target) -> str:
     return "\n\n".join([header, *procedures, "\n".join(declarations.values()), METADATA])
 
 
+@functools.cache
 def _type(type: Type) -> str:
     """LLVM's name for a type. Halves are integers, which every processor can load and shuffle."""
     if type.kind in ("void", "address"):
@@ -185,7 +187,7 @@ class _ProcedurePrinter:
 
     def assign(self, instruction: str) -> str:
         name = f"%v{len(self.lines)}"
-        self.do(f"{name} = {instruction}")
+        self.lines.append(f"  {name} = {instruction}")
         return name
 
     def call(self, result: str, callee: str, arguments: str) -> str:

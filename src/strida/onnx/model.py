@@ -7,33 +7,33 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from strida.compiler.profile import Profile
 from strida.core import dtypes, weight_names
 from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, DTypeError, ModelError, ShapeError, blame
-from strida.core.files import saving
 from strida.core.pool_config import as_size
 from strida.functions.creation import asarray
 from strida.nn.seeds import Seed
-from strida.onnx import batches, exporters, reading, skeleton
+from strida.onnx import exporters, reading, skeleton
 from strida.onnx.description import Description, ModelMetadata, NodeArg, refuse
-from strida.onnx.editing import Editor
 from strida.onnx.feeds import Feeds, checked_feeds
 from strida.onnx.messages import pb
 from strida.onnx.operators.values import OnnxValue
-from strida.onnx.profiling import Profiler
-from strida.onnx.roles import Roles
 from strida.onnx.runner import NO_HOOKS, RunHooks, Runner
 from strida.tensor.devices import CPU, as_device
 from strida.tensor.on_device import common_device
 from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import ArrayLike, Tensor, as_tensor, is_plain
 from strida.transforms import trees
+
+# What only training, editing, saving or profiling needs is imported there, for a quicker start.
+if TYPE_CHECKING:
+    from strida.compiler.profile import Profile
+    from strida.onnx.editing import Editor
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | pb.ModelProto
 
@@ -100,6 +100,8 @@ class Model:
     @functools.cached_property
     def _trained(self) -> list[str]:
         """The names in `params`. Of tied weights, the first stands for all."""
+        from strida.onnx.roles import Roles
+
         attributes = exporters.ModuleAttributes(reading.parse(self._description.skeleton))
         names: dict[str, str] = {}
         for name in Roles(self._graph, attributes).weights:
@@ -125,8 +127,10 @@ class Model:
             raise
         return list(trees.unflatten(structure, map(_own, results)))
 
-    def profile(self, feeds: Feeds, *, device: Device | str | None = None) -> Profile:
+    def profile(self, feeds: Feeds, *, device: Device | str | None = None) -> "Profile":
         """Time each step. The result prints as a table."""
+        from strida.onnx.profiling import Profiler
+
         profiler = Profiler()
         self._run(checked_feeds(self._graph, feeds), None, as_device(device), profiler)
         return profiler.profile()
@@ -142,6 +146,8 @@ class Model:
         self, path: str | os.PathLike[str], params: Mapping[str, ArrayLike] | None = None
     ) -> None:
         """Write the same graph with these weights, by default `self.params`, as one ONNX file."""
+        from strida.core.files import saving
+
         with blame("save"):
             constants = self._constants_with(self.params if params is None else params)
             model = reading.parse(self._description.skeleton)
@@ -153,12 +159,14 @@ class Model:
             with saving(path) as file:
                 file.write(content)
 
-    def _edited(self, editor: Editor, advice: str) -> "Model":
+    def _edited(self, editor: "Editor", advice: str) -> "Model":
         model = Model(described(editor.content(self._description.ties)), self._tune)
         model._advice = advice
         return model
 
-    def _editor(self) -> Editor:
+    def _editor(self) -> "Editor":
+        from strida.onnx.editing import Editor
+
         changed = vars(self).get("params", {})  # If it was never asked for, nothing has changed.
         return Editor(
             reading.parse(self._description.skeleton), self._constants_with(changed), self._constant
@@ -253,6 +261,8 @@ def load(
     model = Model(described(path_or_bytes, names), bool(tune))
     if not any_batch:
         return model
+    from strida.onnx import batches
+
     editor = model._editor()
     batch = editor.open_batch()
     opened = model._edited(editor, f". any_batch may not suit it; {batches.ADVICE}")

@@ -1,35 +1,48 @@
-"""What each ONNX operator means, as a function of strida's tensors. Importing fills `TABLE`."""
+"""What each ONNX operator means, as a function of strida's tensors.
+
+Importing a family adds it to `TABLE`. Most models need only the common ones, so the rest wait.
+"""
+
+import functools
 
 from strida.onnx.operators import (  # noqa: F401
     activations,
     arranging,
-    attention,
-    control,
     convolution,
     creation,
-    detection,
-    einsum,
     elementwise,
     indexing,
-    losses,
-    microsoft,
-    microsoft_quantised,
     normalisation,
     pooling,
     products,
-    quantised,
-    randomness,
-    recurrent,
     reductions,
-    resizing,
-    sampling,
-    selection,
-    sequences,
-    signals,
     softmax,
 )
 from strida.onnx.operators.randomness import RANDOM, is_random, seeded_generator
 from strida.onnx.operators.subgraphs import OnnxSubgraph
-from strida.onnx.operators.table import TABLE
+from strida.onnx.operators.table import Table
 
 __all__ = ["RANDOM", "TABLE", "OnnxSubgraph", "is_random", "seeded_generator"]
+
+
+@functools.cache
+def _import_other_families() -> None:
+    from strida.onnx.operators import (  # noqa: F401
+        attention,
+        control,
+        detection,
+        einsum,
+        losses,
+        microsoft,
+        microsoft_quantised,
+        quantised,
+        recurrent,
+        resizing,
+        sampling,
+        selection,
+        sequences,
+        signals,
+    )
+
+
+TABLE = Table(_import_other_families)

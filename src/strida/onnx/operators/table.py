@@ -7,7 +7,7 @@ results are a tuple.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TypeAlias, TypeVar
 
@@ -30,7 +30,7 @@ class OnnxOperator:
         own = inspect.signature(self.function)
         if self._attributes_of is None:
             return own
-        known = (each for each in TABLE.values() if each.function is self._attributes_of)
+        known = (each for each in list(_added.values()) if each.function is self._attributes_of)
         more = next(known, OnnxOperator(self._attributes_of, None)).signature.parameters.values()
         named = [each for each in own.parameters.values() if each.kind != each.VAR_KEYWORD]
         return own.replace(parameters=named + [p for p in more if p.kind == p.KEYWORD_ONLY])
@@ -59,14 +59,34 @@ class OnnxOperator:
         return {name: y for name, y in zip(node.outputs, results, strict=False) if name}
 
 
-TABLE: dict[str, OnnxOperator] = {}
+_added: dict[str, OnnxOperator] = {}
+
+
+class Table(Mapping[str, OnnxOperator]):
+    """The operators by name. `add_rest` is called before a name is said to be missing."""
+
+    def __init__(self, add_rest: Callable[[], None]) -> None:
+        self._add_rest = add_rest
+
+    def __getitem__(self, name: str) -> OnnxOperator:
+        if name not in _added:
+            self._add_rest()
+        return _added[name]
+
+    def __iter__(self) -> Iterator[str]:
+        self._add_rest()
+        return iter(_added)
+
+    def __len__(self) -> int:
+        self._add_rest()
+        return len(_added)
 
 
 def operator(*names: str, attributes_of: Implementation | None = None) -> Callable[[F], F]:
     """A function with `**attributes` names another, whose keyword parameters those are."""
 
     def add(function: F) -> F:
-        TABLE.update(dict.fromkeys(names, OnnxOperator(function, attributes_of)))
+        _added.update(dict.fromkeys(names, OnnxOperator(function, attributes_of)))
         return function
 
     return add

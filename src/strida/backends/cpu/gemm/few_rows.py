@@ -35,11 +35,14 @@ SLICE_BYTES = 32 * 2**10  # Of a panel. Each slice is summed from zero.
 # The epilogue runs along whole rows of this many columns. Going down a panel instead would lead the
 # hardware to prefetch rows that belong to another core.
 COLUMNS_AT_ONCE = 256
+# A shared micro-kernel halves the time to compile. With a shorter K, the call costs 1 to 3%.
+SHORTEST_CALLED_DEPTH = 128
 
 
 class Config(NamedTuple):
     tile: MicroTile
     epilogue: EpilogueConfig
+    inlines: bool  # The micro-kernel.
 
 
 def plan(target: Target, arrays: Sequence[Strided], after: Computation | None) -> Launch | None:
@@ -64,7 +67,8 @@ def plan(target: Target, arrays: Sequence[Strided], after: Computation | None) -
         c=(rows.piece + 1) * COLUMNS_AT_ONCE * tile.element_type.bytes,
         indirection=(rows.piece + 1) * INT64.bytes,
     )
-    config = Config(tile, EpilogueConfig.of(arrays, after, across.strides, sizes))
+    inlines = down.size <= GEMV_ROWS or depth < SHORTEST_CALLED_DEPTH
+    config = Config(tile, EpilogueConfig.of(arrays, after, across.strides, sizes), inlines)
     return Launch(generate, config, sizes, rows.pieces * panels.pieces, scratch)
 
 
@@ -92,7 +96,7 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
 class _FewRows:
     def __init__(self, target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
         self.tile, self.arguments, self.size = config.tile, arguments, arguments.size
-        self.epilogue = Epilogue(target, arguments, config.epilogue)
+        self.epilogue, self.inlines = Epilogue(target, arguments, config.epilogue), config.inlines
         self.first_panel, self.stop_panel, rest = take_piece(arguments, "panels", chunk)
         if self.tile.mr <= GEMV_ROWS:
             self.first_row, self.rows = constant(0), constant(self.tile.mr)
@@ -134,4 +138,7 @@ class _FewRows:
             a = IndirectRows(self.indirection + row, 0, 1, k, minimum(depth - k, length))
             b = self.arguments.buffer(1, tile.element_type) + (panel * depth + k) * tile.nr
             rows = minimum(self.rows - row, self.tile_rows)
-            microkernel.inline(tile, rows, a, b, c + row * tile.nr, k > 0, unroll=2)
+            if self.inlines:
+                microkernel.inline(tile, rows, a, b, c + row * tile.nr, k > 0, unroll=2)
+            else:
+                microkernel.call_on_matrix(tile, rows, a, b, c + row * tile.nr, k > 0)

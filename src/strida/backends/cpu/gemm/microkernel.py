@@ -147,6 +147,16 @@ def call(
             )
 
 
+def call_on_matrix(
+    tile: MicroTile, rows: Expr, a: IndirectRows, panel: Pointer, c: Pointer, accumulates: Expr
+) -> None:
+    """As `call`, for rows that are one dense run each, and a B that needs no prefetching."""
+    addresses = a.indirection.address, panel.address, c.address
+    for own, applies in _heights(tile, rows):
+        with when(applies):
+            _matrix_microkernel(*addresses, a.skip, a.length, accumulates.to(INT64), tile=own)
+
+
 def _heights(tile: MicroTile, rows: Expr) -> Iterator[tuple[MicroTile, Expr]]:
     """Each variant, and when it applies. Heights fall in twos, so one row too many may be done."""
     for mr in range(tile.mr, 0, -2):
@@ -175,6 +185,22 @@ def _microkernel(
     # A narrow tile has no load to spare for prefetching.
     prefetched = Pointer(ahead, UINT8) if tile.vectors > 1 else None
     sums = _accumulate(tile, a, 1, Pointer(panel, tile.element_type), prefetched, unroll)
+    _store(tile, sums, Pointer(c, tile.element_type), accumulates != 0)
+
+
+@shared_subroutine
+def _matrix_microkernel(
+    indirection: Expr,
+    panel: Expr,
+    c: Expr,
+    skip: Expr,
+    length: Expr,
+    accumulates: Expr,
+    *,
+    tile: MicroTile,
+) -> None:
+    a = IndirectRows(Pointer(indirection, INT64), 0, 1, skip, length)
+    sums = _accumulate(tile, a, 1, Pointer(panel, tile.element_type), None, max(2, tile.splits))
     _store(tile, sums, Pointer(c, tile.element_type), accumulates != 0)
 
 

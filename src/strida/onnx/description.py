@@ -41,8 +41,11 @@ class OnnxNode(NamedTuple):
 
     @property
     def reads(self) -> tuple[str, ...]:
-        captured = [name for graph in self.subgraphs.values() for name in graph.captures]
-        return (*filter(None, self.inputs), *captured)
+        names = tuple(filter(None, self.inputs))
+        for value in self.attributes.values():
+            if type(value) is OnnxGraph:
+                names += value.captures
+        return names
 
     def __str__(self) -> str:
         return f"{self.op} node {self.name or ', '.join(self.outputs)!r}"

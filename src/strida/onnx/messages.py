@@ -2,6 +2,9 @@
 
 Importing onnx takes several times as long as loading a model and running it once, so its generated
 module is loaded on its own. Protobuf gives a later `import onnx` the same classes.
+
+Loops over every node slice its repeated fields, as in `node.input[:]`. That takes a third as long
+as iterating over one, which ends with an exception.
 """
 
 import importlib.machinery

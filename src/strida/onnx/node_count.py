@@ -61,7 +61,7 @@ class _Counter:
             )
         total = 0
         for node in nodes:
-            subgraphs = _subgraphs(node.attribute, given)
+            subgraphs = _subgraphs(node.attribute[:], given)
             if (function := self._function_of(opsets, node)) is None:
                 total += 1
                 for graph in subgraphs.values():

@@ -142,6 +142,9 @@ class _Scope(NamedTuple):
     def name(self, name: str) -> str:
         return name and self.parameters.get(name, self.prefix + name)
 
+    def names(self, names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(map(self.name, names))
+
 
 class _Reader:
     def __init__(self, functions: Iterable[pb.FunctionProto], origin: tensors.Origin) -> None:
@@ -185,18 +188,18 @@ class _Reader:
     def _add(self, proto: pb.NodeProto, scope: _Scope, graph: OnnxGraph) -> None:
         next(self.count)  # It numbers the names inside functions, which checkpoints may hold.
         domain, given = domain_of(proto), {}
-        for attribute in proto.attribute:
+        for attribute in proto.attribute[:]:
             source = attribute.ref_attr_name
             if not source or source in scope.attributes:
                 given[attribute.name] = scope.attributes[source] if source else attribute
-        inputs, outputs = (tuple(map(scope.name, names)) for names in (proto.input, proto.output))
-        op = _op(proto)
+        inputs, outputs, op = scope.names(proto.input[:]), scope.names(proto.output[:]), _op(proto)
         node = OnnxNode(op, scope.opsets.get(domain, 1), inputs, outputs, {}, proto.name)
         if function := self.functions.get((domain, proto.op_type, proto.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             self.write_out(function, node, defaults | given, scope, graph)
             return
-        node.attributes.update((key, self._value(key, a, scope)) for key, a in given.items())
+        for key, attribute in given.items():
+            node.attributes[key] = self._value(key, attribute, scope)
         if op in operators.RANDOM and "seed" in node.attributes:
             node.attributes["seed"] = operators.seeded_generator(node.attributes["seed"])
         if op == "Constant" and len(given) == len(outputs) == 1:

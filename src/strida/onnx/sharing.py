@@ -41,7 +41,7 @@ def split_merged(
         return {}  # The exporter's merges are its Identity nodes, so any other sharing is meant.
     sources: dict[str, str] = {}
     taken = {*reads, *kept, *skeleton.weight_names(graph)}
-    taken.update(name for node in graph.node for name in node.output)
+    taken.update(name for node in graph.node for name in node.output[:])
     for name in shared:
         direct = [(node, n) for node, n in reads[name] if node.op_type != "Identity"]
         is_noted = all(exporters.parameter_read(*read) for read in direct)
@@ -107,7 +107,7 @@ def _tied_in_pytorch(
 def _reads(graph: pb.GraphProto) -> defaultdict[str, list[Read]]:
     reads = defaultdict(list)
     for node in graph.node:
-        for position, name in enumerate(node.input):
+        for position, name in enumerate(node.input[:]):
             reads[name].append((node, position))
     return reads
 
@@ -126,7 +126,7 @@ def _is_scalar_parameter(name: str, reads: Iterable[Read]) -> bool:
 
 
 def _has_subgraphs(node: pb.NodeProto) -> bool:
-    return any(attribute.type == attribute.GRAPH for attribute in node.attribute)
+    return any(attribute.type == attribute.GRAPH for attribute in node.attribute[:])
 
 
 def _is_uniform(array: Array) -> bool:

@@ -23,8 +23,9 @@ def constant_nodes(graph: pb.GraphProto) -> dict[str, pb.NodeProto]:
 def _with_inner(nodes: Iterable[pb.NodeProto]) -> Iterator[pb.NodeProto]:
     for node in nodes:
         yield node
-        for attribute in node.attribute:
-            yield from _with_inner(attribute.g.node)
+        for attribute in node.attribute[:]:
+            if attribute.HasField("g"):
+                yield from _with_inner(attribute.g.node)
 
 
 def reads(node: pb.NodeProto) -> set[str]:
@@ -73,7 +74,7 @@ def stripped(model: pb.ModelProto, origin: tensors.Origin) -> bytes:
     for node in constant_nodes(graph).values():
         del node.attribute[:]
     bodies = [node for function in model.functions for node in function.node]
-    attributes = [a for node in _with_inner([*graph.node, *bodies]) for a in node.attribute]
+    attributes = [a for node in _with_inner([*graph.node, *bodies]) for a in node.attribute[:]]
     for tensor in (each for a in attributes for each in (a.t, *a.g.initializer)):
         if origin.holds(tensor):
             tensor.CopyFrom(tensor_of(tensor.name, tensors.array_of(tensor, origin)))

@@ -24,6 +24,8 @@ F = TypeVar("F", bound=Implementation)
 class OnnxOperator:
     def __init__(self, function: Implementation, attributes_of: Implementation | None) -> None:
         self.function, self._attributes_of = function, attributes_of
+        # Each way of calling it that was found to fit: how many inputs, and which attributes.
+        self._fitting: set[tuple[int, frozenset[str]]] = set()
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -41,12 +43,15 @@ class OnnxOperator:
 
     def objections(self, node: OnnxNode) -> list[str]:
         """What is missing to run this node. An attribute that is not understood is not ignored."""
+        if (call := (len(node.inputs), frozenset(node.attributes))) in self._fitting:
+            return []
         if unknown := node.attributes.keys() - self.signature.parameters.keys():
             return [f"{node.op} with the attribute {name}" for name in unknown]
         try:
             self.signature.bind(*node.inputs, **{**self._context(node), **node.attributes})
         except TypeError as error:
             raise ModelError(f"{node} has the wrong inputs or attributes: {error}") from None
+        self._fitting.add(call)
         return []
 
     def evaluate(

@@ -75,6 +75,9 @@ class DescribingDevice(CpuDevice):
         super().__init__(fixed_target=target)
         self.kernels = {}
 
+    def prepare(self, launches):
+        pass
+
     def load(self, program):
         return lambda arrays: None
 

@@ -97,6 +97,9 @@ class GuardedDevice(CpuDevice):
         chosen = [choices[self.choice % len(choices)]] if choices else []
         return plan(self.target, inputs, outputs, attributes, *chosen)
 
+    def prepare(self, launches):
+        pass
+
     def load(self, program):
         self.launches += program.launches()
         if self.target == NEON:

@@ -93,6 +93,9 @@ class Device(Protocol):
     ) -> "list[Launch] | None":
         """The launches of one step, or None for a fused step that is better run in parts."""
 
+    def prepare(self, launches: "Sequence[Launch]") -> None:
+        """Compile the kernels of several programs at once, ahead of loading them."""
+
     def load(self, program: "Program") -> Run:
         """Compile its kernels. The result raises an error if one of them refuses its data."""
 

@@ -153,6 +153,11 @@ class CpuDevice:
         plan, choices = kernel_for(operator)
         return plan(self.target, inputs, outputs, attributes, *choices[choice : choice + 1])
 
+    def prepare(self, launches: "Sequence[Launch]") -> None:
+        from strida.backends.cpu.loader import compile_kernels
+
+        compile_kernels(launches, self.target, self.get_num_threads())
+
     def load(self, program: Program) -> Run:
         return self.load_symbolic(program).bound((), lambda part: part)
 

@@ -168,6 +168,10 @@ class GpuDevice(ABC):
         plan, choices = KERNELS[operator]
         return plan(inputs, outputs, attributes, *choices[choice : choice + 1])
 
+    def prepare(self, launches: Sequence[Launch]) -> None:
+        for launch in launches:
+            self._kernel(launch)
+
     def load(self, program: Program) -> Run:
         launches = tracked(program.launches())
         kernels = {id(launch): BoundKernel(self._kernel(launch), launch) for launch in launches}

@@ -33,7 +33,6 @@ def program_of_kernel(
 
 def assemble(emitter: Emitter, inputs: Sequence[Place], results: Sequence[Place]) -> Program:
     """The buffers are numbered in the order that `Program` gives."""
-    emitter.packer.finish()
     by_kind: dict[Kind, list[Buffer]] = {kind: [] for kind in Kind}
     for buffer in emitter.buffers:
         by_kind[buffer.kind].append(buffer)
@@ -48,7 +47,7 @@ def assemble(emitter: Emitter, inputs: Sequence[Place], results: Sequence[Place]
         buffer.number = arena_number
     for buffer in (*by_kind[Kind.CONSTANT], *by_kind[Kind.CURSOR]):
         buffer.number = next(numbers)
-    return Program(
+    program = Program(
         tuple([place.strided for place in inputs]),
         tuple([place.strided for place in results]),
         block_of(emitter.steps),
@@ -56,6 +55,8 @@ def assemble(emitter: Emitter, inputs: Sequence[Place], results: Sequence[Place]
         tuple([_on_device(each.value, emitter.device) for each in by_kind[Kind.CONSTANT]]),
         len(by_kind[Kind.CURSOR]),
     )
+    emitter.packer.finish(program)
+    return program
 
 
 def _on_device(constant: Value | None, device: Device) -> AnyArray:

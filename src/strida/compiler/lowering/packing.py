@@ -39,13 +39,15 @@ class Packer:
             self._pending[source, key] = _Pending(launch._replace(buffers=buffers), packed)
         return self._pending[source, key].packed
 
-    def finish(self) -> None:
+    def finish(self, program: Program) -> None:
+        """Fill in the new constants of this program, which has not run yet."""
         if not self._pending:
             return
         pending, self._pending = self._pending, {}
         values = [x for (source, _), each in pending.items() for x in (source, each.packed)]
         arrays = tuple([x.data for x in values if x.data is not None])
         launches = [each.launch for each in pending.values()]
+        self._device.prepare([*launches, *program.launches()])
         self._device.load(Program.of_launches(launches, list(map(Strided.of, arrays))))(arrays)
         # Only now may other threads find them.
         for (source, key), each in pending.items():

@@ -18,6 +18,7 @@ from strida.core.device import Device, Run
 from strida.core.dims import Dim
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
+from strida.core.progress import tracked
 from strida.core.spec import Strided
 from strida.kernel import cache
 from strida.kernel.lang.calling import Launch, build_kernel
@@ -185,7 +186,7 @@ def compile_kernels(
         kernels.update(zip(new, loaded, strict=True))
         for key in new:
             _compiled.get_or_make(key, functools.partial(kernels.__getitem__, key))
-    return [kernels[key] for key in keys]
+    return [kernels[key] for key in tracked(keys)]  # A progress bar ends even if none is new.
 
 
 def _request(launch: Launch, target: Target) -> compiler.Request:

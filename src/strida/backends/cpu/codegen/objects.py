@@ -149,11 +149,16 @@ class Batch:
 
 def _tidy(module: "binding.ModuleRef", machine: "binding.TargetMachine") -> None:
     """Run a few cheap LLVM passes. Generators vectorise, unroll and hoist for themselves."""
-    passes = llvm().create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_dead_code_elimination_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm().create_pass_builder(machine, llvm().create_pipeline_tuning_options()))
+    # They are closed here, since Ctrl-C during a finaliser would be lost.
+    with (
+        llvm().create_pipeline_tuning_options() as options,
+        llvm().create_pass_builder(machine, options) as builder,
+        llvm().create_new_module_pass_manager() as passes,
+    ):
+        passes.add_sroa_pass()
+        passes.add_dead_code_elimination_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
 
 
 @functools.cache

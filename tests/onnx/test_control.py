@@ -33,7 +33,7 @@ class Parts(RunHooks):
         self.seen = []
 
     def segment(self, call):
-        nodes = call.segment.function.compiled.function.nodes
+        nodes = call.segment.programs.compiled.function.nodes
         self.seen.append([node.op for node in nodes if node.op in ("cond", "scan", "while_loop")])
         return super().segment(call)
 

@@ -11,6 +11,7 @@ import strida as sd
 from strida.compiler.dynamic import DynamicFunction
 from strida.core.dims.signature import Signature
 from strida.core.spec import Spec
+from strida.runtime.symbolic import rows_of
 from strida.tensor.devices import CPU
 from strida.tensor.symbolic import tracing
 from strida.transforms.recorder import Recorder
@@ -75,7 +76,7 @@ def compiled_once(function, *examples):
     compiled = DynamicFunction(traced, signature, CPU)
 
     def call(*arrays):
-        assert compiled.admits(tuple(x.shape for x in arrays))
-        return compiled.for_inputs(arrays).run(arrays)[0]
+        assert compiled.admits(rows_of(arrays))
+        return compiled.executable(rows_of(arrays)).run(arrays)[0]
 
     return call

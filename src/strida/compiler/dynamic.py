@@ -1,115 +1,96 @@
 """A function that is compiled once for many shapes. `core/dims/` explains symbolic extents."""
 
 import functools
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
 
 from strida.compiler.ir import Function
 from strida.compiler.lowering.cases import SymbolicPlanner
 from strida.compiler.lowering.function import program_of_function
 from strida.compiler.pipeline import CompiledFunction, show_program
-from strida.core.device import AnyArray, BindingDevice, Device
+from strida.core.device import BindingDevice, Device
 from strida.core.dims import Scope, value_of
 from strida.core.dims.binding import Binder, Rows, point_of
 from strida.core.dims.expressions import LARGEST_SYMBOL, symbol
 from strida.core.dims.signature import Signature
 from strida.core.spec import Spec, Strided
-from strida.core.variants import Variants
 from strida.runtime.executable import Executable
-from strida.runtime.symbolic import SymbolicExecutable
-
-MOST_PROGRAMS = 32
-REMEMBERED_BINDINGS = 32
+from strida.runtime.symbolic import Programs, SymbolicExecutable
 
 
-def rows_of(inputs: Sequence[AnyArray], integers: Rows = ()) -> Rows:
-    """What a signature describes: the inputs' shapes, then any integers that the trace knows."""
-    return (*[x.shape for x in inputs], *integers)
-
-
-class DynamicFunction:
+class DynamicFunction(Programs):
     """It serves the calls that fit a signature, and pass the guards of the trace and the passes.
 
-    Lowering has guards of its own, so it may have several programs. A signature without symbols
-    gives an ordinary `CompiledFunction`.
+    Lowering has guards of its own, so it may have several programs. Where the signature is not
+    symbolic, they are those of an ordinary `CompiledFunction`.
     """
 
-    def __init__(self, function: Function, signature: Signature, device: Device, **options: bool):
+    def __init__(
+        self, function: Function, signature: Signature, device: Device, **options: bool
+    ) -> None:
         """The options are those of `CompiledFunction`."""
-        self.compiled, self.device = CompiledFunction(function, device, **options), device
-        self._scope, self._pattern = signature.scope, tuple(signature.pattern)
-        self._is_static, self._guards = not self._scope.symbols, dict(self._scope.home.guards)
-        self._first_rows = tuple(signature.rows)
-        self._planner = SymbolicPlanner(device, self._scope)
-        self._programs: Variants[SymbolicExecutable] = Variants(MOST_PROGRAMS)
-        self._bound: dict[Rows, Executable] = {}
+        super().__init__()
+        self.compiled, self._signature = CompiledFunction(function, device, **options), signature
+        self.on_lowered: Callable[[SymbolicExecutable], None] | None = None
+        self._traced = function  # What the passes made of its constants lives as long as they do.
+        self._guards = dict(signature.scope.home.guards)
+        self._planner = SymbolicPlanner(device, signature.scope)
 
     def admits(self, rows: Rows) -> bool:
-        if rows == self._first_rows:
+        traced = list(rows[: len(self._signature.rows)])
+        if traced == self._signature.rows:
             return True
-        return not self._is_static and self._binder.bind(rows) is not None
+        return bool(self._signature.scope.symbols) and self._binder.bind(tuple(traced)) is not None
 
     @functools.cached_property
     def _binder(self) -> Binder:
-        return Binder.of(self._scope, self._pattern, self._guards, ())
+        return Binder.of(self._signature.scope, self._signature.pattern, self._guards, ())
 
-    def find(self, inputs: Sequence[AnyArray], integers: Rows = ()) -> Executable | None:
-        """The executable for any call, if it takes no lowering."""
-        key = (*[x.shape for x in inputs], *integers, *[x.strides for x in inputs])
-        found = self._bound.get(key)
-        if found is None and (found := self._programs.find(lambda each: each.bind(key))):
-            self._remember(key, found)
-        return found
-
-    def for_inputs(self, inputs: Sequence[AnyArray], integers: Rows = ()) -> Executable:
-        """The executable for a call that it admits."""
-        rows = rows_of(inputs, integers)
-        key = (*rows, *[x.strides for x in inputs])
-        if (found := self._bound.get(key)) is None:
-            if self._is_static:
-                found = self.compiled.for_inputs(inputs)
+    def executable(self, rows: Rows) -> Executable:
+        if (found := self._bound.get(rows)) is None:
+            if self._signature.is_symbolic:
+                lower = functools.partial(self._lowered, rows)
+                found = self._programs.find_or_make(lambda each: each.bind(rows), lower)
             else:
-                lower = functools.partial(self._lowered, rows, inputs)
-                found = self._programs.find_or_make(lambda each: each.bind(key), lower)
-            self._remember(key, found)
+                found = self.compiled.for_layout(rows[len(self._signature.rows) :])
+            self._remember(rows, found)
         return found
 
-    def _remember(self, key: Rows, executable: Executable) -> None:
-        """Binding again is cheap, so the oldest goes, and a hit has nothing to note."""
-        self._bound[key] = executable
-        if len(self._bound) > REMEMBERED_BINDINGS:
-            with suppress(KeyError, RuntimeError):  # Another thread is changing it.
-                del self._bound[next(iter(self._bound))]
-
-    def _lowered(self, rows: Rows, inputs: Sequence[AnyArray]) -> SymbolicExecutable:
-        scope, function, device = self._scope, self.compiled.function, self.device
+    def _lowered(self, rows: Rows) -> SymbolicExecutable:
+        scope, pattern = self._signature.scope, self._signature.pattern
+        function, device = self.compiled.function, self.compiled.device
         assert isinstance(device, BindingDevice)
-        with scope.visiting(point_of(self._pattern, rows)) as visit:
+        with scope.visiting(point_of(pattern, rows[: len(pattern)])) as visit:
             visit.require_all(self._guards)
-            pairs = enumerate(zip(function.inputs, inputs, strict=True))
-            layouts = [_layout(scope, f"input{n}", x.spec, array) for n, (x, array) in pairs]
+            pairs = enumerate(zip(function.inputs, rows[len(pattern) :], strict=True))
+            layouts = [_layout(scope, f"input{n}", x.spec, strides) for n, (x, strides) in pairs]
             feeds = [strided for strided, _ in layouts]
             row_major = self.compiled.has_row_major_results
             program = program_of_function(function, feeds, device, self._planner.cases, row_major)
             show_program(program)
-            pattern = (*self._pattern, *(row for _, row in layouts))
-            return SymbolicExecutable(program, device, scope, pattern, visit.guards)
+            whole = (*pattern, *(row for _, row in layouts))
+            executable = SymbolicExecutable(program, device, scope, whole, visit.guards)
+        if self.on_lowered:
+            self.on_lowered(executable)
+        return executable
 
 
-def _layout(scope: Scope, name: str, spec: Spec, array: AnyArray) -> tuple[Strided, list[Any]]:
+def _layout(
+    scope: Scope, name: str, spec: Spec, byte_strides: tuple[int, ...]
+) -> tuple[Strided, list[int | None]]:
     """An input's symbolic strides, and the pattern for them in bytes.
 
     A stride that is not what a dense array in this order has is a symbol of its own.
     """
-    dense, size = Strided.dense(spec, Strided.of(array).memory_order()), spec.dtype.itemsize
-    strides, pattern = list(dense.strides), list(dense.byte_strides)
-    for axis, (extent, actual) in enumerate(zip(spec.shape, array.strides, strict=True)):
-        if extent == 1 or 0 in spec.shape:
-            pattern[axis] = None  # type: ignore[call-overload]
+    size, extents = spec.dtype.itemsize, tuple(map(value_of, spec.shape))
+    dense = Strided.dense(spec, Strided(extents, spec.dtype, byte_strides).memory_order())
+    strides = list(dense.strides)
+    pattern: list[int | None] = [*dense.byte_strides]
+    for axis, (extent, actual) in enumerate(zip(extents, byte_strides, strict=True)):
+        if extent == 1 or 0 in extents:  # These are numbers in a signature.
+            pattern[axis] = None
         elif actual in (0, size, -size):
             strides[axis], pattern[axis] = actual // size, actual
-        elif actual != value_of(pattern[axis]):
+        elif actual != value_of(strides[axis]) * size:
             stride = symbol(scope, f"{name} stride {axis}", actual, low=-LARGEST_SYMBOL)
             scope.visit.point[stride.number] = actual
             is_addressable = stride % size == 0  # A guard, since `find` gets unchecked feeds.

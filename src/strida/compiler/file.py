@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from strida import ops
-from strida.compiler.ir import Builder, Function, Value, constant, stored_part
+from strida.compiler.ir import Builder, Function, Value, constant
 from strida.core import dtypes, limits, shapes
 from strida.core.dims import Dim, Expression, Scope, has_dims
 from strida.core.dims.encoding import ExpressionWriter, read_expressions
@@ -21,7 +21,7 @@ from strida.core.dtypes import Array
 from strida.core.errors import MALFORMED, DeviceError, DTypeError, ModelError, StridaError
 from strida.core.files import saving
 from strida.core.pool_config import AdaptiveConfig, PoolConfig
-from strida.core.spec import UNKNOWN, Shape, Spec
+from strida.core.spec import UNKNOWN, Shape, Spec, stored_part
 from strida.ops.attributes import Attributes, IntoView, UserOptions
 from strida.ops.pooling.attributes import Pooling
 from strida.ops.pooling.unpool import Unpooling

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from strida import ops
+from strida.compiler.recipes import Folded, Packed, Source
 from strida.core.dims import Expression, agree
 from strida.core.dtypes import Array, DType
 from strida.core.errors import ModelError
@@ -18,7 +19,7 @@ _NOTHING: dict[Any, Any] = {}
 class Value:
     """An input, a node's result, or with `data` a constant, which any function may use."""
 
-    __slots__ = ("__weakref__", "data", "derived", "dtype", "shape", "spec")
+    __slots__ = ("__weakref__", "data", "derived", "dtype", "recipe", "shape", "spec")
 
     def __init__(self, spec: Spec, data: Array | None = None) -> None:
         self.spec, self.data = spec, data
@@ -26,6 +27,12 @@ class Value:
         self.dtype: DType = spec.dtype
         # What has been worked out from a constant, for the programs of other shapes to share.
         self.derived: dict[Any, Any] = {} if data is not None else _NOTHING
+        self.recipe: Folded | Packed | None = None  # Of a constant that comes from a large one.
+
+    @property
+    def source(self) -> Source:
+        assert self.data is not None
+        return Source(self.data, self.recipe)
 
     def __repr__(self) -> str:
         return f"<{self.spec}>"
@@ -35,12 +42,6 @@ def constant(data: Array) -> Value:
     """The array must be nobody else's."""
     data.flags.writeable = False
     return Value(Spec(data.shape, data.dtype), data)
-
-
-def stored_part(data: Array) -> Array:
-    """Without the repeats that broadcasting made."""
-    part: Array = data[(*[slice(None) if step else slice(1) for step in data.strides], ...)]
-    return part
 
 
 class Node(NamedTuple):

@@ -66,13 +66,13 @@ class CompiledFunction:
 
     def for_inputs(self, arrays: Sequence[AnyArray]) -> Executable:
         layout = tuple([array.strides for array in arrays])
-        return self._executables.get(layout) or self._for_layout(layout)
+        return self._executables.get(layout) or self.for_layout(layout)
 
     def for_dense_inputs(self) -> Executable:
         dense = (Strided.dense(x.spec, tuple(range(len(x.shape)))) for x in self.function.inputs)
-        return self._for_layout(tuple(strided.byte_strides for strided in dense))
+        return self.for_layout(tuple(strided.byte_strides for strided in dense))
 
-    def _for_layout(self, layout: Layout) -> Executable:
+    def for_layout(self, layout: Layout) -> Executable:
         return self._executables.get_or_make(layout, lambda: self._lowered(layout))
 
     def _lowered(self, layout: Layout) -> Executable:

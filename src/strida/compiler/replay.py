@@ -7,7 +7,7 @@ gets a *replay*: the same nodes on inputs from a `Signature`, each through its s
 from collections.abc import Sequence
 from typing import Any
 
-from strida.compiler.dynamic import DynamicFunction, rows_of
+from strida.compiler.dynamic import DynamicFunction
 from strida.compiler.ir import Builder, Function, Node, Value
 from strida.core.device import AnyArray, Device, takes_symbolic_extents
 from strida.core.dims import Dim, Scope
@@ -20,6 +20,7 @@ from strida.core.errors import ShapeError, blame
 from strida.core.spec import Shape, Spec
 from strida.core.variants import Variants
 from strida.runtime.executable import Executable
+from strida.runtime.symbolic import rows_of
 
 MOST_REPLAYS = 32
 
@@ -47,7 +48,8 @@ class GenericFunction:
 
     def find(self, arrays: Sequence[AnyArray]) -> Executable | None:
         """The executable for any call, if it takes no compiling."""
-        return self._replays.find(lambda each: each.find(arrays))
+        rows = rows_of(arrays)
+        return self._replays.find(lambda each: each.find(rows))
 
     def for_inputs(self, arrays: Sequence[AnyArray]) -> Executable:
         """The arrays have the right ranks, and a symbol has the same value in them all."""
@@ -55,9 +57,10 @@ class GenericFunction:
             return executable
         rows = rows_of(arrays)
         replay = self._replays.find_or_make(
-            lambda each: each if each.admits(rows) else None, lambda: self._compiled(rows)
+            lambda each: each if each.admits(rows) else None,
+            lambda: self._compiled(rows[: len(arrays)]),
         )
-        return replay.for_inputs(arrays)
+        return replay.executable(rows)
 
     def point_at(self, rows: Rows) -> Point:
         """The symbols' values for inputs of these shapes."""

@@ -54,7 +54,7 @@ class Device(Protocol):
 
     @property
     def identity(self) -> str:
-        """All that the speed of a launch depends on, beside the launch."""
+        """All that plans and their speed depend on, beside the operator and its operands."""
 
     def has_type(self, dtype: DType) -> bool: ...
 

@@ -131,3 +131,9 @@ def spanned_bytes(array: Array) -> Array:
     ends = [slice(-1, None) if step < 0 else slice(1) for step in array.strides]
     lowest = array[(*ends, ...)].reshape(1).view(np.uint8)
     return as_strided(lowest, (high - low,), (1,))
+
+
+def stored_part(data: Array) -> Array:
+    """Without the repeats that broadcasting made."""
+    part: Array = data[(*[slice(None) if step else slice(1) for step in data.strides], ...)]
+    return part

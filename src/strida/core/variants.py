@@ -1,7 +1,7 @@
 """The versions of one computation, each of which serves the calls that pass its guards."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Generic, TypeVar
 
@@ -14,10 +14,10 @@ R = TypeVar("R")
 class Variants(Generic[V]):
     """It keeps those that were used last. Finding one takes no lock."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, first: Iterable[V] = ()) -> None:
         self._capacity = capacity
-        self._by_number: OrderedDict[int, V] = OrderedDict()
-        self._count = 0
+        self._by_number: OrderedDict[int, V] = OrderedDict(enumerate(first))
+        self._count = len(self._by_number)
         # Threads that miss together ask it for the same number, so only one of them makes that.
         self._newest: Cache[int, V] = Cache(1)
 

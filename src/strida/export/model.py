@@ -6,12 +6,12 @@ import onnx
 from onnx import helper
 
 from strida.compiler.control import Cond, Scan, While
-from strida.compiler.ir import Function, Node, Value, stored_part
+from strida.compiler.ir import Function, Node, Value
 from strida.compiler.passes import FOR_EXPORT, run_passes
 from strida.core import dtypes
 from strida.core.errors import ModelError, TracingError
 from strida.core.limits import MOST_ONNX_BYTES
-from strida.core.spec import Shape, Spec
+from strida.core.spec import Shape, Spec, stored_part
 from strida.export import arithmetic, arranging, pooling
 from strida.export.writer import Inexpressible, Writer, declared
 

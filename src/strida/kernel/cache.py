@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. The cache only saves time, so no fault in it is an error."""
+"""Kernels and programs on disk. The cache only saves time, so no fault in it is an error."""
 
 import functools
 import hashlib
@@ -49,32 +49,36 @@ def module_digest(function: Callable[..., object]) -> str:
 
 @functools.cache
 def source_digest(backend: str) -> str:
-    """A hash of the interpreter, NumPy, and the source that a back end's generators use.
+    """Stands for the interpreter, NumPy, and the source that a back end's generators use.
 
     It covers the memory layouts of tuples and arrays, because the thread pool's native code reads
     them.
     """
+    layouts = object.__basicsize__, tuple.__basicsize__, np.ndarray.__basicsize__
+    return f"{sys.version} {np.__version__} {layouts} {digest_of((*SHARED_SOURCES, backend))}"
+
+
+@functools.cache
+def digest_of(parts: tuple[str, ...]) -> str:
+    """A hash of some of strida's folders and modules."""
     from importlib import resources  # Slow to import. It reads from a zip as from a folder.
 
-    layouts = object.__basicsize__, tuple.__basicsize__, np.ndarray.__basicsize__
-    digest = hashlib.sha256(f"{sys.version} {np.__version__} {layouts}".encode())
-    root = resources.files("strida")
-    files = [file for name in (*SHARED_SOURCES, backend) for file in _sources(root.joinpath(name))]
+    root, digest = resources.files("strida"), hashlib.sha256()
+    files = [file for name in parts for file in _sources(root.joinpath(name))]
     for file in files:
         digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
     if not files or any(map(_changed_since_import, files)):
-        # The code that runs is not what was read, so its kernels are for this process alone.
+        # The code that runs is not what was read, so what it makes is for this process alone.
         digest.update(os.urandom(16))
     return digest.hexdigest()
 
 
-def _sources(folder: "Traversable") -> Iterator["Traversable"]:
-    """The modules under a folder. Byte code counts, since an application may ship nothing else."""
-    entries = folder.iterdir() if folder.is_dir() else ()
-    for entry in sorted(entries, key=lambda entry: entry.name):
-        if entry.name.endswith((".py", ".pyc")):
-            yield entry
-        elif entry.name != "__pycache__":
+def _sources(path: "Traversable") -> Iterator["Traversable"]:
+    """The modules at a path. Byte code counts, since an application may ship nothing else."""
+    if path.name.endswith((".py", ".pyc")):
+        yield from [path] if path.is_file() else []
+    elif path.is_dir() and path.name != "__pycache__":
+        for entry in sorted(path.iterdir(), key=lambda entry: entry.name):
             yield from _sources(entry)
 
 

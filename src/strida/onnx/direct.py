@@ -6,7 +6,7 @@ shapes and the strides of later runs.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,17 +17,15 @@ from strida.onnx.description import OnnxGraph
 from strida.onnx.importer import Values
 from strida.onnx.runner import RunHooks, is_option
 from strida.onnx.segments import MOST_VARIANTS, SegmentCall
+from strida.runtime.symbolic import Programs, rows_of
 from strida.tensor.tensor import Tensor
 from strida.transforms import trees
-
-if TYPE_CHECKING:
-    from strida.compiler.dynamic import DynamicFunction
 
 REMEMBERED_KINDS = 16
 
 
 class _DirectCall(NamedTuple):
-    function: "DynamicFunction"
+    programs: Programs
     outputs: tuple[int, ...]  # The program's result for each output that was asked for.
 
 
@@ -54,15 +52,16 @@ class DirectCalls:
     def run(self, kind: Hashable, feeds: Mapping[str, Any]) -> list[Array] | None:
         """None if no program is known for these feeds."""
         inputs = list(feeds.values())  # A first segment takes them all, in order.
+        rows = rows_of(inputs)
         for call in self._calls.get(kind) or ():
-            if executable := call.function.find(inputs):
+            if executable := call.programs.find(rows):
                 results = executable.run(inputs)
                 return [results[position] for position in call.outputs]
         return None
 
     def remember(self, kind: Hashable, call: _DirectCall) -> None:
         calls = self._calls.get_or_make(kind, lambda: Variants(MOST_VARIANTS))
-        calls.find_or_make(lambda each: each.function is call.function or None, lambda: call)
+        calls.find_or_make(lambda each: each.programs is call.programs or None, lambda: call)
 
 
 class Observer(RunHooks):
@@ -94,4 +93,4 @@ class Observer(RunHooks):
             (x.ctypes.data, x.strides) == (feed.ctypes.data, feed.strides)  # And no copy.
             for x, feed in zip(call.inputs, feeds.values(), strict=True)
         )
-        return _DirectCall(call.segment.function, outputs) if is_unchanged else None
+        return _DirectCall(call.segment.programs, outputs) if is_unchanged else None

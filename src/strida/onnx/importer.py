@@ -11,8 +11,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from strida.compiler.folding import SMALL
 from strida.compiler.frozen import freeze, is_frozen
-from strida.compiler.passes.constants import SMALL
+from strida.compiler.recipes import note_opaque_read, note_read, watching_reads
 from strida.core.cache import Cache
 from strida.core.device import Device
 from strida.core.dims.signature import Labels
@@ -89,13 +90,14 @@ class Importer:
         """
         self.outputs, self.device, self._as_function = outputs, device, as_function
         self._inner: Cache[object, GraphFunction] = Cache(MOST_INNER_GRAPHS)
-        self._constants: Values = {name: wrap(array) for name, array in graph.constants.items()}
-        self._constants |= outer_constants
+        self.constants: Values = {name: wrap(array) for name, array in graph.constants.items()}
+        self.constants |= outer_constants
         for name in fed:
-            self._constants.pop(name, None)
-        self.nodes = [node for node in graph.nodes_for(outputs) if not self._fold(node)]
+            self.constants.pop(name, None)
+        with watching_reads() as self._reads_by_folding:
+            self.nodes = [node for node in graph.nodes_for(outputs) if not self._fold(node)]
         read = {*outputs, *(name for node in self.nodes for name in node.reads)}
-        self._constants = {name: x for name, x in self._constants.items() if name in read}
+        self.constants = {name: x for name, x in self.constants.items() if name in read}
 
     def _fold(self, node: OnnxNode) -> bool:
         """Turn the node's results into constants, if it reads nothing else."""
@@ -104,15 +106,17 @@ class Importer:
         if not all(map(self.is_constant, node.reads)):
             return False
         with np.errstate(all="ignore"):
-            self._constants |= map_tensors(self.evaluate(node, {}), _frozen)
+            self.constants |= map_tensors(self.evaluate(node, {}), _frozen)
         return True
 
     def is_constant(self, name: str) -> bool:
-        return name in self._constants
+        return name in self.constants
 
     def trace(self, fed: Values) -> list[OnnxValue]:
         """The outputs, with all the nodes as part of the current trace."""
         values = dict(fed)
+        if self._reads_by_folding.has_opaque:  # Only the outermost graph is hashed after folding.
+            note_opaque_read()
         if self.device is CPU:
             # Once for all its readers, so that their gradients are summed before rounding.
             values |= {n: precision.widened(x) for n, x in fed.items() if isinstance(x, Tracked)}
@@ -121,6 +125,9 @@ class Importer:
         return self.results(values)
 
     def results(self, values: Values) -> list[OnnxValue]:
+        for x in trees.flatten([self.constants.get(name) for name in self.outputs])[0]:
+            if isinstance(x, Tensor):  # A later node may compute with it at once.
+                note_read(x._array)
         return [precision.rounded(self._read(name, values)) for name in self.outputs]
 
     def evaluate(self, node: OnnxNode, values: Values) -> Values:
@@ -141,13 +148,15 @@ class Importer:
             raise ModelError(f"{node} cannot work with its inputs ({received}): {error}") from error
 
     def _read(self, name: str, values: Values) -> MarkedValue:
-        value = values[name] if name in values else self._constants[name]
+        value = values[name] if name in values else self.constants[name]
         return value.tensor if isinstance(value, SpecialisedValue) else value
 
     def _input(self, name: str, values: Values) -> MarkedValue:
         """A large constant joins the graph, so that all shapes share what is computed from it."""
         x = self._read(name, values)
         data = precision.unmarked(x)
+        if type(data) is list and name not in values:
+            note_opaque_read()  # The tensors of a constant sequence are not lifted.
         if (
             name in values
             or not (isinstance(data, Tensor) and is_plain(data))
@@ -156,6 +165,8 @@ class Importer:
             return x
         others = (each.tensor if type(each) is Widened else each for each in values.values())
         data = lifted(data, next((each for each in others if type(each) is Traced), None))
+        if is_plain(data):
+            note_read(data._array)
         return x._replace(tensor=data) if isinstance(x, Widened) else data
 
     def _apply(
@@ -189,7 +200,7 @@ class Importer:
         return operators.OnnxSubgraph(run, graph.outputs, list(captured.values()))
 
     def _remember(self, key: object, graph: OnnxGraph, fed: Sequence[str]) -> GraphFunction:
-        shared = {name: self._constants[name] for name in graph.captures if name in self._constants}
+        shared = {name: self.constants[name] for name in graph.captures if name in self.constants}
         function = self._as_function(
             graph, fed, [y.name for y in graph.outputs], self.device, shared
         )

@@ -62,7 +62,7 @@ class Runner:
         self._nodes = [node for node in self._importer.nodes if id(node) not in decided]
         self._last_use = {name: n for n, node in enumerate(self._nodes) for name in node.reads}
         self._last_use |= dict.fromkeys(outputs, len(self._nodes))
-        self._segments = Segments(graph, device, tune)
+        self._segments = Segments(graph, self._importer, tune)
 
     def __call__(self, fed: Values, hooks: RunHooks = NO_HOOKS) -> list[OnnxValue]:
         """Under a trace, all the nodes become part of it."""

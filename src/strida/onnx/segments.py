@@ -1,13 +1,16 @@
 """Traces and compiles the nodes between two graph breaks, with symbolic extents."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeGuard
 from weakref import WeakValueDictionary
 
 from strida import compiler
+from strida.compiler.recipes import watching_reads
+from strida.compiler.store import ProgramStore
 from strida.core.cache import Cache
-from strida.core.device import AnyArray, Device, takes_symbolic_extents
+from strida.core.device import AnyArray, BindingDevice, takes_symbolic_extents
 from strida.core.dims import Dim
 from strida.core.dims.binding import Rows
 from strida.core.dims.signature import Labels, Signature
@@ -16,8 +19,10 @@ from strida.core.errors import ShapeError
 from strida.core.spec import Spec
 from strida.core.variants import Variants
 from strida.onnx.description import OnnxGraph
-from strida.onnx.importer import SpecialisedValue, Values
+from strida.onnx.digests import digest_of
+from strida.onnx.importer import Importer, SpecialisedValue, Values
 from strida.runtime.executable import Executable
+from strida.runtime.symbolic import Programs, rows_of
 from strida.tensor.devices import CPU
 from strida.tensor.on_device import on_device
 from strida.tensor.stored import from_device
@@ -25,10 +30,17 @@ from strida.tensor.symbolic import allow_graph_breaks, tracing
 from strida.tensor.tensor import Tensor, as_array, wrap
 from strida.transforms import trees
 from strida.transforms.extents import elements_array
-from strida.transforms.recorder import Constants, Recorder, TracedExtents, tensor_of_elements
+from strida.transforms.recorder import (
+    Constants,
+    Recorder,
+    TracedExtents,
+    shared_constant,
+    tensor_of_elements,
+)
 
 # Calls differ in kind by their types and by the values that are specialised.
 MOST_KINDS, MOST_VARIANTS = 256, 32
+FEWEST_STORED_NODES = 32  # A smaller graph is traced as soon as the disk cache's key is known.
 
 
 class SegmentEnd(NamedTuple):
@@ -50,10 +62,12 @@ class _Computed:
 
 
 class Segment(NamedTuple):
-    function: "compiler.DynamicFunction"
+    programs: Programs
     structure: trees.Structure
     results: list[object]  # The leaves.
     end: SegmentEnd
+    labels: dict[str, Labels]  # Of the extents of what it makes.
+    constants: object = None  # Of a stored one. Other programs share them while they live.
 
 
 class SegmentCall(NamedTuple):
@@ -77,9 +91,9 @@ class SegmentCall(NamedTuple):
 class Segments:
     """The compiled segments of one graph."""
 
-    def __init__(self, graph: OnnxGraph, device: Device, tune: bool) -> None:
-        self._device, self._tune = device, tune
-        self._is_symbolic = takes_symbolic_extents(device, tune)
+    def __init__(self, graph: OnnxGraph, importer: Importer, tune: bool) -> None:
+        self._importer, self._device, self._tune = importer, importer.device, tune
+        self._is_symbolic = takes_symbolic_extents(self._device, tune)
         self._variants: Cache[Hashable, Variants[Segment]] = Cache(MOST_KINDS)
         self._constants: Constants = WeakValueDictionary()
         # Which extents of each value may change. They are only advice, since guards check them all.
@@ -92,17 +106,47 @@ class Segments:
         device, tensors = self._device, [x for x in leaves if isinstance(x, Tensor)]
         inputs = [as_array(x) if device is CPU else on_device(x, device) for x in tensors]
         integers = tuple([x.integers for x in leaves if _has_integers(x)])
-        rows: Rows = (*[x.shape for x in inputs], *integers)
-        variants = self._variants.get(kind)
+        rows, variants = rows_of(inputs, integers), self._variants.get(kind)
         if variants is None:
             variants = self._variants.get_or_make(kind, lambda: Variants(MOST_VARIANTS))
-        segment = variants.find_or_make(
-            lambda each: each if each.function.admits(rows) else None,
-            lambda: self._compiled(start, given, importing),
-        )
-        return SegmentCall(segment, segment.function.for_inputs(inputs, integers), inputs)
 
-    def _compiled(self, start: int, given: Values, importing: Importing) -> Segment:
+        def make() -> Segment:
+            segment = self._stored(kind, rows) or self._compiled(kind, start, given, importing)
+            self._note_labels(segment.labels)
+            return segment
+
+        segment = variants.find(lambda each: each if each.programs.find(rows) else None)
+        segment = segment or variants.find_or_make(
+            lambda each: each if each.programs.admits(rows) else None, make
+        )
+        return SegmentCall(segment, segment.programs.executable(rows), inputs)
+
+    @functools.cached_property
+    def _store(self) -> ProgramStore | None:
+        importer, device = self._importer, self._device
+        if not self._is_symbolic or len(importer.nodes) < FEWEST_STORED_NODES:
+            return None
+        assert isinstance(device, BindingDevice)
+        digest, weights = digest_of((importer.nodes, list(importer.outputs), importer.constants))
+        as_constant = functools.partial(shared_constant, constants=self._constants)
+        return ProgramStore(digest.hex(), weights, device, as_constant)
+
+    def _stored(self, kind: Hashable, rows: Rows) -> Segment | None:
+        if not self._store or not (found := self._store.load(digest_of(kind)[0], rows)):
+            return None
+        executable, details, constants = found
+        return Segment(Programs(executable), *details)._replace(constants=constants)
+
+    def _compiled(self, kind: Hashable, start: int, given: Values, importing: Importing) -> Segment:
+        with watching_reads() as reads:
+            segment = self._traced_or_explained(start, given, importing)
+        if self._store and not reads.has_opaque:
+            assert isinstance(segment.programs, compiler.DynamicFunction)
+            save = functools.partial(self._store.save, digest_of(kind)[0], details=segment[1:])
+            segment.programs.on_lowered = save
+        return segment
+
+    def _traced_or_explained(self, start: int, given: Values, importing: Importing) -> Segment:
         signature = Signature(self._is_symbolic)
         try:
             return self._traced(start, given, importing, signature)
@@ -139,27 +183,29 @@ class Segments:
             made, end = importing(start, trees.unflatten(structure, leaves))
             results, structure = trees.flatten(made)
             function = recorder.function([y for y in results if isinstance(y, Tensor)])
-        self._note_labels(start, made)
         compiled = compiler.DynamicFunction(
             function, signature, self._device, tune=self._tune, has_row_major_results=end.is_last
         )
-        return Segment(compiled, structure, list(_marked(start, results, end)), end)
+        marked = list(_marked(start, results, end))
+        return Segment(compiled, structure, marked, end, dict(_labels_of_results(start, made)))
 
     def _labels_of(self, name: str, ndim: int) -> Labels:
         """Any extent may change in a value without labels, such as a host step's result."""
         labels = self._labels.get(name)
         return labels if labels and len(labels) == ndim else _declared_labels([None] * ndim)
 
-    def _note_labels(self, start: int, made: Values) -> None:
-        for name, value in made.items():
-            tensor = getattr(value, "tensor", value)
-            if isinstance(tensor, Tensor):
-                new, old = _labels_for(start, tensor.shape), self._labels.get(name, ())
-                # An extent that is 1 in this variant may have been a symbol in another.
-                same = len(old) == len(new)
-                self._labels[name] = (
-                    [a or b for a, b in zip(new, old, strict=True)] if same else new
-                )
+    def _note_labels(self, labels: dict[str, Labels]) -> None:
+        """An extent that is 1 in this variant may have been a symbol in another."""
+        for name, new in labels.items():
+            old = self._labels.get(name, ())
+            pairs = zip(new, old, strict=True)
+            self._labels[name] = [a or b for a, b in pairs] if len(old) == len(new) else new
+
+
+def _labels_of_results(start: int, made: Values) -> Iterator[tuple[str, Labels]]:
+    for name, value in made.items():
+        if isinstance(tensor := getattr(value, "tensor", value), Tensor):
+            yield name, _labels_for(start, tensor.shape)
 
 
 def _kind_of(leaf: object) -> Hashable:

@@ -110,6 +110,7 @@ class Program(NamedTuple):
     arena_bytes: int = 0  # Of the buffer for intermediate values. With 0 there is no such buffer.
     constants: tuple[Array | DeviceArray, ...] = ()  # In the device's memory, packed or plain.
     cursors: int = 0
+    recipes: tuple[object, ...] = ()  # For each constant, the compiler's note of where it is from.
 
     @property
     def arguments(self) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from strida import ops
-from strida.compiler.ir import stored_part
 from strida.core.dtypes import PYTHON_NUMBERS, Array, DType
+from strida.core.spec import stored_part
 from strida.ops import elementwise, traits
 from strida.ops.attributes import ToType
 from strida.tensor.numbers import from_python

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from strida.compiler.ir import stored_part
 from strida.core import dtypes
 from strida.core.dtypes import Array
+from strida.core.spec import stored_part
 from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import Tensor, read
 

@@ -65,7 +65,7 @@ class CpuDevice:
     def identity(self) -> str:
         from strida.backends.cpu.codegen import compiler
 
-        return f"{self.target} {compiler.generator_digest()}"
+        return f"{self.target} {target.usable_cores()} {compiler.generator_digest()}"
 
     def get_num_threads(self) -> int:
         chosen = self._threads_of_call.get() or self._threads

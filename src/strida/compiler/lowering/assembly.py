@@ -54,6 +54,7 @@ def assemble(emitter: Emitter, inputs: Sequence[Place], results: Sequence[Place]
         arena_bytes,
         tuple([_on_device(each.value, emitter.device) for each in by_kind[Kind.CONSTANT]]),
         len(by_kind[Kind.CURSOR]),
+        tuple([each.value and each.value.recipe for each in by_kind[Kind.CONSTANT]]),
     )
     emitter.packer.finish(program)
     return program

@@ -162,8 +162,8 @@ class Emitter:
     def _packed(self, launch: Launch, condition: int, place: Place) -> Place:
         """A constant is packed once, and what a loop never changes is packed ahead of the loop."""
         assert launch.packs is not None
-        if _is_fixed_constant(place):
-            return self.constant(self.packer.packed(launch, place))
+        if place.buffer.value is not None and _is_fixed_constant(place):
+            return self.constant(self.packer.packed(launch, place.buffer.value, place.offset))
         packed, steps = self._bytes(launch.packs[1], condition), self.steps
         if self._loops and self.is_reused(place):
             packed.buffer.first_step, steps = self._loops[-1]

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from strida.compiler.ir import Value, constant
-from strida.compiler.lowering.layout import Place
+from strida.compiler.recipes import Packed
 from strida.core.allocation import Slabs
 from strida.core.device import Device
 from strida.core.spec import Strided
@@ -24,18 +24,18 @@ class Packer:
         self._device, self._slabs = device, Slabs()
         self._pending: dict[tuple[Value, Hashable], _Pending] = {}
 
-    def packed(self, launch: Launch, place: Place) -> Value:
-        """The programs for all shapes share it. A new one has its data only after `finish`."""
-        source = place.buffer.value
-        assert self._device.is_host and source is not None and launch.packs
-        key = (launch.generator, launch.config, launch.chunks, *launch.sizes.values(), place.offset)
+    def packed(self, launch: Launch, source: Value, offset: int) -> Value:
+        """All programs share it. A new one has its data only after `finish`."""
+        assert self._device.is_host and launch.packs
+        key = (launch.generator, launch.config, launch.chunks, *launch.sizes.values(), offset)
         if key in source.derived:
             found: Value = source.derived[key]
             return found
         if (source, key) not in self._pending:
             first = 2 * len(self._pending)
-            buffers = (first, place.offset * source.dtype.itemsize), (first + 1, 0)
+            buffers = (first, offset * source.dtype.itemsize), (first + 1, 0)
             packed = constant(self._slabs.take(launch.packs[1]))
+            packed.recipe = Packed(launch, source.source, offset)
             self._pending[source, key] = _Pending(launch._replace(buffers=buffers), packed)
         return self._pending[source, key].packed
 

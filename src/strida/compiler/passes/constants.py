@@ -1,60 +1,8 @@
-"""Works out the nodes whose inputs are all constants."""
+"""Replaces the nodes whose inputs are all constants by their results."""
 
-import numpy as np
-
-from strida import ops
-from strida.compiler.ir import Builder, Function, Node, Value, constant, rewritten, stored_part
-from strida.core.cache import Cache
-from strida.core.dims import has_dims
-from strida.core.errors import blame
-from strida.ops import traits
-from strida.ops.failures import run_reference
-from strida.ops.registry import ArrayOperator
-
-# A result that is much larger than its inputs is cheaper to make again than to load.
-MOST_GROWTH = 4
-SMALL = 1024
-FOLDED, MOST_REMEMBERED = "folded", 64  # What is kept in `Value.derived`, for each constant.
+from strida.compiler.folding import fold
+from strida.compiler.ir import Function, rewritten
 
 
 def fold_constants(function: Function) -> Function:
-    return rewritten(function, _fold)
-
-
-def _fold(builder: Builder, node: Node) -> list[Value] | None:
-    for value in node.inputs:
-        if value.data is None:
-            return None
-    if has_dims(node.attributes):
-        return None
-    largest = max(node.inputs, key=lambda value: value.spec.size, default=None)
-    if largest is None or largest.spec.size <= SMALL:
-        return _folded(node)
-    if node.op == "gather":  # As quick as reading its result, which each shape would have to keep.
-        return None
-    # Weights are rearranged in the same way for every shape of the inputs.
-    others = [None if value is largest else value for value in node.inputs]
-    known: Cache[tuple[object, ...], list[Value] | None] = largest.derived.setdefault(
-        FOLDED, Cache(MOST_REMEMBERED)
-    )
-    return known.get_or_make((node.op, repr(node.attributes), *others), lambda: _folded(node))
-
-
-def _folded(node: Node) -> list[Value] | None:
-    arrays = [value.data for value in node.inputs if value.data is not None]
-    operator = ops.get(node.op)
-    if not arrays or not isinstance(operator, ArrayOperator) or not operator.in_numpy:
-        return None
-    if node.op in traits.ELEMENTWISE or node.op == "astype":
-        arrays = list(map(stored_part, arrays))
-        size = np.broadcast(*arrays).size
-    else:
-        size = 0 if node.op in traits.VIEW else sum(value.spec.size for value in node.outputs)
-    if size > max(SMALL, MOST_GROWTH * sum(stored_part(array).size for array in arrays)):
-        return None
-    with blame(node.op):
-        results = run_reference(node.op, arrays, node.attributes)
-    return [
-        constant(result if result.shape == value.shape else np.broadcast_to(result, value.shape))
-        for result, value in zip(results, node.outputs, strict=True)
-    ]
+    return rewritten(function, lambda builder, node: fold(node))

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from strida.compiler.ir import Builder, Function, Node, Value, stored_part
+from strida.compiler.ir import Builder, Function, Node, Value
 from strida.core.dims import agree
+from strida.core.spec import stored_part
 from strida.ops import traits
 
 

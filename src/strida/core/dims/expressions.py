@@ -147,6 +147,11 @@ class Expression:
     def __format__(self, specification: str) -> str:
         return format(self.specialised(), specification) if specification else repr(self)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Its scope adopts it, and so must be in the same pickle."""
+        fields = self.number, self.op, self.operands, self.terms, self.dependencies
+        return _unpickled, (type(self), *fields, *(_range(self) if type(self) is Dim else ()))
+
     def __copy__(self) -> "Expression":
         return self
 
@@ -196,6 +201,15 @@ class Dim(Expression):
             base = _polynomial(self.scope, {term: n // factor for term, n in variable.items()})
             self._scaled = _Scaled(base, factor, self.terms.get((), 0))
         return self._scaled
+
+
+def _unpickled(kind: type[Any], number: int, *fields: Any) -> Any:
+    x = object.__new__(kind)
+    x.number, x.key = number, (number,)
+    x.op, x.operands, x.terms, x.dependencies, *bounds = fields
+    if bounds:
+        (x.low, x.high), x._scaled = bounds, None
+    return x
 
 
 def _on_values(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

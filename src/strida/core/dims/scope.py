@@ -90,6 +90,17 @@ class Scope:
         self.numbers = itertools.count()
         self.home = Visit(self, {}, {})  # With the values that the symbols were made with.
 
+    def __getstate__(self) -> list["Expression"]:
+        """A copy can evaluate its expressions, which is all that a stored program needs."""
+        return list(self.expressions.copy().values())
+
+    def __setstate__(self, expressions: list["Expression"]) -> None:
+        Scope.__init__(self)
+        self.expressions = {each.number: each for each in expressions}
+        self.numbers = itertools.count(max(self.expressions, default=0) + 1)
+        for each in expressions:
+            each.scope = self
+
     @property
     def visit(self) -> Visit:
         current = _VISIT.get()

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from strida.compiler.recipes import note_read
 from strida.core.dims import has_dims
 from strida.core.dtypes import Array, DType
 from strida.core.errors import TracingError
@@ -43,6 +44,7 @@ def _elements(x: ArrayLike) -> Array:
     if data is None:
         assert isinstance(x, Tensor)
         raise NeedsSpecialisation(x)
+    note_read(data)
     return data
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeGuard, TypeVar, cast
 import numpy as np
 
 from strida.core.dims import Dim
+from strida.core.dims.substitution import specialised
 from strida.core.errors import ArgumentError, ShapeError, blame
 from strida.core.layout import MOST_POOLED_AXES, check_layout, pooled_axes
 from strida.core.spec import Shape
@@ -46,7 +47,7 @@ class PoolConfig:
             "ceil_mode": flag(self.ceil_mode, "ceil_mode"),
         }
         for name, value in checked.items():
-            object.__setattr__(self, name, value)
+            object.__setattr__(self, name, specialised(value))  # Kernels are made for a window.
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
         """The shape of the result of pooling an array of this shape."""
@@ -129,10 +130,9 @@ class AdaptiveConfig:
     @classmethod
     def of(cls, output_size: object, layout: str | None) -> "AdaptiveConfig":
         if not _is_sequence(output_size):
-            return cls(as_size(output_size, "output_size"), layout)
-        return cls(
-            tuple(n if n is None else as_size(n, "output_size") for n in output_size), layout
-        )
+            return cls(specialised(as_size(output_size, "output_size")), layout)
+        checked = tuple(n if n is None else as_size(n, "output_size") for n in output_size)
+        return cls(specialised(checked), layout)
 
     def _geometry(self, shape: Shape) -> Geometry:
         axes = pooled_axes(shape, self.layout)
@@ -172,11 +172,12 @@ def _is_sequence(value: object) -> TypeGuard[Iterable[object]]:
 
 
 def as_size(value: object, name: str, least: int = 1) -> int:
+    """A symbolic extent stays one."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer | Dim):
         raise ShapeError(f"{name} must be made of integers, but got {value!r}")
     if not least <= value <= LARGEST_SIZE:
         raise ShapeError(f"{name} must be at least {least} and at most 2**40, but got {value}")
-    return operator.index(value)
+    return cast(int, value) if type(value) is Dim else operator.index(value)
 
 
 def sizes(value: object, name: str, least: int = 1) -> int | tuple[int, ...]:

@@ -1,6 +1,11 @@
-"""Rounding whole numbers up."""
+"""Rounding whole numbers up, and undoing the rounding of a fraction."""
+
+from fractions import Fraction
+
+import numpy as np
 
 CACHE_LINE = 64  # In bytes. Buffers start at multiples of it, which suits the widest vectors too.
+LARGEST_DENOMINATOR = 2048  # Such fractions near 1 are further apart than float32's numbers.
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -9,3 +14,10 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(number: int, multiple: int) -> int:
     return ceil_div(number, multiple) * multiple
+
+
+def short_fraction(number: float) -> Fraction:
+    """A short fraction that is the same float32, such as 3/10 for 0.3, or else the number."""
+    exact = Fraction(number)
+    short = exact.limit_denominator(LARGEST_DENOMINATOR)
+    return short if np.float32(short) == number else exact

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from strida.core.dims import Dim, Expression, Real
 from strida.core.dims.scope import in_order
+from strida.core.errors import ModelError
 
 SAME = {
     "add": "Add", "both": "Mul", "max": "Max", "min": "Min", "mod": "Mod", "mul": "Mul",
@@ -86,4 +87,6 @@ class ExtentNodes:
                 return add("Cast", add("Floor", a), to=TensorProto.INT64)
             case "float32":
                 return add("Cast", add("Cast", a, to=TensorProto.FLOAT), to=TensorProto.DOUBLE)
+        if op not in SAME:
+            raise ModelError(f"ONNX has no counterpart for the {op} of an extent")
         return add(SAME[op], *operands)

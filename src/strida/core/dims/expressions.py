@@ -186,8 +186,15 @@ class Dim(Expression):
     def __index__(self) -> int:
         return int(self.specialised())
 
+    def bit_length(self) -> int:
+        """With a guard that all the values of this length pass."""
+        length, magnitude = int(self.value).bit_length(), abs(self)
+        is_in_range = (1 << length) // 2 <= magnitude < 1 << length
+        assert is_in_range
+        return length
+
     def __getattr__(self, name: str) -> Any:
-        """The methods of an int, such as `bit_length`."""
+        """The other methods of an int."""
         if name.startswith("_") or not hasattr(int, name):
             raise AttributeError(f"an extent has no attribute {name!r}")
         return getattr(self.specialised(), name)
@@ -440,7 +447,9 @@ def _polynomial_bounds(scope: Scope, terms: Polynomial) -> tuple[int, int]:
 def _bounds(op: str, operands: tuple[Any, ...]) -> tuple[int, int]:
     if op in ("less", "differ", "both"):
         return 0, 1
-    if op in ("floor", "bits"):
+    if op == "denominator":
+        return 1, LARGEST_FLOAT
+    if op in ("floor", "bits", "numerator"):
         return -LARGEST_FLOAT, LARGEST_FLOAT
     lows, highs = zip(*map(_range, operands), strict=True)
     if op in ("min", "max"):

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from strida.core.rounding import short_fraction
+
 # Each as Python source over the operands a, b and c. A condition is 1 or 0. Dividing integers by
 # zero does not fail, since a program also evaluates the sizes of the plans that it does not run.
 INTEGER_SOURCES = {
@@ -22,6 +24,8 @@ INTEGER_SOURCES = {
     "opaque": "{a}",
     "floor": "floor({a})",
     "bits": "bits({a})",
+    "numerator": "short_fraction({a}).numerator",
+    "denominator": "short_fraction({a}).denominator",
 }
 REAL_SOURCES = {
     "add": "{a} + {b}",
@@ -43,6 +47,7 @@ NAMESPACE: dict[str, Any] = {
     "gcd": math.gcd,
     "inf": math.inf,
     "nan": math.nan,
+    "short_fraction": short_fraction,
     "power": lambda x, p: math.sqrt(x) if p == 0.5 else math.pow(x, p),
 }
 

@@ -16,7 +16,9 @@ from strida.compiler.frozen import freeze, is_frozen
 from strida.compiler.recipes import note_opaque_read, note_read, watching_reads
 from strida.core.cache import Cache
 from strida.core.device import Device
+from strida.core.dims import Dim
 from strida.core.dims.signature import Labels
+from strida.core.dims.substitution import mapped, specialised
 from strida.core.errors import MALFORMED, DeviceError, ModelError, StridaError, TracingError
 from strida.core.spec import Spec
 from strida.onnx import operators, precision
@@ -184,10 +186,16 @@ class Importer:
         if any(isinstance(x, list) for x in inputs):
             raise ModelError("it takes tensors, not sequences")
         specs = [Spec(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
-        key = (node.unexpanded, *specs)
-        function = self._inner.get(key) or self._remember(key, expansion(node, specs), ())
+        try:
+            function = self._expanded(node, mapped(specs, lambda n: None if type(n) is Dim else n))
+        except ModelError:  # Some definitions need to know an extent.
+            function = self._expanded(node, specialised(specs))
         results = function({f"input {n}": x for n, x in enumerate(inputs) if x is not None})
         return dict(zip(filter(None, node.outputs), results, strict=True))
+
+    def _expanded(self, node: OnnxNode, specs: Sequence[Spec | None]) -> GraphFunction:
+        key = (node.unexpanded, *specs)
+        return self._inner.get(key) or self._remember(key, expansion(node, specs), ())
 
     def _bound(self, graph: OnnxGraph, values: Values) -> operators.OnnxSubgraph:
         names = [x.name for x in graph.inputs]

@@ -25,6 +25,8 @@ def keep_reduced_axes(function: Function) -> Function:
             reduced.add(result)
             return None
         sources = {x: y for x in node.inputs if (y := _before_reshape(builder, x)) in reduced}
+        if not sources:  # Comparing the shapes would record guards for nothing.
+            return None
         is_plain = all(x.shape == result.shape or not x.shape for x in node.inputs)
         shape = next((y.shape for x, y in sources.items() if x.shape == result.shape), None)
         if shape is None or not is_plain:

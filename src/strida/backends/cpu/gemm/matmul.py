@@ -78,7 +78,7 @@ def plan(
     sizes |= {"a depth stride": a.strides[-1], "b depth stride": b.strides[-2]}
     sizes.update(zip(stride_names("down", len(arrays)), down.strides, strict=True))
     # An odd number of vectors, so that a row of the packed A spreads over the cache's sets.
-    sizes["a pitch"] = (ceil_div(rows.piece, tile.lanes) | 1) * tile.lanes
+    sizes["a pitch"] = (ceil_div(rows.piece, tile.lanes) // 2 * 2 + 1) * tile.lanes
     scratch = lay_out_scratch(
         sizes,
         panels=slices.piece * columns.piece * element_type.bytes,

@@ -66,7 +66,8 @@ class Channels(ForwardSchedule):
     @classmethod
     def choose(cls, workload: Workload) -> "Channels":
         nest, w = workload.nest, workload.nest.windows.w
-        ring = power_of_two_from(w.extent)
+        # A window whose length is given at run time has no ring.
+        ring = power_of_two_from(w.extent) if nest.configs.w.window else 0
         ring_bytes = StateBuffer.bytes(workload.reducer.fields, ring * nest.inputs.c)
         overlaps = (nest.configs.w.window or 0) >= 3 * w.stride and w.dilation == 1
         has_ring = overlaps and nest.volume > w.window and 0 < ring_bytes <= LARGEST_RING_BYTES

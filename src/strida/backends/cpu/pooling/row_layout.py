@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.pooling.tiles import Box, power_of_two_from
 from strida.backends.cpu.pooling.views import WindowSpot
-from strida.core.rounding import ceil_div, round_up
+from strida.core.rounding import ceil_div
 from strida.kernel.lang.control import loop, otherwise, when
 from strida.kernel.lang.values import Expr, constant, minimum
 from strida.kernel.lib.window.nest import Six, WindowNest
@@ -85,7 +85,8 @@ class PixelBlock(NamedTuple):
     def of_row(cls, pixels: int, channels: int, lanes: int) -> "PixelBlock":
         """A block that is a whole row. Rows of equally many vectors share it, and so a kernel."""
         lanes = lanes_for_row(pixels * channels, lanes)
-        return cls(round_up(pixels * channels, lanes) // channels, channels, lanes, True)
+        vectors = int(ceil_div(pixels * channels, lanes))
+        return cls(vectors * lanes // channels, channels, lanes, True)
 
     @classmethod
     def of_about(cls, vectors: int, channels: int, lanes: int, multiple: int = 1) -> "PixelBlock":
@@ -135,4 +136,4 @@ class PixelBlock(NamedTuple):
 
 
 def lanes_for_row(elements: int, widest: int) -> int:
-    return min(max(power_of_two_from(elements), widest // 4, 2), widest)
+    return power_of_two_from(min(max(elements, widest // 4, 2), widest))

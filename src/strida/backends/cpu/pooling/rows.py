@@ -66,8 +66,8 @@ class Rows(ForwardSchedule):
                 max(VECTORS_PER_BLOCK // w.stride, 1), layout.channels, lanes
             )
             elements, padding = layout.lanes_of((block.pixels - 1) * w.stride + w.extent), 0
-        vectors = ceil_div(elements, lanes)
-        return cls(layout, block, lanes, vectors, padding, _group(workload, vectors))
+        vectors = int(ceil_div(elements, lanes))
+        return cls(layout, block, lanes, vectors, int(padding), _group(workload, vectors))
 
     @property
     def is_regular(self) -> bool:

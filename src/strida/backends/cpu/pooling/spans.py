@@ -31,7 +31,7 @@ class Spans(ForwardSchedule):
         if layout is None or w.dilation > 1:
             return None
         most = power_of_two_within(workload.lanes // layout.pitch)
-        pixels = min(max(power_of_two_from(w.window), FEWEST_PIXELS), most)
+        pixels = power_of_two_from(min(max(w.window, FEWEST_PIXELS), most))
         return cls(layout, pixels, w.window <= pixels)
 
     @property

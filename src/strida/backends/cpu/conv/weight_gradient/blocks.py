@@ -11,6 +11,7 @@ from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.conv.layer import Layer
 from strida.backends.cpu.gemm.microkernel import MicroTile
+from strida.core.dims import choose, less, smaller
 from strida.core.rounding import ceil_div
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop, when
@@ -35,7 +36,7 @@ class Blocks(NamedTuple):
         inputs = Cut.evenly(layer.inputs, widest, tile.lanes if widest < layer.inputs else 1)
         panels = ceil_div(layer.outputs, tile.nr)
         wanted = ceil_div(WANTED_CHUNKS, inputs.pieces * panels * layer.groups)
-        parts = min(wanted, 1 << (max(depth // shortest, 1).bit_length() - 1))
+        parts = smaller(wanted, _power_of_two_within(depth // shortest))
         return cls(inputs, panels, Cut.evenly(depth, ceil_div(depth, parts)), layer.groups)
 
     @property
@@ -45,6 +46,14 @@ class Blocks(NamedTuple):
     def sizes(self) -> dict[str, int]:
         counts = {"panels": self.panels, "groups": self.groups}
         return self.inputs.sizes("inputs") | self.depth.sizes("depth") | counts
+
+
+def _power_of_two_within(number: int) -> int:
+    """From 1 to `WANTED_CHUNKS`, with no guard."""
+    power = 1
+    for exponent in range(1, WANTED_CHUNKS.bit_length()):
+        power = choose(less(number, 2**exponent), power, 2**exponent)
+    return power
 
 
 class Block:

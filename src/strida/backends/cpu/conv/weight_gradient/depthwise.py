@@ -12,6 +12,7 @@ from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.conv.depthwise import real_taps, unrolled_taps
 from strida.backends.cpu.conv.layer import Layer
 from strida.backends.cpu.conv.weight_gradient.blocks import DW, DY, WANTED_CHUNKS, X
+from strida.core.dims import larger, smaller
 from strida.core.rounding import ceil_div
 from strida.kernel.lang.calling import Arguments, Launch
 from strida.kernel.lang.control import loop
@@ -33,7 +34,8 @@ class Config(NamedTuple):
 def plan(layer: Layer) -> tuple[Launch, int]:
     """Also gives the number of parts."""
     (d, h, w), channels = layer.windows, Cut.evenly(layer.groups, MOST_CHANNELS, layer.lanes)
-    parts = max(min(ceil_div(WANTED_CHUNKS, channels.pieces), layer.pixels // SHORTEST_PART), 1)
+    wanted = ceil_div(WANTED_CHUNKS, channels.pieces)
+    parts = larger(smaller(wanted, layer.pixels // SHORTEST_PART), 1)
     count = layer.batch * d.outputs * h.outputs
     rows = Cut.evenly(count, ceil_div(count, parts))
     sizes = (

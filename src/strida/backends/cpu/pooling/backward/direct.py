@@ -109,11 +109,12 @@ class AlongRows(_InBlocks):
         is_small = w.stride <= LARGEST_FIXED_STRIDE and overlap <= MOST_WINDOWS_OVER_A_ELEMENT
         if layout is None or not nest.configs.w.window or not is_small:
             return None
-        block = PixelBlock.of_row(w.size, layout.channels, lanes)
-        if block.vectors > LONGEST_WHOLE_ROW:
+        if _is_short(w.size, layout, lanes):
+            block = PixelBlock.of_row(w.size, layout.channels, lanes)
+        else:
             vectors = VECTORS_PER_BLOCK if overlap <= 4 else 1
             block = PixelBlock.of_about(vectors, layout.channels, lanes, multiple=w.stride)
-        return cls(layout, block, w.before % w.stride)
+        return cls(layout, block, int(w.before % w.stride))
 
     def _is_inside(self, backward: BackwardPass, first: Expr) -> Expr:
         w = backward.space.axes.w
@@ -152,10 +153,9 @@ class AlongSpans(_InBlocks):
         w, lanes = workload.nest.windows.w, workload.lanes
         if workload.nest.configs.w.kind != "whole":
             return cls(layout, PixelBlock.of_about(1, layout.channels, lanes))
-        block = PixelBlock.of_row(w.size, layout.channels, lanes)
-        if block.vectors > LONGEST_WHOLE_ROW:
-            block = PixelBlock.of_about(VECTORS_PER_BLOCK, layout.channels, lanes)
-        return cls(layout, block)
+        if _is_short(w.size, layout, lanes):
+            return cls(layout, PixelBlock.of_row(w.size, layout.channels, lanes))
+        return cls(layout, PixelBlock.of_about(VECTORS_PER_BLOCK, layout.channels, lanes))
 
     def _add_row(self, backward: BackwardPass, totals: list[Total], windows: Six[Expr]) -> None:
         w, first = backward.space.axes.w, windows.w
@@ -172,6 +172,11 @@ class AlongSpans(_InBlocks):
                     saved,
                     w.config.kind == "whole" or _within(spot.pixels, start, start + taps.length),
                 )
+
+
+def _is_short(pixels: int, layout: RowLayout, lanes: int) -> bool:
+    """Whether a row is one block."""
+    return pixels * layout.channels <= LONGEST_WHOLE_ROW * lanes
 
 
 def _within(numbers: "list[int] | tuple[int, ...]", start: Expr, stop: Expr) -> Expr:

@@ -32,6 +32,7 @@ from strida.backends.cpu.pooling.views import (
     ViewConfig,
     WindowSpot,
 )
+from strida.core.dims import choose, larger, less, smaller
 from strida.core.rounding import ceil_div, round_up
 from strida.core.spec import Strided
 from strida.core.window import Windows
@@ -206,13 +207,13 @@ def _grain(
             windows.adaptive or windows.extent + windows.before % windows.stride > windows.stride
         )
         elements = WINDOWS_PER_TILE * windows.extent if is_shared else windows.stride
-        return min(round_up(elements, multiple), windows.size)
+        return smaller(round_up(elements, multiple), windows.size)
 
     forward = schedule.grain(nest)
     grain = Six(*map(along, nest.windows, backward_schedule.grain(nest)))
     # A schedule that takes a whole row at once needs the saved states of a whole row.
-    w = nest.inputs.w if forward.w >= nest.outputs.w else grain.w
-    return grain._replace(w=w, c=max(grain.c, forward.c))
+    w = choose(less(forward.w, nest.outputs.w), grain.w, nest.inputs.w)
+    return grain._replace(w=w, c=larger(grain.c, forward.c))
 
 
 def _scratch(
@@ -234,13 +235,13 @@ def _scratch(
         f"saved.{axis}": stride for axis, stride in dense_strides(saved_states)._asdict().items()
     }
     sizes |= forward_sizes | backward_sizes | {"saved.length": length}
-    return StateBuffer.bytes(gradient.fields, length) + max(forward_bytes, backward_bytes), sizes
+    return StateBuffer.bytes(gradient.fields, length) + larger(forward_bytes, backward_bytes), sizes
 
 
 def _most_windows_over(windows: Windows, elements: int) -> int:
     if windows.adaptive:
-        return min(ceil_div(elements * windows.outputs, windows.size) + 1, windows.outputs)
-    return min((elements + windows.extent - 2) // windows.stride + 1, windows.outputs)
+        return smaller(ceil_div(elements * windows.outputs, windows.size) + 1, windows.outputs)
+    return smaller((elements + windows.extent - 2) // windows.stride + 1, windows.outputs)
 
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:

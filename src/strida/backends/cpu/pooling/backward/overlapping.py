@@ -16,6 +16,7 @@ from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReducti
 from strida.backends.cpu.pooling.scratch import MARGIN, ScratchView, StateBuffer, dense_strides
 from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import WindowSpot
+from strida.core.dims import smaller
 from strida.core.window import Windows
 from strida.kernel.lang.control import loop, when
 from strida.kernel.lang.memory import Pointer
@@ -119,7 +120,7 @@ class Scattered(_ByPooling):
 
     def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
         pairs = zip(workload.nest.windows, tile, strict=True)
-        extents = Six(*(min(elements + 2 * (w.extent - 1), w.size) for w, elements in pairs))
+        extents = Six(*(smaller(elements + 2 * (w.extent - 1), w.size) for w, elements in pairs))
         nbytes, sizes = super().scratch(workload, tile)
         strides = dense_strides(extents)._asdict()
         # These replace the nest's own weights, in the forward pass as well, so that an argmax is an

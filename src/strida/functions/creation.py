@@ -347,7 +347,12 @@ def eye(
     order: str = "C",
 ) -> Tensor:
     """Ones on the k-th diagonal above the main one, and zeros elsewhere."""
-    result = _filled(np.zeros, (n_rows, n_rows if n_cols is None else n_cols), dtype, None, order)
+    shape = (n_rows, n_rows if n_cols is None else n_cols)
+    if OPEN_TRACES and has_dims((shape, k)):
+        rows, columns = shapes.as_shape(shape)
+        is_on_diagonal = arange(rows)[:, None] + k == arange(columns)
+        return cast(is_on_diagonal, dtypes.FLOAT64 if dtype is None else dtypes.as_dtype(dtype))
+    result = _filled(np.zeros, shape, dtype, None, order)
     rows, columns = result.shape
     if -rows < shapes.as_int(k, "k") < columns:
         diagonal = result._array.diagonal(k)

@@ -24,7 +24,7 @@ from strida.functions.types import cast
 from strida.nn.compiling import compiled
 from strida.ops.attributes import GatherKey
 from strida.tensor.dispatch import emit
-from strida.tensor.symbolic import Symbolic, plain
+from strida.tensor.symbolic import Symbolic
 from strida.tensor.tensor import ArrayLike, Tensor, as_array, as_tensor
 
 MODES = ("nearest", "linear", "cubic")
@@ -177,8 +177,7 @@ def _grid(
     if (size is None) == (scale is None):
         raise ArgumentError("give either size or scale")
     if size is not None:
-        given_size = plain(size) if has_dims(size) else sizes(size, "size")
-        new = list(per_axis(given_size, len(old), "size"))
+        new = list(per_axis(sizes(size, "size"), len(old), "size"))
         steps = [before / after for before, after in zip(old, new, strict=True)]
     else:
         given = scale if isinstance(scale, tuple | list) else [scale] * len(old)

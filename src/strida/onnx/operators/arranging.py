@@ -5,14 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-import numpy as np
-
 import strida as sd
 from strida.core import dtypes, shapes
+from strida.core.dims import has_dims, larger, smaller
 from strida.core.errors import ShapeError
 from strida.core.rounding import ceil_div
 from strida.functions.types import cast
-from strida.nn.resizing import take_indices
+from strida.nn.resizing import clamped, take_indices
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, ints, number, tensor
 from strida.ops.attributes import UpperBound
@@ -86,7 +85,7 @@ def split(
     if count != outputs:
         raise ShapeError(f"num_outputs is {count}, but it has {outputs} outputs")
     longest = ceil_div(size, count)
-    even = [max(min(longest, size - n * longest), 0) for n in range(count)]
+    even = [larger(smaller(longest, size - n * longest), 0) for n in range(count)]
     return tuple(parts_of(x, ([] if split is None else ints(split)) or even, axis))
 
 
@@ -124,17 +123,44 @@ def pad(
     for axis, before, after in zip(
         chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True
     ):
-        added, cut = (max(before, 0), max(after, 0)), (max(-before, 0), max(-after, 0))
-        if mode != "constant":
-            x = take_indices(
-                x, {axis: tensor(np.pad(np.arange(cut[0], x.shape[axis] - cut[1]), added, mode))}
-            )
-        elif before or after:
-            fill = value.reshape(()) if isinstance(value, Tensor) else tensor(value or 0, x.dtype)
-            ends = [sd.broadcast_to(fill, shapes.with_extent(x.shape, axis, n)) for n in added]
-            x = concat(ends[0], x, ends[1], axis=axis)
-            x = parts_of(x, [cut[0], x.shape[axis] - sum(cut), cut[1]], axis)[1]
+        if has_dims((before, after)) or before or after:
+            x = _padded(x, axis, before, after, mode, value)
     return x
+
+
+def _padded(
+    x: Tensor, axis: int, before: int, after: int, mode: str, value: Tensor | float | None
+) -> Tensor:
+    size = x.shape[axis]
+    if size + before + after < 0:
+        raise ShapeError(f"axis {axis} of shape {x.shape} cannot be padded by {before} and {after}")
+    if mode != "constant":
+        return take_indices(x, {axis: _padding_indices(size, before, after, mode)})
+    fill = value.reshape(()) if isinstance(value, Tensor) else tensor(value or 0, x.dtype)
+    if has_dims((before, after)) and size:
+        # Padding to a multiple is often zero, and a concatenation would take a trace for that.
+        positions = sd.arange(-before, size + after)
+        is_inside = along((positions >= 0) & (positions < size), axis, x.ndim)
+        return sd.where(is_inside, take_indices(x, {axis: clamped(positions, size)}), fill)
+    added, cut = (max(before, 0), max(after, 0)), (max(-before, 0), max(-after, 0))
+    ends = [sd.broadcast_to(fill, shapes.with_extent(x.shape, axis, n)) for n in added]
+    x = concat(ends[0], x, ends[1], axis=axis)
+    return parts_of(x, [cut[0], x.shape[axis] - sum(cut), cut[1]], axis)[1]
+
+
+def _padding_indices(size: int, before: int, after: int, mode: str) -> Tensor:
+    """Where each element of a padded axis comes from. The axis is cropped first."""
+    first, kept = larger(-before, 0), size + smaller(before, 0) + smaller(after, 0)
+    if kept < 1 and (kept or size + before + after):
+        raise ShapeError(f"an axis of {size} with pads {before} and {after} has nothing to repeat")
+    positions = sd.arange(size + before + after) - larger(before, 0)
+    if mode == "edge":
+        return clamped(positions, kept) + first
+    if mode == "wrap":
+        return positions % larger(kept, 1) + first
+    period = larger(2 * kept - 2, 1)
+    phases = positions % period
+    return sd.minimum(phases, period - phases) + first
 
 
 @operator("DepthToSpace")

@@ -46,11 +46,11 @@ def attention(
     k, v = present = _append_to_cache(k, v, past_k, past_v)
     batch, heads, queries, depth = q.shape
     keys = sd.arange(k.shape[2])
-    bias = None if mask is None else _as_bias(mask, len(keys), opset, floating(q).dtype)
+    bias = None if mask is None else _as_bias(mask, keys.size, opset, floating(q).dtype)
     offset: Tensor | int = 0 if past_k is None else past_k.shape[2]
     allowed = []
     if lengths is not None:
-        ends = along(checked_lengths(lengths, batch, len(keys)), 0, 4)
+        ends = along(checked_lengths(lengths, batch, keys.size), 0, 4)
         allowed.append(keys < ends)
         offset = ends - queries if past_k is None else offset
         # The unused end of a cache may hold anything, and a weight of zero does not undo a NaN.
@@ -78,7 +78,7 @@ def attention(
         return results
     stages = (products, scores, scores if bias is None else scores + bias, weights)
     stage = cast(stages[qk_matmul_output_mode], dtype)
-    return *results, stage.reshape(batch, heads, queries, len(keys))
+    return *results, stage.reshape(batch, heads, queries, keys.size)
 
 
 @operator("ai.onnx.preview.FlexAttention")

@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import strida as sd
@@ -28,6 +29,7 @@ from strida.onnx.operators.values import (
     is_known,
     number,
     on_host,
+    specialised,
     tensor,
 )
 from strida.tensor.symbolic import allows_graph_breaks
@@ -146,18 +148,25 @@ def _never_stops(counter: TracedStep) -> bool:
 def _count(counter: TracedStep, trips: Tensor | None, condition: Tensor | None) -> int:
     """The number of iterations. The run is specialised for the two bounds, if they are traced."""
     most = limits.most_iterations()
-    count = most + 1 if trips is None else max(int(number(trips)), 0)
+    count = most + 1 if trips is None else max(math.trunc(number(trips)), 0)
     if not count or (condition is not None and not number(condition)):
         return 0
     if condition is None and trips is not None and _is_refused(count):
         raise limits.too_many_iterations()
     if not _never_stops(counter):
-        run = sd.jit(lambda bound: _open_loop(counter, bound, tensor(True))[0])
-        # In a context of its own, so that it runs and does not join the trace.
-        count = contextvars.Context().run(run, tensor(min(count, 2**63 - 1), sd.int64)).item()
+        count = _counted_ahead(counter, int(min(count, 2**63 - 1)))
     if count > most:
         raise limits.too_many_iterations()
     return count
+
+
+def _counted_ahead(counter: TracedStep, most: int) -> int:
+    """By running the counter, which takes numbers in place of symbolic extents."""
+    start, captured = ([tensor(specialised(x)) for x in each] for each in counter[1:])
+    concrete = TracedStep(counter.function, start, captured)
+    run = sd.jit(lambda bound: _open_loop(concrete, bound, tensor(True))[0])
+    # In a context of its own, so that it runs and does not join the trace.
+    return int(contextvars.Context().run(run, tensor(most, sd.int64)).item())
 
 
 def _counted_loop(step: TracedStep, count: int) -> list[Tensor]:
@@ -239,7 +248,7 @@ def _scan(
     if step := _scan_step(body, state, xs):
         ends, stacks = sd.scan(step.apply, step.start, xs)
         return ends, stacks
-    body.allow_unrolling(len(xs[0]), *state, *xs)
+    body.allow_unrolling(xs[0].shape[0], *state, *xs)
     slices = []
     for x in zip(*map(sd.unstack, xs), strict=True):
         results = tensors_only(body.run(*state, *x))
@@ -257,7 +266,7 @@ def _scan_batch(
 ) -> list[Tensor]:
     """In opset 8 every input starts with a batch axis, and shorter sequences are padded."""
     batch, longest = xs[0].shape[:2]
-    if any(len(x) != batch for x in state) or any(x.shape[:2] != (batch, longest) for x in xs):
+    if any(x.shape[0] != batch for x in state) or any(x.shape[:2] != (batch, longest) for x in xs):
         given = ", ".join(str(x.shape) for x in (*state, *xs))
         raise ShapeError(f"its inputs must agree on the batch and the steps, but have {given}")
     lengths = filled(longest, (batch,), sd.int64) if lengths is None else lengths
@@ -291,7 +300,7 @@ def _scan_sample(
 
         return sd.cond(t < length, run, lambda: (carry, padding))
 
-    ends, stacks = sd.scan(iteration, list(state), sd.arange(len(xs[0])))
+    ends, stacks = sd.scan(iteration, list(state), sd.arange(xs[0].shape[0]))
     return [*ends, *stacks]
 
 

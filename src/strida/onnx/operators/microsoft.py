@@ -130,7 +130,7 @@ def embed_layer_norm(
         if segment_table is None:
             raise ModelError("it has segment_ids, but no segment_embedding to look them up in")
         total = total + sd.take(segment_table, segments, axis=0)
-    lengths = sd.zeros(len(words)) if mask is None else sd.count_nonzero(mask == 1, 1)
+    lengths = sd.zeros(words.shape[0]) if mask is None else sd.count_nonzero(mask == 1, 1)
     return nn.layer_norm(total, gamma, beta, eps=epsilon), cast(lengths, sd.int32), total
 
 
@@ -168,7 +168,7 @@ def attention(
     if mask is not None:
         masked = sd.where(_is_attended(mask, batch, keys), masked, masked + mask_filter_value)
     if unidirectional:
-        masked = sd.where(keys <= keys[len(keys) - length :, None], masked, -math.inf)
+        masked = sd.where(keys <= keys[keys.size - length :, None], masked, -math.inf)
     y = joined_heads(attended(scores, masked, v)[0] if may_close_rows else nn.softmax(masked) @ v)
     return (y,) if outputs == 1 else (y, sd.stack([k, v]))
 
@@ -180,4 +180,4 @@ def _is_attended(mask: Tensor, batch: int, keys: Tensor) -> Tensor:
     if mask.shape not in ((batch,), (2 * batch,)):
         raise ShapeError(f"a mask of shape {mask.shape} is not supported for a batch of {batch}")
     bounds = mask.reshape(-1, batch, 1, 1, 1)
-    return (keys < bounds[0]) & (keys >= (bounds[1] if len(bounds) == 2 else 0))
+    return (keys < bounds[0]) & (keys >= (bounds[1] if bounds.shape[0] == 2 else 0))

@@ -37,7 +37,7 @@ def batch_norm(
 ) -> tuple[Tensor, ...]:
     """With `spatial=0`, each element of a sample may have statistics of its own."""
     if not spatial and scale.ndim > 1:
-        flat = [x.reshape(len(x), -1), *(each.reshape(-1) for each in (scale, bias, mean, var))]
+        flat = [x.reshape(x.shape[0], -1), *(each.reshape(-1) for each in (scale, bias, mean, var))]
         return (batch_norm(*flat, epsilon=epsilon)[0].reshape(x.shape),)
     if not training_mode:
         return (_by_running_statistics(x, scale, bias, mean, var, epsilon),)

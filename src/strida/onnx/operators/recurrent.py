@@ -187,7 +187,7 @@ def _layer(
     _, w, r, biases, _, _, peepholes = operands
     x, starts, are_live = _sequences(operands, layout)
     given = _activations(activations, activation_alpha, activation_beta)
-    biases = filled(0, (len(w), 2 * w.shape[1]), x.dtype) if biases is None else biases
+    biases = filled(0, (w.shape[0], 2 * w.shape[1]), x.dtype) if biases is None else biases
     results = []
     for n in range(1 + (direction == "bidirectional")):
         own = given[n * len(usual) : (n + 1) * len(usual)] or usual
@@ -205,7 +205,7 @@ def _layer(
 def _sequences(operands: _Operands, layout: int) -> tuple[Tensor, list[Tensor], Tensor | None]:
     """x with the steps first, the first states, and which steps lie within each sequence."""
     x = sd.moveaxis(operands.x, layout, 0)
-    zeros = filled(0, (len(operands.w), x.shape[1], operands.r.shape[2]), x.dtype)
+    zeros = filled(0, (operands.w.shape[0], x.shape[1], operands.r.shape[2]), x.dtype)
     starts = [
         zeros if each is None or not x.shape[0] else sd.moveaxis(each, layout, 0)
         for each in operands.starts

@@ -107,7 +107,7 @@ def running_log_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
     largest = sd.stop_gradient(wide)
     rest = sd.expm1(sd.where(sd.isfinite(wide), wide - largest, 0))  # Zero, with x's gradient.
     step = 1
-    while step < len(wide):
+    while step < wide.shape[0]:
         earlier, current = largest[:-step], largest[step:]
         ratio = sd.exp(sd.where(earlier == current, 0, -abs(earlier - current)))
         major = sd.where(earlier > current, rest[:-step], rest[step:])

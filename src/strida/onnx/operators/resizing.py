@@ -9,18 +9,18 @@ import numpy as np
 
 import strida as sd
 from strida.core import dtypes, shapes
-from strida.core.dims import larger
+from strida.core.dims import has_dims, larger
 from strida.core.dims.expressions import apply
 from strida.core.dims.substitution import specialised as fixed
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, ModelError, ShapeError
+from strida.core.rounding import LARGEST_DENOMINATOR, short_fraction
 from strida.functions.types import cast
 from strida.nn.resizing import MODES, Filter, clamped, interpolate, take_indices
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import along, ints, specialised, tensor
+from strida.onnx.operators.values import along, ints, numbers, specialised, tensor
 from strida.tensor.tensor import Tensor
 
-LARGEST_DENOMINATOR = 2048  # Such fractions near 1 are further apart than float32's numbers.
 EXACT_IN_FLOAT32, EXACT_IN_FLOAT64 = 2**24, 2**53  # The whole numbers up to these.
 ROUNDINGS = ("ceil", "floor", "round_prefer_ceil", "round_prefer_floor")
 CROP = "tf_crop_and_resize"
@@ -121,22 +121,23 @@ class _Axis(NamedTuple):
 
 
 def _as_fraction(number: float) -> Fraction:
-    """A short fraction that is the same float32, such as 3/10 for 0.3, or else the number."""
     if not math.isfinite(number):
         raise ArgumentError(f"scales and regions must be finite, but one is {number}")
-    exact = Fraction(number)
-    short = exact.limit_denominator(LARGEST_DENOMINATOR)
-    return short if np.float32(short) == number else exact
+    return short_fraction(number)
 
 
 def _scaled_axis(old: int, factor: float) -> _Axis:
     """The new length is the floor of a product in float32."""
+    length = apply("float32", apply("float32", old) * factor)
+    if has_dims(factor):  # Before opset 11, exporters divide the wanted size by the shape.
+        scale = _Ratio(apply("numerator", factor), apply("denominator", factor))
+        return _Axis(old, math.floor(length), scale)
     scale = _Ratio(*_as_fraction(factor).as_integer_ratio())
     up, down = factor.as_integer_ratio()
     if abs(up) <= LARGEST_DENOMINATOR and old * abs(up) <= EXACT_IN_FLOAT32:
         # Nothing is rounded, and later shape rules can see that 2 * n is twice n.
         return _Axis(old, old * up // down, scale)
-    return _Axis(old, math.floor(apply("float32", apply("float32", old) * factor)), scale)
+    return _Axis(old, math.floor(length), scale)
 
 
 def _axes(
@@ -146,7 +147,7 @@ def _axes(
     if sizes is None or not sizes.size:
         if scales is None:
             raise ModelError("it needs either scales or sizes")
-        factors = specialised(scales).astype(np.float32).tolist()
+        factors = [apply("float32", factor) for factor in numbers(scales)]
         return [_scaled_axis(*pair) for pair in zip(old, factors, strict=True)]
     new = ints(sizes)
     ratios = [_Ratio(b, a) if a else ONE for a, b in zip(old, new, strict=True)]

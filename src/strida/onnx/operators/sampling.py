@@ -5,8 +5,6 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 import strida as sd
 from strida.core import dtypes, shapes
 from strida.functions.types import cast, floating
@@ -102,8 +100,16 @@ def grid_sample(
             )
         else:
             taps.append(_taps(kept_inside(coordinate, size), mode))
-    terms = weighted_taps(x, along(sd.arange(len(x)), 0, x.ndim - 1), taps)
+    terms = weighted_taps(x, along(sd.arange(x.shape[0]), 0, x.ndim - 1), taps)
     return cast(sd.moveaxis(functools.reduce(sd.add, terms), -1, 1), x.dtype)
+
+
+def _coordinates(shape: Sequence[int], spacings: Sequence[int]) -> list[Tensor]:
+    """For each axis, the coordinates of all the points of a grid, in row-major order."""
+    return [
+        sd.broadcast_to(along(sd.arange(size) * spacing, axis, len(shape)), shape).reshape(-1)
+        for axis, (size, spacing) in enumerate(zip(shape, spacings, strict=True))
+    ]
 
 
 @operator("DeformConv")
@@ -125,10 +131,12 @@ def deformable_conv(
     (batch, channels, *sizes), rank, grid = x.shape, x.ndim - 2, offsets.shape[2:]
     count, taps, ones = batch * offset_group, math.prod(w.shape[2:]), (1,) * rank
     shifts = floating(offsets).reshape(count, taps, rank, -1)
-    starts = np.indices(grid).reshape(rank, -1) * np.array(strides or ones)[:, None]
-    steps = np.indices(w.shape[2:]).reshape(rank, -1) * np.array(dilations or ones)[:, None]
+    starts, steps = (
+        _coordinates(grid, strides or ones),
+        _coordinates(w.shape[2:], dilations or ones),
+    )
     coordinates = [
-        shifts[:, :, n] + (steps[n, :, None] + starts[n] - before).astype(shifts.dtype)
+        shifts[:, :, n] + cast(steps[n][:, None] + starts[n] - before, shifts.dtype)
         for n, (before, _) in enumerate(pad_pairs(pads, rank))
     ]
     terms = weighted_taps(
@@ -137,5 +145,5 @@ def deformable_conv(
     sampled = functools.reduce(sd.add, terms)
     sampled = sampled if mask is None else sampled * mask.reshape(count, taps, -1, 1)
     columns = sd.moveaxis(sampled, -1, 1).reshape(batch, group, channels // group * taps, -1)
-    y = (w.reshape(group, len(w) // group, -1) @ columns).reshape(batch, len(w), *grid)
+    y = (w.reshape(group, w.shape[0] // group, -1) @ columns).reshape(batch, w.shape[0], *grid)
     return cast(y if bias is None else y + along(bias, 1, y.ndim), x.dtype)

@@ -59,9 +59,13 @@ def concrete_if_known(x: Tensor) -> Tensor:
     return wrap(specialised(x)) if type(x) is not TracedExtents and is_known(x) else x
 
 
+def numbers(x: ArrayLike) -> list[Any]:
+    """They may be expressions over symbolic extents."""
+    return list(_elements(x).reshape(-1).tolist())
+
+
 def ints(x: ArrayLike) -> list[int]:
-    """They may be symbolic extents."""
-    return [math.trunc(n) for n in _elements(x).reshape(-1).tolist()]
+    return list(map(math.trunc, numbers(x)))
 
 
 def number(x: ArrayLike) -> Any:
@@ -80,8 +84,8 @@ def tensor(value: object, dtype: DType | type | str | None = None) -> Tensor:
     """Of a number or a tuple of numbers, which may be symbolic extents, or of an array."""
     if not has_dims(value):
         return wrap(np.asarray(value, dtype))
-    numbers, shape = (value, (len(value),)) if isinstance(value, tuple | list) else ([value], ())
-    return tensor_of_elements(elements_array(numbers, shape), np.dtype(dtype or np.int64))
+    items, shape = (value, (len(value),)) if isinstance(value, tuple | list) else ([value], ())
+    return tensor_of_elements(elements_array(items, shape), np.dtype(dtype or np.int64))
 
 
 def filled(value: object, shape: Iterable[int], dtype: DType) -> Tensor:

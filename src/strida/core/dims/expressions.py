@@ -87,8 +87,8 @@ class Expression:
     __pow__, __rpow__ = _arithmetic("pow")
     __lt__ = _method("lt", lambda a, b: _is_less(a, b))
     __gt__ = _method("gt", lambda a, b: _is_less(b, a))
-    __le__ = _method("le", lambda a, b: not _is_less(b, a))
-    __ge__ = _method("ge", lambda a, b: not _is_less(a, b))
+    __le__ = _method("le", lambda a, b: _is_at_most(a, b))
+    __ge__ = _method("ge", lambda a, b: _is_at_most(b, a))
     _equals = _method("eq", lambda a, b: _is_equal(a, b))
 
     def __eq__(self, other: object) -> Any:
@@ -485,6 +485,13 @@ def _is_less(a: Any, b: Any) -> bool:
     is_above = visit.value_of(base) >= edge
     visit.require(base.number, Guard(low=edge) if is_above else Guard(high=edge - 1))
     return bool(is_above == (factor < 0))
+
+
+def _is_at_most(a: Any, b: Any) -> bool:
+    if type(a) in _INTEGER_TYPES and type(b) in _INTEGER_TYPES:
+        return not _is_less(b, a)
+    # A NaN is neither less nor equal. One guard for both, since either outcome will do.
+    return not _is_equal(apply("less", a, b) + 1 - apply("differ", a, b), 0)
 
 
 def _is_equal(a: Any, b: Any) -> bool:

@@ -9,8 +9,8 @@ import numpy as np
 
 from strida.core.rounding import short_fraction
 
-# Each as Python source over the operands a, b and c. A condition is 1 or 0. Dividing integers by
-# zero does not fail, since a program also evaluates the sizes of the plans that it does not run.
+# Each as Python source over the operands a, b and c. A condition is 1 or 0. Dividing by zero does
+# not fail, since a program also evaluates the sizes of the plans that it does not run.
 INTEGER_SOURCES = {
     "floordiv": "{a} // ({b} or 1)",
     "mod": "{a} % ({b} or 1)",
@@ -31,9 +31,9 @@ REAL_SOURCES = {
     "add": "{a} + {b}",
     "sub": "{a} - {b}",
     "mul": "{a} * {b}",
-    "truediv": "{a} / {b}",
-    "real_floordiv": "{a} // {b}",
-    "real_mod": "{a} % {b}",
+    "truediv": "{a} / ({b} or 1)",
+    "real_floordiv": "{a} // ({b} or 1)",
+    "real_mod": "{a} % ({b} or 1)",
     "pow": "power({a}, {b})",
     "float32": "float32({a})",
 }

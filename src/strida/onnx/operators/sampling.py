@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 import strida as sd
 from strida.core import dtypes, shapes
+from strida.core.dims import larger
+from strida.core.errors import ShapeError
 from strida.functions.types import cast, floating
 from strida.nn.resizing import CUBIC_A, cubic_far, cubic_near
 from strida.onnx.operators.table import operator
-from strida.onnx.operators.values import along
+from strida.onnx.operators.values import along, ints
 from strida.onnx.operators.windows import pad_pairs
 from strida.ops.attributes import GatherKey
 from strida.tensor.dispatch import emit
@@ -102,6 +104,23 @@ def grid_sample(
             taps.append(_taps(kept_inside(coordinate, size), mode))
     terms = weighted_taps(x, along(sd.arange(x.shape[0]), 0, x.ndim - 1), taps)
     return cast(sd.moveaxis(functools.reduce(sd.add, terms), -1, 1), x.dtype)
+
+
+@operator("AffineGrid")
+def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    """ONNX's own function for it squeezes away a batch of one."""
+    batch, _, *grid = ints(size)
+    rank, wide = len(grid), floating(theta)
+    if rank not in (2, 3) or theta.shape != (batch, rank, rank + 1):
+        raise ShapeError(f"theta of shape {theta.shape} does not suit the size {tuple(ints(size))}")
+    # The last axis of the result has x first, which runs along the grid's last axis.
+    *columns, y = (wide[:, *[None] * rank, :, n] for n in range(rank + 1))
+    for column, axis in zip(columns, reversed(range(rank)), strict=True):
+        extent = grid[axis]
+        centred = 2 * sd.arange(extent, dtype=wide.dtype) + (1 - extent)
+        places = centred / (larger(extent - 1, 1) if align_corners else extent)
+        y = y + column * along(places, axis + 1, rank + 2)
+    return cast(y, theta.dtype)
 
 
 def _coordinates(shape: Sequence[int], spacings: Sequence[int]) -> list[Tensor]:

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import strida as sd
-from tests.support.onnx_cases import check_case, node_cases
+from tests.support.onnx_cases import check_case, check_case_with_unknown_extents, node_cases
 
 PARTS = 8
 # These expect the numbers of one generator, or count the ceil-mode overhang in an average.
@@ -20,14 +20,15 @@ LACKING = re.compile(
 )
 
 
+@pytest.mark.parametrize("check", [check_case, check_case_with_unknown_extents])
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.slow
-def test_node_cases(part):
+def test_node_cases(part, check):
     passed = 0
     for name, case in list(node_cases().items())[part::PARTS]:
         try:
             if not EXEMPT.fullmatch(name):
-                check_case(case)
+                check(case)
                 passed += 1
         except sd.ModelError as refusal:
             assert LACKING.search(str(refusal)) and "pool" not in name, f"{name}: {refusal}"

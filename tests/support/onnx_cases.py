@@ -1,5 +1,6 @@
 """The node cases of the onnx package's backend tests."""
 
+import copy
 import functools
 import warnings
 
@@ -42,3 +43,13 @@ def check_case(case, device="CPU"):
     for inputs, outputs in case.data_sets:
         results = prepared.run(list(map(plain, inputs)))
         assert_close(list(results), list(map(plain, outputs)), case.rtol, case.atol)
+
+
+def check_case_with_unknown_extents(case):
+    """They are then symbolic, even those of weights and of options."""
+    case = copy.copy(case)
+    case.model = copy.deepcopy(case.model)
+    for x in case.model.graph.input:
+        for extent in x.type.tensor_type.shape.dim:
+            extent.Clear()
+    check_case(case)

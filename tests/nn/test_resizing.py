@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import strida as sd
-from tests.support.dynamic import compiled_once
+from tests.support.dynamic import counting
 from tests.support.onnx_models import normal
 
 TARGETS = {
@@ -31,6 +31,8 @@ def test_one_trace_resizes_every_shape(target, options):
         return sd.nn.resize(x, **TARGETS[target](x), **options)
 
     images = [normal(2, 3, *extents) for extents in [(14, 21), (30, 37), (21, 26), (47, 58)]]
-    once, tolerance = compiled_once(resized, images[0]), 1e-6 * ("antialias" in options)
-    for x in images:
-        np.testing.assert_allclose(once(x), resized(x), rtol=0, atol=tolerance)
+    expected, once = list(map(resized, images)), sd.jit(resized, dynamic=True)
+    with counting() as counts:
+        for x, y in zip(images, expected, strict=True):
+            np.testing.assert_allclose(once(x), y, rtol=0, atol=1e-6 * ("antialias" in options))
+    assert counts["traces"] == 1

@@ -12,12 +12,6 @@ import pytest
 import strida as sd
 from strida.backends.cpu.buffers import BufferPool
 from strida.compiler.dynamic import DynamicFunction
-from strida.core.dims.signature import Signature
-from strida.core.spec import Spec
-from strida.runtime.symbolic import rows_of
-from strida.tensor.devices import CPU
-from strida.tensor.symbolic import tracing
-from strida.transforms.recorder import Recorder
 from tests.support.graphs import GuardedDevice, scattered
 from tests.support.onnx_cases import assert_close
 from tests.support.onnx_models import fed
@@ -99,20 +93,3 @@ def check_stream(model, stream, most_traces=1, tolerance=0):
                 assert_close(fed(session, arrays), wanted, tolerance, tolerance)
     assert counts["traces"] <= most_traces
     return counts
-
-
-def compiled_once(function, *examples):
-    """A function of arrays, traced with a symbol for each extent. Every call must fit the trace."""
-    signature = Signature()
-    recorder = Recorder(scope=signature.scope)
-    with tracing(recorder):
-        shapes = [signature.add(x.shape, [f"axis{n}" for n in range(x.ndim)]) for x in examples]
-        inputs = [recorder.input(Spec(s, x.dtype)) for s, x in zip(shapes, examples, strict=True)]
-        traced = recorder.function([function(*inputs)])
-    compiled = DynamicFunction(traced, signature, CPU)
-
-    def call(*arrays):
-        assert compiled.admits(rows_of(arrays))
-        return compiled.executable(rows_of(arrays)).run(arrays)[0]
-
-    return call

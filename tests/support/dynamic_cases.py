@@ -221,6 +221,9 @@ REDUCING = {
 ATTENDING = {
     "Attention": Case(HEADS, "y = Attention<is_causal = 1>(q, k, v)", 23),
     "Attention with a mask": Case(f"{HEADS}, float[t, t] m", "y = Attention(q, k, v, m)", 24),
+    "Attention with a short mask": Case(
+        f"{HEADS}, {PAST}, float[t, t] m", "y, y1, y2 = Attention(q, k, v, m, pk, pv)", 24
+    ),
     "Attention with a cache": Case(
         f"{HEADS}, {PAST}", "y, y1, y2, y3 = Attention(q, k, v, , pk, pv)", 23
     ),

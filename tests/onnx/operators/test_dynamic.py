@@ -12,8 +12,8 @@ from tests.support.effort import draws
 from tests.support.onnx_cases import assert_close
 from tests.support.onnx_models import fed, in_onnxruntime, normal, single
 
-# onnxruntime rounds the positions, so it settles ties otherwise.
-UNLIKE_ONNXRUNTIME = {"Upsample by a ratio of extents"}
+# onnxruntime rounds the positions, so it settles ties otherwise. And it takes no short mask.
+UNLIKE_ONNXRUNTIME = {"Upsample by a ratio of extents", "Attention with a short mask"}
 
 
 @pytest.mark.parametrize("name", CASES)

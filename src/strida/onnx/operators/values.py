@@ -40,6 +40,8 @@ def is_known(x: Tensor) -> bool:
 
 
 def _elements(x: ArrayLike) -> Array:
+    if isinstance(x, tuple | list) and has_dims(x):
+        return elements_array(x, (len(x),))
     data = known_elements(x) if isinstance(x, Tensor) else np.asarray(x)
     if data is None:
         assert isinstance(x, Tensor)

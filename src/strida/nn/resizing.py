@@ -53,17 +53,17 @@ class Filter(NamedTuple):
     excludes_outside: bool = False  # Or else the edge is repeated.
 
     def taps(self, positions: Tensor, size: int) -> tuple[Tensor, Tensor]:
-        """The indices and their weights, with a row for each position."""
+        """The indices and their weights. Each tap has a dense row, which loads as vectors."""
         reach = math.ceil((1 if self.mode == "linear" else 2) * self.stretch)
-        indices = cast(floor(positions), dtypes.INT64)[:, None] + arange(1 - reach, reach + 1)
-        t, a = abs(indices - positions[:, None]) / self.stretch, self.cubic_a
+        indices = cast(floor(positions), dtypes.INT64) + arange(1 - reach, reach + 1)[:, None]
+        t, a = abs(indices - positions) / self.stretch, self.cubic_a
         if self.mode == "linear":
             weights = maximum(1 - t, 0)
         else:
             weights = where(t <= 1, cubic_near(t, a), where(t < 2, cubic_far(t, a), 0))
         if self.excludes_outside:
             weights = weights * ((indices >= 0) & (indices < size))
-        totals = weights.sum(1, keepdims=True)
+        totals = weights.sum(0)
         return clamped(indices, size), weights / where(totals == 0, 1, totals)
 
 
@@ -95,7 +95,7 @@ def interpolate(x: Tensor, taps: Mapping[int, tuple[Tensor, Tensor]]) -> Tensor:
     """Integers are rounded to the nearest that their type holds."""
     is_exact_in_float32 = dtypes.is_half(x.dtype) or x.dtype.itemsize <= 2
     result = cast(x, dtypes.FLOAT32 if is_exact_in_float32 else dtypes.inexact(x.dtype))
-    for axis in _by_growth(x.shape, {axis: taps[axis][0].shape[0] for axis in sorted(taps)}):
+    for axis in _by_growth(x.shape, {axis: taps[axis][0].shape[1] for axis in sorted(taps)}):
         result = _weighted_sum(result, axis, *taps[axis])
     if x.dtype.kind in "iu":
         result = clip(round(result), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
@@ -121,16 +121,17 @@ def _by_growth(old: Sequence[int], new: Mapping[int, int]) -> list[int]:
 def _weighted_sum(x: Tensor, axis: int, indices: Tensor, weights: Tensor) -> Tensor:
     def factors(part: Tensor) -> Tensor:
         column = part.reshape(*part.shape, *[1] * (x.ndim - axis - 1))
-        return asarray(cast(column, x.dtype), device=x._peer_device)
+        return asarray(column, device=x._peer_device)
 
     # A tap without weight must not bring in a NaN that the result does not depend on.
-    heaviest = take_along_axis(indices, argmax(weights, axis=1, keepdims=True), axis=1)
-    indices, count = where(weights == 0, heaviest, indices), indices.shape[1]
-    if count > MOST_SEPARATE_TAPS:
+    heaviest = take_along_axis(indices, argmax(weights, axis=0, keepdims=True), axis=0)
+    indices, weights = where(weights == 0, heaviest, indices), cast(weights, x.dtype)
+    if (count := indices.shape[0]) > MOST_SEPARATE_TAPS:
+        indices, weights = asarray(indices.T, order="C"), asarray(weights.T, order="C")
         every: Tensor = emit("gather", [x, indices], GatherKey((False,) * axis + (True,)))
         return (every * factors(weights)).sum(axis + 1)
     first, *others = (
-        take_indices(x, {axis: indices[:, tap]}) * factors(weights[:, tap]) for tap in range(count)
+        take_indices(x, {axis: indices[tap]}) * factors(weights[tap]) for tap in range(count)
     )
     return sum(others, first)
 

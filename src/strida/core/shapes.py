@@ -83,6 +83,11 @@ def reduced_shape(shape: Shape, axes: tuple[int, ...], keepdims: bool) -> Shape:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
+def are_equal(a: Shape, b: Shape) -> bool:
+    """Tuples compare their items before their lengths, which would record needless guards."""
+    return len(a) == len(b) and a == b
+
+
 def with_extent(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 

@@ -16,6 +16,7 @@ from strida.compiler.fusion.fusible import (
     reductions_behind,
 )
 from strida.compiler.ir import Function, Node, Value
+from strida.core.shapes import are_equal
 from strida.core.spec import Shape
 from strida.ops.attributes import reduced_axes
 from strida.ops.computation import Computation, LoopFusion, Term
@@ -54,7 +55,8 @@ class _Group:
     def fits(self, node: Node, reduction: Node | None, longest_row: int) -> bool:
         """`reduction` is the one that the node is or is computed from, if it has its shape."""
         result = node.outputs[0]
-        if result.shape == self.shape and (reduction is not node or self.reduced_shape is None):
+        has_whole_shape = are_equal(result.shape, self.shape)
+        if has_whole_shape and (reduction is not node or self.reduced_shape is None):
             return True
         is_spread = result in self.spread
         if reduction is None:

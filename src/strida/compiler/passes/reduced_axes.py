@@ -5,6 +5,7 @@ The reshape in `sqrt(reshape(sum(x)))` would keep the root out of the sum's loop
 """
 
 from strida.compiler.ir import Builder, Function, Node, Value, rewritten
+from strida.core.shapes import are_equal
 from strida.ops import traits
 
 
@@ -20,15 +21,17 @@ def keep_reduced_axes(function: Function) -> Function:
         ):
             return None
         if node.op in traits.REDUCTION or any(
-            x in reduced and x.shape == result.shape for x in node.inputs
+            x in reduced and are_equal(x.shape, result.shape) for x in node.inputs
         ):
             reduced.add(result)
             return None
         sources = {x: y for x in node.inputs if (y := _before_reshape(builder, x)) in reduced}
         if not sources:  # Comparing the shapes would record guards for nothing.
             return None
-        is_plain = all(x.shape == result.shape or not x.shape for x in node.inputs)
-        shape = next((y.shape for x, y in sources.items() if x.shape == result.shape), None)
+        is_plain = all(are_equal(x.shape, result.shape) or not x.shape for x in node.inputs)
+        shape = next(
+            (y.shape for x, y in sources.items() if are_equal(x.shape, result.shape)), None
+        )
         if shape is None or not is_plain:
             return None
         inputs = [

@@ -7,6 +7,7 @@ import onnxruntime as ort
 import pytest
 
 import strida as sd
+from strida.compiler.store import ProgramStore
 from tests.support import random_models as layers
 from tests.support.dynamic import check_call, counting, guarded_memory, scattered_feeds
 from tests.support.dynamic_cases import feeds_for, names_in
@@ -65,7 +66,9 @@ class Stream:
 
 
 @pytest.fixture(autouse=True)
-def _guarded():
+def _guarded_and_traced_afresh(monkeypatch):
+    """A program from the disk cache would show neither its guards nor its traces."""
+    monkeypatch.setattr(ProgramStore, "load", lambda *arguments: None)
     with guarded_memory():
         yield
 

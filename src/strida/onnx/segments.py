@@ -3,12 +3,11 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeGuard
 from weakref import WeakValueDictionary
 
 from strida import compiler
 from strida.compiler.recipes import watching_reads
-from strida.compiler.store import ProgramStore
 from strida.core.cache import Cache
 from strida.core.device import AnyArray, BindingDevice, takes_symbolic_extents
 from strida.core.dims import Dim
@@ -37,6 +36,9 @@ from strida.transforms.recorder import (
     shared_constant,
     tensor_of_elements,
 )
+
+if TYPE_CHECKING:
+    from strida.compiler.store import ProgramStore
 
 # Calls differ in kind by their types and by the values that are specialised.
 MOST_KINDS, MOST_VARIANTS = 256, 32
@@ -122,7 +124,9 @@ class Segments:
         return SegmentCall(segment, segment.programs.executable(rows), inputs)
 
     @functools.cached_property
-    def _store(self) -> ProgramStore | None:
+    def _store(self) -> "ProgramStore | None":
+        from strida.compiler.store import ProgramStore  # It loads the kernel language.
+
         importer, device = self._importer, self._device
         if not self._is_symbolic or len(importer.nodes) < FEWEST_STORED_NODES:
             return None

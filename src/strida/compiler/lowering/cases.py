@@ -16,7 +16,7 @@ from strida.core.dims.scope import Guards
 from strida.core.dims.substitution import Form, specialised
 from strida.kernel.lang.calling import Launch
 
-MOST_CASES = 8  # Of one step. A planner that specialises makes one for each shape.
+MOST_CASES = 16  # Of one step. A planner that specialises makes one for each shape.
 
 
 class _Plan(NamedTuple):

@@ -10,6 +10,7 @@ say `int` all the same, since all but a few lines treat the two alike.
 
 - `expressions.py` has `Dim`, its floating-point counterpart `Real`, and their arithmetic.
 - `polynomials.py` is the normal form that lets equal expressions be one object.
+- `bounds.py` finds the range of an expression's values.
 - `operations.py` defines the operations that are no polynomials.
 - `scope.py` holds the expressions of one trace, their values and their guards.
 - `substitution.py` finds and replaces the expressions in nested values.

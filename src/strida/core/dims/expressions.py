@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from strida.core import settings
-from strida.core.dims import polynomials
+from strida.core.dims import bounds, polynomials
 from strida.core.dims.operations import FUNCTIONS, REAL_SOURCES
 from strida.core.dims.polynomials import Polynomial
 from strida.core.dims.scope import Guard, Scope
@@ -18,7 +18,6 @@ from strida.core.dims.text import as_text, caller, names_in
 from strida.core.errors import TracingError
 
 LARGEST_SYMBOL = 2**63 - 1
-LARGEST_FLOAT = 2**1024
 
 # While this is set, expressions are hashed and compared as objects. See `substitution.Form`.
 COMPARES_FORMS: ContextVar[bool] = ContextVar("compares_forms", default=False)
@@ -46,7 +45,16 @@ def _arithmetic(op: str) -> tuple[Any, Any]:
     def function(a: Any, b: Any) -> Any:
         return apply(op, a, b) if op != "pow" or type(b) is not Dim else a ** b.specialised()
 
-    return _method(op, function), _method(op, function, is_reflected=True)
+    usual, reflected = _method(op, function), _method(op, function, is_reflected=True)
+    if op not in ("add", "sub", "mul"):
+        return usual, reflected
+
+    # Most of a trace's arithmetic is of these kinds, with an int, and has been done before.
+    def with_int(self: "Expression", other: Any) -> Any:
+        known = self.scope.interned.get((op, self.key, other)) if type(other) is int else None
+        return usual(self, other) if known is None else known
+
+    return with_int, reflected if op == "sub" else with_int
 
 
 class Expression:
@@ -150,7 +158,7 @@ class Expression:
     def __reduce__(self) -> tuple[object, ...]:
         """Its scope adopts it, and so must be in the same pickle."""
         fields = self.number, self.op, self.operands, self.terms, self.dependencies
-        return _unpickled, (type(self), *fields, *(_range(self) if type(self) is Dim else ()))
+        return _unpickled, (type(self), *fields, *(bounds.of(self) if type(self) is Dim else ()))
 
     def __copy__(self) -> "Expression":
         return self
@@ -213,9 +221,9 @@ class Dim(Expression):
 def _unpickled(kind: type[Any], number: int, *fields: Any) -> Any:
     x = object.__new__(kind)
     x.number, x.key = number, (number,)
-    x.op, x.operands, x.terms, x.dependencies, *bounds = fields
-    if bounds:
-        (x.low, x.high), x._scaled = bounds, None
+    x.op, x.operands, x.terms, x.dependencies, *limits = fields
+    if limits:
+        (x.low, x.high), x._scaled = limits, None
     return x
 
 
@@ -303,7 +311,8 @@ def _key(x: Any) -> Hashable:
 
 def _remembered(op: str, *operands: Any) -> Any:
     """Layers repeat, and with them the arithmetic on their shapes."""
-    operands = tuple([int(x) if type(x) is bool else x for x in operands])
+    if bool in map(type, operands):
+        operands = tuple([int(x) if type(x) is bool else x for x in operands])
     scope, *others = [x.scope for x in operands if isinstance(x, Expression)]
     if others and others.count(scope) != len(others):
         raise TracingError("these symbolic extents belong to different graphs")
@@ -329,7 +338,7 @@ def _built(scope: Scope, op: str, operands: tuple[Any, ...]) -> Any:
 def _atom(scope: Scope, op: str, operands: tuple[Any, ...]) -> Dim:
     key = ("atom", op, *map(_key, operands))
     if key not in scope.interned:
-        scope.interned.setdefault(key, Dim(scope, op, operands, *_bounds(op, operands)))
+        scope.interned.setdefault(key, Dim(scope, op, operands, *bounds.of_operation(op, operands)))
     found: Dim = scope.interned[key]
     return found
 
@@ -348,7 +357,7 @@ def _polynomial(scope: Scope, terms: Polynomial) -> Any:
             return scope.expressions[term[0]]
     key = frozenset(terms.items())
     if key not in scope.interned:
-        made = Dim(scope, "polynomial", (), *_polynomial_bounds(scope, terms))
+        made = Dim(scope, "polynomial", (), *bounds.of_polynomial(scope, terms))
         made.terms = terms
         made.dependencies = [scope.expressions[n] for term in terms for n in term]
         scope.interned.setdefault(key, made)
@@ -400,12 +409,12 @@ def _mod(scope: Scope, a: Any, b: Any) -> Any:
 
 def _ordered(a: Any, b: Any) -> tuple[Any, Any] | None:
     """The smaller and the larger, if bounds tell them apart."""
-    low, high = _range(a - b)
+    low, high = bounds.of(a - b)
     return (a, b) if high <= 0 else (b, a) if low >= 0 else None
 
 
 def _less(scope: Scope, a: Any, b: Any) -> int | None:
-    low, high = _range(a - b)
+    low, high = bounds.of(a - b)
     return 1 if high < 0 else 0 if low >= 0 else None
 
 
@@ -425,58 +434,16 @@ _SIMPLIFIERS: dict[str, Callable[..., Any]] = {
 }
 
 
-# Bounds, which decide many comparisons without a guard
-
-
-def _range(x: Any) -> tuple[int, int]:
-    return (x, x) if type(x) is int else (x.low, x.high)
-
-
-def _polynomial_bounds(scope: Scope, terms: Polynomial) -> tuple[int, int]:
-    total_low = total_high = 0
-    for term, factor in terms.items():
-        low = high = factor
-        for number in term:
-            least, most = _range(scope.expressions[number])
-            corners = low * least, low * most, high * least, high * most
-            low, high = min(corners), max(corners)
-        total_low, total_high = total_low + low, total_high + high
-    return total_low, total_high
-
-
-def _bounds(op: str, operands: tuple[Any, ...]) -> tuple[int, int]:
-    if op in ("less", "differ", "both"):
-        return 0, 1
-    if op == "denominator":
-        return 1, LARGEST_FLOAT
-    if op in ("floor", "bits", "numerator"):
-        return -LARGEST_FLOAT, LARGEST_FLOAT
-    lows, highs = zip(*map(_range, operands), strict=True)
-    if op in ("min", "max"):
-        extreme = min if op == "min" else max
-        return extreme(lows), extreme(highs)
-    if op in ("choose", "opaque"):
-        return min(lows[-2:]), max(highs[-2:])
-    if op == "gcd":
-        return int(max(lows) > 0), max(map(abs, lows + highs))
-    if lows[1] < 0:
-        largest = max(map(abs, lows + highs))
-        return -largest, largest
-    divisors = max(lows[1], 1), max(highs[1], 1)
-    if op == "mod":
-        return 0, divisors[1] - 1
-    corners = [a // b for a in (lows[0], highs[0]) for b in divisors]
-    return min(corners), max(corners)
-
-
 # Comparisons, which record guards
 
 
 def _is_less(a: Any, b: Any) -> bool:
+    if type(a) is Dim and type(b) is int and not a.low < b <= a.high:
+        return b > a.high
     if type(a) not in _INTEGER_TYPES or type(b) not in _INTEGER_TYPES:
         return not _is_equal(apply("less", a, b), 0)
     difference = a - b
-    low, high = _range(difference)
+    low, high = bounds.of(difference)
     if high < 0 or low >= 0:
         return high < 0
     (base, factor, offset), visit = difference.scaled, difference.scope.visit
@@ -495,10 +462,12 @@ def _is_at_most(a: Any, b: Any) -> bool:
 
 
 def _is_equal(a: Any, b: Any) -> bool:
+    if type(a) is Dim and type(b) is int and not a.low <= b <= a.high:
+        return False
     if type(a) not in _INTEGER_TYPES or type(b) not in _INTEGER_TYPES:
         return _is_equal(apply("differ", a, b), 0)
     difference = a - b
-    low, high = _range(difference)
+    low, high = bounds.of(difference)
     if low > 0 or high < 0 or low == high:
         return low == high == 0
     (base, factor, offset), visit = difference.scaled, difference.scope.visit

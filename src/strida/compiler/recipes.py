@@ -5,7 +5,7 @@ the compiler may look only at *transparent* constants. Code that has to look at 
 with `note_read`, and the program is then not stored.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
@@ -40,6 +40,11 @@ class Packed(NamedTuple):
     launch: "Launch"
     source: Source
     offset: int  # In elements.
+
+
+def place_of(array: Array) -> Hashable:
+    """Equal for two arrays that are the same view of the same memory."""
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
 
 
 def is_transparent(array: Array) -> bool:

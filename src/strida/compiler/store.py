@@ -7,7 +7,7 @@ written it, and its key covers all of strida's source. It holds no weights, but 
 import hashlib
 import io
 import pickle
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,7 +16,7 @@ from strida import ops
 from strida.compiler.folding import fold
 from strida.compiler.ir import Node, Value, constant
 from strida.compiler.lowering.packing import Packer
-from strida.compiler.recipes import Folded, Packed, Source, is_transparent
+from strida.compiler.recipes import Folded, Packed, Source, is_transparent, place_of
 from strida.core import limits, settings
 from strida.core.device import BindingDevice
 from strida.core.dims.binding import Binder, Rows
@@ -35,10 +35,6 @@ _Index: TypeAlias = list[tuple[Binder, str]]  # Each program's key, with the new
 
 class _Unstorable(Exception):
     """A large constant has no recipe, or a recipe gave other strides than the program expects."""
-
-
-def place_of(array: Array) -> Hashable:
-    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
 
 
 class ProgramStore:

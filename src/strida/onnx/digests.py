@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from strida.compiler.recipes import is_transparent
-from strida.compiler.store import place_of
+from strida.compiler.recipes import is_transparent, place_of
 from strida.core.dtypes import Array
 from strida.core.spec import stored_part
 from strida.onnx.description import OnnxGraph

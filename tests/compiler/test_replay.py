@@ -1,5 +1,7 @@
 """One graph for many shapes: `jit(dynamic=True)`, named extents, their files and their export."""
 
+import functools
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -159,3 +161,58 @@ def test_named_extents_run_on_every_device(device):
     program = CASES["mean"].graph().compile(device)
     for arguments in CASES["mean"].streams()[:3]:
         check(program.run(feeds_of(arguments))["y"].to_device("cpu"), CASES["mean"], arguments)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, k: x * (k / x.shape[0]),
+        lambda x, k: x * (x.shape[0] * k),
+        lambda x, k: x.astype(sd.uint8) + (x.shape[0] + k + 245),
+        lambda x, k: x * (np.float64(2) * x.shape[0]),
+        lambda x, k: x * (x.shape[0] * np.float32(0.1)),
+        lambda x, k: x[~(x.shape[0] // 2)],
+        lambda x, k: x * (x.shape[0] - 4) ** 0.5,
+    ],
+)
+def test_an_extent_gives_the_types_and_the_values_that_an_int_does(f):
+    dynamic = sd.jit(f, dynamic=True)
+    for n in (5, 3, 6):
+        x = np.arange(n, dtype=np.float32)
+        expected = np.asarray(f(sd.asarray(x), 2))
+        np.testing.assert_allclose(np.asarray(dynamic(x, 2)), expected, 1e-6, strict=True)
+
+
+def test_a_shape_error_that_is_caught_holds_only_for_the_shapes_that_raise_it():
+    @sd.jit(dynamic=True)
+    def f(x, y):
+        try:
+            return x + y
+        except sd.ShapeError:
+            return x * 0
+
+    assert [float(f(np.ones(3), np.ones(n))[0]) for n in (4, 3, 1, 5)] == [0, 2, 2, 0]
+
+
+def test_two_dynamic_functions_may_share_a_cache_whose_keys_are_extents():
+    ramp = functools.cache(np.arange)
+    for f in (lambda x: x + ramp(x.shape[0]), lambda x: x * ramp(x.shape[0])):
+        dynamic = sd.jit(f, dynamic=True)
+        for x in (np.ones(3), np.ones(4)):
+            np.testing.assert_array_equal(np.asarray(dynamic(x)), f(x))
+
+
+@pytest.mark.parametrize(
+    ("f", "shape"),
+    [
+        (lambda x: sd.nn.resize(x, (8, 8)), (1, 2, 8, 5)),
+        (lambda x: sd.nn.resize(x, (8, 8), mode="linear"), (1, 2, 8, 8)),
+        (sd.nn.layer_norm, (0, 2, 3, 4)),
+        (lambda x: sd.arange(2, x.shape[0]), (1, 2, 3, 4)),
+    ],
+)
+def test_named_extents_serve_the_shapes_that_have_shortcuts(f, shape):
+    g, x = sd.Graph(), normal(*shape)
+    g.output("y", f(g.input("x", ("n", 2, "h", "w"), x.dtype)))
+    result = np.asarray(g.compile().run({"x": x})["y"])
+    np.testing.assert_allclose(result, np.asarray(f(sd.asarray(x))), atol=1e-6, strict=True)

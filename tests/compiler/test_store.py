@@ -79,6 +79,14 @@ def test_an_edited_graph_is_traced_again(old, new):
     assert traces_of(model_of(NETWORK.replace(old, new), **WEIGHTS), feeds(5)) == 1
 
 
+def test_a_model_with_fixed_shapes_does_not_take_the_program_of_one_with_open_shapes():
+    traces_of(model_of(NETWORK, **WEIGHTS), feeds(5))
+    session = sd.onnx.InferenceSession(model_of(NETWORK.replace("[n", "[5"), **WEIGHTS))
+    fed(session, feeds(5))
+    with pytest.raises(sd.ShapeError, match="6"):
+        fed(session, feeds(6))
+
+
 def test_edited_external_data_is_read_again(tmp_path):
     path = tmp_path / "model.onnx"
     for seed in (0, 1):

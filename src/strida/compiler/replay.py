@@ -87,9 +87,8 @@ class GenericFunction:
 
     def _replayed(self, shapes: Rows) -> Function:
         symbols = self.point_at(shapes)
-        function = _replayed(self.function, symbols)
         _check_guards(self.scope, self.guards, symbols)
-        return function
+        return _replayed(self.function, symbols)
 
 
 def _labels(shape: Shape) -> list[str | None]:

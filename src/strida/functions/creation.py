@@ -9,7 +9,7 @@ import numpy as np
 
 from strida.core import dtypes, shapes
 from strida.core.device import Device
-from strida.core.dims import Dim, Expression, has_dims, is_surely_same
+from strida.core.dims import Dim, Expression, has_dims, is_surely_same, larger
 from strida.core.dims.scope import OPEN_TRACES
 from strida.core.dtypes import PYTHON_NUMBERS, Array, DType, DTypeLike
 from strida.core.errors import (
@@ -311,7 +311,7 @@ def _traced_range(first: Any, end: Any, by: Any, dtype: DType) -> Tensor:
     """For bounds that follow from symbolic extents."""
     are_whole = all(type(number) in (int, Dim) for number in (first, end, by))
     count = ceil_div(end - first, by) if are_whole else math.ceil((end - first) / by)
-    shape = (max(count, 0),)
+    shape = (larger(count, 0),)
     steps = compute(POSITIONS_LIKE, compute(BROADCAST, np.array(False), shape), dtypes.INT64)
     values = steps if is_surely_same(by, 1) else steps * by
     return cast(values if is_surely_same(first, 0) else values + first, dtype)

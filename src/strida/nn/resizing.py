@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from strida.core import dtypes, shapes
-from strida.core.dims import has_dims, larger
+from strida.core.dims import has_dims, is_surely_same, larger
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError, ShapeError
 from strida.core.layout import pooled_axes
@@ -153,13 +153,14 @@ def resize(
     axes = pooled_axes(x.shape, layout)
     old = [x.shape[axis] for axis in axes]
     new, steps = _grid(old, size, scale)
-    if mode != "cubic" and not antialias:  # PyTorch then leaves an axis alone if it keeps its size.
+    if size is None and mode != "cubic" and not antialias:
+        # PyTorch then leaves an axis alone if it keeps its size.
         steps = [1 if a == b else step for a, b, step in zip(old, new, steps, strict=True)]
     if mode == "nearest":
         indices = {
             axis: clamped(cast(floor(arange(n, dtype="f4") * step), dtypes.INT64), x.shape[axis])
             for axis, n, step in zip(axes, new, steps, strict=True)
-            if n != x.shape[axis]
+            if not is_surely_same(n, x.shape[axis])
         }
         return take_indices(x, indices)
     taps = {}

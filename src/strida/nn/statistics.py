@@ -57,7 +57,8 @@ def moments(x: Tensor, axes: int | Sequence[int]) -> Moments:
 
 def _largest(x: Tensor, axes: int | Sequence[int]) -> Tensor:
     sizes = abs(stop_gradient(x))
-    return sizes.max(axes, keepdims=True) if x.size else sizes.sum(axes, keepdims=True)
+    is_empty = 0 in [x.shape[axis] for axis in ([axes] if isinstance(axes, int) else axes)]
+    return sizes.sum(axes, keepdims=True) if is_empty else sizes.max(axes, keepdims=True)
 
 
 def _unit(magnitude: Tensor) -> Tensor:

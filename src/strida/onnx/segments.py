@@ -95,6 +95,7 @@ class Segments:
 
     def __init__(self, graph: OnnxGraph, importer: Importer, tune: bool) -> None:
         self._importer, self._device, self._tune = importer, importer.device, tune
+        self._declared = [(x.name, x.shape) for x in graph.inputs]  # `bind` checks their numbers.
         self._is_symbolic = takes_symbolic_extents(self._device, tune)
         self._variants: Cache[Hashable, Variants[Segment]] = Cache(MOST_KINDS)
         self._constants: Constants = WeakValueDictionary()
@@ -131,7 +132,9 @@ class Segments:
         if not self._is_symbolic or len(importer.nodes) < FEWEST_STORED_NODES:
             return None
         assert isinstance(device, BindingDevice)
-        digest, weights = digest_of((importer.nodes, list(importer.outputs), importer.constants))
+        digest, weights = digest_of(
+            (self._declared, importer.nodes, list(importer.outputs), importer.constants)
+        )
         as_constant = functools.partial(shared_constant, constants=self._constants)
         return ProgramStore(digest.hex(), weights, device, as_constant)
 

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Hashable, MutableMapping, Sequence
-from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +14,7 @@ from strida.core.dims import Dim, Expression, Scope
 from strida.core.dims.scope import OPEN_TRACES
 from strida.core.dims.substitution import scope_of
 from strida.core.dtypes import FLOAT64, INT64, PYTHON_NUMBERS, Array, DType
-from strida.core.errors import TracingError
+from strida.core.errors import StridaError, TracingError
 from strida.core.spec import UNKNOWN, Spec
 from strida.ops.attributes import AlongAxis, Attributes
 from strida.tensor.devices import CPU
@@ -51,13 +50,17 @@ class Traced(Symbolic):
         return CPU  # A graph's constants come from the host.
 
 
+def _is_weak(x: object) -> bool:
+    return type(x) in PYTHON_NUMBERS or isinstance(x, TracedNumber | Expression)
+
+
 def _staying_weak(
     method: Callable[..., Tensor], counts_bools: bool = True
 ) -> Callable[..., Tensor]:
     """An operator of `Tensor`, whose result is a traced number if all its operands are numbers."""
 
     def call(x: "TracedNumber", *others: object) -> Tensor:
-        if not all(type(y) in PYTHON_NUMBERS or type(y) is TracedNumber for y in others):
+        if not all(map(_is_weak, others)):
             return method(x, *others)
         is_counted = counts_bools and x.dtype.kind == "b"  # True + True is 2.
         result = as_number(method(as_number(x.astype(INT64)) if is_counted else x, *others))
@@ -240,8 +243,14 @@ class Recorder(Trace):
         """A replay applies the shape rule again, so the guards of that rule are not needed."""
         is_replayed = OPEN_TRACES and any(scope.is_replayed for scope in list(OPEN_TRACES))
         scope = scope_of(([x.shape for x in inputs], attributes)) if is_replayed else None
-        with scope.visiting() if scope and scope.is_replayed else nullcontext():
+        if scope is None or not scope.is_replayed:
             return self.builder.add_all(op, inputs, attributes)
+        try:
+            with scope.visiting() as visit:
+                return self.builder.add_all(op, inputs, attributes)
+        except StridaError:  # The caller may catch it, and no node is left to replay.
+            scope.visit.require_all(visit.guards)
+            raise
 
     def value_of(self, x: object) -> Value:
         if isinstance(x, Traced) and x._trace is self:

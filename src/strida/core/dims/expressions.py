@@ -24,11 +24,16 @@ COMPARES_FORMS: ContextVar[bool] = ContextVar("compares_forms", default=False)
 
 
 def _method(op: str, function: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
-    """A binary operator. NumPy's arrays need a number, and any other type has its own say."""
+    """A binary operator. NumPy's arrays need a number, and any other type has its own say.
+
+    So do NumPy's scalars in a user's arithmetic, whose result has their type.
+    """
+    is_arithmetic = op not in ("lt", "gt", "le", "ge", "eq")
 
     def method(self: "Expression", other: Any) -> Any:
         if type(other) not in _OPERAND_TYPES:
-            if isinstance(other, np.ndarray):
+            keeps_type = is_arithmetic and isinstance(other, np.generic) and self.scope.is_replayed
+            if keeps_type or isinstance(other, np.ndarray):
                 operands = (
                     (other, self.specialised()) if is_reflected else (self.specialised(), other)
                 )
@@ -43,7 +48,11 @@ def _method(op: str, function: Callable[[Any, Any], Any], is_reflected: bool = F
 
 def _arithmetic(op: str) -> tuple[Any, Any]:
     def function(a: Any, b: Any) -> Any:
-        return apply(op, a, b) if op != "pow" or type(b) is not Dim else a ** b.specialised()
+        if op == "pow" and type(b) is Dim:
+            return a ** b.specialised()
+        if op == "pow" and type(b) is float and a < 0:  # The result may be complex.
+            return a.specialised() ** b
+        return apply(op, a, b)
 
     usual, reflected = _method(op, function), _method(op, function, is_reflected=True)
     if op not in ("add", "sub", "mul"):
@@ -102,6 +111,8 @@ class Expression:
     def __eq__(self, other: object) -> Any:
         if self is other or COMPARES_FORMS.get():
             return self is other
+        if isinstance(other, Expression) and other.scope is not self.scope:  # A cache kept it.
+            return self.specialised() == other.specialised()
         return names_in([self]) == (other,) if isinstance(other, str) else self._equals(other)
 
     def __hash__(self) -> int:
@@ -193,6 +204,9 @@ class Dim(Expression):
 
     def __index__(self) -> int:
         return int(self.specialised())
+
+    def __invert__(self) -> Any:
+        return -1 - self
 
     def bit_length(self) -> int:
         """With a guard that all the values of this length pass."""

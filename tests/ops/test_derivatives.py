@@ -94,7 +94,7 @@ def test_narrow_and_mixed_types(name):
     """A float64 input gets a float64 gradient, even beside narrower inputs."""
     mixes = [(F32,), (F32, F64), (F64, F32), ("uint8", F64), (F64, "uint8"), (F64, "bool")]
     for example in (example for example in SMOOTH if example.name == name):
-        may_mix = len(example.data) > 1 and not name.startswith("conv")
+        may_mix = len(example.data) > 1 and not name.startswith(("conv", "dot_product"))
         for types in mixes if may_mix else mixes[:1]:
             narrow = example.astype(*types)
             with np.errstate(all="ignore"):

@@ -5,10 +5,20 @@ from strida.compiler.lowering.nodes import ASSEMBLED
 from strida.compiler.passes.primitives import RULES
 from strida.core.device import Device
 from strida.ops import traits
+from strida.ops.dot_product_attention import FORMULAS
 
 # What is rewritten into loops, copies and products, or into nothing at all.
 _LOWERED = frozenset(
-    [*traits.FUSIBLE, *RULES, *VIEWS, *ASSEMBLED, *traits.SOFTMAX, "attention", "positions"]
+    [
+        *traits.FUSIBLE,
+        *RULES,
+        *VIEWS,
+        *ASSEMBLED,
+        *traits.SOFTMAX,
+        *FORMULAS,
+        "attention",
+        "positions",
+    ]
 )
 
 

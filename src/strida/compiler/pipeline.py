@@ -48,7 +48,7 @@ class CompiledFunction:
         for spec in distinct(value.spec for node in function.nodes for value in node.outputs):
             limits.check_array(spec)
         function = function if self.winograd else with_direct_convolutions(function)
-        passes = passes_for(self.optimize, has_gemv=self.device.has_kernel("linear"))
+        passes = passes_for(self.optimize, self.device)
         function = fuse(run_passes(function, passes), self.optimize)
         _show("after fusion", function)
         nodes = list(map(self._with_fused_subgraphs, function.nodes))

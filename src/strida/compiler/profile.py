@@ -28,7 +28,7 @@ from strida.runtime.program import (
     walk,
 )
 
-PRODUCTS = ("attention", "linear", *traits.PRODUCT)
+PRODUCTS = ("attention", "dot_product_attention_grad", "linear", *traits.PRODUCT)
 FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 50, 0.2
 # A rough core, for estimates of steps that were not timed.
 BYTES_PER_MS, OPERATIONS_PER_MS, PRODUCT_OPERATIONS_PER_MS = 25e6, 30e6, 80e6
@@ -143,6 +143,9 @@ def _operations(problem: Problem) -> int:
     if op == "attention":
         (depth, keys), (*rows, width) = inputs[1].shape[-2:], outputs[0].shape
         return 2 * math.prod(rows) * keys * (depth + width)
+    if op == "dot_product_attention_grad":
+        (*rows, width), (keys, depth) = inputs[0].shape, inputs[2].shape[-2:]
+        return 2 * math.prod(rows) * keys * (3 * depth + 2 * width)
     if op in PRODUCTS:
         return 2 * outputs[0].spec.size * inputs[0].shape[-1]
     if isinstance(attributes, Pooling):

@@ -1,6 +1,7 @@
 """The layers of neural networks, as functions. Each is compiled when it is called on its own."""
 
 from strida.nn.activations import gelu, log_softmax, relu, sigmoid, softmax
+from strida.nn.attending import attention
 from strida.nn.initialisers import (
     kaiming_normal,
     kaiming_uniform,
@@ -14,6 +15,7 @@ from strida.nn.randomness import dropout
 from strida.nn.resizing import resize
 
 __all__ = [
+    "attention",
     "batch_norm", "conv", "conv_transpose", "cross_entropy", "dropout", "gelu", "kaiming_normal",
     "kaiming_uniform", "layer_norm", "linear", "log_softmax", "relu", "resize", "sigmoid",
     "softmax", "xavier_normal", "xavier_uniform",

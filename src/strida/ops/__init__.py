@@ -8,6 +8,7 @@ from strida.ops import (  # noqa: F401
     arranging,
     attention,
     convolution,
+    dot_product_attention,
     elementwise,
     extents,
     fourier,

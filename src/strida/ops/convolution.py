@@ -227,7 +227,7 @@ def _taking(record: Callable[..., Attributes], rule: Callable[..., R]) -> Callab
 
 
 # fmt: off
-_TRAITS = [traits.PRODUCT, traits.CONVOLUTION]
+_TRAITS = [traits.PRODUCT, traits.CONVOLUTION, traits.NEEDS_PROGRAM]
 define("conv", "Convolution, without a bias",
        _taking(Convolution, _reference), _taking(Convolution, _infer),
        Derivative("x shape2 attributes", _by_weights, of=1),

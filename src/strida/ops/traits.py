@@ -40,6 +40,8 @@ VIEW = Trait()
 ALIAS = Trait()
 # Its kernels can write a result with gaps, such as one part of a concatenation.
 WRITES_ANY_STRIDES = Trait()
+# An eager call is compiled as a function, since it takes a workspace or is several steps.
+NEEDS_PROGRAM = Trait()
 
 # Fusion
 

@@ -78,10 +78,12 @@ def emit(name: str, inputs: Sequence[object], attributes: Attributes) -> Any:
         return record(operator, inputs, attributes)
     if isinstance(operator, ArrayOperator) and operator.in_numpy:
         return compute_all(operator, inputs, *attributes)
-    if name in traits.CONVOLUTION:  # They take a workspace, as only a program has.
+    if name in traits.NEEDS_PROGRAM:
         with blame(name):
             tensors = list(map(as_tensor, inputs))
-            return on_device.run(name, tensors, attributes, on_device.common_device(tensors))[0]
+            return as_results(
+                on_device.run(name, tensors, attributes, on_device.common_device(tensors))
+            )
     return apply(name, inputs, _unchanged, (attributes,))
 
 

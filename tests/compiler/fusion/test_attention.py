@@ -140,3 +140,37 @@ def test_a_program_of_version_1_reaches_the_kernel():
     assert "attention" in [step.name for step in program.profile(feeds).steps]
     expected = [special.softmax(q @ k.mT * 0.5, -1) @ v, special.softmax(q, 1)]
     assert_same(program.run(feeds).values(), expected, scale=4)
+
+
+def as_decoders_export_it(q, k, v, is_real):
+    """Grouped heads are repeated, both operands are scaled, and the mask is a whole matrix."""
+    (batch, heads, queries, depth), keys = q.shape, k.shape[2]
+
+    def repeated(x):
+        shape = (batch, x.shape[1], heads // x.shape[1], keys, depth)
+        return sd.broadcast_to(x[:, :, None], shape).reshape(batch, heads, keys, depth)
+
+    is_past = sd.arange(keys) <= sd.arange(queries)[:, None] + (keys - queries)
+    bias = sd.where(is_past & is_real[:, None, None], np.float32(0), -np.inf)
+    return without_nan(softmax((q * 0.5) @ (repeated(k).mT * 0.5) + bias)) @ repeated(v)
+
+
+@pytest.mark.parametrize("queries", [1, 200])
+def test_a_decoders_attention_copies_no_keys_and_stores_no_mask(queries):
+    q, k, v = normal(2, 6, queries, 16), normal(2, 2, 300, 16), normal(2, 2, 300, 16, seed=1)
+    arrays = [q, k, v, np.arange(300) >= np.array([[0], [150]])]
+    f = sd.jit(as_decoders_export_it, dynamic=True)
+    assert_same([np.asarray(f(*arrays))], run_eagerly(as_decoders_export_it, *arrays), scale=4)
+    feeds = dict(zip(("q", "k", "v", "is_real"), arrays, strict=True))
+    steps = f.program(*arrays).profile(feeds).steps
+    assert "attention" in [step.name for step in steps]
+    assert max(np.prod(step.shape) for step in steps) <= max(q.size, 2 * 300)
+
+
+def test_one_rows_products_near_a_softmax_that_are_no_attention_are_reductions():
+    def f(x, w):
+        return softmax(x @ w)
+
+    arrays = normal(3, 1, 20), normal(3, 20, 30)
+    assert not [name for name in step_names(f, *arrays) if "matmul" in name]
+    assert_same(run_compiled(f, *arrays), run_eagerly(f, *arrays), scale=4)

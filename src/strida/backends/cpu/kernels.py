@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 PLANNERS = {
     **dict.fromkeys(traits.POOLING, "pooling.forward:plan"),
     **dict.fromkeys(traits.POOLING_GRADIENT, "pooling.backward.kernel:plan"),
-    "attention": "attention:plan",
+    "attention": "attention.schedules:plan",
     "check_labels": "labels:plan",
     "check_lengths": "labels:plan",
     "conv": "conv.schedules:plan",
     "conv_weight_grad": "conv.weight_gradient.schedules:plan",
+    "dot_product_attention_grad": "attention.gradient:plan",
     "erf": "loops.erf:plan",
     "extent": "extents:plan",
     "gather": "loops.gather:plan",

@@ -19,15 +19,17 @@ from strida.compiler.fusion.deviations import recompute_deviations
 from strida.compiler.fusion.loops import fuse_loops
 from strida.compiler.fusion.outputs import copy_repeated_outputs
 from strida.compiler.ir import Function, Node, Value
+from strida.compiler.passes.vector_products import reduce_unfused_queries
 
 
 def fuse(function: Function, optimize: bool) -> Function:
     """Without `optimize`, each node that a loop can compute gets a loop of its own."""
     counters = {node.outputs[0] for node in function.nodes if node.op == "positions"}
     if not optimize:
+        function = reduce_unfused_queries(function)
         return fuse_loops(expand_softmax(function), counters, most_nodes=1)
     function = copy_repeated_outputs(function)
-    function = fuse_attention(function)
+    function = reduce_unfused_queries(fuse_attention(function))
     function = expand_softmax(function)
     function = recompute_deviations(function)
     function = fuse_loops(function, counters)

@@ -8,8 +8,10 @@ keeps the last two axes is looked through, and q, k and v are given one *stack* 
 import math
 from typing import NamedTuple
 
+from strida.compiler.fusion.attention_operands import Operands, simplified
 from strida.compiler.fusion.fusible import MOST_FUSED_NODES, is_fusible
 from strida.compiler.ir import Builder, Function, Node, Value
+from strida.compiler.passes.dead_code import remove_dead_code
 from strida.compiler.passes.patterns import (
     Bindings,
     Call,
@@ -56,11 +58,15 @@ def fuse_attention(function: Function) -> Function:
     for node in function.nodes:
         found = _ending_with(flow, node, positions) if node.op == "matmul" else None
         # One attention's second matmul could be the first of the next.
-        if found and found.product.outputs[0] not in replacements and (fused := _fused(found)):
+        if (
+            found
+            and found.product.outputs[0] not in replacements
+            and (fused := _fused(flow, found))
+        ):
             for part in (found.product, *found.scoring, *found.weighting):
                 replacements[part.outputs[0]] = []
             replacements[node.outputs[0]] = fused
-    return with_replacements(function, replacements)
+    return remove_dead_code(with_replacements(function, replacements)) if replacements else function
 
 
 def _ending_with(flow: Dataflow, blend: Node, positions: dict[Value, int]) -> _Found | None:
@@ -128,7 +134,7 @@ def _scoring(flow: Dataflow, softmax: Node) -> tuple[list[Node], Node | None]:
     return steps, product
 
 
-def _fused(found: _Found) -> list[Node] | None:
+def _fused(flow: Dataflow, found: _Found) -> list[Node] | None:
     """The attention node, with the reshapes that it needs."""
     if (stack := _common_stack(found)) is None:
         return None
@@ -145,10 +151,12 @@ def _fused(found: _Found) -> list[Node] | None:
     q, k = (restacked(x, found.product) for x in found.product.inputs)
     v = restacked(found.blend.inputs[1], found.blend)
     others = {x: restacked(x, step) for x, step in _operands(found)}
-    attributes = Attention(_computation(found, list(others)), found.zeroes_nan_rows)
     if len(q.shape) == len(k.shape) == 2:  # They broadcast to no stack, even to one of ones.
         q = b.reshape(q, stack + q.shape)
-    b.reshape(b.add("attention", q, k, v, *others.values(), attributes=attributes), y.shape)
+    operands = Operands(q, k, v, list(others.values()), _computation(found, list(others)))
+    q, k, v, further, scoring = simplified(b, flow, operands, stack)
+    attributes = Attention(scoring, found.zeroes_nan_rows)
+    b.reshape(b.add("attention", q, k, v, *further, attributes=attributes), y.shape)
     return ending_in(y, b)
 
 

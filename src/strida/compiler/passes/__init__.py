@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable
 
 from strida.compiler.ir import Function, verify
+from strida.compiler.passes.attention import expand_attention, expand_forward_attention
 from strida.compiler.passes.constants import fold_constants
 from strida.compiler.passes.dead_code import remove_dead_code as remove_dead_code
 from strida.compiler.passes.duplicates import merge_duplicates
@@ -17,9 +18,12 @@ from strida.compiler.passes.vector_products import reduce_vector_products, use_g
 from strida.compiler.passes.views import simplify_views as simplify_views
 from strida.compiler.printing import as_text
 from strida.core import settings
+from strida.core.device import Device
+from strida.ops.dot_product_attention import BACKWARD
 
-NEEDED = (expand_to_primitives, reduce_vector_products, remove_dead_code)
+NEEDED = (expand_attention, expand_to_primitives, reduce_vector_products, remove_dead_code)
 ALL = (
+    expand_attention,
     expand_to_primitives,
     fold_constants,
     reduce_vector_products,
@@ -41,10 +45,16 @@ FOR_EXPORT = tuple(
 )
 
 
-def passes_for(optimize: bool, has_gemv: bool) -> list[Callable[[Function], Function]]:
-    vector_products = use_gemv_for_constants if has_gemv else reduce_vector_products
-    chosen = ALL if optimize else NEEDED
-    return [vector_products if each is reduce_vector_products else each for each in chosen]
+# For a pass: a kernel, and what takes the pass's place on a device that has it.
+WITH_KERNEL = {
+    expand_attention: (BACKWARD, expand_forward_attention),
+    reduce_vector_products: ("linear", use_gemv_for_constants),
+}
+
+
+def passes_for(optimize: bool, device: Device) -> list[Callable[[Function], Function]]:
+    others = {old: new for old, (kernel, new) in WITH_KERNEL.items() if device.has_kernel(kernel)}
+    return [others.get(each, each) for each in (ALL if optimize else NEEDED)]
 
 
 def run_passes(function: Function, passes: Iterable[Callable[[Function], Function]]) -> Function:

@@ -1,7 +1,9 @@
 """Turns a matmul with a vector into a reduction, or leaves it for a GEMV kernel."""
 
 from strida.compiler.ir import Builder, Function, Node, Value, rewritten
+from strida.compiler.passes.dead_code import remove_dead_code
 from strida.compiler.passes.primitives.reductions import dot
+from strida.compiler.passes.views import simplify_views
 from strida.core import dtypes
 from strida.core.spec import Shape
 from strida.ops.attributes import Permutation
@@ -17,8 +19,30 @@ def reduce_vector_products(function: Function) -> Function:
 
 
 def use_gemv_for_constants(function: Function) -> Function:
-    """As `reduce_vector_products`, for a device whose GEMV is faster on a packed constant."""
-    return rewritten(function, _gemv)
+    """As `reduce_vector_products`, for a device whose GEMV is faster on a packed constant.
+
+    Near a softmax, a row times a variable may be one query's attention, so that waits for fusion.
+    """
+    if not any(node.op == "softmax" for node in function.nodes):
+        return rewritten(function, _gemv)
+    return rewritten(function, lambda b, node: None if _has_one_query(node) else _gemv(b, node))
+
+
+def reduce_unfused_queries(function: Function) -> Function:
+    """For the products that waited, and turned out to be no attention."""
+    if not any(map(_has_one_query, function.nodes)):
+        return function
+    function = rewritten(
+        function, lambda b, node: _vector_product(b, node) if _has_one_query(node) else None
+    )
+    return remove_dead_code(simplify_views(function))
+
+
+def _has_one_query(node: Node) -> bool:
+    if node.op != "matmul" or node.outputs[0].dtype != dtypes.FLOAT32:
+        return False
+    x, y = node.inputs
+    return y.data is None and x.shape[-2] == 1 and y.shape[-1] != 1
 
 
 def _gemv(b: Builder, node: Node) -> list[Value] | None:

@@ -204,6 +204,10 @@ def divide_up(a: Index, b: Index) -> Expr:
     return (as_expr(a) + (b - 1)) // b
 
 
+def next_multiple(a: Index, b: int) -> Expr:
+    return divide_up(a, b) * b
+
+
 def where(condition: Expr | bool, chosen: Operand, otherwise: Operand) -> Expr:
     condition = as_expr(condition)
     a, b = alike(chosen, otherwise, lanes=condition.lanes)

@@ -138,11 +138,14 @@ def exp(x: Expr) -> Expr:
 
 
 def exp_of_negative(x: Expr) -> Expr:
-    """exp(x) for x <= 0. Results that would be subnormal are zero."""
-    lowest = -math.floor((format_of(x).exponent_bias - 1) * LN2)
-    q, exponent = _exp_parts(where(x < lowest, lowest, x))
-    scale = _power_of_two(exponent, x)
-    return where(x < lowest, 0, multiply_add(scale, q, scale))
+    """exp(x) for float32 x <= 0, to within 2e-7, as suits the weights of a softmax.
+
+    At the lower bound the scale has no exponent bits, so minus infinity gives exactly zero.
+    """
+    lowest = -format_of(x).exponent_bias * LN2
+    bounded = where(x < lowest, lowest, x)
+    whole, scale = _nearest_power_of_two(bounded, 1 / LN2)
+    return polynomial(multiply_add(bounded, 1 / LN2, -whole), SMALL_EXP2) * scale
 
 
 def exp2(x: Expr) -> Expr:

@@ -24,7 +24,7 @@ test: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND)) system-packages
 examples: $(VENV)/with-dev
 	$(BIN)/pytest -q -m "" tests/examples $(ARGS)
 
-models: $(VENV)/with-models
+models: $(VENV)/with-models exports
 	$(BIN)/pytest -q -m "" tests/onnx/test_real_models.py tests/onnx/test_editing.py \
 	  tests/test_optim.py $(ARGS)
 
@@ -39,18 +39,19 @@ lint: $(VENV)/with-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Only the suite `sessions` reads the exports, so a run of other suites does not wait for them.
+# Only some suites read the exports, so a run of the others does not wait for them.
 SUITES := $(filter-out -%,$(firstword $(ARGS)))
-NEEDS_EXPORTS := $(if $(BACKEND),,$(if $(SUITES),$(filter sessions,$(ARGS)),all))
+NEEDS_EXPORTS := $(if $(BACKEND),,$(if $(SUITES),$(filter networks sessions,$(ARGS)),all))
 
 bench: $(VENV)/with-bench $(addprefix $(VENV)/with-,$(BACKEND)) $(if $(NEEDS_EXPORTS),exports)
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
 
-exports: $(addprefix out/models/,smollm2 whisper-tiny vit-small)
+exports: $(addprefix out/models/,smollm2 whisper-tiny vit-small mobilenet-v3 efficientnet-b0 \
+  convnext-t swin-t yolo)
 
 out/models/%:
 	$(MAKE) $(EXPORTER)/ready
-	$(EXPORTER)/bin/python -P benchmarks/export_models.py $@
+	$(EXPORTER)/bin/python -m benchmarks.export_models $@
 
 # The exporter needs an older huggingface_hub than the benchmarks use.
 $(EXPORTER)/ready:

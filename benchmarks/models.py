@@ -17,6 +17,15 @@ LIGHT = (
     "bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet",
     "squeezenet", "vgg19", "zfnet512",
 )  # fmt: skip
+# Each export's folder, with the network's name and the side of its picture.
+VISION = {
+    "mobilenet-v3": ("MobileNetV3-L", 224),
+    "efficientnet-b0": ("EfficientNet-B0", 224),
+    "convnext-t": ("ConvNeXt-T", 224),
+    "swin-t": ("Swin-T", 224),
+    "vit-small": ("ViT-S", 224),
+    "yolo": ("YOLOv8n", 640),
+}
 MINILM = "Xenova/all-MiniLM-L6-v2"
 EXPORTS = Path(__file__).resolve().parents[1] / "out" / "models"
 
@@ -127,6 +136,11 @@ def whisper_decoder() -> str:
 def vit_small() -> str:
     """ViT-S/16 with random weights."""
     return _exported("vit-small", "model.onnx")
+
+
+def vision(name: str) -> bytes:
+    """One of `VISION`, with random weights."""
+    return Path(_exported(name, "model.onnx")).read_bytes()
 
 
 def _exported(folder: str, file: str) -> str:

@@ -20,6 +20,12 @@ NOTE = (
     "and the OCR models have real weights, and the rest random ones. The speed-up is the "
     "faster peer's time over strida's. Results are checked against the first peer's."
 )
+RECENT_NOTE = (
+    "Float32 at batch 1, with default settings, as PyTorch exports them, with seeded random "
+    "weights. Pictures are 224 pixels square, and 640 for the YOLOv8n architecture, which stops "
+    "before non-maximum suppression. The peers get fixed shapes. The speed-up is the faster "
+    "peer's time over strida's. Results are checked against the first peer's."
+)
 
 
 class Network(NamedTuple):
@@ -50,6 +56,19 @@ OTHERS = (
     _classifier("ShuffleNet", models.light, "shufflenet"),
     Network("OCR recogniser", lambda: models.rapidocr("rec"), lambda: models.pages(320, 48)),
 )
+RECENT = tuple(
+    Network(
+        name,
+        functools.partial(models.vision, folder),
+        functools.partial(models.pictures, 1, 3, side, side),
+    )
+    for folder, (name, side) in models.VISION.items()
+)
+TABLES = (
+    ("Networks", NOTE, NETWORKS),
+    ("Other networks", NOTE, OTHERS),
+    ("Recent vision networks", RECENT_NOTE, RECENT),
+)
 
 
 def chosen(options: Options, networks: tuple[Network, ...]) -> Iterator[Network]:
@@ -66,8 +85,8 @@ def in_strida(model: bytes, arrays: list[np.ndarray], threads: int) -> Call:
 def run(options: Options, report: Report) -> None:
     engines = {peers.TITLES[name]: peers.load(name) for name in ENGINES if name in options.peers}
     for threads in options.threads:
-        for title, networks in (("Networks", NETWORKS), ("Other networks", OTHERS)):
-            table = report.table(with_threads(title, threads), NOTE, {"speed-up": min})
+        for title, note, networks in TABLES:
+            table = report.table(with_threads(title, threads), note, {"speed-up": min})
             for network in chosen(options, networks):
                 table.add(network.name, race(network, engines, threads))
             table.print_summary()

@@ -40,6 +40,10 @@ CASES = [
         )
         for name in models.LIGHT
     ),
+    *(
+        case(name, lambda name=name: models.vision(name), pictures(1, 3, side, side))
+        for name, (_, side) in models.VISION.items()
+    ),
 ]
 
 
@@ -59,6 +63,15 @@ def test_it_agrees_with_onnxruntime_and_has_no_host_step(build, feeds):
             assert result.shape == expected.shape and np.unique(expected).size > 1
             assert relative_error(np.asarray(result), expected) < 1e-4
     assert [step.name for step in model.profile(named).steps if step.is_host] == []
+
+
+@whole_run
+def test_the_detector_agrees_on_its_scores():
+    """They share a result with coordinates in the hundreds, which would hide their errors."""
+    content, arrays = models.vision("yolo"), pictures(1, 3, 640, 640)
+    (ours,) = fed(sd.onnx.InferenceSession(content), arrays)
+    (theirs,) = in_onnxruntime(content, *arrays)
+    assert relative_error(ours[:, 4:], theirs[:, 4:]) < 1e-4
 
 
 @whole_run

@@ -8,12 +8,15 @@ BACKEND := $(filter cuda opencl,$(subst :, ,$(DEVICE)))
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -y -qq --no-install-recommends
 
-.PHONY: run check test examples models fuzz lint bench exports system-packages
+.PHONY: run chat check test examples models fuzz lint bench exports espeak system-packages
 .PRECIOUS: $(VENV)/with-%
 
 run: $(VENV)/with-examples
 	$(BIN)/python examples/pool_photo.py
 	$(BIN)/python examples/train_digits.py
+
+chat: $(VENV)/with-examples
+	$(BIN)/python examples/generate_text.py $(ARGS)
 
 check: $(VENV)/with-dev
 	STRIDA_TEST_EFFORT=0.3 $(BIN)/pytest -q -n auto -m "not slow and not long" $(ARGS)
@@ -24,7 +27,7 @@ test: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND)) system-packages
 examples: $(VENV)/with-dev
 	$(BIN)/pytest -q -m "" tests/examples $(ARGS)
 
-models: $(VENV)/with-models exports
+models: $(VENV)/with-models exports espeak
 	$(BIN)/pytest -q -m "" tests/onnx/test_real_models.py tests/onnx/test_editing.py \
 	  tests/test_optim.py $(ARGS)
 
@@ -41,9 +44,10 @@ lint: $(VENV)/with-dev
 
 # Only some suites read the exports, so a run of the others does not wait for them.
 SUITES := $(filter-out -%,$(firstword $(ARGS)))
-NEEDS_EXPORTS := $(if $(BACKEND),,$(if $(SUITES),$(filter networks sessions,$(ARGS)),all))
+RUNS_ANY = $(if $(BACKEND),,$(if $(SUITES),$(filter $1,$(ARGS)),all))
 
-bench: $(VENV)/with-bench $(addprefix $(VENV)/with-,$(BACKEND)) $(if $(NEEDS_EXPORTS),exports)
+bench: $(VENV)/with-bench $(addprefix $(VENV)/with-,$(BACKEND)) \
+  $(if $(call RUNS_ANY,decoding networks sessions),exports) $(if $(call RUNS_ANY,decoding),espeak)
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
 
 exports: $(addprefix out/models/,smollm2 whisper-tiny vit-small mobilenet-v3 efficientnet-b0 \
@@ -66,6 +70,10 @@ system-packages:
 	command -v qemu-aarch64 && command -v aarch64-linux-gnu-as && \
 	  test -e /etc/OpenCL/vendors/pocl.icd || \
 	  { $(INSTALL) qemu-user binutils-aarch64-linux-gnu pocl-opencl-icd; }
+
+# It speaks the sentences that Whisper transcribes.
+espeak:
+	command -v espeak-ng || { $(INSTALL) espeak-ng; }
 
 # The pip that comes with Python 3.11 takes nearly twice as long as a current one.
 $(BIN)/python:

@@ -7,6 +7,7 @@ from pathlib import Path
 import strida as sd
 from benchmarks import (
     backward,
+    decoding,
     eager,
     forward,
     gpu,
@@ -43,6 +44,7 @@ SUITES = {
     "recurrent": recurrent.run,
     "sessions": sessions.run,
     "streams": streams.run,
+    "decoding": decoding.run,
     "training": training.run,
     "accelerate": training.run_accelerated,
     "volumes": volumes.run,

@@ -1,5 +1,7 @@
 """A time counts only if the result is right."""
 
+from itertools import zip_longest
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -23,6 +25,12 @@ def check_close(what: str, result: ArrayLike, expected: ArrayLike, tolerance: fl
     error = np.abs(difference, out=difference).max()
     if not error <= tolerance:  # written this way round so that NaN fails
         raise Mismatch(f"{what} is off by {error:g}, and {tolerance:g} is allowed")
+
+
+def check_tokens(what: str, tokens: list[int], expected: list[int]) -> None:
+    for position, (token, right) in enumerate(zip_longest(tokens, expected, fillvalue="nothing")):
+        if token != right:
+            raise Mismatch(f"{what} gave {token} as token {position}, expected {right}")
 
 
 def check_output(who: str, case: Case, y: ArrayLike, expected: ArrayLike) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw, ImageFont
+from tokenizers import Tokenizer
 
 from benchmarks import models, texts
 
@@ -20,8 +21,6 @@ VAD_RATE, VAD_CHUNK, VAD_CONTEXT = 16_000, 512, 64
 
 
 def tokenised_sentences() -> Iterator[Feeds]:
-    from tokenizers import Tokenizer  # Only the extra `bench` has it.
-
     tokenizer = Tokenizer.from_file(hf_hub_download(models.MINILM, "tokenizer.json"))
     tokenizer.padding = None
     encode = tokenizer.compile().encode
@@ -82,6 +81,13 @@ def speech_chunks() -> Iterator[Feeds]:
 
 def minilm_tokens(length: int) -> Feeds:
     return dict(zip(MINILM_INPUTS, models.sentences(1, length), strict=True))
+
+
+def story_prompt() -> list[int]:
+    """In SmolLM2's chat format. The answer runs to hundreds of tokens."""
+    request = "Write a long story about a lighthouse keeper."
+    chat = f"<|im_start|>user\n{request}<|im_end|>\n<|im_start|>assistant\n"
+    return list(models.tokenizer("smollm2").encode(chat).ids)
 
 
 def smollm2_step(past: int, tokens: int = 1) -> Feeds:

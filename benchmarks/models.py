@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image, ImageDraw, ImageFont
 from safetensors.numpy import load_file
+from tokenizers import Tokenizer
 
 LIGHT = (
     "bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet",
@@ -31,7 +32,7 @@ EXPORTS = Path(__file__).resolve().parents[1] / "out" / "models"
 
 
 class MissingModel(Exception):
-    """A model has not been exported yet."""
+    """A model has not been exported yet, or the program that makes its input is not installed."""
 
 
 class _Nodes(list):
@@ -131,6 +132,17 @@ def smollm2() -> str:
 
 def whisper_decoder() -> str:
     return _exported("whisper-tiny", "decoder_with_past_model.onnx")
+
+
+def whisper_sessions(engine: str, threads: int) -> list[Any]:
+    """The encoder, the decoder for the prompt, and the decoder for each later token."""
+    files = (f"{part}_model.onnx" for part in ("encoder", "decoder", "decoder_with_past"))
+    return [session(engine, _exported("whisper-tiny", file), threads) for file in files]
+
+
+def tokenizer(folder: str) -> Any:
+    """That of an export."""
+    return Tokenizer.from_file(_exported(folder, "tokenizer.json")).compile()
 
 
 def vit_small() -> str:

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import strida as sd
-from benchmarks import models
+from benchmarks import generation, models, speech
+from benchmarks.feeds import story_prompt
 from benchmarks.models import LINES, page_of_text, pages, pictures, sentences
 from tests.support.onnx_models import fed, in_onnxruntime
 
 whole_run = pytest.mark.long
+ENGINES = ("strida.onnx", "onnxruntime")
 
 
 def case(name, build, *feeds, is_quick=False):
@@ -85,6 +87,26 @@ def test_quantised_minilm_is_as_close_as_rounding_allows():
     (exact,) = in_onnxruntime(models.minilm(), *arrays)
     cost = np.linalg.norm(theirs - exact)
     assert np.linalg.norm(ours - theirs) < 0.6 * cost and np.linalg.norm(ours - exact) < 1.05 * cost
+
+
+@whole_run
+def test_smollm2_writes_the_same_text():
+    ours, theirs = (
+        generation.continuation(models.session(engine, models.smollm2(), 2), story_prompt(), 100)
+        for engine in ENGINES
+    )
+    assert ours == theirs and "lighthouse" in models.tokenizer("smollm2").decode(ours)
+
+
+@whole_run
+def test_whisper_hears_the_same_words():
+    features = speech.features(speech.spoken(speech.SENTENCES))
+    ours, theirs = (
+        generation.transcript(models.whisper_sessions(engine, 2), features) for engine in ENGINES
+    )
+    assert ours == theirs
+    # The tiny model mishears a few words of this synthetic voice, on any engine.
+    assert "walk to the station" in models.tokenizer("whisper-tiny").decode(ours)
 
 
 @whole_run

@@ -12,17 +12,27 @@ from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image, ImageDraw, ImageFont
 from safetensors.numpy import load_file
+from tokenizers import Tokenizer
 
 LIGHT = (
     "bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet",
     "squeezenet", "vgg19", "zfnet512",
 )  # fmt: skip
+# Each export's folder, with the network's name and the side of its picture.
+VISION = {
+    "mobilenet-v3": ("MobileNetV3-L", 224),
+    "efficientnet-b0": ("EfficientNet-B0", 224),
+    "convnext-t": ("ConvNeXt-T", 224),
+    "swin-t": ("Swin-T", 224),
+    "vit-small": ("ViT-S", 224),
+    "yolo": ("YOLOv8n", 640),
+}
 MINILM = "Xenova/all-MiniLM-L6-v2"
 EXPORTS = Path(__file__).resolve().parents[1] / "out" / "models"
 
 
 class MissingModel(Exception):
-    """A model has not been exported yet."""
+    """A model has not been exported yet, or the program that makes its input is not installed."""
 
 
 class _Nodes(list):
@@ -124,9 +134,25 @@ def whisper_decoder() -> str:
     return _exported("whisper-tiny", "decoder_with_past_model.onnx")
 
 
+def whisper_sessions(engine: str, threads: int) -> list[Any]:
+    """The encoder, the decoder for the prompt, and the decoder for each later token."""
+    files = (f"{part}_model.onnx" for part in ("encoder", "decoder", "decoder_with_past"))
+    return [session(engine, _exported("whisper-tiny", file), threads) for file in files]
+
+
+def tokenizer(folder: str) -> Any:
+    """That of an export."""
+    return Tokenizer.from_file(_exported(folder, "tokenizer.json")).compile()
+
+
 def vit_small() -> str:
     """ViT-S/16 with random weights."""
     return _exported("vit-small", "model.onnx")
+
+
+def vision(name: str) -> bytes:
+    """One of `VISION`, with random weights."""
+    return Path(_exported(name, "model.onnx")).read_bytes()
 
 
 def _exported(folder: str, file: str) -> str:

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import strida as sd
-from benchmarks import models
+from benchmarks import generation, models, speech
+from benchmarks.feeds import story_prompt
 from benchmarks.models import LINES, page_of_text, pages, pictures, sentences
 from tests.support.onnx_models import fed, in_onnxruntime
 
 whole_run = pytest.mark.long
+ENGINES = ("strida.onnx", "onnxruntime")
 
 
 def case(name, build, *feeds, is_quick=False):
@@ -40,6 +42,10 @@ CASES = [
         )
         for name in models.LIGHT
     ),
+    *(
+        case(name, lambda name=name: models.vision(name), pictures(1, 3, side, side))
+        for name, (_, side) in models.VISION.items()
+    ),
 ]
 
 
@@ -62,6 +68,15 @@ def test_it_agrees_with_onnxruntime_and_has_no_host_step(build, feeds):
 
 
 @whole_run
+def test_the_detector_agrees_on_its_scores():
+    """They share a result with coordinates in the hundreds, which would hide their errors."""
+    content, arrays = models.vision("yolo"), pictures(1, 3, 640, 640)
+    (ours,) = fed(sd.onnx.InferenceSession(content), arrays)
+    (theirs,) = in_onnxruntime(content, *arrays)
+    assert relative_error(ours[:, 4:], theirs[:, 4:]) < 1e-4
+
+
+@whole_run
 def test_quantised_minilm_is_as_close_as_rounding_allows():
     """A last digit can tip a rounding to 8 bits, so the yardstick is what quantising costs."""
     quantised, arrays = models.minilm("model_quantized"), sentences(2, 40)
@@ -72,6 +87,26 @@ def test_quantised_minilm_is_as_close_as_rounding_allows():
     (exact,) = in_onnxruntime(models.minilm(), *arrays)
     cost = np.linalg.norm(theirs - exact)
     assert np.linalg.norm(ours - theirs) < 0.6 * cost and np.linalg.norm(ours - exact) < 1.05 * cost
+
+
+@whole_run
+def test_smollm2_writes_the_same_text():
+    ours, theirs = (
+        generation.continuation(models.session(engine, models.smollm2(), 2), story_prompt(), 100)
+        for engine in ENGINES
+    )
+    assert ours == theirs and "lighthouse" in models.tokenizer("smollm2").decode(ours)
+
+
+@whole_run
+def test_whisper_hears_the_same_words():
+    features = speech.features(speech.spoken(speech.SENTENCES))
+    ours, theirs = (
+        generation.transcript(models.whisper_sessions(engine, 2), features) for engine in ENGINES
+    )
+    assert ours == theirs
+    # The tiny model mishears a few words of this synthetic voice, on any engine.
+    assert "walk to the station" in models.tokenizer("whisper-tiny").decode(ours)
 
 
 @whole_run

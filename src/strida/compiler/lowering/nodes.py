@@ -1,6 +1,8 @@
 """Lowers nodes: gives each value a place in memory, and emits the steps that fill it."""
 
+from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 
 from strida import ops
 from strida.compiler.control import Cond, Scan, While
@@ -223,11 +225,32 @@ class _Lowering:
         return result
 
     def _scatter(self, node: Node) -> Place:
-        result = self.emitter.copied(self.place(node.inputs[0]))
+        result = self.place(node.inputs[0])
+        if not self._may_be_overwritten(node.inputs[0]):
+            result = self.emitter.copied(result)
         if all(0 not in value.shape for value in node.inputs):
             inputs = [result, *map(self._in_memory, node.inputs[1:])]
             self.emitter.kernel(node.op, inputs, [result], node.attributes)
         return result
+
+    def _may_be_overwritten(self, value: Value) -> bool:
+        """Whether it lies in memory of its own, which nothing but its one reader needs."""
+        producer = self._producers.get(value)
+        if producer is None or value in self._returned or self._reads[value] != 1:
+            return False
+        if producer.op != "concat":
+            return producer.op == "loop_fusion"
+        # A part that is computed was written in place, where a later reader would look for it.
+        made = [x for x in producer.inputs if x in self._producers]
+        return all(self._producers[x].op in VIEWS or self._may_be_overwritten(x) for x in made)
+
+    @cached_property
+    def _producers(self) -> dict[Value, Node]:
+        return {value: node for node in self._nodes for value in node.outputs}
+
+    @cached_property
+    def _reads(self) -> Counter[Value]:
+        return Counter(value for node in self._nodes for value in node.inputs)
 
     def _scatter_add(self, node: Node) -> Place:
         inputs, result = (

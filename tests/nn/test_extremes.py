@@ -24,6 +24,18 @@ PAIRS = {
     "softmax": (nn.softmax, lambda x: x.softmax(-1)),
     "log_softmax": (nn.log_softmax, lambda x: x.log_softmax(-1)),
     "layer_norm": (nn.layer_norm, lambda x: standardised(x, -1)),
+    "silu": (nn.silu, fn.silu),
+    "leaky_relu": (nn.leaky_relu, fn.leaky_relu),
+    "rms_norm": (lambda x: nn.rms_norm(x, eps=1e-5), lambda x: fn.rms_norm(x, (7,), eps=1e-5)),
+    "group_norm": (
+        lambda x: nn.group_norm(x, 2, layout="CNL"),
+        lambda x: standardised(x.reshape(2, 3, 5, 7), (1, 3)).reshape(x.shape),
+    ),
+    "instance_norm": (nn.instance_norm, lambda x: standardised(x, -1)),
+    "cross_entropy with weights": (
+        lambda x: nn.cross_entropy(x, LABELS, weight=np.arange(1.0, 6), **LOSS),
+        lambda x: fn.cross_entropy(x, torch.tensor(LABELS), torch.arange(1, 6).double(), **LOSS),
+    ),
     "batch_norm": (
         lambda x: nn.batch_norm(x, MEAN, VAR)[0],
         lambda x: (x - 4000) / (1 / 64 + 1e-5) ** 0.5,

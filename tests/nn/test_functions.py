@@ -50,6 +50,38 @@ PAIRS = {
         lambda x: sd.nn.layer_norm(x, x[0, 0], x[1, 1]),
         lambda x: functional.layer_norm(x, (7, 9), x[0, 0], x[1, 1]),
     ),
+    "silu": (sd.nn.silu, functional.silu),
+    "leaky_relu": (sd.nn.leaky_relu, functional.leaky_relu),
+    "leaky_relu at its kink": tuple(
+        lambda x, f=f: f(x - x[:1], 0.3) for f in (sd.nn.leaky_relu, functional.leaky_relu)
+    ),
+    "rms_norm": (
+        lambda x: sd.nn.rms_norm(x, x[0, 0]),
+        lambda x: functional.rms_norm(x, (7, 9), x[0, 0]),
+    ),
+    "rms_norm near its eps": (
+        lambda x: sd.nn.rms_norm(x / 4096),
+        lambda x: functional.rms_norm(x / 4096, (9,)),
+    ),
+    "group_norm": tuple(
+        lambda x, f=f: f(x, 2, x[0, :, 0, 0], x[1, :, 1, 1])
+        for f in (sd.nn.group_norm, functional.group_norm)
+    ),
+    "group_norm of vectors": tuple(
+        lambda x, f=f: f(x[0, 0], 3) for f in (sd.nn.group_norm, functional.group_norm)
+    ),
+    "group_norm with the channels last": (
+        lambda x: sd.nn.group_norm(x, 3, x[0, 0, 0], layout="NHWC"),
+        lambda x: functional.group_norm(x.movedim(3, 1), 3, x[0, 0, 0]).movedim(1, 3),
+    ),
+    "instance_norm": tuple(
+        lambda x, f=f: f(x, weight=x[0, :, 0, 0], bias=x[1, :, 1, 1])
+        for f in (sd.nn.instance_norm, functional.instance_norm)
+    ),
+    "instance_norm of one image": (
+        lambda x: sd.nn.instance_norm(x[0], bias=x[1, 0, 0], layout="HWC"),
+        lambda x: functional.instance_norm(x[:1].movedim(3, 1), bias=x[1, 0, 0])[0].movedim(0, 2),
+    ),
     "linear": tuple(
         lambda x, f=f: f(x, x[0, 0], x[1, 1, :, 0]) for f in (sd.nn.linear, functional.linear)
     ),
@@ -77,6 +109,55 @@ def test_cross_entropy(device):
                 sd.BoundsError, match=f"label {label} is out of range: .* 7 classes"
             ):
                 call(sd.asarray(logits[:2], device=device), sd.asarray([1, label], device=device))
+
+
+@pytest.mark.parametrize("options", [{}, {"ignore_index": 2, "label_smoothing": 0.2}])
+def test_cross_entropy_with_class_weights(options, device):
+    weight = np.float32([1, 0, 2, 0.5, 3])
+    check(
+        device,
+        lambda *a: sd.nn.cross_entropy(*a, weight=sd.asarray(weight, device=device), **options),
+        lambda *a: functional.cross_entropy(*a, weight=torch.tensor(weight), **options),
+        normal(2, 5, 3),
+        np.array([[0, 4, 2], [1, 3, 4]]),
+    )
+
+
+@pytest.mark.parametrize("padding_idx", [None, 0, -1])
+def test_embedding(padding_idx, device):
+    ours, theirs = (
+        lambda w, indices, f=f: f(indices, w, padding_idx)
+        for f in (sd.nn.embedding, functional.embedding)
+    )
+    check(device, ours, theirs, normal(5, 3), np.int32([[0, 4, 2], [2, 2, 4]]))
+
+
+W = normal(5, 3)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: sd.nn.embedding([0, 5], W), sd.BoundsError, "table is 5, but must be from 0 to 4"),
+        (lambda: sd.jit(sd.nn.embedding)(np.array(-1), W), sd.BoundsError, "table is -1"),
+        (lambda: sd.nn.embedding([0.0], W), sd.DTypeError, "an index .* has type float"),
+        (lambda: sd.nn.embedding([0], W[0]), sd.ShapeError, "a row for each index"),
+        (lambda: sd.nn.embedding([0], W, 5), sd.BoundsError, "padding_idx is 5"),
+        (lambda: sd.nn.rms_norm(X, W[0]), sd.ShapeError, r"\(3,\)"),
+        (lambda: sd.nn.rms_norm(W[:, :1], W[0]), sd.ShapeError, "weight has shape"),
+        (lambda: sd.nn.group_norm(X, 3), sd.ShapeError, "4 channels cannot form 3 groups"),
+        (lambda: sd.nn.group_norm(X, 0), sd.ShapeError, "num_groups must be at least 1"),
+        (lambda: sd.nn.group_norm(X, 2, W[0, :2]), sd.ShapeError, "weight has shape"),
+        (lambda: sd.nn.group_norm(W[0], 1), sd.ShapeError, "the axes N and C"),
+        (lambda: sd.nn.instance_norm(W), sd.ShapeError, "no spatial axis"),
+        (lambda: sd.nn.instance_norm(W, layout="HW"), sd.ShapeError, "has no C"),
+        (lambda: sd.nn.cross_entropy(W, [0] * 5, weight=[1.0]), sd.ShapeError, "3 classes, but"),
+        (lambda: sd.nn.cross_entropy(W, [3] * 5, weight=W[0]), sd.BoundsError, "label 3 is out"),
+    ],
+)
+def test_bad_input_is_explained(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -34,9 +34,23 @@ def relu(x: ArrayLike) -> Tensor:
 
 
 @compiled("x")
+def leaky_relu(x: ArrayLike, negative_slope: float = 0.01) -> Tensor:
+    """x where it is positive, and x times the slope elsewhere."""
+    wide = floating(x)
+    return rounded_like(where(wide > 0, wide, wide * negative_slope), x)
+
+
+@compiled("x")
 def sigmoid(x: ArrayLike) -> Tensor:
     """1 / (1 + exp(-x))"""
     return rounded_like(emit("sigmoid", [floating(x)], NO_ATTRIBUTES), x)
+
+
+@compiled("x")
+def silu(x: ArrayLike) -> Tensor:
+    """x * sigmoid(x), which is also called swish."""
+    wide = floating(x)
+    return rounded_like(wide * sigmoid(wide), x)
 
 
 @compiled("x")

@@ -17,24 +17,29 @@ R = TypeVar("R")
 def compiled(*arrays: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Compile a function as `jit` does, or inline it when it is called inside a trace.
 
-    The named parameters come first, and are arrays or None. All the others are static.
+    The named parameters are arrays or None. All the others are static.
     """
 
     def decorate(f: Callable[P, R]) -> Callable[P, R]:
         inline: Callable[..., R] = f
-        options = [name for name in inspect.signature(f).parameters if name not in arrays]
+        parameters = list(inspect.signature(f).parameters)
+        options = [name for name in parameters if name not in arrays]
+        places = {n for n, name in enumerate(parameters) if name in arrays}
         jitted: Callable[..., R] = jit(f, static_argnames=options)
 
         @composite
         @functools.wraps(f)
         def call(*given: Any, **named: Any) -> R:
-            tensors = [x if x is None else as_tensor(x) for x in given[: len(arrays)]]
+            values = [
+                as_tensor(x) if n in places and x is not None else x for n, x in enumerate(given)
+            ]
             for name in named.keys() & arrays:
                 named[name] = None if named[name] is None else as_tensor(named[name])
-            if any_symbolic([*tensors, *named.values()]):
-                return inline(*tensors, *given[len(arrays) :], **named)
+            if any_symbolic([*(x for n, x in enumerate(values) if n in places), *named.values()]):
+                return inline(*values, **named)
+            values = [x if n in places else plain(x) for n, x in enumerate(values)]
             named = {name: x if name in arrays else plain(x) for name, x in named.items()}
-            return jitted(*tensors, *plain(given[len(arrays) :]), **named)
+            return jitted(*values, **named)
 
         return call
 

@@ -142,6 +142,7 @@ class ScatterKey(NamedTuple):
 
 class UpperBound(NamedTuple):
     bound: int  # The lowest value that is refused.
+    subject: str = ""  # What the error calls a value, in place of the operator's own word.
 
 
 # Reductions

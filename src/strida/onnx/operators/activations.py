@@ -25,7 +25,7 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
 
 @operator("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return sd.where(x > 0, x, x * alpha)
+    return nn.leaky_relu(x, alpha)
 
 
 @operator("PRelu")
@@ -93,8 +93,10 @@ def mish(x: Tensor) -> Tensor:
 
 @operator("Swish")
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    if alpha == 1:
+        return nn.silu(x)
     wide = floating(x)
-    return cast(wide * nn.sigmoid(wide if alpha == 1 else wide * alpha), x.dtype)
+    return cast(wide * nn.sigmoid(wide * alpha), x.dtype)
 
 
 @operator("Gelu")

@@ -2,11 +2,10 @@
 
 import strida as sd
 from strida import nn
-from strida.core import dtypes, shapes
-from strida.core.errors import ShapeError
+from strida.core import shapes
 from strida.functions.types import cast, floating
 from strida.nn.activations import constant_where
-from strida.nn.losses import checked_labels, require_labels_for
+from strida.nn.losses import checked_labels, counted_labels, require_labels_for, require_weights_for
 from strida.onnx.operators.table import operator
 from strida.tensor.tensor import Tensor
 
@@ -22,11 +21,8 @@ def negative_log_likelihood(
 ) -> Tensor:
     shapes.one_of(reduction, ("none", "sum", "mean"), "reduction")
     require_labels_for(log_probabilities, labels)
-    if weights is not None and weights.shape != log_probabilities.shape[1:2]:
-        raise ShapeError(
-            f"there are {log_probabilities.shape[1]} classes, but weights of shape {weights.shape}"
-        )
-    is_counted = _is_counted(labels, ignore_index)
+    require_weights_for(log_probabilities, weights)
+    is_counted = counted_labels(labels, ignore_index)
     labels = checked_labels(sd.where(is_counted, labels, 0), log_probabilities.shape[1])
     chosen = floating(sd.take_along_axis(log_probabilities, labels[:, None], axis=1)[:, 0])
     label_weights = cast(is_counted, chosen.dtype)
@@ -49,16 +45,9 @@ def cross_entropy(
 ) -> tuple[Tensor, ...]:
     require_labels_for(logits, labels)
     # The logits of an ignored label are padding, and may hold anything.
-    counted = constant_where(~_is_counted(labels, ignore_index)[:, None], floating(logits))
+    counted = constant_where(~counted_labels(labels, ignore_index)[:, None], floating(logits))
     loss = negative_log_likelihood(
         nn.log_softmax(counted, 1), labels, weights, ignore_index=ignore_index, reduction=reduction
     )
     loss = cast(loss, logits.dtype)
     return (loss,) if outputs == 1 else (loss, nn.log_softmax(logits, 1))
-
-
-def _is_counted(labels: Tensor, ignore_index: int | None) -> Tensor:
-    if ignore_index is None:
-        return sd.ones_like(labels, dtype=dtypes.BOOL)
-    is_counted: Tensor = cast(labels, dtypes.INT64) != ignore_index
-    return is_counted

@@ -8,11 +8,10 @@ import numpy as np
 import strida as sd
 from strida import nn
 from strida.core import shapes
-from strida.core.errors import ShapeError
 from strida.core.onnx_types import CODES, dtype_of
 from strida.functions.arithmetic import root
 from strida.functions.types import cast, floating
-from strida.nn.statistics import inverse_rms, moments, p_norm
+from strida.nn.statistics import moments, p_norm
 from strida.onnx.operators.softmax import axes_from
 from strida.onnx.operators.table import operator
 from strida.onnx.operators.values import along, concrete_if_known, on_host
@@ -75,8 +74,7 @@ def _is_small(mean: Tensor, var: Tensor, epsilon: float) -> bool:
 
 @operator("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    weight, shift = along(scale, 1, x.ndim), along(bias, 1, x.ndim)
-    return nn.layer_norm(x, weight, shift, axis=axes_from(x, 2), eps=epsilon)
+    return nn.instance_norm(x, scale, bias, eps=epsilon)
 
 
 @operator("LayerNormalization")
@@ -109,14 +107,9 @@ def group_norm(
     opset: int,
 ) -> Tensor:
     """Before opset 21, the scale and the bias have an entry for each group, not each channel."""
-    batch, channels, *sizes = x.shape
-    if num_groups < 1 or channels % num_groups:
-        raise ShapeError(f"{channels} channels cannot form {num_groups} groups")
-    width = channels // num_groups
-    shape = (num_groups, width if opset >= 21 else 1, 1)
-    groups = x.reshape(batch, num_groups, width, math.prod(sizes))
-    y = nn.layer_norm(groups, scale.reshape(shape), bias.reshape(shape), axis=(2, 3), eps=epsilon)
-    return y.reshape(x.shape)
+    if opset < 21 and num_groups > 0:
+        scale, bias = (sd.repeat(each, x.shape[1] // num_groups) for each in (scale, bias))
+    return nn.group_norm(x, num_groups, scale, bias, eps=epsilon)
 
 
 @operator("RMSNormalization")
@@ -128,8 +121,8 @@ def rms_norm(
     epsilon: float = 1e-5,
     stash_type: int = CODES["float"],
 ) -> Tensor:
-    wide = floating(x)
-    return cast(wide * inverse_rms(wide, axes_from(x, axis), epsilon) * scale, scale.dtype)
+    wide = cast(x, np.promote_types(floating(x).dtype, floating(scale).dtype))
+    return cast(nn.rms_norm(wide, scale, axis=axes_from(x, axis), eps=epsilon), scale.dtype)
 
 
 @operator("MeanVarianceNormalization")

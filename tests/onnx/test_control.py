@@ -245,3 +245,34 @@ def test_a_recurrent_layer_is_one_scan_for_each_direction(op, gates, more):
     slopes = sd.grad(lambda params: loaded.apply(params, {"x": normal(5, 2, 3)})[0].sum())
     compiled, eager = (list(f(loaded.params).values()) for f in (sd.jit(slopes), slopes))
     assert_close(list(map(np.asarray, compiled)), list(map(np.asarray, eager)), 1e-4, 1e-5)
+
+
+def test_a_merged_decoder_takes_both_branches():
+    """As optimum writes it: the first call has an empty cache, later ones an empty cross cache."""
+    proto = model_of(
+        """g (float[n, t, 4] x, float[n, s, 4] memory, float[n, p, 4] past, float[n, c, 4] cross,
+              bool[1] use_cache_branch) => (float[] y, float[] present, float[] present_cross) {
+        y, present, present_cross = If(use_cache_branch) <
+            then_branch = with_past () => (float[] a, float[] b, float[] c) {
+                new = MatMul(x, w)
+                b = Concat<axis = 1>(past, new)
+                keys = Concat<axis = 1>(b, cross)
+                a = Attention<q_num_heads = 2, kv_num_heads = 2>(x, keys, keys)
+                c = Identity(nothing)
+            },
+            else_branch = no_past () => (float[] d, float[] e, float[] f) {
+                e = MatMul(x, w)
+                f = MatMul(memory, w)
+                all = Concat<axis = 1>(e, f)
+                d = Attention<q_num_heads = 2, kv_num_heads = 2>(x, all, all)
+            }>
+        }""",
+        23,
+        w=normal(4, 4),
+        nothing=normal(0, 1, 4),
+    )
+    memory, empty = normal(2, 5, 4), normal(2, 0, 4)
+    first = [normal(2, 3, 4), memory, empty, empty, np.array([False])]
+    later = [[normal(2, 1, 4), memory, normal(2, p, 4), memory, np.array([True])] for p in (3, 4)]
+    assert_agrees(proto, first, *later, first)
+    assert parts(proto, *first) == parts(proto, *later[0]) == [[]]

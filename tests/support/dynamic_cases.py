@@ -244,6 +244,29 @@ ATTENDING = {
         f"""y, y1 = com.microsoft.Attention<num_heads = 2, unidirectional = 1>(
             x, {weights(8, 24)}, {weights(24)}, , past)""",
     ),
+    "MultiHeadAttention": Case(
+        f"{TOKENS}, float[n, 2, p, 4] pk, float[n, 2, p, 4] pv, int32[n] m",
+        f"""y, y1, y2 = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(
+            x, x, x, {weights(24)}, m, , pk, pv)""",
+    ),
+    "GroupQueryAttention": Case(
+        "float[n, t, 64] x",
+        f"""t = Shape<start = 1, end = 2>(x); total = Cast<to = 6>(t); n = Shape<end = 1>(x)
+        end = Sub(total, {c(1, np.int32)}); last = Expand(end, n)
+        y, y1, y2 = com.microsoft.GroupQueryAttention<
+            num_heads = 2, kv_num_heads = 1, do_rotary = 1, local_window_size = 4
+        >(x, , , , , last, total, {weights(64, 8)}, {weights(64, 8)})""",
+    ),
+    "Microsoft's RotaryEmbedding": Case(
+        f"{TOKENS}, int64[1] i",
+        f"""y = com.microsoft.RotaryEmbedding<interleaved = 1>(
+            x, i, {weights(64, 2)}, {weights(64, 2)})""",
+    ),
+    "simplified normalisations": Case(
+        TOKENS,
+        f"""y = com.microsoft.SkipSimplifiedLayerNormalization(x, x, {weights(8)}, {weights(8)})
+        y1 = SimplifiedLayerNormalization(x, {weights(8)})""",
+    ),
     "EmbedLayerNormalization": Case(
         "int32[n, t] x",
         f"""y, y1 = com.microsoft.EmbedLayerNormalization(

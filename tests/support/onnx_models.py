@@ -64,3 +64,20 @@ def from_pytorch(network, x):
             input_names=["x"],
         )
     return onnx.load_from_string(file.getvalue())
+
+
+def node_model(op, inputs, feeds, outputs=1, opset=17, **attributes):
+    """One node, which gets those of its named inputs that are among the feeds, in any shape."""
+    helper, (domain, _, name) = onnx.helper, op.rpartition(".")
+    given = " ".join(each if each in feeds else "" for each in inputs.split()).rstrip().split(" ")
+    results = [f"y{n}" for n in range(outputs)]
+    declared = [
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim)
+        for n, x in feeds.items()
+    ]
+    node = helper.make_node(name, given, results, domain=domain, **attributes)
+    graph = helper.make_graph(
+        [node], "g", declared, list(map(helper.make_empty_tensor_value_info, results))
+    )
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)

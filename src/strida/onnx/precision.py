@@ -25,7 +25,9 @@ TYPE_SOURCES: dict[str, tuple[int | None, ...]] = {
     "LinearAttention": (0, 3, 3),
     "OneHot": (2,),
     "RMSNormalization": (1,),
+    "SimplifiedLayerNormalization": (1, None),
     "com.microsoft.SkipLayerNormalization": (0, None, None),
+    "com.microsoft.SkipSimplifiedLayerNormalization": (0, None, None),
 }
 # These put a value into a container, or look at its bits.
 ROUNDING = (

@@ -27,7 +27,8 @@ FIRST_SETTING = {
 FIRST_FIXED = FIRST_SETTING | {
     "CastLike": 1, "Equal": 0, "Greater": 0, "GreaterOrEqual": 0, "Less": 0, "LessOrEqual": 0,
     "NegativeLogLikelihoodLoss": 1, "RotaryEmbedding": 1, "STFT": 1, "Shape": 0, "Size": 0,
-    "SoftmaxCrossEntropyLoss": 1,
+    "SoftmaxCrossEntropyLoss": 1, "com.microsoft.GroupQueryAttention": 7,
+    "com.microsoft.RotaryEmbedding": 1,
 }  # fmt: skip
 # These pass on the numbers of their first input.
 REARRANGING = frozenset([
@@ -37,7 +38,7 @@ REARRANGING = frozenset([
 LINEAR = frozenset(["Conv", "ConvTranspose", "Gemm", "MatMul"])
 NORMS = frozenset([
     "BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization",
-    "RMSNormalization",
+    "RMSNormalization", "SimplifiedLayerNormalization",
 ])  # fmt: skip
 LAYERS = LINEAR | NORMS | {
     "DeformConv", "GRU", "Gather", "LSTM", "PRelu", "RNN", "com.microsoft.FusedConv",

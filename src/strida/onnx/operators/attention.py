@@ -43,7 +43,7 @@ def attention(
     if has_joined_heads:
         q = split_heads(q, q_num_heads)
         k, v = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
-    k, v = present = _append_to_cache(k, v, past_k, past_v)
+    k, v = present = append_to_cache(k, v, past_k, past_v)
     batch, heads, queries, depth = q.shape
     keys = sd.arange(k.shape[2])
     bias = None if mask is None else _as_bias(mask, keys.size, opset, floating(q).dtype)
@@ -65,10 +65,10 @@ def attention(
             is_allowed, tensor(0, floating(q).dtype) if bias is None else bias, -math.inf
         )
 
-    q, k, v = _grouped(floating(q), k.shape[1]), floating(k)[:, :, None], floating(v)[:, :, None]
+    q, k, v = grouped(floating(q), k.shape[1]), floating(k)[:, :, None], floating(v)[:, :, None]
     products = q @ k.mT * (1 / math.sqrt(depth) if scale is None else scale)
     scores = sd.tanh(products / softcap) * softcap if softcap else products
-    bias = None if bias is None else _grouped(bias, k.shape[1])
+    bias = None if bias is None else grouped(bias, k.shape[1])
     wide = cast(scores, dtypes.FLOAT64) if softmax_precision == CODES["double"] else scores
     y, weights = attended(wide, bias, v)
 
@@ -94,7 +94,7 @@ def flex_attention(
 ) -> Tensor:
     """The two subgraphs change the scores and the weights, in the type of the softmax."""
     dtype, (batch, heads, queries, depth) = q.dtype, q.shape
-    q, k, v = _grouped(floating(q), k.shape[1]), floating(k)[:, :, None], floating(v)[:, :, None]
+    q, k, v = grouped(floating(q), k.shape[1]), floating(k)[:, :, None], floating(v)[:, :, None]
     products = q @ k.mT * (1 / math.sqrt(depth) if scale is None else scale)
     working = dtype_of(softmax_precision) if softmax_precision else products.dtype
     scores = cast(products, working).reshape(batch, heads, queries, k.shape[-2])
@@ -111,6 +111,8 @@ def flex_attention(
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """From batch, step and feature to batch, head, step and feature."""
+    if x.ndim != 3:
+        raise ShapeError(f"the shape {x.shape} is not of batch, step and feature")
     batch, steps, features = x.shape
     if heads < 1 or features % heads:
         raise ShapeError(f"{features} features cannot be split among {heads} heads")
@@ -141,14 +143,32 @@ def _closed_rows(bias: Tensor) -> Tensor | None:
     return is_closed if isinstance(is_closed, Symbolic) or sd.any(is_closed) else None
 
 
-def _append_to_cache(
+def append_to_cache(
     k: Tensor, v: Tensor, past_k: Tensor | None, past_v: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    if (past := checked_cache(k, v, past_k, past_v)) is None:
+        return k, v
+    return sd.concat([past[0], k], axis=2), sd.concat([past[1], v], axis=2)
+
+
+def checked_cache(
+    k: Tensor, v: Tensor, past_k: Tensor | None, past_v: Tensor | None
+) -> tuple[Tensor, Tensor] | None:
+    """The past keys and values, if there are any. The new ones must be able to follow them."""
     if (past_k is None) != (past_v is None):
         raise ModelError("it needs both past_key and past_value, or neither")
     if past_k is None or past_v is None:
-        return k, v
-    return sd.concat([past_k, k], axis=2), sd.concat([past_v, v], axis=2)
+        return None
+    for name, past, new in (("past_key", past_k, k), ("past_value", past_v, v)):
+        batch, heads, _, depth = new.shape
+        if past.shape[:2] + past.shape[3:] != (batch, heads, depth):
+            raise ShapeError(
+                f"the cache {name} has shape {past.shape}, but must have "
+                f"({batch}, {heads}, any length, {depth}) by batch, head, step and feature"
+            )
+    if past_k.shape[2] != past_v.shape[2]:
+        raise ShapeError(f"the cache has {past_k.shape[2]} keys, but {past_v.shape[2]} values")
+    return past_k, past_v
 
 
 def _as_bias(mask: Tensor, keys: int, opset: int, dtype: dtypes.DType) -> Tensor:
@@ -160,7 +180,7 @@ def _as_bias(mask: Tensor, keys: int, opset: int, dtype: dtypes.DType) -> Tensor
     return bias
 
 
-def _grouped(x: Tensor, groups: int) -> Tensor:
+def grouped(x: Tensor, groups: int) -> Tensor:
     """The axis of heads as two: the keys' head, and the heads that share it."""
     batch, heads, *rest = (1,) * (4 - x.ndim) + x.shape
     if heads == 1:

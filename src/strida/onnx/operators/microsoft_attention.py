@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import strida as sd
 from strida import nn
+from strida.core import dims
 from strida.core.errors import BoundsError, ModelError, ShapeError
 from strida.functions.types import cast, floating
 from strida.nn.lookup import checked_below
@@ -271,9 +272,9 @@ def _places_in_cache(
     """The checked seqlens_k as a column, and the place of each new token, by batch and step."""
     if last_keys.size != batch:
         raise ShapeError(f"there are {batch} sequences, but seqlens_k has shape {last_keys.shape}")
-    if total < steps:
-        raise BoundsError(f"total_sequence_length is {total}, but there are {steps} new tokens")
-    subject = "seqlens_k, which is a length less one and lies within total_sequence_length,"
+    if total < (least := dims.larger(steps, 1)):
+        raise BoundsError(f"total_sequence_length is {total}, but must be at least {least}")
+    subject = "seqlens_k, the place of a last token within total_sequence_length,"
     last_keys = checked_below(last_keys.reshape(batch, 1), total, subject)
     if steps == total:  # A first prompt starts at 0, and its padding is at the end.
         return last_keys, sd.arange(steps)[None]

@@ -1,5 +1,7 @@
 """Arrays that can never change, such as a model's weights. Graphs use them without a copy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,6 +26,20 @@ def freeze(array: Array) -> Array:
     root.flags.writeable = array.flags.writeable = False
     _roots[id(root)] = root
     return array
+
+
+@contextmanager
+def thawed(array: Array) -> Iterator[Array]:
+    """A writable view, for an owner that has not shared the array yet. It may be of a copy."""
+    root = _root(array)
+    try:
+        root.flags.writeable = True
+    except ValueError:  # It lies in a bytes object.
+        array = root = array.copy()
+    view = array.view()
+    view.flags.writeable = True
+    yield view
+    freeze(view)
 
 
 def is_frozen(array: Array) -> bool:

@@ -34,6 +34,7 @@ class OnnxNode(NamedTuple):
     name: str
     # The node as it was written, if its meaning is a function that depends on its inputs' types.
     unexpanded: bytes | None = None
+    reads_panels: bool = False  # Whether its matrix is packed. See `panels.py`.
 
     @property
     def subgraphs(self) -> dict[str, "OnnxGraph"]:

@@ -23,6 +23,7 @@ from strida.core.errors import MALFORMED, DeviceError, ModelError, StridaError, 
 from strida.core.spec import Spec
 from strida.onnx import operators, precision
 from strida.onnx.description import OnnxGraph, OnnxNode
+from strida.onnx.operators.panels import READERS
 from strida.onnx.operators.values import OnnxValue
 from strida.onnx.precision import MarkedValue, Widened
 from strida.onnx.reading import expansion
@@ -176,6 +177,8 @@ class Importer:
     ) -> Mapping[str, OnnxValue]:
         if node.op in QUANTISING and Tracked in map(type, inputs):
             raise TracingError("it rounds to integers, so it has no gradient; use the float model")
+        if node.reads_panels:
+            return {node.outputs[0]: READERS[node.op](*inputs)}
         if node.unexpanded is not None:
             return self._call_function(node, inputs)
         subgraphs = {key: self._bound(graph, values) for key, graph in node.subgraphs.items()}

@@ -13,7 +13,7 @@ from strida.core.errors import ArgumentError
 from strida.onnx.description import ModelMetadata, NodeArg
 from strida.onnx.direct import DirectCalls, Observer
 from strida.onnx.feeds import Feeds, checked_feeds
-from strida.onnx.model import ModelSource, load
+from strida.onnx.model import Model, ModelSource, described
 from strida.onnx.options import (
     CPU_PROVIDER,
     CUDA_PROVIDER,
@@ -23,6 +23,7 @@ from strida.onnx.options import (
     device_of,
     ignored,
 )
+from strida.onnx.panels import with_packed_matrices
 from strida.tensor.devices import CPU, as_device
 from strida.tensor.symbolic import is_tracing
 from strida.tensor.tensor import Tensor, is_plain
@@ -56,7 +57,10 @@ class InferenceSession:
         self.__device = (
             device_of(providers, provider_options) if device is None else as_device(device)
         )
-        self.__model = load(path_or_bytes, tune=tune)
+        description = described(path_or_bytes)
+        if self.__device is CPU and not description.missing:
+            description = description._replace(graph=with_packed_matrices(description.graph))
+        self.__model = Model(description, bool(tune))
         self.__direct = DirectCalls(self.__model._graph)
 
     def run(

@@ -1,6 +1,7 @@
 """Matrix and vector products."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from strida.core import dtypes, shapes
 from strida.core.dtypes import Array
 from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
-from strida.ops import traits
-from strida.ops.definition import define
+from strida.ops import registry, traits
+from strida.ops.attributes import NoAttributes
+from strida.ops.definition import define, received
 from strida.ops.derivatives import Derivative
 from strida.ops.emitting import Operators, TensorLike
 from strida.ops.registry import NumpyFunction
@@ -86,3 +88,28 @@ VECDOT = define("vecdot", "The dot product along the last axis", _in_promoted_ty
                 _infer_vecdot, Derivative("x2", lambda f, dy, x2: dy[..., None] * x2),
                 Derivative("x", lambda f, dy, x: dy[..., None] * x))
 # fmt: on
+
+
+def _infer_packed(specs: Sequence[Spec], attributes: NoAttributes) -> tuple[Spec, ...]:
+    a, panels = specs
+    if panels.ndim != 3 or not 2 <= a.ndim <= 4 or {a.dtype, panels.dtype} != {dtypes.FLOAT32}:
+        raise ShapeError(f"it needs float32 rows and panels, but {received(specs)}")
+    count, depth, nr = panels.shape
+    return MATMUL.infer([a, Spec((depth, count * nr), panels.dtype)], attributes)
+
+
+def _packed_reference(arrays: Sequence[Array], attributes: NoAttributes) -> tuple[Array, ...]:
+    a, panels = arrays
+    return (a @ np.hstack(list(panels)),)
+
+
+# Only sessions make it, for their own weights, so it has no gradient rule.
+registry.add(
+    registry.Operator(
+        "packed_matmul",
+        "The product with a matrix that lies in panels of columns",
+        _infer_packed,
+        _packed_reference,
+        traits=MATMUL.traits,
+    )
+)

@@ -180,8 +180,9 @@ def steps_of_decoder(steps, capacity):
     return sd.onnx.load(decoder()).profile(feeds).steps
 
 
-def test_attention_is_fused():
-    names = [step.name for step in steps_of_decoder(3, 20)]
+@pytest.mark.parametrize("steps", [1, 3])
+def test_attention_is_fused(steps):
+    names = [step.name for step in steps_of_decoder(steps, 20)]
     assert [name for name in names if "matmul" in name or "attention" in name] == ["attention"]
 
 

@@ -101,6 +101,13 @@ class CpuDevice:
         self._threads = int(threads)
         self._pool.resize(self._threads)
 
+    def panel_width(self, columns: int) -> int:
+        """NR of the panels in which a float32 matrix is packed for a product."""
+        from strida.backends.cpu.gemm.microkernel import MicroTile
+        from strida.kernel.lang.types import FLOAT32
+
+        return MicroTile.of(self.target, FLOAT32, columns).nr
+
     def speed(self, chunks: int) -> float:
         return max(min(self.get_num_threads(), chunks), 1)
 

@@ -32,6 +32,7 @@ PLANNERS = {
     "median_pool": "pooling.sorting.plans:plan",
     "median_pool_grad": "pooling.sorting.gradient:plan",
     "mode_pool": "pooling.sorting.plans:plan",
+    "packed_matmul": "conv.schedules:plan_packed",
     "scatter": "loops.gather:plan_scatter",
     "scatter_add": "loops.gather:plan_scatter_add",
 }

@@ -84,6 +84,22 @@ def plan_linear(
     return _launches(Layer(target, arrays, windows, 1, as_fused(attributes).after), 0, choice)
 
 
+def plan_packed(
+    target: Target,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    attributes: NoAttributes | Fused[NoAttributes],
+    choice: Choice = CHOICES[0],
+) -> list[Launch] | None:
+    """As `plan_linear`, for a matrix that is in panels already. None if they do not fit."""
+    a, panels, *others = inputs
+    count, depth, nr = panels.shape
+    matrix = Strided((depth, count * nr), panels.dtype, (count * nr, 1))
+    pack, *launches = plan_linear(target, [a, matrix, *others], outputs, attributes, choice)
+    is_dense = panels.strides[1:] == (nr, 1) and (count == 1 or panels.strides[0] == depth * nr)
+    return launches if is_dense and pack.config.nr == nr else None
+
+
 def _cycles(layer: Layer, side: int) -> float:
     rows = math.prod(winograd.squares_of(layer, side)) if side else layer.pixels
     points = (side + 2) ** 2 if side else layer.taps

@@ -21,7 +21,7 @@ def reduce_vector_products(function: Function) -> Function:
 def use_gemv_for_constants(function: Function) -> Function:
     """As `reduce_vector_products`, for a device whose GEMV is faster on a packed constant.
 
-    Near a softmax, a row times a variable may be one query's attention, so that waits for fusion.
+    Near a softmax, a row times a stack of matrices may be one query's attention, so that waits for fusion.
     """
     if not any(node.op == "softmax" for node in function.nodes):
         return rewritten(function, _gemv)
@@ -42,7 +42,7 @@ def _has_one_query(node: Node) -> bool:
     if node.op != "matmul" or node.outputs[0].dtype != dtypes.FLOAT32:
         return False
     x, y = node.inputs
-    return y.data is None and x.shape[-2] == 1 and y.shape[-1] != 1
+    return y.data is None and len(y.shape) > 2 and x.shape[-2] == 1 and y.shape[-1] != 1
 
 
 def _gemv(b: Builder, node: Node) -> list[Value] | None:

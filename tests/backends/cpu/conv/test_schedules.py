@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 
@@ -25,6 +27,53 @@ def test_convolutions_agree_with_pytorch(target):
 def test_convolutions_as_neon(tmp_path):
     for number in range(1000, 1005):
         check_random_convolution(number, GuardedDevice(NEON, tmp_path, choice=3), False)
+
+
+def check_schedule(target, schedule, x, w, options):
+    device, bias = GuardedDevice(target), RNG.normal(size=len(w)).astype("f4")
+    stride, padding, dilation, groups = options
+    named = dict(zip(("stride", "padding", "dilation", "groups"), options, strict=True))
+    results = run_compiled(lambda x: sd.nn.conv(x, w, bias, **named), x, device=device)
+    expected = in_torch(x, w, stride, padding, dilation, groups)
+    assert_same(results, [(expected + bias.reshape(-1, *[1] * (x.ndim - 2))).astype("f4")])
+    assert device.launches[-1].generator.__module__.endswith(schedule)
+
+
+def random_geometry(rng, width):
+    """The extents, the window, the padding and the dilation."""
+    rank = rng.choice([1, 2, 2, 3])
+    window, dilation = rng.choices([1, 2, 3, 5], k=rank), rng.choice([1, 1, 2])
+    padding = [(rng.randrange(4), rng.randrange(4)) for _ in range(rank)]
+    return (*[9] * (rank - 1), width), window, padding, dilation
+
+
+@each_target
+def test_few_results_lie_along_rows(target):
+    for number in draws(10):
+        rng = random.Random(number)
+        extents, window, padding, dilation = random_geometry(rng, rng.choice([41, 64, 150, 300]))
+        groups, inputs, outputs = rng.choice([(1, 1, 1), (3, 1, 1), (1, 5, 2), (2, 2, 1)])
+        x = RNG.normal(size=(2, groups * inputs, *extents)).astype("f4")
+        w = RNG.normal(size=(groups * outputs, inputs, *window)).astype("f4")
+        check_schedule(target, "along_rows", x, w, (1, padding, dilation, groups))
+
+
+@each_target
+def test_narrow_groups_share_a_vector(target):
+    for number in draws(10):
+        rng = random.Random(number)
+        extents, window, padding, dilation = random_geometry(rng, rng.choice([9, 14, 28]))
+        groups, size = rng.choice([5, 32, 70]), rng.choice([1, 2, 4])
+        x = RNG.normal(size=(1, groups * size, *extents)).astype("f4")
+        w = RNG.normal(size=(groups * size, size, *window)).astype("f4")
+        check_schedule(target, "depthwise", x, w, (rng.choice([1, 2]), padding, dilation, groups))
+
+
+def test_a_nan_stays_in_its_narrow_group():
+    x = np.ones((1, 32, 6, 6), "f4")
+    x[0, 5] = np.nan
+    y = np.asarray(sd.nn.conv(x, np.ones((32, 4, 3, 3), "f4"), groups=8))
+    assert np.flatnonzero(np.isnan(y).any((0, 2, 3))).tolist() == [4, 5, 6, 7]
 
 
 @each_target

@@ -1,8 +1,13 @@
-"""Convolution in which each channel has a window of its own. Vectors lie across the channels.
+"""Convolution in groups that are narrower than a vector. Vectors lie across the channels.
 
-A *strip* is a few neighbouring pixels of one row, which share the input vectors that they load.
+Mostly each channel has a window of its own. In a wider group, a shuffle gives each lane one of its
+group's inputs at a time. A *strip* is a few neighbouring pixels of one row, which share the input
+vectors that they load.
 """
 
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from strida.backends.cpu.codegen import vectors
@@ -15,14 +20,14 @@ from strida.backends.cpu.gemm.microkernel import multiply_accumulate
 from strida.core.dims import larger
 from strida.core.rounding import ceil_div
 from strida.core.window import Windows
-from strida.kernel.lang.calling import Arguments, Launch
+from strida.kernel.lang.calling import Arguments, Launch, lay_out_scratch
 from strida.kernel.lang.control import loop, otherwise, when
 from strida.kernel.lang.memory import Pointer, Variable, subnormals_as_zero
-from strida.kernel.lang.types import UINT64
-from strida.kernel.lang.values import Expr, constant, divide_up, maximum, minimum, where
+from strida.kernel.lang.types import ADDRESS, INT64, UINT64
+from strida.kernel.lang.values import Expr, constant, divide_up, maximum, minimum, take, where
 from strida.kernel.lib.axes import Cut, Position, take_piece
 
-STRIP = 8
+STRIP, WIDEST_GROUP = 8, 8
 LONGEST_UNROLLED_WINDOW = 7
 CHANNELS_AT_ONCE = 256
 WANTED_CHUNKS = 32
@@ -35,10 +40,17 @@ class Config(NamedTuple):
     stride: int
     dilation: int
     has_partial_vector: bool
+    strip: int
+    group: int  # Its channels.
+
+
+def is_depthwise(layer: Layer) -> bool:
+    return layer.inputs == layer.outputs == 1 and layer.groups > 1
 
 
 def applies(layer: Layer) -> bool:
-    return layer.inputs == layer.outputs == 1 and layer.groups > 1
+    is_narrow = layer.inputs <= min(layer.lanes, WIDEST_GROUP) and layer.lanes % layer.inputs == 0
+    return layer.groups > 1 and layer.inputs == layer.outputs and is_narrow
 
 
 def unrolled_taps(w: Windows) -> int:
@@ -54,134 +66,146 @@ def real_taps(arguments: Arguments, axis: str, output: Expr) -> tuple[Expr, Expr
 
 
 def plan(layer: Layer) -> list[Launch]:
-    (sizes, epilogue), (d, h, w), channels = layer.sizes(), layer.windows, layer.groups
-    work = larger(layer.pixels * channels * layer.taps // WANTED_CHUNKS, SMALLEST_CHUNK)
-    wanted = ceil_div(work, channels * layer.taps)
-    columns = Cut.evenly(w.outputs, wanted, STRIP)
+    (sizes, epilogue), (d, h, w) = layer.sizes(), layer.windows
+    channels, taps = layer.groups * layer.outputs, layer.taps * layer.inputs
+    strip = _strip(w.outputs)
+    blocks = Cut.evenly(channels, CHANNELS_AT_ONCE, layer.lanes)
+    work = larger(layer.pixels * channels * taps // WANTED_CHUNKS, SMALLEST_CHUNK)
+    wanted = ceil_div(work, blocks.piece * taps)
+    columns = Cut.evenly(w.outputs, wanted, strip)
     rows = Cut.evenly(layer.batch * d.outputs * h.outputs, wanted // columns.piece)
-    sizes |= (
-        columns.sizes("columns") | rows.sizes("rows") | {"channels": channels, "taps": layer.taps}
+    sizes |= columns.sizes("columns") | rows.sizes("rows") | blocks.sizes("channels")
+    sizes["taps"] = taps
+    has_partial_vector = channels % layer.lanes != 0
+    config = Config(
+        epilogue, unrolled_taps(w), w.stride, w.dilation, has_partial_vector, strip, layer.inputs
     )
-    config = Config(epilogue, unrolled_taps(w), w.stride, w.dilation, channels % layer.lanes != 0)
-    scratch = (STRIP + 1) * CHANNELS_AT_ONCE * layer.element_type.bytes
-    launch = Launch(generate, config, sizes, columns.pieces * rows.pieces, scratch)
+    line = CHANNELS_AT_ONCE * layer.element_type.bytes
+    entries = layer.taps // config.taps * (len(_offsets(config)) + 1)
+    scratch = lay_out_scratch(sizes, totals=strip * line, zeros=line, table=entries * INT64.bytes)
+    launch = Launch(generate, config, sizes, blocks.pieces * columns.pieces * rows.pieces, scratch)
     return [packing.plan(layer.arrays[1], 1, layer.lanes), launch]
 
 
+def _strip(width: int) -> int:
+    """Maps of 7, 14 and 28 pixels are common. A symbolic width keeps one kernel for all values."""
+    return STRIP - 1 if type(width) is int and width % STRIP and not width % (STRIP - 1) else STRIP
+
+
+def _offsets(config: Config) -> list[int]:
+    """The columns that a strip reads for one run of taps, counted from the first."""
+    pairs = itertools.product(range(config.strip), range(config.taps))
+    return sorted({n * config.stride + tap * config.dilation for n, tap in pairs})
+
+
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
-    _DepthwiseConvolution(target, config, arguments).emit(chunk)
+    _DepthwiseConvolution(target, config, arguments, chunk).emit()
+
+
+class _Run(NamedTuple):
+    """The taps along a row that are unrolled together."""
+
+    first_tap: Expr
+    line: Pointer  # The start of the row in x.
+    left: Expr  # The first column that the strip reads.
 
 
 class _DepthwiseConvolution:
-    def __init__(self, target: Target, config: Config, arguments: Arguments) -> None:
-        self.target, self.config, self.arguments, self.size = (
-            target,
-            config,
-            arguments,
-            arguments.size,
+    def __init__(self, target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
+        self.target, self.config, self.arguments = target, config, arguments
+        self.epilogue, self.size = Epilogue(target, arguments, config.epilogue), arguments.size
+        self.element_type, self.lanes = config.epilogue.element_type, self.epilogue.lanes
+        self.totals, self.zeros = (
+            arguments.room(x, self.element_type) for x in ("totals", "zeros")
         )
-        self.epilogue, self.element_type = (
-            Epilogue(target, arguments, config.epilogue),
-            config.epilogue.element_type,
-        )
-        self.lanes, self.totals = self.epilogue.lanes, arguments.scratch.to(self.element_type)
+        self.table = arguments.room("table", ADDRESS)
+        self.channel, stop, rest = take_piece(arguments, "channels", chunk)
+        self.count = stop - self.channel
+        *self.columns, rest = take_piece(arguments, "columns", rest)
+        *self.rows, _ = take_piece(arguments, "rows", rest)
 
-    def emit(self, chunk: Expr) -> None:
-        size, arguments = self.size, self.arguments
-        first, stop, rest = take_piece(arguments, "columns", chunk)
-        first_row, stop_row, _ = take_piece(arguments, "rows", rest)
-        with loop(first_row, stop_row) as row:
+    def emit(self) -> None:
+        arguments, strip, (first, stop) = self.arguments, self.config.strip, self.columns
+        with loop(0, self.count, self.lanes) as n:
+            (self.zeros + n).store(constant(0, self.element_type.vector(self.lanes)))
+        with loop(*self.rows) as row:
             rest, h = arguments.divided(row, "h.outputs")
             sample, d = arguments.divided(rest, "d.outputs")
             position = Position(arguments).moved("n", sample).moved("d", d).moved("h", h)
-            with (
-                loop(first, stop, STRIP) as w,
-                loop(0, size("channels"), CHANNELS_AT_ONCE) as start,
-            ):
-                count = minimum(size("channels") - start, CHANNELS_AT_ONCE)
+            with loop(first, stop, strip) as w:
                 with subnormals_as_zero():
-                    self._sum_strips(sample, d, h, w, start, count)
-                with loop(0, minimum(stop - w, STRIP)) as n:
-                    line = self.totals + n * CHANNELS_AT_ONCE
-                    self.epilogue.store_row(line, position.moved("w", w + n), start, count, 0)
+                    self._sum_strip(sample, d, h, w)
+                with loop(0, minimum(stop - w, strip)) as n:
+                    line, at = self.totals + n * CHANNELS_AT_ONCE, position.moved("w", w + n)
+                    self.epilogue.store_row(line, at, self.channel, self.count, 0)
 
-    def _sum_strips(
-        self, sample: Expr, d: Expr, h: Expr, w: Expr, first: Expr, count: Expr
-    ) -> None:
-        size, config = self.size, self.config
+    def _sum_strip(self, sample: Expr, d: Expr, h: Expr, w: Expr) -> None:
+        """At an edge, a table has the address of each pixel that is read, or that of zeros."""
+        size, config, offsets = self.size, self.config, _offsets(self.config)
+        x = self.arguments.buffer(0, self.element_type) + sample * size("n stride 0") + self.channel
         (front, *layers), (top, *rows) = (
             real_taps(self.arguments, *at) for at in (("d", d), ("h", h))
         )
-        left = w * config.stride - size("w.before")
-        reach = (STRIP - 1) * config.stride + (size("w.window") - 1) * config.dilation
+        left, step = w * config.stride - size("w.before"), size("w stride 0")
+        reach = (config.strip - 1) * config.stride + (size("w.window") - 1) * config.dilation
 
-        def sum_all(is_inside: bool) -> None:
-            with loop(0, count, self.lanes) as offset:
-                channel = first + offset
-                x = (
-                    self.arguments.buffer(0, self.element_type)
-                    + sample * size("n stride 0")
-                    + channel
-                )
-                weights = self.arguments.buffer(
-                    packing.WEIGHTS, self.element_type
-                ) + channel * size("taps")
-                sums = [
-                    Variable(constant(0, self.element_type.vector(self.lanes)))
-                    for _ in range(STRIP)
-                ]
-                with (
-                    loop(*layers) as i,
-                    loop(*rows) as j,
-                    loop(0, size("w.window"), config.taps) as k,
-                ):
-                    line = x + (front + i * size("d.dilation")) * size("d stride 0")
-                    line += (top + j * size("h.dilation")) * size("h stride 0")
-                    tap = (i * size("h.window") + j) * size("w.window") + k
-                    lanes = Lanes(
-                        self.lanes, 0, count - offset if config.has_partial_vector else None
-                    )
-                    self._add_taps(
-                        sums,
-                        line,
-                        left + k * config.dilation,
-                        weights + tap * self.lanes,
-                        lanes,
-                        is_inside,
-                    )
-                for n, total in enumerate(sums):
-                    (self.totals + offset + n * CHANNELS_AT_ONCE).store(total.get())
+        @contextmanager
+        def each_run() -> Iterator[_Run]:
+            with loop(*layers) as i, loop(*rows) as j, loop(0, size("w.window"), config.taps) as k:
+                line = x + (front + i * size("d.dilation")) * size("d stride 0")
+                line += (top + j * size("h.dilation")) * size("h stride 0")
+                tap = (i * size("h.window") + j) * size("w.window") + k
+                yield _Run(tap, line, left + k * config.dilation)
 
         with when((left >= 0) & (left + reach < size("w.size"))):
-            sum_all(is_inside=True)
+            with self._each_vector() as (offset, sums), each_run() as run:
+                start = run.line + run.left * step + offset
+                self._add_taps(sums, offset, run.first_tap, lambda n: start + offsets[n] * step)
         with otherwise():
-            sum_all(is_inside=False)
+            count = Variable(0)
+            with each_run() as run:
+                entry = self.table + count.get() * (len(offsets) + 1)
+                entry.to(INT64)[0] = run.first_tap
+                for n, column in enumerate(run.left + offset for offset in offsets):
+                    is_real = column.to(UINT64) < size("w.size").to(UINT64)
+                    pixel = run.line + run.left * step + offsets[n] * step
+                    entry[n + 1] = where(is_real, pixel.address, self.zeros.address)
+                count.set(count.get() + 1)
+            with self._each_vector() as (offset, sums), loop(0, count.get()) as number:
+                entry = self.table + number * (len(offsets) + 1)
+                self._add_taps(
+                    sums,
+                    offset,
+                    entry.to(INT64)[0],
+                    lambda n: Pointer(entry[n + 1], self.element_type) + offset,
+                )
+
+    @contextmanager
+    def _each_vector(self) -> Iterator[tuple[Expr, list[Variable]]]:
+        """Gives its offset among the chunk's channels, and the strip's sums, which it stores."""
+        zero = constant(0, self.element_type.vector(self.lanes))
+        with loop(0, self.count, self.lanes) as offset:
+            sums = [Variable(zero) for _ in range(self.config.strip)]
+            yield offset, sums
+            for n, total in enumerate(sums):
+                (self.totals + offset + n * CHANNELS_AT_ONCE).store(total.get())
 
     def _add_taps(
-        self,
-        sums: list[Variable],
-        line: Pointer,
-        left: Expr,
-        weights: Pointer,
-        lanes: Lanes,
-        is_inside: bool,
+        self, sums: list[Variable], offset: Expr, first_tap: Expr, place: Callable[[int], Pointer]
     ) -> None:
-        config, width, step = self.config, self.size("w.size"), self.size("w stride 0")
-        factors = [(weights + tap * self.lanes).load(self.lanes) for tap in range(config.taps)]
-        uses: dict[int, list[tuple[Variable, Expr]]] = {}
-        for n, total in enumerate(sums):
-            for tap, factor in enumerate(factors):
-                uses.setdefault(n * config.stride + tap * config.dilation, []).append(
-                    (total, factor)
-                )
-        for offset in sorted(uses):
-            is_real = (left + offset).to(UINT64) < width.to(UINT64)
-            start = (
-                line + left * step + offset * step
-                if is_inside
-                else line + where(is_real, (left + offset) * step, 0)
-            )
-            values = vectors.load_exactly(self.target, start, constant(1), lanes)
-            values = values if is_inside else where(is_real, values, 0)
-            for total, factor in uses[offset]:
-                total.set(multiply_accumulate(values, factor, total.get()))
+        """`place` gives the vector of x for each of the strip's offsets, by number."""
+        config, group = self.config, self.config.group
+        weights = self.arguments.buffer(packing.WEIGHTS, self.element_type)
+        weights += (self.channel + offset) * self.size("taps") + first_tap * group * self.lanes
+        lanes = Lanes(self.lanes, 0, self.count - offset if config.has_partial_vector else None)
+        for member in range(group):
+            places = (weights + (tap * group + member) * self.lanes for tap in range(config.taps))
+            factors = [each.load(self.lanes) for each in places]
+            picks = [lane - lane % group + member for lane in range(self.lanes)]
+            for number, column in enumerate(_offsets(config)):
+                values = vectors.load_exactly(self.target, place(number), constant(1), lanes)
+                values = take([values], picks) if group > 1 else values
+                for tap, factor in enumerate(factors):
+                    n, rest = divmod(column - tap * config.dilation, config.stride)
+                    if rest == 0 and 0 <= n < config.strip:
+                        sums[n].set(multiply_accumulate(values, factor, sums[n].get()))

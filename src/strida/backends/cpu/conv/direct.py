@@ -5,6 +5,7 @@ the address of each tap of each pixel, so no window is copied. With few channels
 a run for that. Then x must have no padding, and one list of offsets serves every pixel.
 """
 
+import math
 from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target, usable_cores
@@ -19,15 +20,15 @@ from strida.backends.cpu.conv.origins import (
     pixel_sizes,
 )
 from strida.backends.cpu.gemm import microkernel
-from strida.backends.cpu.gemm.epilogue import Epilogue, EpilogueConfig
+from strida.backends.cpu.gemm.epilogue import OPERANDS, Epilogue, EpilogueConfig
 from strida.backends.cpu.gemm.microkernel import IndirectRows, MicroTile
-from strida.core.dims import gcd, larger, less, smaller
+from strida.core.dims import gcd, is_surely_same, larger, less, smaller
 from strida.core.rounding import ceil_div, round_up
 from strida.kernel.lang.calling import Arguments, Launch
 from strida.kernel.lang.control import loop, when
-from strida.kernel.lang.memory import Pointer, subnormals_as_zero
+from strida.kernel.lang.memory import subnormals_as_zero
 from strida.kernel.lang.types import INT64
-from strida.kernel.lang.values import Expr, constant, minimum, where
+from strida.kernel.lang.values import Expr, constant, minimum
 from strida.kernel.lib.axes import Cut, Position, axes_of, describe, take_piece
 
 FEWEST_CHANNELS_IN_A_RUN = 16
@@ -35,6 +36,7 @@ WANTED_CHUNKS, FEW_CHUNKS_PER_CORE, FEWEST_PIXELS = 32, 8, 24
 SMALLEST_CHUNK = 2**19  # In multiply-adds.
 # A chunk with little work for each pixel takes more of them, up to these limits.
 SMALLEST_PIXEL_RUN, MOST_PIXELS = 2**18, 384
+ROWS_AT_ONCE = 24  # Between two epilogues. Every MR divides it.
 MOST_INDIRECTION_ENTRIES = 2**14
 # From this size, a result and what the epilogue reads beside it are unlikely to be in a near cache.
 UNCACHED_BYTES = 2 * 2**20
@@ -51,6 +53,7 @@ class Config(NamedTuple):
     result_axes: int
     uses_offsets: bool
     is_clipped: bool
+    invariant: tuple[int, ...]  # The epilogue's arrays that are the same for all pixels.
 
 
 def uses_offsets(layer: Layer) -> bool:
@@ -77,12 +80,17 @@ def plan(layer: Layer, choice: Choice) -> list[Launch]:
     elements = (pixels.piece + microkernel.LARGEST_MR) * tile.nr + length + layer.lanes
     launch = Launch(
         generate,
-        Config(tile, epilogue, rank, has_offsets, layer.is_clipped),
+        Config(tile, epilogue, rank, has_offsets, layer.is_clipped, _invariant(layer)),
         sizes,
         layer.groups * pixels.pieces * panels.pieces,
         words * 8 + elements * layer.element_type.bytes,
     )
     return [packing.plan(layer.arrays[1], layer.groups, tile.nr), launch]
+
+
+def _invariant(layer: Layer) -> tuple[int, ...]:
+    shapes = [(n, x.shape[:1] + x.shape[2:]) for n, x in enumerate(layer.arrays)][OPERANDS:-1]
+    return tuple(n for n, shape in shapes if is_surely_same(math.prod(shape), 1))
 
 
 def _chunks(layer: Layer, tile: MicroTile, runs: int, choice: Choice) -> tuple[Cut, Cut]:
@@ -187,20 +195,17 @@ class _DirectConvolution:
                 part = part._replace(skip=0, offsets=self.offsets + skip)
             done = run * length + skip
             sliced = weights + done * tile.nr
-            is_whole = (size("runs pieces") == 1) & (size("length pieces") == 1)
-            with loop(0, self.count, tile.mr) as row:
-                totals, left = (
-                    self.totals + where(is_whole, 0, row * tile.nr),
-                    self.count - row,
-                )
-                own, tile_number = part._replace(indirection=part.indirection + row), row // tile.mr
-                is_last, rows = done + count * depth == runs * length, minimum(left, tile.mr)
+            is_last = done + count * depth == runs * length
+            with loop(0, self.count, ROWS_AT_ONCE) as first:
+                rows = minimum(self.count - first, ROWS_AT_ONCE)
                 with when(is_last):
-                    self._prefetch_for_epilogue(row, rows, panel * tile.nr)
-                with subnormals_as_zero():
-                    microkernel.call(tile, left, own, sliced, totals, done > 0, tile_number)
+                    self._prefetch_for_epilogue(first, rows, panel * tile.nr)
+                with subnormals_as_zero(), loop(first, first + rows, tile.mr) as row:
+                    own = part._replace(indirection=part.indirection + row)
+                    left, totals = self.count - row, self.totals + row * tile.nr
+                    microkernel.call(tile, left, own, sliced, totals, done > 0, row // tile.mr)
                 with when(is_last):
-                    self._run_epilogue(totals, row, rows, panel * tile.nr)
+                    self._run_epilogue(first, rows, panel * tile.nr)
 
     def _position(self, row: Expr) -> Position:
         pixel = self.first + row
@@ -215,9 +220,14 @@ class _DirectConvolution:
             self.epilogue.prefetch_inputs(*place)
             self.epilogue.prefetch_outputs(*place)
 
-    def _run_epilogue(self, totals: Pointer, first: Expr, rows: Expr, column: Expr) -> None:
+    def _run_epilogue(self, first: Expr, rows: Expr, column: Expr) -> None:
         width, outputs = self.config.tile.nr, self.size("outputs")
-        start, count = self.group * outputs + column, minimum(outputs - column, width)
         self.epilogue.store_tile(
-            totals, lambda row: self._position(first + row), rows, start, count, width
+            self.totals + first * width,
+            lambda row: self._position(first + row),
+            rows,
+            self.group * outputs + column,
+            minimum(outputs - column, width),
+            width,
+            self.config.invariant,
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
-from strida.backends.cpu.conv import depthwise, direct, packing
+from strida.backends.cpu.conv import along_rows, depthwise, direct, packing
 from strida.backends.cpu.conv.layer import Layer
 from strida.backends.cpu.conv.winograd import forward as winograd
 from strida.backends.cpu.conv.workspace import Workspace
@@ -48,6 +48,8 @@ def plan(
 ) -> list[Launch]:
     convolution, _, after = as_fused(attributes)
     layer = Layer.of(target, [*inputs, *outputs], convolution, after)
+    if along_rows.applies(layer):
+        return along_rows.plan(layer)
     side = choice.winograd_side
     if convolution.is_direct or not (winograd.applies(layer) and settings.allows_winograd()):
         side = 0

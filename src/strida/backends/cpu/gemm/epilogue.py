@@ -3,7 +3,7 @@
 It runs on each tile of C while that is in the cache, so C itself need not reach memory.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
@@ -16,7 +16,7 @@ from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop, otherwise, when
 from strida.kernel.lang.memory import Pointer
 from strida.kernel.lang.types import Type
-from strida.kernel.lang.values import Expr, Index, as_expr, take, where
+from strida.kernel.lang.values import Expr, Index, as_expr, minimum, take, where
 from strida.kernel.lib import evaluation
 from strida.kernel.lib.axes import Position, stride_names
 from strida.ops.computation import Computation
@@ -84,31 +84,41 @@ class Epilogue:
         first: Expr,
         count: Expr,
         width: int,
+        invariant: Container[int],
     ) -> None:
-        """As `store_row` for each row of a tile, whose rows have room for `width` elements."""
+        """As `store_row` for each row of a tile, whose rows have room for `width` elements.
+
+        `invariant` has the numbers of the arrays that are the same in all rows, such as a bias.
+        """
         done: Index = 0
-        if self._interleaves():
-            step = max(INTERLEAVED_VECTORS * self.lanes // width, 1)
+        if step := self._rows_at_once(width):
             done = where(count == width, rows - rows % step, 0)
-            with loop(0, done, step) as row:
-                spots = [Spot(position_of(row + n), first, Lanes(width)) for n in range(step)]
-                self._store_interleaved((tile + row * width).load(step * width), spots)
+            with when(done > 0):
+                spot = Spot(position_of(as_expr(0)), first, Lanes(width))
+                known = {x: x.load(spot) for x in self.inputs if x.number in invariant}
+                with loop(0, done, step) as row:
+                    spots = [Spot(position_of(row + n), first, Lanes(width)) for n in range(step)]
+                    self._store_rows((tile + row * width).load(step * width), spots, known)
         with loop(done, rows) as row:
-            self.store_row(tile + row * width, position_of(row), first, count, width)
+            self.store_row(tile + row * width, position_of(row), first, count, 0)
 
-    def _interleaves(self) -> bool:
-        return (
-            STRIDED not in self.config.walks and evaluation.elementary_terms(self.config.after) > 0
-        )
+    def _rows_at_once(self, width: int) -> int:
+        """How many whole rows are evaluated as one wide vector. Zero if that does not pay."""
+        if STRIDED in self.config.walks:
+            return 0
+        if evaluation.elementary_terms(self.config.after):
+            return max(INTERLEAVED_VECTORS * self.lanes // width, 1)
+        return int(evaluation.cost(self.config.after) <= MOST_UNROLLED_COST)
 
-    def _store_interleaved(self, sums: Expr, spots: Sequence[Spot]) -> None:
+    def _store_rows(self, sums: Expr, spots: Sequence[Spot], known: Mapping[Stream, Expr]) -> None:
         """`sums` has the vectors of all the spots, end to end."""
         width = spots[0].lanes.width
 
         def load(stream: Stream) -> Expr:
-            if stream.walk == SCALAR:
-                return stream.load(spots[0])
-            return take([stream.load(spot).spread(width) for spot in spots], range(sums.lanes))
+            parts = [known[stream] if stream in known else stream.load(spot) for spot in spots]
+            if stream.walk == SCALAR or len(parts) == 1:
+                return parts[0]
+            return take([part.spread(width) for part in parts], range(sums.lanes))
 
         for stream, value in self._results(sums, load):
             for n, spot in enumerate(spots):
@@ -129,12 +139,11 @@ class Epilogue:
             for n in range(0, usual_count * is_cheap, lanes):
                 whole_vector(n)
         with otherwise():
-            whole = count - count % lanes
-            with loop(0, whole, lanes) as start:
-                whole_vector(start)
-            with when(whole < count):
-                spot = Spot(position, first + whole, Lanes(lanes, 0, count - whole))
-                self.store((line + whole).load(lanes), spot)
+            # The last vector overlaps the one before, since masked stores are slow without AVX-512.
+            with when(count >= lanes, likely=True), loop(0, count, lanes) as start:
+                whole_vector(minimum(start, count - lanes))
+            with otherwise():
+                self.store(line.load(lanes), Spot(position, first, Lanes(lanes, 0, count)))
 
     def store(self, sums: Expr, spot: Spot) -> None:
         for stream, value in self._results(sums, lambda stream: stream.load(spot)):

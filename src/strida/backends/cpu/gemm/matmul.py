@@ -183,4 +183,4 @@ class _MatmulBlock:
         def position_of(row: Expr) -> Position:
             return self.matrix.moved("down", self.first_row + first_row + row)
 
-        self.epilogue.store_tile(c, position_of, rows, self.first_column + column, count, nr)
+        self.epilogue.store_tile(c, position_of, rows, self.first_column + column, count, nr, ())

@@ -26,7 +26,7 @@ from strida.kernel.lang.values import Expr, Index, as_expr, constant, minimum, m
 # For each number of registers: NR in vectors, MR, and that tile's share of the peak speed.
 SHAPES = {
     32: ((4, 6, 1.0), (3, 8, 0.98), (2, 8, 0.9), (1, 8, 0.7)),
-    16: ((2, 6, 1.0), (1, 8, 0.65)),
+    16: ((2, 6, 1.0), (3, 4, 0.97), (1, 8, 0.65)),
 }
 LARGEST_MR = 8
 UNROLL = 4

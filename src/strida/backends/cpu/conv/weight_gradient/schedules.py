@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from strida.backends.cpu.codegen.target import Target
-from strida.backends.cpu.conv.depthwise import applies as is_depthwise
+from strida.backends.cpu.conv.depthwise import is_depthwise
 from strida.backends.cpu.conv.layer import Layer
 from strida.backends.cpu.conv.weight_gradient import depthwise, direct, winograd
 from strida.backends.cpu.conv.weight_gradient.blocks import DW, DY, X

@@ -71,6 +71,7 @@ def plan(layer: Layer, choice: Choice) -> list[Launch]:
     depth = Cut.evenly(length, deepest, microkernel.UNROLL)
     sizes |= pixels.sizes("pixels") | panels.sizes("panels") | depth.sizes("length")
     sizes |= Cut.evenly(runs, deepest // length).sizes("runs")
+    sizes["groups"] = layer.groups
     sizes |= {"indirection pitch": pixels.piece + 2 * TABLE_LANES} | pixel_sizes(layer)
     shape = (layer.batch, 1, *(windows.outputs for windows in layer.windows))
     results = [x._replace(strides=(0,) * 5) for x in layer.arrays[:2]] + list(layer.arrays[2:])
@@ -124,7 +125,9 @@ class _DirectConvolution:
             config.tile.element_type,
         )
         self.first_panel, self.stop_panel, rest = take_piece(arguments, "panels", chunk)
-        self.first, stop, self.group = take_piece(arguments, "pixels", rest)
+        # Pixels vary slowest, as in the layers around, so that a core mostly reads its own results.
+        rest, self.group = arguments.divided(rest, "groups")
+        self.first, stop, _ = take_piece(arguments, "pixels", rest)
         self.count, self.pitch = stop - self.first, self.size("indirection pitch")
         self.totals = arguments.scratch.to(element_type)
         self.zeros = (

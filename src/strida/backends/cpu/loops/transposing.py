@@ -82,16 +82,24 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
         source, result = (
             arguments.buffer(n, config.element_type) + position.offset(n) for n in (0, 1)
         )
-        with loop(first_column, stop_column, lanes) as column:
-            corner, end, count = source + column, result + column * across, stop_column - column
+        with loop(first_column, stop_column, lanes) as start:
+            column, count = _vector_at(target, start, arguments.size("columns"), lanes)
+            corner, end = source + column, result + column * across
             if config.interleaved_rows:
-                _interleave(
-                    target, [corner + n * down for n in range(config.interleaved_rows)], end, count
-                )
+                starts = [corner + n * down for n in range(config.interleaved_rows)]
+                _interleave(target, starts, end, count)
             else:
-                with loop(first_row, stop_row, lanes) as row:
-                    starts = [corner + minimum(row + n, stop_row - 1) * down for n in range(lanes)]
-                    _transpose_square(target, starts, end + row, across, stop_row - row, count)
+                with loop(first_row, stop_row, lanes) as top:
+                    row, rows = _vector_at(target, top, arguments.size("rows"), lanes)
+                    starts = [corner + (row + minimum(n, rows - 1)) * down for n in range(lanes)]
+                    _transpose_square(target, starts, end + row, across, rows, count)
+
+
+def _vector_at(target: Target, start: Expr, extent: Expr, lanes: int) -> tuple[Expr, Expr]:
+    """Its start and its length. Where masks are slow, the last one overlaps the one before."""
+    if target.has_masks or lanes > SHORTEST_SIDE:
+        return start, extent - start
+    return minimum(start, extent - lanes), constant(lanes)
 
 
 def _load(target: Target, starts: Sequence[Pointer], count: Expr) -> list[Expr]:

@@ -3,7 +3,7 @@
 A prologue is computed as the anchor loads its input, and an epilogue as it stores its result.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 from strida.compiler.ir import Function, Node, Value
@@ -18,14 +18,17 @@ MOST_EPILOGUE_COST = 100
 
 
 def possible_epilogues(function: Function) -> set[Value]:
-    """The ends of chains of elementwise nodes that are the only readers of an anchor."""
-    reads = Counter([value for node in function.nodes for value in set(node.inputs)])
+    """The values that come from an anchor by way of values that only elementwise nodes read.
+
+    A gate such as x * sigmoid(x) reads its x twice.
+    """
+    stored = {x for node in function.nodes if node.op not in traits.FUSIBLE for x in node.inputs}
     found: set[Value] = set()
     for node in function.nodes:
         y = node.outputs[0]
         if node.op not in traits.FUSIBLE:
             found.update(node.outputs if _is_anchor(node) and len(node.outputs) == 1 else ())
-        elif any(x in found and reads[x] == 1 and x.shape == y.shape for x in node.inputs):
+        elif any(x in found and x not in stored and x.shape == y.shape for x in node.inputs):
             found.add(y)
     return found
 

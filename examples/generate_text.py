@@ -74,8 +74,7 @@ class Llama:
         return sd.nn.linear(x, self.weights[f"layers.{layer}.{name}_proj.weight"])
 
     def norm(self, x: sd.Tensor, name: str) -> sd.Tensor:
-        rms = sd.sqrt(sd.mean(x * x, axis=-1, keepdims=True) + EPSILON)
-        return x / rms * self.weights[f"{name}.weight"]
+        return sd.nn.rms_norm(x, self.weights[f"{name}.weight"], eps=EPSILON)
 
     def rotate(self, x: sd.Tensor) -> sd.Tensor:
         half = HEAD_SIZE // 2
@@ -93,16 +92,14 @@ class Llama:
 
         keys = self.cached(self.rotate(heads("k")), f"{layer}.key")
         values = self.cached(heads("v"), f"{layer}.value")
-        # A group of query heads shares each head of the cache.
-        queries = self.rotate(heads("q")).reshape(CACHE_HEADS, -1, x.shape[0], HEAD_SIZE)
-        scores = queries @ keys[:, None].mT * HEAD_SIZE**-0.5
-        scores = sd.where(sd.arange(keys.shape[1]) <= self.positions, scores, -np.inf)
-        mixed = sd.permute_dims(sd.nn.softmax(scores) @ values[:, None], (2, 0, 1, 3))
+        is_past = sd.arange(keys.shape[1]) <= self.positions
+        mixed = sd.nn.attention(self.rotate(heads("q")), keys, values, is_past)
+        mixed = sd.permute_dims(mixed, (1, 0, 2))
         return self.linear(mixed.reshape(-1, WIDTH), layer, "self_attn.o")
 
     def feed_forward(self, x: sd.Tensor, layer: int) -> sd.Tensor:
         gate, up = (self.linear(x, layer, f"mlp.{name}") for name in ("gate", "up"))
-        return self.linear(gate * sd.nn.sigmoid(gate) * up, layer, "mlp.down")
+        return self.linear(sd.nn.silu(gate) * up, layer, "mlp.down")
 
 
 def exported(path: Path) -> Path:
@@ -139,6 +136,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.tokens < 1:
         parser.error("--tokens needs a positive number")
+    if arguments.model and not arguments.model.is_file():
+        parser.error(f"there is no file {arguments.model}")
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     prompt = list(tokenizer.encode(CHAT_TEMPLATE.format(arguments.prompt)).ids)
     if len(prompt) > MAX_CONTEXT:

@@ -10,7 +10,7 @@ KEEP = normal(2, 1, 7, 9, seed=5) > -0.5
 KEEP[1, 0, 3] = False
 CASES = {
     "plain": (4, None, {}),
-    "causal and scaled": (4, None, {"causal": True, "scale": 0.7}),
+    "causal and scaled": (4, None, {"causal": True, "scale": np.float64(0.7)}),
     "grouped": (2, None, {"causal": True}),
     "one head of keys": (1, KEEP, {}),
     "a closed row": (2, KEEP, {}),
@@ -120,8 +120,9 @@ def test_one_graph_serves_every_length_and_is_saved_and_exported(tmp_path):
         ([(4,), (3, 4), (3, 4)], "axes of steps"),
         ([(2, 4), (3, 5), (3, 4)], "features of q"),
         ([(2, 4), (3, 4), (2, 4)], "steps of v"),
-        ([(5, 2, 4), (2, 3, 4), (2, 3, 4)], "5 heads of q cannot share 2"),
+        ([(5, 2, 4), (2, 3, 4), (2, 3, 4)], "5 heads of q cannot share"),
         ([(2, 4), (3, 4), (3, 4), (2, 5)], r"\(2, 5\)"),
+        ([(4, 2, 4), (2, 3, 4), (2, 3, 4), (2, 2, 3)], r"mask of shape \(2, 2, 3\)"),
     ],
 )
 def test_shapes_that_do_not_fit_are_refused(shapes, message):
@@ -132,3 +133,25 @@ def test_shapes_that_do_not_fit_are_refused(shapes, message):
 def test_a_mask_of_integers_is_refused():
     with pytest.raises(sd.DTypeError, match="bools, or floats"):
         sd.nn.attention(*inputs(4), KEEP.astype(int))
+
+
+def test_keys_and_values_may_differ_in_their_heads():
+    q, k, v = inputs(2)
+    expected = in_torch(*map(torch.tensor, (q, k[:, :1], v))).numpy()
+    np.testing.assert_allclose(np.asarray(sd.nn.attention(q, k[:, :1], v)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, mask: sd.nn.attention(x.mT.copy().mT[:, ::2], x[:, ::2], x),
+        lambda x, mask: sd.nn.attention(x, x, x, mask),
+        lambda x, mask: sd.nn.attention(x, x, sd.stack([x, -x])),
+    ],
+    ids=["strided queries", "a wider mask", "wider values"],
+)
+def test_no_layout_or_broadcast_stores_the_scores(f):
+    x, mask = normal(500, 8), normal(3, 1, 500) > 0
+    assert sd.jit(f).program(x, mask).arena_bytes < 10 * x.nbytes
+    expected = np.asarray(f(sd.asarray(x, dtype="f8"), mask))
+    np.testing.assert_allclose(np.asarray(sd.jit(f)(x, mask)), expected, atol=1e-5)

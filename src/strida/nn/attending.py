@@ -1,14 +1,17 @@
 """Scaled dot-product attention."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from strida.core import dtypes
-from strida.core.dims import is_surely_same, larger
+from strida.core import dtypes, shapes
+from strida.core.dims import Expression, is_surely_same, larger
 from strida.core.errors import DTypeError, ShapeError
+from strida.core.spec import Shape
 from strida.functions.arithmetic import where
 from strida.functions.types import cast, result_type
+from strida.functions.views import broadcast_to
 from strida.nn.compiling import compiled
 from strida.ops.dot_product_attention import FORWARD, Causality
 from strida.tensor.dispatch import emit
@@ -35,24 +38,39 @@ def attention(
     if (dtype := result_type(q, k, v)).kind == "c":
         raise DTypeError(f"it needs real numbers, not {dtype}")
     working = dtypes.accumulator(dtype := dtypes.inexact(dtype))
-    scale = 1 / larger(q.shape[-1], 1) ** 0.5 if scale is None else scale
-    inputs = [cast(q, working) * scale, cast(k, working), cast(v, working)]
-    inputs += [] if mask is None else [_as_bias(as_tensor(mask), working)]
-    if (groups := _groups(q, k, v)) is None:
+    scaled = cast(cast(q, working) * _checked_scale(scale, q.shape[-1]), working)
+    groups = _groups(q, k, v)
+    shared = [x.shape[:-2] if groups is None else (*x.shape[:-3], 1) for x in (k, v)]
+    scores = (*shapes.broadcast(q.shape[:-2], *shared), q.shape[-2], k.shape[-2])
+    bias = [] if mask is None else [_as_bias(as_tensor(mask), scores, working)]
+    # The compiler fuses only a product that has the shape of the scores.
+    stack = shapes.broadcast(scores[:-2], *(x.shape[:-2] for x in bias))
+    inputs = [broadcast_to(scaled, stack + q.shape[-2:]), cast(k, working), cast(v, working), *bias]
+    if groups is None:
         return cast(emit(FORWARD, inputs, Causality(bool(causal))), dtype)
-    y = emit(FORWARD, [_grouped(x, groups, q.shape[-3]) for x in inputs], Causality(bool(causal)))
-    return cast(y.reshape(*y.shape[:-4], q.shape[-3], *y.shape[-2:]), dtype)
+    y = emit(FORWARD, [_grouped(x, groups, stack[-1]) for x in inputs], Causality(bool(causal)))
+    return cast(y.reshape(*stack, *y.shape[-2:]), dtype)
+
+
+def _checked_scale(scale: Any, features: int) -> Any:
+    if scale is None:
+        return 1 / larger(features, 1) ** 0.5
+    return scale if isinstance(scale, Tensor | Expression) else dtypes.as_number(scale, "scale")
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
-    shapes = f"q has shape {q.shape}, k {k.shape} and v {v.shape}"
+    given = f"q has shape {q.shape}, k {k.shape} and v {v.shape}"
     if min(q.ndim, k.ndim, v.ndim) < 2:
-        raise ShapeError(f"it needs axes of steps and of features, but {shapes}")
+        raise ShapeError(f"it needs axes of steps and of features, but {given}")
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-        raise ShapeError(f"k needs the features of q and the steps of v, but {shapes}")
+        raise ShapeError(f"k needs the features of q and the steps of v, but {given}")
 
 
-def _as_bias(mask: Tensor, dtype: dtypes.DType) -> Tensor:
+def _as_bias(mask: Tensor, scores: Shape, dtype: dtypes.DType) -> Tensor:
+    """Its leading axes may be longer than those of the scores."""
+    pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
+    if not all(n in (size, 1) or (axis > 1 and size == 1) for axis, (n, size) in enumerate(pairs)):
+        raise ShapeError(f"the mask of shape {mask.shape} does not fit the scores, of {scores}")
     mask = mask[(None,) * (2 - mask.ndim)]
     if mask.dtype == dtypes.BOOL:
         return where(mask, np.array(0, dtype), -math.inf)
@@ -63,14 +81,19 @@ def _as_bias(mask: Tensor, dtype: dtypes.DType) -> Tensor:
 
 def _groups(q: Tensor, k: Tensor, v: Tensor) -> int | None:
     """The number of heads of keys, if several of q's share each and they do not just broadcast."""
-    if q.ndim < 3 or k.ndim < 3 or is_surely_same(q.shape[-3], k.shape[-3]):
-        return None
-    heads, groups = q.shape[-3], k.shape[-3]
-    if 1 in (heads, groups) or heads == groups:
-        return None
-    if not groups or heads % groups:
-        raise ShapeError(f"the {heads} heads of q cannot share {groups} heads of keys")
-    return groups
+    for x in (k, v):
+        if q.ndim < 3 or x.ndim < 3 or is_surely_same(q.shape[-3], x.shape[-3]):
+            continue
+        heads, groups = q.shape[-3], x.shape[-3]
+        if 1 in (heads, groups) or heads == groups:
+            continue
+        others = [y.shape[-3] for y in (k, v) if y.ndim > 2]
+        if not groups or heads % groups or any(n not in (groups, heads, 1) for n in others):
+            raise ShapeError(
+                f"the {heads} heads of q cannot share those of {k.shape} and {v.shape}"
+            )
+        return groups
+    return None
 
 
 def _grouped(x: Tensor, groups: int, heads: int) -> Tensor:

@@ -80,10 +80,10 @@ def test_each_spelling_is_found(name, device):
 
 
 @pytest.mark.parametrize("name", ["triangle", "heads joined"])
-def test_the_parts_run_where_the_kernel_declines(name):
+def test_queries_that_are_not_dense_are_copied(name):
     f, (q, *others) = SPELLINGS[name], ARRAYS
     arrays = [np.ascontiguousarray(q.mT).mT, *others]
-    assert "attention" not in step_names(f, *arrays)
+    assert "attention" in step_names(f, *arrays)
     assert_same(run_compiled(f, *arrays), run_eagerly(f, *arrays), scale=4)
 
 
@@ -118,13 +118,11 @@ def test_one_attention_may_give_the_scores_of_the_next():
 
 
 @pytest.mark.parametrize("name", ["written out", "through float64", "without NaN"])
-def test_the_kernel_the_parts_and_the_reference_agree_on_what_is_not_finite(name):
+def test_the_kernel_the_parts_and_the_reference_agree_on_what_is_not_finite(name, device):
     f, (q, k, v, m) = SPELLINGS[name], [x.copy() for x in ARRAYS]
     q[1, 1, 1, 1], m[1, 0, 4, 0], v[0, 1, 3, 3] = np.nan, np.inf, np.nan
     expected = run_eagerly(f, q, k, v, m)
-    assert_same(run_compiled(f, q, k, v, m), expected, scale=4)
-    declined = np.ascontiguousarray(q.mT).mT  # The kernel needs dense queries.
-    assert_same(run_compiled(f, declined, k, v, m), expected, scale=4)
+    assert_same(run_compiled(f, q, k, v, m, device=device), expected, scale=4)
 
     (node,) = fused(f)
     given = [q, k, v, *(m if x.data is None else x.data for x in node.inputs[3:])]

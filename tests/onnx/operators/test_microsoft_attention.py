@@ -120,6 +120,15 @@ def test_gradients_of_group_query_attention(phase):
     assert found == pytest.approx(float(after - before) / 2, rel=1e-5)
 
 
+def test_positions_beyond_the_new_tokens_are_ignored():
+    feeds = step_of(batch=1) | tables()
+    wide, plain = (feeds | {"positions": np.array([row])} for row in ([5, 9, 9], [5]))
+    results = [
+        run(gqa(each, num_heads=4, kv_num_heads=2, do_rotary=1), each)[0] for each in (wide, plain)
+    ]
+    np.testing.assert_array_equal(*map(np.asarray, results))
+
+
 def test_the_unused_end_of_a_buffer_may_hold_anything():
     feeds = step_of(capacity=9) | {"last": np.int32([5, 2])}
     model = gqa(feeds, num_heads=4, kv_num_heads=2)

@@ -37,5 +37,5 @@ def fuse(function: Function, optimize: bool) -> Function:
 
 
 def unfused_attention(node: Node, counters: Container[Value]) -> tuple[Node, ...]:
-    """Two matmuls and the loops between them, for a device whose kernel is missing or declines."""
+    """Two matmuls and the loops between them, for a device that has no kernel for it."""
     return fuse_loops(attention_parts(node), counters).nodes

@@ -8,7 +8,7 @@ keeps the last two axes is looked through, and q, k and v are given one *stack* 
 import math
 from typing import NamedTuple
 
-from strida.compiler.fusion.attention_operands import Operands, simplified
+from strida.compiler.fusion.attention_operands import Operands, without_preparation
 from strida.compiler.fusion.fusible import MOST_FUSED_NODES, is_fusible
 from strida.compiler.ir import Builder, Function, Node, Value
 from strida.compiler.passes.dead_code import remove_dead_code
@@ -154,7 +154,7 @@ def _fused(flow: Dataflow, found: _Found) -> list[Node] | None:
     if len(q.shape) == len(k.shape) == 2:  # They broadcast to no stack, even to one of ones.
         q = b.reshape(q, stack + q.shape)
     operands = Operands(q, k, v, list(others.values()), _computation(found, list(others)))
-    q, k, v, further, scoring = simplified(b, flow, operands, stack)
+    q, k, v, further, scoring = without_preparation(b, flow, operands, stack)
     attributes = Attention(scoring, found.zeroes_nan_rows)
     b.reshape(b.add("attention", q, k, v, *further, attributes=attributes), y.shape)
     return ending_in(y, b)

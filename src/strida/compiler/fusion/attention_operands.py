@@ -22,7 +22,7 @@ MASK_STEPS = frozenset([
     "add", "astype", "bitwise_and", "bitwise_invert", "bitwise_or", "logical_and", "logical_not",
     "logical_or", "multiply", "subtract", "where",
 ])  # fmt: skip
-# Without a scale in this range, a product overflows or underflows at nearly the same sizes.
+# A scale in this range may wait until after the product, since it hardly moves the overflow.
 SMALLEST_SCALE, LARGEST_SCALE = 2.0**-6, 2.0**6
 
 
@@ -34,7 +34,7 @@ class Operands(NamedTuple):
     scoring: Computation
 
 
-def simplified(b: Builder, flow: Dataflow, operands: Operands, stack: Shape) -> Operands:
+def without_preparation(b: Builder, flow: Dataflow, operands: Operands, stack: Shape) -> Operands:
     """The same attention. Its stack may have the axis of heads split in two."""
     (q, q_scales), (k, k_scales) = _unscaled(flow, operands.q), _unscaled(flow, operands.k)
     others, scoring = _with_inner_steps(flow, operands, [*q_scales, *k_scales])
@@ -122,7 +122,7 @@ def _before_repeating(b: Builder, flow: Dataflow, x: Value, stack: Shape) -> Val
         is_swap = permutation(node.attributes_as(Permutation).axes, ndim) == _swapped_axes(ndim)
         source = _before_repeating(b, flow, node.inputs[0], stack) if is_swap else None
         swap = Permutation(_swapped_axes(ndim + 1))
-        return source and b.add("permute_dims", source, attributes=swap)
+        return None if source is None else b.add("permute_dims", source, attributes=swap)
     if not node or node.op != "reshape" or not stack:
         return None
     (source,) = node.inputs

@@ -115,6 +115,8 @@ class _Lowering:
         """False if the device has no kernel for it, or declines it."""
         if not self.device.has_kernel(node.op) or _is_complex(node):
             return False
+        if node.op == "attention":
+            inputs = [self._with_dense_rows(inputs[0]), *inputs[1:]]
         order = orders.order_of_results(node, inputs)
         if node.op == "loop_fusion" and self._returned.issuperset(node.outputs):
             order = orders.order_of_updated_input(node, inputs) or order
@@ -126,6 +128,12 @@ class _Lowering:
         if is_planned := self.emitter.kernel(op, inputs, outputs, node.attributes):
             self.places.update(zip(node.outputs, outputs, strict=True))
         return is_planned
+
+    def _with_dense_rows(self, x: Place) -> Place:
+        if x.strided.shape[-1] == 1 or x.strided.strides[-1] == 1:
+            return x
+        self.emitter.copy(x, dense := self.emitter.new(x.strided.spec))
+        return dense
 
     def _parts_of(self, node: Node) -> Sequence[Node]:
         """What a fused node was made of. Any other has no parts."""

@@ -42,7 +42,8 @@ def order_of_results(node: Node, inputs: Sequence[Place]) -> Sequence[int] | Non
     ):
         return None
     leading = largest(inputs) if node.op == "loop_fusion" else inputs[0].strided
-    return leading.with_rank(ndim).memory_order()
+    order = leading.with_rank(ndim).memory_order()
+    return sorted(order, key=lambda axis: axis == ndim - 1) if node.op == "attention" else order
 
 
 def order_of_updated_input(loop: Node, inputs: Sequence[Place]) -> Sequence[int] | None:

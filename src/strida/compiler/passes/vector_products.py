@@ -21,7 +21,7 @@ def reduce_vector_products(function: Function) -> Function:
 def use_gemv_for_constants(function: Function) -> Function:
     """As `reduce_vector_products`, for a device whose GEMV is faster on a packed constant.
 
-    Near a softmax, a row times a stack of matrices may be one query's attention, so that waits for fusion.
+    Near a softmax, a row times a stack of matrices waits for fusion, since it may be attention.
     """
     if not any(node.op == "softmax" for node in function.nodes):
         return rewritten(function, _gemv)

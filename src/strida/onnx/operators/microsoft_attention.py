@@ -288,7 +288,7 @@ def _rotary_positions(given: Tensor | None, places: Tensor, is_first_prompt: boo
         return places
     if given.ndim != 2 or given.shape[1] < places.shape[1]:
         raise ShapeError(f"there are {places.shape[1]} tokens, but position_ids of {given.shape}")
-    return given[:1, :1] + places if is_first_prompt else given
+    return given[:1, :1] + places if is_first_prompt else given[:, : places.shape[1]]
 
 
 def _stored(new: Tensor, past: Tensor, places: Tensor, total: int) -> Tensor:

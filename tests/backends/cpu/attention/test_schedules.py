@@ -135,10 +135,6 @@ def shares_are_not_of_one(q, k, v):
     return powers * (2 / sd.sum(powers, -1, keepdims=True)) @ v
 
 
-def queries_are_not_dense(q, k, v):
-    return sd.nn.softmax(q.mT @ k) @ v
-
-
 @pytest.mark.parametrize(
     "f",
     [
@@ -146,7 +142,6 @@ def queries_are_not_dense(q, k, v):
         scores_are_used_again,
         softmax_runs_down,
         shares_are_not_of_one,
-        queries_are_not_dense,
     ],
 )
 def test_where_it_must_not_fuse(f):

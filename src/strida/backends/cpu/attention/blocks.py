@@ -76,6 +76,9 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
 class _Blocks:
     def __init__(self, target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:
         self.target, self.config, self.size = target, config, arguments.size
+        # The last rows come first, since under a causal mask they take longest.
+        pieces = self.size("rows pieces")
+        chunk += pieces - 1 - 2 * (chunk % pieces)
         self.first_row, stop, rest = take_piece(arguments, "rows", chunk)
         self.rows, self.head = stop - self.first_row, Head(target, config.head, arguments, rest)
         self.keys, self.values, self.products, self.weights, state = (

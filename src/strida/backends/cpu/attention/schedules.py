@@ -12,9 +12,9 @@ from strida.ops.attention import Attention
 
 def plan(
     target: Target, inputs: Sequence[Strided], outputs: Sequence[Strided], attention: Attention
-) -> list[Launch] | None:
+) -> list[Launch]:
+    """Lowering gives the queries and the result dense rows."""
     (q, k, v, *_), (y,) = inputs, outputs
-    if q.strides[-1] != 1 or y.strides[-1] != 1:
-        return None
+    assert all(x.shape[-1] < 2 or x.strides[-1] == 1 for x in (q, y))
     heads = Heads.of([*inputs, y], attention)
     return few_queries.plan(target, heads, k, v) or blocks.plan(target, heads, k, v)

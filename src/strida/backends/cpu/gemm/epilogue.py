@@ -140,6 +140,7 @@ class Epilogue:
                 whole_vector(n)
         with otherwise():
             # The last vector overlaps the one before, since masked stores are slow without AVX-512.
+            # That is safe because no output shares memory with an input.
             with when(count >= lanes, likely=True), loop(0, count, lanes) as start:
                 whole_vector(minimum(start, count - lanes))
             with otherwise():

@@ -18,12 +18,13 @@ class Chart(NamedTuple):
 
 BOTH_PEERS = "the faster of ONNX Runtime and OpenVINO (float32, batch 1)"
 CHARTS = {
-    "networks": Chart(f"Speed over {BOTH_PEERS}", ("Networks", "Other networks")),
-    "vision": Chart(f"Speed over {BOTH_PEERS}", ("Recent vision networks",)),
-    "decoding": Chart(
-        "Decoding speed over ONNX Runtime (float32)", ("Decoding a token", "Decoding requests")
+    "networks": Chart(
+        f"Speed over {BOTH_PEERS}", ("Networks", "Other networks", "Recent vision networks")
     ),
-    "streams": Chart("Speed over ONNX Runtime on streams of requests", ("Streams",)),
+    "serving": Chart(
+        "Speed over ONNX Runtime as shapes change (float32)",
+        ("Decoding a token", "Decoding requests", "Streams"),
+    ),
 }
 WIDTH, TOP, ROW, MARGIN, FIGURE, LETTER = 640, 40, 24, 12, 52, 7.5
 WIN, LOSS = "#2b7bba", "#d1603d"

@@ -172,3 +172,14 @@ def test_one_rows_products_near_a_softmax_that_are_no_attention_are_reductions()
     arrays = normal(3, 1, 20), normal(3, 20, 30)
     assert not [name for name in step_names(f, *arrays) if "matmul" in name]
     assert_same(run_compiled(f, *arrays), run_eagerly(f, *arrays), scale=4)
+
+
+@pytest.mark.parametrize("queries", [1, 30])
+def test_it_overflows_no_sooner_than_its_parts(queries):
+    def f(q, k, v):
+        return softmax((q * 0.125) @ (k.mT * 0.125)) @ v
+
+    q, k = np.full((2, queries, 16), 1e19, "f4"), np.full((2, 300, 16), 1e19, "f4")
+    v = np.full((2, 300, 16), 3e38, "f4")
+    assert "attention" in step_names(f, q, k, v)
+    np.testing.assert_allclose(run_compiled(f, q, k, v)[0], np.full(q.shape, 3e38), rtol=1e-5)

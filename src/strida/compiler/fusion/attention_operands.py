@@ -1,13 +1,13 @@
 """Takes the steps that prepare attention's operands into its kernel, so that they store nothing.
 
-Exporters scale the queries and the keys before their product, copy each head of keys and values
+Exporters scale the keys before the product, copy each head of keys and values
 for the heads that share it, and build a mask of every query against every key.
 """
 
 from typing import NamedTuple
 
 from strida.compiler.fusion.fusible import is_fusible
-from strida.compiler.ir import Builder, Node, Value
+from strida.compiler.ir import Builder, Node, Value, number
 from strida.compiler.passes.patterns import Dataflow
 from strida.core.dims import agree, is_surely_same
 from strida.core.dtypes import FLOAT32
@@ -17,13 +17,12 @@ from strida.ops.attributes import Permutation
 from strida.ops.computation import Computation, Term
 from strida.ops.views import permutation
 
+SMALLEST_SCALE = 2.0**-6  # A smaller one could make the queries subnormal.
 MOST_MASK_STEPS = 8
 MASK_STEPS = frozenset([
     "add", "astype", "bitwise_and", "bitwise_invert", "bitwise_or", "logical_and", "logical_not",
     "logical_or", "multiply", "subtract", "where",
 ])  # fmt: skip
-# A scale in this range may wait until after the product, since it hardly moves the overflow.
-SMALLEST_SCALE, LARGEST_SCALE = 2.0**-6, 2.0**6
 
 
 class Operands(NamedTuple):
@@ -36,24 +35,20 @@ class Operands(NamedTuple):
 
 def without_preparation(b: Builder, flow: Dataflow, operands: Operands, stack: Shape) -> Operands:
     """The same attention. Its stack may have the axis of heads split in two."""
-    (q, q_scales), (k, k_scales) = _unscaled(flow, operands.q), _unscaled(flow, operands.k)
-    others, scoring = _with_inner_steps(flow, operands, [*q_scales, *k_scales])
+    q, k = _with_scale_on_queries(b, flow, operands.q, operands.k)
+    others, scoring = _with_mask_steps(flow, operands)
     return _ungrouped(b, flow, Operands(q, k, operands.v, others, scoring), stack)
 
 
-def _unscaled(flow: Dataflow, x: Value) -> tuple[Value, list[Value]]:
-    node = flow.producers.get(x)
-    if node and node.op == "multiply":
-        for source, scale in (node.inputs, node.inputs[::-1]):
-            if _is_scale(scale) and is_surely_same(source.shape, x.shape):
-                return source, [scale]
-    return x, []
-
-
-def _is_scale(x: Value) -> bool:
-    if x.data is None or x.spec.size != 1:
-        return False
-    return bool(SMALLEST_SCALE <= abs(x.data.item()) <= LARGEST_SCALE)
+def _with_scale_on_queries(b: Builder, flow: Dataflow, q: Value, k: Value) -> tuple[Value, Value]:
+    """The keys may be a whole cache. The scale stays before the product, which could overflow."""
+    node = flow.producers.get(k)
+    for source, scale in (node.inputs, node.inputs[::-1]) if node and node.op == "multiply" else ():
+        if scale.data is None or scale.spec.size != 1 or not is_surely_same(source.shape, k.shape):
+            continue
+        if SMALLEST_SCALE <= abs(factor := scale.data.item()) <= 1:
+            return b.add("multiply", q, number(factor, q.dtype)), source
+    return q, k
 
 
 def _is_vector(x: Value) -> bool:
@@ -82,12 +77,10 @@ def _mask_steps(flow: Dataflow, x: Value) -> list[Node]:
     return [*steps.values()] if is_from_vectors(x, 0) and len(steps) <= MOST_MASK_STEPS else []
 
 
-def _with_inner_steps(
-    flow: Dataflow, operands: Operands, scales: list[Value]
-) -> tuple[list[Value], Computation]:
-    """The further inputs and the scoring, which first scales the product and builds the masks."""
+def _with_mask_steps(flow: Dataflow, operands: Operands) -> tuple[list[Value], Computation]:
+    """The further inputs and the scoring, which first builds the masks."""
     steps = {node.outputs[0]: node for x in operands.others for node in _mask_steps(flow, x)}
-    read = [*scales, *(x for node in steps.values() for x in node.inputs), *operands.others]
+    read = [*(x for node in steps.values() for x in node.inputs), *operands.others]
     others = [x for x in dict.fromkeys(read) if x not in steps]
     numbers = {x: n for n, x in enumerate(others, 1)}
     terms: list[Term] = []
@@ -96,15 +89,12 @@ def _with_inner_steps(
         terms.append(term)
         return len(others) + len(terms)
 
-    product = 0
-    for scale in scales:
-        product = added(Term("multiply", (product, numbers[scale]), FLOAT32))
     for y, node in steps.items():
         inputs = tuple([numbers[x] for x in node.inputs])
         numbers[y] = (
             inputs[0] if node.op == "broadcast_to" else added(Term(node.op, inputs, y.dtype))
         )
-    moved = [product, *(numbers[x] for x in operands.others)]
+    moved = [0, *(numbers[x] for x in operands.others)]
     for term in operands.scoring.terms:
         moved.append(added(term._replace(operands=tuple([moved[n] for n in term.operands]))))
     types = (FLOAT32, *(x.dtype for x in others))

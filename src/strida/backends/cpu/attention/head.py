@@ -195,9 +195,11 @@ class Head:
         return Reduction("max", FLOAT32).across_lanes(largest.get())
 
     def exponentiate(self, line: Pointer, count: Expr, shift: Expr, totals: Pointer) -> None:
-        total = Variable(totals.load(self.lanes))
+        """The weights add up to less than 1, so the sums of values cannot overflow."""
+        total, share = Variable(totals.load(self.lanes)), 0.5 / self.size("keys").to(FLOAT32)
         with loop(0, count, self.lanes) as n:
-            (line + n).store(power := maths.exp_of_negative((line + n).load(self.lanes) - shift))
+            power = maths.exp_of_negative((line + n).load(self.lanes) - shift) * share
+            (line + n).store(power)
             total.set(total.get() + power)
         totals.store(total.get())
 

@@ -105,6 +105,10 @@ def test_a_comparison_while_building_is_a_condition_of_the_graph_and_of_its_file
         assert each.run({"x": np.float32([2, 5])})["y"].tolist() == [0, 3]
         with pytest.raises(sd.ShapeError, match=r"built for .*n != 1 \(with n = 1\)"):
             each.run({"x": np.float32([2])})
+    session = onnxruntime.InferenceSession(g.to_onnx().SerializeToString())
+    assert session.run(None, {"x": np.float32([2, 5])})[0].tolist() == [0, 3]
+    with pytest.raises(Exception, match="not built for these extents"):
+        session.run(None, {"x": np.float32([2])})
 
 
 def test_a_dynamic_function_follows_its_own_branches_on_extents():

@@ -9,6 +9,7 @@ from strida.compiler.control import Cond, Scan, While
 from strida.compiler.ir import Function, Node, Value
 from strida.compiler.passes import FOR_EXPORT, run_passes
 from strida.core import dtypes
+from strida.core.dims import Dim
 from strida.core.errors import ModelError, TracingError
 from strida.core.limits import MOST_ONNX_BYTES
 from strida.core.spec import Shape, Spec, stored_part
@@ -20,13 +21,18 @@ OPSET, IR_VERSION = 21, 10
 RULES = arithmetic.RULES | arranging.RULES | pooling.RULES
 
 
-def as_onnx(function: Function, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.ModelProto:
+def as_onnx(
+    function: Function, inputs: Sequence[str], outputs: Sequence[str], fits: int = 1
+) -> onnx.ModelProto:
+    """`fits` is 1 for the named extents that the graph was built for, and 0 for any others."""
     if clashes := [name for name in outputs if name in inputs or not name]:
         raise ModelError(f"in ONNX an output needs a name of its own, unlike {clashes}")
     exporter = _Exporter(
         {name: x.shape for name, x in zip(inputs, function.inputs, strict=True)}, outputs
     )
     results = exporter.write(function, inputs)
+    if isinstance(fits, Dim):
+        results = exporter.failing_unless(fits, results)
     if exporter.missing:
         raise ModelError(f"ONNX has no counterpart for: {', '.join(sorted(exporter.missing))}")
     if sum(len(tensor.raw_data) for tensor in exporter.initializers) >= MOST_ONNX_BYTES:
@@ -64,6 +70,16 @@ class _Exporter(Writer):
                 results = [self.new_name() for _ in node.outputs]
             names.update(zip(node.outputs, results, strict=True))
         return [names.get(y) or self._constant(y) for y in function.outputs]
+
+    def failing_unless(self, fits: int, results: list[str]) -> list[str]:
+        """ONNX has no assertion, so the results depend on an index that is then out of range."""
+        table, zero = self.constant([0]), self.new_name()
+        inputs, name = [table, self.extents.vector([1 - fits])], "not built for these extents"
+        self.nodes.append(helper.make_node("Gather", inputs, [zero], name=name))
+        shapes = [self.add("Add", self.add("Shape", y), zero) for y in results]
+        return [
+            self.add("Reshape", *pair, allowzero=1) for pair in zip(results, shapes, strict=True)
+        ]
 
     def _constant(self, value: Value) -> str:
         assert value.data is not None

@@ -9,6 +9,7 @@ from strida.compiler.ir import Function, Value
 from strida.core import dtypes
 from strida.core.device import AnyArray, Device
 from strida.core.dims import Scope, has_dims
+from strida.core.dims.binding import as_condition
 from strida.core.dims.text import names_in
 from strida.core.dtypes import PYTHON_NUMBERS, Array, DTypeLike
 from strida.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, blame
@@ -96,8 +97,9 @@ class Graph:
         if not self._outputs:
             raise ArgumentError("the graph has no outputs; name one with `output`")
         function = compiler.passes.remove_dead_code(self._function())
+        fits = as_condition(self._scope, self._scope.home.guards)
         with self._scope.visiting():  # What the passes assume is no condition of the graph.
-            model: onnx.ModelProto = as_onnx(function, self._inputs, list(self._outputs))
+            model: onnx.ModelProto = as_onnx(function, self._inputs, list(self._outputs), fits)
         return model
 
 

@@ -135,6 +135,21 @@ def held_as(number: Number, dtype: DType, role: str) -> Number:
     return int(number)
 
 
+def neighbours(number: Number, dtype: DType) -> tuple[Number, Number]:
+    """The nearest values of `dtype` below and above one of its own.
+
+    At an end of the type's range, both are the one neighbour that there is.
+    """
+    if is_float(dtype):
+        with np.errstate(over="ignore"):
+            ends = np.nextafter(np.array(number, dtype), np.array([-math.inf, math.inf], dtype))
+        candidates: list[Number] = [end for end in map(float, ends) if math.isfinite(end)]
+    else:
+        info = np.iinfo(dtype)
+        candidates = [n for n in (number - 1, number + 1) if info.min <= n <= info.max]
+    return candidates[0], candidates[-1]
+
+
 def _held_as_float(number: Number, dtype: DType, role: str) -> float:
     if number != number or abs(number) == math.inf:
         return float(number)

@@ -95,6 +95,29 @@ def test_nodata_is_left_out(function, expected, nodata):
     assert_allclose(function(x, 3, layout="L", nodata=nodata), [expected, nodata], rtol=1e-6)
 
 
+@pytest.mark.parametrize("name", [name for name in NUMBERS if name not in FLOATS])
+def test_an_integer_mean_moves_off_nodata_to_the_nearest_other_value(name, device):
+    rows = [[4, 4, 6], [4, 6, 6], [3, 6, 6], [5, 5, 5], [4, 5, 6], [1, 2, 3]]
+    x = sd.asarray(np.tile(np.array(rows, name), (1, 20)), device=device)
+    y = sd.avg_pool(x, 3, layout="NL", nodata=5)
+    assert y.tolist() == [[mean] * 20 for mean in (4, 6, 6, 5, 6, 2)]
+
+
+@pytest.mark.parametrize("name", FLOATS)
+@pytest.mark.parametrize("nodata", [0, -8])
+def test_a_float_mean_moves_off_nodata_by_one_step(name, nodata):
+    dtype = getattr(sd, name)
+    y = sd.avg_pool((np.float32([-1, 1]) + nodata).astype(dtype), 2, layout="L", nodata=nodata)
+    assert np.asarray(y) == np.nextafter(np.array(nodata, dtype), np.array(1, dtype))
+
+
+def test_a_mean_that_only_rounds_to_nodata_moves_off_it_too():
+    x = np.float16([[2047, 2047, 2050], [2047, 2047, 2047.0], [2046, 2047, 2050]])
+    assert sd.avg_pool(x, 3, layout="NL", nodata=2048).tolist() == [[2050], [2047], [2047]]
+    y = sd.avg_pool(np.uint8([1]), 3, padding=1, layout="L", nodata=0, count_include_pad=True)
+    assert y.tolist() == [1]
+
+
 def test_a_window_of_nodata_has_index_minus_one():
     y, indices = sd.max_pool(np.uint8([9, 0, 9, 9]), 2, layout="L", nodata=9, return_indices=True)
     assert (y.tolist(), indices.tolist()) == ([0, 9], [1, -1])

@@ -78,8 +78,13 @@ def reduce(values, padding, pooling):
         return math.nan
     if pooling.reducer == "avg":
         count = len(values) + padding * pooling.count_include_pad
-        exact = isinstance(values[0], int)
-        return round(Fraction(sum(values), count)) if exact else sum(values) / count
+        if isinstance(values[0], int):
+            exact = Fraction(sum(values), count)
+            if round(exact) == pooling.nodata:
+                return pooling.nodata + (-1 if exact < pooling.nodata else 1)
+            return round(exact)
+        mean = sum(values) / count
+        return math.nextafter(mean, math.inf) if mean == pooling.nodata else mean
     if pooling.reducer == "lp":
         return sum(abs(value) ** pooling.p for value in values) ** (1 / pooling.p)
     return {"max": max, "min": min, "sum": sum}[pooling.reducer](values)

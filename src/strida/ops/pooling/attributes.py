@@ -51,6 +51,12 @@ class Pooling(NamedTuple):
     def nodata_in(self, dtype: DType) -> Number | None:
         return None if self.nodata is None else dtypes.held_as(self.nodata, dtype, "nodata")
 
+    def avoids_nodata(self, dtype: DType) -> bool:
+        """Whether it is a mean that could equal `nodata`, and must then be moved off it."""
+        if self.reducer != "avg" or self.nodata is None or self.nodata != self.nodata:
+            return False
+        return not (dtype.kind == "u" and self.nodata == 0 and not self.count_include_pad)
+
     def result_type(self, dtype: DType) -> DType:
         if self.reducer == "lp" and not dtypes.is_float(dtype):
             return np.dtype("float64")

@@ -143,6 +143,15 @@ def _reduce(windows: _Gathered, pooling: Pooling, dtype: dtypes.DType) -> Array:
     return _exact_mean(windows.zeroed, windows.divisor)
 
 
+def _move_off(nodata: dtypes.Number, means: Array, windows: _Gathered) -> None:
+    """Replace each mean that equals `nodata` with the nearest other value, the larger of two."""
+    total = windows.zeroed.astype(object).sum(axis=-1)
+    is_below = total < windows.divisor.astype(object) * nodata
+    below, above = dtypes.neighbours(nodata, means.dtype)
+    is_hit = _widened(means) == nodata
+    means[is_hit & is_below], means[is_hit & ~is_below] = below, above
+
+
 @np.errstate(all="ignore")
 def forward(inputs: Sequence[Array], pooling: Pooling) -> tuple[Array, ...]:
     (x,) = inputs
@@ -151,6 +160,8 @@ def forward(inputs: Sequence[Array], pooling: Pooling) -> tuple[Array, ...]:
     results = [reduced.astype(pooling.result_type(x.dtype))]
     empty = ~windows.valid.any(axis=-1)
     if windows.nodata is not None:
+        if pooling.avoids_nodata(x.dtype):
+            _move_off(windows.nodata, results[0], windows)
         results[0][empty] = windows.nodata
     if pooling.return_indices:
         first = windows.equal_to(reduced).argmax(axis=-1)

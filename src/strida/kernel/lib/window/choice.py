@@ -10,7 +10,7 @@ from strida.kernel.lib.window import gradients, sums
 from strida.kernel.lib.window.axis import AxisConfig
 from strida.kernel.lib.window.extremes import CountedExtreme, Extreme, FirstExtreme
 from strida.kernel.lib.window.gradients import Gradient
-from strida.kernel.lib.window.parameters import Scalar, nodata_of, power_of
+from strida.kernel.lib.window.parameters import Scalar, nodata_of, power_of, substitutes_of
 from strida.kernel.lib.window.reducer import Magnitudes, Reducer, Skipping
 from strida.ops.pooling.attributes import Pooling
 
@@ -21,7 +21,7 @@ HIGHEST_UNSCALED_POWER = 6
 
 
 def reducer_for(pooling: Pooling, geometry: Geometry, dtype: DType) -> Reducer:
-    element_type = Type.of(dtype)
+    element_type, nodata = Type.of(dtype), nodata_of(pooling, dtype)
     if pooling.selects:
         reducer = _extreme(pooling, geometry, element_type, with_index=pooling.return_indices)
     elif pooling.reducer == "lp":
@@ -30,8 +30,9 @@ def reducer_for(pooling: Pooling, geometry: Geometry, dtype: DType) -> Reducer:
         result = Type.of(pooling.result_type(dtype)).computed
         reducer = sums.Sum(total_type(element_type, geometry.volume), result)
     else:
-        reducer = _mean(pooling.count_include_pad, geometry, element_type)
-    nodata = nodata_of(pooling, dtype)
+        reducer = mean = _mean(pooling.count_include_pad, geometry, element_type)
+        if nodata is not None and (substitutes := substitutes_of(pooling, dtype)):
+            reducer = sums.MeanOffNodata(mean, element_type, nodata, *substitutes)
     return reducer if nodata is None else _skipping(reducer, nodata, geometry, marks_empty=True)
 
 
@@ -85,7 +86,7 @@ def _extreme(pooling: Pooling, geometry: Geometry, element_type: Type, with_inde
     )
 
 
-def _mean(counts_padding: bool, geometry: Geometry, element_type: Type) -> Reducer:
+def _mean(counts_padding: bool, geometry: Geometry, element_type: Type) -> sums.Mean:
     total = total_type(element_type, geometry.volume)
     if element_type.is_float:
         return sums.Mean(total, total, counts_padding)

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from strida.core.dtypes import DType, Number
+from strida.core.dtypes import DType, Number, neighbours
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import subroutine
 from strida.kernel.lang.types import FLOAT64, UINT32, UINT64, Type
@@ -73,6 +73,13 @@ def nodata_of(pooling: Pooling, dtype: DType) -> Number | Parameter | None:
     return nodata if is_zero else Parameter("nodata", Type.of(dtype).computed)
 
 
+def substitutes_of(pooling: Pooling, dtype: DType) -> tuple[Parameter, ...]:
+    """What a mean gives in place of `nodata`: the values below and above it, if it needs them."""
+    if not pooling.avoids_nodata(dtype):
+        return ()
+    return tuple(Parameter(name, Type.of(dtype).computed) for name in ("below", "above"))
+
+
 def power_of(pooling: Pooling) -> float | Parameter:
     return pooling.p if pooling.p in FIXED_POWERS else Parameter("p", FLOAT64)
 
@@ -80,12 +87,13 @@ def power_of(pooling: Pooling) -> float | Parameter:
 def parameter_sizes(pooling: Pooling, dtype: DType) -> dict[str, int]:
     """The run-time sizes that carry `nodata` and `p`, for an array of this type."""
     sizes: dict[str, int] = {}
-    for scalar, number in (
-        (nodata_of(pooling, dtype), pooling.nodata_in(dtype)),
-        (power_of(pooling), pooling.p),
-    ):
+    nodata = pooling.nodata_in(dtype)
+    for scalar, number in ((nodata_of(pooling, dtype), nodata), (power_of(pooling), pooling.p)):
         if isinstance(scalar, Parameter) and number is not None:
             sizes |= scalar.sizes(number)
+    if nodata is not None and (substitutes := substitutes_of(pooling, dtype)):
+        for parameter, number in zip(substitutes, neighbours(nodata, dtype), strict=True):
+            sizes |= parameter.sizes(number)
     return sizes
 
 

@@ -47,6 +47,10 @@ class Mean(Sum):
     def finish(self, state: State, counts: Counts) -> State:
         return (state[0] / self.divisor(counts).to(self.total),)
 
+    def was_rounded_up(self, state: State, counts: Counts, stored: Expr) -> Expr:
+        """Whether the mean lies below `stored`, its value in the result's type."""
+        return self.finish(state, counts)[0] < stored.to(self.total)
+
 
 @dataclass(frozen=True)
 class IntegerMean(Mean):
@@ -68,6 +72,9 @@ class IntegerMean(Mean):
         with otherwise():
             mean.set(self._divide(total, divisor))
         return (mean.get(),)
+
+    def was_rounded_up(self, state: State, counts: Counts, stored: Expr) -> Expr:
+        return state[0] < stored.to(self.total) * self.divisor(counts).to(self.total)
 
     def _divide(self, total: Expr, divisor: Expr) -> Expr:
         return self._rounded(self._as_float(total) / self._as_float(divisor))
@@ -120,6 +127,43 @@ class WideIntegerMean(Mean):
         quotient = (high // divisor - bias << 32) + low // divisor
         rounds_up = low % divisor * 2 + (quotient & 1) > divisor
         return (where(rounds_up, quotient + 1, quotient).to(self.result),)
+
+    def was_rounded_up(self, state: State, counts: Counts, stored: Expr) -> Expr:
+        """The remainder is small, so the low 64 bits of the sum and of the product give it."""
+        total = (state[0].to(UINT64) << 32) + state[1]
+        product = stored.to(self.total).to(UINT64) * self.divisor(counts).to(UINT64)
+        return (total - product).to(INT64) < 0
+
+
+@dataclass(frozen=True)
+class MeanOffNodata(Reducer):
+    """A mean that gives the nearest other value where it would equal `nodata`."""
+
+    inner: Mean
+    element: Type
+    nodata: Scalar
+    below: Scalar
+    above: Scalar
+
+    def bound(self, arguments: Arguments) -> Self:
+        nodata, below, above = (read(x, arguments) for x in (self.nodata, self.below, self.above))
+        return replace(self, nodata=nodata, below=below, above=above)
+
+    @property
+    def identity(self) -> State:
+        return self.inner.identity
+
+    def lift(self, elements: Expr, index: Expr) -> State:
+        return self.inner.lift(elements, index)
+
+    def combine(self, a: State, b: State, in_order: bool = False) -> State:
+        return self.inner.combine(a, b, in_order)
+
+    def finish(self, state: State, counts: Counts) -> State:
+        stored = self.inner.finish(state, counts)[0].to(self.element).to(self.element.computed)
+        is_below = self.inner.was_rounded_up(state, counts, stored)
+        nearest = where(is_below, operand(self.below), operand(self.above))
+        return (where(stored == operand(self.nodata), nearest, stored),)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from benchmarks import (
     compiled,
     decoding,
     eager,
+    files,
     forward,
     gpu,
     graphs,
@@ -52,6 +53,7 @@ SUITES = {
     "training": training.run,
     "accelerate": training.run_accelerated,
     "volumes": volumes.run,
+    "files": files.run,
 }
 
 

@@ -1,23 +1,18 @@
-"""Shrinking volumes in memory, in chunks and in Zarr files; and median filters."""
+"""Shrinking volumes in memory and in chunks; and median filters."""
 
-import contextlib
 import functools
-import io
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
 import strida as sd
-from benchmarks import images, peers, probes
+from benchmarks import images, peers
 from benchmarks.checks import SUM_TOLERANCE, check_close
 from benchmarks.options import Options
 from benchmarks.report import Report, milliseconds, with_threads
 from benchmarks.timing import Call, best_times
-from strida.cli.main import main
 
 FACTORS, REGION = (2, 2, 2), 24
-SMALL, LARGE, STORED = (128, 128, 128), (512, 512, 256), (512, 512, 512)
+SMALL, LARGE = (128, 128, 128), (512, 512, 256)
 NOTE = "The speed-up is the peer's time over strida's. Results are checked against the peer's."
 
 
@@ -87,52 +82,6 @@ def in_chunks(kind: str, shape: tuple[int, ...], threads: int) -> dict[str, floa
     return figures(ours, theirs)
 
 
-def between_files(
-    kind: str, shape: tuple[int, ...], threads: int, chunk: int, codec: str
-) -> dict[str, float]:
-    import tensorstore
-    import zarr
-
-    x = volume(kind, shape)
-    codecs = {
-        "zstd": zarr.codecs.ZstdCodec(level=1),
-        "blosc": zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle"),
-    }
-    context = {"data_copy_concurrency": {"limit": threads}, "file_io_sync": False}
-    with TemporaryDirectory() as folder:
-        paths = source, own, other = [f"{folder}/{name}.zarr" for name in ("x", "ours", "theirs")]
-        zarr.create_array(source, data=x, chunks=(chunk,) * 3, compressors=codecs[codec])
-
-        def ours():
-            with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()):
-                main(["pool", source, "--op", "avg", "--window", "2,2,2", "-o", own])
-
-        def theirs():
-            shared = tensorstore.Context(context)
-            opened = tensorstore.open(
-                {"driver": "zarr3", "kvstore": f"file://{source}"}, context=shared
-            ).result()
-            view = tensorstore.downsample(opened, FACTORS, "mean")
-            like = {
-                "chunk_layout": opened.chunk_layout,
-                "codec": opened.codec,
-                "dtype": opened.dtype,
-            }
-            spec = {
-                "driver": "zarr3",
-                "kvstore": f"file://{other}",
-                "create": True,
-                "delete_existing": True,
-            }
-            tensorstore.open(spec, context=shared, shape=view.shape, **like).result().write(
-                view
-            ).result()
-
-        measured = figures(ours, theirs)
-        check_close(kind, *(zarr.open_array(path)[...] for path in paths[1:]), rounding(x))
-    return measured
-
-
 def median(dtype: str, layout: str, threads: int, window: int = 3) -> dict[str, float]:
     image, opencv, inside = (
         images.photo(dtype, layout),
@@ -166,13 +115,6 @@ TABLES = {
     "Halving chunks of 128, beside dask.array.coarsen": [
         *_cases(in_chunks, *((kind, LARGE) for kind in KINDS))
     ],
-    "Halving Zarr into Zarr, beside tensorstore": [
-        case
-        for kind in KINDS[:2]
-        for chunk in (64, 128)
-        for codec in ("zstd", "blosc")
-        for case in _cases(between_files, (kind, STORED), chunk=chunk, codec=codec)
-    ],
     "Median of a 4K photo, beside OpenCV": [
         case for window in (3, 5) for case in _cases(median, *PHOTOS, window=window)
     ],
@@ -187,42 +129,3 @@ def run(options: Options, report: Report) -> None:
             for name, measure in cases:
                 if options.selects(f"{title} {name}"):
                     table.add(name, measure(threads))
-    if options.selects("memory of the command"):
-        report_memory(report, max(options.threads))
-
-
-def report_memory(report: Report, threads: int) -> None:
-    import tifffile
-    import zarr
-
-    writers = {
-        "npy": np.save,
-        "tif": tifffile.imwrite,
-        "zarr": lambda path, x: zarr.create_array(path, data=x, chunks=(64,) * 3),
-    }
-    table = report.table(
-        "Memory of the command", "Peak resident MiB, halving 128 MiB and ten times that."
-    )
-    for suffix, write in writers.items():
-        peaks = {}
-        for times in (1, 10):
-            with TemporaryDirectory() as folder:
-                source, output = (Path(folder, f"{name}.{suffix}") for name in "xy")
-                write(source, np.tile(volume("uint16", LARGE), (times, 1, 1)))
-                line = [
-                    "pool",
-                    source,
-                    "--op",
-                    "avg",
-                    "--window",
-                    2,
-                    "--layout",
-                    "DHW",
-                    "-o",
-                    output,
-                ]
-                peaks[f"{times}x"] = (
-                    probes.run("command", line, {"STRIDA_NUM_THREADS": str(threads)})["peak"]
-                    / 2**20
-                )
-        table.add(suffix, peaks)

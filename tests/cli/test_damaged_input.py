@@ -14,9 +14,10 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 from zarr import codecs
 
-from strida.cli import files
+from strida.cli import feeds
 from strida.core.files import FileError
 from tests.support.faults import cut
+from tests.support.images import read_image as read
 
 STACK = np.random.default_rng(1).integers(1, 9, (5, 20, 24), np.uint8) * 25
 
@@ -58,11 +59,6 @@ WRITERS = {
 }
 
 
-def read(name):
-    store = files.open_input(Path(name))
-    return store.read(store.whole)
-
-
 def assert_cuts_are_refused(file, load):
     content, whole, refusals = file.read_bytes(), load(), []
     lengths = [*range(0, len(content), len(content) // 16), len(content) - 1]
@@ -84,7 +80,7 @@ def test_a_cut_file(name, tmp_path):
 
 def test_a_cut_archive_of_feeds(tmp_path):
     np.savez(path := tmp_path / "x.npz", a=STACK, b=STACK)
-    assert_cuts_are_refused(path, lambda: np.stack(list(files.read_npz(path).values())))
+    assert_cuts_are_refused(path, lambda: np.stack(list(feeds.read_npz(path).values())))
 
 
 def sharded(compressor, place):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from strida.volumes import stores
+from strida.volumes.raw import RawFile
 
 X = np.arange(24, dtype=np.float32).reshape(1, 1, 4, 6)
 POOLED = np.float32([[[[7, 9, 11], [19, 21, 23]]]])
@@ -66,7 +66,7 @@ def test_the_report_shows_the_name_as_typed(strida):
 @pytest.mark.parametrize(
     ("outputs", "cause"),
     [
-        ("-o y.txt", "must end in one of .npy, .zarr"),
+        ("-o y.txt", "must end in one of .npy, .ome.zarr"),
         ("-o absent/y.npy", "cannot write absent/y.npy: No such file"),
         ("-o folder.npy", "not a writable file"),
         ("-o y.npy --indices ./y.npy", "named for two results"),
@@ -84,7 +84,7 @@ def test_a_full_disk_leaves_the_earlier_result(strida, monkeypatch):
         store.path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(stores.RawFile, "_write", write_half)
+    monkeypatch.setattr(RawFile, "_write", write_half)
     assert "cannot write y.npy: No space left" in strida.fails("pool x.npy --window 2 -o y.npy")
 
 

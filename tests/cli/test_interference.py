@@ -12,8 +12,8 @@ import zarr
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from strida.cli import drafts, pool
-from strida.volumes import streaming
+from strida.cli import pool
+from strida.volumes import drafts, streaming
 from tests.support.faults import backdate, before_call, cut, room_for
 
 X = np.random.default_rng(2).integers(1, 60000, (8, 8, 12), np.uint16)
@@ -23,7 +23,7 @@ POOL = "--window 2 --layout DHW"
 @pytest.fixture(autouse=True)
 def inputs_and_old_results(strida, monkeypatch):
     monkeypatch.setattr(pool, "SMALLEST_STREAMED_BYTES", 0)
-    monkeypatch.setattr(streaming, "PIECE_BYTES", 100)
+    monkeypatch.setattr(streaming, "PIECE_BYTES", 50)
     np.save("x.npy", X)
     tifffile.imwrite("x.tif", X, compression="zlib")
     zarr.create_array("x.zarr", data=X, chunks=(2, 4, 6))
@@ -144,7 +144,7 @@ def test_a_full_disk(strida, output):
     picture = Image.fromarray(np.random.default_rng(3).integers(0, 255, (64, 64), np.uint8))
     picture.putpalette(range(255))
     picture.save("x.png")
-    strida.succeeds(line := f"pool x.png --op mode --window 1 -o {output}")
+    strida.succeeds_or_notes(line := f"pool x.png --op mode --window 1 -o {output}")
     size = os.path.getsize("y.zarr/c/0/0" if output == "y.zarr" else output)
     with room_for(size - 1):
         assert f"cannot write {output}: File too large" in strida.fails(line)

@@ -32,10 +32,10 @@ def test_devices_describes_the_processor(strida):
 
 
 def test_running_out_of_memory_is_a_message(strida, monkeypatch):
-    def exhausted(x, window, layout):
+    def exhausted(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr(sd, "max_pool", exhausted)
+    monkeypatch.setattr("strida.cli.pool.emit", exhausted)
     np.save("x.npy", np.zeros((1, 1, 4)))
     assert "out of memory" in strida.fails("pool x.npy --window 2 -o y.npy")
 

@@ -94,7 +94,7 @@ def test_nodata_is_read_exactly(strida, nodata, dtype):
         ("--op mean --window 2", "'mean' is not one of"),
         ("--window 3x3", "'3x3' is not like 3"),
         ("--window 2 --padding full", "'full' is not like 1"),
-        ("--window 2 --nodata none", "'none' is not a number"),
+        ("--window 2 --nodata null", "'null' is not a number"),
         ("--window 0", "window must be at least 1"),
         ("--window 2,2,2", "one entry for each of the 2 pooled axes"),
         ("--window 9", "no window fits"),

@@ -14,8 +14,9 @@ from ome_zarr.io import parse_url
 from ome_zarr.reader import Reader
 
 import strida as sd
-from strida.volumes import publishing, streaming, zarr_arrays
+from strida.volumes import publishing, streaming
 from strida.volumes.folders import locked
+from strida.volumes.formats.zarr.arrays import ZarrArray
 from tests.support.faults import backdate, before_call, cut
 from tests.support.images import SCALE, SHIFT, write_image
 
@@ -94,19 +95,21 @@ def test_factors_nodata_more_levels_and_consolidated_metadata(strida, version):
         strida.succeeds("pyramid x.zarr --levels 1 --factors y=2,x=2 --nodata 5")
     assert_pyramid(2, (1, 1, 2, 2), nodata=5)
     assert zarr.open_consolidated("x.zarr")["labels/cells/s2"].shape == (9, 10, 10)
-    assert strida.succeeds("pool x.zarr --window 2 -o y.npy").endswith("CDHW\n")
+    _, printed, note = strida.run("pool x.zarr --window 2 -o y.npy")
+    assert printed.endswith("CDHW\n")
+    assert note == "note: y.npy cannot hold the pixel size, the origin or the label images\n"
 
 
 @pytest.fixture
 def reads(monkeypatch):
-    counts, decoded = collections.Counter(), zarr_arrays._decoded
+    counts, contents = collections.Counter(), ZarrArray._contents
 
-    def counting(file, *arguments):
-        if Path(file).is_relative_to(Path("x.zarr/0").resolve()):
-            counts[file] += 1
-        return decoded(file, *arguments)
+    def counting(array, key, box):
+        if array.path == Path("x.zarr/0").resolve():
+            counts[key] += 1
+        return contents(array, key, box)
 
-    monkeypatch.setattr(zarr_arrays, "_decoded", counting)
+    monkeypatch.setattr(ZarrArray, "_contents", counting)
     return counts
 
 
@@ -121,7 +124,8 @@ def kill_at(target, call):
     code = f"""
 import itertools, os
 from strida.cli.main import main
-from strida.volumes import publishing, streaming, zarr_arrays
+from strida.volumes import publishing, streaming
+from strida.volumes.formats.zarr.arrays import ZarrArray
 streaming.PIECE_BYTES = {PIECE_BYTES}
 original, calls = {target}, itertools.count(1)
 {target} = lambda *a: os.kill(os.getpid(), 9) if next(calls) == {call} else original(*a)
@@ -134,7 +138,7 @@ main("pyramid x.zarr --levels 2".split())
 def test_it_resumes_after_a_kill(strida, reads):
     write_with_labels("0.4")
     before = Path("x.zarr/.zattrs").read_bytes()
-    kill_at("zarr_arrays.ZarrArray._write", 12)
+    kill_at("ZarrArray._write", 12)
     assert Path("x.zarr/.zattrs").read_bytes() == before and not Path("x.zarr/1").exists()
     assert "other options" in strida.fails("pyramid x.zarr --levels 2 --nodata 0 --resume")
     reads.clear()
@@ -144,9 +148,7 @@ def test_it_resumes_after_a_kill(strida, reads):
     assert_pyramid(2)
 
 
-@pytest.mark.parametrize(
-    ("target", "call"), [("zarr_arrays.ZarrArray._write", 5), ("publishing.replace", 2)]
-)
+@pytest.mark.parametrize(("target", "call"), [("ZarrArray._write", 5), ("publishing.replace", 2)])
 @pytest.mark.slow
 def test_a_plain_second_run_gives_the_same_pyramid(strida, target, call):
     write_with_labels("0.5")

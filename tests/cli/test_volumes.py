@@ -17,7 +17,7 @@ import strida as sd
 from strida.cli import pool
 from strida.functions.pooling.downsampling import Downsampling
 from strida.volumes import streaming
-from strida.volumes.zarr_arrays import ZarrArray
+from strida.volumes.formats.zarr.arrays import ZarrArray
 from tests.support.clusters import two_workers
 
 X = np.random.default_rng(0).integers(0, 60000, (13, 21, 30), np.uint16)

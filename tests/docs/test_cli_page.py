@@ -8,8 +8,8 @@ import tifffile
 import typer
 from PIL import Image
 
-from strida.cli import drafts
 from strida.cli.main import app, main
+from strida.volumes.formats.outputs import FORMATS
 
 
 @pytest.fixture
@@ -35,4 +35,6 @@ def test_the_example_commands_run(text, tmp_path, monkeypatch):
 def test_every_option_and_format_is_described(text):
     parameters = typer.main.get_command(app).commands["pool"].params
     flags = [flag for parameter in parameters for flag in parameter.opts if flag.startswith("-")]
-    assert [name for name in [*flags, *drafts.OUTPUT_SUFFIXES] if f"`{name}`" not in text] == []
+    assert [
+        name for name in [*flags, *(x.suffix for x in FORMATS)] if f"`{name}`" not in text
+    ] == []

@@ -15,8 +15,8 @@ from PIL import Image
 from strida.cli import pool
 from strida.cli.main import main
 from strida.core.files import FileError
-from strida.volumes import ome_zarr
 from strida.volumes.folders import locked
+from strida.volumes.formats.zarr import ome
 from tests.support.images import write_image
 
 X = np.random.default_rng(0).integers(0, 64, (2, 4, 32, 48), np.uint8) * 4
@@ -108,4 +108,4 @@ def test_brackets_in_a_name_are_no_wildcards():
 
 def test_a_level_may_not_start_at_the_root():
     with pytest.raises(FileError, match="does not lie inside"):
-        ome_zarr._inside(Path("image.zarr"), "/data/s0")
+        ome._inside(Path("image.zarr"), "/data/s0")

@@ -1,5 +1,7 @@
 """A model's inputs, from files or made up."""
 
+import tempfile
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -7,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 import strida as sd
-from strida.cli import files, pictures, values
+from strida.cli import values
 from strida.core import dtypes
 from strida.core.dtypes import Array, DType
-from strida.core.files import FileError, file_errors
+from strida.core.files import FileError, decoding, file_errors
 from strida.core.pool_config import as_shape
+from strida.volumes import resampling, views
+from strida.volumes.formats import inputs, outputs
 
 CHANNEL_COUNTS = (1, 3)
 
@@ -36,7 +40,7 @@ def read(
     named_first = sorted((_split(text, ports) for text in arguments), key=lambda pair: not pair[0])
     for name, path in named_first:
         if path.suffix.lower() == ".npz" and not name:
-            found = files.read_npz(path)
+            found = read_npz(path)
         else:
             name = name or next((each for each in ports if each not in feeds), "")
             if not name:
@@ -58,13 +62,28 @@ def _split(text: str, ports: Mapping[str, Port]) -> tuple[str, Path]:
 def _read_one(path: Path, name: str, port: Port, how: Normalisation) -> Array:
     if path.suffix.lower() == ".npz":
         raise FileError(f"the arrays in {path} have their own names, so leave out {name}=")
-    store = files.open_input(path)
-    array = store.read(store.whole)
-    store.check_unchanged()
-    if store.axes not in pictures.LAYOUTS or path.is_dir():
+    with inputs.reading(path, Path(tempfile.gettempdir())) as store:
+        is_picture = store.is_picture and set(store.description.roles) <= set("YXS")
+        if is_picture:
+            store = views.rearranged(store, store.description.order_by("YXS"))
+        store = resampling.prepared(store, "avg" if is_picture else "mode", outputs.NPY)
+        array = store.read(store.whole)
+        store.check_unchanged()
+    if not is_picture:
         return array
     with file_errors(f"feed input {name!r} with", path):
         return _from_picture(array, port, how)
+
+
+def read_npz(path: Path) -> dict[str, Array]:
+    arrays = {}
+    with file_errors("read", path), decoding(), zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member)
+                if member.read(1):  # Its checksum is compared only at its end.
+                    raise ValueError(f"{name} is longer than its header says")
+    return arrays
 
 
 def _from_picture(pixels: Array, port: Port, how: Normalisation) -> Array:

@@ -11,12 +11,13 @@ from rich.console import Console
 from rich.text import Text
 
 import strida as sd
-from strida.cli import compiling, listings, models, pool, pyramid
+from strida.cli import compiling, downsample, listings, models, pool, pyramid
 from strida.core.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(pool.pool)
-app.command()(pyramid.pyramid)
+app.command(epilog=downsample.EXAMPLES)(downsample.downsample)
+app.command(epilog=pyramid.EXAMPLES)(pyramid.pyramid)
+app.command(epilog=pool.EXAMPLES)(pool.pool)
 app.command()(models.run)
 app.command()(models.profile)
 app.command()(models.inspect)

@@ -2,27 +2,43 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 import strida as sd
-from strida.chunked.jobs import pooling_job
-from strida.cli import drafts, files, layouts, values
-from strida.cli.listings import print_line
+from strida.chunked.jobs import Job, Run, pooling_job
+from strida.cli import layouts, results, values
 from strida.cli.progress import show_tasks
+from strida.core import dtypes
 from strida.core.device import Device
+from strida.core.dtypes import Array
 from strida.core.errors import blame
+from strida.core.spec import Spec
 from strida.functions.pooling.options import attributes_of
+from strida.ops.pooling.attributes import Pooling
 from strida.tensor.blocks import run_block
+from strida.tensor.dispatch import emit
+from strida.volumes import drafts, jobs, resampling, shrinking
+from strida.volumes.description import Description
+from strida.volumes.drafts import Destination
+from strida.volumes.formats import inputs
+from strida.volumes.levels import OWN
 from strida.volumes.stores import Store
-from strida.volumes.streaming import Transfer, run_tasks, summed, workers
+from strida.volumes.streaming import Transfer, run_transfer, workers
 
-KINDS = "A .npy file, a Zarr array, a TIFF stack or a picture."
+EXAMPLES = """Examples:
+
+strida pool photo.jpg --op avg --window 2 -o half.png
+
+strida pool stack.tif --op median --window 3 --stride 1 --padding same --layout ZYX -o clean.ome.tif
+
+strida pool x.npy --window 3 --stride 2 --grad dy.npy -o dx.npy"""
 SMALLEST_STREAMED_BYTES = 16 * 2**20
 FLAGS = {"return_indices": "--indices"}
 
@@ -45,8 +61,8 @@ def _option(text: str, metavar: str, parser: Callable[[str], object] = values.si
 
 
 def pool(
-    source: Annotated[Path, typer.Argument(metavar="IN", help=KINDS)],
-    output: Annotated[Path, typer.Option("--output", "-o", help=KINDS)],
+    source: values.Source,
+    output: values.Output,
     op: Annotated[Op, typer.Option(help="What to take of each window.")] = Op.MAX,
     window: Annotated[
         object, _option("Elements in a window: 3, or 3,2 for each axis.", "N")
@@ -65,13 +81,8 @@ def pool(
     output_size: Annotated[
         object, _option("Adaptive: the number of bins on each axis.", "N")
     ] = None,
-    layout: Annotated[
-        str | None,
-        typer.Option(help="The axes, such as HWC. Default: the file's own, or N, C first."),
-    ] = None,
-    nodata: Annotated[
-        float | None, _option("Leave out elements of this value, or nan.", "V", values.number)
-    ] = None,
+    layout: values.Layout = None,
+    nodata: values.Nodata = OWN,
     ties: Annotated[
         str | None, typer.Option(help="Which equal elements get the gradient: first, all or split.")
     ] = None,
@@ -101,60 +112,113 @@ def pool(
         dilation=dilation,
         ceil_mode=ceil_mode,
         output_size=output_size,
-        nodata=nodata,
         ties=ties,
         count_include_pad=count_include_pad,
         p=p,
         return_indices=indices is not None,
     )
     _check_options(op, getattr(sd, operator), options)
-    outputs = [output] if indices is None else [output, indices]
-    drafts.check_outputs(outputs)
+    destinations = [Destination.of(path) for path in (output, indices) if path]
+    drafts.check(destinations, source)
     if not (chosen := sd.device(device)).is_host and scheduler is not None:
         raise sd.ArgumentError("--scheduler runs on the workers' CPUs, so it takes no --device")
 
-    # A palette's indices are labels, and the modes of their colours would make up new ones.
-    sources = [files.open_input(path, layout, op is Op.MODE) for path in (source, grad) if path]
-    layout = layouts.chosen(sources[0], layout, window or output_size)
+    with ExitStack() as files:
+        opened = [
+            files.enter_context(inputs.reading(x, destinations[0].folder))
+            for x in (source, grad)
+            if x
+        ]
+        image, letters = layouts.for_pooling(opened[0], layout, window or output_size)
+        before = image.description.facts
+        values.apply_nodata(image, nodata)
+        reducer = operator.split("_pool")[0].split("_")[-1]
+        image = resampling.prepared(image, reducer, destinations[0].format)
+        if letters is not None and len(letters) < len(image.shape):
+            letters += "C"  # The colours of a palette.
+        sources = [image, *(_like(image, dy) for dy in opened[1:])]
+        build = functools.partial(_job, operator, sources, letters, options, nodata == OWN)
+        job, described = build(run_block)
+        assert letters is not None  # The job would have refused an array that has no default.
+        is_large = max(x.nbytes for x in (image.spec, *job.results)) >= SMALLEST_STREAMED_BYTES
+        pairs = zip(job.results, described, destinations, strict=True)
+        wanted = [(y, shrinking.for_output(image, each, where)) for y, each, where in pairs]
+        with drafts.drafting(destinations, wanted) as made:
+            sinks, read = [draft.sink for draft in made], job.read_among(sources)
+            if not job.results[0].size:
+                tallies = [0] * len(sinks)
+            elif scheduler is not None or (is_large and chosen.is_host):
+                with workers(scheduler) as executor:
+                    transfer = Transfer.of(job, read, sinks)
+                    tallies = run_transfer(executor, transfer, "Pooling", show_tasks)
+            else:
+                tallies = _in_memory(build(functools.partial(_run_on, chosen))[0], read, sinks)
+            for each in sources:
+                each.close()
+                each.check_unchanged()
+            drafts.publish(destinations, made, tallies, source)
+    for destination, draft in zip(destinations, made, strict=True):
+        results.report(destination, draft, letters, before)
+
+
+def _like(image: Store, dy: Store) -> Store:
+    """With its samples last, if the image has them there."""
+    is_picture = image.is_picture and dy.is_picture
+    return layouts.for_pooling(dy, None, None)[0] if is_picture else dy
+
+
+def _job(
+    operator: str,
+    sources: Sequence[Store],
+    layout: str | None,
+    options: dict[str, object],
+    has_own_nodata: bool,
+    run: Run,
+) -> tuple[Job, list[Description]]:
+    """The job, and a description of each of its results."""
+    x, description = sources[0].spec, sources[0].description
+    letters, looped = layouts.for_kernels(layout) if layout else (None, [])
+
+    def job(operator: str, specs: Sequence[Spec], pooling: Pooling) -> Job:
+        inner = (
+            [Spec(tuple(np.delete(s.shape, looped).tolist()), s.dtype) for s in specs]
+            if looped
+            else specs
+        )
+        plain = pooling_job(run, operator, inner, pooling)
+        return jobs.Looped(plain, {n: x.shape[n] for n in looped}) if looped else plain
+
     with blame(f"{operator} with --layout {layout}" if layout else operator):
-        pooling = attributes_of(operator, layout=layout, **options)
-        job = pooling_job(run_block, operator, [x.spec for x in sources], pooling)
-    assert layout is not None  # The job would have refused an array that has no default.
-    is_large = max(x.nbytes for x in (sources[0].spec, *job.results)) >= SMALLEST_STREAMED_BYTES
-    streams = scheduler is not None or (
-        is_large and chosen.is_host and not isinstance(sources[0], files.Picture)
-    )
-    with drafts.drafting(outputs, job.results, sources[0], layout) as sinks:
-        if streams and job.results[0].size:
-            tallies = _stream(Transfer.of(job, job.read_among(sources), sinks), scheduler)
-        else:
-            function = functools.partial(getattr(sd, operator), layout=layout, **options)
-            tallies = _in_memory(function, sources, sinks, chosen)
-        for each in sources:
-            each.close()
-            each.check_unchanged()
-        drafts.publish(outputs, sinks, tallies, sources[0])
-    for path, result in zip(outputs, job.results, strict=True):
-        print_line(f"{path}: {result.shape} {result.dtype} {layout}")
+        pooling = attributes_of(operator, layout=letters, **options)
+        pooling = pooling._replace(nodata=description.nodata)
+        main = job(operator, [each.spec for each in sources], pooling)
+        if any(dy.shape[n] != x.shape[n] for dy in sources[1:] for n in looped):
+            raise sd.ShapeError(f"dy has shape {sources[1].shape}, which does not suit {x.shape}")
+    if operator.endswith("_grad"):
+        return main, [resampling.only_geometry(description)]
+    result = resampling.of_result(description, main, pooling.reducer)
+    described = [result, resampling.only_geometry(result)][: len(main.results)]
+    mark = resampling.mark_for_sums(description.nodata, x, pooling.reducer)
+    if pooling.reducer == "avg" and jobs.has_plain_alpha(description):
+        of_floats = job(operator, [Spec(x.shape, dtypes.FLOAT64)], pooling._replace(nodata=None))
+        return jobs.weighted_by_alpha(main, of_floats, description), described
+    if has_own_nodata and mark is not None and description.nodata is not None:
+        maximum = job("max_pool", [x], Pooling("max", pooling.config, description.nodata))
+        return jobs.Remarked(main, maximum, description.nodata, mark), [result.but(nodata=mark)]
+    return main, described
 
 
-def _stream(transfer: Transfer, scheduler: str | None) -> list[int]:
-    """Returns a tally for each sink, as `_in_memory` does."""
-    with workers(scheduler) as executor:
-        return summed(run_tasks(executor, transfer.run_task, transfer.tasks, "Pooling", show_tasks))
+def _run_on(device: Device, operator: str, blocks: Sequence[Array], pooling: Pooling) -> Any:
+    returned = emit(operator, [sd.asarray(block, device=device) for block in blocks], pooling)
+    return tuple(map(np.array, returned if isinstance(returned, tuple) else [returned]))
 
 
-def _in_memory(
-    function: Callable[..., sd.Tensor | tuple[sd.Tensor, ...]],
-    sources: list[Store],
-    sinks: list[Store],
-    device: Device,
-) -> list[int]:
-    returned = function(*(sd.asarray(x.read(x.whole), device=device) for x in sources))
-    results = returned if isinstance(returned, tuple) else [returned]
+def _in_memory(job: Job, sources: Sequence[Store], sinks: Sequence[Store]) -> list[int]:
+    """Returns a tally for each sink."""
+    whole = sinks[0].whole
+    blocks = [x.read(box) for x, box in zip(sources, job.boxes_read(whole), strict=True)]
     return [
-        sink.write(sink.whole, np.asarray(result))
-        for sink, result in zip(sinks, results, strict=True)
+        sink.write(whole, y) for sink, y in zip(sinks, job.compute(whole, *blocks), strict=True)
     ]
 
 

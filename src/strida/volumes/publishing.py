@@ -3,19 +3,17 @@
 That takes several steps. The draft's manifest records them first, so the next run can undo them.
 """
 
-import itertools
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from strida.core.files import FileError
 from strida.core.platform.files import remove, replace, sync
-from strida.volumes.folders import locked, sync_tree
-from strida.volumes.ome_zarr import Group, Image, read_json, write_json
+from strida.volumes.folders import sync_tree
+from strida.volumes.formats.zarr import groups
+from strida.volumes.formats.zarr.arrays import DOCUMENT, read_json, tally_of
+from strida.volumes.formats.zarr.ome import Image, write_json
 from strida.volumes.stores import DRAFT_LOST, from_extra
-from strida.volumes.zarr_arrays import DOCUMENT, tally_of
 
 DRAFT, MANIFEST, LEVELS = ".strida-pyramid", "plan.json", "levels"
 MOVING = "moving"  # The manifest's entry for the levels that are being published.
@@ -106,27 +104,7 @@ def _unlist(image: Image, paths: set[Path]) -> None:
 
 
 def _consolidate(root: Path, images: Iterable[str]) -> None:
-    zarr = from_extra("zarr")
-    groups = {group for image in images for group in _groups_from(root.resolve() / image)}
-    for group in filter(_is_consolidated, sorted(groups, reverse=True)):
-        # Runs on two images of a plate take turns at its summary.
-        lock = locked(group, waits=True) if group in root.resolve().parents else nullcontext()
-        with lock, warnings.catch_warnings(action="ignore"):  # That Zarr 3 does not specify it.
-            zarr.consolidate_metadata(zarr.storage.LocalStore(group))
-
-
-def _groups_from(path: Path) -> Iterator[Path]:
-    """This one, and those around it."""
-
-    def is_group(folder: Path) -> bool:
-        return (folder / DOCUMENT).exists() or (folder / ".zgroup").exists()
-
-    return itertools.takewhile(is_group, (path, *path.parents))
-
-
-def _is_consolidated(path: Path) -> bool:
-    """Whether it has a summary of its children, which readers take in place of them."""
-    return (path / ".zmetadata").exists() or bool(Group(path).document.get("consolidated_metadata"))
+    groups.consolidate(root, [root / image for image in images])
 
 
 def discard(draft: Path) -> None:

@@ -4,6 +4,7 @@ A *piece* of the results is computed at once. A *unit* is some pieces that are w
 *task* is a run of units, so that there are few tasks however many chunks there are.
 """
 
+import concurrent.futures
 import functools
 import itertools
 import math
@@ -16,10 +17,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from strida.chunked.jobs import Box, Job, key_of, shape_of
+from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape
 from strida.tensor.devices import CPU
+from strida.volumes.helpers import helped_by, shared_map
 from strida.volumes.stores import Store, from_extra
 
 MOST_TASKS, FEWEST_UNITS = 1024, 32
@@ -28,6 +31,7 @@ SMALLEST_LONE_CHUNK_BYTES = 128 * 2**10  # Joining larger ones into a piece woul
 UNIT_BYTES = 4 * 2**20  # Of results.
 # Where windows overlap, a piece also decodes the chunks around it, so it takes up to this much.
 OVERLAPPING_PIECE_BYTES, WINDOWS_PER_PIECE = 64 * 2**20, 4
+LARGEST_OWN_UNIT_BYTES, UNITS_PER_THREAD = 64 * 2**20, 4
 CONNECT_SECONDS = 10
 
 T = TypeVar("T")
@@ -55,18 +59,17 @@ class Transfer(NamedTuple):
             )
 
         source, piece = sources[0], _smallest_piece(job, sources[0])
-        if math.prod(source.chunks) * source.dtype.itemsize < SMALLEST_LONE_CHUNK_BYTES:
-            most = min(max(source.spec.nbytes // FEWEST_UNITS, PIECE_BYTES), 2 * PIECE_BYTES)
-            piece = _grown(piece, job.shape, source.order, read_bytes, most)
-        grain = map(math.lcm, *(sink.shards for sink in sinks))
-        unit = tuple(
-            min(ceil_div(p, g) * g, size)
-            for p, g, size in zip(piece, grain, job.shape, strict=True)
-        )
+        unit = _smallest_unit(job, piece, tuple(map(math.lcm, *(x.shards for x in sinks))))
+        most = min(max(source.spec.nbytes // FEWEST_UNITS, PIECE_BYTES), 2 * PIECE_BYTES)
+        unit = _grown(unit, job.shape, source.order, read_bytes, most)
         elements = min(
             UNIT_BYTES // job.results[0].dtype.itemsize, math.prod(job.shape) // FEWEST_UNITS
         )
         unit = _grown(unit, job.shape, sinks[0].order, math.prod, elements)
+        if job.geometry.volume == 1 and job.shape == source.shape:  # A copy needs no second block.
+            piece = unit
+        elif math.prod(source.chunks) * source.dtype.itemsize < SMALLEST_LONE_CHUNK_BYTES:
+            piece = _grown(piece, unit, source.order, read_bytes, most)
         tasks = min(math.prod(map(ceil_div, job.shape, unit)), MOST_TASKS)
         return cls(job, sources, sinks, piece, unit, tasks)
 
@@ -87,22 +90,37 @@ class Transfer(NamedTuple):
         return summed(map(self._run_unit, self.units_of(number)))
 
     def _run_unit(self, unit: Box) -> list[int]:
-        results = [
-            np.empty(shape_of(unit), spec.dtype, self.sinks[0].order) for spec in self.job.results
-        ]
         spans = [
             itertools.pairwise([*range(*span, step), span[1]])
             for span, step in zip(unit, self.piece, strict=True)
         ]
-        for box in itertools.product(*spans):
-            blocks = [
-                x.peek(each) for x, each in zip(self.sources, self.job.boxes_read(box), strict=True)
+        pieces = list(itertools.product(*spans))
+        if pieces == [unit]:
+            results: Sequence[Array] = self._computed(unit)
+        else:
+            results = [
+                np.empty(shape_of(unit), y.dtype, self.sinks[0].order) for y in self.job.results
             ]
-            for result, block in zip(results, self.job.compute(box, *blocks), strict=True):
-                result[key_of(box, unit)] = block
+            shared_map(functools.partial(self._place, unit, results), pieces)
         for source in self.sources:
             source.check_stamps()
         return [sink.write(unit, result) for sink, result in zip(self.sinks, results, strict=True)]
+
+    def _computed(self, box: Box) -> tuple[Array, ...]:
+        boxes = zip(self.sources, self.job.boxes_read(box), strict=True)
+        return self.job.compute(box, *(source.peek(each) for source, each in boxes))
+
+    def _place(self, unit: Box, results: Sequence[Array], piece: Box) -> None:
+        for result, block in zip(results, self._computed(piece), strict=True):
+            result[key_of(piece, unit)] = block
+
+    @property
+    def has_large_units(self) -> bool:
+        """Whether they are so few or so large that the threads do better to share each one."""
+        pieces = math.prod(map(ceil_div, self.unit, self.piece))
+        nbytes = math.prod(self.unit) * self.job.results[0].dtype.itemsize
+        is_few = math.prod(self.grid) < UNITS_PER_THREAD * CPU.get_num_threads()
+        return pieces >= 2 * CPU.get_num_threads() and (is_few or nbytes > LARGEST_OWN_UNIT_BYTES)
 
 
 def summed(tallies: Iterable[list[int]]) -> list[int]:
@@ -128,6 +146,15 @@ def _smallest_piece(job: Job, source: Store) -> Shape:
             size if axis in job.whole_axes else min(ceil_div(elements, job.step(axis)), size)
         )
     return tuple(piece)
+
+
+def _smallest_unit(job: Job, piece: Shape, grain: Shape) -> Shape:
+    """Whole files of the result, and whole pieces too if that does not take too much memory."""
+    axes = list(zip(piece, grain, job.shape, strict=True))
+    exact = tuple(min(math.lcm(p, g), size) for p, g, size in axes)
+    least = tuple(min(ceil_div(p, g) * g, size) for p, g, size in axes)
+    is_small = math.prod(exact) * job.results[0].dtype.itemsize <= LARGEST_OWN_UNIT_BYTES
+    return exact if is_small else least
 
 
 def _grown(box: Shape, whole: Shape, order: str, cost: Callable[[Shape], int], most: int) -> Shape:
@@ -161,11 +188,23 @@ def workers(scheduler: str | None) -> Iterator[Executor]:
         yield client.get_executor()
 
 
+def run_transfer(
+    executor: Executor, transfer: Transfer, title: str, progress: Progress
+) -> list[int]:
+    """Returns a tally for each sink."""
+    return summed(run_tasks(executor, transfer, transfer.run_task, title, progress))
+
+
 def run_tasks(
-    executor: Executor, task: Callable[[int], T], count: int, title: str, progress: Progress
+    executor: Executor, transfer: Transfer, task: Callable[[int], T], title: str, progress: Progress
 ) -> list[T]:
     """After a failure it waits for the threads, so that none writes once the caller has left."""
-    futures = [executor.submit(task, number) for number in range(count)]
+    results: list[T] = []
+    if isinstance(executor, concurrent.futures.ThreadPoolExecutor) and transfer.has_large_units:
+        with helped_by(executor):
+            progress(title, transfer.tasks, map(results.append, map(task, range(transfer.tasks))))
+        return results
+    futures = [executor.submit(task, number) for number in range(transfer.tasks)]
 
     def finishing() -> Iterator[None]:
         for future in as_completed(futures):
@@ -173,7 +212,7 @@ def run_tasks(
             yield
 
     try:
-        progress(title, count, finishing())
+        progress(title, transfer.tasks, finishing())
         return [future.result() for future in futures]
     finally:
         wait([future for future in futures if not future.cancel()])

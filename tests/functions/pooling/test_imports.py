@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 OPTIONAL = {
-    "PIL", "cupy", "dask", "imageio", "ml_dtypes", "onnx", "pyopencl", "rich", "scipy", "skimage",
+    "PIL", "cupy", "dask", "h5py", "ml_dtypes", "onnx", "pyopencl", "rich", "scipy", "skimage",
     "torch", "typer",
 }  # fmt: skip
 

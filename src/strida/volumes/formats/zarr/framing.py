@@ -20,6 +20,7 @@ from strida.core.files import FileError
 from strida.core.spec import Shape
 from strida.volumes.stamps import Stamp
 
+SHARDING = "sharding_indexed"
 KEY_PART = re.compile(r"(c|\d+)(\.\d+)*")  # Between the slashes of a key such as c/0/1 or 0.1.
 BLOSC = ("blosc", "numcodecs.blosc", "imagecodecs_blosc", "imagecodecs_blosc2")
 BLOSC_LENGTH_AT = 12  # Where its header has the compressed length, in four bytes.
@@ -50,7 +51,7 @@ class Codec(Protocol):
 
     codec_id: str
 
-    def encode(self, buffer: Array, /) -> bytes: ...
+    def encode(self, buffer: Array | bytes, /) -> bytes: ...
     def decode(self, buffer: bytes, /) -> bytes | Array: ...
 
 
@@ -84,7 +85,7 @@ def framing_of(metadata: Mapping[str, Any]) -> Framing:
 
 def _framing_of_codecs(codecs: Sequence[Mapping[str, Any]], elements: int) -> Framing:
     name = codecs[-1]["name"]
-    if name != "sharding_indexed":
+    if name != SHARDING:
         return Framing(name)
     options = codecs[-1]["configuration"]
     inner_elements = math.prod(options["chunk_shape"])

@@ -7,18 +7,19 @@ cannot read, and fills missing planes with zeros.
 import json
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import tifffile
 
-from strida.core.files import FileError
+from strida.core.files import FileError, file_errors
 
 COMPRESSION, SUB_IFDS, FIBICS_XML = 259, 330, 51023
 STRIPS, TILES = (273, 279), (324, 325)  # The tags with their offsets and their lengths.
 FOLLOWED = (COMPRESSION, SUB_IFDS, *STRIPS, *TILES)
+PLANNED = {"R": "Positions", "C": "Channels", "Z": "Slices", "T": "Frames"}  # By Micro-Manager.
 ITEM_BYTES = {
     int(kind): struct.calcsize(f"<{code}") for kind, code in tifffile.TIFF.DATA_FORMATS.items()
 }
@@ -114,6 +115,42 @@ def check_extents(path: Path) -> None:
         _Directories(file).check()
 
 
+def require_files(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if not (folder / name).is_file():
+            raise FileError(f"it is incomplete: its part {name} is missing")
+
+
+def check_parts(file: tifffile.TiffFile, names: Sequence[str], images: int) -> None:
+    """The files and the images that its OME-XML lists must be there.
+
+    A file that was renamed still lists its old name, so names count only if planes are missing.
+    """
+    first, is_short = file.series[0], False
+    if first.kind == "mmstack":
+        summary = file.micromanager_metadata["Summary"]  # type: ignore[index]
+        sizes = dict(zip(first.axes, first.shape, strict=True))
+        lacking = [
+            key for axis, key in PLANNED.items() if sizes.get(axis, 1) < int(summary.get(key, 1))
+        ]
+        if lacking and len(names) > 1:
+            require_files(Path(file.filehandle.dirname), names)
+        if set(lacking) - {"Frames"}:  # An acquisition may be stopped between two frames.
+            raise FileError(f"it is incomplete: some of its {lacking[0].lower()} are missing")
+    else:
+        is_short = sum(series.kind == "ome" for series in file.series) < images
+    has_gaps = any(page is None for x in file.series if x.dataoffset is None for page in x)
+    if (is_short or has_gaps) and len(names) > 1:
+        require_files(Path(file.filehandle.dirname), names)
+        for name in names:
+            with file_errors("read its part", other := Path(file.filehandle.dirname, name)):
+                check_extents(other)
+    if is_short and first.kind == "ome":
+        raise FileError(
+            f"it is incomplete: it lists {images} images, and {len(file.series)} can be read"
+        )
+
+
 def check_planes(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> None:
     """Every plane that the file's metadata lists must be there."""
     if file.is_imagej and series.kind == "generic":  # tifffile's way out when they are not.
@@ -131,13 +168,18 @@ def check_planes(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> No
             series.size // series.keyframe.size,
         )
         return
-    pages = [page for page in series if page is not None]
+    pages = [page for page in series if page is not None and not _is_blank(page)]
     _require_planes(len(pages), series.size // series.keyframe.size)
     segments = math.prod(series.keyframe.chunked)
     for page in pages:
         # Philips scanners leave out a last row of tiles that would be blank.
         if min(len(page.dataoffsets), len(page.databytecounts)) < segments and not file.is_philips:
             raise FileError("it is damaged: a page lists too few strips or tiles")
+
+
+def _is_blank(page: tifffile.TiffPage | tifffile.TiffFrame) -> bool:
+    """tifffile's stand-in for a page of a Micro-Manager stack that lies past the file's end."""
+    return page.offset == 0 and tuple(page.dataoffsets) == (0,)
 
 
 def _require_planes(found: int, listed: int) -> None:

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 
-from strida.cli import files, pictures
+from strida.volumes.formats import pictures
+from tests.support.images import read_image as read
 
 RGBA = np.random.default_rng(0).integers(0, 256, (6, 8, 4), dtype=np.uint8)
 RGB, GREY = RGBA[..., :3], RGBA[..., 0]
@@ -28,13 +29,8 @@ LOSSLESS += [
 ]
 
 
-def read(name):
-    store = files.open_input(Path(name))
-    return store.read(store.whole)
-
-
 def assert_pools_like(strida, name, pixels):
-    strida.succeeds(f"pool {name} --window 2 -o y.npy")
+    strida.succeeds_or_notes(f"pool {name} --window 2 -o y.npy")
     height, width, *channels = pixels.shape
     expected = pixels.reshape(height // 2, 2, width // 2, 2, *channels).max(axis=(1, 3))
     assert_array_equal(np.load("y.npy"), expected, strict=True)
@@ -53,6 +49,10 @@ def deep_png(pixels):
         b"IDAT" + zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)),
         b"IEND",
     ]
+    return png_of(chunks)
+
+
+def png_of(chunks):
     framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
@@ -143,10 +143,7 @@ def test_deep_colour_is_not_cut_to_8_bits(strida, name):
     Path("x.png").write_bytes(deep_png(DEEP))
     Path("x.ppm").write_bytes(b"P6 8 6 65535\n" + DEEP.astype(">u2").tobytes())
     tifffile.imwrite("x.tif", DEEP, photometric="rgb")
-    if name == "x.ppm":
-        assert "more than 8 bits" in strida.fails(f"pool {name} --window 2 -o y.npy")
-    else:
-        assert_pools_like(strida, name, DEEP)
+    assert_pools_like(strida, name, DEEP)
 
 
 def test_deep_colour_is_turned_upright(strida):
@@ -200,9 +197,10 @@ def test_each_format_holds_what_it_claims(strida, suffix, dtype, channels):
     assert_array_equal(read(f"y{suffix}").squeeze(), pixels.squeeze(), strict=True)
 
 
-def test_a_mask_is_written_black_and_white(tmp_path):
-    (tmp_path / "y.png").write_bytes(pictures.encode(".png", GREY > 99))
-    assert_array_equal(read(tmp_path / "y.png"), (GREY > 99) * 255)
+def test_a_mask_is_written_black_and_white(strida):
+    np.save("x.npy", GREY > 99)
+    strida.succeeds("pool x.npy --window 1 --layout HW -o y.png")
+    assert_array_equal(read("y.png"), (GREY > 99) * 255)
 
 
 def test_a_photo_to_a_jpeg(strida):
@@ -238,7 +236,6 @@ def test_a_result_is_never_clipped_to_fit(strida, pixels, flags, cause):
         (np.float32(GREY) / 7, {"byteorder": ">", "compression": "zlib"}),
         (np.int16(GREY) - 99, {"byteorder": ">", "compression": "lzw"}),
         (RGBA, {"photometric": "rgb", "extrasamples": ["unspecified"]}),
-        (RGBA, {"photometric": "rgb", "extrasamples": ["assocalpha"]}),
         (RGBA[..., :2], {"photometric": "minisblack", "planarconfig": "contig"}),
         (GREY, {"compression": "lerc"}),
         (DEEP, {"photometric": "rgb", "planarconfig": "separate"}),
@@ -257,3 +254,51 @@ def test_the_mode_of_a_palette_picture_is_that_of_its_labels(strida):
     strida.succeeds("pool x.png --op mode --window 2 -o y.png")
     assert np.asarray(Image.open("y.png")).tolist() == [[1, 2]]
     assert_array_equal(read("y.png"), PALETTE[None, 1:])
+
+
+@pytest.mark.parametrize("raster", [b"P5 2 1 4095\n\x00\x64\x01\x90", b"P2 2 1 4095\n100 400\n"])
+def test_a_deep_pgm_gives_its_stored_values(strida, raster):
+    Path("x.pgm").write_bytes(raster)
+    assert read("x.pgm").tolist() == [[100, 400]]
+
+
+def test_modes_keep_a_palettes_transparency(strida):
+    (image := Image.fromarray(np.uint8([[0, 0, 1, 1]] * 2))).putpalette(PALETTE.tobytes())
+    image.save("x.png", transparency=bytes([0, 128]))
+    for name in ("y.png", "y.webp"):
+        strida.succeeds_or_notes(f"downsample x.png -o {name}")
+        assert read(name).tolist() == [[[200, 0, 0, 0], [0, 90, 0, 128]]]
+
+
+@pytest.mark.parametrize(("bits", "row"), [(2, b"\xd0"), (4, b"\xf5"), (16, b"\xff\xff\x55\x55")])
+def test_a_transparent_grey_at_any_depth(strida, bits, row):
+    header, clear = struct.pack(">IIBBBBB", 2, 1, bits, 0, 0, 0, 0), struct.pack(">H", 2**bits - 1)
+    chunks = [b"IHDR" + header, b"tRNS" + clear, b"IDAT" + zlib.compress(b"\0" + row), b"IEND"]
+    Path("x.png").write_bytes(png_of(chunks))
+    assert read("x.png").astype(np.uint8).tolist() == [[[255, 0], [85, 255]]]
+
+
+@pytest.mark.parametrize("command", ["downsample --factors 2", "pool --op avg --window 2"])
+def test_alpha_weights_the_colours_of_a_mean(strida, command):
+    pixels = RGBA.copy()
+    pixels[:2, :2, 3], pixels[2, :, 3] = 0, 0
+    Image.fromarray(pixels).save("x.png")
+    strida.succeeds(f"{command} x.png -o y.png")
+    blocks = pixels.reshape(3, 2, 4, 2, 4).astype(float)
+    weights = blocks[..., 3:] + (blocks[..., 3:].sum((1, 3), keepdims=True) == 0)
+    colours = (blocks[..., :3] * weights).sum((1, 3)) / weights.sum((1, 3))
+    assert_array_equal(read("y.png"), np.rint(np.dstack([colours, blocks[..., 3].mean((1, 3))])))
+
+
+@pytest.mark.parametrize("name", ["y.png", "y.jpg", "y.tif", "y.webp"])
+def test_the_profile_and_the_resolution_are_kept(strida, name):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    Image.fromarray(RGB).save("x.jpg", icc_profile=profile, dpi=(600, 300))
+    note = strida.succeeds_or_notes(f"downsample x.jpg -o {name}")
+    with Image.open(name) as result:
+        assert result.info["icc_profile"] == profile
+        if name == "y.webp":
+            assert note == "note: y.webp cannot hold the pixel size\n"
+        else:
+            assert_allclose(list(map(float, result.info["dpi"])), (300, 150), rtol=1e-3)
+    assert "the colour profile" in strida.succeeds_or_notes("downsample x.jpg -o y.bmp")

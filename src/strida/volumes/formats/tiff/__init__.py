@@ -1,0 +1,1 @@
+"""TIFF, and its dialects: OME-TIFF, ImageJ, Micro-Manager and GeoTIFF."""

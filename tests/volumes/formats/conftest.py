@@ -1,0 +1,3 @@
+from tests.support.commands import strida
+
+__all__ = ["strida"]

@@ -116,10 +116,10 @@ def between_files(
 
 
 def geotiff(threads: int, kind: str, compression: str, is_tiled: bool) -> dict[str, float]:
-    """`rio overview` adds the half to its input, so its turn begins with a copy, as strida's does."""
+    """`rio overview` adds the half to its input, so each turn of both begins with a copy."""
     import rasterio
 
-    x = tiled(kind, (1, *RASTER))
+    x = volume(kind, (1, *RASTER))
     shape = {"count": 1, "height": RASTER[0], "width": RASTER[1], "dtype": kind}
     place = {"crs": "EPSG:32633", "transform": rasterio.Affine(30, 0, 5e5, 0, -30, 4e6)}
     options = {"compress": compression, "tiled": is_tiled, "nodata": 0}
@@ -138,7 +138,7 @@ def geotiff(threads: int, kind: str, compression: str, is_tiled: bool) -> dict[s
                 Path(sys.executable).with_name("rio"),
                 "overview",
                 "--build",
-                "2",
+                "2^1..1",
                 "--resampling",
                 "average",
                 copy,

@@ -1,14 +1,13 @@
 """The peak resident memory of one `strida` command."""
 
 import json
-import sys
 
 from benchmarks.probes import memory_bytes
-from strida.cli.main import main
+from strida.cli.main import program
 
 if __name__ == "__main__":
     try:
-        main(sys.argv[1:])
+        program()
     except SystemExit as stop:
         if stop.code:
             raise

@@ -1,5 +1,5 @@
 """`python -m strida`, for when the folder of scripts is not on PATH."""
 
-from strida.cli.main import main
+from strida.cli.main import program
 
-main()
+program()

@@ -187,6 +187,6 @@ def test_pieces_and_tasks_do_not_grow_with_the_volume(tmp_path):
     for each in map(stream, (640, 6400, 64000)):
         assert (
             each.tasks <= 1024
-            and np.prod(each.piece) * 16 <= 2**22
+            and np.prod(each.piece) * 16 <= 2**23
             and np.prod(each.unit) * 2 <= 2**22
         )

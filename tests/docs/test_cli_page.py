@@ -8,7 +8,7 @@ import tifffile
 import typer
 from PIL import Image
 
-from strida.cli.main import app, main
+from strida.cli.main import application, main
 from strida.volumes.formats.outputs import FORMATS
 
 
@@ -24,7 +24,7 @@ def test_the_example_commands_run(text, tmp_path, monkeypatch):
     np.save("dy.npy", np.ones((1, 2, 7, 7), np.float32))
     tifffile.imwrite("stack.tif", np.ones((5, 8, 8), np.uint16))
     np.save("heights.npy", np.ones((8, 8), np.int16))
-    commands = re.findall(r"^strida (pool .* -o (\S+).*)$", text, re.MULTILINE)
+    commands = re.findall(r"^strida ((?:pool|downsample) .* -o (\S+).*)$", text, re.MULTILINE)
     assert commands
     for line, output in commands:
         with pytest.raises(SystemExit, match=r"^0$"):
@@ -33,7 +33,8 @@ def test_the_example_commands_run(text, tmp_path, monkeypatch):
 
 
 def test_every_option_and_format_is_described(text):
-    parameters = typer.main.get_command(app).commands["pool"].params
+    commands = typer.main.get_command(application(None)).commands
+    parameters = [x for name in ("pool", "downsample") for x in commands[name].params]
     flags = [flag for parameter in parameters for flag in parameter.opts if flag.startswith("-")]
     assert [
         name for name in [*flags, *(x.suffix for x in FORMATS)] if f"`{name}`" not in text

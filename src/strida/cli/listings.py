@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import strida as sd
-from strida.compiler.coverage import compiles
+from strida import compiler
 from strida.core.text import printable
 from strida.tensor.devices import BACKENDS, search
 
@@ -29,7 +29,9 @@ def devices() -> None:
 
 def _describe(operator: sd.ops.Operator) -> list[str]:
     reads = ", ".join(sorted(operator.grad_needs))
-    kernels = ", ".join(device.name for device in sd.devices() if compiles(operator.name, device))
+    kernels = ", ".join(
+        device.name for device in sd.devices() if compiler.compiles(operator.name, device)
+    )
     return [operator.name, operator.summary, reads or "-", kernels or "-"]
 
 

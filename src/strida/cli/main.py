@@ -1,5 +1,8 @@
 """The entry point: the list of commands, and the one place where errors become messages."""
 
+import atexit
+import gc
+import importlib
 import io
 import signal
 import sys
@@ -11,19 +14,21 @@ from rich.console import Console
 from rich.text import Text
 
 import strida as sd
-from strida.cli import compiling, downsample, listings, models, pool, pyramid
 from strida.core.text import printable
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(epilog=downsample.EXAMPLES)(downsample.downsample)
-app.command(epilog=pyramid.EXAMPLES)(pyramid.pyramid)
-app.command(epilog=pool.EXAMPLES)(pool.pool)
-app.command()(models.run)
-app.command()(models.profile)
-app.command()(models.inspect)
-app.command("compile")(compiling.compile_model)
-app.command()(listings.ops)
-app.command()(listings.devices)
+COLLECTED_ALLOCATIONS = 50_000
+# For each command, its module and its function.
+COMMANDS = {
+    "downsample": ("downsample", "downsample"),
+    "pyramid": ("pyramid", "pyramid"),
+    "pool": ("pool", "pool"),
+    "run": ("models", "run"),
+    "profile": ("models", "profile"),
+    "inspect": ("models", "inspect"),
+    "compile": ("compiling", "compile_model"),
+    "ops": ("listings", "ops"),
+    "devices": ("listings", "devices"),
+}
 
 
 def _print_version(wanted: bool) -> None:
@@ -32,7 +37,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -41,7 +45,27 @@ def _root(
     """A tensor engine that compiles its kernels on the spot."""
 
 
+def application(command: str | None) -> typer.Typer:
+    """With only this command if it is one, since importing the others takes a tenth of a second."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name in [command] if command in COMMANDS else COMMANDS:
+        module = importlib.import_module(f"strida.cli.{COMMANDS[name][0]}")
+        examples = getattr(module, "EXAMPLES", None)
+        app.command(name, epilog=examples)(getattr(module, COMMANDS[name][1]))
+    return app
+
+
+def program() -> None:
+    """`main`, for a process that ends with it."""
+    # Imports make many objects and no garbage, and the last collection would look at all of them.
+    gc.set_threshold(COLLECTED_ALLOCATIONS)
+    atexit.register(gc.freeze)
+    main()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
     # A pipe's encoding may lack the letters of a file's name, as it mostly does on Windows.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -49,6 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         # Expanding wildcards would take "out[1].npy" for "out1.npy", even in quotes.
+        app = application(arguments[0] if arguments else None)
         app(arguments, prog_name="strida", windows_expand_args=False)
     except (sd.StridaError, OSError) as error:
         _fail(str(error))

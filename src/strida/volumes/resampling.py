@@ -95,7 +95,7 @@ def of_result(description: Description, job: Job, reducer: str) -> Description:
 def only_geometry(description: Description) -> Description:
     """For indices and gradients, whose values are of another kind than the input's."""
     private = {
-        k: v for k, v in description.private.items() if k in ("zarr", "order", "is_compressed")
+        k: v for k, v in description.private.items() if k in ("zarr", "order", "compression")
     }
     if "zarr" in private:
         private["zarr"] = {k: v for k, v in private["zarr"].items() if k != "fill_value"}

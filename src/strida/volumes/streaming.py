@@ -27,7 +27,7 @@ from strida.volumes.stores import Store, from_extra
 
 MOST_TASKS, FEWEST_UNITS = 1024, 32
 PIECE_BYTES = 4 * 2**20  # Of input. Twice as many, if that leaves enough units for all threads.
-SMALLEST_LONE_CHUNK_BYTES = 128 * 2**10  # Joining larger ones into a piece would only copy them.
+SMALLEST_LONE_CHUNK_BYTES = 2**20  # Joining larger ones into a piece would only copy them.
 UNIT_BYTES = 4 * 2**20  # Of results.
 # Where windows overlap, a piece also decodes the chunks around it, so it takes up to this much.
 OVERLAPPING_PIECE_BYTES, WINDOWS_PER_PIECE = 64 * 2**20, 4

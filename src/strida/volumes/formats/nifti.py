@@ -139,7 +139,7 @@ def _header_of(spec: Spec, description: Description) -> tuple[Any, set[Fact]]:
     sizes = dict(zip(description.roles, spec.shape, strict=True))
     dtype: Any = spec.dtype
     if _is_rgb(spec, description):
-        dtype = [(name, "u1") for name in "RGBA"[: sizes.pop(SAMPLES)]]
+        dtype = np.dtype([(name, "u1") for name in "RGBA"[: sizes.pop(SAMPLES)]])
     elif SAMPLES in sizes:
         sizes[CHANNELS] = sizes.pop(SAMPLES)
     if dtype is spec.dtype and dtype not in nibabel.nifti1.data_type_codes.value_set("dtype"):

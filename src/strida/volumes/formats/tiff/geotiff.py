@@ -1,11 +1,11 @@
 """Georeferencing, and what GDAL adds to it: the missing value, masks, and facts about bands."""
 
 import functools
+import html
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
-from xml.sax.saxutils import escape, unescape
 
 import numpy as np
 from tifffile import TiffPage
@@ -26,7 +26,6 @@ MODEL_TYPE, RASTER_TYPE, LINEAR_UNIT = 1024, 1025, 3076  # Among the keys.
 GEOGRAPHIC, PIXEL_IS_POINT = 2, 2
 LINEAR_UNITS = {9001: "meter", 9002: "foot"}
 RPC_OFFSETS, RPC_SCALES = {"Y": 2, "X": 3}, {"Y": 7, "X": 8}  # Among its coefficients.
-ENTITIES = {"&quot;": '"', "&apos;": "'"}
 
 Tag = tuple[int, str, int, Any, bool]  # As tifffile's writer takes it.
 
@@ -90,8 +89,8 @@ def described(description: Description, page: TiffPage, path: Path) -> Descripti
         georeference = georeference._replace(affine=_world_file_of(path, georeference.centre))
     if not georeference.keys and all(part is None for part in georeference[1:]):
         return description
-    is_compressed = {"is_compressed": True} if page.compression != 1 else {}
-    return _placed(description.but(private={**description.private, **is_compressed}), georeference)
+    private = {**description.private, "compression": page.compression}
+    return _placed(description.but(private=private), georeference)
 
 
 def with_world_file(description: Description, path: Path) -> Description:
@@ -162,7 +161,7 @@ def _with_items(description: Description, text: str, bands: int) -> Description:
     others = []
     for item in ElementTree.fromstring(text).iter("Item"):
         if (role := item.get("role")) in by_role:
-            by_role[role][int(item.get("sample", 0))] = unescape(item.text or "", ENTITIES)
+            by_role[role][int(item.get("sample", 0))] = html.unescape(item.text or "")
         # The statistics and the compression settings would be untrue of a result.
         elif item.get("domain") != "IMAGE_STRUCTURE" and "STATISTICS_" not in item.get("name", ""):
             others.append((item.attrib, item.text))
@@ -187,7 +186,9 @@ def tags_of(description: Description, has_bands: bool) -> Iterator[Tag]:
         ElementTree.SubElement(root, "Item", attributes).text = text
     for role, band, text in _band_facts(description) if has_bands else ():
         attributes = {"name": role.upper(), "sample": str(band), "role": role}
-        ElementTree.SubElement(root, "Item", attributes).text = escape(printable(text))
+        ElementTree.SubElement(root, "Item", attributes).text = html.escape(
+            printable(text), quote=False
+        )
     if len(root):
         yield METADATA, "s", 0, ElementTree.tostring(root), True
 

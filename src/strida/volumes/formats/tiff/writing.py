@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tifffile
+from tifffile import COMPRESSION
 
 from strida.core.dtypes import Array
 from strida.core.files import FileError
@@ -32,7 +33,8 @@ from strida.volumes.stores import Store
 
 CODES = {POSITIONS: "R", OTHER: "T", UNKNOWN: "Q"}  # Other roles are tifffile's codes as they are.
 LARGEST_CLASSIC_BYTES = 2**32 - 2**26  # It leaves room for the directories.
-TILE, DEFLATE_LEVEL, ENCODED_BYTES = 256, 4, 16 * 2**20
+# After a predictor, higher levels gain a few percent for twice the time.
+TILE, LEVEL, ENCODED_BYTES = 256, 1, 16 * 2**20
 
 
 def create_tiff(path: Path, spec: Spec, description: Description) -> Draft:
@@ -114,10 +116,12 @@ def _create_plain(path: Path, spec: Spec, description: Description) -> Draft:
     options, kept = _page_options(spec, description)
     axes = "".join(CODES.get(role, role) for role in description.roles)
     options["metadata"] = None if Fact.PLACEMENT in kept and len(axes) == 2 else {"axes": axes}
-    if not description.private.get("is_compressed") or not axes.endswith(("YX", "YXS")):
+    compression = description.private.get("compression", COMPRESSION.NONE)
+    if compression == COMPRESSION.NONE or not axes.endswith(("YX", "YXS")):
         (sink,) = _reserve(path, spec, [options], ome=False)
         return Draft(path, sink, description, kept)
     sink = npy.create_raw(path.with_suffix(".npy"), spec, "C")
+    options["compression"] = "zstd" if compression == COMPRESSION.ZSTD else "zlib"
     finish = functools.partial(_compress, path, sink, axes.index("Y"), options)
     return Draft(path, sink, description, kept, finish)
 
@@ -129,8 +133,7 @@ def _compress(path: Path, pixels: Store, rows_axis: int, options: dict[str, Any]
         bigtiff=pixels.spec.nbytes > LARGEST_CLASSIC_BYTES // 2,
         ome=False,
         tile=(TILE, TILE),
-        compression="zlib",
-        compressionargs={"level": DEFLATE_LEVEL},
+        compressionargs={"level": LEVEL},
         predictor="colormap" not in options and pixels.dtype.name not in ("int64", "uint64"),
         maxworkers=CPU.get_num_threads(),
         buffersize=ENCODED_BYTES,

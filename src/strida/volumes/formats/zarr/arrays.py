@@ -6,6 +6,7 @@ chunks with common codecs, in files or in shards, go straight to those, in the c
 
 import functools
 import json
+import math
 import stat
 import zlib
 from collections.abc import Iterable, Iterator
@@ -18,12 +19,15 @@ import numpy as np
 from strida.chunked.jobs import Box, key_of, shape_of
 from strida.core.dtypes import Array
 from strida.core.files import FileError, decoding, file_errors
+from strida.core.rounding import ceil_div
+from strida.core.spec import Shape
 from strida.volumes.description import Axis, Description
 from strida.volumes.formats import attributes
 from strida.volumes.formats.zarr import codecs, framing, shards
+from strida.volumes.formats.zarr.framing import Content
 from strida.volumes.helpers import shared_map
 from strida.volumes.stamps import Stamp, check_stamps, digest, stamps_of
-from strida.volumes.stores import DRAFT_LOST, Store, chunks_in, from_extra
+from strida.volumes.stores import DRAFT_LOST, Order, Store, chunks_in, from_extra
 
 DOCUMENT = "zarr.json"  # Zarr 3 has one for each node. Zarr 2 has .zarray, .zgroup and .zattrs.
 NAMES_KEY = "_ARRAY_DIMENSIONS"  # Zarr 2 has no index for them, so xarray made this one.
@@ -126,45 +130,55 @@ class ZarrArray(Store):
         for index, whole, common in chunks_in(box, self.shards):
             yield self.opened.metadata.encode_chunk_key(index), whole, common
 
-    def _chunks_in(self, box: Box) -> Iterator[tuple[int, Box, Box]]:
-        """The same for the chunks of one file, with their numbers in it."""
-        for index, whole, common in chunks_in(box, self.chunks):
-            number = 0
-            for place, chunk, shard in zip(index, self.chunks, self.shards, strict=True):
-                number = number * (shard // chunk) + place % (shard // chunk)
-            yield number, whole, common
+    def _numbers_in(self, box: Box) -> list[int]:
+        """Those of one file's chunks that lie under a box, in row-major order."""
+        numbers = [0]
+        for (start, stop), chunk, shard in zip(box, self.chunks, self.shards, strict=True):
+            across = shard // chunk
+            places = [n % across for n in range(start // chunk, ceil_div(stop, chunk))]
+            numbers = [number * across + place for number in numbers for place in places]
+        return numbers
 
     def _read(self, box: Box) -> Array:
         if self._encoding is None:
             return self._read_through_zarr(box)
-        block = np.empty(shape_of(box), self.dtype, self.order)
-        for key, _, within in self._files_in(box):
+        # Whole chunks, so that they are copied with no look at their places in the box.
+        spans = list(zip(box, self.chunks, strict=True))
+        outer = tuple((a // size * size, ceil_div(b, size) * size) for (a, b), size in spans)
+        is_one_chunk, (dtype, order, _) = shape_of(outer) == self.chunks, self._encoding
+        block = np.empty(() if is_one_chunk else shape_of(outer), dtype, order)
+        for key, _, within in self._files_in(outer):
             with decoding(f"its chunk {key}"):
-                for content, chunk, common in self._contents(key, within):
-                    if content is None:
-                        block[key_of(common, box)] = self._fill or 0
-                    elif chunk == box:
-                        return self._encoding.decode(content, self.chunks)
-                    else:
-                        data = self._encoding.decode(content, self.chunks)
-                        block[key_of(common, box)] = data[key_of(common, chunk)]
-        return block
+                chunks = self._decoded(self._encoding, key, within)
+            if is_one_chunk:
+                block = np.frombuffer(chunks[0], dtype).reshape(self.chunks, order=order)
+            else:
+                _tile(block[key_of(within, outer)], chunks, self.chunks, order)
+        return block[key_of(box, outer)]
 
-    def _contents(self, key: str, box: Box) -> list[tuple[bytes | None, Box, Box]]:
-        """The encoded chunks of one file that lie under a box, or None for any that is absent."""
+    def _decoded(self, encoding: codecs.Encoding, key: str, box: Box) -> list[Content]:
+        """The chunks of one file that lie under a box."""
+        contents = self._contents(key, box)
+        nbytes, blank = math.prod(self.chunks) * self.dtype.itemsize, b""
+        if any(each is None for each in contents):
+            blank = np.full(self.chunks, self._fill or 0, encoding.dtype).tobytes()
+        return [blank if each is None else encoding.decode(each, nbytes) for each in contents]
+
+    def _contents(self, key: str, box: Box) -> list[Content | None]:
+        """Their encoded bytes, or None for any that is absent."""
+        numbers = self._numbers_in(box)
         try:
             with open(f"{self.path}/{key}", "rb", buffering=0) as file:
                 if self._framing.shard is None:
-                    return [(file.readall(), a, b) for _, a, b in self._chunks_in(box)]
+                    return [file.readall()]
                 if (table := self._tables.get(key)) is None:
                     if len(self._tables) >= REMEMBERED_INDICES:
                         self._tables = {}
                     table = self._tables[key] = shards.read_index(file, self._framing.shard[0])
-                chunks = self._chunks_in(box)
-                return [(shards.read_chunk(file, table, n), a, b) for n, a, b in chunks]
+                return shards.read_chunks(file, table[numbers])
         except FileNotFoundError:
             check_stamps(self.stamps)  # The whole folder may be away, if only for a moment.
-            return [(None, box, box)]
+            return [None] * len(numbers)
 
     def _read_through_zarr(self, box: Box) -> Array:
         keys = [key for key, _, _ in self._files_in(box)]
@@ -187,7 +201,9 @@ class ZarrArray(Store):
         for key, _, within in self._files_in(box):
             file = self.path / key
             # As in zarr, a chunk that holds only the fill value is not stored.
-            chunks = [x for x in shared_map(encode, self._chunks_in(within)) if x is not None]
+            encoded = shared_map(encode, chunks_in(within, self.chunks))
+            numbered = zip(self._numbers_in(within), encoded, strict=True)
+            chunks = [(number, content) for number, content in numbered if content is not None]
             if not chunks:
                 file.unlink(missing_ok=True)  # An earlier run may have left one.
                 continue
@@ -200,9 +216,9 @@ class ZarrArray(Store):
         return tally
 
     def _encoded(
-        self, encoding: codecs.Encoding, box: Box, block: Array, place: tuple[int, Box, Box]
-    ) -> tuple[int, bytes] | None:
-        number, chunk, common = place
+        self, encoding: codecs.Encoding, box: Box, block: Array, place: tuple[Shape, Box, Box]
+    ) -> bytes | None:
+        _, chunk, common = place
         fill = np.full((), self._fill or 0, encoding.dtype)
         if common == chunk:
             data = np.asarray(block[key_of(chunk, box)], encoding.dtype, encoding.order)
@@ -212,7 +228,7 @@ class ZarrArray(Store):
         bits, blank = (x.reshape(-1, order="A").view(f"u{fill.itemsize}") for x in (data, fill))
         if self._fill is not None and bits[0] == blank[0] and (bits == blank[0]).all():
             return None
-        return number, encoding.encode(data)
+        return encoding.encode(data)
 
     def _write_through_zarr(self, box: Box, block: Array) -> int:
         files = list(self._files_in(box))
@@ -229,6 +245,19 @@ class ZarrArray(Store):
                 if not np.array_equal(data, blank, equal_nan=True):
                     raise FileError(DRAFT_LOST) from None
         return tally
+
+
+def _tile(block: Array, chunks: list[Content], shape: Shape, order: Order) -> None:
+    """Fill a block with whole chunks, in one copy: each call of NumPy's may hand over the GIL."""
+    if order == "F":  # Only Zarr 2 has it, where a file is one chunk.
+        block, shape = block.T, shape[::-1]
+    grid = [size // side for size, side in zip(block.shape, shape, strict=True)]
+    # With a chunk's row as one element, NumPy's inner loop is not a few bytes long.
+    row = np.dtype((np.void, shape[-1] * block.itemsize))
+    sides = [*shape[:-1], 1]
+    rows = np.frombuffer(b"".join(chunks), row).reshape(*grid, *sides)
+    split = block.view(row).reshape([n for pair in zip(grid, sides, strict=True) for n in pair])
+    split.transpose(*range(0, split.ndim, 2), *range(1, split.ndim, 2))[...] = rows
 
 
 def tally_of(folder: Path) -> int:

@@ -1,14 +1,10 @@
 """Encodes and decodes Zarr chunks in the caller's thread, and knows which codecs lose nothing."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from strida.core.dtypes import Array, DType
-from strida.core.spec import Shape
-from strida.volumes.formats.zarr.framing import SHARDING, Codec, decompress
+from strida.volumes.formats.zarr.framing import SHARDING, Codec, Content, decompress
 from strida.volumes.stores import Order, from_extra
 
 SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")  # In the order of Blosc's numbers for them.
@@ -18,8 +14,8 @@ LOSSLESS = {
     "deflate", "fletcher32", "gzip", "jenkins_lookup3", "lz4", "lz4f", "lzf", "lzma", "lzw",
     "packbits", "pcodec", "png", "shuffle", "snappy", "transpose", "zlib", "zlibng", "zstd",
 }  # fmt: skip
-# For new arrays. With its bytes shuffled, an image shrinks more than under zstd alone, and sooner.
-BLOSC = {"cname": "zstd", "clevel": 1, "shuffle": "shuffle"}
+# For new arrays. With its bits shuffled, an image shrinks more than under zstd alone, and sooner.
+BLOSC = {"cname": "zstd", "clevel": 1, "shuffle": "bitshuffle", "blocksize": 2**18}
 
 
 class Encoding(NamedTuple):
@@ -27,14 +23,13 @@ class Encoding(NamedTuple):
     order: Order
     compressors: tuple[Codec, ...]
 
-    def decode(self, content: bytes, shape: Shape) -> Array:
-        data: Any = content
+    def decode(self, content: Content, nbytes: int) -> Content:
+        """The bytes of a chunk, which must be so many."""
         for compressor in reversed(self.compressors or [None]):
-            data = decompress(data if isinstance(data, bytes) else bytes(data), compressor)
-        flat = np.frombuffer(data, np.uint8)
-        if flat.nbytes != (needed := math.prod(shape) * self.dtype.itemsize):
-            raise ValueError(f"it holds {flat.nbytes} bytes in place of {needed}")
-        return flat.view(self.dtype).reshape(shape, order=self.order)
+            content = decompress(content, compressor)
+        if len(content) != nbytes:
+            raise ValueError(f"it holds {len(content)} bytes in place of {nbytes}")
+        return content
 
     def encode(self, chunk: Array) -> bytes:
         """The chunk is dense, in this encoding's type and order."""

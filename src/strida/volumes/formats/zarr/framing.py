@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import imagecodecs
 import numpy as np
 
 from strida.core.dtypes import Array
@@ -23,11 +24,12 @@ from strida.volumes.stamps import Stamp
 SHARDING = "sharding_indexed"
 KEY_PART = re.compile(r"(c|\d+)(\.\d+)*")  # Between the slashes of a key such as c/0/1 or 0.1.
 BLOSC = ("blosc", "numcodecs.blosc", "imagecodecs_blosc", "imagecodecs_blosc2")
-BLOSC_LENGTH_AT = 12  # Where its header has the compressed length, in four bytes.
+BLOSC_LENGTH = slice(12, 16)  # The end of its header, which has the compressed length.
 JPEG, JPEG_END = "imagecodecs_jpeg", b"\xff\xd9"
 ZLIB_WINDOW_BITS = {"zlib": zlib.MAX_WBITS, "gzip": zlib.MAX_WBITS + 16}
 INDEX_ENTRY_BYTES, CHECKSUM_BYTES, NOT_WRITTEN = 16, 4, 2**64 - 1
 
+Content = bytes | bytearray | memoryview
 # Gives so many bytes (the first argument) from an offset.
 Reader = Callable[[int, int], bytes]
 
@@ -52,7 +54,7 @@ class Codec(Protocol):
     codec_id: str
 
     def encode(self, buffer: Array | bytes, /) -> bytes: ...
-    def decode(self, buffer: bytes, /) -> bytes | Array: ...
+    def decode(self, buffer: Content, /) -> bytes | Array: ...
 
 
 class ShardIndex(NamedTuple):
@@ -126,9 +128,9 @@ def _check_frame(read: Reader, start: int, size: int, framing: Framing) -> None:
     if framing.shard:
         _check_shard(read, start, size, *framing.shard)
     elif framing.codec in BLOSC:
-        if size < BLOSC_LENGTH_AT + 4:
+        if size < BLOSC_LENGTH.stop:
             raise ValueError("it ends inside its Blosc header")
-        declared = int.from_bytes(read(4, start + BLOSC_LENGTH_AT), "little")
+        declared = int.from_bytes(read(4, start + BLOSC_LENGTH.start), "little")
         if declared != size:
             raise ValueError(f"it has {size} bytes, and its Blosc header says {declared}")
     elif framing.codec == JPEG and (size < 2 or read(2, start + size - 2) != JPEG_END):
@@ -148,16 +150,23 @@ def _check_shard(read: Reader, start: int, size: int, index: ShardIndex, inner: 
         _check_frame(read, start + offset, length, inner)
 
 
-def decompress(content: bytes, compressor: Codec | None) -> bytes | Array:
-    """The decoded content of a chunk's whole file."""
+def decompress(content: Content, compressor: Codec | None) -> Content:
+    """The decoded content of a whole chunk."""
     name = compressor.codec_id if compressor else None
-    _check_frame(lambda count, at: content[at : at + count], 0, len(content), Framing(name))
+    if (
+        name == "blosc"
+        and len(content) == int.from_bytes(content[BLOSC_LENGTH], "little") > BLOSC_LENGTH.stop
+    ):
+        # numcodecs takes longer to look at its argument than to decode a small chunk.
+        return imagecodecs.blosc_decode(content, numthreads=1)  # type: ignore[arg-type]
+    _check_frame(lambda count, at: bytes(content[at : at + count]), 0, len(content), Framing(name))
     if name in ZLIB_WINDOW_BITS:
         return _inflate(content, ZLIB_WINDOW_BITS[name])
-    return compressor.decode(content) if compressor else content
+    decoded = compressor.decode(content) if compressor else content
+    return decoded.tobytes("A") if isinstance(decoded, np.ndarray) else decoded
 
 
-def _inflate(content: bytes, window_bits: int) -> bytes:
+def _inflate(content: Content, window_bits: int) -> bytes:
     """Unlike numcodecs, it refuses bytes that belong to no stream."""
     parts = []
     while content:

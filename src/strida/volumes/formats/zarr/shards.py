@@ -7,7 +7,8 @@ import numpy as np
 
 from strida.core.dtypes import Array
 from strida.volumes.formats.zarr.codecs import numcodec
-from strida.volumes.formats.zarr.framing import INDEX_ENTRY_BYTES, NOT_WRITTEN, ShardIndex
+from strida.volumes.formats.zarr.framing import INDEX_ENTRY_BYTES, NOT_WRITTEN, Content, ShardIndex
+from strida.volumes.raw import CALL_BYTES, read_exactly
 
 
 def _has_checksum(index: ShardIndex) -> bool:
@@ -30,12 +31,26 @@ def read_index(file: io.FileIO, index: ShardIndex) -> Array:
     return table
 
 
-def read_chunk(file: io.FileIO, table: Array, number: int) -> bytes | None:
-    offset, length = table[number].tolist()
-    if offset == NOT_WRITTEN:
-        return None
-    file.seek(offset)
-    return file.read(length)
+def read_chunks(file: io.FileIO, entries: Array) -> list[Content | None]:
+    """Those with these entries of the index. Ones that lie close together take a single read."""
+    places = entries.tolist()
+    chunks: list[Content | None] = [None] * len(places)
+    runs: list[list[int]] = []
+    end = -CALL_BYTES - 1
+    for number in sorted(range(len(places)), key=places.__getitem__):
+        if (offset := places[number][0]) != NOT_WRITTEN:
+            if offset > end + CALL_BYTES:
+                runs.append([])
+            runs[-1].append(number)
+            end = max(end, offset + places[number][1])
+    for run in runs:
+        start = places[run[0]][0]
+        content = np.empty(max(sum(places[number]) for number in run) - start, np.uint8)
+        read_exactly(file, content, start)
+        for number in run:
+            offset, length = places[number]
+            chunks[number] = content.data[offset - start : offset - start + length]
+    return chunks
 
 
 def content_of(chunks: Sequence[tuple[int, bytes]], index: ShardIndex) -> list[bytes]:

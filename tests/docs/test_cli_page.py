@@ -32,7 +32,8 @@ def test_the_example_commands_run(text, tmp_path, monkeypatch):
         assert Path(output).exists()
 
 
-def test_every_option_and_format_is_described(text):
+def test_every_option_and_format_is_described(text, pytestconfig):
+    text += (pytestconfig.rootpath / "docs" / "formats.md").read_text(encoding="utf-8")
     commands = typer.main.get_command(application(None)).commands
     parameters = [x for name in ("pool", "downsample") for x in commands[name].params]
     flags = [flag for parameter in parameters for flag in parameter.opts if flag.startswith("-")]

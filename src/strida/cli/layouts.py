@@ -4,13 +4,23 @@ from strida.core.errors import ShapeError
 from strida.core.layout import POOLED_LETTERS
 from strida.core.spec import Shape
 from strida.volumes import views
-from strida.volumes.description import CHANNELS, LETTERS, OTHER, SAMPLES, SPACE, UNKNOWN, Axis
+from strida.volumes.description import (
+    CHANNELS,
+    LETTERS,
+    OTHER,
+    SAMPLES,
+    SPACE,
+    UNKNOWN,
+    Axis,
+    Description,
+)
 from strida.volumes.stores import Store
 
 DEFAULTS = {3: "NCL", 4: "NCHW", 5: "NCDHW"}
 CHANNELS_LAST = {3: "HWC", 4: "NHWC", 5: "NDHWC"}
 OF_PICTURES = ("HW", "HWC")
 ROLES = {"D": "Z", "H": "Y", "W": "X", "L": "X", "N": OTHER} | {x: x for x in "ZYXTCP"}
+RENAMING = "TZCP"
 LONGEST_COLOUR = 4
 
 
@@ -42,9 +52,12 @@ def for_pooling(source: Store, given: str | None, window: object) -> tuple[Store
 
 def for_shrinking(source: Store, given: str | None) -> Store:
     """The source with its axes named. One unnamed axis before the planes is depth."""
+    if not source.shape:
+        raise ShapeError("the array is a single number, so it has no axis to shrink")
     source, given = _as_picture(source, given)
     if given is not None:
-        return _named(source, given)
+        _check_space(_named(source, given), given)
+        return source
     if UNKNOWN not in source.description.roles:
         return source
     layout, shape = _with_plane(source), source.shape
@@ -65,6 +78,18 @@ def for_shrinking(source: Store, given: str | None) -> Store:
             f"the first axis of shape {shape} could be colours; give --layout CYX or --layout ZYX"
         )
     return _named(source, layout.replace(UNKNOWN, "D"))
+
+
+def _check_space(source: Store, layout: str) -> None:
+    """Factors go by the axes' roles, so a letter that renamed nothing would be ignored."""
+    given = [n for n, letter in enumerate(layout.upper()) if ROLES[letter] in SPACE]
+    if given != source.description.spatial:
+        raise ShapeError(f"{_misfit(source, layout)}; choose the axes that shrink with --factors")
+
+
+def _misfit(source: Store, layout: str) -> str:
+    roles = source.description.roles.replace(SAMPLES, CHANNELS)
+    return f"layout {layout!r} does not fit the file's axes, which are {roles}"
 
 
 def _with_plane(source: Store) -> str:
@@ -100,32 +125,43 @@ def _named(source: Store, layout: str) -> Store:
         )
     axes, is_known = list[Axis](), UNKNOWN not in description.roles
     for axis, letter in zip(description.axes, letters, strict=True):
-        role = ROLES[letter]
-        if role == CHANNELS and (
-            axis.role == SAMPLES or (not is_known and _is_last(axes, letters))
-        ):
-            role = SAMPLES
-        renames = letter in "TZCP" and axis.role not in "YX" and description.placement is None
-        if role == axis.role or (is_known and not renames):
-            axes.append(axis)
-        elif axis.role == UNKNOWN or {role, axis.role} <= set(SPACE):
-            axes.append(axis._replace(role=role, name=axis.name or ("l" if letter == "L" else "")))
-        else:
-            axes.append(Axis(role))
+        holds_samples = axis.role == SAMPLES or (not is_known and _is_last(axes, letters))
+        role = SAMPLES if letter == CHANNELS and holds_samples else ROLES[letter]
+        is_renamed = not is_known or (letter in RENAMING and _can_rename(axis, description))
+        axes.append(_in_role(axis, role, letter) if is_renamed else axis)
     roles = [axis.role for axis in axes if axis.role != OTHER]
+    if is_known and _is_out_of_order(axes, letters):
+        raise ShapeError(_misfit(source, layout))
     if len(set(roles)) < len(roles) and "L" not in letters:
-        raise ShapeError(
-            f"layout {layout!r} repeats a letter, or one of the file's {description.roles}"
-        )
-    is_colour_lost = SAMPLES in description.roles and SAMPLES not in roles
-    colour = (
-        None
-        if is_colour_lost
-        or (not is_known and SAMPLES in roles and SAMPLES not in description.roles)
-        else description.colour
+        also = f", or one of the file's {description.roles}" if is_known else ""
+        raise ShapeError(f"layout {layout!r} repeats a letter{also}")
+    keeps_colour = (SAMPLES in roles) == (SAMPLES in description.roles)
+    source.description = description.but(
+        axes=tuple(axes), colour=description.colour if keeps_colour else None
     )
-    source.description = description.but(axes=tuple(axes), colour=colour)
     return source
+
+
+def _can_rename(axis: Axis, description: Description) -> bool:
+    """A map's bands stay bands, since GDAL reads only the first of several pages."""
+    is_bands = axis.role == SAMPLES and description.placement is not None
+    return axis.role not in "YX" and not is_bands
+
+
+def _in_role(axis: Axis, role: str, letter: str) -> Axis:
+    """A known axis keeps its calibration only while it stays one of space."""
+    if role == axis.role:
+        return axis
+    if axis.role == UNKNOWN or {role, axis.role} <= set(SPACE):
+        return axis._replace(role=role, name=axis.name or ("l" if letter == "L" else ""))
+    return Axis(role)
+
+
+def _is_out_of_order(axes: list[Axis], letters: str) -> bool:
+    """Whether time or channels would be pooled in place of a side of the plane."""
+    pairs = [(axis.role, ROLES[letter]) for axis, letter in zip(axes, letters, strict=True)]
+    skips_side = any(own in "YX" and given in "TCP" for own, given in pairs)
+    return skips_side and any(own not in SPACE and given in SPACE for own, given in pairs)
 
 
 def _is_last(before: list[Axis], letters: str) -> bool:
@@ -156,6 +192,16 @@ def _of_stack(shape: Shape, axes: str, window: object) -> str:
         f"the planes of shape {shape} could be a volume or separate pictures; "
         f"give --layout {volume} or --layout {separate}"
     )
+
+
+def ordered_like(image: Store, other: Store) -> Store:
+    """With its axes in the image's order, if it names the same ones. Formats differ in that."""
+    wanted, own = (
+        x.description.with_others_as_time().roles.replace(SAMPLES, CHANNELS) for x in (image, other)
+    )
+    if UNKNOWN in own or sorted(own) != sorted(wanted) or len(set(own)) < len(own):
+        return other
+    return views.rearranged(other, [own.index(role) for role in wanted])
 
 
 def for_kernels(layout: str) -> tuple[str, list[int]]:

@@ -136,7 +136,7 @@ def pool(
         image = resampling.prepared(image, reducer, destinations[0].format)
         if letters is not None and len(letters) < len(image.shape):
             letters += "C"  # The colours of a palette.
-        sources = [image, *(_like(image, dy) for dy in opened[1:])]
+        sources = [image, *(layouts.ordered_like(image, dy) for dy in opened[1:])]
         build = functools.partial(_job, operator, sources, letters, options, nodata == OWN)
         job, described = build(run_block)
         assert letters is not None  # The job would have refused an array that has no default.
@@ -159,12 +159,6 @@ def pool(
             drafts.publish(destinations, made, tallies, source)
     for destination, draft in zip(destinations, made, strict=True):
         results.report(destination, draft, letters, before)
-
-
-def _like(image: Store, dy: Store) -> Store:
-    """With its samples last, if the image has them there."""
-    is_picture = image.is_picture and dy.is_picture
-    return layouts.for_pooling(dy, None, None)[0] if is_picture else dy
 
 
 def _job(

@@ -135,4 +135,4 @@ def _for_draft(request: PyramidRequest, image: Store) -> PyramidRequest:
     }
     if not named or POSITIONS in named:
         raise ArgumentError("no axis would shrink; give --factors with one above 1, and not for p")
-    return request._replace(factors=named, nodata=description.nodata)
+    return request._replace(factors=named, nodata=description.nodata, colour=description.colour)

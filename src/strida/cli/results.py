@@ -9,6 +9,7 @@ from strida.core.text import printable
 from strida.volumes.description import Fact
 from strida.volumes.drafts import Destination
 from strida.volumes.formats.draft import Draft
+from strida.volumes.formats.tiff.geotiff import world_file_beside
 
 
 def report(destination: Destination, draft: Draft, layout: str, before: set[Fact]) -> None:
@@ -16,10 +17,16 @@ def report(destination: Destination, draft: Draft, layout: str, before: set[Fact
     order: Sequence[int] = draft.order or range(len(layout))
     shape, letters = tuple(draft.sink.shape[n] for n in order), "".join(layout[n] for n in order)
     print_line(f"{destination.path}: {shape} {draft.sink.spec.dtype} {letters}")
-    report_losses(destination, draft, before)
+    _report_losses(destination, draft, before)
+    if Fact.PLACEMENT not in draft.kept and (world := world_file_beside(destination.path)):
+        _note(f"{world} was not updated, so it may put {destination.path} in the wrong place")
 
 
-def report_losses(destination: Destination, draft: Draft, before: set[Fact]) -> None:
+def _note(text: str) -> None:
+    typer.echo(printable(f"note: {text}"), err=True)
+
+
+def _report_losses(destination: Destination, draft: Draft, before: set[Fact]) -> None:
     described = draft.description
     lost = (described.facts & before) - set(draft.kept) | described.dropped
     names = [
@@ -29,4 +36,4 @@ def report_losses(destination: Destination, draft: Draft, before: set[Fact]) -> 
     ]
     if names:
         listed = " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-        typer.echo(printable(f"note: {destination.path} cannot hold {listed}"), err=True)
+        _note(f"{destination.path} cannot hold {listed}")

@@ -40,7 +40,7 @@ def check(destinations: Sequence[Destination], source: Path) -> None:
     """Refuse, before any work is done, the destinations that `drafting` must not be given."""
     for position, (path, form, labels) in enumerate(destinations):
         with file_errors("write", path):
-            if path.resolve() in source.resolve().parents and path.is_dir():
+            if path.resolve() in source.resolve().parents:
                 raise FileError("the input is only a part of it, and the rest would be lost")
             if path.exists() and form.is_zarr:
                 _check_replaceable(path, form, labels)

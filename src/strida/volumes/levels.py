@@ -13,7 +13,7 @@ from strida.core.files import FileError
 from strida.core.rounding import ceil_div
 from strida.core.spec import Shape, Spec
 from strida.volumes import resampling
-from strida.volumes.description import Description
+from strida.volumes.description import Colour, Description
 from strida.volumes.factors import DEFAULT_FACTOR, Factors, by_axis
 from strida.volumes.formats.zarr.ome import Image, transform_of
 
@@ -38,6 +38,7 @@ class PyramidRequest(NamedTuple):
     factors: Factors = DEFAULT_FACTOR
     nodata: Number | str | None = OWN
     reducer: str | None = None
+    colour: Colour | None = None  # Of a new image's input. OME-Zarr can only hint at an alpha.
 
 
 class Manifest(NamedTuple):
@@ -132,6 +133,7 @@ def _levels_of(
     if not isinstance(request.nodata, str):
         resampling.with_nodata(last, request.nodata)
     spec, description = last.spec, last.description
+    description = description.but(colour=request.colour or description.colour)
     reducer = request.reducer or resampling.usual_reducer(last)
     for shrink in shrinks:
         axes = zip(image.names, spec.shape, strict=True)

@@ -124,7 +124,14 @@ def _described(dataset: Any) -> Description:
         names = keys if len(keys) == len(names) else names
     own = {key: value for key, value in found.items() if value is not None}
     description = attributes.described(list(map(Axis.named, names)), own, dataset.dtype)
-    # Zarr spells a missing value in its own way, and JSON has no NaN.
+    # Zarr spells a missing value in its own way.
     return description.but(
-        attributes={k: v for k, v in own.items() if k not in attributes.MISSING and v == v}
+        attributes={k: _in_json(v) for k, v in own.items() if k not in attributes.MISSING}
     )
+
+
+def _in_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become the strings that Zarr has for them."""
+    if isinstance(value, list):
+        return list(map(_in_json, value))
+    return json.dumps(value) if isinstance(value, float) and not np.isfinite(value) else value

@@ -154,6 +154,8 @@ def _header_of(spec: Spec, description: Description) -> tuple[Any, set[Fact]]:
     header.set_slope_inter(*(scalings.pop() if len(scalings) == 1 else Scaling()))
     if description.holds_labels and old is None:
         header["intent_code"] = LABELS
+    elif not description.holds_labels and int(header["intent_code"]) in (LABELS, NEURO_NAMES):
+        header.set_intent("none")
     return header, kept | (set() if scalings else {Fact.SCALING})
 
 

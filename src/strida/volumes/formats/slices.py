@@ -23,16 +23,19 @@ SUFFIXES = (".tif", ".tiff", ".gif", ".pbm", ".pnm", *pictures.WRITABLE)
 NUMBER = re.compile(r"([0-9]+)")
 ROLES = ROLES_BY_NAME | {"frame": TIME, "xy": POSITIONS, "x": UNKNOWN, "y": UNKNOWN, "l": UNKNOWN}
 REMEMBERED_FILES = 256  # TIFF files whose tags are kept between reads.
+SUBTLE_DIFFERENCE = "another palette, scale, missing value or place on the map"
 
 Open = Callable[[Path], Store]
 
 
 def _kind_of(store: Store) -> tuple[str, object]:
     """What all slices must share: as a message puts it, and in full."""
-    colour = store.description.colour
+    description, colour = store.description, store.description.colour
     palette = None if colour is None or colour.palette is None else colour.palette.tobytes()
-    text = f"{store.spec}, in {store.description.model}"
-    return text, (text, palette, store.description.nodata, store.description.scalings)
+    text = f"{store.spec}, in {description.model}"
+    # The tiles of a map are numbered too, but lie side by side.
+    place = description.placement and [description.axis(role) for role in "YX"]
+    return text, (text, palette, repr(description.nodata), description.scalings, place)
 
 
 class _Slices(BufferedStore):
@@ -52,9 +55,7 @@ class _Slices(BufferedStore):
         with file_errors("read its slice", path := self.paths[number]):
             store = self._open(path)
         if (kind := _kind_of(store)) != self._kind:
-            detail = (
-                "another palette, scale or missing value" if kind[0] == self._kind[0] else kind[0]
-            )
+            detail = SUBTLE_DIFFERENCE if kind[0] == self._kind[0] else kind[0]
             raise _unequal(path, detail, self.paths[0], self._kind[0])
         return store
 

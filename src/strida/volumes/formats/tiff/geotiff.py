@@ -126,12 +126,16 @@ def _georeference_of(page: TiffPage) -> Georeference:
     return Georeference(keys, None, None if points is None else points.reshape(-1, 6), numbers(RPC))
 
 
-def _world_file_of(path: Path, centre: float) -> Array | None:
-    """The six numbers in a file such as x.tfw, of which the last two are the first centre."""
+def world_file_beside(path: Path) -> Path | None:
     suffix = path.suffix.lower()
     endings = (f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", ".wld") if suffix else ()
     names = [path.with_suffix(case(end)) for end in endings for case in (str.lower, str.upper)]
-    if (found := next(filter(Path.is_file, names), None)) is None:
+    return next(filter(Path.is_file, names), None)
+
+
+def _world_file_of(path: Path, centre: float) -> Array | None:
+    """The six numbers in a file such as x.tfw, of which the last two are the first centre."""
+    if (found := world_file_beside(path)) is None:
         return None
     affine = np.diag([0.0, 0, 0, 1])
     with decoding(f"its world file {found}"):

@@ -19,11 +19,14 @@ from strida.volumes.description import (
     CHANNELS,
     OTHER,
     POSITIONS,
+    SAMPLES,
     TIME,
     UNKNOWN,
     Axis,
+    Colour,
     Description,
     Fact,
+    Model,
 )
 from strida.volumes.formats import npy
 from strida.volumes.formats.draft import Draft, in_order
@@ -54,6 +57,18 @@ def create_tiff(path: Path, spec: Spec, description: Description) -> Draft:
     )
     if needs_ome and ome_xml.holds(spec, description):
         return create_ome_tiff(path, spec, description)
+    return _create_in_pages(path, spec, description)
+
+
+def _create_in_pages(path: Path, spec: Spec, description: Description) -> Draft:
+    """Viewers take a page for Y by X, so those axes go last. Channels after them are samples."""
+    roles = description.roles
+    if roles.endswith("YXC") and SAMPLES not in roles:
+        axes = (*description.axes[:-1], Axis(SAMPLES))
+        guess = Colour(Model.RGB if spec.shape[-1] == 3 else Model.GREY)
+        description = description.but(axes=axes, colour=description.colour or guess)
+    elif roles.count("Y") == roles.count("X") == 1 and not roles.endswith(("YX", "YXS")):
+        return in_order(_create_plain, ("Y", "X", SAMPLES), path, spec, description)
     return _create_plain(path, spec, description)
 
 
@@ -76,7 +91,7 @@ def _samples_of(spec: Spec, description: Description) -> tuple[int, str | None]:
 
 def _page_options(spec: Spec, description: Description) -> tuple[dict[str, Any], set[Fact]]:
     """What all dialects share, and the facts that it holds."""
-    if spec.dtype.kind not in "iuf" or not spec.size:
+    if spec.dtype.kind not in "iuf" or not spec.size or len(spec.shape) < 2:
         raise FileError(f"TIFF cannot hold {spec}; use .npy")
     samples, planar = _samples_of(spec, description)
     options = tags.colour_options(spec, description, samples) | {"planarconfig": planar}

@@ -114,8 +114,9 @@ def _create_image(
     own = _display_entries(spec, description) | {"multiscales": [multiscale]}
     others = {}
     if source is not None:
-        own |= {key: source.ome[key] for key in ("omero", "image-label") if key in source.ome}
-        others = {k: v for k, v in source.attributes.items() if k not in (*own, "ome")}
+        is_true = {"omero": bool(description.channels), "image-label": description.holds_labels}
+        own |= {key: value for key, value in source.ome.items() if is_true.get(key)}
+        others = {k: v for k, v in source.attributes.items() if k not in (*own, *is_true, "ome")}
     create_group(path, storage["zarr_format"], own, others)
     return creation.create_array(path / "0", spec, description.but(axes=tuple(axes)), storage)
 

@@ -144,3 +144,42 @@ def test_too_few_axes(strida):
     np.save("number.npy", X[0, 0, 0]), np.save("row.npy", X[0, 0])
     assert "no axis to shrink" in strida.fails("downsample number.npy -o y.npy")
     assert "TIFF cannot hold" in strida.fails("downsample row.npy -o y.tif")
+
+
+@pytest.mark.parametrize("command", ["downsample --factors 1", "pyramid"])
+def test_an_infinite_missing_value_is_declared_in_zarr(strida, command):
+    write_map("x.tif", np.float32([[[1, -np.inf], [3, 5]]]), nodata=-np.inf)
+    strida.succeeds_or_notes(f"{command} x.tif -o y.zarr")
+    strida.succeeds_or_notes("downsample y.zarr -o y.npy")
+    assert np.load("y.npy").tolist() == [[3]]
+
+
+@pytest.mark.parametrize("flags", ["--layout CZYX", "--layout ZTYX", "--factors c=2"])
+def test_other_channels_do_not_take_the_old_names_and_ranges(strida, flags):
+    metadata = {"axes": "ZCYX", "Labels": ["a", "b"] * 2, "Ranges": (0, 9, 0, 99)}
+    tifffile.imwrite("x.tif", X.reshape(2, 2, 8, 8), imagej=True, metadata=metadata)
+    assert "the channel names" in strida.succeeds_or_notes(f"downsample x.tif -o y.tif {flags}")
+    with tifffile.TiffFile("y.tif") as file:
+        assert not file.imagej_metadata.keys() & {"Labels", "Ranges"}
+
+
+def plane_at(depth):
+    return {"axes": "YX", "PhysicalSizeZ": 3, "Plane": {"PositionZ": [depth]}}
+
+
+def test_single_planes_keep_their_depths(strida):
+    with tifffile.TiffWriter("x.ome.tif") as file:
+        file.write(X[0], metadata=plane_at(7)), file.write(X[1], metadata=plane_at(9))
+    strida.succeeds("downsample x.ome.tif -o y.ome.tif")
+    with tifffile.TiffFile("y.ome.tif") as file:
+        images = [x["Pixels"] for x in tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]]
+    assert [(x["PhysicalSizeZ"], x["Plane"]["PositionZ"]) for x in images] == [(3, 7), (3, 9)]
+
+
+def test_slices_take_the_depth_of_their_first_plane(strida):
+    Path("planes").mkdir()
+    for n, plane in enumerate(X):
+        tifffile.imwrite(f"planes/z{n}.ome.tif", plane, metadata=plane_at(7 + 3 * n))
+    strida.succeeds("downsample planes -o y.ome.zarr")
+    _, scale, shift = levels_in("y.ome.zarr")[0]
+    assert (scale[0], shift[0]) == (6, 8.5)

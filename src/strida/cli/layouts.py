@@ -136,9 +136,9 @@ def _named(source: Store, layout: str) -> Store:
         also = f", or one of the file's {description.roles}" if is_known else ""
         raise ShapeError(f"layout {layout!r} repeats a letter{also}")
     keeps_colour = (SAMPLES in roles) == (SAMPLES in description.roles)
-    source.description = description.but(
-        axes=tuple(axes), colour=description.colour if keeps_colour else None
-    )
+    named = description.but(axes=tuple(axes), colour=description.colour if keeps_colour else None)
+    keeps_channels = named.channel_axis == description.channel_axis
+    source.description = named if keeps_channels else named.without_channels()
     return source
 
 

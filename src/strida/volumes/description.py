@@ -219,6 +219,13 @@ class Description:
         """For changes that give up a fact, which is then reported."""
         return replace(self, dropped=self.dropped | ({fact} & self.facts), **changes)
 
+    def without_channels(self) -> "Description":
+        """Without what is true of each channel alone, for an array that has other ones."""
+        plain = self.without(Fact.CHANNEL_NAMES, channels=())
+        if len(set(self.scalings)) > 1:
+            return plain.without(Fact.SCALING, scalings=())
+        return plain.but(scalings=self.scalings[:1])
+
     def permuted(self, order: Sequence[int]) -> "Description":
         return replace(self, axes=tuple(self.axes[n] for n in order))
 

@@ -77,17 +77,9 @@ def on_grid(description: Description, steps: list[Step]) -> Description:
     own = attributes.resampled(description, steps)
     result = description.but(axes=axes, placement=placement, attributes=own)
     if description.channel_axis is not None and steps[description.channel_axis] != Step():
-        return _with_mixed_channels(result)
+        # They are plain bands now. With no colour at all, a writer would guess at an alpha.
+        return result.without_channels().but(colour=result.colour and Colour(Model.GREY))
     return result
-
-
-def _with_mixed_channels(description: Description) -> Description:
-    """They are plain bands now. With no colour at all, a writer would guess at an alpha."""
-    colour = description.colour and Colour(Model.GREY)
-    mixed = description.without(Fact.CHANNEL_NAMES, channels=(), colour=colour)
-    if len(set(mixed.scalings)) > 1:
-        return mixed.without(Fact.SCALING, scalings=())
-    return mixed.but(scalings=mixed.scalings[:1])
 
 
 def of_result(description: Description, job: Job, reducer: str) -> Description:

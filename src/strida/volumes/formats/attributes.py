@@ -5,6 +5,8 @@ offset is that of the first element's corner.
 """
 
 import base64
+import json
+import math
 import numbers
 import struct
 from collections.abc import Mapping, Sequence
@@ -93,14 +95,16 @@ def resampled(description: Description, steps: Sequence[Step]) -> dict[str, Any]
 def to_store(description: Description, dtype: DType) -> dict[str, Any]:
     """The attributes, brought into line with the missing value and the scaling.
 
-    JSON has no NaN, so that missing value is left to the array's fill value.
+    JSON has no NaN, so that missing value is left to the array's fill value. An infinity is
+    written as a string, under a name that xarray does not try to decode.
     """
     attributes, nodata = dict(description.attributes), description.nodata
     for key in MISSING:
         if nodata is None or missing_value(attributes.get(key), dtype) != nodata:
             attributes.pop(key, None)
-    if nodata is not None and abs(nodata) < float("inf") and not attributes.keys() & MISSING:
-        attributes["missing_value"] = nodata
+    if nodata is not None and not math.isnan(nodata) and not attributes.keys() & MISSING:
+        is_finite = math.isfinite(nodata)
+        attributes |= {"missing_value": nodata} if is_finite else {"nodata": json.dumps(nodata)}
     scalings = set(description.scalings) - {Scaling()}
     if not description.scalings:
         return {key: value for key, value in attributes.items() if key not in SCALING}

@@ -13,8 +13,9 @@ from strida.chunked.jobs import Box
 from strida.core.dtypes import Array
 from strida.core.files import FileError, file_errors
 from strida.core.spec import Shape
-from strida.volumes.description import POSITIONS, ROLES_BY_NAME, TIME, UNKNOWN, Axis
+from strida.volumes.description import POSITIONS, ROLES_BY_NAME, TIME, UNKNOWN
 from strida.volumes.formats import pictures
+from strida.volumes.formats.tiff import ome_xml
 from strida.volumes.formats.tiff.reading import is_tiff
 from strida.volumes.stamps import stamps_of
 from strida.volumes.stores import BufferedStore, Store
@@ -95,7 +96,8 @@ def open_slices(folder: Path, open_file: Open) -> Store | None:
     fields = fields or [len(numbered[first_path]) - 1]
     files, grid = _in_grid(numbered, fields, first_path)
     store = _Slices(folder, files, grid, first, open_file)
-    axes = _axes_named(NUMBER.split(first_path.stem)[::2], fields, first.description.roles)
+    roles = _roles_named(NUMBER.split(first_path.stem)[::2], fields, first.description.roles)
+    axes = [ome_xml.axis_for(role, first.description) for role in roles]
     store.description = first.description.but(axes=(*axes, *first.description.axes))
     store.stamps = stamps
     _check_all(store)
@@ -144,7 +146,7 @@ def _name_like(path: Path, fields: Sequence[int], numbers: Sequence[int]) -> str
     return "".join(parts) + path.suffix
 
 
-def _axes_named(texts: Sequence[str], fields: Sequence[int], taken: str) -> list[Axis]:
+def _roles_named(texts: Sequence[str], fields: Sequence[int], taken: str) -> list[str]:
     """The word before a number names its axis. One that has no known word is depth."""
     roles: list[str] = []
     for field in fields:
@@ -153,7 +155,7 @@ def _axes_named(texts: Sequence[str], fields: Sequence[int], taken: str) -> list
         roles.append(UNKNOWN if role in (*taken, *roles) else role)
     if (roles + list(taken)).count(UNKNOWN) == 1 and "Z" not in (*taken, *roles):
         roles = ["Z" if role == UNKNOWN else role for role in roles]
-    return list(map(Axis, roles))
+    return roles
 
 
 def _check_all(store: _Slices) -> None:

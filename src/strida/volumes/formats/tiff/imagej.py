@@ -30,6 +30,7 @@ LASTING = (
     "c3",
     "c4",
 )
+BY_CHANNEL = ("LUTs", "Ranges", "mode")
 STRAIGHT_LINE = 0  # Among the functions that calibrate values.
 UNIT_WORDS = {"micrometer": "micron", "second": "sec", "angstrom": "\\u00C5"}
 
@@ -48,6 +49,7 @@ def described(description: Description, metadata: Mapping[str, Any], page: TiffP
         axes.append(axis)
     own = {key: metadata[key] for key in LASTING if key in metadata}
     own["is_inverted"] = page.photometric == PHOTOMETRIC.MINISWHITE
+    own["has_channels"] = metadata.get("channels", 1) > 1
     if metadata.get("cf") == STRAIGHT_LINE:
         scaling = Scaling(metadata.get("c1", 1), metadata.get("c0", 0))
         description = description.but(scalings=(scaling,))
@@ -87,6 +89,8 @@ def options_of(spec: Spec, description: Description) -> dict[str, Any]:
     """For tifffile's writer. The axes must be in ImageJ's order."""
     metadata = {**description.private["imagej"], "axes": description.roles}
     options = {"photometric": "miniswhite"} if metadata.pop("is_inverted") else {}
+    if metadata.pop("has_channels") and not description.channels:
+        metadata = {key: value for key, value in metadata.items() if key not in BY_CHANNEL}
     if Fact.SCALING in description.dropped:
         del metadata["cf"]
     for axis in description.axes:

@@ -57,10 +57,24 @@ def stages_of(first: Description, every: Sequence[Description]) -> tuple[Stage, 
     return tuple(
         Stage(
             each.private["ome"]["Name"],
-            {a.role: a.origin - b.origin for a, b in zip(each.axes, first.axes, strict=True)},
+            {
+                a.role: a.origin - b.origin
+                for a, b in zip(_axes_of(each), _axes_of(first), strict=True)
+            },
         )
         for each in every
     )
+
+
+def _axes_of(description: Description) -> list[Axis]:
+    """The array's own, and then the depth and the time if it has only one plane or frame."""
+    single = description.private.get("ome", {}).get("single", ())
+    return [*description.axes, *(x for x in single if x.role not in description.roles)]
+
+
+def axis_for(role: str, description: Description) -> Axis:
+    """Of a stack of such images. One plane may know how far it is from the next."""
+    return next((x for x in _axes_of(description) if x.role == role), Axis(role))
 
 
 def _described(description: Description, image: Element) -> Description:
@@ -70,6 +84,7 @@ def _described(description: Description, image: Element) -> Description:
     own = {
         "Name": image.get("Name", ""),
         "Channel": [{k: v for k, v in x.items() if k not in REWRITTEN} for x in channels],
+        "single": [_calibrated(Axis(x), image, pixels) for x in "ZT" if x not in description.roles],
     }
     return description.but(
         axes=tuple(_calibrated(axis, image, pixels) for axis in description.axes),
@@ -119,7 +134,7 @@ def metadata_of(spec: Spec, description: Description, stage: Stage | None) -> di
     stack = [n for n, role in enumerate(roles) if role not in "YXS"]
     places = np.indices([spec.shape[n] for n in stack]).reshape(len(stack), -1) if stack else ()
     count, planes = math.prod(spec.shape[n] for n in stack), dict[str, list[object]]()
-    for n, axis in enumerate(description.axes):
+    for n, axis in enumerate(_axes_of(description)):
         if holds_axis(axis):
             (size, place, _), symbol = ATTRIBUTES[axis.role], units.UNITS[str(axis.unit)].symbol
             metadata |= {size: axis.spacing, f"{size}Unit": symbol}

@@ -183,3 +183,23 @@ def test_slices_take_the_depth_of_their_first_plane(strida):
     strida.succeeds("downsample planes -o y.ome.zarr")
     _, scale, shift = levels_in("y.ome.zarr")[0]
     assert (scale[0], shift[0]) == (6, 8.5)
+
+
+def test_a_stack_of_masks_is_not_inverted(strida):
+    tifffile.imwrite("x.tif", mask := np.tile(X, (2, 1, 1)) > 200)
+    strida.succeeds("downsample x.tif -o y.npy --method max")
+    assert_array_equal(np.load("y.npy"), sd.downsample(mask, (2, 2, 2), "max"), strict=True)
+
+
+@pytest.mark.parametrize("names", [("c", "z", "y", "x"), ("time", "level", "lat", "lon")])
+def test_poolings_letters_leave_the_files_names(strida, names):
+    zarr.create_array("x.zarr", data=X.reshape(2, 2, 8, 8), dimension_names=names)
+    strida.succeeds("pool x.zarr -o y.zarr --window 2 --layout NCHW")
+    y = zarr.open_array("y.zarr")
+    assert (y.shape, y.metadata.dimension_names) == ((2, 2, 4, 4), names)
+
+
+def test_a_bare_array_keeps_its_order_in_a_tiff(strida):
+    np.save("x.npy", X[0])
+    strida.succeeds("downsample x.npy -o y.tif --layout XY")
+    assert_array_equal(tifffile.imread("y.tif"), shrunk(X[0], (2, 2)))

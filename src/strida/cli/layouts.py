@@ -124,10 +124,14 @@ def _named(source: Store, layout: str) -> Store:
             f"but shape {source.shape} has {len(source.shape)}"
         )
     axes, is_known = list[Axis](), UNKNOWN not in description.roles
+    renaming = _renaming(description.roles, letters)
     for axis, letter in zip(description.axes, letters, strict=True):
         holds_samples = axis.role == SAMPLES or (not is_known and _is_last(axes, letters))
         role = SAMPLES if letter == CHANNELS and holds_samples else ROLES[letter]
-        is_renamed = not is_known or (letter in RENAMING and _can_rename(axis, description))
+        if is_known:
+            is_renamed = letter in renaming and _can_rename(axis, description)
+        else:
+            is_renamed = letter != OTHER or axis.role in (UNKNOWN, *SPACE)
         axes.append(_in_role(axis, role, letter) if is_renamed else axis)
     roles = [axis.role for axis in axes if axis.role != OTHER]
     if is_known and _is_out_of_order(axes, letters):
@@ -140,6 +144,12 @@ def _named(source: Store, layout: str) -> Store:
     keeps_channels = named.channel_axis == description.channel_axis
     source.description = named if keeps_channels else named.without_channels()
     return source
+
+
+def _renaming(roles: str, letters: str) -> set[str]:
+    """A role that stays with an axis marked N is taken, so NCHW pools the planes of CZYX."""
+    taken = {role for role, letter in zip(roles, letters, strict=True) if letter == OTHER}
+    return set(RENAMING) - taken
 
 
 def _can_rename(axis: Axis, description: Description) -> bool:

@@ -25,6 +25,9 @@ def plain(store: Store, page: TiffPage) -> Store:
     # A raster's few bits count classes, and its white at zero is only a way to show them.
     if description.placement is not None or description.nodata is not None:
         return Converted([store], _as_bytes, description) if bits == 1 else store
+    # tifffile marks all bools as white at zero, and inverting a mask would select the rest.
+    if bits == 1 and page.is_shaped and not store.is_picture:
+        return store
     if page.photometric == PHOTOMETRIC.MINISWHITE and "imagej" not in description.private:
         store = Converted([store], functools.partial(_inverted, bits), description)
     if bits < 8 and (store.is_picture or bits > 1):

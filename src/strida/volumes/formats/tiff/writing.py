@@ -63,6 +63,8 @@ def create_tiff(path: Path, spec: Spec, description: Description) -> Draft:
 def _create_in_pages(path: Path, spec: Spec, description: Description) -> Draft:
     """Viewers take a page for Y by X, so those axes go last. Channels after them are samples."""
     roles = description.roles
+    if description.colour is None and not any(axis.name for axis in description.axes):
+        return _create_plain(path, spec, description)  # A bare array keeps its order.
     if roles.endswith("YXC") and SAMPLES not in roles:
         axes = (*description.axes[:-1], Axis(SAMPLES))
         guess = Colour(Model.RGB if spec.shape[-1] == 3 else Model.GREY)

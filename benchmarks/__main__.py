@@ -7,10 +7,12 @@ from pathlib import Path
 import strida as sd
 from benchmarks import (
     backward,
+    cliffs,
     compiled,
     decoding,
     eager,
     files,
+    filters,
     forward,
     gpu,
     graphs,
@@ -54,6 +56,8 @@ SUITES = {
     "accelerate": training.run_accelerated,
     "volumes": volumes.run,
     "files": files.run,
+    "filters": filters.run,
+    "cliffs": cliffs.run,
 }
 
 

@@ -24,6 +24,7 @@ from strida.functions.arranging import *
 from strida.functions.creation import *
 from strida.functions.distances import *
 from strida.functions.indexing import *
+from strida.functions.padding import *
 from strida.functions.pooling.downsampling import *
 from strida.functions.pooling.functions import *
 from strida.functions.pooling.sorting import *
@@ -70,7 +71,7 @@ float64 = _np.dtype("float64")
 complex64 = _np.dtype("complex64")
 complex128 = _np.dtype("complex128")
 
-_SUBMODULES = ("fft", "linalg", "nn", "onnx", "optim", "torch")
+_SUBMODULES = ("fft", "linalg", "ndimage", "nn", "onnx", "optim", "torch")
 _CHECKPOINTS = ("load_checkpoint", "save_checkpoint")  # Files and JSON are slow to import.
 _LAYERS = (
     "backends",
@@ -88,6 +89,7 @@ _LAYERS = (
 if _typing.TYPE_CHECKING:
     from strida import fft as fft
     from strida import linalg as linalg
+    from strida import ndimage as ndimage
     from strida import nn as nn
     from strida import onnx as onnx
     from strida import optim as optim

@@ -14,6 +14,7 @@ from strida.ops import registry
         "arrays.md",
         "compiling.md",
         pytest.param("devices.md", marks=pytest.mark.opencl),
+        "filters.md",
         "graphs.md",
         "networks.md",
         "onnx.md",

@@ -7,11 +7,14 @@ import sys
 import textwrap
 import uuid
 
+import numpy as np
+
 import strida as sd
 from strida.backends.cpu.codegen import target
 from strida.backends.cpu.loader import compile_kernels
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.types import Type
+from tests.support.guarded import guarded_bytes
 
 
 def _lesser(name):
@@ -68,6 +71,17 @@ def run(body, *arrays):
     return ctypes.CFUNCTYPE(word, word, word, word)(kernel.address)(
         ctypes.addressof(arguments), 0, 1
     )
+
+
+def run_with_guarded_scratch(launch, arrays, own, at_end):
+    """All the chunks in this thread. A stray access past that end of scratch memory crashes."""
+    (kernel,), word = compile_kernels([launch], own, 1), ctypes.c_int64
+    scratch = guarded_bytes(launch.scratch_bytes, at_end)
+    sizes = np.array([launch.sizes[name] for name in kernel.size_names], np.int64)
+    buffers = np.array([array.ctypes.data for array in arrays], np.int64)
+    arguments = np.array([each.ctypes.data for each in (scratch, sizes, buffers)], np.int64)
+    call = ctypes.CFUNCTYPE(word, word, word, word)(kernel.address)
+    assert call(arguments.ctypes.data, 0, launch.chunks) == 0
 
 
 def python(source, **environment):

@@ -23,6 +23,7 @@ from strida.core.files import saving
 from strida.core.pool_config import AdaptiveConfig, PoolConfig
 from strida.core.spec import UNKNOWN, Shape, Spec, stored_part
 from strida.ops.attributes import Attributes, IntoView, UserOptions
+from strida.ops.filtering import Window
 from strida.ops.pooling.attributes import Pooling
 from strida.ops.pooling.unpool import Unpooling
 
@@ -34,7 +35,7 @@ VERSION = 2  # A program without named extents needs only version 1, and is writ
 HEADER = struct.Struct("<8sQQQ32s")
 ALIGNMENT = 64
 RECORDS: dict[str, type] = {
-    kind.__name__: kind for kind in (AdaptiveConfig, PoolConfig, Pooling, Unpooling)
+    kind.__name__: kind for kind in (AdaptiveConfig, PoolConfig, Pooling, Unpooling, Window)
 }
 # The file's names for the records' fields, where they differ from the fields' own.
 STORED_NAMES = {"local_argmax": "tags"}

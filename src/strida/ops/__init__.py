@@ -11,6 +11,7 @@ from strida.ops import (  # noqa: F401
     dot_product_attention,
     elementwise,
     extents,
+    filtering,
     fourier,
     indexing,
     labels,

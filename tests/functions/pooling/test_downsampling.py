@@ -62,7 +62,7 @@ def test_an_empty_batch():
 @pytest.mark.parametrize(
     ("factors", "options", "message"),
     [
-        (2, {}, "one int for each axis"),
+        ((2,), {}, "one int for each axis"),
         ((2, 0), {}, "at least 1"),
         ((2, 2), {"method": "area"}, "method must be one of"),
         ((2, 5), {"edge": "trim"}, "no block of 5 cells fits axis 1"),
@@ -73,3 +73,21 @@ def test_an_empty_batch():
 def test_refusals(factors, options, message, ones):
     with pytest.raises(sd.StridaError, match=f"downsample: .*{message}"):
         sd.downsample(ones((4, 4), dtype="u1"), factors, **options)
+
+
+def test_one_factor_is_for_all_axes():
+    assert sd.downsample(np.arange(8).reshape(2, 4), 2, "max").tolist() == [[5, 7]]
+
+
+@pytest.mark.parametrize(("edge", "boundary"), [("partial", "pad"), ("trim", "trim")])
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_labelled_array_with_factors_by_name(edge, boundary, is_lazy):
+    xarray = pytest.importorskip("xarray")
+    days = np.datetime64("2020-01-01", "ns") + np.arange(4) * np.timedelta64(1, "D")
+    coordinates = {"time": days, "x": np.arange(5) * 10, "band": ["red"], "crs": 4326}
+    x = xarray.DataArray(np.arange(20.0).reshape(4, 1, 5), coordinates, ("time", "band", "x"), "t")
+    y = sd.downsample(x.chunk(2) if is_lazy else x, {"x": 2, "time": 2}, edge=edge)
+    assert (y.chunks is not None) == is_lazy
+    xarray.testing.assert_identical(y, x.coarsen(x=2, time=2, boundary=boundary).mean())
+    with pytest.raises(sd.ShapeError, match=r"names \['z'\]"):
+        sd.downsample(x, {"z": 2})

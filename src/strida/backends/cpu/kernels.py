@@ -25,6 +25,7 @@ PLANNERS = {
     "dot_product_attention_grad": "attention.gradient:plan",
     "erf": "loops.erf:plan",
     "extent": "extents:plan",
+    "filter": "filtering.plans:plan",
     "gather": "loops.gather:plan",
     "linear": "conv.schedules:plan_linear",
     "lookup": "loops.lookup:plan",

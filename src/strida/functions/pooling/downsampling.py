@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from strida import ops
-from strida.chunked import lazy
+from strida.chunked import labelled, lazy
 from strida.chunked.jobs import TiledJob
 from strida.core import shapes
 from strida.core.dtypes import Array, Number, as_number
@@ -139,7 +139,7 @@ _job = functools.lru_cache(REMEMBERED_SHAPES)(Downsampling.job)
 @composite
 def downsample(
     x: Any,
-    factors: Sequence[int],
+    factors: int | Sequence[int] | Mapping[Hashable, int],
     method: str = "mean",
     *,
     nodata: Number | None = None,
@@ -147,15 +147,23 @@ def downsample(
 ) -> Any:
     """Reduce each block of `factors` to its mean, max, min, median or mode, in x's type.
 
-    An incomplete last block is reduced as far as it goes, or with `edge="trim"` dropped.
+    An incomplete last block is reduced as far as it goes, or with `edge="trim"` dropped. `factors`
+    is one int for all axes, one for each, or for an xarray `DataArray` a dict by their names.
     """
+    if labelled.is_labelled(x):
+        named = labelled.by_axis(x, factors)
+        data = downsample(x.data, named, method, nodata=nodata, edge=edge)
+        return labelled.coarsened(
+            x, np.asarray(data) if isinstance(x.data, np.ndarray) else data, named
+        )
     shapes.one_of(method, tuple(REDUCERS), "method")
     shapes.one_of(edge, ("partial", "trim"), "edge")
     how = Downsampling(
         REDUCERS[method], None if nodata is None else as_number(nodata, "nodata"), edge == "partial"
     )
     x, each = x if lazy.is_lazy(x) else as_tensor(x), sizes(factors, "factors")
-    if not isinstance(each, tuple) or len(each) != x.ndim:
+    each = each if isinstance(each, tuple) else (each,) * x.ndim
+    if len(each) != x.ndim:
         raise ShapeError(f"factors {factors} must have one int for each axis of shape {x.shape}")
     job = _job(how, lazy.spec_of(x), each)
     if lazy.is_lazy(x):

@@ -35,6 +35,12 @@ class Arguments:
             self.named[name] = _read_once(self._sizes, len(self.named))
         return self.named[name]
 
+    def table(self, name: str, length: int) -> Pointer:
+        """The sizes "name 0", "name 1" and so on, as an array. Ask for it once."""
+        first = len(self.named)
+        self.named |= {f"{name} {n}": constant(0) for n in range(length)}
+        return self._sizes + first
+
     def divided(self, index: Expr, name: str) -> tuple[Expr, Expr]:
         """The quotient and the remainder of an index and a size."""
         return index // self.size(name), index % self.size(name)

@@ -232,8 +232,22 @@ def rounded(value: Expr, mode: str) -> Expr:
     return pure(mode, value.type, value)
 
 
+def lane_bits(mask: Expr) -> Expr:
+    """An unsigned integer with one bit for each lane, the first lowest."""
+    return pure("reinterpret", Type("uint", mask.lanes), mask)
+
+
 def any_lane(mask: Expr) -> Expr:
-    return mask if mask.lanes == 1 else pure("reinterpret", Type("uint", mask.lanes), mask) != 0
+    return mask if mask.lanes == 1 else lane_bits(mask) != 0
+
+
+def count_ones(value: Expr) -> Expr:
+    """How many bits of an integer are set. Only a CPU has it."""
+    return pure("count_ones", value.type, value)
+
+
+def count_lanes(mask: Expr) -> Expr:
+    return count_ones(lane_bits(mask).to(index_type()))
 
 
 def multiply_add(a: Operand, b: Operand, c: Operand) -> Expr:

@@ -36,6 +36,7 @@ ROUNDINGS = ("ceil", "floor", "rint", "trunc")
 INTRINSICS = {
     "min": ("minimum", "smin", "umin"),
     "max": ("maximum", "smax", "umax"),
+    "count_ones": (None, "ctpop", "ctpop"),
     "abs": ("fabs", None, None),
     "sqrt": ("sqrt", None, None),
     **{name: (name, None, None) for name in ROUNDINGS},

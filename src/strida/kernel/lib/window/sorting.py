@@ -52,14 +52,18 @@ def sorted_rows(rows: Sequence[Line]) -> Line:
 
 
 def median(rows: Sequence[Line]) -> Expr:
-    """The lower median of all the rows' values.
+    """The lower median of all the rows' values."""
+    return ranked(rows, (sum(map(len, rows)) - 1) // 2)
+
+
+def ranked(rows: Sequence[Line], rank: int) -> Expr:
+    """The value that has this many before it, among all the rows' values in order.
 
     The last row is not merged with the others, so it should be the one that the neighbouring window
     does not share.
     """
-    a, b = sorted_rows(rows[:-1]), sorted_rows(rows[-1:])
-    count = (len(a) + len(b) + 1) // 2
-    # Take `count` values from the low ends of a and b, in every possible split. The median is the
+    a, b, count = sorted_rows(rows[:-1]), sorted_rows(rows[-1:]), rank + 1
+    # Take `count` values from the low ends of a and b, in every possible split. The result is the
     # smallest of those selections' maxima.
     splits = range(max(count - len(a), 0), min(count, len(b)) + 1)
     tops = [functools.reduce(higher, a[: count - n][-1:] + b[:n][-1:]) for n in splits]

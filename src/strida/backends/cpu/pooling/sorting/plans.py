@@ -36,6 +36,10 @@ def plan(
     nest, element_type = WindowNest.of(pooling.geometry(x.shape), arrays), Type.of(x.dtype).computed
     lanes = target.vector_bits // element_type.bits
     schedule = InRegisters.choose(nest, lanes, pooling) or InMemory.of(nest, lanes)
+    if isinstance(schedule, InMemory) and _slides(pooling, x):
+        from strida.backends.cpu.filtering.plans import plan_median_pooling  # Slow to import.
+
+        return plan_median_pooling(x, y, pooling)
     views, sizes = view_configs(nest, arrays, schedule.steps(nest), nest.overlap > 1)
     work = x.spec.nbytes + y.spec.nbytes * (nest.volume if isinstance(schedule, InMemory) else 1)
     tiling = Tiling.of(nest.outputs, schedule.grain(nest), work)
@@ -44,6 +48,17 @@ def plan(
     return [
         Launch(generate, config, sizes, tiling.chunks, schedule.scratch_bytes(nest, element_type))
     ]
+
+
+def _slides(pooling: Pooling, x: Strided) -> bool:
+    """Whether it is a median at every element, with so many results that sharing taps pays."""
+    windows = pooling.geometry(x.shape).windows
+    is_dense = all(w.stride == w.dilation == 1 for w in windows)
+    return (
+        pooling.reducer == "median"
+        and is_dense
+        and all(w.outputs >= w.window // 2 for w in windows)
+    )
 
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:

@@ -1,0 +1,1 @@
+"""The kernels of filters. `tiles.py` feeds a schedule with boxes whose borders are filled in."""

@@ -83,7 +83,7 @@ class Problem:
         moves_only = self.operator == "max_unpool" or self.operator.endswith(
             ("max_pool", "min_pool", "median_pool", "mode_pool")
         )
-        moves_only |= getattr(self.attributes, "selects", False)
+        moves_only |= self.operator == "filter" and self.attributes.selects
         if not dtypes.is_float(output.dtype):
             np.testing.assert_array_equal(output, wanted, err_msg=repr(self))
             return

@@ -14,7 +14,15 @@ from tests.support.kernels import TARGETS
 from tests.support.problems import random_problem, random_unpooling
 
 FORWARD = ["Rows", "Running", "Spans", "Channels"]
-BACKWARD = ["AlongRows", "AlongSpans", "AcrossChannels", "Mirrored", "Scattered"]
+BACKWARD = [
+    "AlongRows",
+    "AlongSpans",
+    "AcrossChannels",
+    "Mirrored",
+    "Scattered",
+    "Sparse",
+    "RepeatedRows",
+]
 PER_SCHEDULE = {"Rows": 60, "AlongRows": 36}
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)

@@ -261,6 +261,8 @@ def power(x: Expr, p: float) -> Expr:
         return sqrt(x)
     if p in range(1, LONGEST_PRODUCT + 1):
         return math.prod([x] * (int(p) - 1), start=x)
+    if p - 0.5 in range(1, LONGEST_PRODUCT):
+        return power(x, p - 0.5) * sqrt(x)
     return _any_power(x, p=p)
 
 

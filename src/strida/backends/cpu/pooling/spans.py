@@ -11,7 +11,7 @@ from strida.backends.cpu.pooling.row_layout import RowLayout
 from strida.backends.cpu.pooling.tiles import Box, power_of_two_from, power_of_two_within
 from strida.backends.cpu.pooling.views import WindowSpot
 from strida.kernel.lang.control import loop
-from strida.kernel.lang.values import Expr
+from strida.kernel.lang.values import Expr, minimum
 from strida.kernel.lib.window.axis import Taps
 from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import State, StateVariable, take_lanes
@@ -62,6 +62,8 @@ class Spans(ForwardSchedule):
 
     def _span(self, reduction: WindowReduction, row: Six[Expr], taps: Taps) -> State:
         """Reduce one row of a window into one vector."""
+        if reduction.reducer.idempotent and reduction.is_row_major and not self.is_one_vector:
+            return self._span_in_order(reduction, row, taps)
         whole = 0 if self.is_one_vector else (taps.length - 1) // self.pixels * self.pixels
         rest = Lanes(self.lanes, 0, self.layout.lanes_of(taps.length - whole))
         last = self._read(reduction, row._replace(w=taps.first + whole), rest)
@@ -70,6 +72,18 @@ class Spans(ForwardSchedule):
             lanes = Lanes(self.lanes, 0, self.layout.lanes_of(self.pixels))
             state = self._read(reduction, row._replace(w=taps.first + offset), lanes)
             total.set(reduction.reducer.combine(total.get(), state))
+        return total.get()
+
+    def _span_in_order(self, reduction: WindowReduction, row: Six[Expr], taps: Taps) -> State:
+        """From left to right, which makes an argmax cheap. The last vector overlaps another."""
+        lanes = Lanes(self.lanes, 0, self.layout.lanes_of(minimum(taps.length, self.pixels)))
+        first = self._read(reduction, row._replace(w=taps.first), lanes)
+        total = StateVariable(reduction.reducer.only(lanes.mask(reduction.target), first))
+        with loop(self.pixels, taps.length, self.pixels) as offset:
+            start = taps.first + minimum(offset, taps.length - self.pixels)
+            lanes = Lanes(self.lanes, 0, self.layout.lanes_of(self.pixels))
+            state = self._read(reduction, row._replace(w=start), lanes)
+            total.set(reduction.reducer.combine(total.get(), state, in_order=True))
         return total.get()
 
     def _read(self, reduction: WindowReduction, position: Six[Expr], lanes: Lanes) -> State:

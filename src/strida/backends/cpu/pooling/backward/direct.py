@@ -8,7 +8,7 @@ from strida.backends.cpu.pooling.backward.schedule import BackwardPass, Backward
 from strida.backends.cpu.pooling.channels import ChannelBlocks
 from strida.backends.cpu.pooling.reduction import Workload
 from strida.backends.cpu.pooling.row_layout import LONGEST_WHOLE_ROW, PixelBlock, RowLayout
-from strida.backends.cpu.pooling.tiles import Box, power_of_two_from
+from strida.backends.cpu.pooling.tiles import Box, power_of_two_from, power_of_two_within
 from strida.backends.cpu.pooling.views import WindowSpot
 from strida.core.rounding import ceil_div
 from strida.kernel.lang.control import loop
@@ -152,7 +152,10 @@ class AlongSpans(_InBlocks):
             return None
         w, lanes = workload.nest.windows.w, workload.lanes
         if workload.nest.configs.w.kind != "whole":
-            return cls(layout, PixelBlock.of_about(1, layout.channels, lanes))
+            # Finding a block's windows takes divisions, so it is about as long as a stride.
+            span = min(int(w.stride) * layout.channels // lanes, LONGEST_WHOLE_ROW)
+            vectors = power_of_two_within(max(span, 1))
+            return cls(layout, PixelBlock.of_about(vectors, layout.channels, lanes))
         if _is_short(w.size, layout, lanes):
             return cls(layout, PixelBlock.of_row(w.size, layout.channels, lanes))
         return cls(layout, PixelBlock.of_about(VECTORS_PER_BLOCK, layout.channels, lanes))

@@ -17,7 +17,9 @@ from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.pooling import schedules
 from strida.backends.cpu.pooling.backward.direct import AcrossChannels, AlongRows, AlongSpans
 from strida.backends.cpu.pooling.backward.overlapping import Mirrored, Scattered
+from strida.backends.cpu.pooling.backward.repeated import RepeatedRows
 from strida.backends.cpu.pooling.backward.schedule import BackwardPass, BackwardSchedule
+from strida.backends.cpu.pooling.backward.sparse import Sparse
 from strida.backends.cpu.pooling.channels import ChannelBlocks
 from strida.backends.cpu.pooling.index_space import IndexSpace
 from strida.backends.cpu.pooling.operands import Computed, ComputingSink
@@ -146,7 +148,8 @@ def plan(
     types += [type for each in (before, after) if each for type in computed_types(each)]
     nest = WindowNest.of(geometry, arrays, pooling.local_argmax)
     workload = schedules.workload_of(target, nest, gradient.reducer, types)
-    schedule, backward_schedule = schedules.choose(workload), _choose_backward(workload, gradient)
+    schedule = schedules.choose(workload)
+    backward_schedule = _choose_backward(workload, gradient, None if after else dx)
 
     nest, traffic = workload.nest, sum(array.spec.nbytes for array in arrays)
     grain = _grain(nest, schedule, backward_schedule)
@@ -189,14 +192,20 @@ def _accesses(
     ]
 
 
-def _choose_backward(workload: Workload, gradient: Gradient) -> BackwardSchedule:
-    return (
-        Mirrored.choose(workload, gradient)
-        or Scattered.choose(workload, gradient)
-        or AlongRows.choose(workload)
+def _choose_backward(
+    workload: Workload, gradient: Gradient, dx: Strided | None
+) -> BackwardSchedule:
+    """`dx` is None if a computation follows it. Two schedules read it back, and need it stored."""
+    if whole := (dx and Sparse.choose(workload, gradient, dx)) or (
+        Mirrored.choose(workload, gradient) or Scattered.choose(workload, gradient)
+    ):
+        return whole
+    by_rows = (
+        AlongRows.choose(workload)
         or AlongSpans.choose(workload)
         or AcrossChannels(ChannelBlocks.of(workload.nest.inputs.c, workload.lanes))
     )
+    return (dx and RepeatedRows.choose(workload, gradient, by_rows)) or by_rows
 
 
 def _grain(

@@ -2,12 +2,12 @@
 
 from typing import Annotated
 
-from strida.cli import layouts, results, values
+from strida.cli import layouts, results, sources, values
 from strida.cli.progress import show_tasks
 from strida.volumes import drafts, resampling, shrinking
 from strida.volumes.drafts import Destination
 from strida.volumes.factors import by_axis
-from strida.volumes.formats import inputs, outputs
+from strida.volumes.formats import inputs
 from strida.volumes.levels import OWN
 from strida.volumes.streaming import workers
 
@@ -33,14 +33,9 @@ def downsample(
     destination = Destination.of(output)
     with inputs.reading(source, destination.folder) as opened, workers(scheduler) as executor:
         image = layouts.for_shrinking(opened, layout)
-        if destination.format is outputs.OME_ZARR:
-            labels = frozenset(shrinking.label_images(image.description))
-            destination = destination._replace(labels=labels)
-        drafts.check([destination], source)
-        before = image.description.facts
-        values.apply_nodata(image, nodata)
-        reducer = method.reducer if method else resampling.usual_reducer(image)
-        image = resampling.prepared(image, reducer, destination.format)
+        destination = sources.with_labels(destination, image, source)
+        asked = method.reducer if method else None
+        image, reducer, before = sources.prepared(image, nodata, asked, destination)
         each = by_axis(factors, image.description)  # type: ignore[arg-type]
         # An axis of one element cannot shrink, so its spacing must not grow.
         each = tuple(f if size > 1 else 1 for f, size in zip(each, image.shape, strict=True))

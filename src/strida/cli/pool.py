@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
 
 import strida as sd
-from strida.chunked.jobs import Job, Run, pooling_job
-from strida.cli import layouts, results, values
+from strida.chunked.jobs import Job, Run
+from strida.cli import layouts, results, sources, values
 from strida.cli.progress import show_tasks
 from strida.core import dtypes
 from strida.core.device import Device
@@ -53,6 +53,15 @@ class Op(StrEnum):
     MODE = "mode"
     ADAPTIVE_MAX = "adaptive-max"
     ADAPTIVE_AVG = "adaptive-avg"
+
+
+class _Request(NamedTuple):
+    operator: str
+    options: dict[str, object]  # The keywords of the operator's function.
+    layout: str | None
+    nodata: object
+    device: Device
+    scheduler: str | None
 
 
 def _option(text: str, metavar: str, parser: Callable[[str], object] = values.sizes) -> object:
@@ -122,72 +131,56 @@ def pool(
     drafts.check(destinations, source)
     if not (chosen := sd.device(device)).is_host and scheduler is not None:
         raise sd.ArgumentError("--scheduler runs on the workers' CPUs, so it takes no --device")
-
+    request = _Request(operator, options, layout, nodata, chosen, scheduler)
     with ExitStack() as files:
-        opened = [
-            files.enter_context(inputs.reading(x, destinations[0].folder))
-            for x in (source, grad)
-            if x
-        ]
-        image, letters = layouts.for_pooling(opened[0], layout, window or output_size)
-        before = image.description.facts
-        values.apply_nodata(image, nodata)
-        reducer = operator.split("_pool")[0].split("_")[-1]
-        image = resampling.prepared(image, reducer, destinations[0].format)
-        if letters is not None and len(letters) < len(image.shape):
-            letters += "C"  # The colours of a palette.
-        sources = [image, *(layouts.ordered_like(image, dy) for dy in opened[1:])]
-        build = functools.partial(_job, operator, sources, letters, options, nodata == OWN)
-        job, described = build(run_block)
-        assert letters is not None  # The job would have refused an array that has no default.
-        is_large = max(x.nbytes for x in (image.spec, *job.results)) >= SMALLEST_STREAMED_BYTES
-        pairs = zip(job.results, described, destinations, strict=True)
-        wanted = [(y, shrinking.for_output(image, each, where)) for y, each, where in pairs]
-        with drafts.drafting(destinations, wanted) as made:
-            sinks, read = [draft.sink for draft in made], job.read_among(sources)
-            if not job.results[0].size:
-                tallies = [0] * len(sinks)
-            elif scheduler is not None or (is_large and chosen.is_host):
-                with workers(scheduler) as executor:
-                    transfer = Transfer.of(job, read, sinks)
-                    tallies = run_transfer(executor, transfer, "Pooling", show_tasks)
-            else:
-                tallies = _in_memory(build(functools.partial(_run_on, chosen))[0], read, sinks)
-            for each in sources:
-                each.close()
-                each.check_unchanged()
-            drafts.publish(destinations, made, tallies, source)
+        paths, folder = filter(None, (source, grad)), destinations[0].folder
+        stores = [files.enter_context(inputs.reading(path, folder)) for path in paths]
+        _pool_files(request, stores, destinations, source)
+
+
+def _pool_files(
+    request: _Request, stores: Sequence[Store], destinations: Sequence[Destination], source: Path
+) -> None:
+    size = request.options.get("window") or request.options.get("output_size")
+    image, letters = layouts.for_pooling(stores[0], request.layout, size)
+    reducer = request.operator.removeprefix("adaptive_").partition("_")[0]
+    image, _, before = sources.prepared(image, request.nodata, reducer, destinations[0])
+    if letters is not None and len(letters) < len(image.shape):
+        letters += "C"  # The colours of a palette.
+    stores = [image, *(layouts.ordered_like(image, dy) for dy in stores[1:])]
+    build = functools.partial(_job, request._replace(layout=letters), stores)
+    job, described = build(run_block)
+    assert letters is not None  # The job would have refused an array that has no default.
+    pairs = zip(job.results, described, destinations, strict=True)
+    wanted = [(y, shrinking.for_output(image, each, where)) for y, each, where in pairs]
+    is_large = max(x.nbytes for x in (image.spec, *job.results)) >= SMALLEST_STREAMED_BYTES
+    with drafts.drafting(destinations, wanted) as made:
+        sinks, read = [draft.sink for draft in made], job.read_among(stores)
+        if not job.results[0].size:
+            tallies = [0] * len(sinks)
+        elif request.scheduler is not None or (is_large and request.device.is_host):
+            with workers(request.scheduler) as executor:
+                transfer = Transfer.of(job, read, sinks)
+                tallies = run_transfer(executor, transfer, "Pooling", show_tasks)
+        else:
+            tallies = _in_memory(build(functools.partial(_run_on, request.device))[0], read, sinks)
+        for each in stores:
+            each.close()
+            each.check_unchanged()
+        drafts.publish(destinations, made, tallies, source)
     for destination, draft in zip(destinations, made, strict=True):
         results.report(destination, draft, letters, before)
 
 
-def _job(
-    operator: str,
-    sources: Sequence[Store],
-    layout: str | None,
-    options: dict[str, object],
-    has_own_nodata: bool,
-    run: Run,
-) -> tuple[Job, list[Description]]:
+def _job(request: _Request, stores: Sequence[Store], run: Run) -> tuple[Job, list[Description]]:
     """The job, and a description of each of its results."""
-    x, description = sources[0].spec, sources[0].description
+    (operator, options, layout, *_), x, description = request, stores[0].spec, stores[0].description
     letters, looped = layouts.for_kernels(layout) if layout else (None, [])
-
-    def job(operator: str, specs: Sequence[Spec], pooling: Pooling) -> Job:
-        inner = (
-            [Spec(tuple(np.delete(s.shape, looped).tolist()), s.dtype) for s in specs]
-            if looped
-            else specs
-        )
-        plain = pooling_job(run, operator, inner, pooling)
-        return jobs.Looped(plain, {n: x.shape[n] for n in looped}) if looped else plain
-
+    job = functools.partial(jobs.looped_pooling, run, looped)
     with blame(f"{operator} with --layout {layout}" if layout else operator):
         pooling = attributes_of(operator, layout=letters, **options)
         pooling = pooling._replace(nodata=description.nodata)
-        main = job(operator, [each.spec for each in sources], pooling)
-        if any(dy.shape[n] != x.shape[n] for dy in sources[1:] for n in looped):
-            raise sd.ShapeError(f"dy has shape {sources[1].shape}, which does not suit {x.shape}")
+        main = job(operator, [each.spec for each in stores], pooling)
     if operator.endswith("_grad"):
         return main, [resampling.only_geometry(description)]
     result = resampling.of_result(description, main, pooling.reducer)
@@ -196,7 +189,7 @@ def _job(
     if pooling.reducer == "avg" and jobs.has_plain_alpha(description):
         of_floats = job(operator, [Spec(x.shape, dtypes.FLOAT64)], pooling._replace(nodata=None))
         return jobs.weighted_by_alpha(main, of_floats, description), described
-    if has_own_nodata and mark is not None and description.nodata is not None:
+    if request.nodata == OWN and mark is not None and description.nodata is not None:
         maximum = job("max_pool", [x], Pooling("max", pooling.config, description.nodata))
         return jobs.Remarked(main, maximum, description.nodata, mark), [result.but(nodata=mark)]
     return main, described
@@ -207,10 +200,10 @@ def _run_on(device: Device, operator: str, blocks: Sequence[Array], pooling: Poo
     return tuple(map(np.array, returned if isinstance(returned, tuple) else [returned]))
 
 
-def _in_memory(job: Job, sources: Sequence[Store], sinks: Sequence[Store]) -> list[int]:
+def _in_memory(job: Job, stores: Sequence[Store], sinks: Sequence[Store]) -> list[int]:
     """Returns a tally for each sink."""
     whole = sinks[0].whole
-    blocks = [x.read(box) for x, box in zip(sources, job.boxes_read(whole), strict=True)]
+    blocks = [x.read(box) for x, box in zip(stores, job.boxes_read(whole), strict=True)]
     return [
         sink.write(whole, y) for sink, y in zip(sinks, job.compute(whole, *blocks), strict=True)
     ]

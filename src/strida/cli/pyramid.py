@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from strida.cli import layouts, results, values
+from strida.cli import layouts, results, sources, values
 from strida.cli.listings import print_line
 from strida.cli.progress import show_tasks
 from strida.core.errors import ArgumentError
@@ -97,12 +97,8 @@ def _write(
     runner: shrinking.Runner,
 ) -> None:
     """The input is copied to level 0, and each other level is made from the draft's last."""
-    destination = destination._replace(labels=frozenset(shrinking.label_images(image.description)))
-    drafts.check([destination], source)
-    before = image.description.facts
-    values.apply_nodata(image, request.nodata)
-    reducer = request.reducer or resampling.usual_reducer(image)
-    image = resampling.prepared(image, reducer, destination.format)
+    destination = sources.with_labels(destination, image, source)
+    image, reducer, before = sources.prepared(image, request.nodata, request.reducer, destination)
     request = _for_draft(request._replace(reducer=reducer), image)
     job = jobs.copy_job(image.spec)
     result = resampling.of_result(image.description, job, reducer)

@@ -2,17 +2,15 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from strida.core.dtypes import Number
 from strida.core.pool_config import PADDING_NAMES, Padding, Sizes
 from strida.functions.pooling.downsampling import REDUCERS
-from strida.volumes import resampling
 from strida.volumes.factors import Factors
 from strida.volumes.levels import OWN
-from strida.volumes.stores import Store
 
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
@@ -67,11 +65,6 @@ def factors(text: str) -> Factors:
 
 def nodata(text: str) -> Number | str | None:
     return text if text == OWN else None if text.lower() == "none" else number(text)
-
-
-def apply_nodata(store: Store, given: Any) -> None:
-    if given != OWN:
-        resampling.with_nodata(store, given)
 
 
 class Method(StrEnum):

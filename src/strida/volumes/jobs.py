@@ -6,10 +6,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from strida.chunked.jobs import Box, Job, Span, TiledJob, shape_of
+from strida.chunked.jobs import Box, Job, Run, Span, TiledJob, pooling_job, shape_of
 from strida.core.dtypes import Array, Number
+from strida.core.errors import ShapeError
 from strida.core.spec import Shape, Spec
 from strida.core.window import Geometry, Windows
+from strida.ops.pooling.attributes import Pooling
 from strida.volumes.description import Description
 
 T = TypeVar("T")
@@ -85,7 +87,21 @@ class Remarked(_Wrapper):
         return (y,)
 
 
-class Looped(Job):
+def looped_pooling(
+    run: Run, axes: Sequence[int], operator: str, inputs: Sequence[Spec], pooling: Pooling
+) -> Job:
+    """Pooling of arrays that have these axes beyond those of its layout."""
+    if not axes:
+        return pooling_job(run, operator, inputs, pooling)
+    x, *others = inputs
+    for dy in others:
+        if dy.ndim != x.ndim or any(dy.shape[n] != x.shape[n] for n in axes):
+            raise ShapeError(f"dy has shape {dy.shape}, which does not suit {x.shape}")
+    inner = [Spec(tuple(np.delete(each.shape, axes).tolist()), each.dtype) for each in inputs]
+    return _Looped(pooling_job(run, operator, inner, pooling), {n: x.shape[n] for n in axes})
+
+
+class _Looped(Job):
     """Runs a job once for each place along some axes, which its own arrays lack."""
 
     def __init__(self, inner: Job, sizes: dict[int, int]) -> None:

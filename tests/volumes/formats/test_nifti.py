@@ -107,3 +107,9 @@ def test_the_error_names_the_extra(strida, monkeypatch):
     write("x.nii")
     monkeypatch.setitem(sys.modules, "nibabel", None)
     assert "pip install 'strida[formats]'" in strida.fails("downsample x.nii -o y.npy")
+
+
+def test_a_time_step_without_a_unit_grows_too(strida):
+    nibabel.save(nibabel.Nifti1Image(np.stack([X] * 4, axis=-1), UPRIGHT), "x.nii")
+    strida.succeeds("downsample x.nii -o y.nii --factors t=2")
+    assert nibabel.load("y.nii").header.get_zooms() == (0.5, 1, 2, 2)

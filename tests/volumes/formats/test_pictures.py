@@ -302,3 +302,10 @@ def test_the_profile_and_the_resolution_are_kept(strida, name):
         else:
             assert_allclose(list(map(float, result.info["dpi"])), (300, 150), rtol=1e-3)
     assert "the colour profile" in strida.succeeds_or_notes("downsample x.jpg -o y.bmp")
+
+
+def test_a_palette_comes_back_from_ome_zarr(strida):
+    palette_picture().save("x.png")
+    strida.succeeds("pyramid x.png -o y.ome.zarr --levels 1")
+    strida.succeeds("downsample y.ome.zarr -o y.png --factors 1")
+    assert_array_equal(read("y.png"), PALETTE[GREY % 3])

@@ -83,7 +83,7 @@ def _described(image: Any) -> Description:
     for n, step in enumerate(affine[:3, :3].T[: len(axes)]):
         if length := float(np.linalg.norm(step)):
             axes[n] = axes[n].calibrated(length, space_unit, affine[:3, 3] @ step / length)
-    if len(axes) > 3 and (time_unit or header["pixdim"][4] != 1):
+    if len(axes) > 3:
         axes[3] = axes[3].calibrated(float(header["pixdim"][4]), time_unit, header["toffset"])
     qform, sform = header.get_qform(coded=True), header.get_sform(coded=True)
     # With neither set, readers centre the image, which would move a result of another size.

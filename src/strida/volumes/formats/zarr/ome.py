@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from strida.core.files import FileError, file_errors, replacing
 from strida.core.spec import Shape
 from strida.volumes import units
@@ -108,7 +110,7 @@ class Image(Group):
             array = ZarrArray(path)
         if len(array.shape) != len(self.names):
             raise FileError(f"its axes {self.names} do not fit an array of shape {array.shape}")
-        array.description = self._described(array.description, number)
+        array.description = self._described(array.description, number, array.dtype == np.uint8)
         return array
 
     def _roles(self) -> list[str]:
@@ -130,7 +132,7 @@ class Image(Group):
             roles[n] = role
         return roles
 
-    def _described(self, description: Description, number: int) -> Description:
+    def _described(self, description: Description, number: int, is_bytes: bool) -> Description:
         scale, shift = transform_of(self.datasets[number], len(self.names))
         outer_scale, outer_shift = transform_of(self.multiscale, len(self.names))
         axes = []
@@ -148,10 +150,20 @@ class Image(Group):
             nodata=nodata if is_declared or nodata != nodata else None,
             axes=tuple(axes),
             channels=channels,
-            colour=_colour_named([channel.name for channel in channels]),
+            colour=(is_bytes and self._palette())
+            or _colour_named([channel.name for channel in channels]),
             holds_labels=self.holds_labels,
             private={**description.private, "ome-zarr": self},
         )
+
+    def _palette(self) -> Colour | None:
+        """The colours of labels, if they cover every value from zero, as a picture's do."""
+        entries = self.ome.get("image-label", {}).get("colors", ())
+        values = [entry.get("label-value") for entry in entries if "rgba" in entry]
+        if len(values) < 2**8 or values != list(range(len(entries))):
+            return None
+        table = np.array([entry["rgba"] for entry in entries], np.uint8)
+        return Colour(Model.PALETTE, palette=table[:, :3] if (table[:, 3] == 255).all() else table)
 
     def add_level(self, factors: Shape) -> str:
         """Describe a level that shrinks the last one, and return its path."""

@@ -109,3 +109,8 @@ def test_one_of_several_images_is_named_by_its_number(strida):
     assert "its images are 0 to 1" in strida.fails("downsample x.tif/2 -o y.npy")
     strida.succeeds("downsample x.tif/1 -o y.npy")
     assert np.load("y.npy").tolist() == [[7, 7]] * 2
+
+
+def test_signed_inks_are_only_numbers(strida):
+    tifffile.imwrite("x.tif", x := np.int8([[[-100, 5, 7, -3]]]), photometric="separated")
+    assert_array_equal(read_image("x.tif"), x, strict=True)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from tifffile import EXTRASAMPLE, PHOTOMETRIC, RESUNIT, TiffPage, TiffPageSeries
+from tifffile import EXTRASAMPLE, PHOTOMETRIC, RESUNIT, SAMPLEFORMAT, TiffPage, TiffPageSeries
 
 from strida.core.dtypes import Array
 from strida.core.spec import Spec
@@ -57,7 +57,8 @@ def _colour_of(page: TiffPage) -> Colour:
     model, extras = MODELS.get(page.photometric, Model.OTHER), page.extrasamples  # type: ignore[call-overload]
     if page.photometric == PHOTOMETRIC.YCBCR and page.compression != 1 and page.dtype == np.uint8:
         model = Model.RGB  # Its decoder converts it.
-    if model is Model.CMYK and page.tags.valueof(INK_SET, 1) != 1:
+    is_signed = page.sampleformat == SAMPLEFORMAT.INT  # A negative amount of ink means nothing.
+    if model is Model.CMYK and (page.tags.valueof(INK_SET, 1) != 1 or is_signed):
         model = Model.OTHER
     palette = _palette_of(page) if model is Model.PALETTE else None
     if page.samplesperpixel < Colour(model).samples or (model is Model.PALETTE and palette is None):

@@ -45,6 +45,12 @@ def test_refusals(arguments, cause):
         sd.pad(*arguments)
 
 
+@pytest.mark.parametrize("value", [None, "a"])
+def test_a_constant_must_be_a_number(value):
+    with pytest.raises(sd.StridaError, match=r"^pad: constant_values must hold numbers"):
+        sd.pad(X, 1, constant_values=value)
+
+
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "float16", "complex64"])
 def test_the_type_is_kept(dtype):
     y = sd.pad(X.astype(dtype), 1, constant_values=1)

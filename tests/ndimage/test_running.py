@@ -205,3 +205,59 @@ def test_what_cannot_be_traced_says_so():
         sd.grad(lambda x: sd.sum(ndimage.median_filter(x, 3)))(X)
     with pytest.raises(sd.ArgumentError, match="needs the values"):
         sd.jit(lambda x: ndimage.binary_dilation(x, iterations=0))(X)
+
+
+@pytest.mark.parametrize("axes", [(2, 0), (1, 2, 0)])
+@pytest.mark.parametrize("name", ["binary_erosion", "binary_dilation"])
+def test_a_whole_structure_follows_the_arrays_axes(name, axes):
+    x = np.random.default_rng(1).random((8, 9, 10)) < (0.95 if "erosion" in name else 0.05)
+    options = {"axes": axes, "origin": (1, 0, -1)[: len(axes)]}
+    structure = np.ones((3, 5, 3)[: len(axes)])
+    expected = getattr(theirs, name)(x, structure, **options)
+    assert_array_equal(getattr(ndimage, name)(x, structure, **options), expected)
+
+
+def test_unsigned_arguments_do_not_wrap():
+    one, three = np.uint8([1, 3])
+    assert_allclose(
+        ndimage.gaussian_filter(X, 1, radius=three), theirs.gaussian_filter(X, 1, radius=3)
+    )
+    assert_array_equal(
+        ndimage.grey_dilation(X, three, origin=one), theirs.grey_dilation(X, 3, origin=1)
+    )
+
+
+@pytest.mark.parametrize("lazy", ["input", "mask"])
+def test_only_one_of_input_and_mask_is_lazy(lazy):
+    arrays = {"input": X > 0.8, "mask": X > 0.3}
+    expected = theirs.binary_dilation(**arrays)
+    arrays[lazy] = da.from_array(arrays[lazy], 5)
+    assert_array_equal(ndimage.binary_dilation(**arrays), expected)
+
+
+def test_weights_that_are_all_zero_leave_out_infinities():
+    x = np.where(X > 0.9, np.inf, X)
+    assert_array_equal(ndimage.correlate(x, np.zeros((3, 3))), np.zeros_like(X), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "cause"),
+    [
+        ("uniform_filter", {"size": None}, "size must be a number"),
+        ("maximum_filter", {"size": "a"}, "size must be a number"),
+        ("grey_dilation", {"size": 3, "origin": None}, "origin must be an integer"),
+        ("gaussian_filter", {"sigma": np.inf}, "must be finite"),
+        ("gaussian_filter", {"sigma": None}, "sigma must be a number"),
+        ("gaussian_filter", {"sigma": 1, "cval": None}, "cval must be a number"),
+        ("percentile_filter", {"percentile": "a", "size": 3}, "percentile must be a number"),
+        ("correlate", {"weights": [[1, 2], [3]]}, "rows of equal length"),
+    ],
+)
+def test_an_unusable_argument_is_named(name, arguments, cause):
+    with pytest.raises(sd.StridaError, match=f"^{name}: .*{cause}"):
+        getattr(ndimage, name)(X, **arguments)
+
+
+def test_a_number_may_be_a_tensor_or_labelled():
+    y = ndimage.gaussian_filter(X, sd.asarray([1, 2]), mode="constant", cval=xarray.DataArray(3))
+    assert_allclose(y, theirs.gaussian_filter(X, (1, 2), mode="constant", cval=3))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from strida.core import shapes
-from strida.core.errors import ShapeError
+from strida.core.errors import DTypeError, ShapeError
 from strida.ops.emitting import Operators
 from strida.ops.filtering import continued
 from strida.tensor.dispatch import emit
@@ -44,6 +44,8 @@ def pad(
     result: Any = x if isinstance(x, Symbolic) else as_tensor(x)
     start, f = result, Operators(emit)
     values = _pairs(constant_values, result.ndim, "constant_values")
+    if any(np.asarray(value).dtype.kind not in "biufc" for pair in values for value in pair):
+        raise DTypeError(f"constant_values must hold numbers, not {constant_values!r}")
     for axis, widths in enumerate(_pairs(pad_width, result.ndim, "pad_width")):
         before, after = shapes.as_ints(widths, "pad_width")
         if min(before, after) < 0:

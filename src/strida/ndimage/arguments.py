@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from strida.core import shapes
-from strida.core.dtypes import Array
-from strida.core.errors import ArgumentError, DTypeError, ShapeError
+from strida.core import dtypes, shapes
+from strida.core.dtypes import Array, Number
+from strida.core.errors import ArgumentError, DTypeError, ShapeError, StridaError
 from strida.core.spec import Shape
 from strida.ops.filtering import MODES, Window
 
@@ -59,6 +59,16 @@ def for_each(value: Any, axes: Shape, name: str) -> list[Any]:
     return values
 
 
+def number_of(value: Any, name: str) -> Number:
+    """A real number, which may come as any kind of array without axes."""
+    return dtypes.as_number(np.asarray(value) if hasattr(value, "shape") else value, name)
+
+
+def numbers_for(value: Any, axes: Shape, name: str) -> list[Any]:
+    """`for_each`, of real numbers."""
+    return [number_of(each, name) for each in for_each(value, axes, name)]
+
+
 def modes_of(mode: Modes, axes: Shape, ndim: int, is_separable: bool) -> tuple[str, ...]:
     """One for each of the array's axes."""
     if not is_separable and not isinstance(mode, str):
@@ -75,13 +85,18 @@ def modes_of(mode: Modes, axes: Shape, ndim: int, is_separable: bool) -> tuple[s
 
 def reversed_origins(origin: Ints, sizes: Sequence[int], axes: Shape) -> list[int]:
     """Those of the mirrored window, for a convolution or a dilation."""
-    origins = for_each(origin, axes, "origin")
-    return [-n - (size % 2 == 0) for n, size in zip(origins, sizes, strict=True)]
+    origins = (shapes.as_int(n, "origin") for n in for_each(origin, axes, "origin"))
+    return [-n - int(size % 2 == 0) for n, size in zip(origins, sizes, strict=True)]
 
 
 def array_for(value: Any, dtype: type | None, axes: Shape, name: str) -> Array:
     """A footprint or weights, which are fixed when the filter is compiled."""
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        if isinstance(error, StridaError):
+            raise
+        raise ShapeError(f"{name} must have rows of equal length") from None
     if array.dtype.kind not in "biufc":
         raise DTypeError(f"{name} must hold numbers, not {array.dtype}")
     if array.ndim != len(axes):
@@ -99,6 +114,12 @@ def _as_given(axes: Shape, ndim: int) -> Shape:
 def by_origin(sizes: Sequence[int], axes: Shape, ndim: int) -> list[int]:
     """A footprint's sizes, in the order of its origins."""
     return [sizes[sorted(axes).index(axis)] for axis in _as_given(axes, ndim)]
+
+
+def lines_of(window: Window, axes: Shape) -> tuple[list[int], list[int]]:
+    """A rectangle's sizes and origins in the order of `axes`, which a separable filter follows."""
+    sizes = [window.shape[axis] for axis in axes]
+    return sizes, [window.before[axis] - window.shape[axis] // 2 for axis in axes]
 
 
 def window_of(

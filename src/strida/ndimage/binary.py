@@ -16,7 +16,9 @@ from strida.ndimage.arguments import (
     Ints,
     array_for,
     chosen_axes,
+    lines_of,
     reversed_origins,
+    window_of,
 )
 from strida.ndimage.order import extreme
 from strida.ndimage.running import converted, public, refuse_complex, unwrapped
@@ -63,6 +65,8 @@ class _Steps(NamedTuple):
             structure = generate_binary_structure(len(axes), 1)
         if mask is not None and (mask := converted(unwrapped(mask), dtypes.BOOL)).shape != x.shape:
             raise FilterError(f"mask has the shape {mask.shape}, but the input has {x.shape}")
+        if mask is not None and lazy.is_lazy(mask) != lazy.is_lazy(x):
+            mask = np.asarray(mask)  # Dask's arrays and tensors combine only with NumPy's.
         structure = array_for(structure, bool, axes, "structure")
         return cls(structure, int(iterations), mask, bool(border), origin, axes)
 
@@ -88,7 +92,10 @@ class _Steps(NamedTuple):
 
     def _step(self, reducer: str, x: Any) -> Any:
         if self.structure.any():
-            sizes, others = list(self.structure.shape), (self.border, self.origin, self.axes)
+            sizes, origin = list(self.structure.shape), self.origin
+            if self.structure.all():
+                sizes, origin = lines_of(window_of(sizes, origin, self.axes, x.ndim), self.axes)
+            others = self.border, origin, self.axes
             y = extreme(reducer, x, sizes, self.structure, None, "constant", *others)
         else:  # All of no elements are true, and none is.
             y = x | True if reducer == "min" else x & False

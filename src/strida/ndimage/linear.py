@@ -1,6 +1,7 @@
 """Linear filters: means, Gaussians, and correlation with any weights."""
 
 import functools
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,11 +22,13 @@ from strida.ndimage.arguments import (
     chosen_axes,
     for_each,
     modes_of,
+    number_of,
+    numbers_for,
     one_axis,
     reversed_origins,
     window_of,
 )
-from strida.ndimage.running import filtered, own_type, public
+from strida.ndimage.running import converted, filtered, own_type, public
 from strida.ops.filtering import Filtering, Window
 
 __all__ = [
@@ -41,7 +44,7 @@ Real = Callable[[Any, Any, DType], Any]
 
 def _in_passes(reducer: str, windows: Sequence[Window], modes: tuple[str, ...]) -> Real:
     def apply(x: Any, cval: float, dtype: DType) -> Any:
-        cval = dtypes.as_number(cval, "cval") if "constant" in modes else 0
+        cval = number_of(cval, "cval") if "constant" in modes else 0
         # Each pass has the constant for its border, which only a zero stays through the others.
         for part in [[window] for window in windows] if cval and windows else [windows]:
             x = filtered(x, Filtering(reducer, tuple(part), modes, cval, dtype))
@@ -52,7 +55,9 @@ def _in_passes(reducer: str, windows: Sequence[Window], modes: tuple[str, ...]) 
 
 def _applied(x: Any, cval: complex, output: Any, real: Real, imaginary: Real | None = None) -> Any:
     """`imaginary` is the filter with the imaginary parts of complex weights."""
-    if x.dtype.kind != "c" and np.iscomplexobj(cval):
+    if not np.iscomplexobj(cval):
+        cval = number_of(cval, "cval")
+    elif x.dtype.kind != "c":
         raise ArgumentError("cval is complex, but the input is real")
     is_complex = x.dtype.kind == "c" or imaginary is not None
     if not is_complex and (output is None or output.kind != "c"):
@@ -79,7 +84,10 @@ def _correlated(
     def with_weights(values: Array) -> Real:
         footprint = values != 0 if skips_zeros and values.any() else None
         window = window_of(values.shape, origin, axes, x.ndim, footprint, values.astype(float))
-        return _in_passes("sum", [window], modes)
+        sums = _in_passes("sum", [window], modes)
+        if skips_zeros and not values.any():  # Zero times an infinity would be NaN.
+            return lambda part, _, dtype: sums(converted(part, dtypes.BOOL), 0, dtype)
+        return sums
 
     imaginary = with_weights(-weights.imag) if weights.dtype.kind == "c" else None
     return _applied(x, cval, output, with_weights(weights.real), imaginary)
@@ -96,17 +104,21 @@ def _convolved(
 
 def _gaussian(sigma: float, order: int, truncate: float, radius: int | None) -> Array:
     """The weights that correlate with a Gaussian's derivative. The Gaussian's own add up to 1."""
-    radius = int(truncate * float(sigma) + 0.5) if radius is None else radius
+    sigma = float(number_of(sigma, "sigma"))
+    if radius is None:
+        if not math.isfinite(reach := number_of(truncate, "truncate") * sigma):
+            raise ArgumentError(f"sigma {sigma} and truncate {truncate} must be finite")
+        radius = int(reach + 0.5)
     if not isinstance(radius, numbers.Integral) or radius < 0:
         raise ArgumentError(f"the radius must be an int that is not negative, not {radius}")
     if not isinstance(order, numbers.Integral) or order < 0:
         raise ArgumentError(f"the order must be an int that is not negative, not {order}")
     if not sigma or radius > MOST_TAPS // 2:
         raise ShapeError(f"sigma {sigma} with a radius of {radius} gives no usable window")
-    places = np.arange(-radius, radius + 1) / float(sigma)
+    places = np.arange(-int(radius), int(radius) + 1) / sigma
     bell = np.exp(-0.5 * places**2)
     hermite = np.polynomial.hermite_e.hermeval(places, [0] * order + [1])
-    return np.asarray(bell / bell.sum() * hermite / float(sigma) ** order)
+    return np.asarray(bell / bell.sum() * hermite / sigma ** int(order))
 
 
 # fmt: off
@@ -147,7 +159,8 @@ def uniform_filter(input: Any, size: Ints = 3, output: Any = None, mode: Modes =
                    cval: complex = 0.0, origin: Ints = 0, *, axes: Axes = None) -> Any:
     """The mean of each window, one axis after another."""
     axes, ndim = chosen_axes(axes, input.ndim), input.ndim
-    lines = zip(for_each(size, axes, "size"), for_each(origin, axes, "origin"), axes, strict=True)
+    sizes = numbers_for(size, axes, "size")
+    lines = zip(sizes, for_each(origin, axes, "origin"), axes, strict=True)
     windows = [window_of([int(n)], shift, (axis,), ndim) for n, shift, axis in lines if n > 1]
     means = _in_passes("mean", windows, modes_of(mode, axes, ndim, True))
     return _applied(input, cval, output, means)
@@ -172,7 +185,7 @@ def gaussian_filter(input: Any, sigma: float | Sequence[float], order: Ints = 0,
     named = {"sigma": sigma, "order": order, "radius": radius}
     each = (for_each(value, axes, name) for name, value in named.items())
     for axis, width, derivative, reach in zip(axes, *each, strict=True):
-        if width > SMALLEST_SIGMA:
+        if number_of(width, "sigma") > SMALLEST_SIGMA:
             weights = _gaussian(width, derivative, truncate, reach)
             windows.append(window_of(weights.shape, 0, (axis,), input.ndim, None, weights))
     blur = _in_passes("sum", windows, modes_of(mode, axes, input.ndim, True))

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from strida.core import dtypes
 from strida.core.errors import ArgumentError, DTypeError
 from strida.core.spec import Shape
 from strida.ndimage.arguments import (
@@ -17,7 +16,10 @@ from strida.ndimage.arguments import (
     array_for,
     chosen_axes,
     for_each,
+    lines_of,
     modes_of,
+    number_of,
+    numbers_for,
     one_axis,
     window_of,
 )
@@ -35,7 +37,7 @@ def sizes_of(size: Ints | None, footprint: Any, axes: Shape) -> tuple[list[int],
     if footprint is None:
         if size is None:
             raise FilterError("no footprint or size is given")
-        return for_each(size, axes, "size"), None
+        return numbers_for(size, axes, "size"), None
     if size is not None:
         warnings.warn("ignoring size because footprint is set", UserWarning, stacklevel=5)
     footprint = array_for(footprint, bool, axes, "footprint")
@@ -67,7 +69,7 @@ def with_heights(
     """The extreme of the elements plus the heights of a structuring element."""
     refuse_complex(x.dtype, output)
     window = window_of(heights.shape, origin, axes, x.ndim, footprint, heights)
-    modes, cval = modes_of(mode, axes, x.ndim, False), dtypes.as_number(cval, "cval")
+    modes, cval = modes_of(mode, axes, x.ndim, False), number_of(cval, "cval")
     return filtered(x, Filtering(reducer, (window,), modes, cval, output or own_type(x)))
 
 
@@ -89,9 +91,8 @@ def _ranked(
     if not -window.taps <= (rank := rank_among(window.taps)) < window.taps:
         raise FilterError(f"rank {rank} is not within a footprint of {window.taps} elements")
     if (rank := rank % window.taps) in (0, window.taps - 1):
-        if footprint is None or footprint.all():  # A separable filter follows the order of `axes`.
-            sizes = [window.shape[axis] for axis in axes]
-            origin = [window.before[axis] - window.shape[axis] // 2 for axis in axes]
+        if footprint is None or footprint.all():
+            sizes, origin = lines_of(window, axes)
         return extreme(
             "max" if rank else "min", x, sizes, footprint, output, mode, cval, origin, axes
         )
@@ -155,7 +156,7 @@ def percentile_filter(input: Any, percentile: float, size: Ints | None = None,
                       footprint: Any = None, output: Any = None, mode: str = "reflect",
                       cval: float = 0.0, origin: Ints = 0, *, axes: Axes = None) -> Any:
     """The element at this percentile of each window. A negative one counts from 100."""
-    if not -100 <= percentile <= 100:
+    if not -100 <= number_of(percentile, "percentile") <= 100:
         raise FilterError(f"invalid percentile: {percentile} is not from -100 to 100")
     share = percentile + 100.0 * (percentile < 0)
     return _ranked(lambda taps: min(int(taps * share / 100), taps - 1),

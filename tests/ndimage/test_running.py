@@ -261,3 +261,11 @@ def test_an_unusable_argument_is_named(name, arguments, cause):
 def test_a_number_may_be_a_tensor_or_labelled():
     y = ndimage.gaussian_filter(X, sd.asarray([1, 2]), mode="constant", cval=xarray.DataArray(3))
     assert_allclose(y, theirs.gaussian_filter(X, (1, 2), mode="constant", cval=3))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint16", "int32"])
+def test_a_blur_leaves_flat_regions_as_they_are(dtype):
+    levels = np.linspace(np.iinfo(dtype).min, np.iinfo(dtype).max, 4096).astype(dtype)
+    rows = np.repeat(levels[:, None], 8, axis=1)
+    for sigma in np.geomspace(0.3, 60, 25):
+        assert_array_equal(ndimage.gaussian_filter1d(rows, sigma), rows, f"sigma {sigma}")

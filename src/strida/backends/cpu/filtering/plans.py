@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.filtering import histograms, ordinals, stages, tiles
 from strida.backends.cpu.filtering.grid import Grid, pitches_of
@@ -119,8 +121,27 @@ def _vector_tile(grid: Grid, vector: Type, grain: Shape, planes: int) -> tuple[S
     return tile, pitches_of(padded), math.prod(padded)
 
 
+def _never_darkening(window: Window, bits: int) -> Window:
+    """A blur of a flat 255 may add up to 254.99998, which would be truncated to 254.
+
+    So weights that add up to 1, and are not exact, are raised by more than a sum's rounding error.
+    """
+    weights, info = np.array(window.weights), np.finfo(f"float{bits}")
+    if (
+        weights.min() < 0
+        or abs(weights.sum() - 1) > 1e-12
+        or (np.float32(weights) == weights).all()
+    ):
+        return window
+    gain = 1 + float(info.eps) * (2 + math.sqrt(len(weights)) / 2)
+    return window._replace(weights=tuple((weights * gain).tolist()))
+
+
 def _stages_plan(x: Strided, y: Strided, filtering: Filtering, vector: Type) -> _Plan:
     grid = Grid.of(x, y, filtering, has_vectors=True)
+    if filtering.reducer == "sum" and not dtypes.is_float(y.dtype):
+        windows = tuple(_never_darkening(window, vector.bits) for window in filtering.windows)
+        filtering = filtering._replace(windows=windows)
     planned = stages.stages_of(grid, filtering)
     side_by_side = 8 if filtering.is_linear else 4  # Enough to hide the latency of a step.
     side_by_side = side_by_side if grid.row.size >= 2 * side_by_side * vector.lanes else 2

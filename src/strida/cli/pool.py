@@ -182,6 +182,11 @@ def _job(request: _Request, stores: Sequence[Store], run: Run) -> tuple[Job, lis
         pooling = pooling._replace(nodata=description.nodata)
         main = job(operator, [each.spec for each in stores], pooling)
     if operator.endswith("_grad"):
+        if pooling.reducer == "avg" and jobs.has_plain_alpha(description):
+            raise sd.ArgumentError(
+                "a mean that is weighted by alpha has no gradient here; "
+                "save the pixels as .npy to pool alpha like any band"
+            )
         return main, [resampling.only_geometry(description)]
     result = resampling.of_result(description, main, pooling.reducer)
     described = [result, resampling.only_geometry(result)][: len(main.results)]

@@ -142,6 +142,7 @@ class Fact(StrEnum):
     PROFILE = "the colour profile"
     SCALING = "the scale and offset of the values"
     ATTRIBUTES = "the attributes"
+    GRID_ATTRIBUTES = "the attributes that describe the input's grid"
     STAGES = "the stage positions"
     LABELS = "the label images"
 

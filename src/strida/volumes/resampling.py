@@ -76,6 +76,8 @@ def on_grid(description: Description, steps: list[Step]) -> Description:
         placement = placement.resampled(dict(zip(description.roles, steps, strict=True)))
     own = attributes.resampled(description, steps)
     result = description.but(axes=axes, placement=placement, attributes=own)
+    if own.keys() < description.attributes.keys():
+        result = result.but(dropped=result.dropped | {Fact.GRID_ATTRIBUTES})
     if description.channel_axis is not None and steps[description.channel_axis] != Step():
         # They are plain bands now. With no colour at all, a writer would guess at an alpha.
         return result.without_channels().but(colour=result.colour and Colour(Model.GREY))

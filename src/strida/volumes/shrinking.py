@@ -10,7 +10,6 @@ from strida.core.files import file_errors
 from strida.volumes import jobs, resampling
 from strida.volumes.description import Description, Fact
 from strida.volumes.drafts import Destination
-from strida.volumes.factors import by_axis
 from strida.volumes.formats.draft import Draft
 from strida.volumes.formats.outputs import OME_ZARR
 from strida.volumes.formats.zarr import creation, ome, ome_writing
@@ -55,12 +54,18 @@ def write_labels(source: Store, draft: Draft, factors: tuple[int, ...], runner: 
         return
     zarr_format = 3 if ome.Group(draft.path).is_version_3 else 2
     ome_writing.create_group(draft.path / "labels", zarr_format, {"labels": list(images)})
-    named = dict(zip((axis.label for axis in source.description.axes), factors, strict=True))
+    # By the names in the file, which the labels share, since a layout may have renamed an axis.
+    names = source.description.private["ome-zarr"].names
+    axes = dict(zip(names, source.description.axes, strict=False))
+    named = dict(zip(names, factors, strict=False))
     for name, image in images.items():
         with file_errors("read", image.path):
             labels = image.level(0).watched()
+        pairs = [(axis, axes.get(axis.name, axis)) for axis in labels.description.axes]
+        renamed = tuple(old if old.role == new.role else new for old, new in pairs)
+        labels.description = labels.description.but(axes=renamed)
         described = labels.description.but(nodata=None)
-        own = by_axis({x: f for x, f in named.items() if x in image.names}, described)
+        own = tuple(named.get(axis, 1) for axis in image.names)
         job = resampling.downsampling_job(labels.spec, described, "mode", own)
         job = job if max(own) > 1 else jobs.copy_job(labels.spec)
         result = resampling.of_result(labels.description, job, "mode")

@@ -309,3 +309,9 @@ def test_a_palette_comes_back_from_ome_zarr(strida):
     strida.succeeds("pyramid x.png -o y.ome.zarr --levels 1")
     strida.succeeds("downsample y.ome.zarr -o y.png --factors 1")
     assert_array_equal(read("y.png"), PALETTE[GREY % 3])
+
+
+def test_a_weighted_mean_is_not_given_the_plain_means_gradient(strida):
+    Image.fromarray(RGBA).save("x.png")
+    np.save("dy.npy", np.ones((3, 4, 4), np.float32))
+    assert "by alpha" in strida.fails("pool x.png --op avg --window 2 --grad dy.npy -o dx.npy")

@@ -107,7 +107,9 @@ def open_picture(path: Path) -> Store:
         axes[:2] = (x.calibrated(1 / n, "inch") for x, n in zip(axes, dpi[::-1], strict=False))
     store = InMemory(path, np.ascontiguousarray(pixels))
     description = Description(tuple(axes), colour, profile, private={"png": own})
-    store.description, store.is_picture = geotiff.with_world_file(description, path), True
+    description = geotiff.with_world_file(description, path)
+    store.description = geotiff.with_side_files(description, path, pixels.dtype)
+    store.is_picture = True
     return store
 
 

@@ -165,3 +165,16 @@ def test_other_formats_say_what_they_lose(strida):
     )
     assert "coordinate system" in strida.succeeds_or_notes("downsample x.tif -o y.ome.zarr")
     assert levels_in("y.ome.zarr")[0][1:] == ([40, 60], [-4099980, 500030])
+
+
+@pytest.mark.parametrize("name", ["x.tif", "x.png"])
+def test_gdals_file_beside_a_raster_gives_its_place_and_missing_value(strida, name):
+    Image.fromarray(np.uint8([[10, 255], [20, 255]])).save(name)
+    Path(f"{name}.aux.xml").write_text(
+        "<PAMDataset><SRS>EPSG:32633</SRS><GeoTransform>5e5, 30, 0, 4.1e6, 0, -20</GeoTransform>"
+        '<PAMRasterBand band="1"><NoDataValue>2.55E+02</NoDataValue></PAMRasterBand></PAMDataset>'
+    )
+    assert "the coordinate system" in strida.succeeds_or_notes(f"downsample {name} -o y.tif")
+    with rasterio.open(name) as x, rasterio.open("y.tif") as y:
+        assert (y.read().item(), y.nodata) == (15, x.nodata)
+        assert y.transform == x.transform * Affine.scale(2)

@@ -95,7 +95,8 @@ def test_attributes_follow_the_grid(strida):
     strida.succeeds("pyramid x.zarr --levels 1")
     expected = {"resolution": [8, 8, 8], "offset": [8, 0, 0], "scale_factor": 0.5}
     assert levels("x.zarr")[1].attrs.asdict() == expected
-    strida.succeeds("pool x.zarr/s0 --layout ZYX --window 3 --stride 2 --padding 1 -o y.zarr")
+    line = "pool x.zarr/s0 --layout ZYX --window 3 --stride 2 --padding 1 -o y.zarr"
+    assert "attributes that describe the input's grid" in strida.succeeds_or_notes(line)
     assert (
         dict(zarr.open_array("y.zarr").attrs).items()
         >= (expected | {"offset": [6, -2, -2]}).items()
@@ -146,3 +147,16 @@ def test_opening_an_input_creates_nothing_in_it(strida):
     Path("x.zarr/0").rename("elsewhere")
     assert "cannot open the level" in strida.fails("downsample x.zarr -o y.npy")
     assert not list(group.members())
+
+
+@pytest.mark.parametrize(
+    ("first", "layout", "depth"), [(("z", "space"), "TYX", 7), (("t", "time"), "ZYX", 4)]
+)
+def test_labels_follow_an_axis_that_the_layout_renames(strida, first, layout, depth):
+    axes = [first, *SPACE[1:]]
+    write("x.zarr", {"0": (X, [1, 1, 1])}, axes).create_group("labels").attrs["labels"] = ["cells"]
+    write("x.zarr/labels/cells", {"0": (X % 3, [1, 1, 1])}, axes)
+    strida.succeeds(f"downsample x.zarr -o y.ome.zarr --layout {layout}")
+    for path in ("y.ome.zarr", "y.ome.zarr/labels/cells"):
+        assert levels(path)[0].shape == (depth, 7, 9)
+        assert ome_of(path)["multiscales"][0]["axes"][0]["name"] == layout[0].lower()

@@ -15,7 +15,7 @@ from strida.core.dtypes import Array, DType, Number
 from strida.core.files import decoding
 from strida.core.text import printable
 from strida.volumes import colours
-from strida.volumes.description import SAMPLES, Channel, Description, Scaling, Step
+from strida.volumes.description import SAMPLES, Channel, Description, Fact, Scaling, Step
 from strida.volumes.formats.attributes import missing_value
 from strida.volumes.stores import Store
 from strida.volumes.views import Converted
@@ -97,6 +97,29 @@ def with_world_file(description: Description, path: Path) -> Description:
     """For a picture, which has no tags for its place."""
     affine = _world_file_of(path, 0.5)
     return description if affine is None else _placed(description, Georeference({}, affine))
+
+
+def with_side_files(description: Description, path: Path, dtype: DType) -> Description:
+    """GDAL keeps what a file itself cannot hold in x.tif.aux.xml, which then overrides the file.
+
+    A CRS in there, or in x.prj, is text that no result can hold, so it is reported.
+    """
+    side, has_crs = path.with_name(f"{path.name}.aux.xml"), path.with_suffix(".prj").is_file()
+    own = description.placement if isinstance(description.placement, Georeference) else None
+    if side.is_file():
+        with decoding(f"its file {side}"):
+            root = ElementTree.parse(side).getroot()
+            if text := root.findtext("PAMRasterBand/NoDataValue"):
+                description = description.but(nodata=_nodata_in(text, dtype))
+            if text := root.findtext("GeoTransform"):
+                place, affine = own or Georeference({}), np.diag([0.0, 0, 0, 1])
+                affine[:2, [3, 0, 1]] = np.array(text.split(","), np.float64).reshape(2, 3)
+                affine[:2, 3] += affine[:2, :2].sum(axis=1) * (0.5 - place.centre)
+                description = _placed(description, place._replace(affine=affine))
+        has_crs = has_crs or bool(root.findtext("SRS"))
+    if has_crs and not (own and own.keys):
+        return description.but(dropped=description.dropped | {Fact.PLACEMENT})
+    return description
 
 
 def _nodata_in(text: str, dtype: DType) -> Number | None:

@@ -156,6 +156,7 @@ def _described(
     path: Path, file: tifffile.TiffFile, series: Any, ome: ome_xml.Document | None
 ) -> Description:
     description = geotiff.described(tags.described(series), series.keyframe, path)
+    description = geotiff.with_side_files(description, path, series.dtype)
     if file.is_imagej:
         description = imagej.described(description, file.imagej_metadata or {}, series.keyframe)
     if series.kind == "mmstack":

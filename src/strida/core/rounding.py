@@ -1,4 +1,4 @@
-"""Rounding whole numbers up, and undoing the rounding of a fraction."""
+"""Rounding whole numbers, and undoing the rounding of a fraction."""
 
 from fractions import Fraction
 
@@ -14,6 +14,14 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(number: int, multiple: int) -> int:
     return ceil_div(number, multiple) * multiple
+
+
+def power_of_two_from(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def power_of_two_within(number: int) -> int:
+    return 1 << number.bit_length() - 1
 
 
 def short_fraction(number: float) -> Fraction:

@@ -13,6 +13,7 @@ from strida.chunked.jobs import Box
 from strida.core.dtypes import Array, DType
 from strida.core.files import FileError
 from strida.core.platform.files import read_into
+from strida.core.rounding import power_of_two_within
 from strida.core.spec import Shape
 from strida.volumes.stores import DRAFT_LOST, BufferedStore, Order
 
@@ -38,7 +39,7 @@ class Dense:
         for axis in reversed(range(len(box))):
             room = max(LONGEST_RUN_BYTES // max(self.strides[axis], 1), 1)
             box[axis] = (
-                max(self.shape[axis], 1) if self.shape[axis] <= room else _power_within(room)
+                max(self.shape[axis], 1) if self.shape[axis] <= room else power_of_two_within(room)
             )
             if axis < len(box) - 1 or self.shape[axis] > MOST_SAMPLES:
                 break
@@ -116,10 +117,6 @@ class RawFile(BufferedStore):
                 stored = block.T if self.order == "F" else block
                 self._dense.write(stored, self._as_stored(box), file, self.offset)
         return 0
-
-
-def _power_within(number: int) -> int:
-    return 1 << number.bit_length() - 1
 
 
 def _cheapest_reads(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:

@@ -11,9 +11,8 @@ from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.filtering import histograms, ordinals, stages, tiles
 from strida.backends.cpu.filtering.grid import Grid, pitches_of
 from strida.backends.cpu.filtering.networks import Network
-from strida.backends.cpu.pooling.tiles import power_of_two_from
 from strida.core import dtypes
-from strida.core.rounding import CACHE_LINE, ceil_div, round_up
+from strida.core.rounding import CACHE_LINE, ceil_div, power_of_two_from, round_up
 from strida.core.spec import Shape, Strided
 from strida.kernel.lang.calling import Launch, lay_out_scratch
 from strida.kernel.lang.types import FLOAT32, FLOAT64, INT16, INT64, Type

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction, Workload
 from strida.backends.cpu.pooling.scratch import StateBuffer
-from strida.backends.cpu.pooling.tiles import Box, power_of_two_from
+from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import WindowSpot
 from strida.core.dims import larger
-from strida.core.rounding import round_up
+from strida.core.rounding import power_of_two_from, round_up
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Variable
 from strida.kernel.lang.values import Expr, maximum, minimum

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from strida.backends.cpu.codegen.vectors import Lanes
-from strida.backends.cpu.pooling.tiles import Box, power_of_two_from
+from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import WindowSpot
-from strida.core.rounding import ceil_div
+from strida.core.rounding import ceil_div, power_of_two_from
 from strida.kernel.lang.control import loop, otherwise, when
 from strida.kernel.lang.values import Expr, constant, minimum
 from strida.kernel.lib.window.nest import Six, WindowNest

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction, Workload
 from strida.backends.cpu.pooling.row_layout import RowLayout
-from strida.backends.cpu.pooling.tiles import Box, power_of_two_from, power_of_two_within
+from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import WindowSpot
+from strida.core.rounding import power_of_two_from, power_of_two_within
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.values import Expr, minimum
 from strida.kernel.lib.window.axis import Taps

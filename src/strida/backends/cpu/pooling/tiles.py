@@ -110,11 +110,3 @@ class Box(NamedTuple):
         with self.each_row() as row, loop(self.start.w, self.stop.w) as w:
             with loop(self.start.c, self.stop.c) as c:
                 yield row._replace(w=w, c=c)
-
-
-def power_of_two_from(number: int) -> int:
-    return 1 << (number - 1).bit_length()
-
-
-def power_of_two_within(number: int) -> int:
-    return 1 << number.bit_length() - 1

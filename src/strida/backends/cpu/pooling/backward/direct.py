@@ -8,9 +8,9 @@ from strida.backends.cpu.pooling.backward.schedule import BackwardPass, Backward
 from strida.backends.cpu.pooling.channels import ChannelBlocks
 from strida.backends.cpu.pooling.reduction import Workload
 from strida.backends.cpu.pooling.row_layout import LONGEST_WHOLE_ROW, PixelBlock, RowLayout
-from strida.backends.cpu.pooling.tiles import Box, power_of_two_from, power_of_two_within
+from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import WindowSpot
-from strida.core.rounding import ceil_div
+from strida.core.rounding import ceil_div, power_of_two_from, power_of_two_within
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.types import BOOL, INT32
 from strida.kernel.lang.values import TRUE, Expr, clamp, constant

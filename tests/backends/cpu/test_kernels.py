@@ -13,7 +13,7 @@ from tests.support.emulator import NEON, run_as_neon
 from tests.support.kernels import TARGETS
 from tests.support.problems import random_problem, random_unpooling
 
-FORWARD = ["Rows", "Running", "Spans", "Channels"]
+FORWARD = ["Rows", "Running", "Columns", "Spans", "Channels"]
 BACKWARD = [
     "AlongRows",
     "AlongSpans",

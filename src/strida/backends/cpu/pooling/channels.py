@@ -14,10 +14,10 @@ from strida.backends.cpu.pooling.scratch import StateBuffer
 from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import WindowSpot
 from strida.core.dims import larger
-from strida.core.rounding import power_of_two_from, round_up
+from strida.core.rounding import ceil_div, power_of_two_from, power_of_two_within, round_up
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Variable
-from strida.kernel.lang.values import Expr, maximum, minimum
+from strida.kernel.lang.values import Expr, constant, maximum, minimum
 from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import State
 
@@ -28,32 +28,50 @@ LARGEST_RING_BYTES = 2**20
 class ChannelBlocks(NamedTuple):
     """The split of the channels into blocks of a few vectors.
 
-    The last block is shifted back to end at the last channel, so that it needs no mask. The
-    channels that it recomputes get the same bits, whichever thread had them first.
+    The last block is shifted back to end at the last channel, and so is a block's last vector, so
+    that neither needs a mask. The channels that are recomputed get the same bits, whichever thread
+    had them first.
     """
 
     lanes: int
-    width: int  # Less than one vector only if that is all the channels.
+    width: int
+    is_whole: bool = False  # The block holds every channel, and need not be whole vectors.
 
     @classmethod
     def of(cls, channels: int, lanes: int, most_vectors: int = MOST_VECTORS) -> "ChannelBlocks":
         if channels < lanes:
-            return cls(power_of_two_from(channels), channels)
-        for width in range(most_vectors * lanes, lanes, -lanes):
-            if width <= channels and round_up(channels, width) <= channels * 9 // 8:
-                return cls(lanes, width)
+            return cls(power_of_two_from(channels), int(channels), True)
+        if channels < most_vectors * lanes:
+            return cls(lanes, int(channels), True)
+        vectors = ceil_div(channels, lanes)
+        for count in range(most_vectors, 1, -1):
+            if round_up(vectors, count) - vectors <= larger(vectors // 8, 1):
+                return cls(lanes, count * lanes)
         return cls(lanes, lanes)
+
+    @classmethod
+    def unmasked(cls, workload: Workload, most_vectors: int = MOST_VECTORS) -> "ChannelBlocks":
+        """Without mask registers, two narrow vectors that overlap beat one that is partly used."""
+        channels, lanes = workload.nest.inputs.c, workload.lanes
+        if channels < lanes and not workload.target.has_masks:
+            lanes = power_of_two_within(channels)
+        return cls.of(channels, lanes, most_vectors)
 
     @contextmanager
     def each(self, box: Box, position: Six[Expr]) -> Iterator[tuple[Expr, list[WindowSpot]]]:
         """Loop over the blocks. Yields the offset from the box's first channel, and the vectors."""
+        last = max(self.width - self.lanes, 0)
+        skips = [*range(0, last, self.lanes), last]
+
+        def spots(c: Expr) -> list[WindowSpot]:
+            lanes = Lanes(self.lanes, 0, self.width)
+            return [WindowSpot(position._replace(c=c), lanes, skip) for skip in skips]
+
+        if self.is_whole:
+            yield constant(0), spots(constant(0))
+            return
         with loop(box.start.c, box.stop.c, self.width) as c:
-            block = position._replace(c=minimum(c, box.stop.c - self.width))
-            skips = range(0, self.width, self.lanes)
-            yield (
-                c - box.start.c,
-                [WindowSpot(block, Lanes(self.lanes, 0, self.width), skip) for skip in skips],
-            )
+            yield c - box.start.c, spots(minimum(c, box.stop.c - self.width))
 
 
 @dataclass(frozen=True)
@@ -74,7 +92,7 @@ class Channels(ForwardSchedule):
         # Large windows visit each pixel once for each block, so wider blocks read longer runs.
         accumulators = workload.target.registers // 2 // max(len(workload.reducer.fields), 1)
         vectors = MOST_VECTORS if nest.configs.w.window else accumulators
-        blocks = ChannelBlocks.of(nest.inputs.c, workload.lanes, vectors)
+        blocks = ChannelBlocks.unmasked(workload, vectors)
         return cls(blocks, ring if has_ring else None)
 
     def steps(self, nest: WindowNest) -> list[int]:

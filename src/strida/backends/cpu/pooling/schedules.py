@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.pooling.channels import Channels
+from strida.backends.cpu.pooling.columns import Columns
 from strida.backends.cpu.pooling.reduction import ForwardSchedule, Workload
 from strida.backends.cpu.pooling.row_layout import MOST_CHANNELS, RowLayout
 from strida.backends.cpu.pooling.rows import Rows
@@ -38,7 +39,8 @@ def choose(workload: Workload) -> ForwardSchedule:
     if rows and running and running.runs_along_h:
         h = workload.nest.windows.h
         return running if h.window >= _tall_window(rows) * h.stride else rows
-    return rows or running or Spans.choose(workload) or Channels.choose(workload)
+    in_rows = rows or running or Columns.choose(workload) or Spans.choose(workload)
+    return in_rows or Channels.choose(workload)
 
 
 def _tall_window(rows: Rows) -> int:

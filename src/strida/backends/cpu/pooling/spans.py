@@ -3,6 +3,7 @@
 It takes one window at a time, with vectors along the window's rows, and then reduces across lanes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from strida.backends.cpu.codegen.vectors import Lanes
@@ -46,8 +47,6 @@ class Spans(ForwardSchedule):
         return Six(1, 1, 1, 1, 1, nest.inputs.c)
 
     def emit(self, reduction: WindowReduction, box: Box) -> None:
-        channels = self.layout.channels
-        lanes = Lanes(power_of_two_from(channels), 0, channels)
         with box.each_row() as row, loop(box.start.w, box.stop.w) as w:
             taps = reduction.space.axes.w.taps(w)
 
@@ -55,25 +54,39 @@ class Spans(ForwardSchedule):
                 return [self._span(reduction, row._replace(d=d, h=h), taps)]
 
             (state,) = reduction.over(reduction.row_taps(row), read, [self.lanes], in_order=False)
-            picks = [*self.layout.offsets, *[None] * (lanes.width - channels)]
-            reduction.write_results(
-                WindowSpot(row._replace(w=w), lanes),
-                take_lanes([self._halved(reduction, state)], picks),
+            self.write(reduction, row._replace(w=w), state)
+
+    def write(self, reduction: WindowReduction, window: Six[Expr], state: State) -> None:
+        """Reduce the pixels of a vector, and write that as a window's results."""
+        channels = self.layout.channels
+        lanes = Lanes(power_of_two_from(channels), 0, channels)
+        picks = [*self.layout.offsets, *[None] * (lanes.width - channels)]
+        reduction.write_results(
+            WindowSpot(window, lanes), take_lanes([self._halved(reduction, state)], picks)
+        )
+
+    def reduce_span(
+        self, reduction: WindowReduction, taps: Taps, read: Callable[[Expr, Lanes], State]
+    ) -> State:
+        """Reduce a window's taps along w into one vector. `read` takes a vector's first pixel."""
+        whole = 0 if self.is_one_vector else (taps.length - 1) // self.pixels * self.pixels
+        rest = Lanes(self.lanes, 0, self.layout.lanes_of(taps.length - whole))
+        last = read(taps.first + whole, rest)
+        total = StateVariable(reduction.reducer.only(rest.mask(reduction.target), last))
+        with loop(0, whole, self.pixels) as offset:
+            state = read(
+                taps.first + offset, Lanes(self.lanes, 0, self.layout.lanes_of(self.pixels))
             )
+            total.set(reduction.reducer.combine(total.get(), state))
+        return total.get()
 
     def _span(self, reduction: WindowReduction, row: Six[Expr], taps: Taps) -> State:
         """Reduce one row of a window into one vector."""
         if reduction.reducer.idempotent and reduction.is_row_major and not self.is_one_vector:
             return self._span_in_order(reduction, row, taps)
-        whole = 0 if self.is_one_vector else (taps.length - 1) // self.pixels * self.pixels
-        rest = Lanes(self.lanes, 0, self.layout.lanes_of(taps.length - whole))
-        last = self._read(reduction, row._replace(w=taps.first + whole), rest)
-        total = StateVariable(reduction.reducer.only(rest.mask(reduction.target), last))
-        with loop(0, whole, self.pixels) as offset:
-            lanes = Lanes(self.lanes, 0, self.layout.lanes_of(self.pixels))
-            state = self._read(reduction, row._replace(w=taps.first + offset), lanes)
-            total.set(reduction.reducer.combine(total.get(), state))
-        return total.get()
+        return self.reduce_span(
+            reduction, taps, lambda w, lanes: self._read(reduction, row._replace(w=w), lanes)
+        )
 
     def _span_in_order(self, reduction: WindowReduction, row: Six[Expr], taps: Taps) -> State:
         """From left to right, which makes an argmax cheap. The last vector overlaps another."""

@@ -21,7 +21,7 @@ from strida.kernel.lang.values import (
 
 # Larger strides tend to come from the image's size, as in pooling to 7x7, so they are passed at
 # run time and do not each get a kernel.
-LARGEST_FIXED_STRIDE = 4
+LARGEST_FIXED_STRIDE = 8
 # But windows that overlap much must share their work, which takes a stride known while compiling.
 MUCH_OVERLAP = 4
 LARGEST_FIXED_STRIDE_WITH_OVERLAP = 16
@@ -163,6 +163,15 @@ class WindowAxis:
     @contextmanager
     def each_window_with(self, element: Index) -> Iterator[Expr]:
         """Loop over the windows that have a tap on this element."""
+        config = self.config
+        if config.window and config.stride and self.extent.known <= config.stride:
+            # Windows do not overlap, so there is one at most.
+            shifted = as_expr(element) + self.before
+            output, offset = shifted // self.stride, shifted % self.stride
+            is_tap = (offset < self.extent) & (offset % config.dilation == 0)
+            with when(is_tap & (output < self.outputs), likely=True):
+                yield output
+            return
         with loop(*self.windows_over(element, element + 1)) as output:
-            with when((as_expr(element) - self.start(output)) % self.config.dilation == 0):
+            with when((as_expr(element) - self.start(output)) % config.dilation == 0):
                 yield output

@@ -81,9 +81,9 @@ def _extreme(pooling: Pooling, geometry: Geometry, element_type: Type, with_inde
     if not with_index:
         return Extreme(largest, element_type.computed)
     plane = math.prod(windows.size for windows in geometry.windows)
-    return FirstExtreme(
-        largest, element_type.computed, INT32 if plane < INT32.highest // 2 else INT64
-    )
+    # An index as wide as its value is selected by the same mask.
+    is_narrow = plane < INT32.highest // 2 and element_type.bits <= 32
+    return FirstExtreme(largest, element_type.computed, INT32 if is_narrow else INT64)
 
 
 def _mean(counts_padding: bool, geometry: Geometry, element_type: Type) -> sums.Mean:

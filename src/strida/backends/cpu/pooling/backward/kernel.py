@@ -203,7 +203,7 @@ def _choose_backward(
     by_rows = (
         AlongRows.choose(workload)
         or AlongSpans.choose(workload)
-        or AcrossChannels(ChannelBlocks.of(workload.nest.inputs.c, workload.lanes))
+        or AcrossChannels(ChannelBlocks.unmasked(workload))
     )
     return (dx and RepeatedRows.choose(workload, gradient, by_rows)) or by_rows
 

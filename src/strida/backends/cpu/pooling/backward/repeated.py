@@ -10,9 +10,12 @@ from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import ArrayView, WindowSpot
 from strida.kernel.lang.control import otherwise, when
 from strida.kernel.lang.values import Expr, where
-from strida.kernel.lib.window.axis import LARGEST_FIXED_STRIDE, WindowAxis
+from strida.kernel.lib.window.axis import WindowAxis
 from strida.kernel.lib.window.gradients import Gradient
 from strida.kernel.lib.window.nest import Six, WindowNest
+
+# With fewer equal rows, looking for them costs more than it saves.
+SHORTEST_STRIDE = 5
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class RepeatedRows(BackwardSchedule):
     ) -> "RepeatedRows | None":
         nest = workload.nest
         outer = nest.windows.d, nest.windows.h
-        is_tall = any(w.stride > LARGEST_FIXED_STRIDE and w.size > 1 for w in outer)
+        is_tall = any(w.stride >= SHORTEST_STRIDE and w.size > 1 for w in outer)
         is_plain = gradient.is_linear and not gradient.reads_values and has_dense_rows(nest)
         return cls(inner) if is_tall and is_plain and all(w.dilation == 1 for w in outer) else None
 

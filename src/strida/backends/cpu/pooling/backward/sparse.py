@@ -1,6 +1,5 @@
 """The backward schedule for maxima of large windows, whose gradient is nearly all zeros."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,16 +8,18 @@ from strida.backends.cpu.pooling.backward.schedule import BackwardPass, Backward
 from strida.backends.cpu.pooling.reduction import Workload
 from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import ArrayView, WindowSpot
+from strida.core.dims import larger
 from strida.core.spec import Strided
-from strida.kernel.lang.control import loop, when
+from strida.kernel.lang.control import loop, otherwise, when
 from strida.kernel.lang.memory import Pointer
 from strida.kernel.lang.types import INT32, INT64, UINT32, Type
-from strida.kernel.lang.values import Expr, constant, minimum, where
+from strida.kernel.lang.values import TRUE, Expr, constant, minimum, where
 from strida.kernel.lib.window.gradients import Gradient, ToFirst
 from strida.kernel.lib.window.nest import Six, WindowNest
 
-# From this many elements for each window, one scalar update beats a look at every element.
-FEWEST_ELEMENTS = 10
+# One scalar update for a window beats this many elements' looking at it.
+FEWEST_LOOKS = 10
+POOLED = slice(2, 5)  # Of the six axes.
 DX = 2  # Its place among the nest's arrays.
 
 
@@ -31,9 +32,14 @@ class Sparse(BackwardSchedule):
         nest = workload.nest
         if not isinstance(gradient, ToFirst) or gradient.total != Type.of(dx.dtype):
             return None
-        elements, windows = math.prod(nest.inputs[2:5]), math.prod(nest.outputs[2:5])
-        is_sparse = FEWEST_ELEMENTS * windows <= elements < INT32.highest // 2
-        return cls() if is_sparse and has_dense_rows(nest) and nest.is_row_major else None
+        elements, windows = (size.d * size.h * size.w for size in (nest.inputs, nest.outputs))
+        looks, fewest = elements, FEWEST_LOOKS
+        if nest.inputs.c > 1:  # A vector of channels looks at each window over it.
+            looks = larger(elements, 2 * elements * nest.overlap // workload.lanes)
+        elif not nest.configs.w.window:  # `AlongSpans` takes one window at a time too.
+            fewest = 1
+        is_sparse = fewest * windows <= looks and elements < INT32.highest // 2
+        return cls() if is_sparse and _has_dense_planes(nest) and nest.is_row_major else None
 
     def steps(self, nest: WindowNest) -> list[int]:
         return [1] * len(nest.strides)
@@ -48,15 +54,53 @@ class Sparse(BackwardSchedule):
         with box.each_row() as row:
             first = dx.pointer(WindowSpot(row._replace(w=box.start.w), Lanes(1)))
             fill_row(backward, box, first, lambda _, lanes: constant(0, total.vector(lanes)))
-        with backward.space.windows_over(box).each_element() as window:
-            index, dy = backward.saved_state(WindowSpot(window, Lanes(1)))
-            element = _element_at(backward, window, index)
-            is_own = index < INT32.highest // 2  # A window of missing values has no argmax.
-            for place, start, stop in list(zip(element, *box, strict=True))[2:5]:
-                is_own &= (place >= start) & (place < stop)
-            with when(is_own, likely=True):
-                winner = dx.pointer(WindowSpot(element, Lanes(1)))
-                winner.store(winner.load() + dy)
+        windows, whole = backward.space.windows_over(box), _windows_within(backward, box)
+        with windows.each_row() as row, loop(windows.start.w, windows.stop.w) as w:
+            with when(_holds(whole, row._replace(w=w)), likely=True):
+                _add(backward, row._replace(w=w), None)
+            with otherwise():
+                _add(backward, row._replace(w=w), box)
+
+
+def _add(backward: BackwardPass, window: Six[Expr], tile: Box | None) -> None:
+    """Add a window's dy in every channel. `tile` is given if the argmax may lie outside it."""
+    dx, zero = backward.dx, constant(0)
+    assert isinstance(dx, ArrayView)
+    plane = dx.pointer(WindowSpot(window._replace(d=zero, h=zero, w=zero, c=zero), Lanes(1)))
+    channels = backward.space.axes.c.size
+    with loop(0, channels) as c:
+        index, dy = backward.saved_state(WindowSpot(window._replace(c=c), Lanes(1)))
+        is_own = index < INT32.highest // 2  # A window of missing values has no argmax.
+        if tile is not None:
+            is_own &= _holds(tile, _element_at(backward, window, index))
+        with when(is_own, likely=True):
+            winner = plane + index.to(INT64) * channels + c
+            winner.store(winner.load() + dy)
+
+
+def _holds(box: Box, position: Six[Expr]) -> Expr:
+    """Whether a position lies in a box along the pooled axes."""
+    inside = TRUE
+    for place, start, stop in list(zip(position, *box, strict=True))[POOLED]:
+        inside &= (place >= start) & (place < stop)
+    return inside
+
+
+def _windows_within(backward: BackwardPass, tile: Box) -> Box:
+    """The windows that touch no other tile."""
+    starts, stops = [], []
+    for axis, start, stop in zip(backward.space.axes, *tile, strict=True):
+        starts.append(where(start > 0, axis.windows_over(constant(0), start)[1], 0))
+        stops.append(where(stop < axis.size, axis.windows_over(stop, axis.size)[0], axis.outputs))
+    return Box(Six(*starts), Six(*stops))
+
+
+def _has_dense_planes(nest: WindowNest) -> bool:
+    """Whether an element's index in its plane, times the channels, is its offset in dx."""
+    axes = list(zip(nest.inputs, nest.weights, nest.strides[DX], strict=True))[POOLED]
+    return has_dense_rows(nest) and all(
+        size == 1 or stride == weight * nest.inputs.c for size, weight, stride in axes
+    )
 
 
 def has_dense_rows(nest: WindowNest) -> bool:

@@ -45,3 +45,34 @@ NETWORKS = {
     "Mostly pooling, 16x3x96x96": (pooling_network, (16, 3, 96, 96)),
     "ResNet-18, 16x3x224x224": (resnet18, (16, 3, 224, 224)),
 }
+
+
+class UNet(nn.Module):
+    """For images or volumes, with two convolutions at each of its sizes."""
+
+    def __init__(self, rank: int, widths: tuple[int, ...], inputs: int, classes: int) -> None:
+        super().__init__()
+        names = ("Conv{}d", "BatchNorm{}d", "ConvTranspose{}d", "MaxPool{}d")
+        conv, norm, transposed, pool = (getattr(nn, name.format(rank)) for name in names)
+
+        def block(before: int, after: int) -> nn.Module:
+            layers = []
+            for width in (before, after):
+                layers += [conv(width, after, 3, padding=1, bias=False), norm(after), nn.ReLU(True)]
+            return nn.Sequential(*layers)
+
+        rising = widths[-2::-1]
+        self.down, self.pool = nn.ModuleList(map(block, (inputs, *widths), widths)), pool(2)
+        self.grow = nn.ModuleList(transposed(2 * width, width, 2, 2) for width in rising)
+        self.up = nn.ModuleList(block(2 * width, width) for width in rising)
+        self.head = conv(widths[0], classes, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        skips = []
+        for block in self.down[:-1]:
+            skips.append(block(x))
+            x = self.pool(skips[-1])
+        x = self.down[-1](x)
+        for grow, block in zip(self.grow, self.up, strict=True):
+            x = block(torch.cat([skips.pop(), grow(x)], 1))
+        return self.head(x)

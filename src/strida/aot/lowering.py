@@ -18,7 +18,8 @@ def lowered(function: Function, target: Target, cores: int | None, **options: bo
     """For dense, row-major inputs and results. The options are those of `CompiledFunction`."""
     device = _DistantCpu(fixed_target=target)
     with planning_for(cores):
-        compiled = CompiledFunction(function, device, has_row_major_results=True, **options)
+        every = range(len(function.outputs))
+        compiled = CompiledFunction(function, device, row_major=every, **options)
         program = compiled.lowered(compiled.dense_layout)
     on_host = {each.operation.op for each in walk(program.instructions) if type(each) is HostCall}
     if on_host:

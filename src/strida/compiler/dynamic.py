@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from strida.compiler.ir import Function
 from strida.compiler.lowering.cases import SymbolicPlanner
@@ -25,7 +26,7 @@ class DynamicFunction(Programs):
     """
 
     def __init__(
-        self, function: Function, signature: Signature, device: Device, **options: bool
+        self, function: Function, signature: Signature, device: Device, **options: Any
     ) -> None:
         """The options are those of `CompiledFunction`."""
         super().__init__()
@@ -64,7 +65,7 @@ class DynamicFunction(Programs):
             pairs = enumerate(zip(function.inputs, rows[len(pattern) :], strict=True))
             layouts = [_layout(scope, f"input{n}", x.spec, strides) for n, (x, strides) in pairs]
             feeds = [strided for strided, _ in layouts]
-            row_major = self.compiled.has_row_major_results
+            row_major = self.compiled.row_major
             program = program_of_function(function, feeds, device, self._planner.cases, row_major)
             show_program(program)
             whole = (*pattern, *(row for _, row in layouts))

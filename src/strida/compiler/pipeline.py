@@ -1,7 +1,7 @@
 """The compiler's stages in order: passes, fusion, and for each layout of the inputs, lowering."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import TypeAlias
 
 from strida.compiler.control import Cond, Scan, While, subgraphs
@@ -35,10 +35,11 @@ class CompiledFunction:
         optimize: bool = True,
         tune: bool = False,
         winograd: bool = True,
-        has_row_major_results: bool = False,
+        row_major: Container[int] = (),
     ) -> None:
+        """Lowering chooses the results' strides, except for those that `row_major` numbers."""
         self.device, self.optimize, self.winograd = device, optimize, winograd
-        self.has_row_major_results = has_row_major_results
+        self.row_major = row_major
         self.tuner = Tuner(device, tune)
         _show("as traced", function)
         self.function = self._fused(function)
@@ -87,7 +88,7 @@ class CompiledFunction:
             for x, strides in zip(self.function.inputs, layout, strict=True)
         ]
         program = program_of_function(
-            self.function, feeds, self.device, self.tuner.plan, self.has_row_major_results
+            self.function, feeds, self.device, self.tuner.plan, self.row_major
         )
         show_program(program)
         return program

@@ -4,7 +4,7 @@ Its symbols may be 0 or 1, and need not differ or agree. The compiler wants to k
 gets a *replay*: the same nodes on inputs from a `Signature`, each through its shape rule again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from strida.compiler.dynamic import DynamicFunction
@@ -36,10 +36,12 @@ class GenericFunction:
         optimize: bool = True,
         tune: bool = False,
         winograd: bool = True,
+        row_major: Container[int] = (),
     ) -> None:
         """The guards that the scope has so far are conditions of the graph."""
         self.function, self.scope, self.guards = function, scope, dict(scope.home.guards)
         self.device, self.optimize, self.tune, self.winograd = device, optimize, tune, winograd
+        self._row_major = row_major
         self._pattern = [x.shape for x in function.inputs]
         self._replays: Variants[DynamicFunction] = Variants(MOST_REPLAYS)
 
@@ -74,7 +76,9 @@ class GenericFunction:
         except ShapeError as error:
             raise self._with_numbers(error, rows) from None
         options = {"optimize": self.optimize, "tune": self.tune, "winograd": self.winograd}
-        return DynamicFunction(function, signature, self.device, **options)
+        return DynamicFunction(
+            function, signature, self.device, row_major=self._row_major, **options
+        )
 
     def _with_numbers(self, error: ShapeError, rows: Rows) -> ShapeError:
         """The same error with numbers in place of expressions, and the values of the symbols."""

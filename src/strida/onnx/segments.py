@@ -194,7 +194,11 @@ class Segments:
             results, structure = trees.flatten(made)
             function = recorder.function([y for y in results if isinstance(y, Tensor)])
         compiled = compiler.DynamicFunction(
-            function, signature, self._device, tune=self._tune, has_row_major_results=end.is_last
+            function,
+            signature,
+            self._device,
+            tune=self._tune,
+            row_major=range(len(function.outputs) if end.is_last else 0),
         )
         marked = list(_marked(start, results, end))
         return Segment(compiled, structure, marked, end, dict(_labels_of_results(start, made)))

@@ -2,18 +2,15 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch.autograd.function import FunctionCtx
 
 from strida.core import dtypes
-from strida.core.dtypes import Array
 from strida.core.spec import Spec
 from strida.ops.pooling.attributes import Pooling
 from strida.ops.pooling.operators import with_local_argmax
-from strida.tensor.devices import CPU
 from strida.tensor.dispatch import emit
-from strida.tensor.tensor import ArrayLike
+from strida.torch.sharing import as_array, as_torch, on_its_threads
 
 CLASSES = (torch.Tensor, torch.nn.Parameter)
 TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -29,25 +26,10 @@ def is_plain(x: torch.Tensor) -> bool:
     return bool(x.is_cpu and x.dtype in TYPES and is_dense and not x.is_neg())
 
 
-def _as_array(x: torch.Tensor) -> Array:
-    """By DLPack, since `numpy()` would forbid resizing x ever after."""
-    if x.dtype == torch.bfloat16:  # Which NumPy does not take.
-        return np.from_dlpack(x.detach().view(torch.int16)).view(dtypes.bfloat16())
-    return np.from_dlpack(x.detach())
-
-
-def _as_torch(x: ArrayLike) -> torch.Tensor:
-    array = np.asarray(x)
-    if array.dtype.kind == "V":
-        # Detached, since autograd forbids writing into a view that a function returns.
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).detach()
-    return torch.from_numpy(array)
-
-
 def run(name: str, inputs: list[torch.Tensor], pooling: Pooling) -> list[torch.Tensor]:
-    with CPU.using_openmp(torch._C.__file__, torch.get_num_threads()):
-        results = emit(name, list(map(_as_array, inputs)), pooling)
-    return list(map(_as_torch, results if isinstance(results, tuple) else [results]))
+    with on_its_threads():
+        results = emit(name, list(map(as_array, inputs)), pooling)
+    return list(map(as_torch, results if isinstance(results, tuple) else [results]))
 
 
 class Pool(torch.autograd.Function):  # type: ignore[misc]

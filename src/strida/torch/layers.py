@@ -8,13 +8,12 @@ import torch
 from torch import nn
 
 from strida.core.errors import DTypeError, StridaError
-from strida.core.pool_config import AdaptiveConfig, PoolConfig
+from strida.core.pool_config import AdaptiveConfig
 from strida.ops.pooling.attributes import Pooling
 from strida.torch.autograd import Pool, is_plain, run
+from strida.torch.windows import POOLED_AXES, layout_of, per_axis, sliding
 
-T = TypeVar("T")
 Module = TypeVar("Module", bound=nn.Module)
-POOLED_AXES = {1: "L", 2: "HW", 3: "DHW"}
 
 
 def _in_order_of_result(x: torch.Tensor, operator: str, rank: int) -> torch.Tensor:
@@ -26,17 +25,7 @@ def _in_order_of_result(x: torch.Tensor, operator: str, rank: int) -> torch.Tens
     return x.contiguous()
 
 
-def _per_axis(option: T | tuple[T, ...] | list[T], rank: int) -> tuple[T, ...]:
-    values = tuple(option) if isinstance(option, tuple | list) else (option,)
-    return values * rank if len(values) == 1 else values
-
-
-@functools.lru_cache(1024)
-def _sliding(
-    reducer: str, layout: str, window: tuple[int, ...], counts_padding: bool, **options: Any
-) -> Pooling:
-    config = PoolConfig(window, layout=layout, **options)
-    return Pooling(reducer, config, count_include_pad=counts_padding)
+_sliding = functools.lru_cache(1024)(sliding)
 
 
 class _Accelerated:
@@ -64,21 +53,21 @@ class _Accelerated:
         return next(kind for kind in type(self).__mro__ if kind in OPERATORS)
 
     def _pooling(self: Any, operator: str, rank: int, shape: tuple[int, ...]) -> Pooling:
-        layout = ("NC" + POOLED_AXES[rank])[-len(shape) :]
+        layout = layout_of(len(shape), rank)
         reducer = operator.removesuffix("_pool").removeprefix("adaptive_")
         if operator.startswith("adaptive"):
-            pairs = zip(_per_axis(self.output_size, rank), shape[-rank:], strict=False)
+            pairs = zip(per_axis(self.output_size, rank), shape[-rank:], strict=False)
             sizes = [size if wanted is None else wanted for wanted, size in pairs]
             return Pooling(reducer, AdaptiveConfig.of(sizes, layout))
         return _sliding(
             reducer,
             layout,
-            _per_axis(self.kernel_size, rank),
+            per_axis(self.kernel_size, rank),
+            per_axis(self.stride or self.kernel_size, rank),
+            per_axis(self.padding, rank),
+            per_axis(getattr(self, "dilation", 1), rank),
+            bool(self.ceil_mode),
             bool(getattr(self, "count_include_pad", False)),
-            stride=_per_axis(self.stride or self.kernel_size, rank),
-            padding=_per_axis(self.padding, rank),
-            dilation=_per_axis(getattr(self, "dilation", 1), rank),
-            ceil_mode=bool(self.ceil_mode),
         )
 
     def __prepare_scriptable__(self) -> Self:

@@ -1,6 +1,6 @@
 """Lowers a whole fused function to a program."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from strida.compiler.ir import Function
 from strida.compiler.lowering.assembly import assemble
@@ -17,13 +17,14 @@ def program_of_function(
     feeds: Sequence[Strided],
     device: Device,
     plan: Planner,
-    row_major: bool = False,
+    row_major: Container[int] = (),
 ) -> Program:
-    """`feeds` has its inputs' strides. Lowering chooses the results', unless `row_major`."""
+    """`feeds` has its inputs' strides. `row_major` numbers the results that must be so."""
     emitter = Emitter(device, plan)
     inputs = [emitter.whole(Buffer(Kind.INPUT), strided) for strided in feeds]
     places = lower_function(emitter, function, inputs)
-    return assemble(emitter, inputs, [_as_result(emitter, place, row_major) for place in places])
+    results = [_as_result(emitter, place, n in row_major) for n, place in enumerate(places)]
+    return assemble(emitter, inputs, results)
 
 
 def _as_result(emitter: Emitter, place: Place, row_major: bool) -> Place:

@@ -10,7 +10,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from strida.torch.operators import RULES
 
 aten = torch.ops.aten
-# Common operators that PyTorch can write in terms of those that strida has, but does not by default.
+# Common operators that PyTorch can write in terms of strida's, but does not by default.
 BEYOND_CORE = [aten.addmv, aten.linalg_vector_norm, aten.replication_pad1d_backward,
                aten.replication_pad2d_backward, aten.narrow_copy, aten.view_copy]  # fmt: skip
 

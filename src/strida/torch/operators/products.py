@@ -17,6 +17,8 @@ rule("mm", "bmm")(sd.matmul)
 @rule("addmm", "baddbmm")
 def product_plus(bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
     """With a beta of zero, not even a NaN in the bias counts."""
+    if a.dtype.kind != "f":
+        beta, alpha = int(beta), int(alpha)
     product: Tensor = scaled(a @ b, alpha)
     return product if beta == 0 else sd.add(product, scaled(bias, beta))
 

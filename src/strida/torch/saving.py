@@ -31,6 +31,8 @@ def partition(joint: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> A
     for node in list(joint.graph.nodes):
         if node.target in MAX_POOL_GRADIENTS:
             _spare_indices(node, sources)
+        elif node.target is aten.hardtanh_backward.default:
+            _read_result(node)
         elif node.target is ATTENTION_GRADIENT and not objection_to(node, sources):
             node.args = (
                 *node.args[:4],
@@ -41,6 +43,17 @@ def partition(joint: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> A
     # A saved view would be a second copy of its base.
     with config.patch(recompute_views=True):
         return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def _read_result(gradient: fx.Node) -> None:
+    """The result of ReLU6 tells what was clipped, and the next layer saves it anyway."""
+    x, *bounds = gradient.args[1:]
+    # The test is exact only if the type holds the bounds, as it does small whole numbers.
+    if not all(isinstance(bound, int | float) and bound in range(-256, 257) for bound in bounds):
+        return
+    for user in list(x.users):
+        if user.target is aten.hardtanh.default and list(user.args[1:]) == bounds:
+            gradient.update_arg(1, user)
 
 
 def _spare_indices(gradient: fx.Node, sources: Mapping[str, Source]) -> None:

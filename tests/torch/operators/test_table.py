@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import strida as sd
 from strida.torch.operators import RULES
+from strida.torch.operators.elementwise import COMPARISONS
 from strida.torch.saving import MAX_POOL_GRADIENTS
 from strida.torch.splitting import Splitter
 from tests.support.effort import draws
@@ -26,32 +27,9 @@ pytestmark = pytest.mark.slow
 TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 6e-2}
 SAMPLES_OF_EACH_ENTRY = 12
 # Entries whose names are not those of the operators that they call.
-OTHER_ENTRIES = [
-    "__getitem__",
-    "__rpow__",
-    "argmax",
-    "contiguous",
-    "conv2d",
-    "conv_transpose2d",
-    "group_norm",
-    "instance_norm",
-    "layer_norm",
-    "log_softmax",
-    "max_pool2d",
-    "max_pool3d",
-    "pad",
-    "scaled_dot_product_attention",
-    "softmax",
-    "to",
-    "_native_batch_norm_legit",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "conv1d",
-    "conv3d",
-    "batch_norm",
-    "floor_divide",
-    "std",
-]
+OTHER_ENTRIES = """__getitem__ __rpow__ contiguous conv1d conv2d conv3d conv_transpose2d batch_norm
+    group_norm instance_norm layer_norm log_softmax softmax max_pool2d max_pool3d pad to std
+    scaled_dot_product_attention adaptive_avg_pool2d adaptive_avg_pool3d floor_divide"""
 
 
 def unreached(generator):
@@ -84,9 +62,7 @@ def unreached(generator):
         (torch.ops.prims.iota, (5,), {"start": 2, "step": 3, **IOTA}),
     ]
     calls += [(getattr(aten, f"bitwise_{n}").Scalar, (whole, 21)) for n in ("and", "or", "xor")]
-    calls += [
-        (getattr(aten, n).Scalar, (whole, 20.5)) for n in ["eq", "ne", "lt", "le", "gt", "ge"]
-    ]
+    calls += [(getattr(aten, name).Scalar, (whole, 20.5)) for name in COMPARISONS]
     return calls + fused_layers(generator)
 
 
@@ -132,7 +108,7 @@ def run_both_ways(entry, sample):
 def recorded_calls():
     from torch.testing._internal.common_methods_invocations import op_db
 
-    names = {operator.overloadpacket.__name__ for operator in RULES} | set(OTHER_ENTRIES)
+    names = {operator.overloadpacket.__name__ for operator in RULES} | set(OTHER_ENTRIES.split())
     recording, rng = Recording(), random.Random(0)
     entries = [entry for entry in op_db if entry.name.removeprefix("nn.functional.") in names]
     for entry in entries:

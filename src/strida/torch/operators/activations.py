@@ -23,6 +23,11 @@ def gelu_backward(dy: Tensor, x: Tensor, approximate: str) -> Tensor:
     return pulled_back(lambda x: gelu(x, approximate), dy, x)[0]
 
 
+@rule("hardtanh_backward")
+def hardtanh_backward(dy: Tensor, x: Tensor, low: float, high: float) -> Tensor:
+    return sd.where((x <= low) | (x >= high), 0, dy)
+
+
 def axes_of(x: Tensor, axis: int) -> tuple[int, ...]:
     """PyTorch takes an axis even for a tensor that has none."""
     return (axis,) if x.ndim else ()

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import strida as sd
-from strida.core import shapes
+from strida.core import dtypes, shapes
 from strida.core.spec import Shape, Spec
+from strida.functions.types import cast
 from strida.nn.statistics import moments
 from strida.tensor.tensor import Tensor
 from strida.torch.operators.table import rule
@@ -141,8 +142,28 @@ def batch_norm_by_running_statistics(
 
 def _by_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Normalised:
     weight, bias = _shaped(_per_channel(x), weight, bias)
-    y, *statistics = _normalised(x, shapes.other_axes([1], x.ndim), weight, bias, eps)
+    normalised = _in_one_pass if x.dtype == dtypes.FLOAT32 else _normalised
+    y, *statistics = normalised(x, shapes.other_axes([1], x.ndim), weight, bias, eps)
     return Normalised(y, *(each.reshape(x.shape[1]) for each in statistics))
+
+
+def _in_one_pass(
+    x: Tensor, axes: Axes, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Normalised:
+    """`_normalised` for float32 that does not stay in the cache between two passes.
+
+    Sums in float64 have the digits to spare, if they are taken about one of the elements.
+    """
+    first = tuple(slice(1) if axis in axes else slice(None) for axis in range(x.ndim))
+    pivot = cast(x[first], dtypes.FLOAT64)
+    deviations = cast(x, dtypes.FLOAT64) - pivot
+    shift, squares = (sd.mean(each, axes, keepdims=True) for each in (deviations, deviations**2))
+    variance = abs(squares - shift**2)
+    mean, inverse_std = (
+        cast(each, x.dtype) for each in (pivot + shift, 1 / sd.sqrt(variance + eps))
+    )
+    y = _affine(x - mean, _affine(inverse_std, weight), bias)
+    return Normalised(y, mean, inverse_std, cast(variance, x.dtype))
 
 
 @rule("_native_batch_norm_legit.no_stats")

@@ -15,6 +15,6 @@ each_method = pytest.mark.parametrize(
 
 
 def windows_of(x, padding):
-    """N, C, rows, columns, 3, 3."""
-    padded = np.pad(x.astype(float), [(0, 0), (0, 0), *padding])
-    return np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    """N, C, the axes of the results, and those of a window of 3 along each."""
+    padded, rank = np.pad(x.astype(float), [(0, 0), (0, 0), *padding]), len(padding)
+    return np.lib.stride_tricks.sliding_window_view(padded, (3,) * rank, range(2, x.ndim))

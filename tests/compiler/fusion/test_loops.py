@@ -25,6 +25,12 @@ def softmax(x):
         (lambda x: sd.maximum(x @ x + 1, 0), ["matmul > add+maximum"]),
         (lambda x: sd.flip(x).mT[:, 1:] + 1, ["add"]),
         (lambda x: [y := x + 1, y * y], ["add+multiply"]),
+        # Reductions of one array along the same axes read it once.
+        (
+            lambda x: [sd.sum(x, 0, keepdims=True), sd.max(x * x, 0, keepdims=True)],
+            ["sum+multiply+max"],
+        ),
+        (lambda x: [sd.sum(x, 0, keepdims=True), sd.max(x, 1, keepdims=True)], ["sum", "max"]),
         # Pooling loads an element several times, so a costly function is stored first.
         (lambda x: sd.max_pool(sd.tanh(x), 3), ["tanh", "max_pool"]),
         # What is computed for each channel is not computed again for each element.

@@ -1,11 +1,12 @@
 """Groups elementwise nodes and reductions into loops.
 
 Going backward through the function, a node joins the group of its earliest reader if it fits. A
-group runs where its last node stood, so all other readers come later and no cycle can form.
+reduction that does not may join a *sibling*, which reduces the same array along the same axes. A
+group runs where its last node stood, and never after a reader of its nodes, so no cycle can form.
 """
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 from strida.compiler.fusion.anchors import possible_epilogues
 from strida.compiler.fusion.fusible import (
@@ -16,8 +17,10 @@ from strida.compiler.fusion.fusible import (
     reductions_behind,
 )
 from strida.compiler.ir import Function, Node, Value
+from strida.core.dims import is_surely_same
 from strida.core.shapes import are_equal
 from strida.core.spec import Shape
+from strida.ops import traits
 from strida.ops.attributes import reduced_axes
 from strida.ops.computation import Computation, LoopFusion, Term
 
@@ -107,12 +110,39 @@ class _Group:
         return Node("loop_fusion", tuple(inputs), loop, tuple(self.outputs), tuple(nodes))
 
 
+def _reads_of(
+    reduction: Node | None, producers: Mapping[Value, Node]
+) -> list[tuple[Value, tuple[int, ...]]]:
+    """A reduction's operand and the arrays that this is made from directly, each with the axes."""
+    if reduction is None:
+        return []
+    (operand,), axes = reduction.inputs, reduced_axes(reduction.attributes)
+    producer = producers.get(operand)
+    sources = producer.inputs if producer and producer.op in traits.FUSIBLE else ()
+    return [
+        (each, axes) for each in (operand, *sources) if is_surely_same(each.shape, operand.shape)
+    ]
+
+
 def _grouped(function: Function, most_nodes: int, longest_row: int) -> list[_Group | Node]:
     """The loops, and the nodes that are in none, in the order in which they run."""
     reductions, epilogues = reductions_behind(function.nodes), possible_epilogues(function)
     end = len(function.nodes)
     placed: dict[int, _Group | Node] = {}  # By the position at which each runs.
     readers: dict[Value, set[int]] = defaultdict(set, {value: {end} for value in function.outputs})
+
+    producers = {node.outputs[0]: node for node in function.nodes}
+    siblings: dict[tuple[Value, tuple[int, ...]], _Group] = {}
+
+    def sibling_of(node: Node) -> _Group | None:
+        result = node.outputs[0]
+        reduction = reductions.get(result)
+        for key in _reads_of(reduction, producers):
+            group = siblings.get(key)
+            is_open = group and group.position < min(readers[result])
+            if group and is_open and len(group.nodes) < most_nodes:
+                return group if group.fits(node, reduction, longest_row) else None
+        return None
 
     def group_for(node: Node, position: int) -> _Group | None:
         result = node.outputs[0]
@@ -125,7 +155,7 @@ def _grouped(function: Function, most_nodes: int, longest_row: int) -> list[_Gro
             or (is_view and is_shared)
             or not earliest.fits(node, reductions.get(result), longest_row)
         ):
-            return None if is_view else _Group(position, result.shape)
+            return None if is_view else sibling_of(node) or _Group(position, result.shape)
         # Stored for later anyway, it is better written by its anchor than copied by a reduction.
         if earliest.axes and result in epilogues and is_shared:
             return _Group(position, result.shape)
@@ -140,6 +170,7 @@ def _grouped(function: Function, most_nodes: int, longest_row: int) -> list[_Gro
         if group is not None:
             position = group.position
             group.add(node, reductions.get(result), is_output=readers[result] != {position})
+            siblings.update(dict.fromkeys(_reads_of(reductions.get(result), producers), group))
         placed[position] = group or node
         for value in node.inputs:
             readers[value].add(position)

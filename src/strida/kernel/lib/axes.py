@@ -128,12 +128,33 @@ def each_position(
     start: Position, name: str, rank: int, first: Index, stop: Index
 ) -> Iterator[tuple[Position, Expr]]:
     """Loop over a range of row-major indices into some axes, dividing only once for each run."""
+    with each_run(start, name, rank, first, stop) as run, loop(run.first, run.stop) as along:
+        yield run.at(along), run.before + along
+
+
+class Run(NamedTuple):
+    """A range along the last of some axes, from `first` to `stop`."""
+
+    start: Position
+    axis: str
+    first: Expr
+    stop: Expr
+    before: Expr  # The row-major index at which the axis starts.
+
+    def at(self, along: Expr) -> Position:
+        return self.start.moved(self.axis, along)
+
+
+@contextmanager
+def each_run(start: Position, name: str, rank: int, first: Index, stop: Index) -> Iterator[Run]:
+    """Loop over the runs that make up a range of row-major indices into some axes."""
     last = f"{name} {rank - 1}"
     length = start.arguments.size(last)
-    with loop(first // length, divide_up(stop, length)) as run:
-        position, before = start.unravelled(name, rank - 1, run), run * length
-        with loop(maximum(first - before, 0), minimum(stop - before, length)) as along:
-            yield position.moved(last, along), before + along
+    with loop(first // length, divide_up(stop, length)) as number:
+        position, before = start.unravelled(name, rank - 1, number), number * length
+        yield Run(
+            position, last, maximum(first - before, 0), minimum(stop - before, length), before
+        )
 
 
 class Cut(NamedTuple):

@@ -1,8 +1,9 @@
 """Packs weights of shape (outputs, inputs, *window) into the micro-kernel's panels.
 
 The packed order is: group, panel, tap, input channel, and then the panel's NR output channels.
-Those past a group's last are zeros. For Winograd's method the points of the transform take the
-place of the taps, and plain panels follow the transformed ones, for squares summed directly.
+Those past a group's last are zeros. For Winograd's method the points of the transform, and within
+each the layers of a volume's window, take the place of the taps. Plain panels follow the
+transformed ones, for squares summed directly.
 """
 
 import math
@@ -43,11 +44,11 @@ def plan(
     packed_type = packed_type or Type.of(w.dtype)
     outputs, inputs, *window = w.shape
     taps, panels = math.prod(window), ceil_div(outputs // groups, nr)
-    points = (winograd_side + 2) ** 2 if winograd_side else 0
+    points = (winograd_side + 2) ** 2 * (taps // 9) if winograd_side else 0
     block = min(max(STAGED_VECTORS // taps, 1), inputs)
     sizes = {"outputs": outputs // groups, "inputs": inputs, "taps": taps, "panels": panels}
     sizes |= {"output stride": w.strides[0], "input stride": w.strides[1]}
-    sizes["block"] = block
+    sizes |= {"block": block, "points": points}
     axes = [Axis(size, (stride,)) for size, stride in zip(window, w.strides[2:], strict=True)]
     nbytes = groups * panels * (points + taps) * inputs * nr * packed_type.bytes
     config = Config(
@@ -79,12 +80,14 @@ class _WeightPanel:
             arguments,
             arguments.size,
         )
-        self.lanes, self.pitch = (
-            target.vector_bits // config.element_type.bits,
-            self.size("inputs") * config.nr,
+        # Stores past the cache are several times slower if they leave a line half written.
+        line, register = (
+            n // config.element_type.bytes for n in (CACHE_LINE, target.vector_bits // 8)
         )
+        self.lanes = line if config.bypasses_cache and config.nr % line == 0 else register
+        self.pitch = self.size("inputs") * config.nr
         self.group, self.panel = arguments.divided(chunk, "panels")
-        points = (config.winograd_side + 2) ** 2 if config.winograd_side else 0
+        points = self.size("points") if config.winograd_side else 0
         packed = arguments.buffer(1, config.element_type)
         self.transformed = packed + chunk * points * self.pitch
         self.plain = (
@@ -140,9 +143,11 @@ class _WeightPanel:
             store(
                 self.plain + offset + tap * self.pitch, (taps + tap * self.lanes).load(self.lanes)
             )
-        if self.config.winograd_side:
-            window = [(taps + tap * self.lanes).load(self.lanes) for tap in range(9)]
-            destination = self.transformed + offset
+        if not self.config.winograd_side:
+            return
+        with loop(0, layers := self.size("taps") // 9) as layer:
+            window = [(taps + (layer * 9 + n) * self.lanes).load(self.lanes) for n in range(9)]
+            destination = self.transformed + layer * self.pitch + offset
             for value in transformed_weights(window, self.config.winograd_side):
                 store(destination, value)
-                destination += self.pitch
+                destination += layers * self.pitch

@@ -110,9 +110,10 @@ def plan_packed(
 
 def _cycles(layer: Layer, side: int) -> float:
     rows = math.prod(winograd.squares_of(layer, side)) if side else layer.pixels
-    points = (side + 2) ** 2 if side else layer.taps
-    weights = points * layer.inputs * layer.outputs
-    vectors = rows * points * (layer.inputs + layer.outputs) / layer.lanes if side else 0
+    layers = layer.windows[0].window
+    points = (side + 2) ** 2 if side else layer.taps // layers
+    weights = points * layers * layer.inputs * layer.outputs
+    vectors = rows * points * (layers * layer.inputs + layer.outputs) / layer.lanes if side else 0
     return (
         rows * weights / layer.lanes / VECTOR_PRODUCTS_PER_CYCLE
         + weights * layer.element_type.bytes / WEIGHT_BYTES_PER_CYCLE

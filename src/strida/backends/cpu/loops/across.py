@@ -9,16 +9,18 @@ from collections.abc import Callable
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.loops.body import Config, LoopBody
-from strida.backends.cpu.loops.streams import Spot
+from strida.backends.cpu.loops.streams import DENSE, Spot
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop, when
 from strida.kernel.lang.memory import Pointer, Variable, fence
-from strida.kernel.lang.values import Expr, Index, minimum
+from strida.kernel.lang.values import Expr, Index, minimum, where
 from strida.kernel.lib import scalar
-from strida.kernel.lib.axes import Position, each_position, take_piece
+from strida.kernel.lib.axes import Position, Run, each_position, each_run, take_piece
 from strida.kernel.lib.stages import reduction_of, stages_of
 
 LINES_AT_ONCE = 8
+# Lines up to this long are prefetched. Longer ones are streams that the hardware follows.
+LONGEST_PREFETCHED_LINE = 768
 WIDEST_PIECE = 1024
 TOTAL_BYTES = 2 * 8 * WIDEST_PIECE  # Two parts of the widest type.
 
@@ -44,6 +46,8 @@ class _Across:
         self.part = rest % self.size("reduced pieces")
         self.first_line, self.stop_line, rest = take_piece(body.arguments, "reduced", rest)
         self.first_row, self.stop_row, _ = take_piece(body.arguments, "kept", rest)
+        is_short = self.size("inner") <= LONGEST_PREFETCHED_LINE
+        self.lines_ahead = where(is_short, LINES_AT_ONCE, 0)
         self.known = body.scalars()
 
     def emit(self) -> None:
@@ -54,8 +58,10 @@ class _Across:
                 for n, reduction in enumerate(self.reductions):
                     for part in self._total(n, column):
                         part.store(reduction.identity(self.config.lanes))
-            with loop(self.first_line, self.stop_line, LINES_AT_ONCE) as line:
-                self._sweep(lambda column, lanes: self._take_in(row, line, column, lanes))
+            axes = self.config.reduced_axes
+            with each_run(row, "reduced", axes, self.first_line, self.stop_line) as lines:
+                with loop(lines.first, lines.stop, LINES_AT_ONCE) as line:
+                    self._sweep(lambda column, lanes: self._take_in(lines, line, column, lanes))
             self._sweep(lambda column, lanes: self._finish(Spot(row, column, lanes)))
 
     def _sweep(self, emit: Callable[[Expr, Lanes], None]) -> None:
@@ -72,11 +78,11 @@ class _Across:
         here = start + (column - self.first) * reduction.parts
         return [here + part * self.config.lanes for part in range(reduction.parts)]
 
-    def _take_in(self, row: Position, first: Expr, column: Expr, lanes: Lanes) -> None:
+    def _take_in(self, lines: Run, first: Expr, column: Expr, lanes: Lanes) -> None:
         runs = [Variable(reduction.identity(lanes.width)) for reduction in self.reductions]
-        stop = minimum(first + LINES_AT_ONCE, self.stop_line)
-        with each_position(row, "reduced", self.config.reduced_axes, first, stop) as (position, _):
-            spot = Spot(position, column, lanes)
+        with loop(first, minimum(first + LINES_AT_ONCE, lines.stop)) as line:
+            spot = Spot(lines.at(line), column, lanes)
+            self._prefetch(spot._replace(position=lines.at(line + self.lines_ahead)))
             taken = self.body.visit(self.stage, spot, self.body.at(spot, self.known))
             for reduction, run, value in zip(self.reductions, runs, taken, strict=True):
                 run.set(reduction.combine(value, run.get()))
@@ -85,6 +91,12 @@ class _Across:
             added = reduction.added([part.load(lanes.width) for part in parts], run.get())
             for part, value in zip(parts, added, strict=True):
                 part.store(value)
+
+    def _prefetch(self, ahead: Spot) -> None:
+        """Short lines are read side by side, which the hardware does not take for a stream."""
+        for stream in self.body.inputs:
+            if stream.walk == DENSE and not stream.is_counter:
+                stream.pointer(ahead).prefetch()
 
     def _finish(self, spot: Spot) -> None:
         known = dict(self.known)

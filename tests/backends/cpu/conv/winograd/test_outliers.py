@@ -1,6 +1,8 @@
 """A value must not spoil results whose windows do not hold it, whatever the schedule."""
 
 import numpy as np
+import pytest
+import torch
 
 import strida as sd
 from strida.backends.cpu.conv.winograd import forward as winograd
@@ -33,30 +35,39 @@ def assert_within_bound(result, expected, bound, message):
     assert not np.isfinite(result[~np.isfinite(expected)]).any(), message
 
 
+def flat_windows(x, padding):
+    """N, C, results, taps."""
+    return windows_of(x, padding).reshape(*x.shape[:2], -1, 3 ** len(padding))
+
+
+def flat(x):
+    return np.reshape(x, (*x.shape[:2], -1))
+
+
 def check_convolution(result, x, w, padding, message):
-    windows = windows_of(x, padding)
-    expected = np.einsum("nihwrc,oirc->nohw", windows, w.astype(float))
-    bound = abs(windows).max((1, 4, 5))[:, None] * abs(w).sum((1, 2, 3), float)[:, None, None]
-    assert_within_bound(result, expected, bound, message)
+    windows, w = flat_windows(x, padding), flat(w).astype(float)
+    expected = np.einsum("nipt,oit->nop", windows, w)
+    bound = abs(windows).max((1, 3))[:, None] * abs(w).sum((1, 2))[:, None]
+    assert_within_bound(flat(result), expected, bound, message)
 
 
 def check_weight_gradient(result, x, dy, padding, message):
-    windows = windows_of(x, padding)
-    expected = np.einsum("nihwrc,nohw->oirc", windows, dy.astype(float))
-    bound = abs(windows).max((0, 2, 3)) * abs(dy).sum((0, 2, 3), float)[:, None, None, None]
-    assert_within_bound(result, expected, bound, message)
+    windows, dy = flat_windows(x, padding), flat(dy).astype(float)
+    expected = np.einsum("nipt,nop->oit", windows, dy)
+    bound = abs(windows).max((0, 2)) * abs(dy).sum((0, 2))[:, None, None]
+    assert_within_bound(flat(result), expected, bound, message)
 
 
 @np.errstate(all="ignore")
-def check_layer(seed, device):
+def check_layer(seed, rank, device):
     rng = np.random.default_rng(seed)
     inputs, outputs = rng.choice([8, 16, 19], 2).tolist()
-    padding = rng.choice([1, 1, 1, 0, 2], (2, 2)).tolist()
-    x = with_outliers(rng, (2, inputs, *rng.integers(3, 15, 2)))
-    dy = with_outliers(rng, (2, outputs, *windows_of(x, padding).shape[2:4]))
-    w = rng.normal(size=(outputs, inputs, 3, 3)).astype("f4")
+    padding = rng.choice([1, 1, 1, 0, 2], (rank, 2)).tolist()
+    x = with_outliers(rng, (2, inputs, *rng.integers(3, [5, 15, 15][-rank:])))
+    dy = with_outliers(rng, (2, outputs, *windows_of(x, padding).shape[2 : x.ndim]))
+    w = rng.normal(size=(outputs, inputs, *[3] * rank)).astype("f4")
     if rng.random() < 0.3:  # With one tap for each output, no other product widens the bound.
-        w *= abs(w) == abs(w).max((1, 2, 3), keepdims=True)
+        w *= abs(w) == abs(w).max(tuple(range(1, w.ndim)), keepdims=True)
     if rng.random() < 0.1:
         w[0, 0, 1, 0] = rng.choice([np.nan, np.inf, 1e30])
 
@@ -66,17 +77,39 @@ def check_layer(seed, device):
 
     y, dx, dw = run_compiled(layer, x, w, dy, device=device)
     check_convolution(y, x, w, padding, f"y of {seed}")
-    mirrored = w.swapaxes(0, 1)[..., ::-1, ::-1]
+    mirrored = np.flip(w.swapaxes(0, 1), tuple(range(2, w.ndim)))
     check_convolution(dx, dy, mirrored, 2 - np.array(padding), f"dx of {seed}")
     check_weight_gradient(dw, x, dy, padding, f"dw of {seed}")
 
 
 @each_method
-def test_errors_follow_the_values_in_each_window(target, choice):
+@pytest.mark.parametrize(("rank", "count"), [(2, 60), (3, 20)])
+def test_errors_follow_the_values_in_each_window(target, choice, rank, count):
     device = GuardedDevice(target, choice=choice)
-    for seed in draws(60):
-        check_layer(seed, device)
+    for seed in draws(count):
+        check_layer(seed, rank, device)
     assert any(launch.generator is winograd.generate for launch in device.launches)
+
+
+@each_method
+@pytest.mark.parametrize(("window", "stride", "dilation"), [(1, 1, 1), (2, 2, 1), (4, 1, 2)])
+def test_a_volume_may_have_any_window_along_its_first_axis(
+    target, choice, window, stride, dilation
+):
+    rng, device = np.random.default_rng(0), GuardedDevice(target, choice=choice)
+    x, w = rng.normal(size=(2, 11, 7, 6, 9)), rng.normal(size=(40, 11, window, 3, 3))
+    options = {"stride": (stride, 1, 1), "dilation": (dilation, 1, 1), "padding": 1}
+
+    def layer(x, w):
+        y, pull_back = sd.vjp(lambda x, w: sd.nn.conv(x, w, **options), x, w)
+        return y, *pull_back(y)
+
+    results = run_compiled(layer, x.astype("f4"), w.astype("f4"), device=device)
+    assert any(launch.generator is winograd.generate for launch in device.launches)
+    leaves = [torch.tensor(each, requires_grad=True) for each in (x, w)]
+    y = torch.nn.functional.conv3d(*leaves, **options)
+    for ours, theirs in zip(results, (y.detach(), *torch.autograd.grad(y, leaves, y)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5 * float(theirs.abs().max()))
 
 
 @each_method

@@ -1,6 +1,6 @@
 """dw as an indirect GEMM: M is taps x inputs, N the outputs, and K the pixels.
 
-A slice of dy is packed as the panel. x is read in place, through a list of offsets. With padding
+A slice of dy is packed as panels. x is read in place, through a list of offsets. With padding
 each tap has a list of its own, in which a pixel of the padding leads to zeros.
 """
 
@@ -21,6 +21,7 @@ from strida.backends.cpu.conv.origins import (
 from strida.backends.cpu.conv.weight_gradient.blocks import DY, Block, Blocks, X
 from strida.backends.cpu.gemm import microkernel
 from strida.backends.cpu.gemm.microkernel import IndirectRows, MicroTile
+from strida.core.rounding import ceil_div
 from strida.kernel.lang.calling import Arguments, Launch, lay_out_scratch
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Pointer, subnormals_as_zero
@@ -30,8 +31,11 @@ from strida.kernel.lib.axes import Cut
 
 FEWEST_CHANNELS_FOR_A_TAP = 16
 MOST_ROWS = 640  # Their totals stay in the L2 cache.
-SLICE_BYTES = 24 * 2**10
+# In pixels. Those of x may share a few sets of the L1 cache, and longer slices were slower.
+LONGEST_SLICE = 64
 SHORTEST_PART = 256
+# A block takes several panels, so that it reads long runs of dy, and x is read less often.
+MOST_OUTPUTS = 128
 
 
 class Config(NamedTuple):
@@ -47,19 +51,19 @@ def needs_padded_x(layer: Layer) -> bool:
 def plan(layer: Layer) -> tuple[Launch, int]:
     """Also gives the number of parts."""
     tile, sizes = MicroTile.of(layer.target, layer.element_type, layer.outputs), layer.sizes()[0]
-    blocks = Blocks.of(
-        layer, tile, max(MOST_ROWS // layer.taps, tile.lanes), layer.pixels, SHORTEST_PART
-    )
-    length = Cut.evenly(
-        blocks.depth.piece, SLICE_BYTES // (tile.nr * layer.element_type.bytes), microkernel.UNROLL
-    ).piece
+    panels = Cut.evenly(ceil_div(layer.outputs, tile.nr), max(MOST_OUTPUTS // tile.nr, 1)).piece
+    widest = max(MOST_ROWS // layer.taps, tile.lanes)
+    blocks = Blocks.of(layer, tile, panels * tile.nr, widest, layer.pixels, SHORTEST_PART)
+    length = Cut.evenly(blocks.depth.piece, LONGEST_SLICE, microkernel.UNROLL).piece
     rows = blocks.inputs.piece * layer.taps + tile.lanes + 1
-    sizes |= blocks.sizes() | pixel_sizes(layer) | {"taps": layer.taps, "slice": length}
+    sizes |= (
+        blocks.sizes() | pixel_sizes(layer) | {"taps": layer.taps, "slice": length, "rows": rows}
+    )
     line, pitch = tile.nr * layer.element_type.bytes, length + TABLE_LANES
     scratch = lay_out_scratch(
         sizes,
-        panel=length * line,
-        totals=rows * line,
+        panels=panels * length * line,
+        totals=panels * rows * line,
         zeros=blocks.inputs.piece * layer.element_type.bytes,
         indirection=rows * INT64.bytes,
         origins=LINES * pitch * INT64.bytes,
@@ -84,8 +88,8 @@ class _DirectWeightGradient:
             arguments.size,
         )
         self.block, room = Block(target, config.tile, arguments, chunk), arguments.room
-        self.panel, self.totals, self.zeros = (
-            room(name, config.tile.element_type) for name in ("panel", "totals", "zeros")
+        self.panels, self.totals, self.zeros = (
+            room(name, config.tile.element_type) for name in ("panels", "totals", "zeros")
         )
         self.indirection, self.offsets = room("indirection", INT64), room("offsets", INT64)
         pitch = self.size("slice") + TABLE_LANES
@@ -104,7 +108,9 @@ class _DirectWeightGradient:
                 with loop(0, size("taps")) as tap:
                     self._list_offsets(tap, count)
                     self._gemm(tap * block.inputs, block.inputs, self.offsets, count, accumulates)
-        block.store(self.totals, self.indirection)
+        with loop(0, block.outputs, self.config.tile.nr) as column:
+            totals = self.totals + column * size("rows")
+            block.store(totals, self.indirection, column, self.config.tile.nr)
 
     def _steps(self, tap: Expr) -> tuple[list[Expr], Expr]:
         """From a window's origin to a tap: along each axis, and in memory."""
@@ -132,10 +138,12 @@ class _DirectWeightGradient:
             dy = (
                 self.block.dy + image * size(f"n stride {DY}") + distance(self.arguments, DY, pixel)
             )
-            for n in range(0, tile.nr, tile.lanes):
-                lanes = Lanes(tile.lanes, 0, self.block.outputs - n)
-                vector = vectors.load_exactly(self.target, dy + n, constant(1), lanes)
-                (self.panel + entry * tile.nr + n).store(vector)
+            with loop(0, self.block.outputs, tile.nr) as column:
+                row = self.panels + column * size("slice") + entry * tile.nr
+                for n in range(0, tile.nr, tile.lanes):
+                    lanes = Lanes(tile.lanes, 0, self.block.outputs - column - n)
+                    vector = vectors.load_exactly(self.target, dy + column + n, constant(1), lanes)
+                    (row + n).store(vector)
 
     def _list_offsets(self, tap: Expr, count: Expr) -> None:
         steps, offset = self._steps(tap)
@@ -148,15 +156,14 @@ class _DirectWeightGradient:
         self, first: Expr, rows: Expr, offsets: Pointer, count: Expr, accumulates: Expr
     ) -> None:
         tile = self.config.tile
-        # An odd last row brings the next tap's first with it, whose total must be kept.
-        beyond = self.totals + (first + rows) * tile.nr
-        kept = beyond.load(tile.nr)
-        with loop(first, first + rows, tile.mr) as row:
-            rows_of_a, totals = (
-                IndirectRows(self.indirection + row, 0, 1, 0, count, offsets),
-                self.totals + row * tile.nr,
-            )
-            microkernel.call(
-                tile, first + rows - row, rows_of_a, self.panel, totals, accumulates, constant(0)
-            )
-        beyond.store(kept)
+        with loop(0, self.block.outputs, tile.nr) as column:
+            panel = self.panels + column * self.size("slice")
+            totals = self.totals + column * self.size("rows")
+            # An odd last row brings the next tap's first with it, whose total must be kept.
+            beyond = totals + (first + rows) * tile.nr
+            kept = beyond.load(tile.nr)
+            with loop(first, first + rows, tile.mr) as row:
+                rows_of_a = IndirectRows(self.indirection + row, 0, 1, 0, count, offsets)
+                left, place = first + rows - row, totals + row * tile.nr
+                microkernel.call(tile, left, rows_of_a, panel, place, accumulates, constant(0))
+            beyond.store(kept)

@@ -29,7 +29,7 @@ class Repair:
         block, is_all_spoilt = self.block, cancellation.has_spoilt_output()
         count = self._list_and_clear(cancellation, is_all_spoilt)
         with when(count > 0, likely=False), loop(block.first, block.stop) as square:
-            patch = self.squares.addresses(square, block.x, X)
+            patch = self.squares.addresses(square, block.x, X, block.layer)
             with loop(0, count) as n:
                 channel, spoilt = self.channels[n], self.spoilt[n]
                 # After a relu, many channels are zero but for one edge, which some taps never meet.
@@ -71,10 +71,13 @@ class Repair:
         block, side, size = self.block, self.squares.side, self.block.arguments.size
         sums = [Variable(constant(0, FLOAT32.vector(self.lanes))) for _ in range(9)]
         lanes = Lanes(self.lanes, 0, block.outputs - column if self.is_partial else None)
-        sample, top, left = self.squares.corner(square)
+        plane, top, left = self.squares.corner(square)
+        sample, depth = self.squares.sample_and_depth(plane)
         rows, columns = self.squares.results_left(square)
         with loop(0, minimum(rows, side)) as h, loop(0, minimum(columns, side)) as w:
-            place = block.dy + column + sample * size(f"n stride {DY}")
+            place = (
+                block.dy + column + sample * size(f"n stride {DY}") + depth * size(f"d stride {DY}")
+            )
             place += (top + h) * size(f"h stride {DY}") + (left + w) * size(f"w stride {DY}")
             dy = vectors.load_exactly(block.target, place, constant(1), lanes)
             window = patch + (h * TABLE_LANES + w)

@@ -55,4 +55,5 @@ def _cost(layer: Layer, side: int) -> float:
         return layer.pixels * layer.taps
     shares = sum(1 / min(n, winograd.MOST_INPUTS) for n in (layer.inputs, layer.outputs))
     squares = math.prod(squares_of(layer, side))
-    return (side + 2) ** 2 * (squares * (1 + TRANSFORM_COST * shares) + FINISH_COST)
+    points = (side + 2) ** 2 * layer.windows[0].window
+    return points * (squares * (1 + TRANSFORM_COST * shares) + FINISH_COST)

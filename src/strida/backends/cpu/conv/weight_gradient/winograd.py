@@ -1,7 +1,8 @@
 """dw of a 3x3 convolution by Winograd's method: one GEMM for each point, with the squares as K.
 
 A chunk transforms its channels of x and dy, a slice of squares at a time, and transforms the
-totals back to taps at its end. Taps that this has spoilt are then summed directly.
+totals back to taps at its end. Taps that this has spoilt are then summed directly. In a volume,
+each layer of the window has chunks of its own.
 """
 
 from collections.abc import Iterator
@@ -46,8 +47,9 @@ def plan(layer: Layer, side: int) -> tuple[Launch, int]:
     narrow, sizes = MicroTile.of(layer.target, FLOAT32, layer.outputs), layer.sizes()[0]
     panels = max(min(WANTED_OUTPUTS, layer.outputs) // narrow.nr, 1)
     wide = narrow._replace(vectors=narrow.vectors * panels)
-    (batch, down, across), points = squares_of(layer, side), (side + 2) ** 2
-    blocks = Blocks.of(layer, wide, MOST_INPUTS, batch * down * across, SHORTEST_PART)
+    (count, down, across), points = squares_of(layer, side), (side + 2) ** 2
+    squares, layers = count * down * across, layer.windows[0].window
+    blocks = Blocks.of(layer, wide, wide.nr, MOST_INPUTS, squares, SHORTEST_PART, layers)
     length = Cut.evenly(blocks.depth.piece, MOST_SQUARES, microkernel.UNROLL).piece
     pitch = round_up(blocks.inputs.piece, wide.lanes)
     # With a spare vector, so that the points fall into different sets of the cache.
@@ -113,7 +115,7 @@ class _WinogradWeightGradient:
             block, self.squares, self.taps, self.indirection, self.config.has_partial_panel
         )
         repair.emit(self.cancellation)
-        block.store(self.taps, self.indirection)
+        block.store(self.taps, self.indirection, 0, self.config.block.nr)
 
     @contextmanager
     def _each_vector_of_outputs(self, row: Expr, rows: Expr) -> Iterator[tuple[Expr, Expr]]:
@@ -128,7 +130,11 @@ class _WinogradWeightGradient:
     def _transform_patch(self, square: Expr, row: Expr) -> None:
         place = self.patches + row * self.size("pitch")
         with self.squares.each_vector_of_patch(
-            square, self.block.x, self.block.inputs, self.config.has_partial_inputs
+            square,
+            self.block.layer,
+            self.block.x,
+            self.block.inputs,
+            self.config.has_partial_inputs,
         ) as (channel, patch):
             points = transforms.transformed_patch(patch, self.config.side)
             store_points(points, place + channel, self.size("patch plane"))

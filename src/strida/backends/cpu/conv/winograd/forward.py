@@ -2,7 +2,8 @@
 
 A chunk has some squares and some panels. It transforms the squares' patches once, and for each
 panel runs one GEMM for each point of the transform. A square whose patch has an outlier, or whose
-results overflow, is then summed directly.
+results overflow, is then summed directly. In a volume, the layers of a window count as further
+input channels.
 """
 
 from typing import NamedTuple
@@ -48,37 +49,38 @@ class Config(NamedTuple):
 
 
 def applies(layer: Layer) -> bool:
-    d, *plane = layer.windows
+    _, *plane = layer.windows
     is_plain = all((each.window, each.stride, each.dilation) == (3, 1, 1) for each in plane)
-    is_flat = (d.size, d.window, d.outputs) == (1, 1, 1) and not d.before
     is_wide = min(layer.inputs, layer.outputs) >= FEWEST_CHANNELS
-    return is_plain and is_flat and is_wide and layer.groups == 1 and layer.element_type == FLOAT32
+    return is_plain and is_wide and layer.groups == 1 and layer.element_type == FLOAT32
 
 
 def squares_of(layer: Layer, side: int) -> tuple[int, int, int]:
-    _, h, w = layer.windows
-    return layer.batch, ceil_div(h.outputs, side), ceil_div(w.outputs, side)
+    d, h, w = layer.windows
+    return layer.batch * d.outputs, ceil_div(h.outputs, side), ceil_div(w.outputs, side)
 
 
 def plan(layer: Layer, side: int) -> list[Launch]:
     tile, (sizes, epilogue) = MicroTile.of(layer.target, FLOAT32, layer.outputs), layer.sizes()
-    (batch, down, across), points = squares_of(layer, side), (side + 2) ** 2
-    pitch = ceil_div(layer.inputs, layer.lanes) * layer.lanes
-    weight_bytes = points * layer.inputs * layer.outputs * 4
+    (count, down, across), points = squares_of(layer, side), (side + 2) ** 2
+    depth, padded = layer.inputs * layer.windows[0].window, round_up(layer.inputs, layer.lanes)
+    # A layer's last vector is stored whole, and the next layer overwrites its spare lanes.
+    pitch = round_up(depth - layer.inputs + padded, layer.lanes)
+    weight_bytes = points * depth * layer.outputs * 4
     fewest = (
         FEWEST_SQUARES_FOR_LARGE_WEIGHTS if weight_bytes > CACHED_WEIGHT_BYTES else FEWEST_SQUARES
     )
     most = smaller(larger(CACHED_PATCH_BYTES // (points * pitch * 4), fewest), MOST_SQUARES)
     squares, panels = _chunks(
-        batch * down * across, most, ceil_div(layer.outputs, tile.nr), weight_bytes
+        count * down * across, most, ceil_div(layer.outputs, tile.nr), weight_bytes
     )
     # With a spare vector, so that the points of one square fall into different sets of the cache.
     planes = [squares.piece * length + layer.lanes for length in (pitch, tile.nr)]
     sizes |= squares.sizes("squares") | panels.sizes("panels") | {"down": down, "across": across}
     sizes["slice"] = Cut.evenly(
-        layer.inputs, microkernel.SLICE_BYTES // (tile.nr * 4), microkernel.UNROLL
+        depth, microkernel.SLICE_BYTES // (tile.nr * 4), microkernel.UNROLL
     ).piece
-    sizes |= {"pitch": pitch, "patch plane": planes[0], "product plane": planes[1]}
+    sizes |= {"depth": depth, "pitch": pitch, "patch plane": planes[0], "product plane": planes[1]}
     scratch = lay_out_scratch(
         sizes,
         patches=points * planes[0] * FLOAT32.bytes,
@@ -88,7 +90,7 @@ def plan(layer: Layer, side: int) -> list[Launch]:
         indirection=(squares.piece + 1) * INT64.bytes,
         outliers=squares.piece,
     )
-    own = Config(tile, epilogue, side, pitch != layer.inputs)
+    own = Config(tile, epilogue, side, padded != layer.inputs)
     launch = Launch(generate, own, sizes, squares.pieces * panels.pieces, scratch)
     return [packing.plan(layer.arrays[1], 1, tile.nr, side), launch]
 
@@ -145,23 +147,24 @@ class _WinogradConvolution:
     def _transform_patch(self, square: Expr) -> None:
         config, number = self.config, self.first + square
         peaks = SquarePeaks(config.side, config.tile.lanes)
-        place = self.patches + square * self.size("pitch")
-        with self.squares.each_vector_of_patch(
-            number, self.x, self.size("inputs"), config.has_partial_vector
-        ) as (channel, patch):
-            peaks.observe(patch)
-            points = transforms.transformed_patch(patch, config.side)
-            store_points(points, place + channel, self.size("patch plane"))
+        with loop(0, self.size("d.window")) as layer:
+            place = self.patches + square * self.size("pitch") + layer * self.size("inputs")
+            with self.squares.each_vector_of_patch(
+                number, layer, self.x, self.size("inputs"), config.has_partial_vector
+            ) as (channel, patch):
+                peaks.observe(patch)
+                points = transforms.transformed_patch(patch, config.side)
+                store_points(points, place + channel, self.size("patch plane"))
         self.has_outlier[square] = peaks.have_outlier(*self.squares.results_left(number)).to(UINT8)
 
     def _gemm(self, panel: Expr) -> None:
         size, tile = self.size, self.config.tile
-        with loop(0, self.points) as point, loop(0, size("inputs"), size("slice")) as done:
+        with loop(0, self.points) as point, loop(0, size("depth"), size("slice")) as done:
             weights = self.weights
-            weights += ((panel * self.points + point) * size("inputs") + done) * tile.nr
+            weights += ((panel * self.points + point) * size("depth") + done) * tile.nr
             skip, depth = (
                 point * size("patch plane") + done,
-                minimum(size("slice"), size("inputs") - done),
+                minimum(size("slice"), size("depth") - done),
             )
             with loop(0, self.count, tile.mr) as row:
                 rows_of_a, tile_number = (
@@ -189,25 +192,26 @@ class _WinogradConvolution:
     def _sum_directly(self, square: Expr, panel: Expr) -> None:
         """Replaces the square's results, a row of them for a row of taps at a time."""
         size, side, tile = self.size, self.config.side, self.config.tile
-        addresses = self.squares.addresses(self.first + square, self.x, 0)
-        plane = size("inputs") * tile.nr
-        taps = self.weights + (size("panels") * self.points + panel * 9) * plane
-        with subnormals_as_zero(), loop(0, 3) as tap_row, loop(0, side) as h:
-            rows_of_a = IndirectRows(
-                addresses + (h + tap_row) * TABLE_LANES, 1, 3, 0, size("inputs")
-            )
-            weights, totals = taps + tap_row * 3 * plane, self.results + h * side * tile.nr
-            microkernel.call(
-                tile, constant(side), rows_of_a, weights, totals, tap_row > 0, constant(0)
-            )
+        taps = self.weights + (size("panels") * self.points + panel * 9) * size("depth") * tile.nr
+        with subnormals_as_zero(), loop(0, size("d.window")) as layer:
+            addresses = self.squares.addresses(self.first + square, self.x, 0, layer)
+            with loop(0, 3) as tap_row, loop(0, side) as h:
+                first = addresses + (h + tap_row) * TABLE_LANES
+                rows_of_a = IndirectRows(first, 1, 3, 0, size("inputs"))
+                done, totals = (layer * 3 + tap_row) * 3, self.results + h * side * tile.nr
+                weights = taps + done * size("inputs") * tile.nr
+                microkernel.call(
+                    tile, constant(side), rows_of_a, weights, totals, done > 0, constant(0)
+                )
 
     def _run_epilogue(self, square: Expr, column: Expr) -> None:
         size, side, width = self.size, self.config.side, self.config.tile.nr
-        sample, top, left = self.squares.corner(self.first + square)
+        plane, top, left = self.squares.corner(self.first + square)
+        sample, depth = self.squares.sample_and_depth(plane)
         rows, columns = self.squares.results_left(self.first + square)
         count = minimum(size("outputs") - column, width)
         with loop(0, minimum(rows, side)) as h:
-            row = Position(self.arguments).moved("n", sample).moved("h", top + h)
+            row = Position(self.arguments).moved("n", sample).moved("d", depth).moved("h", top + h)
             with loop(0, minimum(columns, side)) as w:
                 line = self.results + (h * side + w) * width
                 self.epilogue.store_row(line, row.moved("w", left + w), column, count, width)

@@ -10,13 +10,17 @@ from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Pointer, local_array
 from strida.kernel.lang.types import ADDRESS, FLOAT32, INT64, UINT64
-from strida.kernel.lang.values import Expr, constant, where
+from strida.kernel.lang.values import Expr, Index, constant, where
 
 TABLE_LANES = 8
 
 
 class Squares:
-    """Pixels in the padding are read from `zeros`."""
+    """Pixels in the padding are read from `zeros`.
+
+    Squares lie in *planes*, of which a volume has several in each sample. There a window has
+    several *layers* of 3x3 taps, and a square has a patch for each.
+    """
 
     def __init__(self, target: Target, arguments: Arguments, side: int, zeros: Pointer) -> None:
         self.target, self.arguments, self.side, self.zeros = target, arguments, side, zeros
@@ -27,30 +31,35 @@ class Squares:
             (self.zeros + n).store(constant(0, FLOAT32.vector(self.lanes)))
 
     def corner(self, square: Expr) -> tuple[Expr, Expr, Expr]:
-        """The sample, row and column of a square's first result."""
+        """The plane, row and column of a square's first result."""
         rest, across = self.arguments.divided(square, "across")
-        sample, down = self.arguments.divided(rest, "down")
-        return sample, down * self.side, across * self.side
+        plane, down = self.arguments.divided(rest, "down")
+        return plane, down * self.side, across * self.side
 
     def results_left(self, square: Expr) -> tuple[Expr, Expr]:
         """The rows and columns of results from a square's first on. It may overhang them."""
         size, (_, top, left) = self.arguments.size, self.corner(square)
         return size("h.outputs") - top, size("w.outputs") - left
 
-    def addresses(self, square: Expr, origin: Pointer, array: int) -> Pointer:
+    def sample_and_depth(self, plane: Expr) -> tuple[Expr, Expr]:
+        return self.arguments.divided(plane, "d.outputs")
+
+    def addresses(self, square: Expr, origin: Pointer, array: int, layer: Index = 0) -> Pointer:
         """In rows of TABLE_LANES. Array 0 is x, and any other has the shape of the results."""
-        size, (sample, top, left) = self.arguments.size, self.corner(square)
+        size, (plane, top, left) = self.arguments.size, self.corner(square)
+        sample, depth = self.sample_and_depth(plane)
         height, width = size("h.outputs"), size("w.outputs")
         if array == 0:
+            depth = depth * size("d.stride") + layer * size("d.dilation") - size("d.before")
             top, left = top - size("h.before"), left - size("w.before")
-            height, width = size("h.size"), size("w.size")
+            height = where(depth.to(UINT64) < size("d.size").to(UINT64), size("h.size"), 0)
+            width = size("w.size")
+        origin += sample * size(f"n stride {array}") + depth * size(f"d stride {array}")
         addresses = local_array(INT64.vector(TABLE_LANES * TABLE_LANES))
         columns = constant(range(TABLE_LANES)) + left
         are_real = columns.to(UINT64) < width.to(UINT64)
         with loop(0, self.side + 2) as n:
-            row = (
-                origin + sample * size(f"n stride {array}") + (top + n) * size(f"h stride {array}")
-            )
+            row = origin + (top + n) * size(f"h stride {array}")
             real = row.address.to(INT64) + columns * (size(f"w stride {array}") * FLOAT32.bytes)
             is_real = are_real & ((top + n).to(UINT64) < height.to(UINT64))
             (addresses + n * TABLE_LANES).store(where(is_real, real, self.zeros.address.to(INT64)))
@@ -65,10 +74,10 @@ class Squares:
 
     @contextmanager
     def each_vector_of_patch(
-        self, square: Expr, x: Pointer, channels: Expr, is_partial: bool
+        self, square: Expr, layer: Expr, x: Pointer, channels: Expr, is_partial: bool
     ) -> Iterator[tuple[Expr, list[Expr]]]:
         """A loop over the channels. It gives the first channel, and a vector of each pixel."""
-        addresses = self.addresses(square, x, 0)
+        addresses = self.addresses(square, x, 0, layer)
         with loop(0, channels, self.lanes) as channel:
             left = channels - channel if is_partial else None
             yield channel, self.load(addresses, self.side + 2, channel, left)

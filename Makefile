@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 EXPORTER := out/exporter
+TRANSFORMERS := out/transformers
 DEVICE ?= cpu
 BACKEND := $(filter cuda opencl,$(subst :, ,$(DEVICE)))
 
@@ -9,7 +10,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -y -qq --no-install-recommends
 
 .PHONY: run chat check test test-platforms examples models fuzz lint bench exports espeak \
-  system-packages emulators
+  system-packages emulators fine-tune bench-pytorch
 .PRECIOUS: $(VENV)/with-%
 
 run: $(VENV)/with-examples
@@ -53,6 +54,19 @@ RUNS_ANY = $(if $(BACKEND),,$(if $(SUITES),$(filter $1,$(ARGS)),all))
 bench: $(VENV)/with-bench $(addprefix $(VENV)/with-,$(BACKEND)) \
   $(if $(call RUNS_ANY,decoding networks quantised sessions),exports) $(if $(call RUNS_ANY,decoding),espeak)
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
+
+bench-pytorch: $(TRANSFORMERS)/ready
+	$(TRANSFORMERS)/bin/python -m benchmarks.pytorch $(ARGS)
+
+fine-tune: $(TRANSFORMERS)/ready
+	$(TRANSFORMERS)/bin/python examples/fine_tune_pytorch.py
+
+# transformers needs an older tokenizers than the other examples use.
+$(TRANSFORMERS)/ready: pyproject.toml
+	$(PYTHON) -m venv --upgrade-deps $(TRANSFORMERS)
+	$(TRANSFORMERS)/bin/pip install --quiet --no-compile --editable . scikit-learn torch==2.13.0 \
+	  "transformers==5.*"
+	@touch $@
 
 exports: $(addprefix out/models/,smollm2 whisper-tiny vit-small mobilenet-v3 efficientnet-b0 \
   convnext-t swin-t yolo)

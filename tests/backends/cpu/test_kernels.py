@@ -13,7 +13,7 @@ from tests.support.emulator import NEON, run_as_neon
 from tests.support.kernels import TARGETS
 from tests.support.problems import random_problem, random_unpooling
 
-FORWARD = ["Rows", "Running", "Columns", "Spans", "Channels"]
+FORWARD = ["Rows", "Running", "Columns", "Spans", "Channels", "Ring"]
 BACKWARD = [
     "AlongRows",
     "AlongSpans",
@@ -23,7 +23,7 @@ BACKWARD = [
     "Sparse",
     "RepeatedRows",
 ]
-PER_SCHEDULE = {"Rows": 60, "AlongRows": 36}
+PER_SCHEDULE = {"Rows": 60, "Ring": 36, "AlongRows": 36}
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)
 _found = collections.defaultdict(list)

@@ -20,6 +20,11 @@ class Lanes(NamedTuple):
         stop = self.width if self.stop is None else self.stop
         return clamp(self.first, 0, self.width), clamp(stop, 0, self.width)
 
+    def mirrored(self) -> "Lanes":
+        """The same lanes, counted from the other end."""
+        first, stop = self.bounds()
+        return Lanes(self.width, self.width - stop, self.width - first)
+
     def are_all(self) -> Expr:
         first, stop = self.bounds()
         return (first == 0) & (stop == self.width)
@@ -59,6 +64,9 @@ def load(target: Target, pointer: Pointer, step: Expr, lanes: Lanes, extent: Ext
         return pointer.load(lanes.width)
     if step.known == 0:
         return pointer.load().spread(lanes.width)
+    if step.known == -1:
+        backwards = load(target, pointer + (1 - lanes.width), constant(1), lanes.mirrored(), extent)
+        return take([backwards], range(lanes.width)[::-1])
     if step.known != 1:
         return _load_one_by_one(pointer, step, lanes)
     if target.has_masks and lanes.width > 1:

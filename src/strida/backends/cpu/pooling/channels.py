@@ -10,19 +10,16 @@ from typing import NamedTuple
 
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction, Workload
-from strida.backends.cpu.pooling.scratch import StateBuffer
 from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import WindowSpot
 from strida.core.dims import larger
 from strida.core.rounding import ceil_div, power_of_two_from, power_of_two_within, round_up
 from strida.kernel.lang.control import loop
-from strida.kernel.lang.memory import Variable
-from strida.kernel.lang.values import Expr, constant, maximum, minimum
+from strida.kernel.lang.values import Expr, constant, minimum
 from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import State
 
 MOST_VECTORS = 4
-LARGEST_RING_BYTES = 2**20
 
 
 class ChannelBlocks(NamedTuple):
@@ -58,8 +55,8 @@ class ChannelBlocks(NamedTuple):
         return cls.of(channels, lanes, most_vectors)
 
     @contextmanager
-    def each(self, box: Box, position: Six[Expr]) -> Iterator[tuple[Expr, list[WindowSpot]]]:
-        """Loop over the blocks. Yields the offset from the box's first channel, and the vectors."""
+    def each(self, box: Box, position: Six[Expr]) -> Iterator[list[WindowSpot]]:
+        """Loop over the blocks. Yields each one's vectors."""
         last = max(self.width - self.lanes, 0)
         skips = [*range(0, last, self.lanes), last]
 
@@ -68,53 +65,31 @@ class ChannelBlocks(NamedTuple):
             return [WindowSpot(position._replace(c=c), lanes, skip) for skip in skips]
 
         if self.is_whole:
-            yield constant(0), spots(constant(0))
+            yield spots(constant(0))
             return
         with loop(box.start.c, box.stop.c, self.width) as c:
-            yield c - box.start.c, spots(minimum(c, box.stop.c - self.width))
+            yield spots(minimum(c, box.stop.c - self.width))
 
 
 @dataclass(frozen=True)
 class Channels(ForwardSchedule):
     blocks: ChannelBlocks
-    # Where windows overlap much along w, each column is reduced once, and kept in a ring buffer of
-    # this length.
-    ring: int | None
 
     @classmethod
     def choose(cls, workload: Workload) -> "Channels":
-        nest, w = workload.nest, workload.nest.windows.w
-        # A window whose length is given at run time has no ring.
-        ring = power_of_two_from(w.extent) if nest.configs.w.window else 0
-        ring_bytes = StateBuffer.bytes(workload.reducer.fields, ring * nest.inputs.c)
-        overlaps = (nest.configs.w.window or 0) >= 3 * w.stride and w.dilation == 1
-        has_ring = overlaps and nest.volume > w.window and 0 < ring_bytes <= LARGEST_RING_BYTES
         # Large windows visit each pixel once for each block, so wider blocks read longer runs.
         accumulators = workload.target.registers // 2 // max(len(workload.reducer.fields), 1)
-        vectors = MOST_VECTORS if nest.configs.w.window else accumulators
-        blocks = ChannelBlocks.unmasked(workload, vectors)
-        return cls(blocks, ring if has_ring else None)
+        vectors = MOST_VECTORS if workload.nest.configs.w.window else accumulators
+        return cls(ChannelBlocks.unmasked(workload, vectors))
 
     def steps(self, nest: WindowNest) -> list[int]:
         return [strides.c for strides in nest.strides]
 
     def grain(self, nest: WindowNest) -> Six[int]:
-        return Six(1, 1, 1, 1, 8 * (self.ring or 0) or 1, self.blocks.width)
-
-    def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
-        slot = larger(round_up(tile.c, self.blocks.width), self.blocks.lanes)
-        return StateBuffer.bytes(workload.reducer.fields, slot * (self.ring or 0)), {"slot": slot}
+        return Six(1, 1, 1, 1, 1, self.blocks.width)
 
     def emit(self, reduction: WindowReduction, box: Box) -> None:
-        with box.each_row() as row:
-            if self.ring:
-                self._row_with_ring(reduction, box, row, self.ring)
-            else:
-                self._row(reduction, box, row)
-
-    def _row(self, reduction: WindowReduction, box: Box, row: Six[Expr]) -> None:
-        with loop(box.start.w, box.stop.w) as w, self.blocks.each(box, row._replace(w=w)) as block:
-            _, spots = block
+        with box.each_pixel() as pixel, self.blocks.each(box, pixel) as spots:
 
             def read(d: Expr, h: Expr, w: Expr) -> list[State]:
                 element = spots[0].position._replace(d=d, h=h, w=w)
@@ -123,35 +98,9 @@ class Channels(ForwardSchedule):
                     for s in spots
                 ]
 
-            taps = [*reduction.row_taps(row), reduction.space.axes.w.taps(w)]
+            taps = [*reduction.row_taps(pixel), reduction.space.axes.w.taps(pixel.w)]
             states = reduction.over(
                 taps, read, [self.blocks.lanes] * len(spots), reduction.is_row_major
             )
             for spot, state in zip(spots, states, strict=True):
                 reduction.write_results(spot, state)
-
-    def _row_with_ring(
-        self, reduction: WindowReduction, box: Box, row: Six[Expr], length: int
-    ) -> None:
-        slot, lanes = reduction.space.size("slot"), self.blocks.lanes
-        ring = StateBuffer(reduction.scratch, reduction.reducer.fields, slot * length)
-        unreduced = Variable(0)
-        with loop(box.start.w, box.stop.w) as w:
-            taps = reduction.space.axes.w.taps(w)
-            with loop(maximum(unreduced.get(), taps.first), taps.first + taps.length) as column:
-                further = column * reduction.space.weights.w
-                with self.blocks.each(box, row._replace(w=column)) as (c, spots):
-                    for spot, state in zip(
-                        spots, reduction.columns(reduction.row_taps(row), spots), strict=True
-                    ):
-                        moved = reduction.reducer.moved(state, further.to)
-                        ring.store(column % length * slot, c + spot.skip, moved)
-            unreduced.set(taps.first + taps.length)
-            with self.blocks.each(box, row._replace(w=w)) as (c, spots):
-
-                def read(column: Expr) -> list[State]:
-                    return [ring.load(column % length * slot, c + s.skip, lanes) for s in spots]
-
-                states = reduction.over([taps], read, [lanes] * len(spots), in_order=False)
-                for spot, state in zip(spots, states, strict=True):
-                    reduction.write_results(spot, state)

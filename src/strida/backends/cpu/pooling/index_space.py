@@ -1,5 +1,6 @@
 """The coordinates of a window kernel's elements and windows."""
 
+import copy
 from collections.abc import Sequence
 
 from strida.backends.cpu.pooling.tiles import Box
@@ -25,6 +26,13 @@ class IndexSpace:
 
     def size(self, name: str) -> Expr:
         return self.arguments.size(self.prefix + name)
+
+    def without_windows_along(self, name: str) -> "IndexSpace":
+        """A copy in which each element along one axis is a window of its own."""
+        space, size = copy.copy(self), getattr(self.axes, name).size
+        axis = WindowAxis(AxisConfig("sliding", 1, 1), lambda _: size)
+        space.axes = self.axes._replace(**{name: axis})
+        return space
 
     def windows_over(self, elements: Box) -> Box:
         ranges = (

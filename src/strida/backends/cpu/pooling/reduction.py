@@ -6,7 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
@@ -74,6 +74,13 @@ class WindowReduction:
     sink: Callable[[WindowSpot, State], None]
     scratch: Pointer
     is_row_major: bool
+    is_partial: bool = False  # The sink takes states, which a later step combines and finishes.
+
+    def partial(
+        self, space: IndexSpace, sink: Callable[[WindowSpot, State], None], scratch: Pointer
+    ) -> "WindowReduction":
+        """The reduction of the parts of these windows that `space` describes."""
+        return replace(self, space=space, sink=sink, scratch=scratch, is_partial=True)
 
     def read(self, spot: WindowSpot, index: Expr) -> State:
         if not self.reducer.fields:
@@ -82,7 +89,8 @@ class WindowReduction:
 
     def write_results(self, spot: WindowSpot, state: State) -> None:
         """Finish the windows at a spot, and hand their results to the sink."""
-        self.sink(spot, self.reducer.finish(state, self.space.counts(spot)))
+        counts = self.space.counts(spot)
+        self.sink(spot, state if self.is_partial else self.reducer.finish(state, counts))
 
     def row_taps(self, row: Six[Expr]) -> list[Taps]:
         """The taps along d and h that the windows of one output row share."""

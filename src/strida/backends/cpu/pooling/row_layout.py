@@ -26,13 +26,14 @@ class RowLayout(NamedTuple):
     """Channel c of pixel p is in lane `p * pitch + offsets[c]`.
 
     Lanes follow memory as it is where they can, so that the RGB of an RGBA photo, or BGR seen as
-    RGB, is loaded as quickly as a dense row.
+    RGB, is loaded as quickly as a dense row. In a flipped row, they follow it backwards.
     """
 
     pitch: int
     offsets: tuple[int, ...]
-    origin: int = 0  # Lane 0's distance in memory from channel 0.
-    is_raw: bool = True
+    origin: int = 0  # Lane 0's distance from channel 0, in lanes.
+    # From one lane to the next in memory: 1 or -1, or None if lanes do not follow memory.
+    step: int | None = 1
 
     @classmethod
     def of(cls, nest: WindowNest, lanes: int, dense: bool = False) -> "RowLayout | None":
@@ -47,11 +48,12 @@ class RowLayout(NamedTuple):
         ]
         if not all(is_even[1:]):
             return None
-        places = [channel * strides.c for channel in range(channels)]
+        step = -1 if strides.w < 0 else 1
+        pitch, places = strides.w * step, [n * strides.c * step for n in range(channels)]
         offsets = tuple(place - min(places) for place in places)
-        if not dense and max(offsets) < strides.w <= min(max(LARGEST_PITCH, channels), lanes):
-            return cls(strides.w, offsets, min(places))
-        return cls(channels, tuple(range(channels)), is_raw=False) if is_even[0] else None
+        if not dense and max(offsets) < pitch <= min(max(LARGEST_PITCH, channels), lanes):
+            return cls(pitch, offsets, min(places), step)
+        return cls(channels, tuple(range(channels)), step=None) if is_even[0] else None
 
     @property
     def channels(self) -> int:
@@ -59,7 +61,7 @@ class RowLayout(NamedTuple):
 
     def steps(self, nest: WindowNest) -> list[int]:
         steps = [strides.c if self.channels > 1 else strides.w for strides in nest.strides]
-        return [1, *steps[1:]] if self.is_raw else steps
+        return [self.step, *steps[1:]] if self.step else steps
 
     def lanes_of(self, pixels: Count) -> Count:
         """The number of lanes from the first of a run of pixels to its last, both included."""

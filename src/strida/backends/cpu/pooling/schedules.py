@@ -6,6 +6,7 @@ from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.pooling.channels import Channels
 from strida.backends.cpu.pooling.columns import Columns
 from strida.backends.cpu.pooling.reduction import ForwardSchedule, Workload
+from strida.backends.cpu.pooling.ring import Ring
 from strida.backends.cpu.pooling.row_layout import MOST_CHANNELS, RowLayout
 from strida.backends.cpu.pooling.rows import Rows
 from strida.backends.cpu.pooling.running import Running
@@ -26,7 +27,7 @@ def workload_of(
 ) -> Workload:
     """The workload. `types` are those that the kernel computes with, beside the reducer's."""
     lanes = target.vector_bits // max(type.computed.bits for type in (*types, *reducer.fields))
-    # A flipped or rotated photo cannot be loaded by whole vectors. Where windows overlap much, it
+    # Every other pixel of a photo cannot be loaded by whole vectors. Where windows overlap much, it
     # is still far quicker to gather each channel's elements once than to reduce pixel by pixel.
     is_uneven = 1 < nest.inputs.c <= MOST_CHANNELS and RowLayout.of(nest, MOST_CHANNELS * 2) is None
     if is_uneven and nest.overlap >= MUCH_OVERLAP**2:
@@ -40,7 +41,7 @@ def choose(workload: Workload) -> ForwardSchedule:
         h = workload.nest.windows.h
         return running if h.window >= _tall_window(rows) * h.stride else rows
     in_rows = rows or running or Columns.choose(workload) or Spans.choose(workload)
-    return in_rows or Channels.choose(workload)
+    return in_rows or Ring.around(Channels.choose(workload), workload)
 
 
 def _tall_window(rows: Rows) -> int:

@@ -91,6 +91,10 @@ class Box(NamedTuple):
             chunk //= tiles
         return cls(Six(**start), Six(**stop))
 
+    def along(self, axis: str, start: Expr, stop: Expr) -> "Box":
+        """This box with another range along one axis."""
+        return Box(self.start._replace(**{axis: start}), self.stop._replace(**{axis: stop}))
+
     @contextmanager
     def each_slice(self) -> Iterator[Six[Expr]]:
         """Loop over the axes outside h. The other coordinates are zero."""
@@ -106,7 +110,11 @@ class Box(NamedTuple):
             yield position._replace(h=h)
 
     @contextmanager
-    def each_element(self) -> Iterator[Six[Expr]]:
+    def each_pixel(self) -> Iterator[Six[Expr]]:
         with self.each_row() as row, loop(self.start.w, self.stop.w) as w:
-            with loop(self.start.c, self.stop.c) as c:
-                yield row._replace(w=w, c=c)
+            yield row._replace(w=w)
+
+    @contextmanager
+    def each_element(self) -> Iterator[Six[Expr]]:
+        with self.each_pixel() as pixel, loop(self.start.c, self.stop.c) as c:
+            yield pixel._replace(c=c)

@@ -68,7 +68,7 @@ class Access(NamedTuple):
         nbytes = traffic if self.step == 1 else 0
         return ViewConfig(
             Type.of(self.array.dtype),
-            self.step if self.step in (0, 1) else None,
+            self.step if self.step in (-1, 0, 1) else None,
             prefetches=nbytes >= SMALLEST_PREFETCHED_BYTES and not is_left_to_hardware,
             bypasses_cache=nbytes >= SMALLEST_UNCACHED_BYTES and self._has_whole_lines(),
             is_scalar=not self.array.shape,

@@ -40,6 +40,11 @@ class Reducer(ABC):
         """Whether an element may be combined twice."""
         return False
 
+    @property
+    def lift_cost(self) -> int:
+        """About how many loads take as long as reading and lifting a vector of elements."""
+        return 1
+
     def bound(self, arguments: Arguments) -> Self:
         """A copy whose run-time parameters have been read, for use in one kernel."""
         return self
@@ -150,6 +155,10 @@ class Skipping(Reducer):
     @property
     def idempotent(self) -> bool:
         return self.inner.idempotent
+
+    @property
+    def lift_cost(self) -> int:
+        return self.inner.lift_cost
 
     def lift(self, elements: Expr, index: Expr) -> State:
         state = (*self.inner.lift(elements, index), constant(1, self.count))

@@ -37,7 +37,7 @@ class AcrossChannels(BackwardSchedule):
     def emit(self, backward: BackwardPass, box: Box) -> None:
         with box.each_row() as row, loop(box.start.w, box.stop.w) as w:
             with (
-                self.blocks.each(box, row._replace(w=w)) as (_, spots),
+                self.blocks.each(box, row._replace(w=w)) as spots,
                 backward.totals(spots) as totals,
             ):
                 with backward.each_row_of_windows(spots[0].position) as windows:

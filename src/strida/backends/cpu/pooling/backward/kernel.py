@@ -196,6 +196,9 @@ def _choose_backward(
     workload: Workload, gradient: Gradient, dx: Strided | None
 ) -> BackwardSchedule:
     """`dx` is None if a computation follows it. Two schedules read it back, and need it stored."""
+    if not gradient.reads_values:  # Then the layout of x need not suit the vectors.
+        _, dy, own, *others = workload.nest.strides
+        workload = workload._replace(nest=workload.nest._replace(strides=(own, dy, own, *others)))
     if whole := (dx and Sparse.choose(workload, gradient, dx)) or (
         Mirrored.choose(workload, gradient) or Scattered.choose(workload, gradient)
     ):

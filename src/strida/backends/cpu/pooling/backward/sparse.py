@@ -55,25 +55,35 @@ class Sparse(BackwardSchedule):
             first = dx.pointer(WindowSpot(row._replace(w=box.start.w), Lanes(1)))
             fill_row(backward, box, first, lambda _, lanes: constant(0, total.vector(lanes)))
         windows, whole = backward.space.windows_over(box), _windows_within(backward, box)
-        with windows.each_row() as row, loop(windows.start.w, windows.stop.w) as w:
-            with when(_holds(whole, row._replace(w=w)), likely=True):
-                _add(backward, row._replace(w=w), None)
+        low, high = (backward.space.index(n) for n in (box.start, Six(*(n - 1 for n in box.stop))))
+        extents = [stop - start for start, stop in zip(*box, strict=True)][POOLED]
+        # Where a tile is one run of indices, telling its elements takes no division.
+        is_run = high - low + 1 == extents[0] * extents[1] * extents[2]
+        with windows.each_pixel() as window:
+            with when(is_run | _holds(whole, window), likely=True):
+                _add(
+                    backward,
+                    window,
+                    lambda index: (index >= low.to(index.type)) & (index <= high.to(index.type)),
+                )
             with otherwise():
-                _add(backward, row._replace(w=w), box)
+                _add(backward, window, lambda index: _is_in_tile(backward, box, window, index))
 
 
-def _add(backward: BackwardPass, window: Six[Expr], tile: Box | None) -> None:
-    """Add a window's dy in every channel. `tile` is given if the argmax may lie outside it."""
+def _is_in_tile(backward: BackwardPass, tile: Box, window: Six[Expr], index: Expr) -> Expr:
+    has_argmax = index < INT32.highest // 2  # A window of missing values has none.
+    return has_argmax & _holds(tile, _element_at(backward, window, index))
+
+
+def _add(backward: BackwardPass, window: Six[Expr], is_own: Callable[[Expr], Expr]) -> None:
+    """Add a window's dy in each channel where `is_own` says that its argmax lies in the tile."""
     dx, zero = backward.dx, constant(0)
     assert isinstance(dx, ArrayView)
     plane = dx.pointer(WindowSpot(window._replace(d=zero, h=zero, w=zero, c=zero), Lanes(1)))
     channels = backward.space.axes.c.size
     with loop(0, channels) as c:
         index, dy = backward.saved_state(WindowSpot(window._replace(c=c), Lanes(1)))
-        is_own = index < INT32.highest // 2  # A window of missing values has no argmax.
-        if tile is not None:
-            is_own &= _holds(tile, _element_at(backward, window, index))
-        with when(is_own, likely=True):
+        with when(is_own(index), likely=True):
             winner = plane + index.to(INT64) * channels + c
             winner.store(winner.load() + dy)
 

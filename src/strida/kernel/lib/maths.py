@@ -253,17 +253,17 @@ def log1p(x: Expr) -> Expr:
     return where(u == 1, x, log(u) + where(is_nan(lost), 0, lost))
 
 
+def is_product(p: float) -> bool:
+    """Whether `power` takes no more than a few products and a square root."""
+    return 2 * p in range(2 * LONGEST_PRODUCT + 1)
+
+
 def power(x: Expr, p: float) -> Expr:
     """x**p for x that is not negative."""
-    if p == 0:
-        return constant(1, x.type)
-    if p == 0.5:
-        return sqrt(x)
-    if p in range(1, LONGEST_PRODUCT + 1):
-        return math.prod([x] * (int(p) - 1), start=x)
-    if p - 0.5 in range(1, LONGEST_PRODUCT):
-        return power(x, p - 0.5) * sqrt(x)
-    return _any_power(x, p=p)
+    if not is_product(p):
+        return _any_power(x, p=p)
+    factors = [x] * int(p) + ([sqrt(x)] if p % 1 else [])
+    return math.prod(factors[1:], start=factors[0]) if factors else constant(1, x.type)
 
 
 @subroutine

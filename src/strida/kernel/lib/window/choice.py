@@ -18,6 +18,8 @@ from strida.ops.pooling.attributes import Pooling
 MOST_FLOAT32_TERMS = 4096
 # Up to this power, neither the largest nor the smallest float32 leaves the range of float64.
 HIGHEST_UNSCALED_POWER = 6
+# The root multiplies the error of the powers by 1 / p.
+LOWEST_ROUGH_POWER = 1 / 16
 
 
 def reducer_for(pooling: Pooling, geometry: Geometry, dtype: DType) -> Reducer:
@@ -25,7 +27,7 @@ def reducer_for(pooling: Pooling, geometry: Geometry, dtype: DType) -> Reducer:
     if pooling.selects:
         reducer = _extreme(pooling, geometry, element_type, with_index=pooling.return_indices)
     elif pooling.reducer == "lp":
-        reducer = _norm(pooling, geometry, element_type)
+        reducer = _norm(pooling, geometry, element_type, Type.of(pooling.result_type(dtype)))
     elif pooling.reducer == "sum":
         result = Type.of(pooling.result_type(dtype)).computed
         reducer = sums.Sum(total_type(element_type, geometry.volume), result)
@@ -71,9 +73,10 @@ def gradient_for(pooling: Pooling, geometry: Geometry, x: DType, dy: DType) -> G
         return gradients.OfLargestMagnitude(skipping_nodata(Magnitudes(counted)), total, nodata, p)
     if p == 1:
         return gradients.OfSmallNorm(sums.Divisor(None), total, nodata, p)
-    is_small = p == 2 and FLOAT64 not in (element_type, Type.of(dy))
-    rule = gradients.OfSmallNorm if is_small else gradients.OfNorm
-    return rule(skipping_nodata(_norm(pooling, geometry, element_type)), FLOAT64, nodata, p)
+    if _is_rough(pooling, element_type, Type.of(dy)):
+        return gradients.OfSmallNorm(skipping_nodata(sums.PowerSum(p, True)), FLOAT64, nodata, p)
+    norm = _norm(pooling, geometry, element_type, FLOAT64)
+    return gradients.OfNorm(skipping_nodata(norm), FLOAT64, nodata, p)
 
 
 def _extreme(pooling: Pooling, geometry: Geometry, element_type: Type, with_index: bool) -> Reducer:
@@ -100,15 +103,26 @@ def _mean(counts_padding: bool, geometry: Geometry, element_type: Type) -> sums.
     )
 
 
-def _norm(pooling: Pooling, geometry: Geometry, element_type: Type) -> Reducer:
+def _norm(pooling: Pooling, geometry: Geometry, element_type: Type, result: Type) -> Reducer:
     p = power_of(pooling)
     if p == math.inf:
         return Magnitudes(Extreme(True, _magnitude_type(element_type)))
     if p == 1:
         total = total_type(_magnitude_type(element_type), geometry.volume)
         return Magnitudes(sums.Sum(total, total))
-    stays_in_range = element_type != FLOAT64 and pooling.p <= HIGHEST_UNSCALED_POWER
-    return sums.Norm(p) if stays_in_range else sums.ScaledNorm(p)
+    if not _stays_in_range(pooling, element_type):
+        return sums.ScaledNorm(p)
+    return sums.Norm(p, _is_rough(pooling, element_type, result))
+
+
+def _stays_in_range(pooling: Pooling, element_type: Type) -> bool:
+    return element_type != FLOAT64 and pooling.p <= HIGHEST_UNSCALED_POWER
+
+
+def _is_rough(pooling: Pooling, element_type: Type, result: Type) -> bool:
+    """Whether the error of rough powers is lost in the result's own rounding."""
+    is_narrow = result != FLOAT64 and pooling.p >= LOWEST_ROUGH_POWER
+    return is_narrow and _stays_in_range(pooling, element_type)
 
 
 def _skipping(

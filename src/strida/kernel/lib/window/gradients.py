@@ -14,7 +14,8 @@ from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.types import INT32, Type
 from strida.kernel.lang.values import TRUE, Expr, maximum, where
 from strida.kernel.lib.window.extremes import holds
-from strida.kernel.lib.window.parameters import Scalar, operand, raised, read
+from strida.kernel.lib.window.parameters import Scalar, operand, read
+from strida.kernel.lib.window.powers import raised
 from strida.kernel.lib.window.reducer import Reducer, State, is_present
 
 
@@ -174,7 +175,11 @@ class OfNorm(Gradient):
 
 @dataclass(frozen=True)
 class OfSmallNorm(OfNorm):
-    """Like `OfNorm`, with one division per window. It needs dy / norm ** (p - 1) to be in range."""
+    """Like `OfNorm`, with one power for each window and one for each element.
+
+    An element's gradient is |x| ** (p - 1) times the sum of its windows' dy / norm ** (p - 1). Both
+    must be in range, as they are for float32. The reducer gives norm ** p.
+    """
 
     @property
     def fields(self) -> tuple[Type, ...]:
@@ -182,13 +187,17 @@ class OfSmallNorm(OfNorm):
 
     @property
     def is_linear(self) -> bool:
-        return bool(self.p == 1)
+        return True
 
     def saved_state(self, results: State, dy: Expr) -> State:
-        return (dy / raised(results[0], operand(self.p) - 1) if results else dy,)
+        return (dy / raised(results[0], 1 - 1 / operand(self.p), is_rough=True) if results else dy,)
 
     def share(self, saved: State, elements: InputElements) -> Share:
-        return Share(saved[0] * raised(abs(elements.values.to(self.total)), operand(self.p) - 1))
+        return Share(saved[0])
+
+    def settle(self, total: Expr, values: Expr) -> Expr:
+        slope = raised(abs(values.to(self.total)), operand(self.p) - 1, is_rough=True)
+        return super().settle(total * slope, values)
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,9 @@ import numpy as np
 
 from strida.core.dtypes import DType, Number, neighbours
 from strida.kernel.lang.calling import Arguments
-from strida.kernel.lang.control import subroutine
 from strida.kernel.lang.types import FLOAT64, UINT32, UINT64, Type
 from strida.kernel.lang.values import Expr
-from strida.kernel.lib.maths import LONGEST_PRODUCT, exp2, log2, power
+from strida.kernel.lib.maths import LONGEST_PRODUCT
 from strida.ops.pooling.attributes import Pooling
 
 T = TypeVar("T")
@@ -109,13 +108,3 @@ def operand(scalar: Scalar) -> Number | Expr:
 def like(scalar: Scalar, value: Expr) -> Number | Expr:
     """The scalar, in a type that can be combined with `value`."""
     return scalar.to(value.type) if isinstance(scalar, Expr) else operand(scalar)
-
-
-def raised(x: Expr, p: Number | Expr) -> Expr:
-    """x**p for x that is not negative."""
-    return _raised_at_run_time(x, p) if isinstance(p, Expr) else power(x, p)
-
-
-@subroutine
-def _raised_at_run_time(x: Expr, p: Expr) -> Expr:
-    return exp2(log2(x) * p)

@@ -8,7 +8,9 @@ from strida.kernel.lang.control import otherwise, when
 from strida.kernel.lang.memory import Variable
 from strida.kernel.lang.types import FLOAT32, FLOAT64, INT32, INT64, UINT64, Type
 from strida.kernel.lang.values import Expr, constant, maximum, where
-from strida.kernel.lib.window.parameters import Scalar, operand, raised, read
+from strida.kernel.lib.maths import is_product
+from strida.kernel.lib.window.parameters import Scalar, operand, read
+from strida.kernel.lib.window.powers import POWER_COST, raised
 from strida.kernel.lib.window.reducer import Counts, Reducer, State
 
 # A quotient that is not a tie lies at least 1 / (2 * divisor) from one. A float resolves that if
@@ -192,10 +194,17 @@ class Divisor(Reducer):
 
 
 @dataclass(frozen=True)
-class Norm(Reducer):
-    """The p-norm, for elements whose powers cannot overflow or underflow float64."""
+class PowerSum(Reducer):
+    """The sum of |x| ** p, for elements whose powers cannot overflow or underflow float64."""
 
     p: Scalar
+    is_rough: bool = False
+
+    @property
+    def lift_cost(self) -> int:
+        if not isinstance(self.p, float | int) or not is_product(self.p):
+            return POWER_COST
+        return POWER_COST // 4 if self.p % 1 else 1
 
     def bound(self, arguments: Arguments) -> Self:
         return replace(self, p=read(self.p, arguments))
@@ -205,13 +214,18 @@ class Norm(Reducer):
         return (constant(0, FLOAT64),)
 
     def lift(self, elements: Expr, index: Expr) -> State:
-        return (raised(abs(elements.to(FLOAT64)), operand(self.p)),)
+        return (raised(abs(elements.to(FLOAT64)), operand(self.p), self.is_rough),)
 
     def combine(self, a: State, b: State, in_order: bool = False) -> State:
         return (a[0] + b[0],)
 
+
+@dataclass(frozen=True)
+class Norm(PowerSum):
+    """The p-norm, as the root of that sum."""
+
     def finish(self, state: State, counts: Counts) -> State:
-        return (raised(state[0], 1 / operand(self.p)),)
+        return (raised(state[0], 1 / operand(self.p), self.is_rough),)
 
 
 @dataclass(frozen=True)

@@ -116,12 +116,6 @@ def by_origin(sizes: Sequence[int], axes: Shape, ndim: int) -> list[int]:
     return [sizes[sorted(axes).index(axis)] for axis in _as_given(axes, ndim)]
 
 
-def lines_of(window: Window, axes: Shape) -> tuple[list[int], list[int]]:
-    """A rectangle's sizes and origins in the order of `axes`, which a separable filter follows."""
-    sizes = [window.shape[axis] for axis in axes]
-    return sizes, [window.before[axis] - window.shape[axis] // 2 for axis in axes]
-
-
 def window_of(
     sizes: Sequence[int],
     origin: Ints,

@@ -16,7 +16,6 @@ from strida.ndimage.arguments import (
     Ints,
     array_for,
     chosen_axes,
-    lines_of,
     reversed_origins,
     window_of,
 )
@@ -92,11 +91,8 @@ class _Steps(NamedTuple):
 
     def _step(self, reducer: str, x: Any) -> Any:
         if self.structure.any():
-            sizes, origin = list(self.structure.shape), self.origin
-            if self.structure.all():
-                sizes, origin = lines_of(window_of(sizes, origin, self.axes, x.ndim), self.axes)
-            others = self.border, origin, self.axes
-            y = extreme(reducer, x, sizes, self.structure, None, "constant", *others)
+            window = window_of(self.structure.shape, self.origin, self.axes, x.ndim, self.structure)
+            y = extreme(reducer, x, window, None, "constant", self.border, self.axes)
         else:  # All of no elements are true, and none is.
             y = x | True if reducer == "min" else x & False
         return y if self.mask is None else (y & self.mask) | (x & ~self.mask)

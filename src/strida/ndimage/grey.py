@@ -16,7 +16,7 @@ from strida.ndimage.arguments import (
     chosen_axes,
     reversed_origins,
 )
-from strida.ndimage.order import extreme, sizes_of, with_heights
+from strida.ndimage.order import extreme, flat_window, sizes_of, with_heights
 from strida.ndimage.running import converted, own_type, public
 
 __all__ = [
@@ -77,9 +77,10 @@ class _Element(NamedTuple):
         return dtypes.INT64 if self.heights is not None and x.dtype.kind in "biu" else None
 
     def _apply(self, reducer: str, x: Any, output: Any) -> Any:
-        others = self.footprint, output, self.mode, self.cval, self.origin, self.axes
         if self.heights is None:
-            return extreme(reducer, x, self.sizes, *others)
+            window = flat_window(self.sizes, self.footprint, self.origin, self.axes, x.ndim)
+            return extreme(reducer, x, window, output, self.mode, self.cval, self.axes)
+        others = self.footprint, output, self.mode, self.cval, self.origin, self.axes
         return with_heights(reducer, x, self.heights, *others)
 
 

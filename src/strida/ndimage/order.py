@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from strida.core.errors import ArgumentError, DTypeError
+from strida.core.shapes import with_extent
 from strida.core.spec import Shape
 from strida.ndimage.arguments import (
     Axes,
@@ -16,7 +17,6 @@ from strida.ndimage.arguments import (
     array_for,
     chosen_axes,
     for_each,
-    lines_of,
     modes_of,
     number_of,
     numbers_for,
@@ -24,7 +24,7 @@ from strida.ndimage.arguments import (
     window_of,
 )
 from strida.ndimage.running import converted, filtered, own_type, public, refuse_complex, selected
-from strida.ops.filtering import Filtering
+from strida.ops.filtering import Filtering, Window
 
 __all__ = [
     "maximum_filter", "maximum_filter1d", "median_filter", "minimum_filter", "minimum_filter1d",
@@ -44,22 +44,42 @@ def sizes_of(size: Ints | None, footprint: Any, axes: Shape) -> tuple[list[int],
     return list(footprint.shape), footprint
 
 
-def extreme(
-    reducer: str, x: Any, sizes: list[int], footprint: Any, output: Any, mode: Modes, cval: float,
-    origin: Ints, axes: Shape,
-) -> Any:  # fmt: skip
-    """A whole rectangle is separable."""
-    refuse_complex(x.dtype)
+def flat_window(sizes: list[int], footprint: Any, origin: Ints, axes: Shape, ndim: int) -> Window:
+    """The window of SciPy's maximum and minimum filters.
+
+    Unlike its other filters, they take a rectangle's sizes in the order of `axes`, and take no
+    notice of an axis whose size is below 2.
+    """
     if footprint is not None and not footprint.any():
         raise ArgumentError("an all-zero footprint is not supported")
-    is_separable = footprint is None or bool(footprint.all())
-    if is_separable:
-        lines = zip(sizes, for_each(origin, axes, "origin"), axes, strict=True)
-        windows = [window_of([int(n)], shift, (axis,), x.ndim) for n, shift, axis in lines if n > 1]
-    else:
-        windows = [window_of(sizes, origin, axes, x.ndim, footprint)]
+    if footprint is not None and not footprint.all():
+        return window_of(sizes, origin, axes, ndim, footprint)
+    shape, before = [1] * ndim, [0] * ndim
+    for size, shift, axis in zip(sizes, for_each(origin, axes, "origin"), axes, strict=True):
+        if size > 1:
+            line = window_of([int(size)], shift, (axis,), ndim)
+            shape[axis], before[axis] = line.shape[axis], line.before[axis]
+    return Window(tuple(shape), tuple(before))
+
+
+def _line_of(rectangle: Window, axis: int) -> Window:
+    ndim = len(rectangle.shape)
+    return Window(
+        with_extent((1,) * ndim, axis, rectangle.shape[axis]),
+        with_extent((0,) * ndim, axis, rectangle.before[axis]),
+    )
+
+
+def extreme(
+    reducer: str, x: Any, window: Window, output: Any, mode: Modes, cval: float, axes: Shape
+) -> Any:
+    """A whole rectangle is separable."""
+    refuse_complex(x.dtype)
+    is_separable = window.footprint is None
+    lines = [_line_of(window, axis) for axis in axes if window.shape[axis] > 1]
     modes = modes_of(mode, axes, x.ndim, is_separable)
-    return converted(selected(x, reducer, windows, modes, cval), output or own_type(x))
+    result = selected(x, reducer, lines if is_separable else [window], modes, cval)
+    return converted(result, output or own_type(x))
 
 
 def with_heights(
@@ -77,8 +97,7 @@ def _along(
     reducer: str, x: Any, size: int, axis: int, output: Any, mode: str, cval: float, origin: int
 ) -> Any:
     axes = (one_axis(axis, x.ndim),)
-    window_of([size], origin, axes, x.ndim)  # Here a size of 1 or less is checked too.
-    return extreme(reducer, x, [size], None, output, mode, cval, origin, axes)
+    return extreme(reducer, x, window_of([size], origin, axes, x.ndim), output, mode, cval, axes)
 
 
 def _ranked(
@@ -91,11 +110,7 @@ def _ranked(
     if not -window.taps <= (rank := rank_among(window.taps)) < window.taps:
         raise FilterError(f"rank {rank} is not within a footprint of {window.taps} elements")
     if (rank := rank % window.taps) in (0, window.taps - 1):
-        if footprint is None or footprint.all():
-            sizes, origin = lines_of(window, axes)
-        return extreme(
-            "max" if rank else "min", x, sizes, footprint, output, mode, cval, origin, axes
-        )
+        return extreme("max" if rank else "min", x, window, output, mode, cval, axes)
     result = selected(x, "rank", [window], modes_of(mode, axes, x.ndim, False), cval, rank)
     return converted(result, output or own_type(x))
 
@@ -107,7 +122,8 @@ def maximum_filter(input: Any, size: Ints | None = None, footprint: Any = None, 
                    axes: Axes = None) -> Any:
     """The largest element of each window."""
     axes = chosen_axes(axes, input.ndim)
-    return extreme("max", input, *sizes_of(size, footprint, axes), output, mode, cval, origin, axes)
+    window = flat_window(*sizes_of(size, footprint, axes), origin, axes, input.ndim)
+    return extreme("max", input, window, output, mode, cval, axes)
 
 
 @public
@@ -116,7 +132,8 @@ def minimum_filter(input: Any, size: Ints | None = None, footprint: Any = None, 
                    axes: Axes = None) -> Any:
     """The smallest element of each window."""
     axes = chosen_axes(axes, input.ndim)
-    return extreme("min", input, *sizes_of(size, footprint, axes), output, mode, cval, origin, axes)
+    window = flat_window(*sizes_of(size, footprint, axes), origin, axes, input.ndim)
+    return extreme("min", input, window, output, mode, cval, axes)
 
 
 @public

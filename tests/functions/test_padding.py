@@ -15,6 +15,13 @@ def test_it_pads_as_numpy_does(mode, widths, device):
     assert_array_equal(np.asarray(y), np.pad(X, widths, mode))
 
 
+def test_widths_by_axis():
+    expected = np.pad(X, ((1, 1), (0, 0), (2, 3)), "edge")
+    assert_array_equal(sd.pad(X, {-1: (2, 3), 0: 1}, "edge"), expected)
+    assert_array_equal(sd.jit(lambda x: sd.pad(x, {-1: (2, 3), 0: 1}, "edge"))(X), expected)
+    assert_array_equal(sd.pad(X, {}), X)
+
+
 @pytest.mark.parametrize("values", [5, (1, 2), ((1, 2), (3, 4), (5, 6))])
 def test_constants_for_each_side(values):
     padded = sd.jit(lambda x: sd.pad(x, (1, 2), constant_values=values))(X)
@@ -36,6 +43,8 @@ def test_the_result_is_never_the_input():
     [
         ((X, -1), "must not be negative"),
         ((X, (1, 2, 3)), "a pair for each of 3 axes"),
+        ((X, {3: 1}), "axis"),
+        ((X, {0: (1, 2, 3)}), "a pair"),
         ((X, 1, "mean"), "mode"),
         ((X[:0], 1, "wrap"), "no elements to repeat"),
     ],

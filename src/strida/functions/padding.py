@@ -32,12 +32,23 @@ def _pairs(value: Any, ndim: int, name: str) -> list[list[Any]]:
     return pairs
 
 
+def _widths(pad_width: Any, ndim: int) -> list[list[Any]]:
+    """A dict gives a number or a pair for some of the axes."""
+    if not isinstance(pad_width, dict):
+        return _pairs(pad_width, ndim, "pad_width")
+    widths = [[0, 0]] * ndim
+    for axis, width in pad_width.items():
+        widths[shapes.as_axis(axis, ndim)] = _pairs(width, 1, "pad_width")[0]
+    return widths
+
+
 @composite
 def pad(
     x: ArrayLike, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
 ) -> Tensor:
     """x with elements before and after each axis, as in NumPy.
 
+    `pad_width` may be a dict from axes to widths.
     `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
     """
     shapes.one_of(mode, tuple(MODES), "mode")
@@ -46,7 +57,7 @@ def pad(
     values = _pairs(constant_values, result.ndim, "constant_values")
     if any(np.asarray(value).dtype.kind not in "biufc" for pair in values for value in pair):
         raise DTypeError(f"constant_values must hold numbers, not {constant_values!r}")
-    for axis, widths in enumerate(_pairs(pad_width, result.ndim, "pad_width")):
+    for axis, widths in enumerate(_widths(pad_width, result.ndim)):
         before, after = shapes.as_ints(widths, "pad_width")
         if min(before, after) < 0:
             raise ShapeError(f"pad_width must not be negative, but is {pad_width}")

@@ -16,7 +16,7 @@ from strida.core.spec import Spec, Strided
 from strida.ops.pooling.attributes import Pooling
 from strida.ops.pooling.unpool import Unpooling
 from strida.runtime.program import Program
-from tests.support.guarded import FILLER, guarded
+from tests.support.guarded import FILLER, guarded, guarded_bytes
 
 LAYOUTS = [
     "NCHW",
@@ -47,6 +47,8 @@ def device_for(target):
 
 
 def run_launches(launches, arrays, device):
+    if launches and launches[0].workspace_bytes:
+        arrays = [*arrays, guarded_bytes(launches[0].workspace_bytes, True)]
     device.load(Program.of_launches(launches, list(map(Strided.of, arrays))))(tuple(arrays))
 
 

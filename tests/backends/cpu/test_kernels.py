@@ -19,6 +19,7 @@ BACKWARD = [
     "AlongSpans",
     "AcrossChannels",
     "Mirrored",
+    "Upsampled",
     "Scattered",
     "Sparse",
     "RepeatedRows",

@@ -7,7 +7,8 @@ from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.pooling import schedules
 from strida.backends.cpu.pooling.index_space import IndexSpace
 from strida.backends.cpu.pooling.operands import Computed, ComputingSink, fits, input_step
-from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction
+from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction, Workload
+from strida.backends.cpu.pooling.split import Merged, Parts, Split
 from strida.backends.cpu.pooling.tiles import LARGEST_TILE_BYTES, Box, Tiling
 from strida.backends.cpu.pooling.views import (
     Access,
@@ -56,7 +57,7 @@ def plan(
     attributes: Pooling | Fused[Pooling],
     choice: Choice = CHOICES[0],
 ) -> list[Launch] | None:
-    """The launch, or None if the fused arrays do not suit the schedule of the pooling alone."""
+    """The launches, or None if the fused arrays do not suit the schedule of the pooling alone."""
     pooling, before, after = fused = as_fused(attributes)
     arrays, loaded = [*inputs, *outputs], fused.loaded_count
     x = arrays[0]
@@ -70,28 +71,55 @@ def plan(
     # The schedule is chosen for x and the arrays that have the result's shape.
     chosen = whole._replace(strides=(whole.strides[0], *whole.strides[loaded:]))
     workload = schedules.workload_of(target, chosen, reducer, types)
-    nest, schedule = workload.nest, schedules.choose(workload)
-    step, *later = schedule.steps(nest)
-    beside = whole.strides[1:loaded]
-    steps = [step, *(input_step(s, whole.strides[0], step, nest.inputs.c) for s in beside), *later]
-    beside = tuple(nest.strides[0] if s == whole.strides[0] else s for s in beside)
-    strides = [nest.strides[0], *beside, *nest.strides[1:]]
+    planner = _Planner(fused, arrays, whole, parameter_sizes(pooling, dtype), choice)
+    launch = planner.launch(workload, schedules.choose(workload))
+    split = Split.choose(workload.nest, launch.chunks)
+    return planner.split_launches(workload, split) if split else [launch]
 
-    traffic = sum(array.spec.nbytes for array in arrays)
-    tiling = Tiling.of(nest.outputs, schedule.grain(nest), traffic, choice.tile_bytes)
-    scratch_bytes, sizes = schedule.scratch(workload, tiling.tile)
-    sizes |= nest.sizes() | tiling.sizes() | parameter_sizes(pooling, dtype)
-    accesses = list(map(Access, map(str, range(len(arrays))), arrays, strides, steps))
-    for access in accesses:
-        sizes |= access.sizes()
-    is_left_to_hardware = schedule.is_regular and target.prefetches_regular_walks
-    views = tuple(access.config(traffic, is_left_to_hardware) for access in accesses)
-    if choice.prefetches is not None:
-        views = tuple(
-            view._replace(prefetches=choice.prefetches and view.step == 1) for view in views
+
+class _Planner(NamedTuple):
+    """What all the launches of one step have in common."""
+
+    fused: Fused[Pooling]
+    arrays: Sequence[Strided]
+    whole: WindowNest  # With the strides of every array, where a workload has only some.
+    sizes: dict[str, int]
+    choice: Choice
+
+    def launch(self, workload: Workload, schedule: ForwardSchedule) -> Launch:
+        nest, accesses = workload.nest, self._accesses(workload.nest, schedule)
+        traffic = sum(array.spec.nbytes for array in self.arrays)
+        tiling = Tiling.of(nest.outputs, schedule.grain(nest), traffic, self.choice.tile_bytes)
+        scratch_bytes, sizes = schedule.scratch(workload, tiling.tile)
+        sizes |= nest.sizes() | tiling.sizes() | self.sizes
+        for access in accesses:
+            sizes |= access.sizes()
+        is_left_to_hardware = schedule.is_regular and workload.target.prefetches_regular_walks
+        views = tuple(access.config(traffic, is_left_to_hardware) for access in accesses)
+        if (prefetches := self.choice.prefetches) is not None:
+            views = tuple(view._replace(prefetches=prefetches and view.step == 1) for view in views)
+        _, before, after = self.fused
+        config = Config(
+            workload.reducer, schedule, nest.configs, views, nest.is_row_major, before, after
         )
-    config = Config(reducer, schedule, nest.configs, views, nest.is_row_major, before, after)
-    return [Launch(generate, config, sizes, tiling.chunks, scratch_bytes)]
+        return Launch(generate, config, sizes, tiling.chunks, scratch_bytes)
+
+    def split_launches(self, workload: Workload, split: Split) -> list[Launch]:
+        planner, workspace = self._replace(sizes=self.sizes | split.sizes()), len(self.arrays)
+        of_parts = workload._replace(nest=split.nest)
+        launches = [
+            planner.launch(of_parts, Parts(schedules.choose(of_parts), workspace)),
+            planner.launch(workload, Merged(split.axis, workspace)),
+        ]
+        return [each._replace(workspace_bytes=split.workspace_bytes(workload)) for each in launches]
+
+    def _accesses(self, nest: WindowNest, schedule: ForwardSchedule) -> list[Access]:
+        step, *later = schedule.steps(nest)
+        x, *beside = self.whole.strides[: self.fused.loaded_count]
+        steps = [step, *(input_step(s, x, step, nest.inputs.c) for s in beside), *later]
+        beside = [nest.strides[0] if s == x else s for s in beside]
+        strides = [nest.strides[0], *beside, *nest.strides[1:]]
+        return list(map(Access, map(str, range(len(self.arrays))), self.arrays, strides, steps))
 
 
 def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) -> None:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.pooling import schedules
 from strida.backends.cpu.pooling.backward.direct import AcrossChannels, AlongRows, AlongSpans
-from strida.backends.cpu.pooling.backward.overlapping import Mirrored, Scattered
+from strida.backends.cpu.pooling.backward.overlapping import Mirrored, Scattered, Upsampled
 from strida.backends.cpu.pooling.backward.repeated import RepeatedRows
 from strida.backends.cpu.pooling.backward.schedule import BackwardPass, BackwardSchedule
 from strida.backends.cpu.pooling.backward.sparse import Sparse
@@ -152,7 +152,7 @@ def plan(
     backward_schedule = _choose_backward(workload, gradient, None if after else dx)
 
     nest, traffic = workload.nest, sum(array.spec.nbytes for array in arrays)
-    grain = _grain(nest, schedule, backward_schedule)
+    grain = _grain(workload, schedule, backward_schedule)
     tiling = Tiling.of(nest.inputs, grain, traffic, tile_bytes)
     scratch_bytes, sizes = _scratch(workload, gradient, schedule, backward_schedule, tiling.tile)
     sizes = nest.sizes() | tiling.sizes() | {"c.grain": grain.c} | sizes
@@ -199,22 +199,31 @@ def _choose_backward(
     if not gradient.reads_values:  # Then the layout of x need not suit the vectors.
         _, dy, own, *others = workload.nest.strides
         workload = workload._replace(nest=workload.nest._replace(strides=(own, dy, own, *others)))
-    if whole := (dx and Sparse.choose(workload, gradient, dx)) or (
-        Mirrored.choose(workload, gradient) or Scattered.choose(workload, gradient)
-    ):
-        return whole
     by_rows = (
         AlongRows.choose(workload)
         or AlongSpans.choose(workload)
         or AcrossChannels(ChannelBlocks.unmasked(workload))
     )
-    return (dx and RepeatedRows.choose(workload, gradient, by_rows)) or by_rows
+    repeated = RepeatedRows.choose(workload, gradient, by_rows) if dx else None
+    return (
+        (dx and Sparse.choose(workload, gradient, dx))
+        or Mirrored.choose(workload, gradient)
+        or Upsampled.choose(workload, gradient, repeats_rows=repeated is not None)
+        or Scattered.choose(workload, gradient)
+        or repeated
+        or by_rows
+    )
 
 
 def _grain(
-    nest: WindowNest, schedule: ForwardSchedule, backward_schedule: BackwardSchedule
+    workload: Workload, schedule: ForwardSchedule, backward_schedule: BackwardSchedule
 ) -> Six[int]:
-    def along(windows: Windows, multiple: int) -> int:
+    nest = workload.nest
+
+    def along(windows: Windows, config: AxisConfig, multiple: int) -> int:
+        if config.kind == "whole" and not workload.reducer.fields:
+            # The one window's state is made without reading x, so every tile may make it again.
+            return smaller(multiple, windows.size)
         is_shared = (
             windows.adaptive or windows.extent + windows.before % windows.stride > windows.stride
         )
@@ -222,9 +231,10 @@ def _grain(
         return smaller(round_up(elements, multiple), windows.size)
 
     forward = schedule.grain(nest)
-    grain = Six(*map(along, nest.windows, backward_schedule.grain(nest)))
+    grain = Six(*map(along, nest.windows, nest.configs, backward_schedule.grain(nest)))
     # A schedule that takes a whole row at once needs the saved states of a whole row.
-    w = choose(less(forward.w, nest.outputs.w), grain.w, nest.inputs.w)
+    may_cut = nest.configs.w.kind == "whole" or less(forward.w, nest.outputs.w)
+    w = choose(may_cut, grain.w, nest.inputs.w)
     return grain._replace(w=w, c=larger(grain.c, forward.c))
 
 

@@ -1,6 +1,6 @@
 """Backward schedules for windows that overlap much. Their cost does not grow with the window.
 
-Both end by sum-pooling scratch memory into dx, for which they use a forward schedule.
+All end by sum-pooling scratch memory into dx, for which they use a forward schedule.
 """
 
 import math
@@ -31,6 +31,10 @@ from strida.kernel.lib.window.sums import Sum
 # From this many windows over an element, one scalar update for each window is quicker than having
 # each element visit its windows.
 SCATTERED_OVERLAP = 16
+# From this many, a sum pooling at stride 1 is quicker than that too.
+UPSAMPLED_OVERLAP = 20
+# Its box holds hundreds of windows, so larger ones would take too much scratch memory.
+LARGEST_UPSAMPLED_WINDOW = 2**13
 PREFIX = "pooled "
 
 
@@ -100,6 +104,50 @@ class Mirrored(_ByPooling):
 
 
 @dataclass(frozen=True)
+class Upsampled(_ByPooling):
+    """For sums over windows at any stride, as a transposed convolution does it.
+
+    Each saved state is put at its window's last tap, in a box of zeros that covers the tile and a
+    halo after it. Then dx is a sum pooling of that box at stride 1.
+    """
+
+    @classmethod
+    def choose(
+        cls, workload: Workload, gradient: Gradient, repeats_rows: bool
+    ) -> "Upsampled | None":
+        """`repeats_rows` says that its rival would work out only about one row in each stride."""
+        nest = workload.nest
+        slides = all(c.kind in ("absent", "sliding") and c.dilation == 1 for c in nest.configs)
+        if not gradient.is_linear or not slides or nest.volume > LARGEST_UPSAMPLED_WINDOW:
+            return None
+        rows = nest.windows.d.stride * nest.windows.h.stride if repeats_rows else 1
+        return cls._of(workload, gradient) if nest.overlap >= UPSAMPLED_OVERLAP * rows else None
+
+    @staticmethod
+    def _pooling(windows: Windows) -> Windows:
+        return Windows(windows.size + windows.window - 1, windows.size, windows.window)
+
+    def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
+        pairs = zip(workload.nest.windows, tile, strict=True)
+        extents = Six(*(elements + w.window - 1 for w, elements in pairs))
+        nbytes, sizes = super().scratch(workload, tile)
+        sizes |= {f"totals.{axis}": n for axis, n in dense_strides(extents)._asdict().items()}
+        sizes["totals"] = math.prod(extents)
+        return nbytes + StateBuffer.bytes([FLOAT64], sizes["totals"] + 2 * MARGIN), sizes
+
+    def emit(self, backward: BackwardPass, box: Box) -> None:
+        space, buffer = backward.space, _zeros(backward)
+        strides = Six(*(space.size(f"totals.{axis}") for axis in Six._fields))
+        totals = ScratchView.of(backward.target, buffer.fields[0], strides, box.start)
+        with space.windows_over(box).each_element() as window:
+            pairs = zip(space.axes, window, strict=True)
+            last = Six(*(axis.start(n) + axis.window - 1 for axis, n in pairs))
+            (state,) = backward.saved_state(WindowSpot(window, Lanes(1)))
+            totals.store(WindowSpot(last, Lanes(1)), state)
+        self._pool(backward, box, totals, buffer.end)
+
+
+@dataclass(frozen=True)
 class Scattered(_ByPooling):
     """Each window adds its dy to its argmax, in a box of totals that covers the tile and its halo.
 
@@ -130,11 +178,7 @@ class Scattered(_ByPooling):
         return nbytes + StateBuffer.bytes([FLOAT64], sizes["totals"] + 2 * MARGIN), sizes
 
     def emit(self, backward: BackwardPass, box: Box) -> None:
-        space, type = backward.space, backward.gradient.total
-        buffer = StateBuffer(backward.scratch, [type], space.size("totals") + 2 * MARGIN)
-        lanes = backward.target.vector_bits // type.bits
-        with loop(0, space.size("totals"), lanes) as offset:
-            buffer.store(MARGIN, offset, (constant(0, type.vector(lanes)),))
+        space, buffer = backward.space, _zeros(backward)
         pairs = zip(space.axes, box.start, strict=True)
         corner = Six(*(maximum(start - axis.extent + 1, 0) for axis, start in pairs))
         totals = ScratchView.of(backward.target, buffer.fields[0], space.weights, corner)
@@ -160,3 +204,13 @@ class Scattered(_ByPooling):
                     winner = origin + index.to(INT64)
                     with when(backward.gradient.nodata is None or index < INT32.highest // 2):
                         winner.store(winner.load() + dy)
+
+
+def _zeros(backward: BackwardPass) -> StateBuffer:
+    """A box of as many zeros as the size "totals", with its margins."""
+    count, type = backward.space.size("totals"), backward.gradient.total
+    buffer = StateBuffer(backward.scratch, [type], count + 2 * MARGIN)
+    lanes = backward.target.vector_bits // type.bits
+    with loop(0, count, lanes) as offset:
+        buffer.store(MARGIN, offset, (constant(0, type.vector(lanes)),))
+    return buffer

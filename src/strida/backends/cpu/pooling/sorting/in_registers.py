@@ -133,7 +133,7 @@ class InRegisters:
     @contextmanager
     def _spots(self, box: Box, corner: Six[Expr], stop: Expr | None) -> Iterator[list[WindowSpot]]:
         if self.channels:
-            with self.channels.each(box, corner) as (_, spots):
+            with self.channels.each(box, corner) as spots:
                 yield [spots[0]._replace(is_inside=stop is None)]
         else:
             yield self.block.spots(corner, stop)

@@ -266,6 +266,35 @@ def power(x: Expr, p: float) -> Expr:
     return math.prod(factors[1:], start=factors[0]) if factors else constant(1, x.type)
 
 
+def power_parts(x: Expr, p: Expr) -> tuple[Expr, Expr]:
+    """m and a whole float n, with x**p = m * 2**n even where that is out of range.
+
+    x is not negative. If it is zero, infinite or NaN, m is x for a positive p, and otherwise 1 / x.
+    """
+    log_m, exponent = _log_parts(x)
+    rest = log_m * (p / LN2)
+    whole, _ = _nearest(multiply_add(exponent, p, rest), 1)
+    # With p in two halves, both products are exact, on processors without a fused step too.
+    high = p.to(FLOAT32).to(p.type)
+    fraction = multiply_add(exponent, p - high, multiply_add(exponent, high, -whole)) + rest
+    limit = where(p > 0, x, where(x == 0, math.inf, where(x == math.inf, 0, x)))
+    return where((x > 0) & (x < math.inf), _small_expm1(fraction * LN2) + 1, limit), whole
+
+
+def times_power_of_two(x: Expr, n: Expr) -> Expr:
+    """x * 2**n, for a whole float n of any size."""
+    most = 2 * (format_of(x).exponent_bias - 1)
+    return _scaled(x, _nearest(_at_most(where(n < -most, -most, n), most), 1)[1])
+
+
+def root_of_parts(m: Expr, n: Expr, p: Expr) -> Expr:
+    """(m * 2**n) ** (1 / p), the inverse of `power_parts`."""
+    whole, _ = _nearest(n / p, 1)
+    high = p.to(FLOAT32).to(p.type)
+    rest = multiply_add(whole, high - p, multiply_add(whole, -high, n))
+    return times_power_of_two(exp2((rest + log2(m)) / p), whole)
+
+
 @subroutine
 def _any_power(x: Expr, *, p: float) -> Expr:
     return exp2(log2(x) * p)

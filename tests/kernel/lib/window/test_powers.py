@@ -3,6 +3,7 @@ import pytest
 
 import strida as sd
 from strida.kernel.lib.window.powers import raised
+from strida.ops.pooling.attributes import Pooling
 from tests.kernel.lib.test_maths import MAGNITUDES, mapped
 
 NORMAL = np.where((MAGNITUDES > 0) & (MAGNITUDES < 1e-300), 1, MAGNITUDES)
@@ -17,10 +18,10 @@ def test_rough_powers(p):
     np.testing.assert_allclose(result, expected, rtol=1e-9, atol=1e-307)
 
 
-@pytest.mark.parametrize("p", [0.7, 1.5, 2, 2.5, 3, 6])
+@pytest.mark.parametrize("p", [0.7, 1.5, 2, 2.5, 3, 6, 20.3, 70])
 @pytest.mark.parametrize(
     ("dtype", "scales", "tolerance"),
-    [("float32", [1e-37, 1, 1e36], 2e-7), ("float64", [1e-305, 1, 1e305], 1e-14)],
+    [("float32", [1e-37, 1, 1e36], 2e-7), ("float64", [1e-305, 1, 1e305], 5e-14)],
 )
 def test_norms_and_gradients_at_the_ends_of_the_range(dtype, scales, tolerance, p, device):
     x = np.random.default_rng(0).uniform(0.5, 2, (1, 3, 9)) * np.reshape(scales, (3, 1))
@@ -33,3 +34,16 @@ def test_norms_and_gradients_at_the_ends_of_the_range(dtype, scales, tolerance, 
     x, dy = (sd.asarray(each, device=device) for each in (x, dy))
     np.testing.assert_allclose(sd.lp_pool(x, 3, stride=1, p=p), (norms * units)[..., 0], tolerance)
     np.testing.assert_allclose(sd.lp_pool_grad(x, dy, 3, stride=1, p=p), dx, tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("p", [0.7, 2, 2.5, 20.3])
+def test_every_pair_of_special_values(dtype, p):
+    specials = [0, np.finfo(dtype).smallest_subnormal * 2**20, -1e-3, 3, np.inf, np.nan]
+    x = np.array([[[a, b, a] for a in specials for b in specials]], dtype)
+    pooling = Pooling("lp", sd.PoolConfig(2, stride=1), p=p)
+    dy = np.ones_like(x[..., 1:])
+    for name, inputs in (("lp_pool", [x]), ("lp_pool_grad", [x, dy])):
+        (expected,) = sd.ops.get(name).reference(inputs, pooling)
+        result = getattr(sd, name)(*inputs, 2, stride=1, p=p)
+        np.testing.assert_allclose(result, expected, 1e-6, np.finfo(dtype).tiny)

@@ -10,7 +10,13 @@ from strida.kernel.lib.window import gradients, sums
 from strida.kernel.lib.window.axis import AxisConfig
 from strida.kernel.lib.window.extremes import CountedExtreme, Extreme, FirstExtreme
 from strida.kernel.lib.window.gradients import Gradient
-from strida.kernel.lib.window.parameters import Scalar, nodata_of, power_of, substitutes_of
+from strida.kernel.lib.window.parameters import (
+    Parameter,
+    Scalar,
+    nodata_of,
+    power_of,
+    substitutes_of,
+)
 from strida.kernel.lib.window.reducer import Magnitudes, Reducer, Skipping
 from strida.ops.pooling.attributes import Pooling
 
@@ -18,8 +24,9 @@ from strida.ops.pooling.attributes import Pooling
 MOST_FLOAT32_TERMS = 4096
 # Up to this power, neither the largest nor the smallest float32 leaves the range of float64.
 HIGHEST_UNSCALED_POWER = 6
-# The root multiplies the error of the powers by 1 / p.
-LOWEST_ROUGH_POWER = 1 / 16
+# A root multiplies the error of the powers by 1 / p, and a power that of a logarithm by p. Beyond
+# these, only the slowest ways keep enough digits.
+LOWEST_POWER, HIGHEST_POWER = 1 / 16, 64
 
 
 def reducer_for(pooling: Pooling, geometry: Geometry, dtype: DType) -> Reducer:
@@ -76,7 +83,8 @@ def gradient_for(pooling: Pooling, geometry: Geometry, x: DType, dy: DType) -> G
     if _is_rough(pooling, element_type, Type.of(dy)):
         return gradients.OfSmallNorm(skipping_nodata(sums.PowerSum(p, True)), FLOAT64, nodata, p)
     norm = _norm(pooling, geometry, element_type, FLOAT64)
-    return gradients.OfNorm(skipping_nodata(norm), FLOAT64, nodata, p)
+    rule = gradients.OfWideNorm if overlap > 1 and _is_moderate(pooling) else gradients.OfNorm
+    return rule(skipping_nodata(norm), FLOAT64, nodata, p)
 
 
 def _extreme(pooling: Pooling, geometry: Geometry, element_type: Type, with_index: bool) -> Reducer:
@@ -111,8 +119,13 @@ def _norm(pooling: Pooling, geometry: Geometry, element_type: Type, result: Type
         total = total_type(_magnitude_type(element_type), geometry.volume)
         return Magnitudes(sums.Sum(total, total))
     if not _stays_in_range(pooling, element_type):
-        return sums.ScaledNorm(p)
+        return sums.WideNorm(p) if _is_moderate(pooling) else sums.ScaledNorm(p)
     return sums.Norm(p, _is_rough(pooling, element_type, result))
+
+
+def _is_moderate(pooling: Pooling) -> bool:
+    """Whether p is given at run time, and is neither so small nor so large as to lose digits."""
+    return isinstance(power_of(pooling), Parameter) and LOWEST_POWER <= pooling.p <= HIGHEST_POWER
 
 
 def _stays_in_range(pooling: Pooling, element_type: Type) -> bool:
@@ -121,7 +134,7 @@ def _stays_in_range(pooling: Pooling, element_type: Type) -> bool:
 
 def _is_rough(pooling: Pooling, element_type: Type, result: Type) -> bool:
     """Whether the error of rough powers is lost in the result's own rounding."""
-    is_narrow = result != FLOAT64 and pooling.p >= LOWEST_ROUGH_POWER
+    is_narrow = result != FLOAT64 and pooling.p >= LOWEST_POWER
     return is_narrow and _stays_in_range(pooling, element_type)
 
 

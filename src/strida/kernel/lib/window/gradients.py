@@ -12,7 +12,8 @@ from typing import NamedTuple, Self
 
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.types import INT32, Type
-from strida.kernel.lang.values import TRUE, Expr, maximum, where
+from strida.kernel.lang.values import TRUE, Expr, as_expr, maximum, where
+from strida.kernel.lib.maths import power_parts, times_power_of_two
 from strida.kernel.lib.window.extremes import holds
 from strida.kernel.lib.window.parameters import Scalar, operand, read
 from strida.kernel.lib.window.powers import raised
@@ -198,6 +199,20 @@ class OfSmallNorm(OfNorm):
     def settle(self, total: Expr, values: Expr) -> Expr:
         slope = raised(abs(values.to(self.total)), operand(self.p) - 1, is_rough=True)
         return super().settle(total * slope, values)
+
+
+@dataclass(frozen=True)
+class OfWideNorm(OfNorm):
+    """Like `OfSmallNorm` for any range. Powers of two are kept apart until a share is made."""
+
+    def saved_state(self, results: State, dy: Expr) -> State:
+        m, n = power_parts(results[0], as_expr(operand(self.p) - 1))
+        return n, dy / m
+
+    def share(self, saved: State, elements: InputElements) -> Share:
+        # This does not depend on the window, so it is worked out once.
+        m, n = power_parts(abs(elements.values.to(self.total)), as_expr(operand(self.p) - 1))
+        return Share(times_power_of_two(saved[1] * m, n - saved[0]))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from strida.kernel.lang.values import Expr, multiply_add, where
 from strida.kernel.lib.maths import FORMATS, LN2, exp2, is_product, log2, polynomial, power
 
 FORMAT = FORMATS[FLOAT64]
+# Adding it leaves the biased exponent of 2**x in the low bits.
+ROUNDER = FORMAT.rounder + FORMAT.exponent_bias
 # Series for log2((1 + s) / (1 - s)) / s in s * s, and for 2**r, good to about 3e-10.
 ROUGH_LOG2 = [2 / (2 * k + 1) / LN2 for k in range(6)]
 ROUGH_EXP2 = [LN2**k / math.factorial(k) for k in range(9)]
@@ -25,6 +27,17 @@ def raised(x: Expr, p: Number | Expr, is_rough: bool = False) -> Expr:
 @subroutine
 def _raised_at_run_time(x: Expr, p: Expr) -> Expr:
     return exp2(log2(x) * p)
+
+
+def small_power_of_two(n: Expr) -> Expr:
+    """2**n for a whole float n up to 0. It stops short of the subnormals, which are slow."""
+    lowest = FORMAT.mantissa_bits - FORMAT.exponent_bias
+    return _from_exponent(where(n < lowest, lowest, n) + ROUNDER)
+
+
+def _from_exponent(shifted: Expr) -> Expr:
+    """2**n, from n + ROUNDER."""
+    return (shifted.bits_as(UINT64) << FORMAT.mantissa_bits).bits_as(FLOAT64)
 
 
 def _rough_log2(x: Expr) -> Expr:
@@ -44,9 +57,8 @@ def _rough_exp2(x: Expr) -> Expr:
     bias = FORMAT.exponent_bias
     x = where(x < -bias, -bias, x)
     x = where(x > bias + 1, bias + 1, x)
-    shifted = x + (FORMAT.rounder + bias)
-    scale = (shifted.bits_as(UINT64) << FORMAT.mantissa_bits).bits_as(FLOAT64)
-    return _in_halves(x - (shifted - (FORMAT.rounder + bias)), ROUGH_EXP2) * scale
+    shifted = x + ROUNDER
+    return _in_halves(x - (shifted - ROUNDER), ROUGH_EXP2) * _from_exponent(shifted)
 
 
 def _in_halves(x: Expr, coefficients: list[float]) -> Expr:

@@ -7,16 +7,17 @@ from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.control import otherwise, when
 from strida.kernel.lang.memory import Variable
 from strida.kernel.lang.types import FLOAT32, FLOAT64, INT32, INT64, UINT64, Type
-from strida.kernel.lang.values import Expr, constant, maximum, where
-from strida.kernel.lib.maths import is_product
+from strida.kernel.lang.values import Expr, as_expr, constant, maximum, where
+from strida.kernel.lib.maths import is_product, power_parts, root_of_parts
 from strida.kernel.lib.window.parameters import Scalar, operand, read
-from strida.kernel.lib.window.powers import POWER_COST, raised
+from strida.kernel.lib.window.powers import POWER_COST, raised, small_power_of_two
 from strida.kernel.lib.window.reducer import Counts, Reducer, State
 
 # A quotient that is not a tie lies at least 1 / (2 * divisor) from one. A float resolves that if
 # the sum is below these limits, with a bit to spare for multiplying by a rounded reciprocal.
 EXACT_IN_FLOAT32 = 2**21
 EXACT_IN_FLOAT64 = 2**50
+LOWEST_EXPONENT = -(2.0**20)  # Below that of any power in a `WideNorm`.
 
 
 @dataclass(frozen=True)
@@ -226,6 +227,30 @@ class Norm(PowerSum):
 
     def finish(self, state: State, counts: Counts) -> State:
         return (raised(state[0], 1 / operand(self.p), self.is_rough),)
+
+
+@dataclass(frozen=True)
+class WideNorm(Norm):
+    """The p-norm, safe from overflow, for a p that is given at run time.
+
+    Its state is m and n, where the sum of powers is m * 2**n. So it raises each element once, where
+    `ScaledNorm` takes a power for every pair of states.
+    """
+
+    @property
+    def identity(self) -> State:
+        return constant(0, FLOAT64), constant(LOWEST_EXPONENT, FLOAT64)
+
+    def lift(self, elements: Expr, index: Expr) -> State:
+        return power_parts(abs(elements.to(FLOAT64)), as_expr(operand(self.p)))
+
+    def combine(self, a: State, b: State, in_order: bool = False) -> State:
+        a_leads, exponent = a[1] >= b[1], where(a[1] >= b[1], a[1], b[1])
+        lesser = where(a_leads, b[0], a[0]) * small_power_of_two(-abs(a[1] - b[1]))
+        return where(a_leads, a[0], b[0]) + lesser, exponent
+
+    def finish(self, state: State, counts: Counts) -> State:
+        return (root_of_parts(state[0], state[1], as_expr(operand(self.p))),)
 
 
 @dataclass(frozen=True)

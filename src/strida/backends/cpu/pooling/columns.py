@@ -42,7 +42,9 @@ class Columns(ForwardSchedule):
             return None
         pitch, lanes = spans.layout.pitch, workload.lanes
         widest = WIDEST_WINDOW if fields == 1 else WIDEST_WINDOW_OF_SEVERAL_FIELDS
-        if w.window * pitch > widest * lanes or w.stride > 2 * w.window:
+        # Where windows overlap along w, `Spans` would go down each column once for each of them.
+        is_wide = w.window * pitch > widest * lanes and w.window < 2 * w.stride
+        if is_wide or w.stride > 2 * w.window:
             return None
         vectors = int(smaller(ceil_div(w.size * pitch, lanes), VECTORS_PER_BLOCK))
         return cls(spans, PixelBlock.of_about(vectors, pitch, lanes))

@@ -1,4 +1,4 @@
-"""The schedule for channels-last windows that overlap much along one axis.
+"""The schedule for windows that overlap much along one axis, around `Channels` or `Spans`.
 
 A *slice* is one element along that axis, reduced along the other two. An inner schedule reduces
 each slice once, into a ring buffer, and a window combines the slices under it. The inner schedule
@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from strida.backends.cpu.pooling.channels import ChannelBlocks, Channels
 from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction, Workload
 from strida.backends.cpu.pooling.scratch import StateBuffer
+from strida.backends.cpu.pooling.spans import Spans
 from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import WindowSpot
 from strida.core.dims import larger, smaller
@@ -31,6 +32,7 @@ from strida.kernel.lib.window.reducer import State
 # Costs for each slice, in loads. A slice across w is one pixel, which must pay for its loops alone.
 SLICE_COSTS = {"d": 2, "h": 2, "w": 8}
 RUNNING_COST = 6  # Of its part in a suffix and in a prefix.
+SPAN_COST = 16  # Of a reduction across the lanes, and of the scalar steps that follow it.
 WINDOWS_PER_TILE = 8
 SHORTEST_ROW = 64
 # A box is taken in strips, whose rings are about this large, and never above the second figure.
@@ -41,13 +43,13 @@ LARGEST_RING_BYTES = 8 * 2**20
 @dataclass(frozen=True)
 class Ring(ForwardSchedule):
     axis: str
-    inner: "Ring | Channels"
+    inner: ForwardSchedule
+    blocks: ChannelBlocks  # Of the results.
     is_running: bool
 
     @classmethod
-    def around(cls, channels: Channels, workload: Workload) -> "Ring | Channels":
+    def around(cls, channels: Channels, workload: Workload) -> ForwardSchedule:
         """The schedule inside the rings that cost least, which may be none."""
-        nest = workload.nest
         shared = [axis for axis in reversed(SLICE_COSTS) if _overlaps(workload, axis)]
         options = [
             axes
@@ -55,15 +57,37 @@ class Ring(ForwardSchedule):
             for axes in itertools.combinations(shared, count)
             if _least_bytes(workload, axes, channels.blocks) <= LARGEST_RING_BYTES
         ]
-        schedule: Ring | Channels = channels
+        schedule: ForwardSchedule = channels
         for axis in min(options, key=lambda axes: _cost(workload, axes)) if shared else ():
-            windows = getattr(nest.windows, axis)
-            schedule = cls(axis, schedule, windows.window > RUNNING_COST * windows.stride)
+            schedule = cls._of(axis, schedule, channels.blocks, workload.nest)
         return schedule
 
-    @property
-    def blocks(self) -> ChannelBlocks:
-        return self.inner.blocks
+    @classmethod
+    def around_spans(cls, workload: Workload) -> "Ring | None":
+        """For large strides along w, if windows overlap so much along h that it beats `Columns`."""
+        spans, h, w = Spans.choose(workload), workload.nest.windows.h, workload.nest.windows.w
+        if (
+            spans is None
+            or workload.nest.configs.w.kind != "sliding"
+            or not _overlaps(workload, "h")
+        ):
+            return None
+        channels = spans.layout.channels
+        blocks = ChannelBlocks.of(channels, power_of_two_from(channels))
+        shared = h.stride * (w.window + SPAN_COST * spans.pixels)
+        if (
+            shared >= h.window * w.stride
+            or _least_bytes(workload, ["h"], blocks) > LARGEST_RING_BYTES
+        ):
+            return None
+        return cls._of("h", spans, blocks, workload.nest)
+
+    @classmethod
+    def _of(
+        cls, axis: str, inner: ForwardSchedule, blocks: ChannelBlocks, nest: WindowNest
+    ) -> "Ring":
+        windows = getattr(nest.windows, axis)
+        return cls(axis, inner, blocks, windows.window > RUNNING_COST * windows.stride)
 
     @property
     def inside(self) -> tuple[str, ...]:

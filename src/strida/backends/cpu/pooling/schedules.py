@@ -40,8 +40,14 @@ def choose(workload: Workload) -> ForwardSchedule:
     if rows and running and running.runs_along_h:
         h = workload.nest.windows.h
         return running if h.window >= _tall_window(rows) * h.stride else rows
-    in_rows = rows or running or Columns.choose(workload) or Spans.choose(workload)
-    return in_rows or Ring.around(Channels.choose(workload), workload)
+    return (
+        rows
+        or running
+        or Ring.around_spans(workload)
+        or Columns.choose(workload)
+        or Spans.choose(workload)
+        or Ring.around(Channels.choose(workload), workload)
+    )
 
 
 def _tall_window(rows: Rows) -> int:

@@ -40,10 +40,11 @@ def test_norms_and_gradients_at_the_ends_of_the_range(dtype, scales, tolerance, 
 @pytest.mark.parametrize("p", [0.7, 2, 2.5, 20.3])
 def test_every_pair_of_special_values(dtype, p):
     specials = [0, np.finfo(dtype).smallest_subnormal * 2**20, -1e-3, 3, np.inf, np.nan]
-    x = np.array([[[a, b, a] for a in specials for b in specials]], dtype)
-    pooling = Pooling("lp", sd.PoolConfig(2, stride=1), p=p)
-    dy = np.ones_like(x[..., 1:])
+    # The last element lies under no window.
+    x = np.array([[[a, b, b, a, b, a] for a in specials for b in specials]], dtype)
+    pooling = Pooling("lp", sd.PoolConfig(3, stride=2), p=p)
+    dy = np.ones_like(x[..., :2])
     for name, inputs in (("lp_pool", [x]), ("lp_pool_grad", [x, dy])):
         (expected,) = sd.ops.get(name).reference(inputs, pooling)
-        result = getattr(sd, name)(*inputs, 2, stride=1, p=p)
+        result = getattr(sd, name)(*inputs, 3, stride=2, p=p)
         np.testing.assert_allclose(result, expected, 1e-6, np.finfo(dtype).tiny)

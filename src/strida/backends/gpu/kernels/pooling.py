@@ -216,7 +216,8 @@ class _ForwardKernel:
         results = self.reducer.finish(state, self.space.counts(output, further))
         position, (_, after, saving, skips_value) = self.space.position(output), self.config.ends
         if saving:
-            results = saving.saved_state(results, self.others[0].load(position).to(saving.total))
+            dy = self.others[0].load(position).to(saving.total)
+            results = saving.bound(self.arguments).saved_state(results, dy)
         elif after:
             results = self._after(after, position, results[0])
         results = results[skips_value:]

@@ -36,6 +36,13 @@ def test_norms_and_gradients_at_the_ends_of_the_range(dtype, scales, tolerance, 
     np.testing.assert_allclose(sd.lp_pool_grad(x, dy, 3, stride=1, p=p), dx, tolerance)
 
 
+def test_a_nan_past_the_last_of_many_windows_gets_no_gradient():
+    x = np.ones((1, 1, 101), np.float32)
+    x[..., -2:] = np.inf, np.nan
+    dx = sd.lp_pool_grad(x, -np.ones((1, 1, 26), np.float32), 50, stride=2, p=2.5)
+    np.testing.assert_array_equal(np.asarray(dx)[0, 0, -2:], [np.nan, 0])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("p", [0.7, 2, 2.5, 20.3])
 def test_every_pair_of_special_values(dtype, p):

@@ -29,9 +29,11 @@ from strida.kernel.lang.values import Expr, Index, constant, maximum, minimum
 from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import State
 
-# Costs for each slice, in loads. A slice across w is one pixel, which must pay for its loops alone.
-SLICE_COSTS = {"d": 2, "h": 2, "w": 8}
-RUNNING_COST = 6  # Of its part in a suffix and in a prefix.
+POOLED_AXES = ("w", "h", "d")  # From the innermost.
+# Costs in loads, for each vector of a slice: to store it, and to keep a suffix and a prefix.
+STORE_COST = 1
+RUNNING_COST = 6
+LOOP_COST = 12  # Of starting a pass over a slice.
 SPAN_COST = 16  # Of a reduction across the lanes, and of the scalar steps that follow it.
 WINDOWS_PER_TILE = 8
 SHORTEST_ROW = 64
@@ -50,7 +52,7 @@ class Ring(ForwardSchedule):
     @classmethod
     def around(cls, channels: Channels, workload: Workload) -> ForwardSchedule:
         """The schedule inside the rings that cost least, which may be none."""
-        shared = [axis for axis in reversed(SLICE_COSTS) if _overlaps(workload, axis)]
+        shared = [axis for axis in POOLED_AXES if _overlaps(workload, axis)]
         options = [
             axes
             for count in range(len(shared) + 1)
@@ -59,7 +61,7 @@ class Ring(ForwardSchedule):
         ]
         schedule: ForwardSchedule = channels
         for axis in min(options, key=lambda axes: _cost(workload, axes)) if shared else ():
-            schedule = cls._of(axis, schedule, channels.blocks, workload.nest)
+            schedule = cls._of(axis, schedule, channels.blocks, workload)
         return schedule
 
     @classmethod
@@ -80,14 +82,17 @@ class Ring(ForwardSchedule):
             or _least_bytes(workload, ["h"], blocks) > LARGEST_RING_BYTES
         ):
             return None
-        return cls._of("h", spans, blocks, workload.nest)
+        return cls._of("h", spans, blocks, workload)
 
     @classmethod
     def _of(
-        cls, axis: str, inner: ForwardSchedule, blocks: ChannelBlocks, nest: WindowNest
+        cls, axis: str, inner: ForwardSchedule, blocks: ChannelBlocks, workload: Workload
     ) -> "Ring":
-        windows = getattr(nest.windows, axis)
-        return cls(axis, inner, blocks, windows.window > RUNNING_COST * windows.stride)
+        windows, cost = (
+            getattr(workload.nest.windows, axis),
+            RUNNING_COST + _overhead(workload, axis),
+        )
+        return cls(axis, inner, blocks, windows.window > cost * windows.stride)
 
     @property
     def inside(self) -> tuple[str, ...]:
@@ -173,8 +178,18 @@ def _cost(workload: Workload, axes: Sequence[str]) -> int:
     cost = workload.reducer.lift_cost * math.prod(taps)
     for axis in axes:
         window, stride = windows[axis].window, windows[axis].stride
-        cost = stride * (cost + SLICE_COSTS[axis]) + min(window, RUNNING_COST * stride)
+        store, running = (each + _overhead(workload, axis) for each in (STORE_COST, RUNNING_COST))
+        cost = stride * (cost + store) + min(window, running * stride)
     return cost
+
+
+def _overhead(workload: Workload, axis: str) -> int:
+    """What each vector of a slice costs besides.
+
+    Across w a slice is one pixel, whose few vectors pay for its loops. Across the other axes it is
+    long, and the ring spills from the first cache.
+    """
+    return LOOP_COST // ceil_div(workload.nest.inputs.c, workload.lanes) if axis == "w" else 1
 
 
 def _least_bytes(workload: Workload, axes: Sequence[str], blocks: ChannelBlocks) -> int:
@@ -194,6 +209,8 @@ class _Slices:
         self.ring, self.reduction, self.strip = ring, reduction, strip
         self.axis, self.lanes = getattr(space.axes, ring.axis), ring.blocks.lanes
         self.slots, self.slot = (space.size(f"ring {ring.axis}.{n}") for n in ("slots", "slot"))
+        if window := self.axis.config.window:
+            self.slots = constant(power_of_two_from(window))
         self.prefix = self.slots * self.slot
         fields = reduction.reducer.fields
         self.buffer = StateBuffer(reduction.scratch, fields, self.prefix + self.slot)

@@ -5,7 +5,7 @@ Tiles do not depend on the number of threads, so neither do results.
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from strida.core.dims import choose, is_surely_same, larger, less, smaller
@@ -99,22 +99,28 @@ class Box(NamedTuple):
     def each_slice(self) -> Iterator[Six[Expr]]:
         """Loop over the axes outside h. The other coordinates are zero."""
         start, stop, zero = self.start, self.stop, constant(0)
-        with loop(start.outer, stop.outer) as outer, loop(start.plane, stop.plane) as plane:
-            with loop(start.d, stop.d) as d:
+        with _over(start.outer, stop.outer) as outer, _over(start.plane, stop.plane) as plane:
+            with _over(start.d, stop.d) as d:
                 yield Six(outer, plane, d, zero, zero, zero)
 
     @contextmanager
     def each_row(self, step: int = 1) -> Iterator[Six[Expr]]:
         """Loop over the axes outside w, taking `step` along h."""
-        with self.each_slice() as position, loop(self.start.h, self.stop.h, step) as h:
+        with self.each_slice() as position, _over(self.start.h, self.stop.h, step) as h:
             yield position._replace(h=h)
 
     @contextmanager
     def each_pixel(self) -> Iterator[Six[Expr]]:
-        with self.each_row() as row, loop(self.start.w, self.stop.w) as w:
+        with self.each_row() as row, _over(self.start.w, self.stop.w) as w:
             yield row._replace(w=w)
 
     @contextmanager
     def each_element(self) -> Iterator[Six[Expr]]:
         with self.each_pixel() as pixel, loop(self.start.c, self.stop.c) as c:
             yield pixel._replace(c=c)
+
+
+def _over(start: Expr, stop: Expr, step: int = 1) -> AbstractContextManager[Expr]:
+    """A loop, or none up to `start + 1`. LLVM would keep that one, and hoist nothing out of it."""
+    is_single = stop.op == "add" and stop.operands[0] is start and stop.operands[1].known == 1
+    return nullcontext(start) if is_single else loop(start, stop, step)

@@ -5,7 +5,6 @@ Each input element then sums its shares from the windows over it. So every eleme
 writer and a fixed order of summation, and no atomics are needed.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,9 +18,6 @@ from strida.kernel.lib.window.extremes import holds
 from strida.kernel.lib.window.parameters import Scalar, operand, read
 from strida.kernel.lib.window.powers import raised
 from strida.kernel.lib.window.reducer import Reducer, State, is_present
-
-# It stands for dy over an infinite norm. Times the power of any float32, it still rounds to zero.
-NEARLY_ZERO = 1e-280
 
 
 class InputElements(NamedTuple):
@@ -63,7 +59,7 @@ class Gradient(ABC):
 
     @property
     def is_linear(self) -> bool:
-        """Whether each element's share is simply the saved state."""
+        """Whether the sum of an element's shares is its share of the sum of the saved states."""
         return False
 
     def saved_state(self, results: State, dy: Expr) -> State:
@@ -195,21 +191,12 @@ class OfSmallNorm(OfNorm):
         return True
 
     def saved_state(self, results: State, dy: Expr) -> State:
-        if not results:
-            return (dy,)
-        saved = dy / raised(results[0], 1 - 1 / operand(self.p), is_rough=True)
-        return (where(results[0] == math.inf, saved + NEARLY_ZERO, saved),)
+        return (dy / raised(results[0], 1 - 1 / operand(self.p), is_rough=True) if results else dy,)
 
     def share(self, saved: State, elements: InputElements) -> Share:
-        return Share(saved[0])
-
-    def settle(self, total: Expr, values: Expr) -> Expr:
-        if not self.reducer.fields:  # p is 1.
-            return super().settle(total, values)
-        x = abs(values.to(self.total))
-        # An infinite x gives NaN, as x / norm does, unless it lies under no window.
-        slope = raised(x, operand(self.p) - 1, is_rough=True) + (x - x)
-        return super().settle(where(total == 0, 0, total * slope), values)
+        # This does not depend on the window, so it is worked out once.
+        slope = raised(abs(elements.values.to(self.total)), operand(self.p) - 1, is_rough=True)
+        return Share(saved[0] * slope)
 
 
 @dataclass(frozen=True)

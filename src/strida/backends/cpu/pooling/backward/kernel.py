@@ -25,6 +25,7 @@ from strida.backends.cpu.pooling.index_space import IndexSpace
 from strida.backends.cpu.pooling.operands import Computed, ComputingSink
 from strida.backends.cpu.pooling.reduction import ForwardSchedule, WindowReduction, Workload
 from strida.backends.cpu.pooling.scratch import MARGIN, ScratchView, StateBuffer, dense_strides
+from strida.backends.cpu.pooling.split import FEWEST_TAPS
 from strida.backends.cpu.pooling.tiles import Box, Tiling
 from strida.backends.cpu.pooling.views import (
     Access,
@@ -221,7 +222,7 @@ def _grain(
     nest = workload.nest
 
     def along(windows: Windows, config: AxisConfig, multiple: int) -> int:
-        if config.kind == "whole" and not workload.reducer.fields:
+        if config.kind == "whole" and not workload.reducer.fields and nest.volume >= FEWEST_TAPS:
             # The one window's state is made without reading x, so every tile may make it again.
             return smaller(multiple, windows.size)
         is_shared = (

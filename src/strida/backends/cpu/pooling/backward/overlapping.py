@@ -20,10 +20,10 @@ from strida.core.dims import smaller
 from strida.core.window import Windows
 from strida.kernel.lang.control import loop, when
 from strida.kernel.lang.memory import Pointer
-from strida.kernel.lang.types import FLOAT64, INT32, INT64
-from strida.kernel.lang.values import constant, maximum
+from strida.kernel.lang.types import FLOAT64, INT32, INT64, Type
+from strida.kernel.lang.values import Expr, constant, maximum, where
 from strida.kernel.lib.window.axis import AxisConfig
-from strida.kernel.lib.window.gradients import Gradient, ToFirst
+from strida.kernel.lib.window.gradients import Gradient, InputElements, ToFirst
 from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import State
 from strida.kernel.lib.window.sums import Sum
@@ -72,11 +72,16 @@ class _ByPooling(BackwardSchedule):
         nbytes, sizes = self.schedule.scratch(workload._replace(nest=nest, reducer=widest), tile)
         return nbytes, {PREFIX + name: size for name, size in (sizes | nest.sizes()).items()}
 
+    def _share(self, gradient: Gradient, pooled: Expr, values: Expr) -> Expr:
+        """The sum of these elements' shares, from what the sum pooling gave."""
+        return pooled
+
     def _pool(
         self, backward: BackwardPass, box: Box, source: ScratchView, scratch: Pointer
     ) -> None:
         def store(spot: WindowSpot, results: State) -> None:
-            backward.store(spot, results[0], backward.values(spot))
+            values = backward.values(spot)
+            backward.store(spot, self._share(backward.gradient, results[0], values), values)
 
         space = IndexSpace(backward.space.arguments, self.axes, PREFIX)
         summing = Sum(backward.gradient.total, backward.gradient.total)
@@ -99,6 +104,9 @@ class Mirrored(_ByPooling):
         before = windows.window - 1 - windows.before
         return Windows(windows.outputs, windows.size, windows.window, 1, 1, before, windows.window)
 
+    def _share(self, gradient: Gradient, pooled: Expr, values: Expr) -> Expr:
+        return _linear_share(gradient, pooled, values)
+
     def emit(self, backward: BackwardPass, box: Box) -> None:
         self._pool(backward, box, backward.saved_states[0], backward.scratch)
 
@@ -109,6 +117,9 @@ class Upsampled(_ByPooling):
 
     Each saved state is put at its window's last tap, in a box of zeros that covers the tile and a
     halo after it. Then dx is a sum pooling of that box at stride 1.
+
+    Those zeros are negative, and no state is. So a sum of -0.0 marks an element under no window,
+    whose gradient is zero even if it is infinite or NaN itself.
     """
 
     @classmethod
@@ -135,15 +146,19 @@ class Upsampled(_ByPooling):
         sizes["totals"] = math.prod(extents)
         return nbytes + StateBuffer.bytes([FLOAT64], sizes["totals"] + 2 * MARGIN), sizes
 
+    def _share(self, gradient: Gradient, pooled: Expr, values: Expr) -> Expr:
+        bits = pooled.bits_as(Type("int", pooled.type.bits))
+        return where(bits == bits.type.lowest, 0, _linear_share(gradient, pooled, values))
+
     def emit(self, backward: BackwardPass, box: Box) -> None:
-        space, buffer = backward.space, _zeros(backward)
+        space, buffer = backward.space, _zeros(backward, -0.0)
         strides = Six(*(space.size(f"totals.{axis}") for axis in Six._fields))
         totals = ScratchView.of(backward.target, buffer.fields[0], strides, box.start)
         with space.windows_over(box).each_element() as window:
             pairs = zip(space.axes, window, strict=True)
             last = Six(*(axis.start(n) + axis.window - 1 for axis, n in pairs))
             (state,) = backward.saved_state(WindowSpot(window, Lanes(1)))
-            totals.store(WindowSpot(last, Lanes(1)), state)
+            totals.store(WindowSpot(last, Lanes(1)), where(state == 0, 0, state))
         self._pool(backward, box, totals, buffer.end)
 
 
@@ -178,7 +193,7 @@ class Scattered(_ByPooling):
         return nbytes + StateBuffer.bytes([FLOAT64], sizes["totals"] + 2 * MARGIN), sizes
 
     def emit(self, backward: BackwardPass, box: Box) -> None:
-        space, buffer = backward.space, _zeros(backward)
+        space, buffer = backward.space, _zeros(backward, 0.0)
         pairs = zip(space.axes, box.start, strict=True)
         corner = Six(*(maximum(start - axis.extent + 1, 0) for axis, start in pairs))
         totals = ScratchView.of(backward.target, buffer.fields[0], space.weights, corner)
@@ -206,11 +221,16 @@ class Scattered(_ByPooling):
                         winner.store(winner.load() + dy)
 
 
-def _zeros(backward: BackwardPass) -> StateBuffer:
+def _linear_share(gradient: Gradient, pooled: Expr, values: Expr) -> Expr:
+    elements = InputElements(values, lambda type: constant(0, type))  # No such rule reads indices.
+    return gradient.share((pooled,), elements).amount
+
+
+def _zeros(backward: BackwardPass, zero: float) -> StateBuffer:
     """A box of as many zeros as the size "totals", with its margins."""
     count, type = backward.space.size("totals"), backward.gradient.total
     buffer = StateBuffer(backward.scratch, [type], count + 2 * MARGIN)
     lanes = backward.target.vector_bits // type.bits
     with loop(0, count, lanes) as offset:
-        buffer.store(MARGIN, offset, (constant(0, type.vector(lanes)),))
+        buffer.store(MARGIN, offset, (constant(zero, type.vector(lanes)),))
     return buffer

@@ -10,7 +10,7 @@ from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import ArrayView, WindowSpot
 from strida.core.dims import larger
 from strida.core.spec import Strided
-from strida.kernel.lang.control import loop, otherwise, when
+from strida.kernel.lang.control import loop, when
 from strida.kernel.lang.memory import Pointer
 from strida.kernel.lang.types import INT32, INT64, UINT32, Type
 from strida.kernel.lang.values import TRUE, Expr, constant, minimum, where
@@ -60,19 +60,22 @@ class Sparse(BackwardSchedule):
         # Where a tile is one run of indices, telling its elements takes no division.
         is_run = high - low + 1 == extents[0] * extents[1] * extents[2]
         with windows.each_pixel() as window:
-            with when(is_run | _holds(whole, window), likely=True):
+            is_whole = _holds(whole, window)
+            with when(is_whole, likely=True):
+                _add(backward, window, _has_argmax)
+            with when(~is_whole & is_run):
+                _add(backward, window, lambda n: (n >= low.to(n.type)) & (n <= high.to(n.type)))
+            with when(~is_whole & ~is_run):
                 _add(
                     backward,
                     window,
-                    lambda index: (index >= low.to(index.type)) & (index <= high.to(index.type)),
+                    lambda n: _has_argmax(n) & _holds(box, _element_at(backward, window, n)),
                 )
-            with otherwise():
-                _add(backward, window, lambda index: _is_in_tile(backward, box, window, index))
 
 
-def _is_in_tile(backward: BackwardPass, tile: Box, window: Six[Expr], index: Expr) -> Expr:
-    has_argmax = index < INT32.highest // 2  # A window of missing values has none.
-    return has_argmax & _holds(tile, _element_at(backward, window, index))
+def _has_argmax(index: Expr) -> Expr:
+    """A window of missing values has none."""
+    return index < INT32.highest // 2
 
 
 def _add(backward: BackwardPass, window: Six[Expr], is_own: Callable[[Expr], Expr]) -> None:

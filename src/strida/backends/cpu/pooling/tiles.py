@@ -122,5 +122,6 @@ class Box(NamedTuple):
 
 def _over(start: Expr, stop: Expr, step: int = 1) -> AbstractContextManager[Expr]:
     """A loop, or none up to `start + 1`. LLVM would keep that one, and hoist nothing out of it."""
-    is_single = stop.op == "add" and stop.operands[0] is start and stop.operands[1].known == 1
+    is_further = stop.op == "add" and stop.operands[0] is start
+    is_single = is_further and stop.operands[1].op == "constant" and stop.operands[1].detail == 1
     return nullcontext(start) if is_single else loop(start, stop, step)

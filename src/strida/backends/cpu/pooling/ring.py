@@ -107,7 +107,10 @@ class Ring(ForwardSchedule):
             **{self.axis: _grain(getattr(nest.windows, self.axis))}
         )
         # Tiles of a gradient repeat the windows that they share, so short rows are left whole.
-        return grain._replace(w=larger(grain.w, SHORTEST_ROW))
+        is_shared = (
+            nest.configs.w.kind == "sliding" and nest.windows.w.window > nest.windows.w.stride
+        )
+        return grain._replace(w=larger(grain.w, SHORTEST_ROW)) if is_shared else grain
 
     def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
         fields = workload.reducer.fields

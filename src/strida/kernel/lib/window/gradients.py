@@ -12,9 +12,11 @@ from typing import NamedTuple, Self
 
 from strida.kernel.lang.calling import Arguments
 from strida.kernel.lang.types import INT32, Type
-from strida.kernel.lang.values import TRUE, Expr, maximum, where
+from strida.kernel.lang.values import TRUE, Expr, as_expr, maximum, where
+from strida.kernel.lib.maths import power_parts, times_power_of_two
 from strida.kernel.lib.window.extremes import holds
-from strida.kernel.lib.window.parameters import Scalar, operand, raised, read
+from strida.kernel.lib.window.parameters import Scalar, operand, read
+from strida.kernel.lib.window.powers import raised
 from strida.kernel.lib.window.reducer import Reducer, State, is_present
 
 
@@ -57,7 +59,7 @@ class Gradient(ABC):
 
     @property
     def is_linear(self) -> bool:
-        """Whether each element's share is simply the saved state."""
+        """Whether the sum of an element's shares is its share of the sum of the saved states."""
         return False
 
     def saved_state(self, results: State, dy: Expr) -> State:
@@ -174,7 +176,11 @@ class OfNorm(Gradient):
 
 @dataclass(frozen=True)
 class OfSmallNorm(OfNorm):
-    """Like `OfNorm`, with one division per window. It needs dy / norm ** (p - 1) to be in range."""
+    """Like `OfNorm`, with one power for each window and one for each element.
+
+    An element's gradient is |x| ** (p - 1) times the sum of its windows' dy / norm ** (p - 1). Both
+    must be in range, as they are for float32. The reducer gives norm ** p.
+    """
 
     @property
     def fields(self) -> tuple[Type, ...]:
@@ -182,13 +188,29 @@ class OfSmallNorm(OfNorm):
 
     @property
     def is_linear(self) -> bool:
-        return bool(self.p == 1)
+        return True
 
     def saved_state(self, results: State, dy: Expr) -> State:
-        return (dy / raised(results[0], operand(self.p) - 1) if results else dy,)
+        return (dy / raised(results[0], 1 - 1 / operand(self.p), is_rough=True) if results else dy,)
 
     def share(self, saved: State, elements: InputElements) -> Share:
-        return Share(saved[0] * raised(abs(elements.values.to(self.total)), operand(self.p) - 1))
+        # This does not depend on the window, so it is worked out once.
+        slope = raised(abs(elements.values.to(self.total)), operand(self.p) - 1, is_rough=True)
+        return Share(saved[0] * slope)
+
+
+@dataclass(frozen=True)
+class OfWideNorm(OfNorm):
+    """Like `OfSmallNorm` for any range. Powers of two are kept apart until a share is made."""
+
+    def saved_state(self, results: State, dy: Expr) -> State:
+        m, n = power_parts(results[0], as_expr(operand(self.p) - 1))
+        return n, dy / m
+
+    def share(self, saved: State, elements: InputElements) -> Share:
+        # This does not depend on the window, so it is worked out once.
+        m, n = power_parts(abs(elements.values.to(self.total)), as_expr(operand(self.p) - 1))
+        return Share(times_power_of_two(saved[1] * m, n - saved[0]))
 
 
 @dataclass(frozen=True)

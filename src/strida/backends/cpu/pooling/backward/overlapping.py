@@ -1,6 +1,6 @@
 """Backward schedules for windows that overlap much. Their cost does not grow with the window.
 
-Both end by sum-pooling scratch memory into dx, for which they use a forward schedule.
+All end by sum-pooling scratch memory into dx, for which they use a forward schedule.
 """
 
 import math
@@ -20,10 +20,10 @@ from strida.core.dims import smaller
 from strida.core.window import Windows
 from strida.kernel.lang.control import loop, when
 from strida.kernel.lang.memory import Pointer
-from strida.kernel.lang.types import FLOAT64, INT32, INT64
-from strida.kernel.lang.values import constant, maximum
+from strida.kernel.lang.types import FLOAT64, INT32, INT64, Type
+from strida.kernel.lang.values import Expr, constant, maximum, where
 from strida.kernel.lib.window.axis import AxisConfig
-from strida.kernel.lib.window.gradients import Gradient, ToFirst
+from strida.kernel.lib.window.gradients import Gradient, InputElements, ToFirst
 from strida.kernel.lib.window.nest import Six, WindowNest
 from strida.kernel.lib.window.reducer import State
 from strida.kernel.lib.window.sums import Sum
@@ -31,6 +31,10 @@ from strida.kernel.lib.window.sums import Sum
 # From this many windows over an element, one scalar update for each window is quicker than having
 # each element visit its windows.
 SCATTERED_OVERLAP = 16
+# From this many, a sum pooling at stride 1 is quicker than that too.
+UPSAMPLED_OVERLAP = 20
+# Its box holds hundreds of windows, so larger ones would take too much scratch memory.
+LARGEST_UPSAMPLED_WINDOW = 2**13
 PREFIX = "pooled "
 
 
@@ -68,11 +72,16 @@ class _ByPooling(BackwardSchedule):
         nbytes, sizes = self.schedule.scratch(workload._replace(nest=nest, reducer=widest), tile)
         return nbytes, {PREFIX + name: size for name, size in (sizes | nest.sizes()).items()}
 
+    def _share(self, gradient: Gradient, pooled: Expr, values: Expr) -> Expr:
+        """The sum of these elements' shares, from what the sum pooling gave."""
+        return pooled
+
     def _pool(
         self, backward: BackwardPass, box: Box, source: ScratchView, scratch: Pointer
     ) -> None:
         def store(spot: WindowSpot, results: State) -> None:
-            backward.store(spot, results[0], backward.values(spot))
+            values = backward.values(spot)
+            backward.store(spot, self._share(backward.gradient, results[0], values), values)
 
         space = IndexSpace(backward.space.arguments, self.axes, PREFIX)
         summing = Sum(backward.gradient.total, backward.gradient.total)
@@ -95,8 +104,62 @@ class Mirrored(_ByPooling):
         before = windows.window - 1 - windows.before
         return Windows(windows.outputs, windows.size, windows.window, 1, 1, before, windows.window)
 
+    def _share(self, gradient: Gradient, pooled: Expr, values: Expr) -> Expr:
+        return _linear_share(gradient, pooled, values)
+
     def emit(self, backward: BackwardPass, box: Box) -> None:
         self._pool(backward, box, backward.saved_states[0], backward.scratch)
+
+
+@dataclass(frozen=True)
+class Upsampled(_ByPooling):
+    """For sums over windows at any stride, as a transposed convolution does it.
+
+    Each saved state is put at its window's last tap, in a box of zeros that covers the tile and a
+    halo after it. Then dx is a sum pooling of that box at stride 1.
+
+    Those zeros are negative, and no state is. So a sum of -0.0 marks an element under no window,
+    whose gradient is zero even if it is infinite or NaN itself.
+    """
+
+    @classmethod
+    def choose(
+        cls, workload: Workload, gradient: Gradient, repeats_rows: bool
+    ) -> "Upsampled | None":
+        """`repeats_rows` says that its rival would work out only about one row in each stride."""
+        nest = workload.nest
+        slides = all(c.kind in ("absent", "sliding") and c.dilation == 1 for c in nest.configs)
+        if not gradient.is_linear or not slides or nest.volume > LARGEST_UPSAMPLED_WINDOW:
+            return None
+        rows = nest.windows.d.stride * nest.windows.h.stride if repeats_rows else 1
+        return cls._of(workload, gradient) if nest.overlap >= UPSAMPLED_OVERLAP * rows else None
+
+    @staticmethod
+    def _pooling(windows: Windows) -> Windows:
+        return Windows(windows.size + windows.window - 1, windows.size, windows.window)
+
+    def scratch(self, workload: Workload, tile: Six[int]) -> tuple[int, dict[str, int]]:
+        pairs = zip(workload.nest.windows, tile, strict=True)
+        extents = Six(*(elements + w.window - 1 for w, elements in pairs))
+        nbytes, sizes = super().scratch(workload, tile)
+        sizes |= {f"totals.{axis}": n for axis, n in dense_strides(extents)._asdict().items()}
+        sizes["totals"] = math.prod(extents)
+        return nbytes + StateBuffer.bytes([FLOAT64], sizes["totals"] + 2 * MARGIN), sizes
+
+    def _share(self, gradient: Gradient, pooled: Expr, values: Expr) -> Expr:
+        bits = pooled.bits_as(Type("int", pooled.type.bits))
+        return where(bits == bits.type.lowest, 0, _linear_share(gradient, pooled, values))
+
+    def emit(self, backward: BackwardPass, box: Box) -> None:
+        space, buffer = backward.space, _zeros(backward, -0.0)
+        strides = Six(*(space.size(f"totals.{axis}") for axis in Six._fields))
+        totals = ScratchView.of(backward.target, buffer.fields[0], strides, box.start)
+        with space.windows_over(box).each_element() as window:
+            pairs = zip(space.axes, window, strict=True)
+            last = Six(*(axis.start(n) + axis.window - 1 for axis, n in pairs))
+            (state,) = backward.saved_state(WindowSpot(window, Lanes(1)))
+            totals.store(WindowSpot(last, Lanes(1)), where(state == 0, 0, state))
+        self._pool(backward, box, totals, buffer.end)
 
 
 @dataclass(frozen=True)
@@ -130,11 +193,7 @@ class Scattered(_ByPooling):
         return nbytes + StateBuffer.bytes([FLOAT64], sizes["totals"] + 2 * MARGIN), sizes
 
     def emit(self, backward: BackwardPass, box: Box) -> None:
-        space, type = backward.space, backward.gradient.total
-        buffer = StateBuffer(backward.scratch, [type], space.size("totals") + 2 * MARGIN)
-        lanes = backward.target.vector_bits // type.bits
-        with loop(0, space.size("totals"), lanes) as offset:
-            buffer.store(MARGIN, offset, (constant(0, type.vector(lanes)),))
+        space, buffer = backward.space, _zeros(backward, 0.0)
         pairs = zip(space.axes, box.start, strict=True)
         corner = Six(*(maximum(start - axis.extent + 1, 0) for axis, start in pairs))
         totals = ScratchView.of(backward.target, buffer.fields[0], space.weights, corner)
@@ -160,3 +219,18 @@ class Scattered(_ByPooling):
                     winner = origin + index.to(INT64)
                     with when(backward.gradient.nodata is None or index < INT32.highest // 2):
                         winner.store(winner.load() + dy)
+
+
+def _linear_share(gradient: Gradient, pooled: Expr, values: Expr) -> Expr:
+    elements = InputElements(values, lambda type: constant(0, type))  # No such rule reads indices.
+    return gradient.share((pooled,), elements).amount
+
+
+def _zeros(backward: BackwardPass, zero: float) -> StateBuffer:
+    """A box of as many zeros as the size "totals", with its margins."""
+    count, type = backward.space.size("totals"), backward.gradient.total
+    buffer = StateBuffer(backward.scratch, [type], count + 2 * MARGIN)
+    lanes = backward.target.vector_bits // type.bits
+    with loop(0, count, lanes) as offset:
+        buffer.store(MARGIN, offset, (constant(zero, type.vector(lanes)),))
+    return buffer

@@ -10,7 +10,7 @@ from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import ArrayView, WindowSpot
 from strida.core.dims import larger
 from strida.core.spec import Strided
-from strida.kernel.lang.control import loop, otherwise, when
+from strida.kernel.lang.control import loop, when
 from strida.kernel.lang.memory import Pointer
 from strida.kernel.lang.types import INT32, INT64, UINT32, Type
 from strida.kernel.lang.values import TRUE, Expr, constant, minimum, where
@@ -55,25 +55,38 @@ class Sparse(BackwardSchedule):
             first = dx.pointer(WindowSpot(row._replace(w=box.start.w), Lanes(1)))
             fill_row(backward, box, first, lambda _, lanes: constant(0, total.vector(lanes)))
         windows, whole = backward.space.windows_over(box), _windows_within(backward, box)
-        with windows.each_row() as row, loop(windows.start.w, windows.stop.w) as w:
-            with when(_holds(whole, row._replace(w=w)), likely=True):
-                _add(backward, row._replace(w=w), None)
-            with otherwise():
-                _add(backward, row._replace(w=w), box)
+        low, high = (backward.space.index(n) for n in (box.start, Six(*(n - 1 for n in box.stop))))
+        extents = [stop - start for start, stop in zip(*box, strict=True)][POOLED]
+        # Where a tile is one run of indices, telling its elements takes no division.
+        is_run = high - low + 1 == extents[0] * extents[1] * extents[2]
+        with windows.each_pixel() as window:
+            is_whole = _holds(whole, window)
+            with when(is_whole, likely=True):
+                _add(backward, window, _has_argmax)
+            with when(~is_whole & is_run):
+                _add(backward, window, lambda n: (n >= low.to(n.type)) & (n <= high.to(n.type)))
+            with when(~is_whole & ~is_run):
+                _add(
+                    backward,
+                    window,
+                    lambda n: _has_argmax(n) & _holds(box, _element_at(backward, window, n)),
+                )
 
 
-def _add(backward: BackwardPass, window: Six[Expr], tile: Box | None) -> None:
-    """Add a window's dy in every channel. `tile` is given if the argmax may lie outside it."""
+def _has_argmax(index: Expr) -> Expr:
+    """A window of missing values has none."""
+    return index < INT32.highest // 2
+
+
+def _add(backward: BackwardPass, window: Six[Expr], is_own: Callable[[Expr], Expr]) -> None:
+    """Add a window's dy in each channel where `is_own` says that its argmax lies in the tile."""
     dx, zero = backward.dx, constant(0)
     assert isinstance(dx, ArrayView)
     plane = dx.pointer(WindowSpot(window._replace(d=zero, h=zero, w=zero, c=zero), Lanes(1)))
     channels = backward.space.axes.c.size
     with loop(0, channels) as c:
         index, dy = backward.saved_state(WindowSpot(window._replace(c=c), Lanes(1)))
-        is_own = index < INT32.highest // 2  # A window of missing values has no argmax.
-        if tile is not None:
-            is_own &= _holds(tile, _element_at(backward, window, index))
-        with when(is_own, likely=True):
+        with when(is_own(index), likely=True):
             winner = plane + index.to(INT64) * channels + c
             winner.store(winner.load() + dy)
 

@@ -19,6 +19,7 @@ from strida.ops import registry
         "networks.md",
         "onnx.md",
         "pooling.md",
+        pytest.param("pytorch.md", marks=pytest.mark.slow),
         "sessions.md",
         "training.md",
         "volumes.md",

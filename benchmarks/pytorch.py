@@ -18,6 +18,8 @@ from benchmarks.timing import best_times
 from benchmarks.torch_tasks import TASKS, Task, Trainer
 
 MIB = 2**20
+# A slow contender gets only two turns in a race, too few for its allocator to settle.
+RACES = 3
 START_NOTE = (
     "Each in a process of its own, with empty caches, and for strida with an empty PATH. The first "
     "step is in seconds. Memory is the peak resident MiB of the whole process over six steps, "
@@ -63,7 +65,8 @@ def race(name: str, trainers: dict[str, Trainer], method: str) -> dict[str, floa
     check_close(name, *results, 1e-3 * float(results[1].abs().max()))
     if left := sd.torch.fallbacks().keys() - {"aten.bernoulli.p"}:
         raise Mismatch(f"{name} leaves {sorted(left)} to PyTorch")
-    seconds = best_times(calls)
+    races = [best_times(calls) for _ in range(RACES)]
+    seconds = {title: min(each[title] for each in races) for title in calls}
     own, inductor = seconds.pop("strida"), seconds.pop("inductor")
     best = {"strida": own, "eager": min(seconds.values()), "inductor": inductor}
     return milliseconds(best) | {"vs eager": best["eager"] / own, "vs inductor": inductor / own}

@@ -183,6 +183,26 @@ def test_a_graph_can_be_retained_and_several_can_be_alive():
     assert_same(*([weight.grad for weight in each.parameters()] for each in (model, twin)))
 
 
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda: [nn.BatchNorm2d(16), nn.ReLU()],
+        lambda: [nn.BatchNorm2d(16, affine=False), nn.ReLU6()],
+        lambda: [nn.LayerNorm(16), nn.GELU()],
+        lambda: [nn.SiLU()],
+    ],
+)
+def test_one_activation_is_saved_between_two_convolutions(middle):
+    model, twin, run = twins(nn.Sequential(nn.Conv2d(1, 16, 1), *middle(), nn.Conv2d(16, 1, 1)))
+    x, sizes = randn(4, 1, 16, 16) * 5, []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: sizes.append(saved.numel()) or saved, lambda saved: saved
+    ):
+        ours = step(run, model, x)
+    assert sizes.count(16 * x.numel()) == 1
+    assert_same(ours, step(twin, twin, x))
+
+
 def test_a_saved_input_that_was_changed_is_refused():
     x, w = randn(3, 4), randn(4, 4).requires_grad_()
     y = compiled(lambda x, w: x @ w.t())(x, w)

@@ -4,7 +4,7 @@ Dynamo captures a graph, and AOTAutograd turns it into functional ATen operators
 backward pass. From there:
 
 - `decompositions.py` says which operators PyTorch writes in terms of simpler ones.
-- `saving.py` cuts the joint graph into a forward and a backward graph.
+- `saving.py` cuts the joint graph into a forward and a backward graph, with `recomputing.py`.
 - `splitting.py` groups each graph's nodes into segments for strida, and leaves the rest to PyTorch.
 - `segments.py` compiles and runs a segment. `translation.py` traces its nodes, by the rules in
   `operators/`, and `extents.py` gives PyTorch's symbolic sizes their named extents.

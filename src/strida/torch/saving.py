@@ -1,7 +1,7 @@
 """Decides what the forward pass saves for the backward pass.
 
 PyTorch's partitioner makes the cut. Before it does, the backward nodes of the joint graph give up
-the operands that strida's kernels do not read.
+the operands that strida's kernels do not read, and those that are cheap to compute again.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch import config
+from torch._functorch.compile_utils import fx_graph_cse
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from strida.torch.nodes import Source, fake_of, is_item, sources_of_symbols
 from strida.torch.operators.pooling import saves_local_argmax
+from strida.torch.recomputing import recompute_activations
 from strida.torch.translation import objection_to
 
 aten = torch.ops.aten
@@ -27,6 +29,7 @@ ATTENTION_GRADIENT = aten._scaled_dot_product_flash_attention_for_cpu_backward.d
 
 
 def partition(joint: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+    joint.graph = fx_graph_cse(joint.graph)  # Now, since later it would undo the recomputing.
     sources = sources_of_symbols(joint.graph.find_nodes(op="placeholder"))
     for node in list(joint.graph.nodes):
         if node.target in MAX_POOL_GRADIENTS:
@@ -40,8 +43,9 @@ def partition(joint: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> A
                 None,
                 *node.args[6:],
             )  # The result and its logsumexp.
+    recompute_activations(joint.graph)
     # A saved view would be a second copy of its base.
-    with config.patch(recompute_views=True):
+    with config.patch(recompute_views=True, cse=False):
         return min_cut_rematerialization_partition(joint, inputs, **options)
 
 

@@ -4,14 +4,15 @@ A chunk computes one block of C. For each slice of K it packs B into panels, and
 micro-kernel over them. A is read in place, unless its rows are not dense or it must be widened.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.gemm import microkernel
 from strida.backends.cpu.gemm.epilogue import Epilogue, EpilogueConfig
 from strida.backends.cpu.gemm.microkernel import IndirectRows, MicroTile
-from strida.backends.cpu.gemm.packing import Submatrix, dense_axis, pack_panel, pack_vectors
+from strida.backends.cpu.gemm.packing import ALONG, Submatrix, dense_axis, pack_panel, pack_vectors
 from strida.core.dims import is_surely_same, larger, less, smaller
 from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
@@ -36,6 +37,7 @@ WANTED_CHUNKS = 8
 SMALLEST_CHUNK = 2**18  # In multiply-adds.
 FEWEST_ROWS = 48  # A block is not halved below this.
 MOST_HALVINGS = 5
+STEPS_IN_A_BAND = 8
 
 
 class Choice(NamedTuple):
@@ -77,19 +79,19 @@ def plan(
     sizes = rows.sizes("rows") | columns.sizes("columns") | slices.sizes("depth")
     sizes |= {"a depth stride": a.strides[-1], "b depth stride": b.strides[-2]}
     sizes.update(zip(stride_names("down", len(arrays)), down.strides, strict=True))
-    # An odd number of vectors, so that a row of the packed A spreads over the cache's sets.
-    sizes["a pitch"] = (ceil_div(rows.piece, tile.lanes) // 2 * 2 + 1) * tile.lanes
+    # An odd number of vectors, so that the rows of the packed A spread over the cache's sets.
+    sizes["a pitch"] = (ceil_div(slices.piece, tile.lanes) // 2 * 2 + 1) * tile.lanes
     scratch = lay_out_scratch(
         sizes,
         panels=slices.piece * columns.piece * element_type.bytes,
         c=rows.piece * columns.piece * element_type.bytes,
-        a=packs_a * slices.piece * sizes["a pitch"] * element_type.bytes,
+        a=packs_a * rows.piece * sizes["a pitch"] * element_type.bytes,
         indirection=(rows.piece + 1) * INT64.bytes,
     )
     config = Config(
         tile,
         EpilogueConfig.of(arrays, as_fused(attributes).after, across.strides, sizes),
-        dense_axis(down.strides[0], a.strides[-1]) if packs_a else None,
+        dense_axis(a.strides[-1], down.strides[0]) if packs_a else None,
         dense_axis(across.strides[1], b.strides[-2]),
         describe(sizes, "batch", batch, len(arrays)),
     )
@@ -118,6 +120,19 @@ def generate(target: Target, config: Config, arguments: Arguments, chunk: Expr) 
     _MatmulBlock(target, config, arguments, chunk).emit()
 
 
+@contextmanager
+def _each_band(dense_axis: str, depth: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """The order in which a slice of K is packed. Gives each band's first step, and its length.
+
+    Where the steps lie far apart, a few are read side by side, so that each is read in order.
+    """
+    if dense_axis != ALONG:
+        yield constant(0), depth
+        return
+    with loop(0, depth, STEPS_IN_A_BAND) as done:
+        yield done, minimum(depth - done, STEPS_IN_A_BAND)
+
+
 class _MatmulBlock:
     """Rows and columns count from the block's corner."""
 
@@ -138,20 +153,19 @@ class _MatmulBlock:
 
     def emit(self) -> None:
         size, tile, packed_axis = self.size, self.config.tile, self.config.dense_axis_of_a
-        first, down, deep = self.a, size("down stride 0"), constant(1)
+        first, down = self.a, size("down stride 0")
         if packed_axis:
-            first, down, deep = self.packed_a, constant(1), size("a pitch")
+            first, down = self.packed_a, size("a pitch")
         microkernel.fill_indirection(self.indirection, first, down, self.rows)
         with loop(0, size("depth"), size("depth piece")) as k:
             depth = minimum(size("depth piece"), size("depth") - k)
             if packed_axis:
                 self._pack_a(packed_axis, k, depth)
-            with loop(0, self.columns, tile.nr) as column:
-                self._pack_panel(k, depth, column)
+            self._pack_b(k, depth)
             with loop(0, self.rows, tile.mr) as row, loop(0, self.columns, tile.nr) as column:
                 a = IndirectRows(self.indirection + row, 0, 1, 0 if packed_axis else k, depth)
                 c = self._tile_of_c(row, column)
-                microkernel.inline(tile, self.rows - row, a, self._panel(column), c, k > 0, deep)
+                microkernel.inline(tile, self.rows - row, a, self._panel(column), c, k > 0)
                 with when(k + depth == size("depth")):
                     self._run_epilogue(c, row, column)
 
@@ -164,17 +178,21 @@ class _MatmulBlock:
         return self.c + place * minimum(self.size("depth pieces") - 1, 1)
 
     def _pack_a(self, axis: str, k: Expr, depth: Expr) -> None:
+        """Into dense rows, which is to pack its transpose as B is packed."""
         down, deep = self.size("down stride 0"), self.size("a depth stride")
-        with loop(0, self.rows, self.config.tile.lanes) as row:
-            corner = self.a + row * down + k * deep
-            source = Submatrix(corner, axis, down, deep, self.rows - row, depth)
-            pack_vectors(self.target, source, self.packed_a + row, self.size("a pitch"))
+        with loop(0, depth, self.config.tile.lanes) as done:
+            source = Submatrix(
+                self.a + (k + done) * deep, axis, deep, down, depth - done, self.rows
+            )
+            pack_vectors(self.target, source, self.packed_a + done, self.size("a pitch"))
 
-    def _pack_panel(self, k: Expr, depth: Expr, column: Expr) -> None:
+    def _pack_b(self, k: Expr, depth: Expr) -> None:
         along, deep = self.size("inner stride 1"), self.size("b depth stride")
-        corner, axis = self.b + k * deep + column * along, self.config.dense_axis_of_b
-        source = Submatrix(corner, axis, along, deep, self.columns - column, depth)
-        pack_panel(self.target, source, self._panel(column), self.config.tile.nr)
+        axis, nr = self.config.dense_axis_of_b, self.config.tile.nr
+        with _each_band(axis, depth) as (done, count), loop(0, self.columns, nr) as column:
+            corner = self.b + (k + done) * deep + column * along
+            source = Submatrix(corner, axis, along, deep, self.columns - column, count)
+            pack_panel(self.target, source, self._panel(column) + done * nr, nr)
 
     def _run_epilogue(self, c: Pointer, first_row: Expr, column: Expr) -> None:
         mr, nr = self.config.tile.mr, self.config.tile.nr

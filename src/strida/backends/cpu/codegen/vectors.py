@@ -115,6 +115,25 @@ def store(target: Target, pointer: Pointer, step: Expr, lanes: Lanes, vector: Ex
         _scatter(pointer.address, vector, step, *lanes.bounds())
 
 
+def store_row_end(target: Target, pointer: Pointer, step: Expr, lanes: Lanes, vector: Expr) -> None:
+    """As `store`, for kernels whose rows are so short that many vectors are partial.
+
+    AVX2's masked store takes about 20 cycles on AMD's processors. Two halves that overlap take 3.
+    """
+    half, count = lanes.width // 2, lanes.bounds()[1]
+    is_plain = step.known == 1 and as_expr(lanes.first).known == 0 and not lanes.is_full
+    if target.has_masks or not is_plain or not half:
+        store(target, pointer, step, lanes, vector)
+        return
+    with when(count >= half):
+        spare = local_array(vector.type)
+        spare.store(vector)
+        pointer.store(take([vector], range(half)))
+        (pointer + (count - half)).store((spare + (count - half)).load(half))
+    with otherwise():
+        store(target, pointer, step, lanes, vector)
+
+
 @subroutine
 def _store_start(address: Expr, vector: Expr, count: Expr) -> None:
     """Store the first `count` lanes without a mask, in one piece for each set bit of the count."""

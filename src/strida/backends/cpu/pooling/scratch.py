@@ -40,7 +40,7 @@ class ScratchView:
 
     def store(self, spot: WindowSpot, value: Expr) -> None:
         stored = value.spread(spot.lanes.width)
-        vectors.store(self.target, self.pointer(spot), constant(1), spot.lanes, stored)
+        vectors.store_row_end(self.target, self.pointer(spot), constant(1), spot.lanes, stored)
 
     def pointer(self, spot: WindowSpot) -> Pointer:
         return pointer_at(self.origin, spot.position, self.strides) + spot.skip

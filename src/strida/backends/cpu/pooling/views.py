@@ -136,7 +136,7 @@ class ArrayView:
             pointer.store_past_cache(stored)
         with otherwise():
             self._prefetch(pointer)
-            vectors.store(self.target, pointer, self.step, spot.lanes, stored)
+            vectors.store_row_end(self.target, pointer, self.step, spot.lanes, stored)
 
     def close(self) -> None:
         """Call this after the last store."""

@@ -53,7 +53,7 @@ def test_fused_pooling_agrees_with_the_steps_alone(target):
         device.choice += 1
         assert_compiles_right(f, x, scale, shift, message=repr(problem), device=device)
     configs = [launch.config for launch in device.launches if hasattr(launch.config, "before")]
-    assert sum(bool(config.before and config.after) for config in configs) > 15
+    assert sum(bool(config.before and config.after) for config in configs) > len(draws(15))
 
 
 @each_target
@@ -99,4 +99,4 @@ def test_fused_gradients_agree_with_the_steps_alone(target):
     configs = [
         launch.config for launch in device.launches if hasattr(launch.config, "backward_schedule")
     ]
-    assert sum(bool(config.before and config.after) for config in configs) > 10
+    assert sum(bool(config.before and config.after) for config in configs) > len(draws(10))

@@ -74,11 +74,11 @@ def run_merged(f, *vectors, device):
 class Foreign:
     """A NumPy array that passes for another library's CUDA array."""
 
-    def __init__(self, array):
-        self.array = array
+    def __init__(self, array, device_type=2):
+        self.array, self.device_type = array, device_type
 
     def __dlpack_device__(self):
-        return 2, 0
+        return self.device_type, 0
 
     def __dlpack__(self, **options):
         return self.array.__dlpack__(**options)

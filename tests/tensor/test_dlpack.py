@@ -59,7 +59,7 @@ def test_an_export_outlives_its_tensor():
     assert exported.tolist() == [5, 3]
 
 
-@pytest.mark.parametrize(("device_type", "error"), [(1, sd.DTypeError), (2, sd.DeviceError)])
+@pytest.mark.parametrize(("device_type", "error"), [(1, sd.DTypeError), (10, sd.DeviceError)])
 def test_a_refused_export_keeps_its_reason(device_type, error):
     with pytest.raises(error, match="max_pool: cannot read this Unreadable: not for export"):
         sd.max_pool(Unreadable(device_type), 2)

@@ -77,3 +77,11 @@ def test_to_device_ends_the_sharing(cuda):
     assert not theirs.any()
     sd.asarray(Foreign(theirs), device=cuda, copy=False)[...] = 1
     assert theirs.all()
+
+
+@pytest.mark.parametrize("device_type", [2, 13], ids=["plain", "managed"])
+def test_a_gpus_memory_is_never_taken_for_the_hosts(cuda, device_type):
+    foreign = Foreign(np.ones(4, np.float32), device_type)
+    assert sd.asarray(foreign).device is cuda
+    with pytest.raises(sd.DeviceError, match=r"sd\.asarray first"):
+        sd.sum(foreign)

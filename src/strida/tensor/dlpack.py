@@ -15,6 +15,8 @@ from strida.core.dtypes import Array, DType
 from strida.core.errors import DeviceError, DTypeError, ExchangeError
 
 CPU_DEVICE, CUDA_DEVICE = 1, 2
+# The host can address it, but would not wait for the GPU's work on it.
+MANAGED_DEVICE = 13
 DEVICE_TYPES = {"cpu": CPU_DEVICE, "cuda": CUDA_DEVICE, "opencl": 4}
 UNSIGNED_CODE = 1
 BFLOAT_CODE = 4
@@ -98,6 +100,9 @@ class Capsule:
 
 
 def borrow(producer: Producer) -> Array:
+    if is_on_cuda(producer):
+        kind = type(producer).__name__
+        raise DeviceError(f"this {kind} is in a GPU's memory; wrap it with sd.asarray first")
     source = Relabelled(producer)
     array: Array = imported(np.from_dlpack, source)
     return array.view(source.real_type(array.dtype)) if source.was_bfloat else array
@@ -109,10 +114,7 @@ def imported(consume: Callable[..., T], source: Relabelled) -> T:
     except (BufferError, RuntimeError, ValueError) as error:
         device = _device_type(source.producer)
         kind = DTypeError if device == CPU_DEVICE else DeviceError
-        advice = "; wrap it with sd.asarray first" * (
-            device == CUDA_DEVICE and consume is np.from_dlpack
-        )
-        raise kind(f"cannot read this {type(source.producer).__name__}: {error}{advice}") from None
+        raise kind(f"cannot read this {type(source.producer).__name__}: {error}") from None
 
 
 def has_pending_flag(producer: Any) -> bool:
@@ -128,7 +130,10 @@ def _device_type(producer: Producer) -> int | None:
 
 
 def is_on_cuda(value: Any) -> TypeGuard[Producer]:
-    return hasattr(value, "__dlpack_device__") and _device_type(value) == CUDA_DEVICE
+    return hasattr(value, "__dlpack_device__") and _device_type(value) in (
+        CUDA_DEVICE,
+        MANAGED_DEVICE,
+    )
 
 
 def refuse_negative_strides(strides: tuple[int, ...], consumer: str) -> None:

@@ -91,7 +91,13 @@ def _tensors_to_adopt(x: Tensor) -> list[Tensor]:
     tensors = _with_aliases(x)
     has_other_holders = _holders(x) >= _ALONE + len(tensors)
     is_borrowed = has_other_holders and not (is_pooled or x.is_view or x._array.base is None)
-    return [] if is_borrowed or any(each.dtype.kind == "c" for each in tensors) else tensors
+    return tensors if not is_borrowed and all(map(_suits_a_gpu, tensors)) else []
+
+
+def _suits_a_gpu(x: Tensor) -> bool:
+    """A GPU faults on an element that is not aligned, so such a view is copied from its start."""
+    offset = x._array.ctypes.data - _root(x).ctypes.data
+    return x.dtype.kind != "c" and offset % x.dtype.itemsize == 0
 
 
 def _with_aliases(x: Tensor) -> list[Tensor]:

@@ -5,7 +5,7 @@ import struct
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +48,9 @@ class GpuDevice(ABC):
         self.name, self.description, self.has_float64 = name, description, has_float64
         self.uploads = self.downloads = 0
         self._kernels: Cache[Any, _Kernel] = Cache(REMEMBERED_KERNELS)
-        self._number = functools.lru_cache(REMEMBERED_NUMBERS)(self.holding)
+        self._number = functools.lru_cache(REMEMBERED_NUMBERS)(
+            lambda content, queue: self.holding(content)
+        )
 
     def __repr__(self) -> str:
         return f"device({self.name!r})"
@@ -81,6 +83,10 @@ class GpuDevice(ABC):
 
     @abstractmethod
     def wait(self) -> None: ...
+
+    def current_queue(self) -> Hashable:
+        """Queues do not wait for each other, so what one has uploaded is not for another."""
+        return None
 
     # Memory
 
@@ -128,7 +134,7 @@ class GpuDevice(ABC):
         self.require(array.dtype)
         strided = Strided.of(array)
         if not array.shape:
-            return DeviceArray.of(self._number(array.tobytes()), 0, strided)
+            return DeviceArray.of(self._number(array.tobytes(), self.current_queue()), 0, strided)
         data = spanned_bytes(array)
         self.upload(memory := self.allocate(data.size), 0, data)
         return DeviceArray.of(memory, -strided.span()[0], strided)

@@ -15,7 +15,7 @@ from tests.support.gpus import CompilingCuda, merged
 from tests.support.graphs import traced
 from tests.support.problems import random_problem
 
-pytestmark = pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+pytestmark = pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 
 
 def compile_for(device, f, *arrays):
@@ -55,6 +55,20 @@ def test_random_pooling_spills_no_registers(architecture):
     assert_nothing_spills(device)
 
 
+@pytest.mark.slow
+def test_products_and_convolutions_spill_no_registers(architecture):
+    def layers(x, narrow, wide):
+        def network(x, narrow, wide):
+            y = sd.nn.relu(sd.nn.conv(x, narrow, padding=1))
+            return sd.sum(sd.nn.conv(y, wide).reshape(-1, 1024) @ wide.reshape(1024, 16))
+
+        return sd.value_and_grad(network, (1, 2))(x, narrow, wide)
+
+    shapes = (32, 64, 32, 32), (64, 64, 3, 3), (256, 64, 1, 1)
+    compile_for(device := CompilingCuda(architecture), layers, *(np.empty(n, "f4") for n in shapes))
+    assert_nothing_spills(device)
+
+
 def elementwise_results(*operands):
     for name in sorted(UNARY | BINARY):
         try:
@@ -77,6 +91,10 @@ def test_the_other_families_compile(architecture, dtype):
     device, shape = CompilingCuda(architecture), (2048, 2048)
     compile_for(device, everything, np.empty(shape, dtypes.as_dtype(dtype)), np.empty(shape, int))
     assert len(device.logs) >= 10
+
+
+def test_it_knows_what_it_can_compile_for(architecture):
+    assert architecture in nvrtc.architectures() and "sm_30" not in nvrtc.architectures()
 
 
 def test_a_mistake_is_reported_with_the_compilers_words(architecture):

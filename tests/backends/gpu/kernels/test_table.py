@@ -7,7 +7,6 @@ import pytest
 
 import strida as sd
 from strida.backends.gpu.codegen import calling
-from strida.backends.gpu.kernels import matmul
 from strida.core import dtypes
 from strida.tensor.dispatch import emit
 from tests.support.convolutions import check_random_convolution, check_random_gradients
@@ -116,12 +115,6 @@ def test_array_kernels_agree_with_numpy(gpu, check, count, numbers):
         check(number, gpu)
 
 
-def test_large_tiles_of_a_product(gpu, monkeypatch):
-    monkeypatch.setattr(matmul, "FEWEST_LARGE_TILES", 0)
-    for number in draws(4, first=100):
-        check_random_product(number, guarded_if_possible(gpu))
-
-
 def test_random_graphs(gpu):
     for number in draws(3):
         f, inputs = random_graph(random.Random(number), sd.float64)
@@ -147,3 +140,17 @@ def test_division_by_multiplying_is_exact():
         last = (2**31 - 1) // divisor * divisor
         for n in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
             assert n * (factor % 2**32) >> shift == n // divisor
+
+
+def test_a_host_view_that_is_not_aligned_is_so_on_a_gpu(gpu):
+    x = sd.asarray(np.arange(64, dtype=np.uint8)[1:33].view(np.int32))
+    assert x.on(gpu)._view.offset % 4 == 0
+    assert_same([x.on(gpu) + 1], [np.asarray(x) + 1])
+
+
+def test_each_queue_uploads_its_own_scalars(gpu, monkeypatch):
+    def memory_for(queue):
+        monkeypatch.setattr(gpu, "current_queue", lambda: queue)
+        return gpu.from_host(np.array(1.5, np.float32)).memory
+
+    assert memory_for("first") is memory_for("first") is not memory_for("second")

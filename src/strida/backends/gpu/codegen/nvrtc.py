@@ -48,6 +48,10 @@ def version() -> tuple[int, ...]:
     return tuple(nvrtc.nvrtcVersion()[1:])
 
 
+def architectures() -> list[str]:
+    return [f"sm_{number}" for number in _checked(nvrtc.nvrtcGetSupportedArchs())]
+
+
 def _fetched(
     program: object,
     get_size: Callable[..., tuple[object, ...]],

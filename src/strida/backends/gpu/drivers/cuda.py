@@ -1,6 +1,7 @@
 """CUDA devices, through CuPy. All work goes to CuPy's current stream."""
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import cupy
@@ -22,13 +23,21 @@ def find() -> list[GpuDevice]:
         count = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
         raise DeviceError(
-            f"no GPU answers ({error}); it needs an NVIDIA GPU, and a driver for CUDA 13"
+            f"no GPU answers ({error}); it needs an NVIDIA GPU, and a driver for CUDA 13, or for "
+            "CUDA 12 with the extra cuda12"
         ) from None
     try:
         nvrtc.version()
     except RuntimeError as error:
         raise DeviceError(f"NVRTC is missing ({error}); pip install 'strida[cuda]'") from None
-    return [CudaDevice(number) for number in range(count)]
+    devices = [CudaDevice(number) for number in range(count)]
+    usable: list[GpuDevice] = [gpu for gpu in devices if gpu.architecture in nvrtc.architectures()]
+    if devices and not usable:
+        raise DeviceError(
+            f"NVRTC {nvrtc.version()[0]} cannot compile for {devices[0].description}; for a GPU "
+            "before sm_75, pip install 'strida[cuda12]', and for a newer one upgrade NVRTC"
+        )
+    return usable
 
 
 class CudaDevice(GpuDevice):
@@ -51,6 +60,10 @@ class CudaDevice(GpuDevice):
                 yield
         except DRIVER_ERRORS as error:
             raise DeviceError(f"the driver of {self.name} failed: {error}") from None
+
+    def current_queue(self) -> Hashable:
+        # The cache keeps the stream alive. The per-thread default stream has one handle for all.
+        return cupy.cuda.get_current_stream(self.number), threading.get_ident()
 
     def _allocate(self, nbytes: int) -> "cupy.ndarray | None":
         self._has_allocated = True
@@ -114,6 +127,8 @@ class CudaDevice(GpuDevice):
         """CuPy hands the producer the current stream, which then waits for the producer's work."""
         with self.current():
             array = cupy.from_dlpack(producer)
+            if array.device.id != self.number:  # Managed memory may name no GPU in particular.
+                raise DeviceError(f"this memory belongs to cuda:{array.device.id}, not {self.name}")
             strided = Strided.of(array)
             low, high = aligned_span(strided, array.data.ptr)
             memory = cupy.ndarray((high - low,), np.uint8, memptr=array.data + low)

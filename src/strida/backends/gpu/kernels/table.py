@@ -3,6 +3,7 @@
 from strida.backends.gpu.kernels import (
     convolution,
     gather,
+    gemm,
     labels,
     loops,
     matmul,
@@ -10,7 +11,6 @@ from strida.backends.gpu.kernels import (
     pooling_gradient,
     sorting,
     unpool,
-    weight_gradient,
 )
 from strida.kernel.lang.calling import Kernel
 from strida.ops import traits
@@ -20,11 +20,11 @@ KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(traits.POOLING_GRADIENT, Kernel(pooling_gradient.plan)),
     "check_labels": Kernel(labels.plan),
     "check_lengths": Kernel(labels.plan),
-    "conv": Kernel(convolution.plan),
-    "conv_weight_grad": Kernel(weight_gradient.plan),
+    "conv": Kernel(convolution.plan, gemm.CHOICES),
+    "conv_weight_grad": Kernel(convolution.plan_weight_gradient, gemm.CHOICES),
     "gather": Kernel(gather.plan),
     "loop_fusion": Kernel(loops.plan),
-    "matmul": Kernel(matmul.plan, matmul.CHOICES),
+    "matmul": Kernel(matmul.plan, gemm.CHOICES),
     "max_unpool": Kernel(unpool.plan),
     "max_unpool_grad": Kernel(unpool.plan_gradient),
     "median_pool": Kernel(sorting.plan),

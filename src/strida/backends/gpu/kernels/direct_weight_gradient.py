@@ -1,4 +1,4 @@
-"""The gradient of convolution by its weights, with a team of threads for each weight."""
+"""The gradient by the weights of narrow groups, with a team of threads for each weight."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

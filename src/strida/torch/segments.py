@@ -1,5 +1,6 @@
 """A run of FX nodes that strida compiles into one program."""
 
+import ctypes
 import functools
 import weakref
 from collections.abc import Collection, Sequence
@@ -28,6 +29,7 @@ from strida.torch.translation import Translation
 MOST_VARIANTS = 32
 # Models of one class share their graphs, so a frozen segment may meet several sets of weights.
 MOST_FROZEN_MODELS = 8
+STAMPED_BYTES = 256
 
 
 class Outline(NamedTuple):
@@ -57,7 +59,8 @@ class Segment:
             for number, order in self._orders.items()
             if list(order) != sorted(order)
         }
-        self._by_weights: Cache[Any, Variants[Any]] = Cache(MOST_FROZEN_MODELS)
+        # For each model, the programs of its latest weights only, since they hold packed copies.
+        self._by_model: Cache[Any, Cache[Any, Variants[Any]]] = Cache(MOST_FROZEN_MODELS)
 
     def run(
         self, sizes: Sequence[int], frozen: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
@@ -79,8 +82,8 @@ class Segment:
                 return executable
             return None
 
-        key = tuple(map(_identity, frozen))
-        variants = self._by_weights.get_or_make(key, lambda: Variants(MOST_VARIANTS))
+        latest = self._by_model.get_or_make(tuple(map(id, frozen)), lambda: Cache(1))
+        variants = latest.get_or_make(tuple(map(_stamp, frozen)), lambda: Variants(MOST_VARIANTS))
         return variants.find_or_make(
             if_fitting, functools.partial(self._compiled, sizes, frozen, arrays)
         )
@@ -112,16 +115,13 @@ class Segment:
         return compiled
 
 
-class _Same(weakref.ref[torch.Tensor]):
-    """A weak reference that compares by identity, since tensors compare element by element."""
+def _stamp(weights: torch.Tensor) -> tuple[object, ...]:
+    """What tells these weights from their earlier values, and from a dead tensor with their id.
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self() is other() and self() is not None
-
-    def __hash__(self) -> int:
-        return 0
-
-
-def _identity(weights: torch.Tensor) -> tuple[object, ...]:
-    """It changes with the weights, unless they are written through `.data` or NumPy."""
-    return _Same(weights), weights.data_ptr(), 0 if weights.is_inference() else weights._version
+    The version misses writes by fused optimisers, by batch norms, through `.data` and to inference
+    tensors. Those seldom spare the first elements, so the stamp has them too.
+    """
+    address, version = weights.data_ptr(), 0 if weights.is_inference() else weights._version
+    readable = weights.nbytes if weights.is_contiguous() else weights.itemsize
+    first_bytes = ctypes.string_at(address, min(readable, STAMPED_BYTES))
+    return weakref.ref(weights), address, version, first_bytes

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._prims.rng_prims import run_with_rng_state
 
 from strida.torch.operators import RULES
 
@@ -31,7 +32,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def is_random(operator: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+    tags = getattr(operator, "tags", ())
+    return operator is run_with_rng_state or torch.Tag.nondeterministic_seeded in tags
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:

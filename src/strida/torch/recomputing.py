@@ -24,21 +24,36 @@ CLIPPING = (aten.relu.default, aten.hardtanh.default)
 
 def recompute_activations(graph: fx.Graph) -> None:
     """Give a joint graph's backward nodes copies of the cheap forward nodes that they read."""
-    copier = _Copier(graph)
-    for node in [node for node in graph.nodes if node.meta.get(TAG) == "is_backward"]:
-        for operand in filter(_is_cheap, node.all_input_nodes):
+    cheap = set(filter(_is_cheap, graph.nodes))
+    copier = _Copier(graph, cheap)
+    for node in list(filter(_is_backward, graph.nodes)):
+        for operand in filter(cheap.__contains__, node.all_input_nodes):
             with graph.inserting_before(node):
                 node.replace_input_with(operand, copier.copy_of(operand))
 
 
+def is_forward(node: fx.Node) -> bool:
+    return node.op == "call_function" and node.meta.get(TAG) == "is_forward"
+
+
+def _is_backward(node: fx.Node) -> bool:
+    return bool(node.meta.get(TAG) == "is_backward")
+
+
+def _has_saved_input(node: fx.Node) -> bool:
+    """A layer whose gradient is not wanted has none, and its input may be overwritten later."""
+    return any(map(_is_backward, node.args[0].users))
+
+
 def _is_cheap(node: fx.Node) -> bool:
     """Whether a forward node follows in one pass from what is saved anyway."""
-    if node.op != "call_function" or node.meta.get(TAG) != "is_forward":
+    if not is_forward(node):
         return False
     if is_item(node):
         return _is_result_of_norm(node)
-    follows_cheap = node.target in CLIPPING or is_view(node)
-    return node.target in SMOOTH or (follows_cheap and _is_cheap(node.args[0]))
+    if node.target in SMOOTH:
+        return _has_saved_input(node)
+    return (node.target in CLIPPING or is_view(node)) and _is_cheap(node.args[0])
 
 
 def _is_result_of_norm(item: fx.Node) -> bool:
@@ -49,17 +64,18 @@ def _is_result_of_norm(item: fx.Node) -> bool:
         return False
     # Arithmetic keeps the strides of x, and a later view may rely on those of the result.
     has_same_strides = dense_order(fake_of(item)) == dense_order(fake_of(norm.args[0]))
-    return has_same_strides and {1, 2} <= {user.args[1] for user in norm.users}
+    picked = {user.args[1] for user in norm.users}
+    return has_same_strides and {1, 2} <= picked and _has_saved_input(norm)
 
 
 class _Copier:
-    def __init__(self, graph: fx.Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: fx.Graph, cheap: set[fx.Node]) -> None:
+        self._graph, self._cheap = graph, cheap
         self._copies: dict[fx.Node, fx.Node] = {}
 
     def copy_of(self, node: fx.Node) -> fx.Node:
         """The node itself if it is not cheap."""
-        if node not in self._copies and _is_cheap(node):
+        if node not in self._copies and node in self._cheap:
             self._copies[node] = self._normalised(node) if is_item(node) else self._repeated(node)
         return self._copies.get(node, node)
 

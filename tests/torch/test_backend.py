@@ -1,9 +1,11 @@
 """What a PyTorch program may do around a compiled model. Eager PyTorch is the reference."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -164,6 +166,52 @@ def test_frozen_weights_are_read_once_for_each_model_and_version(traces):
     assert len(traces) == 3
 
 
+def update_statistics(model, x):
+    model.train()(x)
+    model.eval()
+
+
+def take_fused_step(model, x):
+    with torch.enable_grad():
+        model(x).sum().backward()
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+
+
+def load_other_weights(model, x):
+    model.load_state_dict(small().state_dict())
+
+
+@pytest.mark.parametrize(
+    "mode, change",
+    [
+        (torch.no_grad, update_statistics),
+        (torch.no_grad, take_fused_step),
+        (torch.inference_mode, load_other_weights),
+    ],
+)
+def test_frozen_weights_follow_changes_that_have_no_version(mode, change):
+    x = randn(2, 3, 8, 8)
+    with mode():
+        model, _, run = twins(small().eval(), options={"frozen": True})
+        run(x)
+        change(model, x)
+        assert_same(run(x), model(x))
+
+
+@torch.no_grad()
+def test_frozen_weights_keep_no_program_for_earlier_values(monkeypatch):
+    programs, original = weakref.WeakSet(), segments.Segment._compiled
+    monkeypatch.setattr(
+        segments.Segment, "_compiled", lambda *given: programs.add(p := original(*given)) or p
+    )
+    model, _, run = twins(nn.Linear(3, 3), options={"frozen": True})
+    for _ in range(3):
+        run(randn(2, 3))
+        model.weight.add_(1)
+    gc.collect()
+    assert len(programs) == 1
+
+
 @torch.no_grad()
 def test_frozen_models_still_update_their_buffers(traces):
     model, twin, run = twins(small(), options={"frozen": True})
@@ -209,6 +257,118 @@ def test_a_saved_input_that_was_changed_is_refused():
     x.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("layer", [nn.GELU(), nn.LayerNorm(4, elementwise_affine=False)])
+def test_the_input_of_a_layer_without_a_gradient_can_be_changed(layer):
+    def f(x, w):
+        return layer(x) @ w
+
+    def gradient(run):
+        given = x.clone()
+        y = run(given, w)
+        given.add_(1)
+        return torch.autograd.grad(y.sum(), w)
+
+    x, w = randn(3, 4), randn(4, 4).requires_grad_()
+    assert_same(gradient(compiled(f)), gradient(f))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: [functional.relu6(x)],
+        lambda x: [functional.relu6(x).mT],
+        lambda x: [functional.layer_norm(x, (4,)), functional.layer_norm(x, (4,))],
+    ],
+)
+def test_results_can_be_changed_before_the_backward_pass(f):
+    def changed(run):
+        results = run(x)
+        results[0].add_(1)
+        return results, torch.autograd.grad(results[0].sin().sum(), x)
+
+    x = randn(4, 4).requires_grad_()
+    assert_same(changed(compiled(f)), changed(f))
+
+
+def test_indices_are_whole_beside_the_same_pooling_without_them():
+    def f(x):
+        return functional.max_pool2d(x, 2).sin(), functional.max_pool2d(x, 2, return_indices=True)
+
+    x = randn(2, 3, 4, 4).requires_grad_()
+    assert_same(compiled(f)(x), f(x))
+
+
+def test_a_model_can_overwrite_a_buffer_that_it_has_read():
+    class Queue(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.register_buffer("keys", randn(4, 4))
+
+        def forward(self, x):
+            y = super().forward(x) @ self.keys.clone() * self.keys[0].exp()
+            self.keys[:3] = x
+            return y
+
+    model, twin, run = twins(Queue())
+    for x in randn(2, 3, 4):
+        assert_same(step(run, model, x), step(twin, twin, x))
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        functional.dropout,
+        functional.gumbel_softmax,
+        torch.randn_like,
+        lambda x: torch.empty_like(x).uniform_(),
+    ],
+)
+def test_each_draw_has_the_numbers_that_it_has_eagerly(draw, checkpoints):
+    def noisy(x):
+        return (x * draw(x)).sin() * draw(x)
+
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return checkpoint(noisy, y, use_reentrant=False) if checkpoints else noisy(y)
+
+    (model, twin, run), x = twins(Noisy(4, 4), fullgraph=True), randn(3, 4)
+    assert_same(step(run, model, x), step(twin, twin, x))
+    assert set(sd.torch.fallbacks().values()) == {"it draws random numbers"}
+
+
+def test_assigning_to_slices_does_not_split_a_program():
+    def f(x):
+        y = x.sin()
+        y[:, 1::2], y[-1] = x[:, :3], x[0]
+        return y
+
+    x = randn(4, 6)
+    assert_same(compiled(f)(x), f(x))
+    assert not sd.torch.fallbacks()
+
+
+def test_a_size_wraps_beside_small_integers():
+    def f(x):
+        return x * len(x), x < len(x)
+
+    run = compiled(f, dynamic=True)
+    for size in (5, 300):
+        x = torch.arange(size).to(torch.uint8)
+        assert_same(run(x), f(x))
+
+
+def test_interpolating_to_changing_sizes_stays_in_strida():
+    model, twin, run = twins(
+        nn.Sequential(nn.Conv2d(1, 2, 1), nn.Upsample((5, 7), mode="bilinear", align_corners=True)),
+        dynamic=True,
+    )
+    for x in (randn(2, 1, 9, 8), randn(2, 1, 4, 11)):
+        assert_same(step(run, model, x), step(twin, twin, x))
+    assert not sd.torch.fallbacks()
 
 
 def test_hooks_and_graph_breaks():

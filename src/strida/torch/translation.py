@@ -30,6 +30,9 @@ from strida.torch.operators.table import Unsupported
 from strida.torch.sharing import DTYPES
 from strida.transforms.recorder import Recorder
 
+aten = torch.ops.aten
+ASSIGNMENTS = (aten.slice_scatter.default, aten.select_scatter.default)
+
 
 class Translation:
     """A graph under construction. `values` has the traced results of the FX nodes so far."""
@@ -99,9 +102,17 @@ def objection_to(node: fx.Node, sources: Mapping[str, Source]) -> str | None:
             return objection
     if not (symbols := symbols_of(node)) <= sources.keys():
         return "it has a number that depends on data, or is no size of an input"
-    if not is_view(node) and any(dense_order(fake) is None for fake in results):
+    if _needs_its_strides(node) and any(dense_order(fake) is None for fake in results):
         return "its result is not dense"
     return _objection_of_rule(node, {name: sources[name].example for name in symbols})
+
+
+def _needs_its_strides(node: fx.Node) -> bool:
+    """PyTorch takes views itself, and the values for `y[key] = values` are only copied into y."""
+    is_assigned = all(
+        user.target in ASSIGNMENTS and user.args[0] is not node for user in node.users
+    )
+    return not (is_view(node) or is_assigned)
 
 
 def _objection_to_tensor(fake: torch.Tensor) -> str | None:

@@ -151,7 +151,11 @@ def comparable(operator, ours, theirs):
     return [(a, b) for a, b in pairs if b.numel() or "batch_norm" not in operator.__name__]
 
 
-@pytest.mark.parametrize("operator", [n for n in RULES if n not in MAX_POOL_GRADIENTS], ids=str)
+# Only PyTorch's arithmetic on symbolic sizes has `true_divide`, so `test_backend.py` checks it.
+CHECKED_APART = (*MAX_POOL_GRADIENTS, aten.true_divide.Tensor)
+
+
+@pytest.mark.parametrize("operator", [n for n in RULES if n not in CHECKED_APART], ids=str)
 def test_a_rule_agrees_with_pytorch(operator):
     calls, wanted, checked = list(recorded_calls()[operator]), len(draws(4)), 0
     random.Random(0).shuffle(calls)

@@ -30,7 +30,7 @@ for _name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
 rule("bitwise_not")(sd.bitwise_invert)
 rule("neg")(sd.negative)
 rule("mul.Tensor", "mul.Scalar", types="promoted")(sd.multiply)
-rule("div.Tensor", "div.Scalar", types="promoted")(sd.divide)
+rule("div.Tensor", "div.Scalar", "true_divide.Tensor", types="promoted")(sd.divide)
 
 
 def scaled(x: Operand, factor: Operand) -> Operand:
@@ -111,7 +111,7 @@ def _comparison(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if isinstance(b, int | float):
             with np.errstate(over="ignore"):  # As in PyTorch, the number may wrap or overflow.
                 b = np.array(b).astype(common)
-        elif isinstance(b, Expression):
+        elif isinstance(b, Expression) and dtypes.is_float(common):
             return compare(cast(a, working(common)), b)
         return compare(*(cast(cast(x, common), working(common)) for x in (a, b)))
 

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 
 from strida.core import dtypes
+from strida.core.dims import Dim
 from strida.core.dtypes import DType
 from strida.core.spec import Spec
 from strida.functions.types import cast
@@ -52,13 +53,19 @@ class Rule(NamedTuple):
         if any(isinstance(each, complex) for each in arguments):
             raise Unsupported("it has a complex number")
         first: Spec = like[0] if isinstance(like, list) and like else like
-        converted = [self._converted(x, first) if isinstance(x, Tensor) else x for x in arguments]
+        converted = [self._converted(x, first) for x in arguments]
         return self.function(*converted, **({"like": like} if self.takes_like else {}))
 
-    def _converted(self, x: Tensor, like: Spec) -> Tensor:
-        if self.types == "kept":
+    def _converted(self, x: Any, like: Spec) -> Any:
+        if isinstance(x, Dim) and self.types == "promoted" and _is_small_integer(like.dtype):
+            return cast(x, like.dtype)  # It wraps, as in PyTorch. strida's arithmetic would refuse.
+        if self.types == "kept" or not isinstance(x, Tensor):
             return x
         return cast(x, working(like.dtype if self.types == "promoted" else x.dtype))
+
+
+def _is_small_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize < 8
 
 
 RULES: dict[Any, Rule] = {}

@@ -33,7 +33,7 @@ def recompute_activations(graph: fx.Graph) -> None:
 
 
 def is_forward(node: fx.Node) -> bool:
-    return node.op == "call_function" and node.meta.get(TAG) == "is_forward"
+    return bool(node.op == "call_function" and node.meta.get(TAG) == "is_forward")
 
 
 def _is_backward(node: fx.Node) -> bool:

@@ -1,7 +1,8 @@
 """Decides what the forward pass saves for the backward pass.
 
 PyTorch's partitioner makes the cut. Before it does, the backward nodes of the joint graph give up
-the operands that strida's kernels do not read, and those that are cheap to compute again.
+the operands that strida's kernels do not read, and those that are cheap to compute again. They
+get no new operand that the caller or the model may overwrite between the passes.
 """
 
 from collections.abc import Mapping, Sequence

@@ -279,7 +279,7 @@ def test_the_input_of_a_layer_without_a_gradient_can_be_changed(layer):
     [
         lambda x: [functional.relu6(x)],
         lambda x: [functional.relu6(x).mT],
-        lambda x: [functional.layer_norm(x, (4,)), functional.layer_norm(x, (4,))],
+        lambda x: [x.sort().values, x.sort().values],
     ],
 )
 def test_results_can_be_changed_before_the_backward_pass(f):

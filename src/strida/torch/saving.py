@@ -70,7 +70,7 @@ def _returned(graph: fx.Graph) -> set[fx.Node]:
 def _without_repeats(graph: fx.Graph) -> fx.Graph:
     """Merge common subexpressions, but for random draws and for what is returned.
 
-    PyTorch's pass would merge two calls of `randn_like`, or two returned norms. So each of those
+    PyTorch's pass would merge two calls of `randn_like`, or two returned sorts. So each of those
     has a keyword of its own while the pass runs.
     """
     returned = _returned(graph)

@@ -251,6 +251,18 @@ def test_one_activation_is_saved_between_two_convolutions(middle):
     assert_same(ours, step(twin, twin, x))
 
 
+@torch.no_grad()
+def test_float32_batch_statistics_survive_offsets_and_infinities():
+    x = torch.randn(8, 4, 5, 5)
+    x[:, 0] += 1e6
+    x[:, 1] *= 1e18
+    x[0, 2, 0, 0] = torch.inf
+    norm, exact = (nn.BatchNorm2d(4, momentum=1, dtype=dtype) for dtype in (x.dtype, torch.float64))
+    compiled(norm)(x), exact(x.double())
+    for name in ("running_mean", "running_var"):
+        assert_same(getattr(norm, name).double(), getattr(exact, name), 1e-6)
+
+
 def test_a_saved_input_that_was_changed_is_refused():
     x, w = randn(3, 4), randn(4, 4).requires_grad_()
     y = compiled(lambda x, w: x @ w.t())(x, w)

@@ -155,7 +155,7 @@ def _in_one_pass(
     Sums in float64 have the digits to spare, if they are taken about one of the elements.
     """
     first = tuple(slice(1) if axis in axes else slice(None) for axis in range(x.ndim))
-    pivot = cast(x[first], dtypes.FLOAT64)
+    pivot = cast(sd.where(sd.isfinite(x[first]), x[first], 0), dtypes.FLOAT64)
     deviations = cast(x, dtypes.FLOAT64) - pivot
     shift, squares = (sd.mean(each, axes, keepdims=True) for each in (deviations, deviations**2))
     variance = abs(squares - shift**2)

@@ -1,13 +1,10 @@
-"""Recent vision networks in PyTorch, with seeded random weights. `export_models.py` writes them."""
+"""Recent vision networks in PyTorch, with seeded random weights. `export_models.py` writes them.
+
+Two of them need `transformers`, which only the exporter's environment has.
+"""
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    ConvNextConfig,
-    ConvNextForImageClassification,
-    SwinConfig,
-    SwinForImageClassification,
-)
 
 CLASSES = 1000
 
@@ -200,12 +197,16 @@ class Yolo(nn.Module):
 
 
 def convnext_t() -> nn.Module:
+    from transformers import ConvNextConfig, ConvNextForImageClassification
+
     # The default layer scale, 1e-6, would hide every block from a check of the result.
     config = ConvNextConfig(num_labels=CLASSES, layer_scale_init_value=0.5)
     return ConvNextForImageClassification(config)
 
 
 def swin_t() -> nn.Module:
+    from transformers import SwinConfig, SwinForImageClassification
+
     return SwinForImageClassification(SwinConfig(num_labels=CLASSES))
 
 

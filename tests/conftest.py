@@ -15,6 +15,7 @@ os.environ["PYOPENCL_NO_CACHE"] = "1"
 
 def pytest_addoption(parser):
     parser.addoption("--refresh-golden", action="store_true", help="rewrite tests/golden/*.txt")
+    parser.addoption("--device", help="run only the tests of this device, such as cuda:0")
 
 
 def pytest_configure(config):
@@ -28,7 +29,9 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     """A test with a `device` or a `gpu` runs on each kind of device that is present."""
-    kinds = {device.description: device for device in reversed(sd.devices())}
+    named = metafunc.config.getoption("device")
+    present = [sd.device(named)] if named else sd.devices()
+    kinds = {device.description: device for device in reversed(present)}
     for name in {"device", "gpu"} & set(metafunc.fixturenames):
         chosen = [device for device in kinds.values() if name == "device" or not device.is_host]
         cases = [
@@ -39,12 +42,19 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Kernels for a lesser processor than the host are slow tests, as those for a GPU are."""
     for item in items:
         chosen = _parameters(item).get("target")
         if isinstance(chosen, target.Target) and chosen != target.host():
             item.add_marker(pytest.mark.slow)
+    if named := config.getoption("device"):
+        items[:] = [item for item in items if _runs_on(item, named)]
+
+
+def _runs_on(item, device):
+    needs_cuda = item.get_closest_marker("cuda") and device.startswith("cuda")
+    return needs_cuda or {"device", "gpu"} & set(_parameters(item))
 
 
 def pytest_runtest_setup(item):

@@ -10,6 +10,7 @@ import strida as sd
 from benchmarks import generation, models, quantised, speech
 from benchmarks.feeds import story_prompt
 from benchmarks.models import LINES, page_of_text, pages, pictures, sentences
+from tests.support.gpus import guarded_if_possible
 from tests.support.onnx_models import fed, in_onnxruntime
 
 whole_run = pytest.mark.long
@@ -65,6 +66,23 @@ def test_it_agrees_with_onnxruntime_and_has_no_host_step(build, feeds):
             assert result.shape == expected.shape and np.unique(expected).size > 1
             assert relative_error(np.asarray(result), expected) < 1e-4
     assert [step.name for step in model.profile(named).steps if step.is_host] == []
+
+
+@pytest.mark.parametrize(
+    ("build", "feeds"),
+    [
+        case("resnet18", lambda: models.resnet(18), pictures(2, 3, 65, 70), is_quick=True),
+        case("minilm", models.minilm, sentences(2, 19), sentences(3, 22), is_quick=True),
+    ],
+)
+def test_a_gpu_agrees_with_the_cpu_and_has_no_host_step(gpu, build, feeds):
+    content, gpu = build(), guarded_if_possible(gpu)
+    on_cpu, on_gpu = (sd.onnx.InferenceSession(content, device=d) for d in ("cpu", gpu))
+    for arrays in feeds:
+        assert relative_error(*fed(on_gpu, arrays), *fed(on_cpu, arrays)) < 1e-4
+    named = {x.name: array for x, array in zip(on_cpu.get_inputs(), arrays, strict=True)}
+    steps = sd.onnx.load(content).profile(named, device=gpu).steps
+    assert steps and [step.name for step in steps if step.is_host] == []
 
 
 @whole_run

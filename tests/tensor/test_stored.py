@@ -6,7 +6,7 @@ import torch
 
 import strida as sd
 from strida.tensor import stored
-from tests.support.gpus import ExchangingOpenCl, Foreign
+from tests.support.pocl import ExchangingOpenCl, Foreign
 
 pytestmark = pytest.mark.opencl
 

@@ -8,7 +8,7 @@ from strida.compiler.ir import Function
 from strida.compiler.lowering.cases import SymbolicPlanner
 from strida.compiler.lowering.function import program_of_function
 from strida.compiler.pipeline import CompiledFunction, show_program
-from strida.core.device import BindingDevice, Device
+from strida.core.device import Device
 from strida.core.dims import Scope, value_of
 from strida.core.dims.binding import Binder, Rows, point_of
 from strida.core.dims.expressions import LARGEST_SYMBOL, symbol
@@ -59,7 +59,6 @@ class DynamicFunction(Programs):
     def _lowered(self, rows: Rows) -> SymbolicExecutable:
         scope, pattern = self._signature.scope, self._signature.pattern
         function, device = self.compiled.function, self.compiled.device
-        assert isinstance(device, BindingDevice)
         with scope.visiting(point_of(pattern, rows[: len(pattern)])) as visit:
             visit.require_all(self._guards)
             pairs = enumerate(zip(function.inputs, rows[len(pattern) :], strict=True))

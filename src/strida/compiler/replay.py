@@ -9,7 +9,7 @@ from typing import Any
 
 from strida.compiler.dynamic import DynamicFunction
 from strida.compiler.ir import Builder, Function, Node, Value
-from strida.core.device import AnyArray, Device, takes_symbolic_extents
+from strida.core.device import AnyArray, Device
 from strida.core.dims import Dim, Scope
 from strida.core.dims.binding import Rows, point_of
 from strida.core.dims.scope import Guards, Point
@@ -69,7 +69,7 @@ class GenericFunction:
         return point_of(self._pattern, rows)
 
     def _compiled(self, rows: Rows) -> DynamicFunction:
-        signature = Signature(takes_symbolic_extents(self.device, self.tune))
+        signature = Signature(is_symbolic=not self.tune)  # Tuning times the kernels on one shape.
         shapes = tuple(map(signature.add, rows, map(_labels, self._pattern)))
         try:
             function = self.at_shapes(shapes)

@@ -18,7 +18,7 @@ from strida.compiler.ir import Node, Value, constant
 from strida.compiler.lowering.packing import Packer
 from strida.compiler.recipes import Folded, Packed, Source, is_transparent, place_of
 from strida.core import limits, settings
-from strida.core.device import BindingDevice
+from strida.core.device import Device
 from strida.core.dims.binding import Binder, Rows
 from strida.core.dtypes import Array
 from strida.core.spec import Strided, spanned_bytes
@@ -44,7 +44,7 @@ class ProgramStore:
         self,
         digest: str,
         weights: Sequence[Array],
-        device: BindingDevice,
+        device: Device,
         as_constant: Callable[[Array], Value],
     ) -> None:
         """`digest` stands for the graph and for those of its `weights` that are transparent.

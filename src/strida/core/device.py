@@ -99,6 +99,9 @@ class Device(Protocol):
     def load(self, program: "Program") -> Run:
         """Compile its kernels. The result raises an error if one of them refuses its data."""
 
+    def load_symbolic(self, program: "Program") -> "Template":
+        """The same for a program whose sizes may be symbolic."""
+
 
 class Template(Protocol):
     """A loaded program with holes for its symbolic sizes."""
@@ -112,18 +115,6 @@ class Template(Protocol):
         """As the device's, but pooled memory stays for as long as the template does."""
 
     def arena_allocator(self, nbytes: int) -> Callable[[], AnyArray]: ...
-
-
-@runtime_checkable
-class BindingDevice(Device, Protocol):
-    """A device whose planners take symbolic extents. Any other compiles for each shape."""
-
-    def load_symbolic(self, program: "Program") -> Template: ...
-
-
-def takes_symbolic_extents(device: Device, tune: bool) -> bool:
-    """Tuning times the kernels on one shape."""
-    return isinstance(device, BindingDevice) and not tune
 
 
 class Accelerator(Device, Protocol):

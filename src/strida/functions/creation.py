@@ -267,7 +267,8 @@ def full_like(
 ) -> Tensor:
     x = as_tensor(x)
     dtype, order = x.dtype if dtype is None else dtype, "F" if x.order == "F" else "C"
-    return full(x.shape, fill_value, dtype=dtype, device=device or x._peer_device, order=order)
+    device = device or (None if isinstance(fill_value, Symbolic) else x._peer_device)
+    return full(x.shape, fill_value, dtype=dtype, device=device, order=order)
 
 
 def _number(value: object, role: str) -> Any:

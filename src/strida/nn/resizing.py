@@ -121,7 +121,7 @@ def _by_growth(old: Sequence[int], new: Mapping[int, int]) -> list[int]:
 def _weighted_sum(x: Tensor, axis: int, indices: Tensor, weights: Tensor) -> Tensor:
     def factors(part: Tensor) -> Tensor:
         column = part.reshape(*part.shape, *[1] * (x.ndim - axis - 1))
-        return asarray(column, device=x._peer_device)
+        return column if isinstance(column, Symbolic) else asarray(column, device=x._peer_device)
 
     # A tap without weight must not bring in a NaN that the result does not depend on.
     heaviest = take_along_axis(indices, argmax(weights, axis=0, keepdims=True), axis=0)

@@ -9,6 +9,7 @@ import numpy as np
 from strida.core.device import Device
 from strida.core.dtypes import Array
 from strida.core.errors import ArgumentError
+from strida.core.spec import Strided
 from strida.onnx import cache_buffers
 from strida.onnx.description import Description
 from strida.onnx.direct import Destinations, DirectCalls, Observer
@@ -48,10 +49,14 @@ class Engine:
         return cache_buffers.buffers_of(self.graph)
 
     @functools.cached_property
-    def with_cropped_caches(self) -> "Engine":
-        """On the CPU, with the same weights."""
+    def _cropping(self) -> "Engine":
         graph = cache_buffers.with_cropped_caches(self.graph)
-        return Engine(self.model._description._replace(graph=graph), CPU, self.model._tune)
+        return Engine(self.model._description._replace(graph=graph), self.device, self.model._tune)
+
+    def with_cropped_caches(self) -> "Engine":
+        """With the same weights, on the device that the session has now."""
+        self._cropping.device = self.device
+        return self._cropping
 
     def check_input_name(self, name: str) -> None:
         if name not in self._inputs:
@@ -108,12 +113,14 @@ class Engine:
 
 def _made_own(results: Sequence[object], devices: Sequence[Device], fed: object) -> list[Any]:
     """Results that share no memory with the feeds, the weights or each other."""
-    taken = [x._array for x in trees.flatten(fed)[0] if is_plain(x)]
+    tensors = [x for x in trees.flatten(fed)[0] if isinstance(x, Tensor)]
+    taken = [x._array for x in tensors if is_plain(x)]
+    storages = {id(x._view.storage) for x in tensors if x._view is not None}
 
     def own(y: Any, device: Device) -> object:
         if not isinstance(y, Tensor):
             return None if y is None else [own(item, device) for item in y]
-        return _as_numpy(y, taken) if device is CPU else y.on(device).copy()
+        return _as_numpy(y, taken) if device is CPU else _as_own_tensor(y, device, storages)
 
     return [own(y, device) for y, device in zip(results, devices, strict=True)]
 
@@ -124,3 +131,13 @@ def _as_numpy(y: Tensor, taken: list[Array]) -> Array:
     is_own = array.flags.writeable and not any(np.may_share_memory(array, x) for x in taken)
     taken.append(array if is_own and array.flags.c_contiguous else array.copy())
     return taken[-1]
+
+
+def _as_own_tensor(y: Tensor, device: Device, taken: set[int]) -> Tensor:
+    """A program's result is handed out as it is, so that a growing cache is not copied again."""
+    view = y._view
+    if view is None or y.resident != {device} or id(view.storage) in taken:
+        return y.on(device).copy()
+    taken.add(id(view.storage))
+    is_dense = view.strided == Strided.dense(view.strided.spec, tuple(range(y.ndim)))
+    return y.on(device) if is_dense else y.on(device).copy()

@@ -99,9 +99,8 @@ class Importer:
         self.constants |= outer_constants
         for name in fed:
             self.constants.pop(name, None)
-        if device is CPU:
-            fixed = {name: w for name, w in graph.constants.items() if name in self.constants}
-            graph = replace(graph, nodes=qdq.rewritten(graph.nodes, fixed))
+        fixed = {name: w for name, w in graph.constants.items() if name in self.constants}
+        graph = replace(graph, nodes=qdq.rewritten(graph.nodes, fixed))
         with watching_reads() as self._reads_by_folding:
             self.nodes = [node for node in graph.nodes_for(outputs) if not self._fold(node)]
         read = {*outputs, *(name for node in self.nodes for name in node.reads)}

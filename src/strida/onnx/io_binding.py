@@ -20,7 +20,7 @@ from strida.core.errors import (
 from strida.core.shapes import along
 from strida.onnx.cache_buffers import STEPS_AXIS
 from strida.onnx.memory_info import OrtDevice, device_named
-from strida.onnx.ort_value import Content, ElementType, OrtValue, Span
+from strida.onnx.ort_value import Content, Dense, ElementType, OrtValue, Span
 from strida.tensor.devices import CPU
 from strida.tensor.tensor import ArrayLike
 
@@ -151,7 +151,7 @@ class IOBinding:
         names, outputs = list(self._outputs), list(self._outputs.values())
         feeds = {name: value._content for name, value in self._inputs.items()}
         in_place, cropped = _updated_in_place(self._inputs, self._outputs), self._cache_buffers()
-        engine = self._engine.with_cropped_caches if cropped else self._engine
+        engine = self._engine.with_cropped_caches() if cropped else self._engine
 
         def destinations(results: Sequence[Content]) -> list[Array | None]:
             # A program reads its inputs to the end, so what replaces one is copied afterwards.
@@ -169,9 +169,9 @@ class IOBinding:
             elif n not in written:
                 taker._write(result)
 
-    def _cache_buffers(self) -> dict[str, Array]:
+    def _cache_buffers(self) -> dict[str, Dense]:
         """The buffers of the model's caches by output, if each is bound as its own input too."""
-        if self._engine.device is not CPU or self._engine.hooks:
+        if self._engine.hooks:
             return {}
         buffers = {}
         for output, fed in self._engine.cache_buffers.items():
@@ -180,18 +180,18 @@ class IOBinding:
                 return {}
             if x._span != y.value._span or x.shape() != y.value.shape():
                 return {}
-            buffers[output] = y.value.numpy()
+            buffers[output] = y.value._dense
         return buffers
 
     def _takers(
-        self, results: Sequence[Any], cropped: Mapping[str, Array]
+        self, results: Sequence[Any], cropped: Mapping[str, Dense]
     ) -> list[OrtValue | None]:
         """For each result, the value that it goes into, or None if it becomes a new one."""
         takers = []
         for (name, output), result in zip(self._outputs.items(), results, strict=True):
             if name in cropped:
                 used = cropped[name][along(STEPS_AXIS, slice(result.shape[STEPS_AXIS]))]
-                output = _Output(CPU, OrtValue(used), is_callers=True)
+                output = _Output(output.device, OrtValue(used), is_callers=True)
             try:
                 takers.append(output.value if output.takes(result) else None)
             except (DTypeError, ShapeError) as error:  # `blame` costs as much as a small run.

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from strida import compiler
 from strida.compiler.recipes import watching_reads
 from strida.core.cache import Cache
-from strida.core.device import AnyArray, BindingDevice, takes_symbolic_extents
+from strida.core.device import AnyArray
 from strida.core.dims import Dim
 from strida.core.dims.binding import Rows
 from strida.core.dims.signature import Labels, Signature
@@ -99,7 +99,7 @@ class Segments:
     def __init__(self, graph: OnnxGraph, importer: Importer, tune: bool) -> None:
         self._importer, self._device, self._tune = importer, importer.device, tune
         self._declared = [(x.name, x.shape) for x in graph.inputs]  # `bind` checks their numbers.
-        self._is_symbolic = takes_symbolic_extents(self._device, tune)
+        self._is_symbolic = not tune  # Tuning times the kernels on one shape.
         self._variants: Cache[Hashable, Variants[Segment]] = Cache(MOST_KINDS)
         self._constants: Constants = WeakValueDictionary()
         # Which extents of each value may change. They are only advice, since guards check them all.
@@ -132,9 +132,9 @@ class Segments:
         from strida.compiler.store import ProgramStore  # It loads the kernel language.
 
         importer, device = self._importer, self._device
-        if not self._is_symbolic or len(importer.nodes) < FEWEST_STORED_NODES:
+        # A stored program's recipes make its constants in the host's memory.
+        if not (self._is_symbolic and device.is_host) or len(importer.nodes) < FEWEST_STORED_NODES:
             return None
-        assert isinstance(device, BindingDevice)
         digest, weights = digest_of(
             (self._declared, importer.nodes, list(importer.outputs), importer.constants)
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from strida.core.device import AnyArray, BindingDevice
+from strida.core.device import AnyArray, Device
 from strida.core.dims.binding import Binder, Pattern, Rows, point_of
 from strida.core.dims.scope import Guards, Scope
 from strida.core.dims.substitution import Form, is_surely_same, substituted
@@ -26,7 +26,7 @@ class SymbolicExecutable:
     def __init__(
         self,
         program: Program,
-        device: BindingDevice,
+        device: Device,
         scope: Scope,
         pattern: Pattern,
         guards: Guards | Binder,

@@ -1,38 +1,30 @@
 """What a CUDA and an OpenCL device have in common."""
 
 import functools
-import struct
 import sys
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from strida.backends.gpu.codegen.calling import (
-    STATUS,
     WIDEST_ACCESS,
-    BuiltKernel,
     build_kernel,
-    size_named,
 )
 from strida.backends.gpu.codegen.dialects import Dialect
-from strida.backends.gpu.codegen.printer import print_kernel, table_length
-from strida.backends.gpu.interpreter import LoadedProgram
 from strida.backends.gpu.kernels.table import KERNELS
-from strida.core import settings
+from strida.backends.gpu.loader import CompiledKernel, LoadedProgram
+from strida.backends.gpu.target import GpuTarget
 from strida.core.cache import Cache
-from strida.core.device import DeviceArray, Run
+from strida.core.device import DeviceArray, Run, Template
 from strida.core.dtypes import FLOAT64, Array, DType
 from strida.core.errors import DeviceError
-from strida.core.progress import tracked
 from strida.core.spec import Strided, spanned_bytes
 from strida.kernel import cache
 from strida.kernel.lang.calling import Launch
 from strida.runtime.program import Program
 
-MOST_BLOCKS = 2**31 - 1  # CUDA's limit along x.
 REMEMBERED_NUMBERS = 256
 REMEMBERED_KERNELS = 1024  # Beside those that a live program uses.
 ROUGH_SPEED = 20  # Of a middling GPU, in CPU cores.
@@ -44,10 +36,11 @@ class GpuDevice(ABC):
     is_host = False
     dialect: Dialect
 
-    def __init__(self, name: str, description: str, has_float64: bool) -> None:
+    def __init__(self, name: str, description: str, target: GpuTarget, has_float64: bool) -> None:
+        self.target = target
         self.name, self.description, self.has_float64 = name, description, has_float64
         self.uploads = self.downloads = 0
-        self._kernels: Cache[Any, _Kernel] = Cache(REMEMBERED_KERNELS)
+        self._kernels: Cache[Any, CompiledKernel] = Cache(REMEMBERED_KERNELS)
         self._number = functools.lru_cache(REMEMBERED_NUMBERS)(
             lambda content, queue: self.holding(content)
         )
@@ -172,90 +165,24 @@ class GpuDevice(ABC):
         choice: int = 0,
     ) -> list[Launch] | None:
         plan, choices = KERNELS[operator]
-        return plan(inputs, outputs, attributes, *choices[choice : choice + 1])
+        return plan(self.target, inputs, outputs, attributes, *choices[choice : choice + 1])
 
     def prepare(self, launches: Sequence[Launch]) -> None:
         for launch in launches:
-            self._kernel(launch)
+            self.kernel_for(launch)
 
     def load(self, program: Program) -> Run:
-        launches = tracked(program.launches())
-        kernels = {id(launch): BoundKernel(self._kernel(launch), launch) for launch in launches}
-        return LoadedProgram(program, self, kernels)
+        return self.load_symbolic(program).bound((), lambda part: part)
 
-    def _kernel(self, launch: Launch) -> "_Kernel":
-        if launch.chunks > MOST_BLOCKS:
-            raise DeviceError(
-                f"{launch.chunks} blocks are too many for {self.name}; split the work"
-            )
+    def load_symbolic(self, program: Program) -> Template:
+        return LoadedProgram(program, self)
+
+    def kernel_for(self, launch: Launch) -> CompiledKernel:
         key = (launch.generator, launch.config, launch.index_type)
-        return self._kernels.get_or_make(key, lambda: _Kernel(self, build_kernel(launch)))
+        return self._kernels.get_or_make(key, lambda: CompiledKernel(self, build_kernel(launch)))
 
 
 def aligned_span(strided: Strided, address: int) -> tuple[int, int]:
     """An array's span, from an earlier start: kernels count on all memory starting on a vector."""
     low, high = strided.span()
     return low - (address + low) % WIDEST_ACCESS, high
-
-
-class _Variant(NamedTuple):
-    compiled: Any
-    has_table_in_memory: bool
-
-
-class _Kernel:
-    """It is compiled a second time if it meets an array that does not start on a whole vector."""
-
-    def __init__(self, device: GpuDevice, built: BuiltKernel) -> None:
-        self.device, self.built = device, built
-        self._variants = {True: self._compile(True)}
-
-    def variant(self, is_aligned: bool) -> _Variant:
-        if is_aligned not in self._variants:
-            self._variants[is_aligned] = self._compile(is_aligned)
-        return self._variants[is_aligned]
-
-    def _compile(self, is_aligned: bool) -> _Variant:
-        device, level = self.device, settings.debug_level()
-        source, start = print_kernel(self.built, device.dialect, is_aligned), time.perf_counter()
-        if source.uses_float64 and not device.has_float64:
-            raise DeviceError(
-                f"this computes in float64, which {device.name} lacks; "
-                "use float32 values, or the CPU"
-            )
-        if level >= settings.DEBUG_SOURCE:
-            print(source.text, file=sys.stderr)
-        compiled = device.compile(source.text)
-        if level >= settings.DEBUG_TIMINGS:
-            elapsed = (time.perf_counter() - start) * 1e3
-            print(f"strida: compiled in {elapsed:.0f} ms for {device.name}", file=sys.stderr)
-        return _Variant(compiled, source.has_table_in_memory)
-
-
-class BoundKernel:
-    """A kernel with one launch's sizes, and the places of its buffers among the program's."""
-
-    def __init__(self, kernel: _Kernel, launch: Launch) -> None:
-        self.kernel, self.blocks, built = kernel, launch.chunks, kernel.built
-        sizes = np.zeros(table_length(len(built.size_names)), f"i{launch.index_type.bytes}")
-        sizes[: len(built.size_names)] = [size_named(launch.sizes, n) for n in built.size_names]
-        self.sizes, self.pack = sizes.tobytes(), struct.Struct(f"{len(built.buffers)}q").pack
-        self.may_fail = STATUS in built.buffers
-        self.bindings = [
-            (n, 0) if launch.buffers is None or n == STATUS else launch.buffers[n]
-            for n in built.buffers
-        ]
-        self.alignments = [(built.buffers.index(n), size) for n, size in built.alignments.items()]
-
-    def start(self, arrays: Sequence[DeviceArray]) -> None:
-        if not self.blocks:
-            return
-        memories = [arrays[n].memory for n, _ in self.bindings]
-        offsets = [arrays[n].offset + more for n, more in self.bindings]
-        is_aligned = not any(offsets[n] % size for n, size in self.alignments)
-        compiled, has_table_in_memory = self.kernel.variant(is_aligned)
-        device, table = self.kernel.device, self.pack(*offsets) + self.sizes
-        if has_table_in_memory:
-            device.start(compiled, self.blocks, [*memories, device.holding(table)], None)
-        else:
-            device.start(compiled, self.blocks, memories, table)

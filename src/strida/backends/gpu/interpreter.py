@@ -1,8 +1,8 @@
 """Runs a program on a GPU. Python walks the instructions, and the data stays on the device."""
 
 import itertools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, assert_never, cast
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, assert_never, cast
 
 import numpy as np
 
@@ -23,20 +23,26 @@ from strida.runtime.program import (
 )
 
 if TYPE_CHECKING:
-    from strida.backends.gpu.device import BoundKernel, GpuDevice
+    from strida.backends.gpu.device import GpuDevice
+    from strida.backends.gpu.loader import BoundKernel
 
 
 class _FaultError(Exception):
     """Some kernel since the start of the run has found its data at fault."""
 
 
-class LoadedProgram:
+class BoundProgram:
     """A call returns before its kernels finish, unless it has had to read a value."""
 
     def __init__(
-        self, program: Program, device: "GpuDevice", kernels: "dict[int, BoundKernel]"
+        self,
+        program: Program,
+        device: "GpuDevice",
+        kernels: "dict[int, BoundKernel]",
+        concrete: Callable[[Any], Any],
     ) -> None:
-        """`kernels` has one for the id of each launch."""
+        """`kernels` has one for the id of each launch. `concrete` evaluates any other sizes."""
+        self.concrete = concrete
         self.program, self.device, self.kernels = program, device, kernels
         self.may_fail = any(kernel.may_fail for kernel in kernels.values())
 
@@ -51,7 +57,7 @@ class LoadedProgram:
 
 class _Run:
     def __init__(
-        self, loaded: LoadedProgram, arrays: Sequence[AnyArray], checks_each_call: bool
+        self, loaded: BoundProgram, arrays: Sequence[AnyArray], checks_each_call: bool
     ) -> None:
         self.loaded, self.device, self.checks_each_call = loaded, loaded.device, checks_each_call
         program, status = loaded.program, self.device.holding(bytes(4)) if loaded.may_fail else None
@@ -78,7 +84,7 @@ class _Run:
 
     def _is_true(self, predicate: Operand) -> bool:
         self._check()
-        return bool(self.device.to_host(self._view(predicate)))
+        return bool(self.device.to_host(self._view(self.loaded.concrete(predicate))))
 
     def _block(self, block: Block) -> None:
         for instruction in block:
@@ -86,7 +92,7 @@ class _Run:
                 case KernelCall():
                     self._kernel_call(instruction)
                 case HostCall():
-                    self._host_call(instruction.operation)
+                    self._host_call(self.loaded.concrete(instruction.operation))
                 case Branch():
                     is_true = self._is_true(instruction.predicate)
                     self._block(instruction.if_true if is_true else instruction.if_false)
@@ -99,7 +105,7 @@ class _Run:
         for launch in call.launches:
             self.loaded.kernels[id(launch)].start(self.buffers)
         if self.checks_each_call and self._has_failed():
-            host_calls.explain(call.operation, self.device, self._view)
+            host_calls.explain(self.loaded.concrete(call.operation), self.device, self._view)
 
     def _host_call(self, operation: Operation) -> None:
         """The compiler gives its outputs dense memory of their own, in row-major order."""
@@ -112,10 +118,11 @@ class _Run:
             self.device.upload(view.memory, view.offset, data.reshape(-1).view(np.uint8))
 
     def _loop(self, loop: Loop) -> None:
-        buffers, bound = self.buffers, loop.bound
-        for cursor, start in loop.starts():
+        buffers, bound, concrete = self.buffers, loop.bound, self.loaded.concrete
+        starts, slicings = concrete((list(loop.starts()), loop.slicings))
+        for cursor, start in starts:
             buffers[cursor] = self._view(start)
-        for iteration in itertools.count() if isinstance(bound, Test) else range(bound):
+        for iteration in itertools.count() if isinstance(bound, Test) else range(concrete(bound)):
             stopping.poll()
             if isinstance(bound, Test):
                 self._block(bound.block)
@@ -124,7 +131,7 @@ class _Run:
                 if iteration == limits.most_iterations():
                     raise limits.too_many_iterations()
             self._block(loop.body)
-            for cursor, _, step in loop.slicings:
+            for cursor, _, step in slicings:
                 buffers[cursor] = buffers[cursor]._replace(offset=buffers[cursor].offset + step)
             for current, following, _, _ in loop.carries:
                 buffers[current], buffers[following] = buffers[following], buffers[current]

@@ -37,5 +37,5 @@ def fuse(function: Function, optimize: bool) -> Function:
 
 
 def unfused_attention(node: Node, counters: Container[Value]) -> tuple[Node, ...]:
-    """Two matmuls and the loops between them, for a device that has no kernel for it."""
+    """Two matmuls and the loops between them, for a device that declines it."""
     return fuse_loops(attention_parts(node), counters).nodes

@@ -1,7 +1,7 @@
 """Softmax and attention as primitives.
 
 A softmax has no kernel of its own: its primitives join the elementwise steps around it in one
-loop. Attention has one on the CPU, and its primitives run on other devices.
+loop. Attention has one, and its primitives run where a device declines it.
 """
 
 import math

@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Sequence
 
-from strida.compiler.ir import Value
+from strida.compiler.ir import number
 from strida.compiler.lowering import arena
 from strida.compiler.lowering.emitter import BYTE, Emitter, block_of, only_case
 from strida.compiler.lowering.layout import Buffer, Kind, Place
+from strida.compiler.lowering.packing import on_device
 from strida.core import limits
 from strida.core.device import AnyArray, Device
 from strida.core.dims import is_surely_same
@@ -52,7 +53,7 @@ def assemble(emitter: Emitter, inputs: Sequence[Place], results: Sequence[Place]
         tuple([place.strided for place in results]),
         block_of(emitter.steps),
         arena_bytes,
-        tuple([_on_device(each.value, emitter.device) for each in by_kind[Kind.CONSTANT]]),
+        tuple([_constant(each, emitter.device) for each in by_kind[Kind.CONSTANT]]),
         len(by_kind[Kind.CURSOR]),
         tuple([each.value and each.value.recipe for each in by_kind[Kind.CONSTANT]]),
     )
@@ -60,11 +61,8 @@ def assemble(emitter: Emitter, inputs: Sequence[Place], results: Sequence[Place]
     return program
 
 
-def _on_device(constant: Value | None, device: Device) -> AnyArray:
-    """The programs for all shapes share one copy."""
-    assert constant is not None and constant.data is not None
-    if device.is_host:
-        return constant.data
-    if device not in constant.derived:
-        constant.derived[device] = device.from_host(constant.data)
-    return constant.derived[device]
+def _constant(buffer: Buffer, device: Device) -> AnyArray:
+    """One that is read only in its packed form takes no room on a GPU."""
+    assert buffer.value is not None
+    is_needed = device.is_host or buffer.first_step >= 0
+    return on_device(buffer.value if is_needed else number(0, BYTE), device)

@@ -7,11 +7,7 @@ from strida.compiler.ir import Function, verify
 from strida.compiler.passes.constants import fold_constants
 from strida.compiler.passes.dead_code import remove_dead_code as remove_dead_code
 from strida.compiler.passes.duplicates import merge_duplicates
-from strida.compiler.passes.formulas import (
-    expand_formulas,
-    expand_formulas_for_export,
-    expand_formulas_without_kernels,
-)
+from strida.compiler.passes.formulas import expand_formulas_for_export, expanding_formulas
 from strida.compiler.passes.half_weights import keep_half_weights
 from strida.compiler.passes.normal_cdf import find_normal_cdfs
 from strida.compiler.passes.primitives import expand_to_primitives
@@ -26,11 +22,10 @@ from strida.compiler.passes.views import simplify_views as simplify_views
 from strida.compiler.printing import as_text
 from strida.core import settings
 from strida.core.device import Device
-from strida.ops.dot_product_attention import BACKWARD
 
-NEEDED = (expand_formulas, expand_to_primitives, reduce_vector_products, remove_dead_code)
+# Both follow the expansion of formulas.
+NEEDED = (expand_to_primitives, reduce_vector_products, remove_dead_code)
 ALL = (
-    expand_formulas,
     expand_to_primitives,
     fold_constants,
     reduce_vector_products,
@@ -49,15 +44,12 @@ ALL = (
 # weights what they are.
 FOR_EXPORT = (
     expand_formulas_for_export,
-    *(each for each in ALL[1:] if each not in (reduce_vector_products, flush_subnormal_biases)),
+    *(each for each in ALL if each not in (reduce_vector_products, flush_subnormal_biases)),
 )
 
 
 # For a pass: a kernel, and what takes the pass's place on a device that has it.
-WITH_KERNEL = {
-    expand_formulas: (BACKWARD, expand_formulas_without_kernels),
-    reduce_vector_products: ("linear", use_gemv_for_constants),
-}
+WITH_KERNEL = {reduce_vector_products: ("linear", use_gemv_for_constants)}
 # These come before all others, on a device that has the kernel.
 FOR_KERNELS = {
     keep_half_weights: "matmul_widened",
@@ -69,7 +61,8 @@ FOR_KERNELS = {
 def passes_for(optimize: bool, device: Device) -> list[Callable[[Function], Function]]:
     others = {old: new for old, (kernel, new) in WITH_KERNEL.items() if device.has_kernel(kernel)}
     first = [each for each, kernel in FOR_KERNELS.items() if device.has_kernel(kernel)]
-    return [*first, *(others.get(each, each) for each in (ALL if optimize else NEEDED))]
+    later = [others.get(each, each) for each in (ALL if optimize else NEEDED)]
+    return [*first, expanding_formulas(device), *later]
 
 
 def run_passes(function: Function, passes: Iterable[Callable[[Function], Function]]) -> Function:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from strida.compiler.ir import Builder, Function, Node, Value, constant, rewritten
+from strida.core.device import Device
 from strida.core.dtypes import FLOAT32
-from strida.ops import dot_product_attention, quantised
+from strida.ops import dot_product_attention, quantised, traits
 from strida.ops.attributes import Attributes
 from strida.ops.dot_product_attention import BACKWARD, Causality
 from strida.ops.emitting import Operators
@@ -14,13 +15,13 @@ from strida.ops.emitting import Operators
 WITH_FORMULAS = frozenset([*dot_product_attention.FORMULAS, *quantised.FORMULAS])
 
 
-def expand_formulas(function: Function) -> Function:
-    return _expanded(function, lambda node: False)
+def expanding_formulas(device: Device) -> Callable[[Function], Function]:
+    """The pass for a device, which leaves the nodes that it has a kernel for."""
 
+    def expand_formulas(function: Function) -> Function:
+        return _expanded(function, lambda node: _suits_a_kernel(node, device))
 
-def expand_formulas_without_kernels(function: Function) -> Function:
-    """For a device that has kernels for the quantised operators and for attention's gradient."""
-    return _expanded(function, _suits_its_kernel)
+    return expand_formulas
 
 
 def expand_formulas_for_export(function: Function) -> Function:
@@ -42,7 +43,9 @@ def _expanded(function: Function, stays: Callable[[Node], bool]) -> Function:
     return rewritten(function, expand) if is_present else function
 
 
-def _suits_its_kernel(node: Node) -> bool:
+def _suits_a_kernel(node: Node, device: Device) -> bool:
+    if not (device.has_kernel(node.op) or node.op in traits.FUSIBLE):
+        return False
     blocks = node.attributes
     if isinstance(blocks, quantised.Blocks) and not blocks.are_whole_words(
         node.inputs[0].shape[-1]

@@ -1,5 +1,7 @@
 """Turns a matmul with a vector into a reduction, or leaves it for a GEMV kernel."""
 
+from collections.abc import Callable
+
 from strida.compiler.ir import Builder, Function, Node, Value, rewritten
 from strida.compiler.passes.dead_code import remove_dead_code
 from strida.compiler.passes.primitives.reductions import dot
@@ -15,17 +17,21 @@ LARGEST_PACKED_BYTES = 32 * 2**20
 
 def reduce_vector_products(function: Function) -> Function:
     """A product with a vector reads each element once, so it is a reduction."""
-    return rewritten(function, _vector_product)
+    return _rewritten_but_queries(function, _vector_product)
 
 
 def use_gemv_for_constants(function: Function) -> Function:
-    """As `reduce_vector_products`, for a device whose GEMV is faster on a packed constant.
+    """As `reduce_vector_products`, for a device whose GEMV is faster on a packed constant."""
+    return _rewritten_but_queries(function, _gemv)
 
-    Near a softmax, a row times a stack of matrices waits for fusion, since it may be attention.
-    """
+
+def _rewritten_but_queries(
+    function: Function, rule: Callable[[Builder, Node], list[Value] | None]
+) -> Function:
+    """Near a softmax, a row times a stack of matrices waits for fusion, as it may be attention."""
     if not any(node.op == "softmax" for node in function.nodes):
-        return rewritten(function, _gemv)
-    return rewritten(function, lambda b, node: None if _has_one_query(node) else _gemv(b, node))
+        return rewritten(function, rule)
+    return rewritten(function, lambda b, node: None if _has_one_query(node) else rule(b, node))
 
 
 def reduce_unfused_queries(function: Function) -> Function:

@@ -99,8 +99,7 @@ class Launch(NamedTuple):
 class Kernel(NamedTuple):
     """An entry of a back end's table."""
 
-    # plan(inputs, outputs, attributes) picks generators and works out their sizes. On the CPU,
-    # it takes the target first.
+    # plan(target, inputs, outputs, attributes) picks generators and works out their sizes.
     plan: Callable[..., list[Launch] | None]
     # What tuning may pass as a further argument. The first is the default.
     choices: Sequence[object] = ()

@@ -2,9 +2,9 @@ import random
 
 import numpy as np
 import pytest
-import torch
 
 import strida as sd
+from tests.support.attention import attention, in_torch, normal, random_mask
 from tests.support.effort import draws
 from tests.support.emulator import NEON
 from tests.support.graphs import (
@@ -17,33 +17,9 @@ from tests.support.graphs import (
 )
 from tests.support.kernels import TARGETS
 
-RNG = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return RNG.normal(size=shape).astype(np.float32)
-
-
-def attention(q, k, v, mask):
-    return sd.nn.softmax(sd.where(mask, q @ k.mT * 0.25, -np.inf)) @ v
-
-
-def in_torch(q, k, v, mask):
-    q, k, v = (torch.tensor(np.array(x, float)) for x in (q, k, v))
-    scores = torch.where(torch.tensor(np.array(mask)), q @ k.mT * 0.25, -np.inf)
-    return (scores.softmax(-1) @ v).float().numpy()
-
 
 def schedules(device):
     return {launch.generator.__module__.rpartition(".")[2] for launch in device.launches}
-
-
-def random_mask(rng, queries, keys):
-    """Causal and padded ones close whole blocks of keys."""
-    ends = rng.choice([np.arange(queries)[:, None] + rng.randrange(keys), rng.randrange(keys)])
-    scattered_mask = normal(*rng.choice([(keys,), (queries, keys)])) > -1
-    scattered_mask[..., 0] = True
-    return rng.choice([scattered_mask, np.arange(keys) <= ends])
 
 
 def check_blocks(number, device):
@@ -95,23 +71,24 @@ def test_nan_and_masked_rows_stay_in_their_rows(device, queries):
 
 @pytest.mark.parametrize("queries", [3, 30])
 @pytest.mark.parametrize("slope", [-1, 1])
-def test_the_largest_score_may_move_far_between_blocks(queries, slope):
+def test_the_largest_score_may_move_far_between_blocks(device, queries, slope):
     q, k, v = np.ones((queries, 16), "f4"), normal(700, 16), normal(700, 16)
     k[:, 0] = slope * np.arange(700) * 2
     mask = np.ones(700, bool)
-    assert_same(run_compiled(attention, q, k, v, mask), [in_torch(q, k, v, mask)], scale=20)
+    results = run_compiled(attention, q, k, v, mask, device=device)
+    assert_same(results, [in_torch(q, k, v, mask)], scale=20)
 
 
 @pytest.mark.parametrize("spoilt", [0, 1], ids=["key", "value"])
 @pytest.mark.parametrize("number", [np.nan, np.inf])
-def test_a_masked_key_is_not_skipped_if_it_would_bring_a_nan(spoilt, number):
+def test_a_masked_key_is_not_skipped_if_it_would_bring_a_nan(device, spoilt, number):
     def f(q, k, v, bias):
         return sd.nn.softmax(q @ k.mT + bias) @ v
 
     arrays = [np.abs(normal(2, 30, 8)), *normal(2, 2, 300, 8)]
     arrays[1 + spoilt][0, 290, 3] = number
     bias = np.where(np.arange(300) < 40, 0, -np.inf).astype("f4")
-    (y,) = run_compiled(f, *arrays, bias)
+    (y,) = run_compiled(f, *arrays, bias, device=device)
     assert np.isnan(y[0, :, 3]).all()
     assert_same([y], run_eagerly(f, *arrays, bias))
 

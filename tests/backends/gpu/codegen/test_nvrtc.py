@@ -10,9 +10,14 @@ from strida.backends.gpu.codegen import nvrtc
 from strida.compiler.pipeline import CompiledFunction
 from strida.compiler.single import compile_kernel
 from strida.core import dtypes
+from strida.ops.attributes import NO_ATTRIBUTES
 from strida.ops.elementwise import BINARY, UNARY
-from tests.support.gpus import CompilingCuda, merged
+from strida.ops.quantised import Blocks
+from strida.tensor.dispatch import emit
+from tests.support.attention import attention
+from tests.support.gpus import merged
 from tests.support.graphs import traced
+from tests.support.nvrtc import CompilingCuda
 from tests.support.problems import random_problem
 
 pytestmark = pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
@@ -25,7 +30,9 @@ def compile_for(device, f, *arrays):
 def assert_nothing_spills(device):
     assert device.logs
     for log in device.logs:
-        assert re.findall(r"(\d+) bytes (?:stack frame|spill \w+)", log) == ["0"] * 3, log
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+        # CUDA's own float64 sine has an array for huge arguments.
+        assert " 0 bytes stack frame" in log.split("Used")[0] or "trig_reduction" in log, log
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -69,6 +76,39 @@ def test_products_and_convolutions_spill_no_registers(architecture):
     assert_nothing_spills(device)
 
 
+@pytest.mark.slow
+def test_attention_and_narrow_products_spill_no_registers(architecture):
+    def layers(x, mask, levels, scales):
+        results = [attention(x[..., :n], x[..., :n], x[..., :n], mask) for n in (64, 128)]
+        zeros = levels[: len(scales)]
+        for rows in (x, x[0, :1], x[0, :3]):
+            blocks = Blocks(4, 32)
+            results.append(emit("matmul_dequantized", [rows, levels[:64], scales, zeros], blocks))
+            operands = [rows.astype("uint8"), levels, zeros[0, 0], zeros[0]]
+            results.append(emit("matmul_integer", operands, NO_ATTRIBUTES))
+        return results
+
+    arrays = np.empty((8, 512, 128), "f4"), np.empty((512, 512), bool)
+    arrays += np.empty((128, 1024), "u1"), np.empty((4, 1024), "f4")
+    compile_for(device := CompilingCuda(architecture), layers, *arrays)
+    assert_nothing_spills(device)
+
+
+@pytest.mark.slow
+def test_narrow_convolutions_and_sorting_spill_no_registers(architecture):
+    def layers(x, w):
+        def network(x, w):
+            y = sd.nn.silu(sd.nn.conv(x, w, padding=3, stride=2, groups=64))
+            y = sd.nn.conv(y, w[:, :, :3, :3].reshape(32, 2, 3, 3), groups=32)
+            return sd.sum(sd.median_pool(y, 3))
+
+        return sd.value_and_grad(network, (0, 1))(x, w), sd.mode_pool(x.astype("uint8"), 2)
+
+    x = np.empty((8, 56, 56, 64), "f4").transpose(0, 3, 1, 2)
+    compile_for(device := CompilingCuda(architecture), layers, x, np.empty((64, 1, 7, 7), "f4"))
+    assert_nothing_spills(device)
+
+
 def elementwise_results(*operands):
     for name in sorted(UNARY | BINARY):
         try:
@@ -79,7 +119,7 @@ def elementwise_results(*operands):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "int8", "uint64"])
 @pytest.mark.slow
-def test_the_other_families_compile(architecture, dtype):
+def test_the_other_families_spill_no_registers(architecture, dtype):
     def everything(x, indices):
         results = [x @ x + 1, x[indices[0]], sd.sum(x), sd.argmax(x, axis=1), sd.max(x, axis=0)]
         results.append(sd.max_unpool(x, indices, 5000, layout="CL"))
@@ -91,6 +131,7 @@ def test_the_other_families_compile(architecture, dtype):
     device, shape = CompilingCuda(architecture), (2048, 2048)
     compile_for(device, everything, np.empty(shape, dtypes.as_dtype(dtype)), np.empty(shape, int))
     assert len(device.logs) >= 10
+    assert_nothing_spills(device)
 
 
 def test_it_knows_what_it_can_compile_for(architecture):

@@ -10,6 +10,8 @@ if not any(device.name == "cuda:0" for device in sd.devices()):
 
 import cupy
 
+pytestmark = pytest.mark.cuda
+
 
 def test_borrowed_memory_is_shared_both_ways():
     theirs = cupy.arange(6.0).reshape(2, 3)

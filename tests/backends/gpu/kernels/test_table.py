@@ -136,7 +136,7 @@ def test_a_loop_with_more_sizes_than_parameters_can_hold(gpu):
 def test_division_by_multiplying_is_exact():
     rng = random.Random(0)
     for divisor in [1, 2, 3, 7, 641, 2**30 - 1, *(rng.randrange(1, 2**30) for _ in range(300))]:
-        factor, shift = (calling.size_named({"n": divisor}, f"n/{p}") for p in ("factor", "shift"))
+        factor, shift = (calling.size_in_table(f"n/{p}", divisor) for p in ("factor", "shift"))
         last = (2**31 - 1) // divisor * divisor
         for n in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
             assert n * (factor % 2**32) >> shift == n // divisor

@@ -8,13 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from strida.backends.cpu.attention.head import (
-    as_shift,
-    each_vector,
-    higher,
-    in_lanes,
-    matrix_strides,
-)
+from strida.backends.cpu.attention.head import each_vector, in_lanes
 from strida.backends.cpu.codegen.target import Target
 from strida.backends.cpu.codegen.vectors import Lanes
 from strida.backends.cpu.gemm import microkernel
@@ -38,6 +32,7 @@ from strida.kernel.lang.values import (
     where,
 )
 from strida.kernel.lib import maths
+from strida.kernel.lib.attention import as_shift, higher, matrix_strides
 from strida.kernel.lib.axes import Position, axes_of, describe, volume
 from strida.kernel.lib.reductions import Reduction
 from strida.ops.dot_product_attention import Causality

@@ -21,6 +21,7 @@ from strida.kernel.lang.memory import Pointer, Variable
 from strida.kernel.lang.types import FLOAT32, INT32, Type
 from strida.kernel.lang.values import Expr, Index, constant, multiply_add, next_multiple, where
 from strida.kernel.lib import maths
+from strida.kernel.lib.attention import as_shift, higher, matrix_strides
 from strida.kernel.lib.axes import Axis, Position, axes_of, describe, stride_names, volume
 from strida.kernel.lib.evaluation import Evaluation
 from strida.kernel.lib.reductions import Reduction
@@ -58,15 +59,6 @@ class Heads(NamedTuple):
         return cls(config, sizes, volume(batch), queries * group.size)
 
 
-def matrix_strides(arrays: Sequence[Strided], rank: int) -> dict[str, int]:
-    """The sizes that give each array's strides along its last two axes."""
-    return {
-        f"{name} stride {number}": x.strides_in(rank)[axis]
-        for name, axis in (("down", -2), ("inner", -1))
-        for number, x in enumerate(arrays)
-    }
-
-
 def softmax_lanes(target: Target) -> int:
     """Two vectors at a time, so that their chains of dependent instructions overlap."""
     return 2 * target.vector_bits // FLOAT32.bits
@@ -87,16 +79,6 @@ def in_lanes(lanes: Lanes, vector: Expr, other: float) -> Expr:
         return vector.spread(lanes.width)
     is_active = constant(range(lanes.width), INT32) < lanes.bounds()[1].to(INT32)
     return where(is_active, vector, other)
-
-
-def higher(a: Expr, b: Expr) -> Expr:
-    """A NaN in `a` is passed over. It spoils the sum of the weights instead."""
-    return where(a > b, a, b)
-
-
-def as_shift(top: Expr) -> Expr:
-    """What is subtracted from the scores. While all are masked, their weights must be zero."""
-    return where(top == -math.inf, 0, top)
 
 
 class SoftmaxState:

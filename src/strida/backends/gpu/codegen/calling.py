@@ -7,7 +7,11 @@ buffer has no address to add it to, and then the sizes.
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from strida.backends.gpu.codegen.dialects import KERNEL_NAME, THREADS
+from strida.core.dims import larger
+from strida.core.dims.substitution import distinct
 from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Arguments, Launch
@@ -55,16 +59,20 @@ class GpuArguments(Arguments):
         self.buffer(STATUS, INT32).store(1)
 
 
-def size_named(sizes: Mapping[str, int], name: str) -> int:
-    """A size by name, or the factor or shift that `divided` uses to divide by it.
+def size_in_table(name: str, size: int) -> int:
+    """The size itself, or what the host works out from it if its name has a second part.
 
-    Those are exact for indices under 2**31.
+    "n/factor" and "n/shift" are what `divided` uses, and are exact for indices under 2**31.
+    "n/float32" rounds the bits of a float64 to those of a float32, for devices that lack the first.
     """
-    divisor, _, part = name.partition("/")
+    part, size = name.partition("/")[2], int(size)
     if not part:
-        return int(sizes[name])
-    shift = 31 + (sizes[divisor] - 1).bit_length()
-    return shift if part == "shift" else int(INT32.held(ceil_div(1 << shift, sizes[divisor])))
+        return size
+    if part == "float32":
+        with np.errstate(over="ignore"):
+            return int(np.array(size, np.int64).view(np.float64).astype(np.float32).view(np.int32))
+    shift = 31 + (size - 1).bit_length()
+    return shift if part == "shift" else int(INT32.held(ceil_div(1 << shift, size)))
 
 
 class BuiltKernel(NamedTuple):
@@ -98,10 +106,19 @@ def launch_of(
     `largest` is any further bound on the indices that the kernel computes. `parameters` are sizes
     that hold 32 bits of a number, and so have no bearing on the indices.
     """
-    reaches = (sum(n * abs(s) for n, s in zip(x.shape, x.strides, strict=True)) for x in arrays)
-    is_narrow = max(largest, threads, *reaches, *map(abs, sizes.values())) <= LARGEST_NARROW_INDEX
+    bounds = distinct([largest, threads, *map(_reach, arrays), *map(_magnitude, sizes.values())])
+    is_narrow = larger(*bounds) <= LARGEST_NARROW_INDEX
     blocks, sizes = ceil_div(threads, THREADS), {**sizes, **(parameters or {})}
     return Launch(generator, config, sizes, blocks, index_type=INT32 if is_narrow else INT64)
+
+
+def _reach(x: Strided) -> int:
+    return sum(n * _magnitude(stride) for n, stride in zip(x.shape, x.strides, strict=True))
+
+
+def _magnitude(number: int) -> int:
+    """As `abs`, but with no guard on the sign of a symbolic number."""
+    return larger(number, -number)
 
 
 _THREAD = {type: Expr("thread", type) for type in (INT32, INT64)}

@@ -18,8 +18,8 @@ typedef signed char i8; typedef short i16; typedef int i32; typedef long long i6
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned int u32;
 typedef unsigned long long u64; typedef float f32; typedef double f64;
 #pragma nv_diag_suppress declared_but_not_referenced, set_but_not_used
-// Without the 1, the compiler spills registers to fit more blocks on a multiprocessor.
-#define KERNEL extern "C" __global__ void __launch_bounds__({THREADS}, 1)
+// Without a second bound, the compiler spills registers to fit more blocks on a multiprocessor.
+#define KERNEL extern "C" __global__ void __launch_bounds__({THREADS}, RESIDENT_BLOCKS)
 #define GLOBAL
 #define SHARED
 #define PRIVATE

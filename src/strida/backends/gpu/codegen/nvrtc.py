@@ -4,6 +4,7 @@ CuPy's own `RawKernel` always flushes subnormal floats to zero, which would chan
 """
 
 import hashlib
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from strida.core.errors import DeviceError
 from strida.kernel import cache
 
 # The printer asks for each fused multiply-add itself, so results match the CPU's.
-OPTIONS = ("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+EXACT = ("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+OPTIONS = (*EXACT, "--ptxas-options=-v")  # The log then reports spills.
 
 
 class Binary(NamedTuple):
@@ -21,8 +23,19 @@ class Binary(NamedTuple):
     log: str
 
 
-def compile_source(source: str, architecture: str, *more_options: str) -> Binary:
-    """Compile for an architecture such as "sm_90"."""
+def compile_source(source: str, architecture: str) -> Binary:
+    """Compile for an architecture such as "sm_90".
+
+    With two blocks on a multiprocessor, one computes while the other waits at a barrier. A kernel
+    that would spill with half of the registers gets them all instead.
+    """
+    binary = _compiled(source, architecture, "-DRESIDENT_BLOCKS=2")
+    if re.search(r"[1-9]\d* bytes spill", binary.log):
+        return _compiled(source, architecture, "-DRESIDENT_BLOCKS=1")
+    return binary
+
+
+def _compiled(source: str, architecture: str, *more_options: str) -> Binary:
     options = [o.encode() for o in (f"--gpu-architecture={architecture}", *OPTIONS, *more_options)]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"strida.cu", 0, [], []))
     try:

@@ -10,6 +10,7 @@ import numpy as np
 from strida.backends.gpu.codegen import nvrtc
 from strida.backends.gpu.codegen.dialects import CUDA, KERNEL_NAME, THREADS
 from strida.backends.gpu.device import GpuDevice, aligned_span
+from strida.backends.gpu.target import GpuTarget
 from strida.core.device import DeviceArray
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
@@ -50,7 +51,8 @@ class CudaDevice(GpuDevice):
         self.number, self.architecture = number, f"sm_{facts['major']}{facts['minor']}"
         gib = facts["totalGlobalMem"] / 2**30
         description = f"{facts['name'].decode()}, {self.architecture}, {gib:.0f} GiB"
-        super().__init__(f"cuda:{number}", description, has_float64=True)
+        target = GpuTarget(facts["multiProcessorCount"])
+        super().__init__(f"cuda:{number}", description, target, has_float64=True)
         self._has_allocated = False
 
     @contextmanager

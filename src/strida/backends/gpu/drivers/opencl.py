@@ -11,6 +11,7 @@ from pyopencl import tools
 from strida.backends.block_pool import BlockPool, fitting_sizes
 from strida.backends.gpu.codegen.dialects import KERNEL_NAME, OPENCL, THREADS
 from strida.backends.gpu.device import GpuDevice
+from strida.backends.gpu.target import GpuTarget
 from strida.core.dtypes import Array
 from strida.core.errors import DeviceError
 
@@ -41,7 +42,8 @@ class OpenClDevice(GpuDevice):
     def __init__(self, name: str, hardware: cl.Device) -> None:
         gib = hardware.global_mem_size / 2**30
         description = f"{hardware.name.strip()}, {hardware.platform.name.strip()}, {gib:.0f} GiB"
-        super().__init__(name, description, "cl_khr_fp64" in hardware.extensions.split())
+        has_float64 = "cl_khr_fp64" in hardware.extensions.split()
+        super().__init__(name, description, GpuTarget(hardware.max_compute_units), has_float64)
         self.hardware = hardware
         self._queue: cl.CommandQueue | None = None
         self._large_blocks = BlockPool(self._new_large_block)

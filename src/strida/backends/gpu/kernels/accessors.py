@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import WIDEST_ACCESS, GpuArguments, thread
 from strida.backends.gpu.codegen.dialects import THREADS
+from strida.core.dims import is_surely_same
 from strida.kernel.lang.control import finish, when
 from strida.kernel.lang.memory import Pointer
 from strida.kernel.lang.types import Type
-from strida.kernel.lang.values import Expr, constant, take
+from strida.kernel.lang.values import Expr, constant, take, where
 from strida.kernel.lib.axes import Position
 
 MOST_LANES = 8
@@ -18,7 +19,17 @@ REPEATED, WIDE, APART = "repeated", "wide", "apart"
 
 def lanes_for(extent: int, itemsize: int) -> int:
     """A thread's number of elements: as many as one access holds, if they divide the extent."""
-    return min(WIDEST_ACCESS // itemsize, MOST_LANES, extent & -extent)
+    return _common_lanes(min(WIDEST_ACCESS // itemsize, MOST_LANES), [extent])
+
+
+def _common_lanes(most: int, numbers: Sequence[int]) -> int:
+    """The largest power of two up to `most` that divides them all.
+
+    A symbolic number counts only if all its values are multiples, so one kernel serves them all.
+    """
+    while not all(is_surely_same(number % most, 0) for number in numbers):
+        most //= 2
+    return most
 
 
 class AccessorConfig(NamedTuple):
@@ -34,8 +45,17 @@ class AccessorConfig(NamedTuple):
         """`step` is from one lane to the next, and `strides` are those of the other axes."""
         if lanes == 1 or step == 0:
             return cls(element_type, lanes, REPEATED)
-        is_wide = step == 1 and not any(stride % lanes for stride in strides)
+        is_wide = step == 1 and _common_lanes(lanes, list(strides)) == lanes
         return cls(element_type, lanes, WIDE if is_wide else APART)
+
+    @classmethod
+    def widest(
+        cls, element_type: Type, most: int, extent: int, step: int, strides: Iterable[int]
+    ) -> "AccessorConfig":
+        """With as many lanes, up to `most`, as move in one access."""
+        most = min(most, lanes_for(extent, element_type.bytes)) if step == 1 else 1
+        lanes = _common_lanes(most, list(strides))
+        return cls(element_type, lanes, WIDE if lanes > 1 else REPEATED)
 
 
 class Accessor:
@@ -81,6 +101,11 @@ class Accessor:
         if self.config.walk == WIDE:
             return self._pointer(offsets[0]).load(self.config.lanes)
         return joined([self._pointer(offset).load() for offset in offsets])
+
+    def load_if(self, is_real: Expr, position: Position) -> Expr:
+        """Zeros for a position that lies outside the array. It then reads the first element."""
+        offset = where(is_real, position.offset(self.number), 0)
+        return where(is_real, self.load(Position(self.arguments), offset), 0)
 
     def store(self, position: Position, value: Expr, further: Expr | int = 0) -> None:
         offsets, stored = self._offsets(position, further), value.to(self.config.element_type)

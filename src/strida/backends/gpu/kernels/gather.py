@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import Accessor, AccessorConfig, lanes_for, own_index
+from strida.backends.gpu.target import GpuTarget
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.control import finish, loop, when
@@ -31,7 +32,7 @@ class Config(NamedTuple):
 
 
 def plan(
-    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: GatherKey
+    target: GpuTarget, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: GatherKey
 ) -> list[Launch]:
     (table, *indices), (listed,), key = inputs, outputs, attributes.key
     spread, laid = in_list_shape(table, indices, key)
@@ -39,7 +40,7 @@ def plan(
 
 
 def plan_scatter_add(
-    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: ScatterKey
+    target: GpuTarget, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: ScatterKey
 ) -> list[Launch]:
     (values, *indices), (table,), key = inputs, outputs, attributes.key
     spread, laid = in_list_shape(table, indices, key)
@@ -47,7 +48,7 @@ def plan_scatter_add(
 
 
 def plan_scatter(
-    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: GatherKey
+    target: GpuTarget, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: GatherKey
 ) -> list[Launch]:
     """The result already holds x. The indices are taken in order, so the last one wins."""
     (_, values, *indices), (table,), key = inputs, outputs, attributes.key

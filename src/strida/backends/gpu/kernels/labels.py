@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import own_index
+from strida.backends.gpu.target import GpuTarget
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.control import when
@@ -13,7 +14,7 @@ from strida.ops.attributes import UpperBound
 
 
 def plan(
-    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: UpperBound
+    target: GpuTarget, inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: UpperBound
 ) -> list[Launch]:
     (labels,), classes = inputs, attributes.bound
     sizes = {"threads": labels.shape[0], "stride": labels.strides[0], "classes": classes}

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import Accessor, AccessorConfig, lanes_for, own_index
-from strida.backends.gpu.kernels.teams import WANTED_THREADS, Team, TeamConfig
+from strida.backends.gpu.kernels.teams import Team, TeamConfig
+from strida.backends.gpu.target import GpuTarget
+from strida.core.dims import is_surely_same, larger, smaller
 from strida.core.rounding import ceil_div
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
@@ -45,37 +47,40 @@ class Config(NamedTuple):
     team: TeamConfig
 
 
-def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], loop: LoopFusion) -> list[Launch]:
-    mapping = _ThreadMapping([*inputs, *outputs], loop)
+def plan(
+    target: GpuTarget, inputs: Sequence[Strided], outputs: Sequence[Strided], loop: LoopFusion
+) -> list[Launch]:
+    mapping = _ThreadMapping(target, [*inputs, *outputs], loop)
     if (parts := mapping.wanted_parts()) == 1:
         return [mapping.launch()]
     split = SplitReduction(loop, inputs, outputs)
-    first = _ThreadMapping(*split.first()).launch(parts, split.results)
-    return split.bound(first, _ThreadMapping(*split.second(parts)).launch(), parts)
+    first = _ThreadMapping(target, *split.first()).launch(parts, split.results)
+    return split.bound(first, _ThreadMapping(target, *split.second(parts)).launch(), parts)
 
 
 class _ThreadMapping:
     """How a loop's axes are divided among lanes, threads and teams."""
 
-    def __init__(self, arrays: Sequence[Strided], loop: LoopFusion) -> None:
-        self.arrays, self.computation = arrays, loop.computation
+    def __init__(self, target: GpuTarget, arrays: Sequence[Strided], loop: LoopFusion) -> None:
+        self.target, self.arrays, self.computation = target, arrays, loop.computation
         axes = axes_of(loop.shape, arrays, loop_order(loop.shape, arrays), loop.axes)
         *outer, self.inner = axes or [Axis(1, (0,) * len(arrays))]
         self.outer, is_across = outer, bool(loop.axes) and not self.inner.is_reduced
-        itemsize = max([x.dtype.itemsize for x in arrays if x.shape == loop.shape], default=8)
+        whole = [x for x in arrays if is_surely_same(x.shape, loop.shape)]
+        itemsize = max([x.dtype.itemsize for x in whole], default=8)
         self.lanes = 1 if is_across else lanes_for(self.inner.size, itemsize)
         strides = tuple(stride * self.lanes for stride in self.inner.strides)
         axes = [*outer, Axis(self.inner.size // self.lanes, strides, self.inner.is_reduced)]
         self.kept = [axis for axis in axes if not axis.is_reduced]
         self.reduced = [axis for axis in axes if axis.is_reduced]
-        self.team = TeamConfig.of(volume(self.kept), volume(self.reduced), is_across)
+        self.team = TeamConfig.of(target, volume(self.kept), volume(self.reduced), is_across)
 
     def wanted_parts(self) -> int:
-        if len(stages_of(self.computation)) > 1:
+        if not self.reduced or len(stages_of(self.computation)) > 1:
             return 1
         iterations = volume(self.reduced) // self.team.size
-        idle = WANTED_THREADS // (volume(self.kept) * self.team.size)
-        return max(min(iterations // FEWEST_ITERATIONS_IN_A_PART, idle, MOST_PARTS), 1)
+        idle = self.target.wanted_threads // (volume(self.kept) * self.team.size)
+        return larger(smaller(iterations // FEWEST_ITERATIONS_IN_A_PART, idle, MOST_PARTS), 1)
 
     def launch(self, parts: int = 1, part_stride: int = 0) -> Launch:
         count, rows, length = len(self.arrays), volume(self.kept), volume(self.reduced)

@@ -19,6 +19,7 @@ from strida.backends.gpu.kernels.accessors import (
 )
 from strida.backends.gpu.kernels.teams import WARP, Team, TeamConfig
 from strida.backends.gpu.kernels.windows import POOLED, Grid, ThreadSpace, largest_index
+from strida.backends.gpu.target import GpuTarget
 from strida.core.dtypes import DType
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
@@ -59,21 +60,24 @@ class Config(NamedTuple):
 
 
 def plan(
-    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: Pooling | Fused[Pooling]
+    target: GpuTarget,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    attributes: Pooling | Fused[Pooling],
 ) -> list[Launch]:
     pooling, before, after = fused = as_fused(attributes)
     x, dtype = inputs[0], fused.loaded_dtype(inputs[0].dtype)
     reducer = reducer_for(pooling, pooling.geometry(x.shape), dtype)
-    return [forward_launch([*inputs, *outputs], pooling, reducer, Ends(before, after))]
+    return [forward_launch(target, [*inputs, *outputs], pooling, reducer, Ends(before, after))]
 
 
 def forward_launch(
-    arrays: Sequence[Strided], pooling: Pooling, reducer: Reducer, ends: Ends
+    target: GpuTarget, arrays: Sequence[Strided], pooling: Pooling, reducer: Reducer, ends: Ends
 ) -> Launch:
     x, loaded = arrays[0], len(ends.before.inputs) if ends.before else 1
     ranked = [array.with_rank(len(x.shape)) for array in arrays]
     nest = WindowNest.of(pooling.geometry(x.shape), ranked, pooling.local_argmax)
-    team = _team(nest)
+    team = _team(target, nest)
     elements, lanes = (1, 1) if team.size > 1 else _lanes(nest, x.dtype)
     grid = Grid(nest.configs, lanes)
     accessors = tuple(
@@ -88,12 +92,12 @@ def forward_launch(
     return launch_of(generate, config, sizes, threads, arrays, largest_index(nest), parameters)
 
 
-def _team(nest: WindowNest) -> TeamConfig:
+def _team(target: GpuTarget, nest: WindowNest) -> TeamConfig:
     if nest.volume < WARP:
         return TeamConfig()
     # Neighbouring windows that lie close together are read well by a thread each.
     is_close = nest.inputs.c > 1 or (nest.outputs.w > 1 and nest.windows.w.stride <= 4)
-    return TeamConfig.of(math.prod(nest.outputs), nest.volume, is_spread=is_close)
+    return TeamConfig.of(target, math.prod(nest.outputs), nest.volume, is_spread=is_close)
 
 
 def _lanes(nest: WindowNest, dtype: DType) -> tuple[int, int]:

@@ -14,6 +14,8 @@ from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import AccessorConfig, lane_numbers, lanes_for, own_index
 from strida.backends.gpu.kernels.pooling import Ends, forward_launch
 from strida.backends.gpu.kernels.windows import Grid, ThreadSpace, largest_index
+from strida.backends.gpu.target import GpuTarget
+from strida.core.dims import larger
 from strida.core.dtypes import DType
 from strida.core.rounding import CACHE_LINE, round_up
 from strida.core.spec import Spec, Strided
@@ -41,7 +43,10 @@ class Config(NamedTuple):
 
 
 def plan(
-    inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling | Fused[Pooling]
+    target: GpuTarget,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    pooling: Pooling | Fused[Pooling],
 ) -> list[Launch] | None:
     if isinstance(pooling, Fused):
         return None
@@ -61,15 +66,15 @@ def plan(
     # Otherwise a first launch saves each window's argmax or state in the workspace.
     types = [LOCAL_ARGMAX] if pooling.local_argmax else list(map(_dtype, gradient.fields))
     saved_states = [Strided.dense(Spec(dy.shape, dtype), dx.memory_order()) for dtype in types]
-    room = round_up(max(saved.spec.nbytes for saved in saved_states), CACHE_LINE)
+    room = round_up(larger(*(saved.spec.nbytes for saved in saved_states)), CACHE_LINE)
     workspace = [(len(arrays), n * room) for n in range(len(saved_states))]
     if pooling.local_argmax:
         reducer = reducer_for(pooling, geometry, x.dtype)
-        first = forward_launch([x, *saved_states], pooling, reducer, Ends(skips_value=True))
+        first = forward_launch(target, [x, *saved_states], pooling, reducer, Ends(skips_value=True))
         read_first, read_second = [at_x], [at_dx, at_dx, at_dy]
     else:
         first = forward_launch(
-            [x, dy, *saved_states], pooling, gradient.reducer, Ends(saving=gradient)
+            target, [x, dy, *saved_states], pooling, gradient.reducer, Ends(saving=gradient)
         )
         read_first, read_second = [at_x, at_dy], [at_x, at_dx]
     second = _backward_launch([*(arrays[n] for n in read_second), *saved_states], pooling, gradient)

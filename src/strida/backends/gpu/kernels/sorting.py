@@ -10,6 +10,7 @@ from typing import NamedTuple
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import Accessor, AccessorConfig, own_index
 from strida.backends.gpu.kernels.windows import Grid, ThreadSpace, largest_index
+from strida.backends.gpu.target import GpuTarget
 from strida.core.dtypes import Number
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
@@ -32,7 +33,9 @@ class Config(NamedTuple):
     total: Type | None  # Of a gradient.
 
 
-def plan(inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling) -> list[Launch]:
+def plan(
+    target: GpuTarget, inputs: Sequence[Strided], outputs: Sequence[Strided], pooling: Pooling
+) -> list[Launch]:
     x, arrays, is_gradient = inputs[0], [*inputs, *outputs], len(inputs) > 1
     nest = WindowNest.of(pooling.geometry(x.shape), arrays)
     grid, pairs = Grid(nest.configs, 1), zip(arrays, nest.strides, strict=True)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import barrier, shared_array, thread
 from strida.backends.gpu.codegen.dialects import THREADS
+from strida.backends.gpu.target import GpuTarget
+from strida.core.dims import smaller
 from strida.kernel.lang.control import when
 from strida.kernel.lang.memory import Pointer
 from strida.kernel.lang.types import Type
@@ -12,8 +14,6 @@ from strida.kernel.lang.values import Expr
 from strida.kernel.lib.window.reducer import State
 
 WARP = 32
-# About as many as the largest GPUs keep in flight.
-WANTED_THREADS = 2**17
 # Each member reduces at least this many elements alone, before the team combines its states.
 FEWEST_ITERATIONS = 4
 
@@ -25,17 +25,16 @@ class TeamConfig(NamedTuple):
     is_spread: bool = False
 
     @classmethod
-    def of(cls, results: int, length: int, is_spread: bool) -> "TeamConfig":
+    def of(cls, target: GpuTarget, results: int, length: int, is_spread: bool) -> "TeamConfig":
         """The team for this many results, each of which reduces `length` elements."""
-        wanted = max(WANTED_THREADS // results, 1 if is_spread else WARP)
-        most = THREADS // min(_power_of_two(results), WARP) if is_spread else THREADS
-        allowed = min(wanted, most, length // FEWEST_ITERATIONS)
-        size = max(size for size in (1, 8, WARP, THREADS) if size <= max(allowed, 1))
-        return cls(size, is_spread and size > 1)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+        for size in (THREADS, WARP, 8):
+            if size * FEWEST_ITERATIONS > length:
+                continue
+            if is_spread and size * smaller(results, WARP) > THREADS:
+                continue  # A warp's loads would not be neighbours.
+            if (size <= WARP and not is_spread) or size * results <= target.wanted_threads:
+                return cls(size, is_spread)
+        return cls()
 
 
 class Team:

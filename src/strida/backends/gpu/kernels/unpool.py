@@ -12,6 +12,7 @@ import numpy as np
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import own_index
+from strida.backends.gpu.target import GpuTarget
 from strida.core.errors import DeviceError
 from strida.core.layout import pooled_axes
 from strida.core.spec import Spec, Strided
@@ -35,13 +36,13 @@ class Config(NamedTuple):
 
 
 def plan(
-    inputs: Sequence[Strided], outputs: Sequence[Strided], unpooling: Unpooling
+    target: GpuTarget, inputs: Sequence[Strided], outputs: Sequence[Strided], unpooling: Unpooling
 ) -> list[Launch]:
     return _launches([*inputs, *outputs], unpooling, is_backward=False)
 
 
 def plan_gradient(
-    inputs: Sequence[Strided], outputs: Sequence[Strided], unpooling: Unpooling
+    target: GpuTarget, inputs: Sequence[Strided], outputs: Sequence[Strided], unpooling: Unpooling
 ) -> list[Launch]:
     launches = _launches([*inputs, *outputs][::-1], unpooling, is_backward=True)
     buffers = tuple((n, 0) for n in (LARGE, INDICES, SMALL, WINNERS))

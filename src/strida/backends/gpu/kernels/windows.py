@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import GpuArguments
 from strida.backends.gpu.kernels.accessors import Accessor, AccessorConfig
+from strida.core.dims import larger
 from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import Expr, constant
 from strida.kernel.lib.axes import Position
@@ -43,7 +44,7 @@ def largest_index(nest: WindowNest) -> int:
     """A bound on the indices of a window kernel, apart from array offsets and sizes."""
     products = [w.size * (w.outputs + 1) for w in nest.windows if w.adaptive]
     reaches = [w.before + w.size + w.extent + w.stride for w in nest.windows]
-    return max(*products, *reaches, nest.volume, math.prod(nest.inputs))
+    return larger(*products, *reaches, nest.volume, math.prod(nest.inputs))
 
 
 class ThreadSpace:

@@ -1,21 +1,21 @@
-"""The gradient by the weights of narrow groups, with a team of threads for each weight."""
+"""The gradient by the weights of narrow groups, with teams of threads for each weight."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
+from strida.backends.gpu.kernels.conv import parts
+from strida.backends.gpu.kernels.conv.layer import Layer
+from strida.backends.gpu.kernels.conv.parts import DW, DY, X
 from strida.backends.gpu.kernels.teams import Team, TeamConfig
-from strida.core.spec import Strided
+from strida.backends.gpu.target import GpuTarget
+from strida.core.rounding import ceil_div
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.control import loop, when
 from strida.kernel.lang.memory import Variable
 from strida.kernel.lang.types import Type
 from strida.kernel.lang.values import TRUE, Expr, minimum, where
-from strida.kernel.lib.axes import Position, stride_names
+from strida.kernel.lib.axes import Position
 from strida.kernel.lib.reductions import Reduction
-from strida.ops.convolution import WeightGradient
-
-X, DY, DW = range(3)
 
 
 class Config(NamedTuple):
@@ -24,24 +24,16 @@ class Config(NamedTuple):
     team: TeamConfig
 
 
-def plan(
-    inputs: Sequence[Strided], outputs: Sequence[Strided], attributes: WeightGradient
-) -> list[Launch]:
-    x, dy, dw = arrays = [*inputs, *outputs]
-    convolution, pixels = attributes.convolution, dy.spec.size // dy.shape[1]
-    sizes = {"weights": dw.spec.size, "pixels": pixels, "channels": dw.shape[0]}
-    sizes |= {"inputs": dw.shape[1], "outputs": dw.shape[0] // convolution.groups}
-    for axis, strides in enumerate(zip(*[array.strides for array in arrays], strict=True)):
-        sizes.update(zip(stride_names(f"axis {axis}", len(arrays)), strides, strict=True))
-    every = convolution.windows(x.shape, dw.shape)
-    for axis, windows in enumerate(every, 2):
-        sizes |= {f"{axis}.{field}": value for field, value in windows._asdict().items()}
-    team = TeamConfig.of(dw.spec.size, pixels, is_spread=dy.strides[1] == 1)
-    config, largest = (
-        Config(Type.of(x.dtype), len(x.shape), team),
-        max(w.before + w.size + w.after for w in every),
-    )
-    return [launch_of(generate, config, sizes, dw.spec.size * team.size, arrays, largest)]
+def plan(target: GpuTarget, layer: Layer) -> list[Launch]:
+    x, dw, dy, _ = layer
+    team = TeamConfig.of(target, dw.spec.size, layer.pixels, is_spread=dy.strides[1] == 1)
+    wanted = ceil_div(target.wanted_threads, dw.spec.size * team.size)
+    sizes = layer.sizes(arrays := [x, dy, dw]) | parts.part_sizes(layer, wanted)
+    sizes |= {"weights": dw.spec.size, "channels": dw.shape[0]}
+    sizes |= {"inputs": dw.shape[1], "outputs": layer.outputs}
+    config, threads = Config(Type.of(x.dtype), layer.ndim, team), sizes["workspace"] * team.size
+    first = launch_of(generate, config, sizes, threads, arrays, layer.largest_index)
+    return parts.with_sum_of_parts(first, dw)
 
 
 def generate(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
@@ -50,25 +42,28 @@ def generate(target: None, config: Config, arguments: GpuArguments, block: Expr)
         Reduction("sum", config.element_type),
         arguments.size,
     )
-    is_wanted = team.number < size("weights")  # The other teams still come to every barrier.
+    is_wanted = team.number < size("workspace")  # The other teams still come to every barrier.
     # Neighbouring teams have neighbouring output channels, as they lie in dy.
     weight: dict[int, Expr] = {}
-    rest, weight[0] = arguments.divided(minimum(team.number, size("weights") - 1), "channels")
+    part, rest = arguments.divided(minimum(team.number, size("workspace") - 1), "weights")
+    rest, weight[0] = arguments.divided(rest, "channels")
     rest, weight[1] = arguments.divided(rest, "inputs")
     for axis in range(2, config.rank):
         rest, weight[axis] = arguments.divided(rest, f"{axis}.window")
     total = [Variable(reduction.identity(1)) for _ in range(reduction.parts)]
-    with loop(team.member, where(is_wanted, size("pixels"), 0), team.size) as pixel:
+    first, stop = parts.pixels_of(arguments, part)
+    with loop(first + team.member, where(is_wanted, stop, 0), team.size) as pixel:
         added = reduction.added(
-            [part.get() for part in total], _product(config, arguments, weight, pixel)
+            [each.get() for each in total], _product(config, arguments, weight, pixel)
         )
-        for part, value in zip(total, added, strict=True):
-            part.set(value)
+        for each, value in zip(total, added, strict=True):
+            each.set(value)
     (result,) = team.combined(
-        (reduction.result([part.get() for part in total]),), reduction.combine_states
+        (reduction.result([each.get() for each in total]),), reduction.combine_states
     )
     with when(is_wanted & (team.member == 0)):
-        arguments.buffer(DW, config.element_type)[_offset(arguments, DW, weight)] = result
+        offset = part * size("weights") + _offset(arguments, DW, weight)
+        arguments.buffer(DW, config.element_type)[offset] = result
 
 
 def _offset(arguments: GpuArguments, array: int, at: dict[int, Expr]) -> Expr:

@@ -1,4 +1,4 @@
-"""Convolution of narrow groups, such as depthwise ones, with a thread for each result."""
+"""Convolution of narrow groups, with a thread for each result."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 from strida.backends.gpu.codegen.calling import GpuArguments, launch_of
 from strida.backends.gpu.kernels.accessors import REPEATED, Accessor, AccessorConfig, own_index
+from strida.backends.gpu.kernels.conv.layer import Layer
+from strida.backends.gpu.kernels.epilogue import store_through
+from strida.backends.gpu.kernels.gemm.product import accumulated
 from strida.core.spec import Strided
 from strida.kernel.lang.calling import Launch
 from strida.kernel.lang.control import loop
 from strida.kernel.lang.memory import Variable
 from strida.kernel.lang.types import Type
-from strida.kernel.lang.values import Expr, constant, multiply_add
-from strida.kernel.lib.axes import Position, stride_names
-from strida.kernel.lib.evaluation import Evaluation
+from strida.kernel.lang.values import Expr, constant
+from strida.kernel.lib.axes import Position
 from strida.kernel.lib.window.axis import AxisConfig, WindowAxis
-from strida.ops.computation import Computation, Fused, as_fused
-from strida.ops.convolution import Convolution
+from strida.ops.computation import Computation
 
 
 class Config(NamedTuple):
@@ -28,57 +29,26 @@ class Config(NamedTuple):
     order: tuple[int, ...]  # Of the result's axes in memory.
 
 
-def plan(
-    inputs: Sequence[Strided],
-    outputs: Sequence[Strided],
-    attributes: Convolution | Fused[Convolution],
-) -> list[Launch]:
-    (x, w, *_), y, arrays = inputs, outputs[0], [*inputs, *outputs]
-    convolution, _, after = as_fused(attributes)
-    sizes = {
-        "threads": y.spec.size,
-        "inputs": w.shape[1],
-        "outputs": w.shape[0] // convolution.groups,
-    }
-    columns = zip(*[array.strides_in(len(y.shape)) for array in arrays], strict=True)
-    for axis, strides in enumerate(columns):
-        sizes[f"axis {axis}"] = y.shape[axis]
-        sizes.update(zip(stride_names(f"axis {axis}", len(arrays)), strides, strict=True))
-    every = convolution.windows(x.shape, w.shape)
-    for axis, windows in enumerate(every, 2):
-        sizes |= {f"{axis}.{field}": value for field, value in windows._asdict().items()}
+def plan(layer: Layer, others: Sequence[Strided], after: Computation) -> list[Launch]:
+    (_, w, y, convolution), arrays = layer, [layer.x, layer.w, *others]
+    sizes = layer.sizes(arrays) | {f"axis {n}": extent for n, extent in enumerate(y.shape)}
+    sizes |= {"threads": y.spec.size, "inputs": w.shape[1], "outputs": layer.outputs}
     element_types = tuple(Type.of(array.dtype) for array in arrays)
-    config = Config(
-        after or Computation((x.dtype,), (), (0,)),
-        element_types,
-        convolution.dilation,
-        y.memory_order(),
-    )
-    largest = max(each.before + each.size + each.after for each in every)
-    return [launch_of(generate, config, sizes, y.spec.size, arrays, largest)]
+    config = Config(after, element_types, convolution.dilation, y.memory_order())
+    return [launch_of(generate, config, sizes, y.spec.size, arrays, layer.largest_index)]
 
 
 def generate(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:
-    x, w, *others = (
+    x, w, *_ = accessors = [
         Accessor(arguments, n, AccessorConfig(element_type, 1, REPEATED))
         for n, element_type in enumerate(config.element_types)
-    )
+    ]
     index, at = own_index(arguments, block), {}
     for axis in reversed(config.order):
         index, at[axis] = arguments.divided(index, f"axis {axis}")
     total = _sum_of_products(config, arguments, x, w, at)
     position = Position(arguments, tuple((f"axis {axis}", value) for axis, value in at.items()))
-
-    def fetch(number: int) -> Expr | None:
-        if number == 0:
-            return total
-        return others[number - 1].load(position) if number < len(config.after.inputs) else None
-
-    values = Evaluation(config.after, fetch)
-    for accessor, number in zip(
-        others[len(config.after.inputs) - 1 :], config.after.outputs, strict=True
-    ):
-        accessor.store(position, values.stored(number))
+    store_through(config.after, accessors, total, position)
 
 
 def _sum_of_products(
@@ -100,5 +70,5 @@ def _sum_of_products(
                 x.load(element.moved("axis 1", first_channel + channel)),
                 w.load(tap.moved("axis 1", channel)),
             )
-            total.set(multiply_add(a, b, total.get()) if a.type.is_float else a * b + total.get())
+            total.set(accumulated(a, b, total.get()))
     return total.get()

@@ -10,7 +10,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -y -qq --no-install-recommends
 
 .PHONY: run chat check test test-platforms examples models fuzz lint bench exports espeak \
-  system-packages emulators fine-tune bench-pytorch
+  system-packages emulators fine-tune bench-pytorch check-gpu
 .PRECIOUS: $(VENV)/with-%
 
 run: $(VENV)/with-examples
@@ -54,6 +54,9 @@ RUNS_ANY = $(if $(BACKEND),,$(if $(SUITES),$(filter $1,$(ARGS)),all))
 bench: $(VENV)/with-bench $(addprefix $(VENV)/with-,$(BACKEND)) \
   $(if $(call RUNS_ANY,decoding networks quantised sessions),exports) $(if $(call RUNS_ANY,decoding),espeak)
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
+
+check-gpu: $(VENV)/with-dev $(addprefix $(VENV)/with-,$(BACKEND))
+	$(BIN)/python -m benchmarks.gpu $(DEVICE) $(ARGS)
 
 bench-pytorch: $(TRANSFORMERS)/ready
 	$(TRANSFORMERS)/bin/python -m benchmarks.pytorch $(ARGS)

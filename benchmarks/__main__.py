@@ -14,7 +14,6 @@ from benchmarks import (
     files,
     filters,
     forward,
-    gpu,
     graphs,
     images,
     latency,
@@ -32,6 +31,7 @@ from benchmarks import (
     volumes,
 )
 from benchmarks.checks import Mismatch
+from benchmarks.gpu import races
 from benchmarks.options import Options
 from benchmarks.report import Report
 
@@ -75,7 +75,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--only", default="", metavar="SUBSTRING", help="run the cases whose name contains this")
     add("--batch", nargs="+", type=positive, default=[1, 32], metavar="N", help="default: 1 32")
     add("--peers", nargs="+", choices=[*peers.TITLES, "none"], default=[*peers.TITLES])
-    add("--device", default="cpu", help="on a GPU, the pooling layers are the only suite")
+    add("--device", default="cpu", help="on a GPU, one suite has pooling, matmul and ResNet-50")
     add("--json", type=Path, metavar="FILE", help="also write every figure to this file")
     return parser
 
@@ -102,7 +102,7 @@ def main() -> None:
     report = Report()
     try:
         chosen_suites = [SUITES[suite] for suite in arguments.suites or SUITES]
-        for suite in chosen_suites if options.device == "cpu" else [gpu.run]:
+        for suite in chosen_suites if options.device == "cpu" else [races.run]:
             suite(options, report)
     except (Mismatch, peers.MissingPeer, models.MissingModel, sd.DeviceError) as error:
         sys.exit(f"error: {error}")

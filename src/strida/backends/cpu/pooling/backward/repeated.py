@@ -9,7 +9,8 @@ from strida.backends.cpu.pooling.reduction import Workload
 from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import ArrayView, WindowSpot
 from strida.kernel.lang.control import otherwise, when
-from strida.kernel.lang.values import Expr, where
+from strida.kernel.lang.memory import Variable
+from strida.kernel.lang.values import Expr, maximum, minimum, where
 from strida.kernel.lib.window.axis import WindowAxis
 from strida.kernel.lib.window.gradients import Gradient
 from strida.kernel.lib.window.nest import Six, WindowNest
@@ -20,7 +21,7 @@ SHORTEST_STRIDE = 5
 
 @dataclass(frozen=True)
 class RepeatedRows(BackwardSchedule):
-    """A row that lies under the same windows as the one above it or before it is a copy of that."""
+    """A row that lies under the same windows as one above it or before it is a copy of that."""
 
     inner: BackwardSchedule  # For the other rows.
 
@@ -43,19 +44,31 @@ class RepeatedRows(BackwardSchedule):
     def emit(self, backward: BackwardPass, box: Box) -> None:
         dx, axes = backward.dx, backward.space.axes
         assert isinstance(dx, ArrayView)
+        # The latest row that had other windows along h, and the next that will.
+        model, change = Variable(box.start.h), Variable(box.start.h)
+
+        def copy(row: Six[Expr], distance: Expr) -> None:
+            first = dx.pointer(WindowSpot(row._replace(w=box.start.w), Lanes(1)))
+            fill_row(backward, box, first, lambda at, lanes: (first + (at - distance)).load(lanes))
+
         with box.each_row() as row:
-            is_as_above = _is_as_last(axes.h, row.h, box.start.h)
-            with when(is_as_above | _is_as_last(axes.d, row.d, box.start.d)):
-                first = dx.pointer(WindowSpot(row._replace(w=box.start.w), Lanes(1)))
-                source = first + -where(is_as_above, dx.strides.h, dx.strides.d)
-                fill_row(backward, box, first, lambda start, lanes: (source + start).load(lanes))
+            with when((row.h > box.start.h) & (row.h < change.get())):
+                copy(row, (row.h - model.get()) * dx.strides.h)
             with otherwise():
-                stops = Six(*(place + 1 for place in row))._replace(w=box.stop.w, c=box.stop.c)
-                self.inner.emit(backward, Box(row._replace(w=box.start.w, c=box.start.c), stops))
+                model.set(row.h)
+                change.set(_next_change(axes.h, row.h))
+                before = maximum(row.d - 1, box.start.d)
+                with when((before < row.d) & (row.d < _next_change(axes.d, before))):
+                    copy(row, dx.strides.d)
+                with otherwise():
+                    stops = Six(*(place + 1 for place in row))._replace(w=box.stop.w, c=box.stop.c)
+                    own = Box(row._replace(w=box.start.w, c=box.start.c), stops)
+                    self.inner.emit(backward, own)
 
 
-def _is_as_last(axis: WindowAxis, element: Expr, first: Expr) -> Expr:
-    """Whether an element and the one before it, within a tile, lie under the same windows."""
-    before = where(element > first, element - 1, element)
-    own, last = axis.windows_over(element, element + 1), axis.windows_over(before, before + 1)
-    return (element > first) & (own[0] == last[0]) & (own[1] == last[1])
+def _next_change(axis: WindowAxis, element: Expr) -> Expr:
+    """The next element at which one of the windows over this one has ended, or another starts."""
+    first, stop = axis.windows_over(element, element + 1)
+    oldest, coming = (axis.taps(minimum(window, axis.outputs - 1)) for window in (first, stop))
+    end = where(first < stop, oldest.first + oldest.length, axis.size)
+    return minimum(end, where(stop < axis.outputs, coming.first, axis.size))

@@ -10,7 +10,7 @@ from strida.backends.cpu.pooling.tiles import Box
 from strida.backends.cpu.pooling.views import ArrayView, WindowSpot
 from strida.core.dims import larger
 from strida.core.spec import Strided
-from strida.kernel.lang.control import loop, when
+from strida.kernel.lang.control import loop, otherwise, when
 from strida.kernel.lang.memory import Pointer
 from strida.kernel.lang.types import INT32, INT64, UINT32, Type
 from strida.kernel.lang.values import TRUE, Expr, constant, minimum, where
@@ -131,8 +131,12 @@ def fill_row(
     with when(count >= lanes), loop(0, count, lanes) as offset:
         start = minimum(offset, count - lanes)
         (first + start).store(values(start, lanes))
-    with when(count < lanes), loop(0, count) as offset:
-        first[offset] = values(offset, 1)
+    with otherwise():
+        # Two shorter vectors cover it, from its two ends.
+        while lanes := lanes // 2:
+            with when((count >= lanes) & (count < 2 * lanes)):
+                for start in (constant(0), count - lanes):
+                    (first + start).store(values(start, lanes))
 
 
 def _element_at(backward: BackwardPass, window: Six[Expr], index: Expr) -> Six[Expr]:

@@ -117,7 +117,13 @@ def test_each_operator_of_version_1_gives_its_released_results(name, tmp_path):
     program = sd.load(path)
     with (RELEASED / f"{name}.npz").open("rb") as file, np.load(file) as arrays:
         results = program.run({name: arrays[name] for name in program.inputs})
-        assert_same(results.values(), [arrays[name] for name in results])
+        for name, result in results.items():
+            assert_same(parts_of(np.asarray(result)), parts_of(arrays[name]))
+
+
+def parts_of(x):
+    """Complex numbers need their floats' tolerance, as LAPACK's digits vary by processor."""
+    return [x.real, x.imag] if x.dtype.kind == "c" else [x]
 
 
 def test_every_operator_survives(tmp_path):

@@ -42,13 +42,14 @@ def test_very_long_windows(shape):
 
 
 @pytest.mark.parametrize("x", [PHOTO[:, ::-1], np.rot90(PHOTO), PHOTO[::-1, ::-1, ::-1]])
-@pytest.mark.parametrize(("window", "schedule"), [(2, "Rows"), (30, "Spans")])
-def test_flipped_rows_are_loaded_by_vectors(x, window, schedule):
+@pytest.mark.parametrize(("window", "schedules"), [(2, {"Rows"}), (30, {"Spans", "Columns"})])
+def test_flipped_rows_are_loaded_by_vectors(x, window, schedules):
+    """Which schedule takes a wide window depends on the width of the host's vectors."""
     config = sd.PoolConfig(window, layout="HWC")
     windows = np.lib.stride_tricks.sliding_window_view(x, (window, window), (0, 1))
     windows = windows[::window, ::window]
     np.testing.assert_array_equal(sd.max_pool(x, config), windows.max(axis=(3, 4)))
-    assert schedule_for(x, config) == schedule
+    assert schedule_for(x, config) in schedules
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def plan(
 ) -> list[Launch]:
     """`others` are the arrays of the epilogue."""
     extents = layer.convolution.groups, layer.pixels, layer.outputs
-    tile = tile or Tile.of(target, *extents, layer.x.dtype.itemsize)
+    tile = Tile.of(target, *extents, layer.x.dtype.itemsize, tile)
     arrays, axes = [layer.x, layer.packed_weights(), *others], [1, 0, *[1] * len(others)]
     accessors = _accessors(layer, tile, arrays, axes)
     product = ProductConfig(after, accessors, (layer.has_channels_last, False))
@@ -55,7 +55,7 @@ def plan(
 def plan_weight_gradient(target: GpuTarget, layer: Layer, tile: Tile | None) -> list[Launch]:
     (x, dw, dy, convolution), extents = layer, (layer.terms, layer.outputs)
     groups, arrays, axes = convolution.groups, [x, dy, dw], [1, 1, 0]
-    tile = tile or Tile.of(target, groups * parts.most_parts(layer), *extents, x.dtype.itemsize)
+    tile = Tile.of(target, groups * parts.most_parts(layer), *extents, x.dtype.itemsize, tile)
     # The registers of a tile leave room for half as many blocks as other kernels have.
     wanted = ceil_div(target.wanted_blocks // 2, groups * tile.tiles(*extents))
     are_deep = not layer.has_channels_last, dy.strides[1] != 1

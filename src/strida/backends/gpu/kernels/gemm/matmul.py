@@ -43,8 +43,8 @@ class Matrices:
         """The configuration and the sizes."""
         (down, across), depth, count = self._lines, self._depth, len(self._types)
         extents = volume(self._batch), down.size, across.size
-        schedule = tile or FewRows.of(down.size, depth.size)
-        schedule = schedule or Tile.of(target, *extents, self._itemsize)
+        few_rows = None if tile else FewRows.of(down.size, depth.size)
+        schedule = few_rows or Tile.of(target, *extents, self._itemsize, tile)
         product = self._product(schedule)
         sizes = schedule.sizes(product, *extents) | {"depth": depth.size}
         for name, axis in (("rows", down), ("columns", across), ("depth", depth)):

@@ -36,9 +36,21 @@ class Tile(NamedTuple):
         return PATCH
 
     @classmethod
-    def of(cls, target: GpuTarget, batch: int, rows: int, columns: int, itemsize: int) -> "Tile":
+    def of(
+        cls,
+        target: GpuTarget,
+        batch: int,
+        rows: int,
+        columns: int,
+        itemsize: int,
+        tuned: "Tile | None",
+    ) -> "Tile":
+        if itemsize > 4:  # A larger tile would take more shared memory than some GPUs have.
+            return SMALL
+        if tuned:
+            return tuned
         large = TALL if columns <= TALL.across.length else LARGE
-        if itemsize > 4 or rows < large.down.length or columns < large.across.length:
+        if rows < large.down.length or columns < large.across.length:
             return SMALL
         tiles = batch * large.tiles(rows, columns)
         are_enough = tiles * MOST_MULTIPROCESSORS_PER_LARGE_TILE >= target.multiprocessors

@@ -267,8 +267,11 @@ def full_like(
 ) -> Tensor:
     x = as_tensor(x)
     dtype, order = x.dtype if dtype is None else dtype, "F" if x.order == "F" else "C"
-    device = device or (None if isinstance(fill_value, Symbolic) else x._peer_device)
-    return full(x.shape, fill_value, dtype=dtype, device=device, order=order)
+    if device is None and type(fill_value) not in PYTHON_NUMBERS:
+        fill_value = asarray(fill_value, dtype=dtype)
+        if fill_value._peer_device is x._peer_device:  # A traced value cannot be told to move.
+            return full(x.shape, fill_value, order=order)
+    return full(x.shape, fill_value, dtype=dtype, device=device or x._peer_device, order=order)
 
 
 def _number(value: object, role: str) -> Any:

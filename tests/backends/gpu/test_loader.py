@@ -59,3 +59,9 @@ def test_a_bad_index_is_reported_with_the_extents_of_its_call(gpu):
 def test_a_traced_fill_need_not_move(gpu):
     f = sd.jit(lambda x: sd.full_like(x, sd.max(x)))
     assert f(sd.asarray([1, 3, 2], device=gpu)).tolist() == [3, 3, 3]
+
+
+def test_a_fill_that_follows_from_the_extents_need_not_move(gpu):
+    f = sd.jit(lambda x: sd.full_like(x, x.shape[0] / 2), dynamic=True)
+    for length in (3, 5):
+        assert f(sd.zeros(length, dtype="f4", device=gpu)).tolist() == [length / 2] * length

@@ -8,7 +8,7 @@ import numpy as np
 from strida import ops
 from strida.compiler.recipes import Folded, Packed, Source
 from strida.core.dims import Expression, agree
-from strida.core.dtypes import Array, DType
+from strida.core.dtypes import FLOAT64, Array, DType, is_float
 from strida.core.errors import ModelError
 from strida.core.spec import Shape, Spec
 from strida.ops.attributes import NO_ATTRIBUTES, A, Attributes, ExtentValue, ToShape, ToType, expect
@@ -97,9 +97,13 @@ class Builder:
         return number(value, dtype)
 
     def cast(self, value: Value, dtype: DType) -> Value:
-        return (
-            value if value.dtype == dtype else self.add("astype", value, attributes=ToType(dtype))
-        )
+        """A real extent is made in the narrower type at once, since a GPU may lack float64."""
+        if value.dtype == dtype:
+            return value
+        source = self.producers.get(value)
+        if source and source.op == "extent" and value.dtype == FLOAT64 and is_float(dtype):
+            return self.number(source.attributes_as(ExtentValue).value, dtype)
+        return self.add("astype", value, attributes=ToType(dtype))
 
     def reshape(self, value: Value, shape: Shape) -> Value:
         return self._in_shape("reshape", value, shape)

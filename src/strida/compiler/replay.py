@@ -4,12 +4,13 @@ Its symbols may be 0 or 1, and need not differ or agree. The compiler wants to k
 gets a *replay*: the same nodes on inputs from a `Signature`, each through its shape rule again.
 """
 
+import functools
 from collections.abc import Container, Sequence
 from typing import Any
 
 from strida.compiler.dynamic import DynamicFunction
 from strida.compiler.ir import Builder, Function, Node, Value
-from strida.core.device import AnyArray, Device
+from strida.core.device import AnyArray, Device, symbolic_if_possible
 from strida.core.dims import Dim, Scope
 from strida.core.dims.binding import Rows, point_of
 from strida.core.dims.scope import Guards, Point
@@ -60,7 +61,11 @@ class GenericFunction:
         rows = rows_of(arrays)
         replay = self._replays.find_or_make(
             lambda each: each if each.admits(rows) else None,
-            lambda: self._compiled(rows[: len(arrays)]),
+            lambda: symbolic_if_possible(
+                self.device,
+                functools.partial(self._compiled, rows[: len(arrays)]),
+                lambda each: each.executable(rows),
+            ),
         )
         return replay.executable(rows)
 
@@ -68,8 +73,8 @@ class GenericFunction:
         """The symbols' values for inputs of these shapes."""
         return point_of(self._pattern, rows)
 
-    def _compiled(self, rows: Rows) -> DynamicFunction:
-        signature = Signature(is_symbolic=not self.tune)  # Tuning times the kernels on one shape.
+    def _compiled(self, rows: Rows, is_symbolic: bool) -> DynamicFunction:
+        signature = Signature(is_symbolic and not self.tune)  # Tuning times kernels on one shape.
         shapes = tuple(map(signature.add, rows, map(_labels, self._pattern)))
         try:
             function = self.at_shapes(shapes)

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
-from strida.core.dtypes import Array, DType
+from strida.core.dtypes import FLOAT64, Array, DType
+from strida.core.errors import DeviceError
 from strida.core.spec import Shape, Strided
 
 if TYPE_CHECKING:
     from strida.kernel.lang.calling import Launch
     from strida.runtime.program import Program
+
+T = TypeVar("T")
 
 
 class DeviceArray(NamedTuple):
@@ -115,6 +118,23 @@ class Template(Protocol):
         """As the device's, but pooled memory stays for as long as the template does."""
 
     def arena_allocator(self, nbytes: int) -> Callable[[], AnyArray]: ...
+
+
+def symbolic_if_possible(
+    device: Device, make: Callable[[bool], T], load: Callable[[T], object]
+) -> T:
+    """`make` is told whether extents are to be symbolic, and `load` compiles what it has made.
+
+    What follows from extents, such as the weights of a resize, may be worked out in float64. For a
+    device without that type it takes concrete extents, since the host then does it.
+    """
+    if device.has_type(FLOAT64):
+        return make(True)
+    try:
+        load(made := make(True))
+    except DeviceError:
+        return make(False)
+    return made
 
 
 class Accelerator(Device, Protocol):

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from strida import compiler
 from strida.compiler.recipes import watching_reads
 from strida.core.cache import Cache
-from strida.core.device import AnyArray
+from strida.core.device import AnyArray, symbolic_if_possible
 from strida.core.dims import Dim
 from strida.core.dims.binding import Rows
 from strida.core.dims.signature import Labels, Signature
@@ -117,7 +117,11 @@ class Segments:
             variants = self._variants.get_or_make(kind, lambda: Variants(MOST_VARIANTS))
 
         def make() -> Segment:
-            segment = self._stored(kind, rows) or self._compiled(kind, start, given, importing)
+            segment = self._stored(kind, rows) or symbolic_if_possible(
+                device,
+                functools.partial(self._compiled, kind, start, given, importing),
+                lambda each: each.programs.executable(rows),
+            )
             self._note_labels(segment.labels)
             return segment
 
@@ -147,17 +151,21 @@ class Segments:
         executable, details, constants = found
         return Segment(Programs(executable), *details)._replace(constants=constants)
 
-    def _compiled(self, kind: Hashable, start: int, given: Values, importing: Importing) -> Segment:
+    def _compiled(
+        self, kind: Hashable, start: int, given: Values, importing: Importing, is_symbolic: bool
+    ) -> Segment:
+        signature = Signature(is_symbolic and self._is_symbolic)
         with watching_reads() as reads:
-            segment = self._traced_or_explained(start, given, importing)
+            segment = self._traced_or_explained(start, given, importing, signature)
         if self._store and not reads.has_opaque:
             assert isinstance(segment.programs, compiler.DynamicFunction)
             save = functools.partial(self._store.save, digest_of(kind)[0], details=segment[1:])
             segment.programs.on_lowered = save
         return segment
 
-    def _traced_or_explained(self, start: int, given: Values, importing: Importing) -> Segment:
-        signature = Signature(self._is_symbolic)
+    def _traced_or_explained(
+        self, start: int, given: Values, importing: Importing, signature: Signature
+    ) -> Segment:
         try:
             return self._traced(start, given, importing, signature)
         except ShapeError:

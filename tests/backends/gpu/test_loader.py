@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import strida as sd
+from strida.core.cache import Cache
 from tests.support.dynamic import counting
 from tests.support.dynamic_cases import CASES, feeds_for
 from tests.support.effort import draws
@@ -65,3 +66,40 @@ def test_a_fill_that_follows_from_the_extents_need_not_move(gpu):
     f = sd.jit(lambda x: sd.full_like(x, x.shape[0] / 2), dynamic=True)
     for length in (3, 5):
         assert f(sd.zeros(length, dtype="f4", device=gpu)).tolist() == [length / 2] * length
+
+
+@pytest.fixture
+def without_float64(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "has_float64", False)
+    monkeypatch.setattr(gpu, "_kernels", Cache(100))  # A kernel is checked when it is compiled.
+    return gpu
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_real_number_from_extents_needs_no_float64(without_float64, dtype):
+    def scaled(x):
+        return x / x.shape[0] ** 0.5, x > x.shape[0] / 40
+
+    f = sd.jit(scaled, dynamic=True)
+    with counting() as counts:
+        for shape in [(20, 9), (23, 11)]:
+            x = np.random.default_rng(0).random(shape).astype(dtype)
+            results = f(sd.asarray(x, device=without_float64))
+            for result, wanted in zip(results, scaled(x), strict=True):
+                np.testing.assert_array_equal(np.array(result), wanted)
+    assert counts == {"traces": 1, "lowerings": 1}
+
+
+@pytest.mark.parametrize("name", ["Range of floats", "Resize to another's size"])
+def test_a_session_leaves_float64_from_extents_to_the_host(without_float64, name):
+    model, rng = CASES[name].model(), np.random.default_rng(0)
+    session = sd.onnx.InferenceSession(model, device=without_float64)
+    for arrays in (feeds_for(model, each, rng) for each in EXTENTS):
+        assert_close(fed(session, arrays), fed(sd.onnx.InferenceSession(model), arrays), 1e-3, 1e-4)
+
+
+def test_a_function_leaves_float64_from_extents_to_the_host(without_float64):
+    f = sd.jit(lambda x: sd.full_like(x, x.shape[0] / 2, dtype="i4"), dynamic=True)
+    for length in (3, 5):
+        x = sd.ones(length, dtype="f4", device=without_float64)
+        assert f(x).tolist() == [length // 2] * length

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import strida as sd
 
 ROOT = Path(__file__).resolve().parents[2]
-LIMIT_SECONDS = 465
+LIMIT_SECONDS, STOPPING_SECONDS = 465, 10
 # A GPU has dozens of multiprocessors. A driver for a few CPU cores gets less work.
 FEWEST_MULTIPROCESSORS, BATCH, SMALL_BATCH, SMALL_EFFORT = 8, 32, 1, 0.2
 MOST_TEST_WORKERS = 8  # Each takes a context on the GPU.
@@ -49,15 +50,24 @@ def run_stage(stage: Stage, limit: float, environment: dict[str, str]) -> Outcom
     """In a process of its own, so that a crash or a hang loses only the rest of this stage."""
     start, command = time.monotonic(), [sys.executable, "-u", *stage.arguments]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
         try:
-            status = subprocess.call(
-                command, cwd=ROOT, env=environment, stdout=log, stderr=log, timeout=limit
-            )
+            status = process.wait(limit - STOPPING_SECONDS)
             verdict = "passed" if status == 0 else f"failed with status {status}"
         except subprocess.TimeoutExpired:
+            stop(process)
             verdict = "stopped at the time limit"
         log.seek(0)
         return Outcome(stage, verdict, time.monotonic() - start, log.read().strip())
+
+
+def stop(process: subprocess.Popen) -> None:
+    """An interrupt comes first, so that pytest ends its workers and lists what has failed."""
+    process.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)
+    try:
+        process.wait(STOPPING_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
 
 
 def report_of(device: Any, batch: int, outcomes: list[Outcome]) -> str:

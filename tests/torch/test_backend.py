@@ -495,3 +495,25 @@ print(len(os.listdir("/proc/self/task")) - before - (threading.active_count() - 
     )
     assert done.returncode == 0, done.stderr.decode()
     assert int(done.stdout) <= 0
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_channels_last_average_and_a_roll_leave_nothing_to_pytorch(dynamic):
+    def f(x):
+        return torch.nn.functional.adaptive_avg_pool2d(x.roll(2, -1).sin(), 1) * 2
+
+    run = compiled(f, dynamic=dynamic)
+    for batch in (3, 5):
+        x = torch.randn(batch, 6, 7, 4, dtype=torch.float64).permute(0, 3, 1, 2).requires_grad_()
+        ours, theirs = ((y := g(x), torch.autograd.grad(y.cos().sum(), x)) for g in (run, f))
+        assert_same(ours, theirs)
+    assert not sd.torch.fallbacks()
+
+
+def test_an_offset_into_an_inputs_storage_counts_from_its_start():
+    def f(x):
+        return x.as_strided((2, 3), (1, 2), 0) + 1
+
+    run, memory = compiled(f), torch.arange(12.0)
+    assert_same(run(memory[:6]), f(memory[:6]))
+    assert_same(run(memory[4:10]), f(memory[4:10]))

@@ -26,7 +26,7 @@ from strida.torch.nodes import (
     tensors_in,
 )
 from strida.torch.operators import RULES
-from strida.torch.operators.table import Unsupported
+from strida.torch.operators.table import Stored, Unsupported
 from strida.torch.sharing import DTYPES
 from strida.transforms.recorder import Recorder
 
@@ -61,8 +61,9 @@ class Translation:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
         positional, named = fx.node.map_arg((node.args, node.kwargs), self._operand)
-        like = self._spec(fake_of(node))
-        results = RULES[node.target].apply(node.target, positional, named, like)
+        like, rule = self._spec(fake_of(node)), RULES[node.target]
+        context = {"stored": _stored(node.args[0])} if rule.takes_stored else {}
+        results = rule.apply(node.target, positional, named, like, **context)
         self.values[node] = self._as_expected(results, like)
 
     def _operand(self, node: fx.Node) -> Any:
@@ -84,6 +85,13 @@ class Translation:
         if traced.shape != like.shape:
             raise Unsupported(f"strida's result has shape {traced.shape}, not {like.shape}")
         return traced
+
+
+def _stored(node: fx.Node) -> Stored:
+    base = node
+    while is_view(base):
+        base = base.args[0]
+    return Stored(dense_order(fake_of(node)), is_input=base.op != "call_function")
 
 
 def symbols_of(node: fx.Node) -> set[str]:

@@ -11,6 +11,7 @@ from strida.torch.operators import (  # noqa: F401
     pooling,
     products,
     reductions,
+    restriding,
     transformers,
 )
 from strida.torch.operators.table import RULES

@@ -71,6 +71,15 @@ def remainder(a: Operand, b: Operand, *, like: Spec) -> Tensor:
     return sd.remainder(a, b)
 
 
+@rule("fmod.Tensor", "fmod.Scalar", types="promoted")
+def truncated_remainder(a: Tensor, b: Operand, *, like: Spec) -> Tensor:
+    """It has the sign of a. `roll` works out its indices with it."""
+    _require_safe_divisor(b, like)
+    if dtypes.is_float(like.dtype):
+        return sd.copysign(sd.remainder(sd.abs(a), abs(b)), a)
+    return sd.subtract(a, divide(a, b, "trunc", like=like) * b)
+
+
 @rule("rsqrt", types="promoted")
 def inverse_root(x: Tensor) -> Tensor:
     return 1 / sd.sqrt(x)

@@ -3,7 +3,8 @@
 A rule is a function of strida's tensors. It takes all of an operator's arguments by position, in
 the order of its schema and with the defaults filled in, but for those in `UNUSED`. A keyword
 parameter named `like` gets the shapes and types that PyTorch gives the results. The caller converts
-the results to those types. A rule raises `Unsupported` to leave a node to PyTorch.
+the results to those types. One named `stored` gets the place of the first operand in PyTorch's
+memory. A rule raises `Unsupported` to leave a node to PyTorch.
 """
 
 import functools
@@ -37,13 +38,26 @@ class Unsupported(Exception):
     """strida has a rule for an operator, but not for these arguments."""
 
 
+class Stored(NamedTuple):
+    """How PyTorch would hold a tensor."""
+
+    order: tuple[int, ...] | None  # Of its axes, if it is dense from the start of its storage.
+    is_input: bool  # Whether that storage is one of the graph's inputs.
+
+
 class Rule(NamedTuple):
     function: Callable[..., Any]
     types: Types
     takes_like: bool
+    takes_stored: bool
 
     def apply(
-        self, operator: Any, positional: Sequence[Any], named: Mapping[str, Any], like: Any
+        self,
+        operator: Any,
+        positional: Sequence[Any],
+        named: Mapping[str, Any],
+        like: Any,
+        **context: Stored,
     ) -> Any:
         arguments = [
             positional[n] if n < len(positional) else named.get(each.name, each.default_value)
@@ -54,7 +68,7 @@ class Rule(NamedTuple):
             raise Unsupported("it has a complex number")
         first: Spec = like[0] if isinstance(like, list) and like else like
         converted = [self._converted(x, first) for x in arguments]
-        return self.function(*converted, **({"like": like} if self.takes_like else {}))
+        return self.function(*converted, **({"like": like} if self.takes_like else {}), **context)
 
     def _converted(self, x: Any, like: Spec) -> Any:
         if isinstance(x, Dim) and self.types == "promoted" and _is_small_integer(like.dtype):
@@ -75,8 +89,9 @@ def rule(*names: str, types: Types = "widened") -> Callable[[F], F]:
     """Register a function for operators such as "relu", "add.Tensor" or "prims::iota"."""
 
     def register(function: F) -> F:
-        takes_like = "like" in inspect.signature(function).parameters
-        RULES.update({_operator(name): Rule(function, types, takes_like) for name in names})
+        parameters = inspect.signature(function).parameters
+        entry = Rule(function, types, "like" in parameters, "stored" in parameters)
+        RULES.update(dict.fromkeys(map(_operator, names), entry))
         return function
 
     return register

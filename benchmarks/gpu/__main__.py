@@ -19,7 +19,7 @@ LIMIT_SECONDS, STOPPING_SECONDS = 465, 10
 FEWEST_MULTIPROCESSORS, BATCH, SMALL_BATCH, SMALL_EFFORT = 8, 32, 1, 0.2
 MOST_TEST_WORKERS = 8  # Each takes a context on the GPU.
 TESTS = ["tests/backends/gpu", "--ignore=tests/backends/gpu/codegen"]  # Those only compile.
-RACES = {"resnet": 40, "matmul": 20, "pooling": 120}  # With the seconds that are kept for each.
+RACES = {"resnet": 40, "matmul": 20, "pooling": 180}  # With the seconds that are kept for each.
 
 
 class Stage(NamedTuple):

@@ -58,22 +58,32 @@ class Race:
         return self.torch.from_numpy(array).to(self.peer_device)
 
     def pooling(self) -> None:
-        table = self.table("Pooling forward plus backward", COPY_NOTE)
-        for case in selected_cases(self.options):
-            table.add(case.name, self.figures(self._pooling_contenders(case)), case.groups)
-        table.print_summary()
+        for title, is_training in (("forward", False), ("forward plus backward", True)):
+            table = self.table(f"Pooling {title}", COPY_NOTE)
+            for case in selected_cases(self.options):
+                contenders = self._pooling_contenders(case, is_training)
+                table.add(case.name, self.figures(contenders), case.groups)
+            table.print_summary()
 
-    def _pooling_contenders(self, case: Case) -> dict[str, Call]:
+    def _pooling_contenders(self, case: Case, is_training: bool) -> dict[str, Call]:
         x, dy = case.make_input(), case.make_output_gradient()
-        found = {"strida": calls.forward_and_backward(case.layer, self.ours(x), self.ours(dy))}
-        expected = calls.forward_and_backward(case.layer, x, dy)()
-        for result, wanted in zip(found["strida"](), expected, strict=True):
+
+        def in_strida(x: Any, dy: Any) -> Call:
+            if is_training:
+                return calls.forward_and_backward(case.layer, x, dy)
+            pool = calls.forward(case.layer, x)
+            return lambda: (pool(),)
+
+        found = {"strida": in_strida(self.ours(x), self.ours(dy))}
+        for result, wanted in zip(found["strida"](), in_strida(x, dy)(), strict=True):
             check_close(case.name, result.to_device("cpu"), wanted, SUM_TOLERANCE)
         if self.torch:
-            peer = peers.load("torch").forward_and_backward
-            found["PyTorch"] = _warm(peer(case, x, dy, self.threads, self.peer_device))
-        # The two passes move x, y, dy and dx. A copy reads and writes, so half of that is enough.
-        return found | {"copy": _warm(_copier(self.device, x.nbytes + dy.nbytes))}
+            peer, arrays = peers.load("torch"), [x, dy] if is_training else [x]
+            call = peer.forward_and_backward if is_training else peer.forward
+            found["PyTorch"] = _warm(call(case, *arrays, self.threads, self.peer_device))
+        # A copy reads and writes, so half of the bytes are enough.
+        nbytes = (x.nbytes + dy.nbytes) * (1 + is_training) // 2
+        return found | {"copy": _warm(_copier(self.device, nbytes))}
 
     def matmul(self) -> None:
         table = self.table("Matmul")

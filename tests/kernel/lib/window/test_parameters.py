@@ -7,6 +7,7 @@ import strida as sd
 from strida.backends.cpu.codegen import target
 from strida.backends.cpu.kernels import kernel_for
 from strida.backends.gpu.kernels.table import KERNELS as GPU_KERNELS
+from strida.backends.gpu.target import GpuTarget
 from strida.core.spec import Strided
 from strida.ops.pooling.attributes import Pooling
 
@@ -18,7 +19,7 @@ def configs(operator, pooling):
     inputs = {"median_pool_grad": [X, Y, Y]}.get(operator, [X, Y] if "grad" in operator else [X])
     problem = inputs, [X if "grad" in operator else Y], pooling
     launches = kernel_for(operator).plan(target.host(), *problem)
-    launches += GPU_KERNELS[operator].plan(*problem)
+    launches += GPU_KERNELS[operator].plan(GpuTarget(multiprocessors=1), *problem)
     return tuple((launch.config, launch.index_type) for launch in launches)
 
 

@@ -73,24 +73,27 @@ def plan(
     (depth, keys), (*stack, queries, width) = k.shape[-2:], y.shape
     if queries <= few_rows.MOST_ROWS or depth == 0 or keys == 0:
         return None
-    values, batch = (
-        SIDE if width <= SIDE.length else WIDE,
-        axes_of(y.shape, arrays, range(len(stack))),
-    )
+    values = SIDE if width <= SIDE.length else WIDE
+    batch = axes_of(y.shape, arrays, range(len(stack)))
     sizes = {"queries": queries, "keys": keys, "depth": depth, "width": width}
     sizes |= {"tiles down": ceil_div(queries, SIDE.length)}
     sizes |= {"tiles across": ceil_div(width, values.length)} | matrix_strides(arrays, len(y.shape))
     are_deep = tuple(sizes[f"{summed} stride {n}"] == 1 for n, (_, summed) in AXES.items())
-    accessors = [AccessorConfig(Type.of(x.dtype), 1, REPEATED) for x in arrays]
-    for n, side in enumerate((SIDE, SIDE, values)):
-        axis = -1 if AXES[n][are_deep[n]] == "inner" else -2
-        step = (strides := list(arrays[n].strides_in(len(y.shape)))).pop(axis)
-        extent = arrays[n].shape[axis]
-        accessors[n] = AccessorConfig.widest(FLOAT32, side.most_lanes, extent, step, strides)
+    accessors = [
+        _operand(arrays[n].with_rank(len(y.shape)), AXES[n][are_deep[n]], side)
+        for n, side in enumerate((SIDE, SIDE, values))
+    ]
+    accessors += [AccessorConfig(Type.of(x.dtype), 1, REPEATED) for x in arrays[VALUE + 1 :]]
     batch_axes = describe(sizes, "batch", batch, len(arrays))
     config = Config(attention, tuple(accessors), are_deep, values, batch_axes)
     blocks = volume(batch) * sizes["tiles down"] * sizes["tiles across"]
     return [launch_of(generate, config, sizes, blocks * THREADS, arrays)]
+
+
+def _operand(x: Strided, lane_axis: str, side: Side) -> AccessorConfig:
+    axis, strides = -1 if lane_axis == "inner" else -2, list(x.strides_in(len(x.shape)))
+    step = strides.pop(axis)
+    return AccessorConfig.widest(FLOAT32, side.most_lanes, x.shape[axis], step, strides)
 
 
 def generate(target: None, config: Config, arguments: GpuArguments, block: Expr) -> None:

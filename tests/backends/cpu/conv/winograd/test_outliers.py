@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 import strida as sd
 from strida.backends.cpu.conv.winograd import forward as winograd
@@ -93,9 +92,12 @@ def test_errors_follow_the_values_in_each_window(target, choice, rank, count):
 
 @each_method
 @pytest.mark.parametrize(("window", "stride", "dilation"), [(1, 1, 1), (2, 2, 1), (4, 1, 2)])
+@pytest.mark.slow
 def test_a_volume_may_have_any_window_along_its_first_axis(
     target, choice, window, stride, dilation
 ):
+    import torch  # The portable tests, which are those that are not slow, run without it.
+
     rng, device = np.random.default_rng(0), GuardedDevice(target, choice=choice)
     x, w = rng.normal(size=(2, 11, 7, 6, 9)), rng.normal(size=(40, 11, window, 3, 3))
     options = {"stride": (stride, 1, 1), "dilation": (dilation, 1, 1), "padding": 1}

@@ -10,16 +10,23 @@ from tests.support.problems import random_sliding_median, random_sorting
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)
 def test_sorting_agrees_with_the_reference(target, as_if_large):
-    schedules = collections.Counter()
-    for number in draws(40):
-        if number == 50:
+    for number in (numbers := draws(40)):
+        if number == len(numbers) * 5 // 6:
             as_if_large()
+        problem = random_sorting(number + 1000 * TARGETS.index(target))
+        problem.run(target)
+        problem.check()
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.processor)
+def test_the_random_problems_reach_both_ways_of_sorting(target):
+    """Planning is quick, so it takes all the problems at any effort."""
+    schedules = collections.Counter()
+    for number in range(40):
         problem = random_sorting(number + 1000 * TARGETS.index(target))
         is_gradient = problem.operator.endswith("_grad")
         config = problem.launches(target)[0].config
         schedules["gradient" if is_gradient else type(config.schedule).__name__] += 1
-        problem.run(target)
-        problem.check()
     assert min(schedules["InRegisters"], schedules["InMemory"]) >= schedules.total() / 5
 
 
